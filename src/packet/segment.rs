@@ -1,0 +1,224 @@
+//! Offloads done in software, for a device that does not take them.
+
+use etherparse::checksum::Sum16BitWords;
+use etherparse::{Ipv4Header, Ipv6Header, TcpHeader, UdpHeader};
+
+use super::{Checksum, Malformed, Protocol, Segments};
+
+/// Completes a checksum that so far covers only the pseudo-header.
+pub fn finish_checksum(packet: &mut [u8], checksum: Checksum) -> Result<(), Malformed> {
+    let covered = packet.get_mut(usize::from(checksum.start)..).ok_or(Malformed)?;
+    let sum = Sum16BitWords::new().add_slice(covered).to_ones_complement_with_no_zero();
+    put(covered, usize::from(checksum.offset), &sum.to_ne_bytes())
+}
+
+/// Gives each segment of a super-packet to `emit`, complete, building it at the end of `scratch`.
+///
+/// What `scratch` holds on entry comes before each segment.
+pub fn segment(
+    packet: &[u8],
+    checksum: Checksum,
+    segments: Segments,
+    scratch: &mut Vec<u8>,
+    mut emit: impl FnMut(&[u8]),
+) -> Result<(), Malformed> {
+    let start = usize::from(checksum.start);
+    let (network, rest) = packet.split_at_checked(start).ok_or(Malformed)?;
+    let (transport, payload) = Transport::parse(rest, segments.protocol)?;
+    let headers = packet.get(..packet.len() - payload.len()).ok_or(Malformed)?;
+    if network.is_empty() || payload.is_empty() {
+        return Err(Malformed);
+    }
+
+    let prefix = scratch.len();
+    let size = usize::from(segments.size.get());
+    for (number, chunk) in (0..=u16::MAX).zip(payload.chunks(size)) {
+        scratch.truncate(prefix);
+        scratch.extend_from_slice(headers);
+        scratch.extend_from_slice(chunk);
+        let out = scratch.get_mut(prefix..).ok_or(Malformed)?;
+        rewrite_ip(out, number)?;
+        let before = usize::from(number) * size;
+        let last = before + chunk.len() == payload.len();
+        transport.rewrite(out.get_mut(start..).ok_or(Malformed)?, rest.len(), before, last)?;
+        finish_checksum(out, checksum)?;
+        emit(scratch);
+    }
+    Ok(())
+}
+
+enum Transport {
+    Tcp(TcpHeader),
+    Udp(UdpHeader),
+}
+
+impl Transport {
+    fn parse(bytes: &[u8], protocol: Protocol) -> Result<(Self, &[u8]), Malformed> {
+        if protocol == Protocol::Udp {
+            let (header, payload) = UdpHeader::from_slice(bytes).map_err(|_| Malformed)?;
+            Ok((Self::Udp(header), payload))
+        } else {
+            let (header, payload) = TcpHeader::from_slice(bytes).map_err(|_| Malformed)?;
+            Ok((Self::Tcp(header), payload))
+        }
+    }
+
+    /// Writes the header of the segment in `out`, which has `before` payload bytes ahead of it
+    /// in a super-packet of `whole` transport bytes.
+    fn rewrite(
+        &self,
+        out: &mut [u8],
+        whole: usize,
+        before: usize,
+        last: bool,
+    ) -> Result<(), Malformed> {
+        let length = u16::try_from(out.len()).map_err(|_| Malformed)?;
+        let whole = u16::try_from(whole).map_err(|_| Malformed)?;
+        // Swapping one length for the other keeps the rest of the pseudo-header, whose destination
+        // may come from a routing header.
+        let resized = |partial: u16| {
+            let words = [partial, !whole, length].map(u16::to_be_bytes);
+            !Sum16BitWords::new().add_slice(words.as_flattened()).ones_complement().to_be()
+        };
+        match self {
+            Self::Udp(udp) => put(
+                out,
+                0,
+                &UdpHeader { length, checksum: resized(udp.checksum), ..*udp }.to_bytes(),
+            ),
+            Self::Tcp(tcp) => {
+                let before = u32::try_from(before).map_err(|_| Malformed)?;
+                let header = TcpHeader {
+                    sequence_number: tcp.sequence_number.wrapping_add(before),
+                    cwr: tcp.cwr && before == 0,
+                    fin: tcp.fin && last,
+                    psh: tcp.psh && last,
+                    checksum: resized(tcp.checksum),
+                    ..tcp.clone()
+                };
+                put(out, 0, &header.to_bytes())
+            }
+        }
+    }
+}
+
+/// Makes the IP header that was copied from the super-packet fit segment `number`.
+fn rewrite_ip(packet: &mut [u8], number: u16) -> Result<(), Malformed> {
+    if let Ok((mut header, rest)) = Ipv4Header::from_slice(packet) {
+        header.set_payload_len(rest.len()).map_err(|_| Malformed)?;
+        header.identification = header.identification.wrapping_add(number);
+        header.header_checksum = header.calc_header_checksum();
+        return put(packet, 0, &header.to_bytes());
+    }
+    let (mut header, rest) = Ipv6Header::from_slice(packet).map_err(|_| Malformed)?;
+    header.set_payload_length(rest.len()).map_err(|_| Malformed)?;
+    put(packet, 0, &header.to_bytes())
+}
+
+fn put(packet: &mut [u8], at: usize, bytes: &[u8]) -> Result<(), Malformed> {
+    packet.get_mut(at..at + bytes.len()).ok_or(Malformed)?.copy_from_slice(bytes);
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use etherparse::{IpHeaders, IpNumber, PacketBuilder};
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const SEQUENCE: u32 = u32::MAX - 1000;
+
+    /// A complete packet, with etherparse's own checksums: segment `number`, after `before` bytes.
+    fn build(
+        v6: bool,
+        udp: bool,
+        number: u16,
+        before: usize,
+        last: bool,
+        payload: &[u8],
+    ) -> Vec<u8> {
+        let builder = if v6 {
+            PacketBuilder::ipv6([0xfd; 16], [0xfc; 16], 64)
+        } else {
+            let mut ip =
+                Ipv4Header::new(0, 64, IpNumber::TCP, [10, 0, 0, 1], [10, 0, 0, 2]).unwrap();
+            ip.identification = 0xfffe_u16.wrapping_add(number);
+            PacketBuilder::ip(IpHeaders::Ipv4(ip, etherparse::Ipv4Extensions::default()))
+        };
+        let mut packet = Vec::new();
+        if udp {
+            builder.udp(1, 2).write(&mut packet, payload).unwrap();
+        } else {
+            let sequence = SEQUENCE.wrapping_add(before.try_into().unwrap());
+            let mut tcp = TcpHeader::new(1, 2, sequence, 512);
+            (tcp.cwr, tcp.fin, tcp.psh) = (number == 0, last, last);
+            builder.tcp_header(tcp).write(&mut packet, payload).unwrap();
+        }
+        packet
+    }
+
+    /// Leaves only the pseudo-header's sum in the checksum field, as the kernel does.
+    fn unfinish(packet: &mut [u8], v6: bool, udp: bool) -> Checksum {
+        let (addresses, start) = if v6 { (8..40, 40) } else { (12..20, 20) };
+        let (protocol, offset) = if udp { (17, 6) } else { (6, 16) };
+        let length = u16::try_from(packet.len()).unwrap() - start;
+        let sum = Sum16BitWords::new().add_slice(&packet[addresses]).add_2bytes([0, protocol]);
+        let sum = !sum.add_2bytes(length.to_be_bytes()).ones_complement();
+        put(packet, usize::from(start + offset), &sum.to_ne_bytes()).unwrap();
+        Checksum { start, offset }
+    }
+
+    fn segments(v6: bool, udp: bool, size: u16) -> Segments {
+        let tcp = if v6 { Protocol::Tcp6 } else { Protocol::Tcp4 };
+        let protocol = if udp { Protocol::Udp } else { tcp };
+        Segments { protocol, ecn: !udp, size: size.try_into().unwrap() }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn segments_equal_the_packets_that_a_sender_would_have_built(
+            v6: bool,
+            udp: bool,
+            size in 100..3000u16,
+            payload in prop::collection::vec(any::<u8>(), 1..6000),
+        ) {
+            let mut packet = build(v6, udp, 0, 0, true, &payload);
+            let checksum = unfinish(&mut packet, v6, udp);
+            let mut got = Vec::new();
+            let emit = |out: &[u8]| got.push(out.strip_prefix(b"head").unwrap().to_vec());
+            segment(&packet, checksum, segments(v6, udp, size), &mut b"head".to_vec(), emit).unwrap();
+
+            let expected = (0..).zip(payload.chunks(size.into())).map(|(number, chunk)| {
+                let before = usize::from(number) * usize::from(size);
+                build(v6, udp, number, before, before + chunk.len() == payload.len(), chunk)
+            });
+            prop_assert_eq!(got, expected.collect::<Vec<_>>());
+        }
+
+        #[test]
+        fn a_finished_checksum_is_the_full_one(v6: bool, udp: bool, payload: Vec<u8>) {
+            let expected = build(v6, udp, 0, 0, true, &payload);
+            let mut packet = expected.clone();
+            let checksum = unfinish(&mut packet, v6, udp);
+            finish_checksum(&mut packet, checksum).unwrap();
+            prop_assert_eq!(packet, expected);
+        }
+
+        #[test]
+        fn a_false_description_gives_an_error_or_segments_no_larger_than_the_packet(
+            v6: bool, udp: bool, claims_udp: bool,
+            (start, offset, size) in (0..200u16, 0..200u16, 1..200u16),
+            keep in 0..200usize,
+        ) {
+            let mut packet = build(v6, udp, 0, 0, true, &[0x55; 100]);
+            packet.truncate(keep);
+            let emit = |out: &[u8]| assert!(out.len() <= packet.len());
+            let claim = segments(v6, claims_udp, size);
+            let result = segment(&packet, Checksum { start, offset }, claim, &mut Vec::new(), emit);
+            prop_assert!(result.is_err() || usize::from(start + offset) + 2 <= packet.len());
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! Equal buffers carved from one mapping, so that a device needs to register it only once.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::ops::{Deref, DerefMut};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+/// The memory behind a set of buffers. It stays mapped while any buffer or registration holds it.
+#[derive(Debug)]
+pub struct Region {
+    start: NonNull<u8>,
+    size: usize,
+}
+
+// SAFETY: a region gives no access to its bytes; only the buffers do, each to its own part.
+unsafe impl Send for Region {}
+// SAFETY: as above.
+unsafe impl Sync for Region {}
+
+impl Region {
+    /// Maps zeroed memory and divides it into `count` buffers of `capacity` bytes.
+    pub fn carve(count: usize, capacity: usize) -> io::Result<(Arc<Self>, Vec<Buffer>)> {
+        let size = count.checked_mul(capacity).ok_or(io::ErrorKind::OutOfMemory)?;
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks the address, so no existing mapping is replaced.
+        let start =
+            unsafe { mm::mmap_anonymous(ptr::null_mut(), size, access, MapFlags::PRIVATE) }?;
+        let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
+        let region = Arc::new(Self { start, size });
+        let buffers = (0..count).map(|n| Buffer {
+            // SAFETY: `n * capacity` is less than `size`, so the result is inside the mapping.
+            start: unsafe { start.add(n * capacity) },
+            len: 0,
+            capacity,
+            _region: Arc::clone(&region),
+        });
+        let buffers = buffers.collect();
+        Ok((region, buffers))
+    }
+
+    /// The first byte, for registration.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.start.as_ptr()
+    }
+
+    /// The size in bytes.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        // SAFETY: this is the mapping made in `carve`, and each buffer held a reference to it.
+        let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.size) };
+    }
+}
+
+/// Sole ownership of one buffer. It dereferences to the bytes in use.
+///
+/// It cannot be cloned, so giving it back twice does not compile:
+///
+/// ```compile_fail,E0382
+/// # use ibtun::pool::{Pool, Region};
+/// let mut pool = Pool::new(Region::carve(1, 64).unwrap().1);
+/// let buffer = pool.take().unwrap();
+/// pool.put(buffer);
+/// pool.put(buffer);
+/// ```
+#[derive(Debug)]
+pub struct Buffer {
+    start: NonNull<u8>,
+    len: usize,
+    capacity: usize,
+    _region: Arc<Region>,
+}
+
+// SAFETY: a buffer is the only way to its bytes, like a `Box<[u8]>`.
+unsafe impl Send for Buffer {}
+// SAFETY: as above.
+unsafe impl Sync for Buffer {}
+
+impl Buffer {
+    /// Every byte, in use or not.
+    #[inline]
+    pub fn whole(&mut self) -> &mut [u8] {
+        // SAFETY: the range is mapped and initialised, and no other buffer overlaps it.
+        unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr(), self.capacity) }
+    }
+
+    /// Says how many bytes are in use, up to the capacity.
+    #[inline]
+    pub fn set_len(&mut self, len: usize) {
+        self.len = len.min(self.capacity);
+    }
+
+    /// The most bytes that it can hold.
+    #[inline]
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// The address to give to a device.
+    #[inline]
+    pub fn address(&self) -> u64 {
+        self.start.as_ptr() as u64
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: as in `whole`, and `len` never exceeds the capacity.
+        unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.len) }
+    }
+}
+
+impl DerefMut for Buffer {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`.
+        unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr(), self.len) }
+    }
+}
+
+/// One thread's free buffers. The last one in is the first out, as it is likeliest to be cached.
+#[derive(Debug)]
+pub struct Pool(Vec<Buffer>);
+
+impl Pool {
+    /// A full pool. Its list has room for all of them, so it never allocates again.
+    pub fn new(buffers: Vec<Buffer>) -> Self {
+        Self(buffers)
+    }
+
+    /// Takes a buffer, if any is free.
+    #[inline]
+    pub fn take(&mut self) -> Option<Buffer> {
+        self.0.pop()
+    }
+
+    /// Gives a buffer back.
+    #[inline]
+    pub fn put(&mut self, buffer: Buffer) {
+        self.0.push(buffer);
+    }
+
+    /// How many buffers are free.
+    #[inline]
+    pub fn free(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Whether a ring that holds `held` buffers may take another while `busy` rings hold some.
+    ///
+    /// A ring alone may take half of the pool. If rings fill and stall one after another, the
+    /// first `n` of them still leave a share of `1 / (n + 1)`.
+    #[inline]
+    pub fn can_spare(&self, held: usize, busy: usize) -> bool {
+        held * busy < self.free()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn buffers_do_not_overlap_and_outlive_the_region_handle() {
+        let (region, mut buffers) = Region::carve(3, 100).unwrap();
+        drop(region);
+        for (fill, buffer) in (1..).zip(&mut buffers) {
+            buffer.whole().fill(fill);
+            buffer.set_len(usize::MAX);
+        }
+        for (fill, buffer) in (1..).zip(&buffers) {
+            assert_eq!(**buffer, [fill; 100]);
+        }
+    }
+
+    #[test]
+    fn sixteen_rings_that_stall_in_turn_leave_buffers_for_another() {
+        let mut pool = Pool::new(Region::carve(256, 1).unwrap().1);
+        let mut taken = Vec::new();
+        for busy in 1..=16 {
+            let mut held = 0;
+            while pool.can_spare(held, busy) {
+                pool.take().unwrap();
+                held += 1;
+            }
+            taken.push(held);
+        }
+        assert_eq!(taken[..3], [128, 43, 22]);
+        assert!(pool.free() >= 8, "{taken:?}");
+    }
+}

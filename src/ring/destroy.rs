@@ -1,0 +1,115 @@
+//! The five steps of `destroy`. Each consumes the proof of the one before, so none can be skipped,
+//! repeated or reordered, and none waits for a completion.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::RingId;
+use super::slots::Slots;
+use super::table::{Ring, Table};
+use crate::rcu::GracePeriod;
+
+/// What teardown needs from the queue pair behind a ring.
+pub trait QueuePair: Sized {
+    /// Moves it to the error state. This must not block.
+    fn halt(&mut self);
+
+    /// Destroys it, which may block. Once this succeeds, the device touches none of its buffers.
+    fn destroy(self) -> Result<(), (Self, io::Error)>;
+}
+
+/// A ring whose token is dead. There is exactly one for each life of a ring.
+#[must_use = "the ring keeps its index, queue and buffers until it is torn down"]
+pub struct Killed<Q, B> {
+    table: Arc<Table<Q, B>>,
+    id: RingId,
+    grace: GracePeriod,
+}
+
+/// A ring that no guard can reach, and whose device may still be reading its buffers.
+///
+/// They cannot be had yet:
+///
+/// ```compile_fail,E0599
+/// fn too_early<Q, B>(ring: ibtun::ring::Halted<Q, B>) {
+///     ring.unmap();
+/// }
+/// ```
+#[must_use = "the ring keeps its index until it is torn down"]
+pub struct Halted<Q, B> {
+    table: Arc<Table<Q, B>>,
+    index: u16,
+    ring: Ring<Q, B>,
+}
+
+/// A ring that neither a guard nor the device can reach.
+#[must_use = "the ring keeps its index until it is unmapped"]
+pub struct Destroyed<Q, B> {
+    table: Arc<Table<Q, B>>,
+    index: u16,
+    slots: Slots<B>,
+}
+
+impl<Q, B> Killed<Q, B> {
+    /// Step 1: kill the token. Guards entered from now on stay out of the ring.
+    pub(super) fn kill(table: &Arc<Table<Q, B>>, id: RingId) -> Option<Self> {
+        let won = table.entry(id.index)?.token.kill(id.life);
+        won.then(|| Self { table: Arc::clone(table), id, grace: table.watcher.begin() })
+    }
+
+    /// The ring that was killed.
+    pub fn id(&self) -> RingId {
+        self.id
+    }
+}
+
+impl<Q: QueuePair, B> Killed<Q, B> {
+    /// Steps 2 and 3: once the grace period is over, take the ring and halt its queue. Until
+    /// then this gives `self` back, to be polled again. It never blocks.
+    pub fn halt(self) -> Result<Halted<Q, B>, Self> {
+        if !self.grace.has_elapsed() {
+            return Err(self);
+        }
+        let ring = self.table.entry(self.id.index).and_then(|entry| {
+            // SAFETY: the guard that may have seen the token alive is gone, later ones see it
+            // dead, and only the winner of the kill gets here; see `Entry::ring`.
+            entry.ring.with_mut(|cell| unsafe { (*cell).take() })
+        });
+        let Some(mut ring) = ring else { return Err(self) };
+        ring.queue.halt();
+        Ok(Halted { table: self.table, index: self.id.index, ring: *ring })
+    }
+}
+
+impl<Q: QueuePair, B> Halted<Q, B> {
+    /// Step 4: destroy the queue, on a thread that may block for seconds. If that fails, the
+    /// buffers stay held back, and the caller tries again later.
+    pub fn destroy(self) -> Result<Destroyed<Q, B>, (Self, io::Error)> {
+        let Self { table, index, ring: Ring { queue, slots } } = self;
+        match queue.destroy() {
+            Ok(()) => Ok(Destroyed { table, index, slots }),
+            Err((queue, error)) => Err((Self { table, index, ring: Ring { queue, slots } }, error)),
+        }
+    }
+}
+
+impl<Q, B> Destroyed<Q, B> {
+    /// Step 5: unmap the slots that are still mapped, and free the index.
+    ///
+    /// Each may yet have a completion in the completion queue. That is harmless to the rings, but
+    /// it takes up room: drain the queue before posting these buffers again.
+    pub fn unmap(mut self) -> Vec<B> {
+        let buffers: Vec<B> = std::iter::from_fn(|| self.slots.unmap()).collect();
+        if !buffers.is_empty() {
+            self.table.books.reclaimed.fetch_add(buffers.len() as u64, Relaxed);
+            self.table.busy.fetch_sub(1, Relaxed);
+        }
+        if let Some(entry) = self.table.entry(self.index) {
+            entry.tail.set(self.slots.tail);
+        }
+        self.table.vacant().push(self.index);
+        buffers
+    }
+}

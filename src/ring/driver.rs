@@ -1,0 +1,188 @@
+//! The worker's side of the rings: map, post and [`Guard::handle_tx_wc`].
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::table::{Entry, Ring, Table};
+use super::{Killed, Kind, Request, RingId, Stale, WrId};
+use crate::rcu;
+
+/// The handle of the one thread that posts to a table's rings and polls their completions.
+pub struct Driver<Q, B> {
+    table: Arc<Table<Q, B>>,
+    reader: rcu::Reader,
+}
+
+impl<Q, B> Driver<Q, B> {
+    pub(super) fn new(table: Arc<Table<Q, B>>, reader: rcu::Reader) -> Self {
+        Self { table, reader }
+    }
+
+    /// Enters the guard. Do so once per batch, and leave before sleeping: teardown waits for it.
+    #[inline]
+    pub fn enter(&mut self) -> Guard<'_, Q, B> {
+        Guard { table: &self.table, _inside: self.reader.enter() }
+    }
+}
+
+/// The only way to a ring. A ring that it has seen alive stays whole until it is dropped.
+pub struct Guard<'a, Q, B> {
+    table: &'a Arc<Table<Q, B>>,
+    _inside: rcu::Guard<'a>,
+}
+
+/// What [`Guard::handle_tx_wc`] made of a completion.
+#[must_use = "a `Killed` must be torn down"]
+pub enum Handled<Q, B> {
+    /// Its slot and all before it were unmapped.
+    Completed(RingId),
+    /// It was an error. The buffer is that of the failed send; the ring is dead, and its teardown
+    /// is the caller's unless another kill came first.
+    Failed(B, Option<Killed<Q, B>>),
+    /// It was counted, and nothing else was touched.
+    Stale(Stale),
+}
+
+impl<Q, B> Guard<'_, Q, B> {
+    /// Handles one send completion, and gives the buffer of each finished send to `unmap`.
+    ///
+    /// Any `wr_id` is safe at any time. The table is never freed, so the token can be read. If it
+    /// is alive, this guard began before the kill's grace period can end, so the ring is whole.
+    /// If the slot carries this generation, the completion is that slot's own, and not one from
+    /// an earlier use of the slot or an earlier life of the index.
+    #[inline]
+    pub fn handle_tx_wc(
+        &mut self,
+        wr_id: WrId,
+        success: bool,
+        mut unmap: impl FnMut(B),
+    ) -> Handled<Q, B> {
+        let found = match wr_id.kind() {
+            Some(Kind::Send) => self.living(wr_id.index()),
+            _ => Err(Stale::Invalid),
+        };
+        let checked = found.and_then(|live| Ok((live.ring.slots.position(wr_id)?, live)));
+        let (earlier, mut live) = match checked {
+            Ok(checked) => checked,
+            Err(cause) => return Handled::Stale(self.count(cause)),
+        };
+
+        // A queue completes in order, so the unsignalled sends before this one have succeeded.
+        let succeeded = earlier + u64::from(success);
+        (0..succeeded).filter_map(|_| live.ring.slots.unmap()).for_each(&mut unmap);
+        live.table.books.completed.add(succeeded);
+        let failed = if success { None } else { live.ring.slots.unmap() };
+        live.publish_tail();
+
+        let Some(buffer) = failed else { return Handled::Completed(live.id) };
+        live.table.books.failed.add(1);
+        Handled::Failed(buffer, live.kill())
+    }
+
+    /// Counts a stale completion that the caller found out by itself, such as a receive.
+    pub fn count(&mut self, cause: Stale) -> Stale {
+        self.table.books.count(cause);
+        cause
+    }
+
+    /// The ring, if that life of it has not been killed.
+    #[inline]
+    pub fn ring(&mut self, id: RingId) -> Option<Live<'_, Q, B>> {
+        self.living(id.index).ok().filter(|live| live.id == id)
+    }
+
+    /// The ring that lives at `index` now.
+    #[inline]
+    pub fn living(&mut self, index: u16) -> Result<Live<'_, Q, B>, Stale> {
+        let entry = self.table.entry(index).ok_or(Stale::Invalid)?;
+        let life = entry.token.life().ok_or(Stale::DeadRing)?;
+        // SAFETY: this guard saw the token alive, so the ring is the driver's until the guard is
+        // dropped; see `Entry::ring`. The result borrows the guard mutably, so it is unique and
+        // cannot outlive it.
+        let ring = entry.ring.with_mut(|cell| unsafe { (*cell).as_deref_mut() });
+        let ring = ring.ok_or(Stale::DeadRing)?;
+        Ok(Live { id: RingId { index, life }, table: self.table, entry, ring })
+    }
+}
+
+/// A ring, borrowed from the guard that saw it alive. It cannot be kept beyond that guard:
+///
+/// ```compile_fail,E0505
+/// let (keeper, mut driver) = ibtun::ring::table::<(), ()>(1);
+/// let id = keeper.open((), 2).unwrap();
+/// let mut guard = driver.enter();
+/// let mut ring = guard.ring(id).unwrap();
+/// drop(guard);
+/// ring.map(());
+/// ```
+pub struct Live<'a, Q, B> {
+    id: RingId,
+    table: &'a Arc<Table<Q, B>>,
+    entry: &'a Entry<Q, B>,
+    ring: &'a mut Ring<Q, B>,
+}
+
+impl<Q, B> Live<'_, Q, B> {
+    /// Gives a buffer to the next slot, or back to the caller if the ring is full.
+    #[inline]
+    pub fn map(&mut self, buffer: B) -> Result<WrId, B> {
+        let wr_id = self.ring.slots.map(buffer)?;
+        self.table.books.posted.add(1);
+        self.entry.head.set(self.ring.slots.head);
+        if self.fill() == 1 {
+            self.table.busy.fetch_add(1, Relaxed);
+        }
+        Ok(wr_id)
+    }
+
+    /// The buffer that was mapped last, for adding to, unless the queue has seen it.
+    #[inline]
+    pub fn newest_unposted(&mut self) -> Option<&mut B> {
+        self.ring.slots.newest_unposted()
+    }
+
+    /// Hands the unposted slots to `post` in chains. It returns how many of a chain the queue
+    /// took; the rest are offered again by the next call.
+    ///
+    /// An error kills the ring and leaves its slots mapped, as the device may have some of them.
+    #[inline]
+    pub fn post<E>(
+        self,
+        mut post: impl FnMut(&mut Q, &[Request<'_, B>]) -> Result<usize, E>,
+    ) -> Result<(), (E, Option<Killed<Q, B>>)> {
+        let Ring { queue, slots } = &mut *self.ring;
+        slots.post(|chain| post(queue, chain)).map_err(|error| (error, self.kill()))
+    }
+
+    /// Step 1 of `destroy`. `None` if someone else has killed the ring and owns its teardown.
+    pub fn kill(self) -> Option<Killed<Q, B>> {
+        Killed::kill(self.table, self.id)
+    }
+
+    /// How many slots are mapped.
+    #[inline]
+    pub fn fill(&self) -> usize {
+        self.ring.slots.len()
+    }
+
+    /// Whether every slot is mapped.
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.ring.slots.is_full()
+    }
+
+    /// How many of the table's rings, dying ones included, have a mapped slot.
+    #[inline]
+    pub fn busy_rings(&self) -> usize {
+        self.table.busy.load(Relaxed)
+    }
+
+    #[inline]
+    fn publish_tail(&mut self) {
+        self.entry.tail.set(self.ring.slots.tail);
+        if self.fill() == 0 {
+            self.table.busy.fetch_sub(1, Relaxed);
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! Transmit rings whose completion handling cannot race with their teardown.
+//!
+//! A [`table`] of rings has two handles. The [`Driver`] belongs to the thread that posts sends and
+//! polls their completion queue; it reaches a ring only inside a [`Guard`]. The [`Keeper`] belongs
+//! to the thread that opens rings. Either may kill one, and the winner takes it through
+//! [`Killed`], [`Halted`] and [`Destroyed`], on any threads it likes.
+//!
+//! Nothing here knows about verbs or IP: bring your own [`QueuePair`] and buffer types.
+//!
+//! # Example
+//!
+//! A completion arrives after its ring was destroyed and the index used again:
+//!
+//! ```
+//! use ibtun::ring::{self, Handled, QueuePair, Stale};
+//!
+//! #[derive(Debug)]
+//! struct Qp;
+//!
+//! impl QueuePair for Qp {
+//!     fn halt(&mut self) { /* ibv_modify_qp to the error state */ }
+//!     fn destroy(self) -> Result<(), (Self, std::io::Error)> { Ok(()) /* ibv_destroy_qp */ }
+//! }
+//!
+//! let (keeper, mut driver) = ring::table::<Qp, &str>(16);
+//! let mut send = |id, buffer| {
+//!     let mut guard = driver.enter();
+//!     let mut ring = guard.ring(id).unwrap();
+//!     let wr_id = ring.map(buffer).unwrap();
+//!     // ibv_post_send goes here, with each request's `wr_id` and `signalled`.
+//!     assert!(ring.post(|_qp, chain| Ok::<_, ()>(chain.len())).is_ok());
+//!     wr_id
+//! };
+//!
+//! let old = keeper.open(Qp, 128).unwrap();
+//! let late = send(old, "first");
+//!
+//! let killed = keeper.kill(old).unwrap();
+//! let halted = killed.halt().ok().expect("no guard is held");
+//! let destroyed = std::thread::spawn(|| halted.destroy().ok()).join().unwrap().unwrap();
+//! assert_eq!(destroyed.unmap(), ["first"]);
+//!
+//! let new = keeper.open(Qp, 128).unwrap();
+//! assert_eq!(new.index(), old.index());
+//! let timely = send(new, "second");
+//!
+//! let mut unmapped = Vec::new();
+//! let mut guard = driver.enter();
+//! let handled = guard.handle_tx_wc(late, true, |buffer| unmapped.push(buffer));
+//! assert!(matches!(handled, Handled::Stale(Stale::OldGeneration)));
+//! let handled = guard.handle_tx_wc(timely, true, |buffer| unmapped.push(buffer));
+//! assert!(matches!(handled, Handled::Completed(_)));
+//!
+//! assert_eq!(unmapped, ["second"]);
+//! assert!(keeper.ledger().balances());
+//! ```
+
+mod books;
+mod destroy;
+mod driver;
+mod receive;
+mod slots;
+mod table;
+#[cfg(test)]
+mod tests;
+mod token;
+mod wr_id;
+
+pub use books::Ledger;
+pub use destroy::{Destroyed, Halted, Killed, QueuePair};
+pub use driver::{Driver, Guard, Handled, Live};
+pub use receive::ReceiveSlots;
+pub use slots::{MAX_CHAIN, Request};
+pub use table::{Keeper, Progress, RingId, table};
+pub use wr_id::{Kind, Stale, WrId};

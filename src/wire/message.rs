@@ -1,0 +1,167 @@
+//! A message: the tag of its connection, then one frame for each whole packet.
+//!
+//! ```text
+//! message  │ tag (4) │ frame │ frame │ …
+//!
+//! frame    0        4       5          6          8            10            12
+//!          │ length │ flags │ gso_type │ gso_size │ csum_start │ csum_offset │ packet
+//! ```
+//!
+//! The headers of a single packet take 16 bytes, so one of MTU 65520 fills 64 KiB exactly and
+//! needs no extra RDMA packet.
+
+use crate::packet::{Malformed, Offload, VIRTIO_HEADER};
+
+/// The bytes before the first frame.
+pub const MESSAGE_HEADER: usize = 4;
+/// The bytes before each packet.
+pub const FRAME_HEADER: usize = 12;
+/// Where the first packet of a message starts.
+pub const FIRST_PACKET: usize = MESSAGE_HEADER + FRAME_HEADER;
+/// The longest IP packet: an IPv6 header and a full payload.
+pub const MAX_PACKET: usize = 40 + 65535;
+/// The size of every buffer, and so the longest message. It has room to spare, so that a read
+/// which was cut short cannot pass for a packet.
+pub const BUFFER_SIZE: usize = 65536 + 64;
+
+const _: () = assert!(BUFFER_SIZE > FIRST_PACKET + MAX_PACKET && FRAME_HEADER >= VIRTIO_HEADER);
+
+/// The name of a connection, chosen by its receiver and opaque to its sender.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Tag(pub u32);
+
+impl Tag {
+    /// Divides a message into its tag and its frames.
+    #[inline]
+    pub fn parse(message: &mut [u8]) -> Result<(Self, &mut [u8]), Malformed> {
+        let (tag, frames) = message.split_first_chunk_mut().ok_or(Malformed)?;
+        Ok((Self(u32::from_be_bytes(*tag)), frames))
+    }
+
+    /// The start of a message.
+    #[inline]
+    pub fn emit(self) -> [u8; MESSAGE_HEADER] {
+        self.0.to_be_bytes()
+    }
+}
+
+/// The header for a packet of `len` bytes.
+#[inline]
+pub fn frame_header(len: usize, offload: Offload) -> [u8; FRAME_HEADER] {
+    let [l0, l1, l2, l3] = u32::try_from(len).unwrap_or(u32::MAX).to_be_bytes();
+    let (flags, kind, words) = offload.to_fields();
+    let [[s0, s1], [c0, c1], [o0, o1]] = words.map(u16::to_be_bytes);
+    [l0, l1, l2, l3, flags, kind, s0, s1, c0, c1, o0, o1]
+}
+
+/// The first frame, header included, if it is whole.
+#[inline]
+pub fn first_frame(frames: &[u8]) -> Option<&[u8]> {
+    let len = usize::try_from(u32::from_be_bytes(*frames.first_chunk()?)).ok()?;
+    frames.get(..FRAME_HEADER + Some(len).filter(|len| (1..=MAX_PACKET).contains(len))?)
+}
+
+/// How many whole frames there are.
+pub fn count_frames(mut frames: &[u8]) -> u64 {
+    let mut count = 0;
+    while let Some(rest) = first_frame(frames).and_then(|frame| frames.get(frame.len()..)) {
+        frames = rest;
+        count += 1;
+    }
+    count
+}
+
+/// A checked frame inside a received message.
+#[derive(Debug)]
+pub struct Frame<'a> {
+    /// The work that is owed on the packet.
+    pub offload: Offload,
+    /// The last bytes of the header, then the packet.
+    bytes: &'a mut [u8],
+}
+
+/// Takes the first frame off `frames`.
+#[inline]
+#[expect(clippy::mut_mut, reason = "the slice is a cursor that moves past the frame")]
+pub fn take_frame<'a>(frames: &mut &'a mut [u8]) -> Result<Frame<'a>, Malformed> {
+    let len = first_frame(frames).ok_or(Malformed)?.len();
+    let frame = frames.split_off_mut(..len).ok_or(Malformed)?;
+    let [_, _, _, _, flags, kind, s0, s1, c0, c1, o0, o1] =
+        *frame.first_chunk().ok_or(Malformed)?;
+    let words = [[s0, s1], [c0, c1], [o0, o1]].map(u16::from_be_bytes);
+    let offload = Offload::from_fields(flags, kind, words)?;
+    Ok(Frame { offload, bytes: frame.get_mut(FRAME_HEADER - VIRTIO_HEADER..).ok_or(Malformed)? })
+}
+
+impl<'a> Frame<'a> {
+    /// The packet.
+    #[inline]
+    pub fn packet(&mut self) -> &mut [u8] {
+        self.bytes.get_mut(VIRTIO_HEADER..).unwrap_or_default()
+    }
+
+    /// Turns the frame, in place, into what a TUN device takes: a virtio-net header and the packet.
+    #[inline]
+    pub fn into_virtio(self) -> &'a [u8] {
+        if let Some(header) = self.bytes.first_chunk_mut() {
+            *header = self.offload.emit();
+        }
+        self.bytes
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn version_1_messages_keep_their_bytes() {
+        let offload = Offload::from_fields(1, 0x81, [1448, 20, 16]).unwrap();
+        let plain = frame_header(1, Offload::default());
+        let built = [&Tag(0xa1b2_c3d4).emit()[..], &frame_header(2, offload), b"ab", &plain, b"c"];
+        let mut recorded = *b"\xa1\xb2\xc3\xd4\
+            \0\0\0\x02\x01\x81\x05\xa8\0\x14\0\x10ab\
+            \0\0\0\x01\0\0\0\0\0\0\0\0c";
+        assert_eq!(built.concat(), recorded);
+
+        let (tag, mut frames) = Tag::parse(&mut recorded).unwrap();
+        assert_eq!((tag, count_frames(frames)), (Tag(0xa1b2_c3d4), 2));
+        let first = take_frame(&mut frames).unwrap().into_virtio();
+        assert_eq!(Offload::parse(*first.first_chunk().unwrap()), Ok(offload));
+        assert_eq!(&first[VIRTIO_HEADER..], b"ab");
+        assert_eq!(take_frame(&mut frames).unwrap().packet(), b"c");
+        assert!(frames.is_empty());
+    }
+
+    #[test]
+    fn a_frame_that_is_empty_cut_or_of_unknown_type_is_malformed() {
+        for mut bytes in [
+            *b"\0\0\0\0\0\0\0\0\0\0\0\0x",
+            *b"\0\0\0\x02\0\0\0\0\0\0\0\0x",
+            *b"\xff\xff\xff\xff\0\0\0\0\0\0\0\0x",
+            *b"\0\0\0\x01\0\x03\0\x01\0\0\0\0x",
+            *b"\0\0\0\x01\0\x01\0\0\0\0\0\0x",
+        ] {
+            assert!(take_frame(&mut &mut bytes[..]).is_err());
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn frames_never_claim_more_than_the_message_holds(
+            mut bytes in prop::collection::vec(prop_oneof![9 => Just(0u8), 1 => 0..8u8], 0..200),
+        ) {
+            let (total, whole) = (bytes.len(), count_frames(&bytes));
+            let (mut frames, mut used, mut taken) = (&mut bytes[..], 0, 0);
+            while let Ok(mut frame) = take_frame(&mut frames) {
+                used += FRAME_HEADER + frame.packet().len();
+                taken += 1;
+            }
+            prop_assert!(used <= total && taken <= whole);
+        }
+    }
+}
