@@ -12,6 +12,20 @@ pub mod rcu;
 pub mod ring;
 
 #[doc(hidden)]
+pub mod cli;
+#[doc(hidden)]
+pub mod control;
+#[doc(hidden)]
+pub mod daemon;
+#[doc(hidden)]
+pub mod datapath;
+#[doc(hidden)]
+pub mod fabric;
+#[doc(hidden)]
+pub mod mail;
+#[doc(hidden)]
+pub mod netdev;
+#[doc(hidden)]
 pub mod packet;
 #[doc(hidden)]
 pub mod wire;

@@ -1,0 +1,142 @@
+//! `link show`: what `ip link` would say, and then what only ibtun knows.
+
+use netlink_packet_route::link::{LinkFlags, Stats64};
+use serde_json::json;
+
+use super::output::{Row, phrases, render};
+use super::{Options, Target};
+use crate::daemon::status::LinkStatus;
+use crate::daemon::{Failure, Request, Settings};
+use crate::netdev::LinkInfo;
+
+const OPERSTATES: [&str; 7] =
+    ["UNKNOWN", "NOTPRESENT", "DOWN", "LOWERLAYERDOWN", "TESTING", "DORMANT", "UP"];
+
+/// Those that a TUN device can have, in the order of `ip`.
+const FLAGS: [(LinkFlags, &str); 11] = [
+    (LinkFlags::Pointopoint, "POINTOPOINT"),
+    (LinkFlags::Multicast, "MULTICAST"),
+    (LinkFlags::Noarp, "NOARP"),
+    (LinkFlags::Allmulti, "ALLMULTI"),
+    (LinkFlags::Promisc, "PROMISC"),
+    (LinkFlags::Port, "SLAVE"),
+    (LinkFlags::Dynamic, "DYNAMIC"),
+    (LinkFlags::Notrailers, "NOTRAILERS"),
+    (LinkFlags::Up, "UP"),
+    (LinkFlags::LowerUp, "LOWER_UP"),
+    (LinkFlags::Dormant, "DORMANT"),
+];
+
+pub(super) fn show(targets: &[Target], options: &Options) -> Result<String, Failure> {
+    let rows = targets.iter().map(|target| row(target, options));
+    Ok(render(rows.collect::<Result<_, _>>()?, options))
+}
+
+fn row(target: &Target, options: &Options) -> Result<Row, Failure> {
+    let status: Option<LinkStatus> = target.ask(&Request::ShowLink)?;
+    let settings = match &status {
+        Some(status) => status.settings.clone(),
+        None => target.files.load()?.settings,
+    };
+    let Settings { fabric, local, port, .. } = &settings;
+    let pid = status.as_ref().map(|status| status.pid);
+    let waiting_for = status.as_ref().and_then(|status| status.waiting_for.as_ref());
+
+    let mut row = kernel_row(&target.info, options.brief);
+    row.keys(json!({
+        "fabric": fabric, "local": local, "port": port, "pid": pid, "waiting_for": waiting_for,
+    }));
+    if options.brief {
+        return Ok(row);
+    }
+    let daemon = pid.map_or("no daemon".into(), |pid| format!("pid {pid}"));
+    row.line(format!("link/none fabric {fabric} local {local} port {port} {daemon}"));
+    if let Some(absence) = waiting_for {
+        row.line(format!("waiting: {absence}"));
+    }
+    if options.details {
+        details(&mut row, target, &settings, status.as_ref());
+    }
+    if options.statistics {
+        kernel_statistics(&mut row, &target.info.stats);
+        for (name, numbers) in status.iter().flat_map(|status| &status.counters) {
+            row.paragraph(&format!("{name}:"), phrases(numbers));
+            row.keys(json!({ name: numbers }));
+        }
+    }
+    Ok(row)
+}
+
+fn kernel_row(info: &LinkInfo, brief: bool) -> Row {
+    let LinkInfo { index, name, mtu, qdisc, txqlen, .. } = info;
+    let no_carrier = info.is_up() && !info.flags.contains(LinkFlags::Running);
+    let flags = FLAGS.iter().filter(|(flag, _)| info.flags.contains(*flag)).map(|(_, name)| *name);
+    let flags: Vec<_> = no_carrier.then_some("NO-CARRIER").into_iter().chain(flags).collect();
+    let state = OPERSTATES.get(usize::from(info.operstate)).unwrap_or(&"UNKNOWN");
+    let mode = if info.mode == 0 { "DEFAULT" } else { "DORMANT" };
+    let group = if info.group == 0 { "default".into() } else { info.group.to_string() };
+
+    let mut row = Row::default();
+    row.keys(json!({
+        "ifindex": index, "ifname": name, "flags": flags, "mtu": mtu, "qdisc": qdisc,
+        "operstate": state, "linkmode": mode, "group": group, "txqlen": txqlen, "link_type": "none",
+    }));
+    let flags = flags.join(",");
+    row.text = if brief {
+        format!("{name:<16} {state:<14} <{flags}>")
+    } else {
+        format!(
+            "{index}: {name}: <{flags}> mtu {mtu} qdisc {qdisc} state {state} mode {mode} \
+             group {group} qlen {txqlen}"
+        )
+    };
+    row
+}
+
+fn details(row: &mut Row, target: &Target, settings: &Settings, status: Option<&LinkStatus>) {
+    let shown = ["local", "port", "fabric", "mtu"];
+    let words = settings.words().into_iter().filter(|(name, _)| !shown.contains(&name.as_str()));
+    row.paragraph("", words.map(|(name, value)| format!("{name} {value}")));
+    row.keys(json!({ "settings": settings }));
+    if let Some(LinkStatus { rdma_device: Some(device), locked_bytes, .. }) = status {
+        row.line(format!("rdma_device {device} locked {} KiB", locked_bytes.div_ceil(1024)));
+        row.keys(json!({"rdma_device": device, "locked_bytes": locked_bytes}));
+    }
+    if let Some(log) = Some(target.files.log()).filter(|log| log.exists()) {
+        row.line(format!("log_file {}", log.display()));
+        row.keys(json!({ "log_file": log.to_string_lossy() }));
+    }
+}
+
+fn kernel_statistics(row: &mut Row, s: &Stats64) {
+    let rx = [s.rx_bytes, s.rx_packets, s.rx_errors, s.rx_dropped, s.rx_missed_errors, s.multicast];
+    let tx =
+        [s.tx_bytes, s.tx_packets, s.tx_errors, s.tx_dropped, s.tx_carrier_errors, s.collisions];
+    let tables = [
+        ("RX:", ["bytes", "packets", "errors", "dropped", "missed", "mcast"], rx),
+        ("TX:", ["bytes", "packets", "errors", "dropped", "carrier", "collsns"], tx),
+    ];
+    let widths = [10, 7, 6, 7, 7, 7].into_iter().zip(rx.into_iter().zip(tx));
+    let widths: Vec<_> =
+        widths.map(|(least, (rx, tx))| rx.max(tx).to_string().len().max(least)).collect();
+    let aligned = |cells: [String; 6]| {
+        let cells = cells.iter().zip(&widths).map(|(cell, width)| format!("{cell:>width$}"));
+        cells.collect::<Vec<_>>().join(" ")
+    };
+    for (label, headings, values) in tables {
+        let headings = aligned(headings.map(String::from));
+        row.line(format!("{label}{}", headings.get(label.len()..).unwrap_or_default()));
+        row.line(aligned(values.map(|value| value.to_string())));
+    }
+    row.keys(json!({"stats64": {
+        "rx": {
+            "bytes": s.rx_bytes, "packets": s.rx_packets, "errors": s.rx_errors,
+            "dropped": s.rx_dropped, "over_errors": s.rx_over_errors, "multicast": s.multicast,
+        },
+        "tx": {
+            "bytes": s.tx_bytes, "packets": s.tx_packets, "errors": s.tx_errors,
+            "dropped": s.tx_dropped, "carrier_errors": s.tx_carrier_errors,
+            "collisions": s.collisions,
+        },
+    }}));
+}

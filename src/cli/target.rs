@@ -1,0 +1,63 @@
+//! Finding links, and reaching their daemons.
+
+use serde::de::DeserializeOwned;
+
+use crate::daemon::{Client, Failure, Files, Request};
+use crate::netdev::{LinkInfo, Netlink};
+
+/// A link in this namespace, with or without a daemon.
+pub(super) struct Target {
+    pub(super) info: LinkInfo,
+    pub(super) files: Files,
+}
+
+pub(super) fn netlink() -> Result<Netlink, Failure> {
+    Netlink::open().map_err(Failure::cannot("open a netlink socket"))
+}
+
+impl Target {
+    pub(super) fn named(name: &str) -> Result<Self, Failure> {
+        let netlink = netlink()?;
+        let info =
+            netlink.index(name).and_then(|index| index.map_or(Ok(None), |it| netlink.link(it)));
+        let info = info.map_err(Failure::cannot(format!("look up {name}")))?.ok_or_else(|| {
+            Failure::mistake(format!(
+                "there is no device {name}; see `ibtun link show`, or give its namespace with -n"
+            ))
+        })?;
+        let files = Files::of(&netlink, info.index)?;
+        if !files.exist() {
+            return Err(Failure::mistake(format!(
+                "{name} is not an ibtun link; see `ibtun link show`"
+            )));
+        }
+        Ok(Self { info, files })
+    }
+
+    /// The link with this name, or all of them.
+    pub(super) fn select(name: Option<&str>) -> Result<Vec<Self>, Failure> {
+        if let Some(name) = name {
+            return Ok(vec![Self::named(name)?]);
+        }
+        let netlink = netlink()?;
+        let found = Files::all(&netlink)?.into_iter().filter_map(|files| {
+            let info = netlink.link(files.index).map_err(Failure::cannot("look up a device"));
+            Some(info.transpose()?.map(|info| Self { info, files }))
+        });
+        found.collect()
+    }
+
+    /// The daemon's answer, if there is a daemon.
+    pub(super) fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<Option<T>, Failure> {
+        Client::connect(&self.files, &self.info.name)?.map(|client| client.ask(request)).transpose()
+    }
+
+    pub(super) fn change(&self, request: &Request) -> Result<(), Failure> {
+        let name = &self.info.name;
+        self.ask(request)?.ok_or_else(|| {
+            Failure::refused(format!(
+                "{name} has no daemon; start one with `ibtun link add {name}`"
+            ))
+        })
+    }
+}

@@ -1,0 +1,183 @@
+//! Connections that we send on: connect, back off, watch, close.
+
+use std::time::{Duration, Instant};
+
+use super::peer::{Path, Stage};
+use super::{Action, Link, PathId, RingView};
+use crate::datapath::{Loss, Order, PeerId};
+use crate::fabric::{Circuit, ConnId, Fault};
+use crate::ring::{Progress, RingId};
+use crate::wire::{Hello, Reply};
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(10);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
+/// How long a ring may be unused.
+pub(super) const IDLE: Duration = Duration::from_mins(2);
+
+impl Link {
+    fn path(&mut self, id: PathId) -> Option<&mut Path> {
+        self.peers.get_mut(&id.peer)?.paths.get_mut(id.queue)
+    }
+
+    /// A worker has packets for a peer, and no living ring.
+    pub fn wanted(&mut self, id: PathId, now: Instant) {
+        let Some(path) = self.path(id) else { return };
+        path.wanted.get_or_insert(now);
+        self.dial(id, now);
+    }
+
+    /// Connects, if the path is wanted, closed and not backing off.
+    pub(super) fn dial(&mut self, id: PathId, now: Instant) {
+        let Some(peer) = self.peers.get_mut(&id.peer) else { return };
+        let Some(path) = peer.paths.get_mut(id.queue) else { return };
+        if path.wanted.is_none() || !matches!(path.stage, Stage::Closed) {
+            return;
+        }
+        if !self.up {
+            path.wanted = None;
+            return self.order(id.queue, Order::GiveUp(id.peer, Loss::LinkDown));
+        }
+        if let Some(at) = path.not_before.filter(|&at| at > now) {
+            self.retries.insert((at, id));
+            return;
+        }
+        // A request to a peer that was away is not sent again for seconds, so it is a fresh one
+        // that notices its return.
+        let timed_out = matches!(peer.last_error, Some((Fault::Timeout, _))) && path.failures > 0;
+        let deadline = now + self.config.peer_timeout / if timed_out { 3 } else { 1 };
+        self.serial += 1;
+        let connection = ConnId::outbound(self.serial);
+        path.stage = Stage::Connecting { id: connection, deadline };
+
+        let (config, queue) = (&self.config, u16::try_from(id.queue).unwrap_or(u16::MAX));
+        let hello = Hello::new(config.local.port(), config.network_id, config.mtu, queue).emit();
+        self.actions.push_back(Action::Connect(
+            connection,
+            peer.endpoint,
+            hello,
+            config.terms(id.queue),
+        ));
+        self.outbound.insert(connection, id);
+        self.start_ticking(now);
+    }
+
+    /// The peer has accepted.
+    pub(super) fn answered(
+        &mut self,
+        id: PathId,
+        reply: &[u8],
+        circuit: Option<Circuit>,
+        now: Instant,
+    ) {
+        let Some(peer) = self.peers.get_mut(&id.peer) else { return };
+        let Some(path) = peer.paths.get_mut(id.queue) else { return };
+        let Stage::Connecting { id: connection, .. } = path.stage else { return };
+        match Reply::parse(reply) {
+            Ok(Reply(Ok(welcome))) => {
+                path.stage = Stage::Opening { id: connection, tag: welcome.tag, circuit };
+                peer.terms = Some((welcome.version, welcome.mtu));
+                self.actions.push_back(Action::Open(connection, id, self.config.txring));
+            }
+            Ok(Reply(Err(refusal))) => self.fail_path(id, refusal.into(), now),
+            Err(_) => self.fail_path(id, Fault::Foreign, now),
+        }
+    }
+
+    /// The answer to [`Action::Open`], which must come before any other news.
+    pub fn opened(&mut self, id: PathId, ring: Option<RingId>, now: Instant) {
+        let Some(ring) = ring else { return self.fail_path(id, Fault::Limit, now) };
+        let Some(peer) = self.peers.get_mut(&id.peer) else { return };
+        let Some(path) = peer.paths.get_mut(id.queue) else { return };
+        let Stage::Opening { id: connection, tag, circuit } = path.stage else { return };
+        peer.reconnects += u64::from(path.was_open);
+        let view = RingView { queue: id.queue, ring, circuit };
+        let stage = Stage::Open { id: connection, view, seen: Progress::default(), since: now };
+        *path = Path { stage, was_open: true, ..Path::default() };
+        tracing::debug!(peer = %peer.endpoint, queue = id.queue, ring = ring.index(), "connected");
+        self.order(id.queue, Order::Connected(id.peer, ring, tag));
+        self.hasten(id.peer, now);
+    }
+
+    /// A worker has killed a ring.
+    pub fn ring_died(&mut self, id: PathId, ring: RingId, fault: Fault, now: Instant) {
+        let stage = self.path(id).map(|path| path.stage);
+        if matches!(stage, Some(Stage::Open { view, .. }) if view.ring == ring) {
+            self.fail_path(id, fault, now);
+        }
+    }
+
+    pub(super) fn fail_path(&mut self, id: PathId, fault: Fault, now: Instant) {
+        // Waiting for the timeout was back-off enough.
+        let longest = if matches!(fault, Fault::Timeout) { FIRST_BACKOFF } else { LONGEST_BACKOFF };
+        let (jitter, patience) = (0.5 + self.random.f64() / 2.0, self.config.peer_timeout);
+        self.blame(id.peer, fault, now);
+        self.close_path(id);
+        let Some(path) = self.path(id) else { return };
+        let backoff = FIRST_BACKOFF.saturating_mul(2_u32.saturating_pow(path.failures));
+        path.not_before = Some(now + backoff.min(longest).mul_f64(jitter));
+        path.failures = path.failures.saturating_add(1);
+        if path.wanted.take_if(|since| now - *since >= patience).is_some() {
+            self.order(id.queue, Order::GiveUp(id.peer, Loss::Unreachable));
+        }
+        self.dial(id, now);
+    }
+
+    fn close_path(&mut self, id: PathId) {
+        let Some(stage) = self.path(id).map(|path| std::mem::take(&mut path.stage)) else { return };
+        let Some(connection) = stage.connection() else { return };
+        self.outbound.remove(&connection);
+        self.actions.push_back(match stage {
+            Stage::Open { view, .. } => Action::Kill(id.queue, view.ring),
+            _ => Action::Destroy(connection),
+        });
+    }
+
+    /// Closes every path to a peer, and starts afresh on those that are wanted.
+    pub(super) fn reset_paths(&mut self, peer: PeerId, now: Instant) {
+        for queue in 0..self.config.queues.into() {
+            self.close_path(PathId { peer, queue });
+        }
+        self.hasten(peer, now);
+    }
+
+    /// Ends the back-off on every path to a peer.
+    pub(super) fn hasten(&mut self, peer: PeerId, now: Instant) {
+        for queue in 0..self.config.queues.into() {
+            let id = PathId { peer, queue };
+            let Some(path) = self.path(id) else { return };
+            path.failures = 0;
+            if let Some(at) = path.not_before.take() {
+                self.retries.remove(&(at, id));
+            }
+            self.dial(id, now);
+        }
+    }
+
+    /// The connect deadline, the transmit watchdog and the idle timeout.
+    pub(super) fn watch_outbound(
+        &mut self,
+        now: Instant,
+        progress: impl Fn(usize, RingId) -> Option<Progress>,
+    ) {
+        let timeout = self.config.peer_timeout;
+        for id in self.outbound.values().copied().collect::<Vec<_>>() {
+            match self.path(id).map(|path| &mut path.stage) {
+                Some(Stage::Connecting { deadline, .. }) if *deadline <= now => {
+                    self.fail_path(id, Fault::Timeout, now);
+                }
+                Some(Stage::Open { view, seen, since, .. }) => {
+                    // If it is dead, its worker's report is on the way.
+                    let Some(current) = progress(id.queue, view.ring) else { continue };
+                    if current.tail != seen.tail || (seen.fill() == 0 && current.fill() > 0) {
+                        (*seen, *since) = (current, now);
+                    } else if current.fill() > 0 && now - *since >= timeout {
+                        self.fail_path(id, Fault::Stalled, now);
+                    } else if current.fill() == 0 && now - *since >= IDLE {
+                        self.close_path(id);
+                    }
+                }
+                _ => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! An error as the user sees it.
+
+use std::fmt::Display;
+use std::io;
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+/// One line that says what failed and what to do, and an exit status.
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Failure {
+    /// The exit status.
+    pub status: u8,
+    /// The line.
+    pub message: String,
+}
+
+impl Failure {
+    /// A mistake in the command, or a missing device.
+    pub fn mistake(message: impl Display) -> Self {
+        Self { status: 1, message: message.to_string() }
+    }
+
+    /// A refusal by the daemon or the system.
+    pub fn refused(message: impl Display) -> Self {
+        Self { status: 2, message: message.to_string() }
+    }
+
+    /// The link has no such neighbour.
+    pub fn no_neighbour(link: &str, address: IpAddr) -> Self {
+        Self::refused(format!("{link} has no neighbour {address}; see `ibtun neigh show`"))
+    }
+
+    /// For `map_err`: the system has refused this step.
+    pub fn cannot(step: impl Display) -> impl Fn(io::Error) -> Self {
+        move |error| match error.kind() {
+            io::ErrorKind::PermissionDenied => Self::refused(format!(
+                "no permission to {step}; run as root, for example with sudo"
+            )),
+            _ => Self::refused(format!("cannot {step}: {error}")),
+        }
+    }
+
+    /// For `map_err`: this namespace cannot be opened or entered.
+    pub fn namespace(which: &str) -> impl Fn(io::Error) -> Self {
+        move |error| match error.kind() {
+            io::ErrorKind::NotFound | io::ErrorKind::InvalidInput => {
+                Self::mistake(format!("{which:?} is not a network namespace; see `ip netns list`"))
+            }
+            _ => Self::cannot(format!("enter the namespace {which:?}"))(error),
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! A link's run-time files: its lock, control socket, log and saved state.
+//!
+//! They are named by namespace and interface index, which unlike the name cannot change.
+
+use std::collections::BTreeMap;
+use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::io::{self, Write};
+use std::net::{IpAddr, SocketAddr};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Failure, Settings};
+use crate::netdev::Netlink;
+
+/// The environment variable that moves the directory.
+pub(super) const DIRECTORY_VARIABLE: &str = "IBTUN_RUNTIME_DIR";
+const FORMAT: u32 = 1;
+
+/// What a daemon needs in order to take a device over.
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Saved {
+    format: u32,
+    /// The link's settings.
+    pub settings: Settings,
+    /// Its neighbours.
+    pub neighbours: BTreeMap<IpAddr, SocketAddr>,
+}
+
+impl Saved {
+    pub(super) fn new(settings: Settings, neighbours: BTreeMap<IpAddr, SocketAddr>) -> Self {
+        Self { format: FORMAT, settings, neighbours }
+    }
+
+    fn parse(bytes: &[u8]) -> io::Result<Self> {
+        #[derive(Deserialize)]
+        struct Header {
+            format: u32,
+        }
+        match serde_json::from_slice::<Header>(bytes)?.format {
+            FORMAT => Ok(serde_json::from_slice(bytes)?),
+            later => Err(io::Error::other(format!("format {later} is from a later ibtun"))),
+        }
+    }
+}
+
+/// The files of one link, whether or not they exist.
+#[derive(Clone, Debug)]
+pub struct Files {
+    directory: PathBuf,
+    namespace: u64,
+    /// The device's interface index.
+    pub index: u32,
+}
+
+impl Files {
+    /// Those of the device with this index in the namespace of `netlink`.
+    pub fn of(netlink: &Netlink, index: u32) -> Result<Self, Failure> {
+        let given = std::env::var_os(DIRECTORY_VARIABLE).filter(|path| !path.is_empty());
+        let directory = std::path::absolute(given.unwrap_or_else(|| "/run/ibtun".into()));
+        let directory = directory.map_err(Failure::cannot("find the run-time directory"))?;
+        let namespace = netlink.namespace_cookie();
+        let namespace =
+            namespace.map_err(Failure::cannot("identify the namespace, which needs Linux 5.14"))?;
+        Ok(Self { directory, namespace, index })
+    }
+
+    /// Those of every link that has saved state in the namespace, by index.
+    pub fn all(netlink: &Netlink) -> Result<Vec<Self>, Failure> {
+        let template = Self::of(netlink, 0)?;
+        let entries = match fs::read_dir(&template.directory) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+            other => other.map_err(cannot("read", &template.directory))?,
+        };
+        let prefix = format!("{}-", template.namespace);
+        let index = |name: &str| name.strip_prefix(&prefix)?.strip_suffix(".json")?.parse().ok();
+        let indexes = entries.flatten().filter_map(|entry| index(entry.file_name().to_str()?));
+        let mut all: Vec<_> = indexes.map(|index| Self { index, ..template.clone() }).collect();
+        all.sort_by_key(|files| files.index);
+        Ok(all)
+    }
+
+    pub(super) fn directory(&self) -> &Path {
+        &self.directory
+    }
+
+    fn path(&self, extension: &str) -> PathBuf {
+        self.directory.join(format!("{}-{}.{extension}", self.namespace, self.index))
+    }
+
+    /// The control socket.
+    pub fn socket(&self) -> PathBuf {
+        self.path("sock")
+    }
+
+    /// Where a daemon in the background logs.
+    pub fn log(&self) -> PathBuf {
+        self.path("log")
+    }
+
+    /// Whether the device is an ibtun link.
+    pub fn exist(&self) -> bool {
+        self.path("json").exists()
+    }
+
+    /// Takes the lock that a daemon holds for life. `None` if one does.
+    pub fn lock(&self) -> Result<Option<File>, Failure> {
+        let made = DirBuilder::new().recursive(true).mode(0o755).create(&self.directory);
+        made.map_err(cannot("create", &self.directory))?;
+        let path = self.path("lock");
+        let file = OpenOptions::new().create(true).append(true).mode(0o600).open(&path);
+        let file = file.map_err(cannot("create", &path))?;
+        match file.try_lock() {
+            Ok(()) => Ok(Some(file)),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => Err(cannot("lock", &path)(error)),
+        }
+    }
+
+    /// Reads the saved state.
+    pub fn load(&self) -> Result<Saved, Failure> {
+        let path = self.path("json");
+        fs::read(&path).and_then(|bytes| Saved::parse(&bytes)).map_err(|error| {
+            Failure::refused(format!(
+                "cannot read {path:?}: {error}; `ibtun link del` removes the link"
+            ))
+        })
+    }
+
+    /// Replaces the saved state in one step. It is of no use after a reboot, so it is not synced.
+    pub(super) fn save(&self, saved: &Saved) -> Result<(), Failure> {
+        let (draft, path) = (self.path("new"), self.path("json"));
+        let write = || {
+            File::create(&draft)?.write_all(&serde_json::to_vec_pretty(saved)?)?;
+            fs::rename(&draft, &path)
+        };
+        write().map_err(cannot("write", &path))
+    }
+
+    /// Removes them all. The caller holds the lock.
+    pub fn remove(&self) {
+        for extension in ["json", "new", "sock", "log", "lock"] {
+            // Most often it was never there.
+            let _ = fs::remove_file(self.path(extension));
+        }
+    }
+}
+
+pub(super) fn cannot(verb: &str, path: &Path) -> impl Fn(io::Error) -> Failure + use<> {
+    Failure::cannot(format!("{verb} {path:?}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FORMAT_1: &str = r#"{"format": 1, "settings": {"local": "192.0.2.1", "port": 4756,
+        "fabric": "tcp", "address": ["10.9.0.1/24"], "mtu": 9000, "queues": 3, "txring": 64,
+        "rxring": 32, "offload": false, "busy-poll": 5, "tos": 104, "peer-timeout": 7,
+        "network-id": 12, "log": "warn"}, "neighbours": {"10.9.0.2": "192.0.2.2:4755"}}"#;
+
+    #[test]
+    fn format_1_opens_whole() {
+        let again = serde_json::to_value(Saved::parse(FORMAT_1.as_bytes()).unwrap()).unwrap();
+        assert_eq!(again, serde_json::from_str::<serde_json::Value>(FORMAT_1).unwrap());
+    }
+
+    #[test]
+    fn a_later_format_or_a_bad_value_is_named() {
+        let error = |text: &str| Saved::parse(text.as_bytes()).unwrap_err().to_string();
+        assert_eq!(error(r#"{"format": 2, "settings": 5}"#), "format 2 is from a later ibtun");
+        assert!(
+            error(&FORMAT_1.replace("\"queues\": 3", "\"queues\": 0")).contains("queues \"0\"")
+        );
+    }
+}

@@ -1,0 +1,154 @@
+//! The network interface of a link: made or taken over, configured, and followed.
+
+use std::fs::File;
+use std::io;
+
+use ipnet::IpNet;
+
+use super::{Changes, Failure, Files, Saved, Settings};
+use crate::netdev::{LinkInfo, Monitor, Namespace, Netlink, Tun};
+use crate::packet::Offloads;
+
+pub(super) struct Interface {
+    pub(super) tun: Tun,
+    pub(super) info: LinkInfo,
+    pub(super) offloads: Offloads,
+    pub(super) files: Files,
+    pub(super) monitor: Monitor,
+    pub(super) namespace: Namespace,
+    netlink: Netlink,
+    /// Whether the device and its files outlive this daemon.
+    kept: bool,
+    _lock: File,
+}
+
+impl Interface {
+    /// Makes the device, or takes over the one that a daemon left, with its saved state.
+    pub(super) fn claim(
+        name: &str,
+        netns: Option<&str>,
+        changes: &Changes,
+        may_create: bool,
+    ) -> Result<(Self, Saved), Failure> {
+        let lost = Failure::namespace(netns.unwrap_or("."));
+        let namespace = netns.map_or_else(Namespace::current, Namespace::open).map_err(&lost)?;
+        let sockets = namespace.within(|| Ok((Netlink::open()?, Monitor::links()?)));
+        let (netlink, monitor) = sockets.map_err(&lost)?;
+        let find = || netlink.index(name).map_err(Failure::cannot(format!("look up {name}")));
+        let lock = |files: &Files| {
+            files.lock()?.ok_or_else(|| {
+                Failure::refused(format!(
+                    "the link {name} exists; choose another name, or `ibtun link del {name}`"
+                ))
+            })
+        };
+        let gone = || Failure::mistake(format!("the device {name} is gone"));
+
+        let existing = find()?.map(|index| Files::of(&netlink, index)).transpose()?;
+        let kept = existing.is_some();
+        let (tun, files, lock, saved) = match existing {
+            Some(files) if files.exist() => {
+                let (lock, mut saved) = (lock(&files)?, files.load()?);
+                if let Ok(Some(info)) = netlink.link(files.index) {
+                    saved.settings.mtu = info.mtu;
+                }
+                saved.settings = saved.settings.with(changes)?;
+                let tun = namespace.within(|| Tun::take_over(name, saved.settings.queues));
+                (tun.map_err(|error| unopened(name, &error))?, files, lock, saved)
+            }
+            Some(_) => return Err(unopened(name, &io::ErrorKind::ResourceBusy.into())),
+            None if may_create => {
+                let settings = Settings::default().with(changes)?.checked()?;
+                let tun = namespace.within(|| Tun::create(name, settings.queues));
+                let tun = tun.map_err(|error| unopened(name, &error))?;
+                let files = Files::of(&netlink, find()?.ok_or_else(gone)?)?;
+                let lock = lock(&files)?;
+                (tun, files, lock, Saved::new(settings, [].into()))
+            }
+            None => return Err(gone()),
+        };
+        let (info, offloads) = (LinkInfo::default(), Offloads::None);
+        let mut interface =
+            Self { tun, info, offloads, files, monitor, namespace, netlink, kept, _lock: lock };
+        if interface.refresh() { Ok((interface, saved)) } else { Err(gone()) }
+    }
+
+    /// Asks the kernel how the device stands. False if it is gone.
+    pub(super) fn refresh(&mut self) -> bool {
+        match self.netlink.link(self.files.index) {
+            Ok(Some(info)) => self.info = info,
+            Ok(None) => return false,
+            Err(error) => tracing::warn!("cannot read the device's state: {error}"),
+        }
+        true
+    }
+
+    /// Gives the device these settings, and takes away the addresses that only `old` has.
+    pub(super) fn configure(&mut self, old: &[IpNet], new: &Settings) -> Result<(), Failure> {
+        let index = self.files.index;
+        self.netlink.set_mtu(index, new.mtu).map_err(Failure::cannot("set the MTU"))?;
+        // First, because deleting a primary address deletes the others of its subnet too.
+        for &address in old.iter().filter(|address| !new.address.contains(address)) {
+            let deleted = self.netlink.delete_address(index, address);
+            deleted.map_err(Failure::cannot(format!("delete the address {address}")))?;
+        }
+        self.add_addresses(&new.address)?;
+        self.offloads =
+            self.tun.set_offloads(new.offload).map_err(Failure::cannot("set offloads"))?;
+        Ok(())
+    }
+
+    pub(super) fn add_addresses(&self, addresses: &[IpNet]) -> Result<(), Failure> {
+        addresses.iter().try_for_each(|&address| {
+            self.netlink.add_address(self.files.index, address).map_err(|error| {
+                if address.addr().is_ipv6() && error.raw_os_error() == Some(libc::EACCES) {
+                    return Failure::refused(format!(
+                        "cannot add {address}, as IPv6 is off; see `sysctl -a -r disable_ipv6`"
+                    ));
+                }
+                Failure::cannot(format!("add the address {address}"))(error)
+            })
+        })
+    }
+
+    pub(super) fn set_up(&self, up: bool) -> Result<(), Failure> {
+        self.netlink
+            .set_up(self.files.index, up)
+            .map_err(Failure::cannot("set the device up or down"))
+    }
+
+    /// Lets the device and its files outlive this daemon.
+    pub(super) fn keep(&mut self) -> Result<(), Failure> {
+        self.tun.set_persistent(true).map_err(Failure::cannot("make the device persistent"))?;
+        self.kept = true;
+        Ok(())
+    }
+
+    /// Has the device and its files go with this daemon.
+    pub(super) fn give_up(&mut self) {
+        // This fails if the device is gone already.
+        let _ = self.tun.set_persistent(false);
+        self.kept = false;
+    }
+}
+
+impl Drop for Interface {
+    fn drop(&mut self) {
+        if !self.kept {
+            self.files.remove();
+        }
+    }
+}
+
+fn unopened(name: &str, error: &io::Error) -> Failure {
+    Failure::refused(match error.kind() {
+        io::ErrorKind::ResourceBusy => {
+            format!("another device is named {name}; choose another name")
+        }
+        io::ErrorKind::PermissionDenied => {
+            format!("no permission to create {name}; run as root, or with CAP_NET_ADMIN")
+        }
+        io::ErrorKind::NotFound => "/dev/net/tun is missing; run `modprobe tun`".into(),
+        _ => format!("cannot open the TUN device {name}: {error}"),
+    })
+}

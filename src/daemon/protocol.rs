@@ -1,0 +1,109 @@
+//! The control protocol: one line of JSON to the daemon, and one `Result` in JSON back.
+
+use std::io::{self, Read, Write};
+use std::net::{IpAddr, SocketAddr};
+use std::os::unix::net::UnixStream;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::{Changes, Failure, Files};
+
+/// How long either side waits for the other.
+pub(super) const PATIENCE: Duration = Duration::from_secs(10);
+
+/// An endpoint as it was typed: the port may be left to the link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Endpoint(IpAddr, Option<u16>);
+
+impl Endpoint {
+    pub(super) fn or_port(self, port: u16) -> SocketAddr {
+        SocketAddr::new(self.0.to_canonical(), self.1.unwrap_or(port))
+    }
+}
+
+impl FromStr for Endpoint {
+    type Err = Failure;
+
+    fn from_str(word: &str) -> Result<Self, Failure> {
+        let full = SocketAddr::from_str(word).map(|full| Self(full.ip(), Some(full.port())));
+        full.or_else(|_| word.parse().map(|address| Self(address, None))).map_err(|_| {
+            Failure::mistake(format!(
+                "{word:?} is not an endpoint; give an IP address, 192.0.2.2:4756 or [2001:db8::2]:4756"
+            ))
+        })
+    }
+}
+
+/// What a client may ask.
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[expect(missing_docs, reason = "each is a command of the same name")]
+pub enum Request {
+    ShowLink,
+    ShowNeighbours,
+    ShowPeers,
+    SetLink { changes: Changes, up: Option<bool> },
+    AddNeighbour { address: IpAddr, endpoint: Endpoint, replace: bool },
+    DeleteNeighbour { address: IpAddr },
+    FlushNeighbours,
+    ResetPeer { endpoint: Endpoint },
+}
+
+impl Request {
+    pub(super) fn is_read_only(&self) -> bool {
+        matches!(self, Self::ShowLink | Self::ShowNeighbours | Self::ShowPeers)
+    }
+}
+
+/// A connection to a daemon, good for one request.
+pub struct Client<'a> {
+    socket: UnixStream,
+    name: &'a str,
+}
+
+impl<'a> Client<'a> {
+    /// Connects to the daemon of the link `name`. `None` if it has none.
+    pub fn connect(files: &Files, name: &'a str) -> Result<Option<Self>, Failure> {
+        let connect = || {
+            let socket = socket2::Socket::new(socket2::Domain::UNIX, socket2::Type::STREAM, None)?;
+            // This also bounds the connect, to a daemon that is stopped with a full backlog.
+            socket.set_write_timeout(Some(PATIENCE))?;
+            socket.set_read_timeout(Some(PATIENCE))?;
+            socket.connect(&socket2::SockAddr::unix(files.socket())?)?;
+            Ok(UnixStream::from(socket))
+        };
+        let absent = [io::ErrorKind::NotFound, io::ErrorKind::ConnectionRefused];
+        match connect() {
+            Ok(socket) => Ok(Some(Self { socket, name })),
+            Err(error) if absent.contains(&io::Error::kind(&error)) => Ok(None),
+            Err(error) => Err(silent(name, &error)),
+        }
+    }
+
+    /// Asks, and returns the daemon's answer.
+    pub fn ask<T: DeserializeOwned>(mut self, request: &Request) -> Result<T, Failure> {
+        let mut exchange = || {
+            let mut bytes = serde_json::to_vec(request)?;
+            bytes.push(b'\n');
+            self.socket.write_all(&bytes)?;
+            bytes.clear();
+            if self.socket.read_to_end(&mut bytes)? == 0 {
+                return Err(io::ErrorKind::ConnectionReset.into());
+            }
+            Ok(serde_json::from_slice(&bytes)?)
+        };
+        exchange().map_err(|error| silent(self.name, &error))?
+    }
+}
+
+fn silent(name: &str, error: &io::Error) -> Failure {
+    Failure::refused(match error.kind() {
+        io::ErrorKind::WouldBlock => {
+            format!("the daemon of {name} does not answer; see whether it is stopped")
+        }
+        _ => format!("cannot talk to the daemon of {name}: {error}"),
+    })
+}

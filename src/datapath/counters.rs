@@ -1,0 +1,98 @@
+//! What a worker counts. It is the only writer, and the control thread reads.
+
+use crate::counter::Counter;
+
+macro_rules! losses {
+    ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
+        /// Why a packet was dropped.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Loss {
+            $($(#[$doc])* $variant,)*
+        }
+
+        impl Loss {
+            /// Every reason, with its name in the output.
+            pub const ALL: &[(Self, &str)] = &[$((Self::$variant, $name),)*];
+        }
+    };
+}
+
+losses! {
+    /// Its destination is not a neighbour.
+    NoNeighbour = "no_neighbour",
+    /// Its destination is a group, or everyone.
+    Multicast = "multicast",
+    /// The device gave something that is not an IP packet.
+    Malformed = "malformed",
+    /// It is longer than any IP packet.
+    Oversize = "oversize",
+    /// The peer's ring had no room, and the worker could not wait.
+    RingFull = "ring_full",
+    /// Too many packets were waiting for a connection already.
+    WaitFull = "wait_full",
+    /// It waited for a connection in vain.
+    Unreachable = "unreachable",
+    /// The link was down.
+    LinkDown = "link_down",
+    /// It was unconfirmed when its ring failed or was destroyed.
+    Teardown = "teardown",
+    /// Reading it from the device failed.
+    TunRead = "tun_read",
+    /// A message was cut off in transit.
+    ReceiveError = "receive_error",
+    /// A message was not framed as it should be.
+    BadFrame = "bad_frame",
+    /// Its message named no open connection.
+    UnknownConnection = "unknown_connection",
+    /// It came on an old connection after its successor had delivered.
+    Superseded = "superseded",
+    /// Its checksum or segments could not be made as described.
+    BadOffload = "bad_offload",
+    /// The device refused it.
+    TunWrite = "tun_write",
+}
+
+/// One worker's counters.
+#[derive(Debug, Default)]
+#[repr(align(128))]
+pub struct Counters {
+    drops: [Counter; Loss::ALL.len()],
+    /// Transmit buffers in the pool, or ready for the next read.
+    pub tx_free: Counter,
+    /// Receive buffers that the fabric holds.
+    pub rx_posted: Counter,
+    /// Those of them that seem to have gone down with a connection.
+    pub rx_lost: Counter,
+    /// How often the receive queue was rebuilt to get such buffers back.
+    pub rx_rebuilds: Counter,
+    /// Bytes that wait for a connection.
+    pub waiting: Counter,
+}
+
+impl Counters {
+    /// How many packets were dropped for this reason.
+    pub fn dropped(&self, reason: Loss) -> u64 {
+        self.drops.get(reason as usize).map_or(0, Counter::get)
+    }
+
+    pub(super) fn lose(&self, reason: Loss, packets: u64, peer: Option<&Traffic>) {
+        if let Some(drops) = self.drops.get(reason as usize) {
+            drops.add(packets);
+        }
+        if let Some(peer) = peer {
+            peer.drops.add(packets);
+        }
+    }
+}
+
+/// What one worker has exchanged with one peer. A super-packet counts as one packet.
+#[derive(Debug, Default)]
+#[repr(align(64))]
+#[expect(missing_docs, reason = "the names say it")]
+pub struct Traffic {
+    pub tx_packets: Counter,
+    pub tx_bytes: Counter,
+    pub rx_packets: Counter,
+    pub rx_bytes: Counter,
+    pub drops: Counter,
+}

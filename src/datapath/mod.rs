@@ -1,0 +1,42 @@
+//! The worker: it moves packets between one TUN queue and one completion queue.
+//!
+//! It takes no lock and allocates nothing for a packet on an open connection. It decides no
+//! lifetimes either: it takes [`Order`]s from the control thread and sends it [`Report`]s.
+
+mod counters;
+mod orders;
+mod pause;
+mod receive;
+mod run;
+mod transmit;
+mod waiting;
+mod worker;
+
+use std::io;
+
+use crate::netdev::TunQueue;
+
+pub use counters::{Counters, Loss, Traffic};
+pub use orders::{Order, PeerId, Report};
+pub use worker::{Buffers, Step, Worker};
+
+/// One queue of a network device. Each packet has a virtio-net header before it.
+pub trait Device {
+    /// Takes the next packet. Never blocks.
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize>;
+
+    /// Delivers a packet.
+    fn write(&mut self, packet: &[u8]) -> io::Result<()>;
+}
+
+impl Device for TunQueue {
+    #[inline]
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        TunQueue::read(self, buffer)
+    }
+
+    #[inline]
+    fn write(&mut self, packet: &[u8]) -> io::Result<()> {
+        TunQueue::write(self, packet)
+    }
+}

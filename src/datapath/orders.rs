@@ -1,0 +1,70 @@
+//! What a worker and the control thread say to each other.
+
+use std::io;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Loss, Traffic};
+use crate::fabric::{ConnId, Fault};
+use crate::packet::Offloads;
+use crate::pool::Buffer;
+use crate::ring::{Killed, RingId};
+use crate::wire::Tag;
+
+/// The name of a peer. It is never used twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PeerId(pub u64);
+
+/// From the control thread to a worker.
+#[derive(Debug)]
+pub enum Order {
+    /// There is a new peer, whose traffic is counted here.
+    AddPeer(PeerId, Arc<Traffic>),
+    /// Forget a peer.
+    RemovePeer(PeerId),
+    /// Packets for this address go to this peer, or nowhere.
+    Neighbour(IpAddr, Option<PeerId>),
+    /// The answer to [`Report::Wanted`]: use this ring, and begin each message with this tag.
+    Connected(PeerId, RingId, Tag),
+    /// The other answer: drop what waits.
+    GiveUp(PeerId, Loss),
+    /// Deliver messages with this tag. The first of them ends the connections that it replaces.
+    Admit {
+        /// The new connection's tag.
+        tag: Tag,
+        /// Where its traffic is counted.
+        traffic: Arc<Traffic>,
+        /// Older connections from the same queue of the same peer.
+        replaces: Vec<Tag>,
+    },
+    /// This connection is halted: deliver what it has left, forget its tag, and say so.
+    Drain(ConnId, Tag),
+    /// These buffers were in a ring that has been destroyed.
+    Reclaimed(PeerId, Vec<Buffer>),
+    /// No connection uses the receive queue: replace it.
+    Rebuild,
+    /// What the device takes, and how long to spin before sleeping.
+    Configure(Offloads, Duration),
+    /// Return from the loop.
+    Stop,
+}
+
+/// From a worker to the control thread. Each is sent once and then awaits its answer, so that
+/// neither mailbox can grow with the traffic.
+pub enum Report<C> {
+    /// Packets wait for this peer.
+    Wanted(PeerId),
+    /// The worker has killed a ring, whose teardown is now the control thread's.
+    Killed(Killed<C, Buffer>, Fault),
+    /// The answer to [`Order::Drain`].
+    Drained(ConnId),
+    /// Receive buffers have been lost, and the queue should be rebuilt.
+    Leaking,
+    /// The answer to [`Order::Rebuild`].
+    Rebuilt,
+    /// The network device has been deleted.
+    DeviceGone,
+    /// The queue is beyond use, and the worker has stopped.
+    Broken(io::Error),
+}

@@ -1,0 +1,80 @@
+//! The budget for back-pressure: how long a full ring may keep a worker from reading.
+
+use std::time::{Duration, Instant};
+
+use super::PeerId;
+
+/// A ring that makes no room for this long is stuck, not slow.
+const PATIENCE: Duration = Duration::from_millis(100);
+/// A peer that had a packet this recently counts as having traffic.
+const RECENT: Duration = Duration::from_secs(1);
+/// While several have, pauses take one part in this many of the worker's time,
+const SHARE: u32 = 16;
+/// and no more than this at once.
+const BURST: Duration = Duration::from_millis(5);
+
+#[derive(Default)]
+pub(super) struct PauseBudget {
+    last_peer: Option<PeerId>,
+    /// When the destination last changed, and when the credit was last worked out.
+    last_switch: Option<Instant>,
+    settled: Option<Instant>,
+    credit: Duration,
+}
+
+impl PauseBudget {
+    /// Notes the destination of a packet.
+    #[inline]
+    pub(super) fn saw(&mut self, peer: PeerId, now: Instant) {
+        if self.last_peer.replace(peer).is_some_and(|last| last != peer) {
+            self.last_switch = Some(now);
+        }
+    }
+
+    /// How long a pause that begins now may last.
+    pub(super) fn allowance(&mut self, now: Instant) -> Duration {
+        let elapsed = self.settled.replace(now).map_or(Duration::MAX, |then| now - then);
+        self.credit = BURST.min(self.credit + elapsed / SHARE);
+        let shared = self.last_switch.is_some_and(|then| now - then < RECENT);
+        if shared { self.credit } else { PATIENCE }
+    }
+
+    /// Pays for a pause that has ended. Time spent paused earns nothing.
+    pub(super) fn spend(&mut self, now: Instant) {
+        if let Some(began) = self.settled.replace(now) {
+            self.credit = self.credit.saturating_sub(now - began);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_peer_on_its_own_may_pause_the_worker_again_and_again() {
+        let (mut budget, mut now) = (PauseBudget::default(), Instant::now());
+        for _ in 0..10 {
+            budget.saw(PeerId(1), now);
+            assert_eq!(budget.allowance(now), PATIENCE);
+            now += PATIENCE;
+            budget.spend(now);
+        }
+    }
+
+    #[test]
+    fn with_another_peer_active_pauses_take_a_bounded_share() {
+        let (mut budget, start) = (PauseBudget::default(), Instant::now());
+        let (mut now, mut paused) = (start, Duration::ZERO);
+        for _ in 0..10_000 {
+            budget.saw(PeerId(1), now);
+            budget.saw(PeerId(2), now);
+            let pause = budget.allowance(now);
+            paused += pause;
+            now += pause;
+            budget.spend(now);
+            now += Duration::from_micros(100);
+        }
+        assert!(paused > BURST && paused <= BURST + (now - start) / SHARE, "{paused:?}");
+    }
+}

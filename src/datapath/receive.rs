@@ -1,0 +1,182 @@
+//! From the shared receive queue to the device.
+
+use std::io;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::worker::Shared;
+use super::{Counters, Device, Loss, Report, Traffic};
+use crate::fabric::Queue;
+use crate::packet::{self, Offload, Offloads, VIRTIO_HEADER};
+use crate::pool::Buffer;
+use crate::wire::{self, BUFFER_SIZE, Frame, Tag};
+
+struct Inbound {
+    traffic: Arc<Traffic>,
+    /// Emptied by the first message.
+    replaces: Vec<Tag>,
+    superseded: bool,
+}
+
+pub(super) struct Receiver {
+    connections: FxHashMap<Tag, Inbound>,
+    /// Buffers to post again.
+    free: Vec<Buffer>,
+    depth: usize,
+    pub(super) offloads: Offloads,
+    /// Where a segment is built.
+    scratch: Vec<u8>,
+    /// Connections that have closed since the last message. Each may have taken a buffer with it,
+    /// which only a later message can show.
+    unaudited: usize,
+    leak_reported: bool,
+}
+
+impl Receiver {
+    pub(super) fn new(buffers: Vec<Buffer>) -> Self {
+        Self {
+            connections: FxHashMap::default(),
+            depth: buffers.len(),
+            free: buffers,
+            offloads: Offloads::None,
+            scratch: Vec::with_capacity(BUFFER_SIZE),
+            unaudited: 0,
+            leak_reported: false,
+        }
+    }
+
+    /// Delivers the packets of one message.
+    #[inline]
+    pub(super) fn receive<Q: Queue>(
+        &mut self,
+        mut message: Buffer,
+        queue: &Q,
+        device: &mut impl Device,
+        shared: &Shared<Q::Connection>,
+    ) {
+        self.deliver(&mut message, device, &shared.counters);
+        self.free.push(message);
+        if std::mem::take(&mut self.unaudited) > 0 {
+            self.audit(queue, shared);
+        }
+    }
+
+    #[inline]
+    fn deliver(&mut self, message: &mut [u8], device: &mut impl Device, counters: &Counters) {
+        let Ok((tag, mut frames)) = Tag::parse(message) else {
+            return counters.lose(Loss::BadFrame, 1, None);
+        };
+        let Some(inbound) = self.connections.get_mut(&tag) else {
+            return counters.lose(Loss::UnknownConnection, wire::count_frames(frames).max(1), None);
+        };
+        let traffic = &*inbound.traffic;
+        if inbound.superseded {
+            return counters.lose(Loss::Superseded, wire::count_frames(frames), Some(traffic));
+        }
+        while !frames.is_empty() {
+            let Ok(mut frame) = wire::take_frame(&mut frames) else {
+                counters.lose(Loss::BadFrame, 1, Some(traffic));
+                break;
+            };
+            let len = frame.packet().len();
+            match write(frame, self.offloads, &mut self.scratch, device) {
+                Ok(()) => {
+                    traffic.rx_packets.add(1);
+                    traffic.rx_bytes.add(len as u64);
+                }
+                Err(reason) => counters.lose(reason, 1, Some(traffic)),
+            }
+        }
+        for old in std::mem::take(&mut inbound.replaces) {
+            self.connections.entry(old).and_modify(|old| old.superseded = true);
+        }
+    }
+
+    /// Takes back a buffer that holds no message.
+    pub(super) fn discard(&mut self, buffer: Buffer, counters: &Counters) {
+        counters.lose(Loss::ReceiveError, 1, None);
+        self.free.push(buffer);
+    }
+
+    /// Posts the free buffers. False if some are left for another try.
+    #[inline]
+    pub(super) fn repost(&mut self, queue: &mut impl Queue, counters: &Counters) -> bool {
+        if self.free.is_empty() {
+            return true;
+        }
+        let posted = queue.post_receive(&mut self.free).is_ok();
+        counters.rx_posted.set(queue.posted() as u64);
+        posted
+    }
+
+    pub(super) fn admit(&mut self, tag: Tag, traffic: Arc<Traffic>, replaces: Vec<Tag>) {
+        self.connections.insert(tag, Inbound { traffic, replaces, superseded: false });
+    }
+
+    /// Forgets a connection that is halted and drained.
+    pub(super) fn forget<Q: Queue>(&mut self, tag: Tag, queue: &Q, shared: &Shared<Q::Connection>) {
+        self.connections.remove(&tag);
+        self.unaudited += 1;
+        self.audit(queue, shared);
+    }
+
+    /// Looks for buffers that a device kept when a connection died in the middle of a message.
+    ///
+    /// A rebuild interrupts every connection on the queue, so it is asked for only when there is
+    /// none, or when a quarter of the buffers may be gone.
+    fn audit<Q: Queue>(&mut self, queue: &Q, shared: &Shared<Q::Connection>) {
+        let Some(overtaken) = queue.overtaken() else { return };
+        let lost = overtaken.saturating_sub(self.connections.len());
+        shared.counters.rx_lost.set(lost as u64);
+        let costs_nothing = lost > 0 && self.connections.is_empty();
+        let must = lost + self.unaudited >= (self.depth / 4).max(1);
+        if (costs_nothing || must) && !std::mem::replace(&mut self.leak_reported, true) {
+            shared.report(Report::Leaking);
+        }
+    }
+
+    pub(super) fn rebuild(
+        &mut self,
+        queue: &mut impl Queue,
+        counters: &Counters,
+    ) -> io::Result<()> {
+        queue.rebuild(&mut self.free)?;
+        (self.unaudited, self.leak_reported) = (0, false);
+        counters.rx_lost.set(0);
+        counters.rx_rebuilds.add(1);
+        Ok(())
+    }
+}
+
+/// Writes a packet, after doing in software what the device does not take.
+#[inline]
+fn write(
+    mut frame: Frame<'_>,
+    offloads: Offloads,
+    scratch: &mut Vec<u8>,
+    device: &mut impl Device,
+) -> Result<(), Loss> {
+    let mut write = |packet: &[u8]| {
+        device.write(packet).map_err(|error| match error.raw_os_error() {
+            Some(libc::EIO) => Loss::LinkDown,
+            _ => Loss::TunWrite,
+        })
+    };
+    if frame.offload.suits(offloads) {
+        return write(frame.into_virtio());
+    }
+    let Offload { checksum, segments } = std::mem::take(&mut frame.offload);
+    let checksum = checksum.ok_or(Loss::BadOffload)?;
+    let Some(segments) = segments else {
+        packet::finish_checksum(frame.packet(), checksum).map_err(|_| Loss::BadOffload)?;
+        return write(frame.into_virtio());
+    };
+    scratch.clear();
+    scratch.resize(VIRTIO_HEADER, 0);
+    let mut outcome = Ok(());
+    let each = |segment: &[u8]| outcome = outcome.and_then(|()| write(segment));
+    packet::segment(frame.packet(), checksum, segments, scratch, each)
+        .map_err(|_| Loss::BadOffload)?;
+    outcome
+}

@@ -1,0 +1,227 @@
+//! One round of a worker: poll, read the mail, complete, transmit.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use super::receive::Receiver;
+use super::transmit::{self, Transmitter};
+use super::{Counters, Device, Order, Report};
+use crate::fabric::{Completion, Completions, ConnId, Memory, Queue};
+use crate::mail::Post;
+use crate::pool::{Buffer, Pool, Region};
+use crate::ring::Driver;
+use crate::wire::{BUFFER_SIZE, Tag};
+
+/// How soon a receive queue that refused buffers is tried again.
+const REPOST_DELAY: Duration = Duration::from_millis(10);
+
+/// All of a worker's buffers.
+pub struct Buffers {
+    /// What the fabric must register.
+    pub memory: Memory,
+    pool: Pool,
+    landing: Buffer,
+    receive: Vec<Buffer>,
+}
+
+impl Buffers {
+    /// How many transmit buffers go with rings of `txring` slots: one to read into, and a pool of
+    /// which a full ring takes half.
+    pub fn sends(txring: u16) -> u16 {
+        txring.saturating_mul(2).max(16).saturating_add(1)
+    }
+
+    /// Maps the buffers for rings of these sizes.
+    pub fn new(txring: u16, rxring: u16) -> io::Result<Self> {
+        let sends = Self::sends(txring);
+        let (transmit, mut pool) = Region::carve(sends.into(), BUFFER_SIZE)?;
+        let (region, receive) = Region::carve(rxring.into(), BUFFER_SIZE)?;
+        let landing = pool.pop().ok_or(io::ErrorKind::OutOfMemory)?;
+        let memory = Memory { transmit, receive: region, sends, receives: rxring };
+        Ok(Self { memory, pool: Pool::new(pool), landing, receive })
+    }
+}
+
+/// A worker's ties to the control thread.
+pub(super) struct Shared<C> {
+    index: usize,
+    reports: Post<(usize, Report<C>)>,
+    pub(super) counters: Arc<Counters>,
+}
+
+impl<C> Shared<C> {
+    pub(super) fn report(&self, report: Report<C>) {
+        self.reports.send((self.index, report));
+    }
+}
+
+/// Work that must wait until every completion now in the queue has been handled.
+enum AfterDrain {
+    /// Their stale completions hold their credits until then.
+    Restock(Vec<Buffer>),
+    Forget(ConnId, Tag),
+    Rebuild,
+}
+
+/// What came of a round.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    /// There may be more to do at once.
+    Busy,
+    /// Nothing is left until a packet, a completion, an order or this time comes.
+    Idle(Option<Instant>),
+    /// The worker has been told to stop, or cannot go on.
+    Stop,
+}
+
+/// The state of one worker thread.
+pub struct Worker<Q: Queue, D> {
+    pub(super) queue: Q,
+    pub(super) device: D,
+    pub(super) transmitter: Transmitter,
+    pub(super) shared: Shared<Q::Connection>,
+    pub(super) busy_poll: Duration,
+    receiver: Receiver,
+    driver: Driver<Q::Connection, Buffer>,
+    orders: mpsc::Receiver<Order>,
+    completions: Completions,
+    /// How many completions have been polled, and how many the queue can hold.
+    polled: usize,
+    credits: usize,
+    /// Each with the value of `polled` by which the queue has been emptied even if it never was
+    /// empty.
+    deferred: VecDeque<(usize, AfterDrain)>,
+}
+
+impl<Q: Queue, D: Device> Worker<Q, D> {
+    /// Makes worker number `index`.
+    pub fn new(
+        index: usize,
+        (queue, device, buffers): (Q, D, Buffers),
+        driver: Driver<Q::Connection, Buffer>,
+        orders: mpsc::Receiver<Order>,
+        reports: Post<(usize, Report<Q::Connection>)>,
+    ) -> Self {
+        Self {
+            queue,
+            device,
+            transmitter: Transmitter::new(buffers.pool, buffers.landing),
+            shared: Shared { index, reports, counters: Arc::default() },
+            busy_poll: Duration::ZERO,
+            receiver: Receiver::new(buffers.receive),
+            driver,
+            orders,
+            completions: Completions::new(),
+            polled: 0,
+            credits: buffers.memory.credits(),
+            deferred: VecDeque::new(),
+        }
+    }
+
+    /// Its counters.
+    pub fn counters(&self) -> Arc<Counters> {
+        Arc::clone(&self.shared.counters)
+    }
+
+    /// Does one round. It never blocks, and holds the guard only within.
+    pub fn step(&mut self, now: Instant) -> Step {
+        self.round(now).unwrap_or_else(|error| {
+            self.shared.report(Report::Broken(error));
+            Step::Stop
+        })
+    }
+
+    fn round(&mut self, now: Instant) -> io::Result<Step> {
+        let ripe = self.deferred.len();
+        let drained = self.queue.poll(&mut self.completions)?;
+        self.polled += self.completions.len();
+        let mut busy = !drained || !self.completions.is_empty();
+
+        // After the poll: a connection is admitted before it is accepted, so by now the order is
+        // here for every message that was polled.
+        while let Ok(order) = self.orders.try_recv() {
+            if !self.obey(order) {
+                return Ok(Step::Stop);
+            }
+            busy = true;
+        }
+
+        let Self { queue, device, transmitter, receiver, shared, .. } = self;
+        let mut guard = self.driver.enter();
+        for completion in self.completions.drain(..) {
+            match completion {
+                Completion::Sent(wr_id, outcome) => {
+                    transmitter.complete(&mut guard, wr_id, outcome, shared);
+                }
+                Completion::Writable(wr_id) => {
+                    if let Ok(ring) = guard.living(wr_id.index()) {
+                        transmit::post(ring, queue, shared);
+                    }
+                }
+                Completion::Received(message) => receiver.receive(message, queue, device, shared),
+                Completion::Flushed(buffer) => receiver.discard(buffer, &shared.counters),
+                Completion::Stale(cause) => drop(guard.count(cause)),
+            }
+        }
+        let reposted = receiver.repost(queue, &shared.counters);
+        busy |= transmitter.run(&mut guard, queue, device, shared, now);
+        drop(guard);
+
+        busy |= !self.deferred.is_empty();
+        let due =
+            self.deferred.iter().take(ripe).take_while(|(by, _)| drained || self.polled >= *by);
+        for _ in 0..due.count() {
+            if let Some((_, work)) = self.deferred.pop_front() {
+                self.finish(work)?;
+            }
+        }
+
+        let retry = (!reposted).then(|| now + REPOST_DELAY);
+        let wake = [retry, self.transmitter.deadline()].into_iter().flatten().min();
+        Ok(if busy { Step::Busy } else { Step::Idle(wake) })
+    }
+
+    /// False for the order to stop.
+    fn obey(&mut self, order: Order) -> bool {
+        let Self { transmitter, receiver, shared, .. } = self;
+        let mut defer = |work| self.deferred.push_back((self.polled + self.credits, work));
+        match order {
+            Order::AddPeer(peer, traffic) => transmitter.add_peer(peer, traffic),
+            Order::RemovePeer(peer) => transmitter.remove_peer(peer, shared),
+            Order::Neighbour(address, peer) => transmitter.set_neighbour(address, peer),
+            Order::Connected(peer, ring, tag) => transmitter.connected(peer, ring, tag),
+            Order::GiveUp(peer, reason) => transmitter.give_up(peer, reason, shared),
+            Order::Admit { tag, traffic, replaces } => receiver.admit(tag, traffic, replaces),
+            Order::Drain(connection, tag) => defer(AfterDrain::Forget(connection, tag)),
+            Order::Reclaimed(peer, buffers) => {
+                buffers
+                    .iter()
+                    .for_each(|each| transmitter.count_unconfirmed(Some(peer), each, shared));
+                defer(AfterDrain::Restock(buffers));
+            }
+            Order::Rebuild => defer(AfterDrain::Rebuild),
+            Order::Configure(offloads, busy_poll) => {
+                (receiver.offloads, self.busy_poll) = (offloads, busy_poll);
+            }
+            Order::Stop => return false,
+        }
+        true
+    }
+
+    fn finish(&mut self, work: AfterDrain) -> io::Result<()> {
+        match work {
+            AfterDrain::Restock(buffers) => self.transmitter.restock(buffers),
+            AfterDrain::Forget(connection, tag) => {
+                self.receiver.forget(tag, &self.queue, &self.shared);
+                self.shared.report(Report::Drained(connection));
+            }
+            AfterDrain::Rebuild => {
+                self.receiver.rebuild(&mut self.queue, &self.shared.counters)?;
+                self.shared.report(Report::Rebuilt);
+            }
+        }
+        Ok(())
+    }
+}

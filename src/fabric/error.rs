@@ -1,0 +1,115 @@
+//! Why a fabric cannot be opened, and why a connection fails.
+
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, SocketAddr};
+
+use crate::wire::Refusal;
+
+/// Why a link cannot listen.
+#[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "each message says it")]
+pub enum OpenError {
+    #[error("{0} is not an address of this host; give `local` one that `ip address` lists")]
+    NotLocal(IpAddr),
+    #[error(
+        "no RDMA device has the address {0}; add one with \
+         `rdma link add rxe0 type rxe netdev DEV`, or use `fabric tcp`"
+    )]
+    NoDevice(IpAddr),
+    #[error("{0} is in use; choose another `port`, or delete the link that has it")]
+    PortTaken(SocketAddr),
+    #[error("no permission to listen at {0}; run as root, or choose a `port` above 1023")]
+    PortForbidden(SocketAddr),
+    #[error(
+        "the locked-memory limit is {limit} KiB and this link needs {needed} KiB; \
+         raise it with `ulimit -l {needed}`, or lower `queues`, `txring` and `rxring`"
+    )]
+    LockedMemory { limit: u64, needed: u64 },
+    #[error("cannot {0}: {1}")]
+    System(&'static str, io::Error),
+}
+
+impl OpenError {
+    pub(super) fn from_bind(local: SocketAddr, error: io::Error) -> Self {
+        match error.kind() {
+            ErrorKind::AddrNotAvailable => Self::NotLocal(local.ip()),
+            ErrorKind::AddrInUse => Self::PortTaken(local),
+            ErrorKind::PermissionDenied => Self::PortForbidden(local),
+            _ => Self::System("listen", error),
+        }
+    }
+
+    /// For `map_err`.
+    pub fn during(step: &'static str) -> impl Fn(io::Error) -> Self {
+        move |error| Self::System(step, error)
+    }
+
+    /// Whether something is missing that may yet appear.
+    pub fn is_absence(&self) -> bool {
+        matches!(self, Self::NotLocal(_) | Self::NoDevice(_))
+    }
+}
+
+/// Why a connection could not be opened, or has ended.
+#[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "each message says it")]
+pub enum Fault {
+    #[error("the peer cannot be reached; check that its underlay address answers ping")]
+    Unreachable,
+    #[error("nothing listens there; check the peer's link, `port` and `fabric`")]
+    NoListener,
+    #[error("the peer did not answer in time")]
+    Timeout,
+    #[error("what answers there is not ibtun; check the endpoint's port")]
+    Foreign,
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error("the peer's connection manager rejected the request with reason {0}")]
+    Rejected(i32),
+    #[error("the peer closed the connection")]
+    Closed,
+    #[error("the peer took nothing for `peer-timeout` seconds")]
+    Stalled,
+    #[error("a send failed: {0}")]
+    Send(&'static str),
+    #[error("too many connections are open or still closing")]
+    Limit,
+    #[error("cannot {0}: {1}")]
+    System(&'static str, io::Error),
+}
+
+impl Fault {
+    /// For `map_err`. Errors that speak of the peer are told as such.
+    pub fn during(step: &'static str) -> impl Fn(io::Error) -> Self {
+        move |error| match error.kind() {
+            ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable => Self::Unreachable,
+            ErrorKind::ConnectionRefused => Self::NoListener,
+            ErrorKind::TimedOut => Self::Timeout,
+            ErrorKind::ConnectionReset | ErrorKind::BrokenPipe | ErrorKind::UnexpectedEof => {
+                Self::Closed
+            }
+            _ => Self::System(step, error),
+        }
+    }
+
+    /// Its name in JSON.
+    pub fn code(&self) -> &'static str {
+        match self {
+            Self::Unreachable => "unreachable",
+            Self::NoListener => "no_listener",
+            Self::Timeout => "timeout",
+            Self::Foreign => "foreign",
+            Self::Refused(Refusal::Unlisted) => "unlisted",
+            Self::Refused(Refusal::Version) => "version",
+            Self::Refused(Refusal::NetworkId(_)) => "network_id",
+            Self::Refused(Refusal::Down) => "down",
+            Self::Refused(Refusal::Busy) => "busy",
+            Self::Refused(Refusal::Unknown(_)) | Self::Rejected(_) => "rejected",
+            Self::Closed => "closed",
+            Self::Stalled => "stalled",
+            Self::Send(_) => "send_failed",
+            Self::Limit => "limit",
+            Self::System(..) => "system",
+        }
+    }
+}

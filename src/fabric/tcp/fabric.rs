@@ -1,0 +1,229 @@
+//! The control thread's side of the TCP fabric: listening, connecting and the handshake.
+
+use std::io::{self, Read, Write};
+use std::mem::MaybeUninit;
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustc_hash::FxHashMap;
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use socket2::{Domain, SockRef, Socket, Type};
+
+use super::queue::Handover;
+use super::stream::progress;
+use super::{Connection, TcpQueue};
+use crate::fabric::{ConnId, Event, Fabric, Fault, Memory, OpenError, System, Terms};
+use crate::ring::QueuePair;
+
+const LISTENER: ConnId = ConnId(0);
+const BACKLOG: i32 = 4096;
+const HANDSHAKE: usize = 64;
+const ACCEPTED: u8 = 1;
+
+enum Stage {
+    /// Outbound, with the request to send once connected.
+    Connecting(Vec<u8>),
+    /// Waiting for the rest of a reply, or of a request from this address.
+    Reading(Vec<u8>, Option<IpAddr>),
+    /// Only the end of the connection is of interest.
+    Done,
+}
+
+/// A listening socket, and the connections that no ring or reaper has taken.
+pub struct Tcp {
+    /// Each socket is in it for one event at a time, and stays after it is taken.
+    epoll: OwnedFd,
+    listener: TcpListener,
+    held: FxHashMap<ConnId, (Connection, Stage)>,
+    queues: Vec<Handover>,
+    news: Vec<Event>,
+    local: IpAddr,
+    arrivals: u64,
+}
+
+impl System for Tcp {
+    type Queue = TcpQueue;
+
+    fn open(local: SocketAddr, memory: &[Memory]) -> Result<(Self, Vec<TcpQueue>), OpenError> {
+        let listener = socket(local).and_then(|socket| {
+            socket.set_reuse_address(true)?;
+            socket.bind(&local.into())?;
+            socket.listen(BACKLOG)?;
+            Ok(TcpListener::from(socket))
+        });
+        let listener = listener.map_err(|error| OpenError::from_bind(local, error))?;
+        let rest = || {
+            let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+            // Edge-triggered, so that running out of descriptors does not make the daemon spin.
+            let key = EventData::new_u64(LISTENER.0);
+            epoll::add(&epoll, &listener, key, EventFlags::IN | EventFlags::ET)?;
+            let queues = memory.iter().map(TcpQueue::new).collect::<io::Result<_>>()?;
+            Ok((epoll, queues))
+        };
+        let (epoll, (queues, workers)) = rest().map_err(OpenError::during("watch sockets"))?;
+        let (held, news) = (FxHashMap::default(), vec![Event::Carrier(true)]);
+        Ok((Self { epoll, listener, held, queues, news, local: local.ip(), arrivals: 0 }, workers))
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.epoll.as_fd()]
+    }
+
+    fn device(&self) -> Option<&str> {
+        None
+    }
+}
+
+fn socket(address: SocketAddr) -> io::Result<Socket> {
+    Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)
+}
+
+fn tune(socket: &Socket, local: IpAddr, terms: Terms) -> io::Result<()> {
+    socket.set_tcp_nodelay(true)?;
+    socket.set_tcp_user_timeout(Some(terms.timeout))?;
+    match local {
+        IpAddr::V4(_) => socket.set_tos_v4(terms.tos.into()),
+        IpAddr::V6(_) => socket.set_tclass_v6(terms.tos.into()),
+    }
+}
+
+/// Writes one step of the handshake, for which a new socket always has room.
+fn say(mut socket: &TcpStream, parts: &[&[u8]]) -> io::Result<()> {
+    let mut padded = parts.concat();
+    padded.resize(HANDSHAKE, 0);
+    socket.write_all(&padded)
+}
+
+impl Tcp {
+    fn hold(&mut self, id: ConnId, socket: TcpStream, stage: Stage) -> io::Result<()> {
+        epoll::add(&self.epoll, &socket, EventData::new_u64(id.0), interest(&stage))?;
+        self.held.insert(id, (Connection::new(socket), stage));
+        Ok(())
+    }
+
+    fn arrive(&mut self) -> io::Result<Event> {
+        let (socket, from) = self.listener.accept()?;
+        // Asks for another edge if more are waiting.
+        let key = EventData::new_u64(LISTENER.0);
+        epoll::modify(&self.epoll, &self.listener, key, EventFlags::IN | EventFlags::ET)?;
+        let id = ConnId::inbound(self.arrivals);
+        self.arrivals += 1;
+        socket.set_nonblocking(true)?;
+        self.hold(id, socket, Stage::Reading(Vec::new(), Some(from.ip())))?;
+        Ok(Event::Arrived(id))
+    }
+
+    /// Takes the next step on a socket that epoll has reported.
+    fn advance(&mut self, id: ConnId) -> io::Result<Option<Event>> {
+        let (connection, stage) = self.held.get_mut(&id).ok_or(io::ErrorKind::BrokenPipe)?;
+        let mut socket = &*connection.socket;
+        if let Some(error) = socket.take_error()? {
+            return Err(error);
+        }
+        let mut event = None;
+        match stage {
+            Stage::Connecting(request) => {
+                say(socket, &[request])?;
+                *stage = Stage::Reading(Vec::new(), None);
+            }
+            Stage::Reading(so_far, from) => {
+                let mut more = vec![0; HANDSHAKE - so_far.len()];
+                let count = progress(socket.read(&mut more))?;
+                so_far.extend(more.iter().take(count));
+                if so_far.len() == HANDSHAKE {
+                    event = Some(match *from {
+                        Some(from) => Event::Request(id, from, std::mem::take(so_far)),
+                        None if so_far.remove(0) == ACCEPTED => {
+                            Event::Established(id, std::mem::take(so_far), None)
+                        }
+                        None => Event::Refused(id, std::mem::take(so_far)),
+                    });
+                    *stage = Stage::Done;
+                }
+            }
+            Stage::Done => return Err(io::ErrorKind::BrokenPipe.into()),
+        }
+        epoll::modify(&self.epoll, socket, EventData::new_u64(id.0), interest(stage))?;
+        Ok(event)
+    }
+}
+
+fn interest(stage: &Stage) -> EventFlags {
+    EventFlags::ONESHOT
+        | match stage {
+            Stage::Connecting(_) => EventFlags::OUT,
+            Stage::Reading(..) => EventFlags::IN,
+            Stage::Done => EventFlags::RDHUP,
+        }
+}
+
+impl Fabric for Tcp {
+    type Connection = Connection;
+
+    fn connect(
+        &mut self,
+        id: ConnId,
+        to: SocketAddr,
+        request: Vec<u8>,
+        terms: Terms,
+    ) -> Result<(), Fault> {
+        let started = socket(to).and_then(|socket| {
+            tune(&socket, self.local, terms)?;
+            // The peer knows us by our source address.
+            socket.bind(&SocketAddr::new(self.local, 0).into())?;
+            match socket.connect(&to.into()) {
+                Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+                _ => self.hold(id, socket.into(), Stage::Connecting(request)),
+            }
+        });
+        started.map_err(Fault::during("connect"))
+    }
+
+    fn accept(&mut self, id: ConnId, reply: &[u8], terms: Terms) -> Result<(), Fault> {
+        let (Connection { socket, .. }, _) = self.held.get(&id).ok_or(Fault::Closed)?;
+        let queue = self.queues.get(terms.queue).ok_or(Fault::Closed)?;
+        tune(&SockRef::from(&**socket), self.local, terms)
+            .and_then(|()| say(socket, &[&[ACCEPTED], reply]))
+            .and_then(|()| queue.give(id, socket))
+            .map_err(Fault::during("accept"))?;
+        self.news.push(Event::Established(id, Vec::new(), None));
+        Ok(())
+    }
+
+    fn reject(&mut self, id: ConnId, reply: &[u8]) {
+        if let Some((connection, _)) = self.held.remove(&id) {
+            // A peer that has gone needs no answer.
+            let _ = say(&connection.socket, &[&[0], reply]);
+        }
+    }
+
+    fn halt(&mut self, id: ConnId) {
+        if let Some((connection, _)) = self.held.get_mut(&id) {
+            connection.halt();
+            self.news.push(Event::Flushed(id));
+        }
+    }
+
+    fn take(&mut self, id: ConnId) -> Option<Connection> {
+        self.held.remove(&id).map(|(connection, _)| connection)
+    }
+
+    fn event(&mut self) -> Option<Event> {
+        loop {
+            if let Some(event) = self.news.pop() {
+                return Some(event);
+            }
+            let mut events = [MaybeUninit::uninit()];
+            let (events, _) =
+                epoll::wait(&self.epoll, &mut events, Some(&Timespec::default())).ok()?;
+            let event = match ConnId(events.first()?.data.u64()) {
+                LISTENER => self.arrive().ok(),
+                id => self.advance(id).unwrap_or_else(|error| {
+                    Some(Event::Failed(id, Fault::during("connect")(error)))
+                }),
+            };
+            self.news.extend(event);
+        }
+    }
+}

@@ -1,0 +1,16 @@
+//! The same connections over TCP, for hosts with no RDMA device.
+//!
+//! ```text
+//! sender    │ request (64) │                            │ length (4) │ message │ length │ …
+//! receiver                 │ accepted (1) │ reply (63) │
+//! ```
+//!
+//! The request and the reply are padded with zeros, as RDMA's private data is.
+
+mod fabric;
+mod queue;
+mod stream;
+
+pub use fabric::Tcp;
+pub use queue::TcpQueue;
+pub use stream::Connection;

@@ -1,0 +1,91 @@
+//! A connection: an id, and the QP that it takes through the states.
+
+use std::io;
+use std::time::Duration;
+
+use rdma_sys::ibv_qp_state::{IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS};
+
+use super::cm::{CmId, RETRIES, RNR_RETRIES};
+use super::qp::Qp;
+use crate::fabric::Circuit;
+use crate::ring::QueuePair;
+
+/// 0.64 ms. The default, 655 ms, would be the cost of each moment without a receive buffer.
+const RNR_TIMER: u8 = 12;
+
+/// One end of a reliable connection, at any stage of its making.
+pub struct Connection {
+    // First, so that it is destroyed before the id.
+    pub(super) qp: Option<Qp>,
+    pub(super) id: CmId,
+    pub(super) circuit: Option<Circuit>,
+}
+
+impl Connection {
+    pub(super) fn new(id: CmId) -> Self {
+        Self { qp: None, id, circuit: None }
+    }
+
+    /// Takes a new QP, makes it ready for the handshake, and gives its number.
+    pub(super) fn initialise(&mut self, qp: Qp) -> io::Result<u32> {
+        let qp = self.qp.insert(qp);
+        let (mut attr, mask) = self.id.attributes(IBV_QPS_INIT)?;
+        attr.qp_access_flags = 0;
+        qp.modify(&mut attr, mask)?;
+        Ok(qp.number)
+    }
+
+    /// Joins the QP to the peer's, once the connection manager knows that one.
+    pub(super) fn join(&mut self, timeout: Duration) -> io::Result<()> {
+        let qp = self.qp.as_mut().ok_or(io::ErrorKind::NotConnected)?;
+        let (mut attr, mask) = self.id.attributes(IBV_QPS_INIT)?;
+        attr.qp_access_flags = 0;
+        qp.modify(&mut attr, mask)?;
+
+        let (mut attr, mask) = self.id.attributes(IBV_QPS_RTR)?;
+        attr.min_rnr_timer = RNR_TIMER;
+        attr.max_dest_rd_atomic = 0;
+        qp.modify(&mut attr, mask)?;
+        let path_mtu = 128_u32.checked_shl(attr.path_mtu).unwrap_or(0);
+        self.circuit = Some(Circuit { qp: qp.number, remote_qp: attr.dest_qp_num, path_mtu });
+
+        let (mut attr, mask) = self.id.attributes(IBV_QPS_RTS)?;
+        attr.timeout = ack_timeout(timeout);
+        attr.retry_cnt = RETRIES;
+        attr.rnr_retry = RNR_RETRIES;
+        attr.max_rd_atomic = 0;
+        qp.modify(&mut attr, mask)
+    }
+}
+
+impl QueuePair for Connection {
+    fn halt(&mut self) {
+        // If this fails, the QP runs until it is destroyed, and no buffer is freed before that.
+        if let Some(Err(error)) = self.qp.as_mut().map(Qp::move_to_error) {
+            tracing::debug!("cannot halt a queue pair: {error}");
+        }
+        self.id.disconnect();
+    }
+
+    fn destroy(mut self) -> Result<(), (Self, io::Error)> {
+        self.qp.as_mut().map_or(Ok(()), Qp::destroy).map_err(|error| (self, error))
+    }
+}
+
+/// The exponent `n` for which all tries, of 4.096 µs × 2ⁿ each, fit in half of `timeout`. The
+/// other half is for devices whose timers run long.
+fn ack_timeout(timeout: Duration) -> u8 {
+    let ticks = timeout.as_nanos() / (2 * 4096 * (u128::from(RETRIES) + 1));
+    u8::try_from(ticks.max(2).ilog2().min(31)).unwrap_or(31)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_ack_timeout_follows_the_peer_timeout_and_is_never_infinite() {
+        let exponents = [0, 1, 3, 3600, u64::MAX].map(|s| ack_timeout(Duration::from_secs(s)));
+        assert_eq!(exponents, [1, 14, 15, 25, 31]);
+    }
+}

@@ -1,0 +1,119 @@
+//! A completion queue, and the channel on which it wakes its worker.
+
+use std::ffi::{CStr, c_int};
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use rdma_sys::{ibv_comp_channel, ibv_cq, ibv_wc, ibv_wc_status};
+
+use super::device::Device;
+use super::{done, made, released, set_nonblocking};
+use crate::fabric::BATCH;
+use crate::ring::WrId;
+
+struct Channel {
+    raw: NonNull<ibv_comp_channel>,
+    _device: Arc<Device>,
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        // SAFETY: we own it, and its one completion queue is gone.
+        released("channel", unsafe { rdma_sys::ibv_destroy_comp_channel(self.raw.as_ptr()) });
+    }
+}
+
+pub(super) struct Cq {
+    pub(super) raw: NonNull<ibv_cq>,
+    channel: Channel,
+}
+
+// SAFETY: libibverbs is thread-safe.
+unsafe impl Send for Cq {}
+// SAFETY: as above.
+unsafe impl Sync for Cq {}
+
+impl Cq {
+    pub(super) fn new(device: &Arc<Device>, entries: usize, vector: usize) -> io::Result<Self> {
+        let entries = c_int::try_from(entries).map_err(io::Error::other)?;
+        let vector = c_int::try_from(vector % device.completion_vectors());
+        let (context, vector) = (device.context.as_ptr(), vector.map_err(io::Error::other)?);
+        // SAFETY: the context is open.
+        let raw = made(unsafe { rdma_sys::ibv_create_comp_channel(context) })?;
+        let channel = Channel { raw, _device: Arc::clone(device) };
+        // SAFETY: the context is open, and the channel outlives the queue.
+        let raw = made(unsafe {
+            rdma_sys::ibv_create_cq(context, entries, ptr::null_mut(), raw.as_ptr(), vector)
+        })?;
+        let cq = Self { raw, channel };
+        set_nonblocking(cq.as_fd())?;
+        Ok(cq)
+    }
+
+    /// Gives up to [`BATCH`] completions to `each`: a length, or the device's words for an error.
+    #[inline]
+    pub(super) fn poll(
+        &self,
+        mut each: impl FnMut(WrId, Result<usize, &'static str>),
+    ) -> io::Result<usize> {
+        let mut entries = [const { MaybeUninit::<ibv_wc>::uninit() }; BATCH];
+        let room = c_int::try_from(BATCH).map_err(io::Error::other)?;
+        // SAFETY: the queue is alive, and `entries` has that much room.
+        let count =
+            unsafe { rdma_sys::ibv_poll_cq(self.raw.as_ptr(), room, entries.as_mut_ptr().cast()) };
+        let count = usize::try_from(count).map_err(|_| rustix::io::Errno::IO)?;
+        for entry in entries.iter().take(count).map(MaybeUninit::as_ptr) {
+            // SAFETY: every completion has a `wr_id` and a status, and a good one a length.
+            unsafe {
+                let outcome = match (*entry).status {
+                    ibv_wc_status::IBV_WC_SUCCESS => Ok((*entry).byte_len as usize),
+                    status => Err(describe(status)),
+                };
+                each(WrId((*entry).wr_id), outcome);
+            }
+        }
+        Ok(count)
+    }
+
+    pub(super) fn arm(&self) -> io::Result<()> {
+        // SAFETY: the queue is alive.
+        done(unsafe { rdma_sys::ibv_req_notify_cq(self.raw.as_ptr(), 0) })
+    }
+
+    /// Fetches and acknowledges a notification, if one has come.
+    pub(super) fn acknowledge(&self) {
+        let (mut cq, mut context) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the channel is alive, and serves only this queue.
+        unsafe {
+            if rdma_sys::ibv_get_cq_event(self.channel.raw.as_ptr(), &raw mut cq, &raw mut context)
+                == 0
+            {
+                rdma_sys::ibv_ack_cq_events(cq, 1);
+            }
+        }
+    }
+}
+
+impl AsFd for Cq {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open until the channel is dropped.
+        unsafe { BorrowedFd::borrow_raw((*self.channel.raw.as_ptr()).fd) }
+    }
+}
+
+impl Drop for Cq {
+    fn drop(&mut self) {
+        // SAFETY: we own it, its QPs held references to us, and its events are acknowledged.
+        released("completion queue", unsafe { rdma_sys::ibv_destroy_cq(self.raw.as_ptr()) });
+    }
+}
+
+#[cold]
+fn describe(status: ibv_wc_status::Type) -> &'static str {
+    // SAFETY: it returns a static C string for any value.
+    let words = unsafe { CStr::from_ptr(rdma_sys::ibv_wc_status_str(status)) };
+    words.to_str().unwrap_or_default()
+}

@@ -1,0 +1,132 @@
+//! A reliable-connection queue pair.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::{io, mem};
+
+use arrayvec::ArrayVec;
+use rdma_sys::{
+    ibv_qp, ibv_qp_attr, ibv_qp_attr_mask, ibv_qp_cap, ibv_qp_init_attr, ibv_qp_state, ibv_qp_type,
+    ibv_send_flags, ibv_send_wr, ibv_wr_opcode,
+};
+
+use super::cq::Cq;
+use super::device::{Device, Registration};
+use super::srq::Srq;
+use super::{done, made};
+use crate::fabric::ConnId;
+use crate::pool::Buffer;
+use crate::ring::{MAX_CHAIN, Request};
+
+/// A connection carries data one way.
+pub(super) enum Role {
+    Sender { depth: u16 },
+    Receiver(Arc<Srq>),
+}
+
+pub(super) struct Qp {
+    /// Null once it is destroyed.
+    raw: *mut ibv_qp,
+    pub(super) number: u32,
+    _role: Role,
+    _cq: Arc<Cq>,
+}
+
+// SAFETY: libibverbs is thread-safe.
+unsafe impl Send for Qp {}
+
+impl Qp {
+    pub(super) fn new(device: &Device, cq: &Arc<Cq>, name: ConnId, role: Role) -> io::Result<Self> {
+        let (depth, srq) = match &role {
+            Role::Sender { depth } => (*depth, ptr::null_mut()),
+            Role::Receiver(srq) => (1, srq.raw.as_ptr()),
+        };
+        let mut init = ibv_qp_init_attr {
+            qp_context: name.0 as *mut c_void,
+            send_cq: cq.raw.as_ptr(),
+            recv_cq: cq.raw.as_ptr(),
+            srq,
+            cap: ibv_qp_cap {
+                max_send_wr: depth.into(),
+                max_recv_wr: 1,
+                max_send_sge: 1,
+                max_recv_sge: 1,
+                max_inline_data: 0,
+            },
+            qp_type: ibv_qp_type::IBV_QPT_RC,
+            sq_sig_all: 0,
+        };
+        // SAFETY: we hold the queues, and through them the domain, until the QP is destroyed.
+        let raw = made(unsafe { rdma_sys::ibv_create_qp(device.pd.as_ptr(), &raw mut init) })?;
+        // SAFETY: it was just made.
+        let number = unsafe { raw.as_ref().qp_num };
+        Ok(Self { raw: raw.as_ptr(), number, _role: role, _cq: Arc::clone(cq) })
+    }
+
+    #[inline]
+    fn alive(&self) -> io::Result<*mut ibv_qp> {
+        NonNull::new(self.raw).map(NonNull::as_ptr).ok_or(io::ErrorKind::NotConnected.into())
+    }
+
+    pub(super) fn modify(&mut self, attr: &mut ibv_qp_attr, mask: c_int) -> io::Result<()> {
+        // SAFETY: the QP is alive.
+        done(unsafe { rdma_sys::ibv_modify_qp(self.alive()?, attr, mask) })
+    }
+
+    pub(super) fn move_to_error(&mut self) -> io::Result<()> {
+        // SAFETY: the struct is plain data.
+        let mut attr =
+            ibv_qp_attr { qp_state: ibv_qp_state::IBV_QPS_ERR, ..unsafe { mem::zeroed() } };
+        self.modify(&mut attr, ibv_qp_attr_mask::IBV_QP_STATE.0.cast_signed())
+    }
+
+    /// Posts up to [`MAX_CHAIN`] sends with one doorbell, and says how many.
+    #[inline]
+    pub(super) fn post(
+        &mut self,
+        memory: &Registration,
+        chain: &[Request<'_, Buffer>],
+    ) -> io::Result<usize> {
+        let describe = |send: &Request<'_, Buffer>| memory.describe(send.buffer, send.buffer.len());
+        let mut entries: ArrayVec<_, MAX_CHAIN> =
+            chain.iter().take(MAX_CHAIN).map(describe).collect();
+        let requests = chain.iter().zip(&mut entries).map(|(send, entry)| ibv_send_wr {
+            wr_id: send.wr_id.0,
+            sg_list: entry,
+            num_sge: 1,
+            opcode: ibv_wr_opcode::IBV_WR_SEND,
+            send_flags: if send.signalled { ibv_send_flags::IBV_SEND_SIGNALED.0 } else { 0 },
+            // SAFETY: the struct is plain data.
+            ..unsafe { mem::zeroed() }
+        });
+        let mut requests: ArrayVec<_, MAX_CHAIN> = requests.collect();
+        let first = requests.iter_mut().rev().fold(ptr::null_mut(), |next, request| {
+            request.next = next;
+            ptr::from_mut(request)
+        });
+        let mut bad = ptr::null_mut();
+        // SAFETY: the QP is alive, and the list outlives the call. The device only reads the
+        // buffers, and only through a registration, which keeps them mapped.
+        done(unsafe { rdma_sys::ibv_post_send(self.alive()?, first, &raw mut bad) })?;
+        Ok(requests.len())
+    }
+
+    /// Destroys it, which can take seconds. After a failure it can be tried again.
+    pub(super) fn destroy(&mut self) -> io::Result<()> {
+        if !self.raw.is_null() {
+            // SAFETY: we own it, and its events are acknowledged as they are fetched.
+            done(unsafe { rdma_sys::ibv_destroy_qp(self.raw) })?;
+            self.raw = ptr::null_mut();
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Qp {
+    fn drop(&mut self) {
+        if let Err(error) = self.destroy() {
+            tracing::warn!("cannot destroy a queue pair: {error}");
+        }
+    }
+}

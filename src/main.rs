@@ -1,0 +1,5 @@
+//! The `ibtun` program.
+
+fn main() -> std::process::ExitCode {
+    ibtun::cli::main()
+}

@@ -1,0 +1,101 @@
+//! Network namespaces.
+#![allow(unsafe_code)]
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+
+/// Where `ip netns` keeps its names.
+const NAMES: &str = "/run/netns";
+
+/// An open namespace, and the path by which its user knows it.
+pub struct Namespace {
+    file: File,
+    identity: (u64, u64),
+    /// `None` for this process's own.
+    given: Option<PathBuf>,
+    anchor: Option<PathBuf>,
+}
+
+fn identify(path: impl AsRef<Path>) -> io::Result<(u64, u64)> {
+    fs::metadata(path).map(|metadata| (metadata.dev(), metadata.ino()))
+}
+
+impl Namespace {
+    /// This process's namespace.
+    pub fn current() -> io::Result<Self> {
+        let own = "/proc/self/ns/net";
+        let (file, identity) = (File::open(own)?, identify(own)?);
+        // A name for the host's namespace may come and go.
+        let is_hosts = identify("/proc/1/ns/net").is_ok_and(|host| host == identity);
+        let names = fs::read_dir(NAMES).into_iter().flatten().flatten().map(|entry| entry.path());
+        let anchor =
+            names.filter(|_| !is_hosts).find(|name| identify(name).is_ok_and(|it| it == identity));
+        Ok(Self { file, identity, given: None, anchor })
+    }
+
+    /// The namespace with this name, of this process or at this path.
+    pub fn open(which: &str) -> io::Result<Self> {
+        let named = Path::new(NAMES).join(which);
+        let path = match which.parse::<u32>() {
+            _ if which.contains('/') => std::path::absolute(which)?,
+            Ok(pid) if !named.exists() => format!("/proc/{pid}/ns/net").into(),
+            _ => named,
+        };
+        // Not blocking, in case the path is a pipe.
+        let flags = rustix::fs::OFlags::NONBLOCK | rustix::fs::OFlags::CLOEXEC;
+        let file = File::from(rustix::fs::open(&path, flags, rustix::fs::Mode::empty())?);
+        Ok(Self { file, identity: identify(&path)?, given: Some(path.clone()), anchor: Some(path) })
+    }
+
+    /// The path that it was opened by.
+    pub fn path(&self) -> Option<&Path> {
+        self.given.as_deref()
+    }
+
+    /// Moves this thread into it.
+    pub fn enter(&self) -> io::Result<()> {
+        Ok(move_into_link_name_space(self.file.as_fd(), Some(LinkNameSpaceType::Network))?)
+    }
+
+    /// Does `work` inside it. The sockets and devices that this opens stay there.
+    pub fn within<T: Send>(&self, work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+        if self.given.is_none() {
+            return work();
+        }
+        std::thread::scope(|scope| {
+            let visit = || self.enter().and_then(|()| work());
+            let visitor = std::thread::Builder::new().spawn_scoped(scope, visit)?;
+            visitor.join().map_err(|_| io::ErrorKind::Interrupted)?
+        })
+    }
+
+    /// Whether it has a name or process that could be deleted.
+    pub fn is_anchored(&self) -> bool {
+        self.anchor.is_some()
+    }
+
+    /// Whether that is gone, so that only this process keeps the namespace alive.
+    pub fn is_abandoned(&self) -> bool {
+        self.anchor.as_ref().is_some_and(|anchor| match identify(anchor) {
+            Ok(identity) => identity != self.identity,
+            Err(error) => matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)),
+        })
+    }
+}
+
+/// The cookie of a socket's namespace. It needs Linux 5.14.
+pub(super) fn cookie(socket: BorrowedFd<'_>) -> io::Result<u64> {
+    const SO_NETNS_COOKIE: libc::c_int = 71;
+    let (mut cookie, mut size) = (0_u64, 8);
+    let (fd, place) = (socket.as_raw_fd(), (&raw mut cookie).cast());
+    // SAFETY: the kernel writes at most `size` bytes to `place`.
+    match unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, SO_NETNS_COOKIE, place, &raw mut size) } {
+        0 => Ok(cookie),
+        _ => Err(io::Error::last_os_error()),
+    }
+}

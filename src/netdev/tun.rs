@@ -1,0 +1,135 @@
+//! A multi-queue TUN device with virtio-net headers.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_int, c_short, c_ulong};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use rustix::fs::{Mode, OFlags};
+
+use crate::packet::Offloads;
+
+const FLAGS: c_int = libc::IFF_TUN | libc::IFF_NO_PI | libc::IFF_VNET_HDR | libc::IFF_MULTI_QUEUE;
+
+/// One queue of the device.
+#[derive(Clone)]
+pub struct TunQueue {
+    reader: Arc<OwnedFd>,
+    /// Detached, because a write through an attached queue would move its flow to that queue.
+    writer: Arc<OwnedFd>,
+}
+
+impl TunQueue {
+    /// Takes the next packet. Never blocks.
+    #[inline]
+    pub fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
+        Ok(rustix::io::read(&self.reader, buffer)?)
+    }
+
+    /// Delivers a packet.
+    #[inline]
+    pub fn write(&self, packet: &[u8]) -> io::Result<()> {
+        Ok(rustix::io::write(&self.writer, packet).map(drop)?)
+    }
+}
+
+impl AsFd for TunQueue {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.reader.as_fd()
+    }
+}
+
+/// The device. Unless it is made persistent, it goes with its last descriptor.
+pub struct Tun {
+    first: Arc<OwnedFd>,
+    queues: Vec<TunQueue>,
+}
+
+impl Tun {
+    /// Makes a device in this thread's namespace. Fails if the name is taken.
+    pub fn create(name: &str, queues: u16) -> io::Result<Self> {
+        Self::open(name, queues, FLAGS | libc::IFF_TUN_EXCL, FLAGS)
+    }
+
+    /// Attaches to the device that an earlier daemon left, without giving it carrier.
+    pub fn take_over(name: &str, queues: u16) -> io::Result<Self> {
+        Self::open(name, queues, FLAGS | libc::IFF_NO_CARRIER, FLAGS | libc::IFF_NO_CARRIER)
+    }
+
+    fn open(name: &str, count: u16, first_flags: c_int, flags: c_int) -> io::Result<Self> {
+        let first = attach(name, first_flags)?;
+        // With no owner, anyone could attach to it.
+        set(&first, libc::TUNSETOWNER, rustix::process::geteuid().as_raw().into())?;
+        let mut queues = Vec::new();
+        for index in 0..count {
+            let reader = if index == 0 { Arc::clone(&first) } else { attach(name, flags)? };
+            let writer = attach(name, flags)?;
+            request(&writer, libc::TUNSETQUEUE, "", libc::IFF_DETACH_QUEUE)?;
+            queues.push(TunQueue { reader, writer });
+        }
+        Ok(Self { first, queues })
+    }
+
+    /// Its queues.
+    pub fn queues(&self) -> &[TunQueue] {
+        &self.queues
+    }
+
+    /// Whether it outlives the daemon.
+    pub fn set_persistent(&self, persistent: bool) -> io::Result<()> {
+        set(&self.first, libc::TUNSETPERSIST, persistent.into())
+    }
+
+    /// Turns on all the offloads that the kernel has, or none, and says which.
+    pub fn set_offloads(&self, on: bool) -> io::Result<Offloads> {
+        let tcp = libc::TUN_F_CSUM | libc::TUN_F_TSO4 | libc::TUN_F_TSO6 | libc::TUN_F_TSO_ECN;
+        let udp = libc::TUN_F_USO4 | libc::TUN_F_USO6;
+        let offer = |flags: u32| set(&self.first, libc::TUNSETOFFLOAD, flags.into());
+        if !on {
+            return offer(0).map(|()| Offloads::None);
+        }
+        offer(tcp | udp)
+            .map(|()| Offloads::TcpAndUdp)
+            .or_else(|_| offer(tcp).map(|()| Offloads::Tcp))
+    }
+
+    /// Gives or takes its carrier.
+    pub fn set_carrier(&self, carrier: bool) -> io::Result<()> {
+        let carrier = c_int::from(carrier);
+        // SAFETY: this request reads one `int`.
+        check(unsafe {
+            libc::ioctl(self.first.as_raw_fd(), libc::TUNSETCARRIER, &raw const carrier)
+        })
+    }
+}
+
+fn attach(name: &str, flags: c_int) -> io::Result<Arc<OwnedFd>> {
+    let mode = OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let fd = rustix::fs::open("/dev/net/tun", mode, Mode::empty())?;
+    request(&fd, libc::TUNSETIFF, name, flags)?;
+    Ok(Arc::new(fd))
+}
+
+/// One of the requests that take a `struct ifreq`.
+#[expect(clippy::cast_possible_truncation, reason = "the flags are 16 bits, the highest included")]
+fn request(fd: &OwnedFd, request: libc::Ioctl, name: &str, flags: c_int) -> io::Result<()> {
+    // SAFETY: the struct is plain data.
+    let mut ifreq: libc::ifreq = unsafe { std::mem::zeroed() };
+    for (to, from) in ifreq.ifr_name.iter_mut().take(libc::IFNAMSIZ - 1).zip(name.bytes()) {
+        *to = libc::c_char::from_ne_bytes([from]);
+    }
+    ifreq.ifr_ifru.ifru_flags = flags as c_short;
+    // SAFETY: these requests read and write one `ifreq`.
+    check(unsafe { libc::ioctl(fd.as_raw_fd(), request, &raw mut ifreq) })
+}
+
+/// One of the requests that take a number.
+fn set(fd: &OwnedFd, request: libc::Ioctl, value: c_ulong) -> io::Result<()> {
+    // SAFETY: these requests do not take their argument for a pointer.
+    check(unsafe { libc::ioctl(fd.as_raw_fd(), request, value) })
+}
+
+fn check(status: c_int) -> io::Result<()> {
+    if status < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
