@@ -1,0 +1,74 @@
+//! Two guests, each with its own kernel and Soft-RoCE device, and a cable between them.
+
+use std::net::UdpSocket;
+
+use crate::lab::{Lab, Node, Probe, introduce, until};
+use crate::traffic::carries_everything;
+
+/// A probe from a link in this guest to one in the other, which sends each datagram back.
+pub fn round_trip(from: &Node<'_>, to: &Node<'_>) -> Probe {
+    let socket = from.within(|| UdpSocket::bind("0.0.0.0:0"));
+    let back = format!("{}:{}", from.address(), socket.local_addr().unwrap().port());
+    to.spawn(&format!("socat -u -b 65536 UDP-RECV:7,rcvbuf=200000 UDP-SENDTO:{back}"));
+    Probe::between(socket.try_clone().unwrap(), (to.address(), 7).into(), socket)
+}
+
+/// Sets what the cable does to this guest's RDMA packets.
+pub fn impair(lab: &Lab, netem: &str) {
+    lab.sh.run(&format!("tc qdisc replace dev {} root netem limit 10000 {netem}", lab.wire));
+}
+
+#[test]
+#[ignore = "needs two guests"]
+fn three_links_in_two_guests_carry_ping_iperf3_and_a_large_transfer() {
+    let [near, far] = Lab::two_guests();
+    let nodes = [&near.link(1, ""), &far.link(2, ""), &near.link(3, "")];
+    introduce(&nodes);
+    carries_everything(nodes);
+}
+
+#[test]
+#[ignore = "needs two guests"]
+fn connections_over_ipv6_carry_their_traffic_class() {
+    let [near, far] = Lab::two_guests();
+    let (a, b) = (near.link(1, "local 2001:db8::1 tos 0x68"), far.link(2, "local 2001:db8::2"));
+    introduce(&[&a, &b]);
+    let probe = round_trip(&a, &b);
+    probe.flows();
+    // RoCE's first byte is the opcode, and 4 is a send in one packet. The last two bits are ECN.
+    let filter = "src 2001:db8::1 and udp dst port 4791 and ip6[48] = 4";
+    let seen =
+        near.sh.run(&format!("timeout 60 tcpdump -Z root -nv -c 1 -i {} '{filter}'", near.wire));
+    assert!(seen.contains("class 0x68") || seen.contains("class 0x6a"), "{seen}");
+    probe.finish();
+}
+
+#[test]
+#[ignore = "needs two guests"]
+fn a_peer_that_loses_power_and_returns_is_reached_unaided_and_its_old_connections_replaced() {
+    let [near, far] = Lab::two_guests();
+    let (a, b) = (near.link(1, "queues 1"), far.link(2, "queues 1"));
+    introduce(&[&a, &b]);
+    let probe = round_trip(&a, &b);
+    probe.flows();
+    let old = a.peer(2)["receivers"].take();
+
+    // With the cable out, the peer's kernel cannot tell us that its connections are gone.
+    impair(&far, "loss 100%");
+    b.kill("KILL");
+    far.sh.run(&format!("rdma link delete {}", far.wire));
+    a.awaits_error(2, &["timeout", "unreachable"]);
+    assert_eq!(a.peer(2)["receivers"], old);
+    far.add_rdma_device();
+    b.take_over();
+    impair(&far, "");
+
+    probe.finish();
+    until("one new connection", || {
+        let receivers = a.peer(2)["receivers"].take();
+        receivers.as_array().unwrap().len() == 1 && receivers != old
+    });
+    let status = a.comes_to_rest();
+    assert!(status["tx_slots"]["failed"].as_u64() > Some(0), "{status}");
+    assert!(status["stale_completions"]["dead_ring"].as_u64() > Some(0), "{status}");
+}

@@ -1,0 +1,138 @@
+//! A network that a test makes for itself: an underlay with no way out, and links on it.
+
+mod node;
+mod probe;
+mod shell;
+
+use std::net::SocketAddr;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+pub use node::Node;
+pub use probe::Probe;
+pub use shell::{Shell, eventually, quote, setting, until};
+
+/// The other guest's root shell, on a cable of its own.
+const OTHER_GUEST: &str = "203.0.113.2:7";
+
+pub fn fabric() -> String {
+    std::env::var("IBTUN_TEST_FABRIC").unwrap_or_else(|_| "tcp".into())
+}
+
+/// One machine's part of the network. Link `n` has the underlay addresses `198.51.100.n` and
+/// `2001:db8::n`, and inside the addresses `10.9.0.n` and `fd09::n`.
+pub struct Lab {
+    pub sh: Shell,
+    /// The underlay's device, and the RDMA device on it.
+    pub wire: String,
+    /// What puts a command on the underlay: its namespace on tcp, and nothing on verbs, as
+    /// Soft-RoCE works only in a machine's first namespace.
+    pub under: String,
+    pub runtime: String,
+    namespaces: Mutex<Vec<String>>,
+    _directory: tempfile::TempDir,
+}
+
+impl Lab {
+    /// An underlay that swallows what is not for this machine.
+    pub fn new() -> Self {
+        // Not every host has dummy devices, but the guest does.
+        let veth = "arp off type veth peer name end mtu 9000; $under ip link set end up";
+        Self::on(None, if fabric() == "tcp" { veth } else { "type dummy" })
+    }
+
+    /// This guest and the other, with an underlay on the cable between them.
+    pub fn two_guests() -> [Self; 2] {
+        let machines = [None, Some(OTHER_GUEST.parse().unwrap())];
+        machines.map(|machine| Self::on(machine, "link eth0 type macvlan"))
+    }
+
+    fn on(remote: Option<SocketAddr>, kind: &str) -> Self {
+        static LABS: AtomicU32 = AtomicU32::new(0);
+        let wire = format!("w{}x{}", std::process::id(), LABS.fetch_add(1, Relaxed));
+        let directory = tempfile::tempdir().unwrap();
+        let runtime = directory.path().join("run");
+        let mut lab = Self {
+            sh: Shell::new(remote, &runtime),
+            wire: wire.clone(),
+            under: String::new(),
+            runtime: runtime.to_str().unwrap().into(),
+            namespaces: Mutex::default(),
+            _directory: directory,
+        };
+        if fabric() == "tcp" {
+            lab.under = format!("ip netns exec {}", lab.namespace("under"));
+        }
+        lab.sh.run(&format!(
+            "under={}; mkdir -p {}; chmod 755 \"$_\"; $under ip link add {wire} mtu 9000 up {kind}",
+            quote(&lab.under),
+            quote(runtime.parent().unwrap().to_str().unwrap()),
+        ));
+        if fabric() == "verbs" {
+            lab.add_rdma_device();
+        }
+        lab
+    }
+
+    pub fn add_rdma_device(&self) {
+        self.sh.run(&format!("rdma link add {0} type rxe netdev {0}", self.wire));
+    }
+
+    pub fn namespace(&self, suffix: impl std::fmt::Display) -> String {
+        let name = format!("{}-{suffix}", self.wire);
+        self.sh.run(&format!("ip netns add {name}; ip -n {name} link set lo up"));
+        self.namespaces.lock().unwrap().push(name.clone());
+        name
+    }
+
+    /// The place for link `n`: its underlay addresses and its namespace.
+    pub fn site(&self, n: u8) -> Node<'_> {
+        let Self { wire, under, .. } = self;
+        self.sh.run(&format!(
+            "{under} ip address add 198.51.100.{n}/24 dev {wire}
+             {under} ip address add 2001:db8::{n}/64 dev {wire} nodad"
+        ));
+        Node::new(self, n, self.namespace(n))
+    }
+
+    /// Link `n`, up and without neighbours.
+    pub fn link(&self, n: u8, settings: &str) -> Node<'_> {
+        let node = self.site(n);
+        node.start(settings);
+        node.ibtun("link set ibt0 up");
+        node
+    }
+
+    /// Links 1 to `N`, each the neighbour of all others.
+    pub fn mesh<const N: usize>(&self, settings: [&str; N]) -> [Node<'_>; N] {
+        let mut numbers = 1..;
+        let nodes = settings.map(|settings| self.link(numbers.next().unwrap(), settings));
+        introduce(&nodes.each_ref());
+        nodes
+    }
+}
+
+/// Makes each link the neighbour of all others.
+pub fn introduce(nodes: &[&Node<'_>]) {
+    for node in nodes {
+        nodes.iter().filter(|other| other.n != node.n).for_each(|other| node.list(other));
+    }
+}
+
+impl Drop for Lab {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let logs = self.sh.attempt("tail -n 30 \"$IBTUN_RUNTIME_DIR\"/*.log").1;
+            eprintln!("{logs}");
+        }
+        // Each process in these namespaces, and each daemon of a link in them, is this test's.
+        let namespaces = self.namespaces.lock().unwrap().join(" ");
+        let rest = format!("rdma link delete {0}; ip link del {0}", self.wire);
+        self.sh.attempt(&format!(
+            "set +e; for ns in {namespaces}; do ip netns pids $ns | xargs -r kill -KILL; done
+             for ns in {namespaces}; do ibtun -n $ns link del ibt0; ip netns del $ns; done
+             {}",
+            if fabric() == "verbs" { &rest } else { "" }
+        ));
+    }
+}

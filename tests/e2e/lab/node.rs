@@ -1,0 +1,197 @@
+//! One link in a namespace of its own.
+
+use std::cell::Cell;
+use std::io::{self, Write};
+use std::net::{IpAddr, SocketAddr};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+
+use ibtun::daemon::Request;
+use ibtun::netdev::Namespace;
+use serde_json::Value;
+
+use super::{Lab, eventually, fabric, quote, until};
+
+pub struct Node<'a> {
+    pub lab: &'a Lab,
+    pub n: u8,
+    pub ns: String,
+    /// The daemon, while it is stopped.
+    frozen: Cell<Option<u64>>,
+}
+
+impl<'a> Node<'a> {
+    pub(super) fn new(lab: &'a Lab, n: u8, ns: String) -> Self {
+        Self { lab, n, ns, frozen: Cell::new(None) }
+    }
+
+    /// What follows `ibtun link add` or `ibtun daemon`. Later settings win.
+    pub fn arguments(&self, settings: &str) -> String {
+        let Self { n, ns, .. } = self;
+        format!(
+            "ibt0 fabric {} local 198.51.100.{n} netns {ns} queues 2 \
+             address 10.9.0.{n}/24 address fd09::{n}/64 {settings}",
+            fabric()
+        )
+    }
+
+    /// The command that adds its link.
+    pub fn add(&self, settings: &str) -> String {
+        format!("{} ibtun link add {}", self.lab.under, self.arguments(settings))
+    }
+
+    pub fn start(&self, settings: &str) {
+        self.lab.sh.run(&self.add(settings));
+    }
+
+    /// Starts the daemon again, with nothing but its saved state.
+    pub fn take_over(&self) {
+        self.lab.sh.run(&format!("{} ibtun link add ibt0 netns {}", self.lab.under, self.ns));
+    }
+
+    /// A command line that runs `command` in its namespace.
+    pub fn inside(&self, command: &str) -> String {
+        format!("ip netns exec {} bash -eo pipefail -c {}", self.ns, quote(command))
+    }
+
+    #[track_caller]
+    pub fn run(&self, command: &str) -> String {
+        self.lab.sh.run(&self.inside(command))
+    }
+
+    /// Starts a command that ends with the lab, if not before.
+    pub fn spawn(&self, command: &str) {
+        self.lab.sh.run(&format!("setsid timeout 3600 {} >/dev/null 2>&1 &", self.inside(command)));
+    }
+
+    #[track_caller]
+    pub fn ibtun(&self, words: &str) -> String {
+        self.lab.sh.run(&format!("ibtun -n {} {words}", self.ns))
+    }
+
+    #[track_caller]
+    pub fn json(&self, words: &str) -> Value {
+        self.lab.sh.json(&format!("ibtun -n {} -j {words}", self.ns))
+    }
+
+    pub fn status(&self) -> Value {
+        self.json("-s -d link show ibt0")[0].take()
+    }
+
+    pub fn count(&self, group: &str, name: &str) -> u64 {
+        self.status()[group][name].as_u64().unwrap()
+    }
+
+    pub fn pid(&self) -> u64 {
+        self.status()["pid"].as_u64().expect("a daemon")
+    }
+
+    pub fn address(&self) -> IpAddr {
+        [10, 9, 0, self.n].into()
+    }
+
+    pub fn endpoint(&self) -> SocketAddr {
+        let status = self.status();
+        let port = status["port"].as_u64().unwrap().try_into().unwrap();
+        SocketAddr::new(status["local"].as_str().unwrap().parse().unwrap(), port)
+    }
+
+    /// Makes `other` its neighbour, for IPv4 and IPv6.
+    pub fn list(&self, other: &Node<'_>) {
+        let (n, endpoint) = (other.n, quote(&other.endpoint().to_string()));
+        self.run(&format!(
+            "for a in 10.9.0.{n} fd09::{n}; do ibtun neigh add $a lladdr {endpoint} dev ibt0; done"
+        ));
+    }
+
+    /// What `peer show` says about link `n`.
+    pub fn peer(&self, n: u8) -> Value {
+        let peers = self.json("-s -d peer show dev ibt0");
+        let is_it = |peer: &&Value| peer["endpoint"] == format!("198.51.100.{n}:4755");
+        peers.as_array().unwrap().iter().find(is_it).unwrap().clone()
+    }
+
+    #[track_caller]
+    pub fn awaits_error(&self, n: u8, codes: &[&str]) -> Value {
+        eventually(|| {
+            let peer = self.peer(n);
+            let found = codes.iter().any(|code| peer["last_error"]["code"] == *code);
+            if found { Ok(peer) } else { Err(format!("{codes:?} in {peer}")) }
+        })
+    }
+
+    /// Sends one ping, which must be answered.
+    #[track_caller]
+    pub fn pings(&self, other: &Node<'_>) {
+        self.run(&format!("ping -c 1 -W 30 {}", other.address()));
+    }
+
+    /// Pings until one is answered.
+    #[track_caller]
+    pub fn reaches(&self, other: &Node<'_>) {
+        self.run(&format!("ping -c 1 -i 0.1 -w 60 {}", other.address()));
+    }
+
+    pub fn awaits_listener(&self, port: u16) {
+        until("a listener", || !self.run(&format!("ss -Hltn sport = :{port}")).is_empty());
+    }
+
+    /// Opens sockets in its namespace.
+    pub fn within<T: Send>(&self, open: impl FnOnce() -> io::Result<T> + Send) -> T {
+        Namespace::open(&self.ns).unwrap().within(open).unwrap()
+    }
+
+    /// A way to ask its daemon that is quicker than a command.
+    pub fn hotline(&self) -> impl Fn(&Request) -> Value + use<> {
+        let path =
+            PathBuf::from(self.status()["log_file"].as_str().unwrap()).with_extension("sock");
+        move |request| {
+            let mut socket = UnixStream::connect(&path).unwrap();
+            socket.write_all(format!("{}\n", serde_json::json!(request)).as_bytes()).unwrap();
+            let answer: Value = serde_json::from_str(&io::read_to_string(socket).unwrap()).unwrap();
+            answer.get("Ok").unwrap_or_else(|| panic!("{request:?}: {answer}")).clone()
+        }
+    }
+
+    pub fn kill(&self, signal: &str) {
+        let pid = self.frozen.take().unwrap_or_else(|| self.pid());
+        self.lab.sh.run(&format!("kill -{signal} {pid}"));
+        until("the daemon to end", || !self.lab.sh.is_running(pid));
+    }
+
+    pub fn freeze(&self) {
+        let pid = self.pid();
+        self.frozen.set(Some(pid));
+        self.lab.sh.run(&format!("kill -STOP {pid}"));
+    }
+
+    pub fn thaw(&self) {
+        if let Some(pid) = self.frozen.take() {
+            self.lab.sh.attempt(&format!("kill -CONT {pid}"));
+        }
+    }
+
+    /// Waits until nothing is in flight, the books balance and the pools are full.
+    #[track_caller]
+    pub fn comes_to_rest(&self) -> Value {
+        eventually(|| {
+            let status = self.status();
+            let count = |group: &str, name: &str| status[group][name].as_u64().unwrap();
+            let slots = |name| count("tx_slots", name);
+            let buffers = |name| count("buffers", name);
+            let rests = slots("posted")
+                == slots("completed") + slots("failed") + slots("reclaimed")
+                && slots("in_flight") + count("connections", "closing") == 0
+                && buffers("tx_free") == buffers("tx_total")
+                && buffers("rx_posted") == buffers("rx_total")
+                && buffers("rx_lost") + buffers("waiting_bytes") == 0;
+            if rests { Ok(status) } else { Err(format!("link {} to rest: {status:#}", self.n)) }
+        })
+    }
+}
+
+impl Drop for Node<'_> {
+    fn drop(&mut self) {
+        self.thaw();
+    }
+}

@@ -1,0 +1,123 @@
+//! Peers, daemons, devices and addresses that go away, and come back.
+
+use crate::lab::{Lab, Probe, until};
+use crate::teardown::Stream;
+
+#[test]
+#[ignore = "needs root"]
+fn a_stopped_peer_is_noticed_holds_up_no_other_and_is_reached_again() {
+    let lab = Lab::new();
+    let [a, stopped, healthy] = lab.mesh(["queues 1", "rxring 16", ""]);
+    let (flood, probe) = (Probe::start(&a, &stopped), Probe::start(&a, &healthy));
+    flood.flows();
+    stopped.freeze();
+    until("a ring to stall", || {
+        a.count("tx_slots", "in_flight") > 60 || a.peer(2)["state"] == "FAILED"
+    });
+    probe.flows();
+    a.awaits_error(2, &["stalled", "timeout"]);
+    probe.flows();
+    a.run("ibtun link set ibt0 down; ibtun link set ibt0 up");
+    probe.finish();
+    stopped.thaw();
+    flood.finish();
+    assert!(a.comes_to_rest()["tx_slots"]["reclaimed"].as_u64() > Some(0));
+    stopped.comes_to_rest();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_killed_daemon_is_taken_over_with_its_settings_neighbours_and_tcp_connections() {
+    let lab = Lab::new();
+    let [a, b] = lab.mesh(["mtu 9000 network-id 5 txring 32", "mtu 9000 network-id 5"]);
+    a.run("ip route add 10.20.0.0/16 via 10.9.0.2");
+    let stream = Stream::start(&a, &b);
+    for (node, signal) in [(&a, "KILL"), (&b, "KILL"), (&a, "TERM")] {
+        let view = || {
+            let status = node.status();
+            (status["ifindex"].clone(), status["settings"].clone(), node.ibtun("neigh"))
+        };
+        let before = view();
+        node.kill(signal);
+        assert_eq!(view(), before);
+        node.take_over();
+        assert_eq!(view(), before);
+        stream.flows();
+    }
+    assert!(a.run("ip route").contains("10.20.0.0/16 via 10.9.0.2"));
+
+    // Offloads outlive a daemon, and a new one may have other queues.
+    b.kill("KILL");
+    b.start("offload off queues 3");
+    stream.end();
+    assert!(b.run("ethtool -k ibt0").contains("tx-checksumming: off"));
+    a.comes_to_rest();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_daemon_whose_program_was_replaced_is_taken_over_by_the_new_one() {
+    let lab = Lab::new();
+    let (a, b) = (lab.site(1), lab.link(2, ""));
+    let program = format!("{}/../ibtun", lab.runtime);
+    let install = format!("install $(command -v ibtun) {program}.new; mv {program}.new {program}");
+    lab.sh.run(&format!("{install}; {} {program} link add {}", lab.under, a.arguments("")));
+    a.ibtun("link set ibt0 up");
+    crate::lab::introduce(&[&a, &b]);
+    let stream = Stream::start(&a, &b);
+    lab.sh.run(&install);
+    stream.flows();
+    a.kill("TERM");
+    lab.sh.run(&format!("{} {program} link add ibt0 netns {}", lab.under, a.ns));
+    stream.end();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn losing_the_underlay_address_is_a_loss_of_carrier_that_mends_itself() {
+    let lab = Lab::new();
+    let [a, b] = lab.mesh(["", ""]);
+    let probe = Probe::start(&b, &a);
+    b.run("ip route add 10.20.0.0/16 via 10.9.0.1");
+    let address = |verb| {
+        lab.sh.run(&format!("{} ip address {verb} 198.51.100.2/24 dev {}", lab.under, lab.wire))
+    };
+    probe.flows();
+    address("del");
+    until("no carrier", || b.status()["flags"][0] == "NO-CARRIER");
+    address("add");
+    probe.finish();
+    assert!(b.run("ip route").contains("10.20.0.0/16"));
+    b.comes_to_rest();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn deleting_the_device_under_load_ends_the_daemon_with_one_line() {
+    let lab = Lab::new();
+    let (a, b) = (lab.site(1), lab.link(2, ""));
+    let log = format!("{}/../said", lab.runtime);
+    let daemon = format!("{} ibtun daemon {}", lab.under, a.arguments(""));
+    lab.sh.run(&format!("({daemon} || echo failed; echo ended) >{log} 2>&1 &"));
+    until("the link", || a.ibtun("link").contains("pid"));
+    crate::lab::introduce(&[&a, &b]);
+    let probes = [Probe::start(&a, &b), Probe::start(&b, &a)];
+    probes.iter().for_each(Probe::flows);
+    a.run("ip link del ibt0");
+    until("the daemon to end", || std::fs::read_to_string(&log).unwrap().ends_with("ended\n"));
+    let said = std::fs::read_to_string(&log).unwrap();
+    let last: Vec<_> = said.lines().skip(1).collect();
+    assert!(last.len() == 2 && last[0].ends_with("as the device was deleted"), "{said}");
+    assert_eq!(lab.sh.run("ls \"$IBTUN_RUNTIME_DIR\"/*.json | wc -l"), "1\n");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn deleting_the_namespace_ends_the_daemon() {
+    let lab = Lab::new();
+    let a = lab.link(1, "");
+    let pid = a.pid();
+    lab.sh.run(&format!("ip netns del {}", a.ns));
+    until("the daemon to end", || !lab.sh.is_running(pid));
+    assert_eq!(lab.sh.run("ls \"$IBTUN_RUNTIME_DIR\""), "");
+}

@@ -1,0 +1,150 @@
+//! What only Soft-RoCE can show.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use ibtun::datapath::Buffers;
+use ibtun::fabric::verbs::{Connection, Verbs, VerbsQueue};
+use ibtun::fabric::{
+    Completion, Completions, ConnId, Event, Fabric, Memory, Notify, Queue, System, Terms,
+};
+use ibtun::pool::{Buffer, Region};
+use ibtun::ring::{self, Driver, Handled, RingId, Stale, WrId};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use crate::errors::fails_cleanly;
+use crate::lab::{Lab, Probe, until};
+use crate::teardown::Stream;
+
+/// One end of a connection, with no daemon around it.
+struct End {
+    fabric: Verbs,
+    queue: VerbsQueue,
+    address: SocketAddr,
+    buffers: Vec<Buffer>,
+}
+
+const TERMS: Terms = Terms { queue: 0, depth: 4, tos: 0, timeout: Duration::from_secs(3) };
+
+impl End {
+    fn open(port: u16) -> Self {
+        let (transmit, buffers) = Region::carve(4, 64).unwrap();
+        let (receive, mut receives) = Region::carve(4, 64).unwrap();
+        let address = SocketAddr::from(([198, 51, 100, 1], port));
+        let memory = Memory { transmit, receive, sends: 4, receives: 4 };
+        let (fabric, mut queues) = Verbs::open(address, &[memory]).unwrap();
+        let mut queue = queues.remove(0);
+        queue.post_receive(&mut receives).unwrap();
+        Self { fabric, queue, address, buffers }
+    }
+
+    fn connect(&mut self, n: u64, other: &mut Self) -> Connection {
+        let id = ConnId::outbound(n);
+        self.fabric.connect(id, other.address, vec![], TERMS).unwrap();
+        until("the connection", || {
+            if let Some(Event::Request(id, ..)) = other.fabric.event() {
+                other.fabric.accept(id, &[], TERMS).unwrap();
+            }
+            matches!(self.fabric.event(), Some(Event::Established(it, ..)) if it == id)
+        });
+        self.fabric.take(id).unwrap()
+    }
+
+    /// Sends, and waits until the completion is in the queue. It is left there.
+    fn send(&mut self, driver: &mut Driver<Connection, Buffer>, ring: RingId) -> WrId {
+        self.queue.arm().unwrap();
+        let mut buffer = self.buffers.pop().unwrap();
+        buffer.set_len(8);
+        let mut guard = driver.enter();
+        let mut ring = guard.ring(ring).unwrap();
+        let wr_id = ring.map(buffer).unwrap();
+        assert!(ring.post(|qp, chain| self.queue.post_send(qp, chain)).is_ok());
+        let patience = Timespec { tv_sec: 60, tv_nsec: 0 };
+        assert_eq!(poll(&mut [PollFd::new(&self.queue, PollFlags::IN)], Some(&patience)), Ok(1));
+        self.queue.acknowledge();
+        wr_id
+    }
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn a_real_completion_held_until_its_index_is_reused_is_an_old_generation() {
+    let lab = Lab::new();
+    lab.site(1);
+    let (mut sender, mut receiver) = (End::open(1000), End::open(1001));
+    let (keeper, mut driver) = ring::table(4);
+
+    let old = keeper.open(sender.connect(0, &mut receiver), 4).ok().unwrap();
+    let late = sender.send(&mut driver, old);
+    let halted = keeper.kill(old).unwrap().halt().ok().unwrap();
+    assert_eq!(halted.destroy().ok().unwrap().unmap().len(), 1);
+    let new = keeper.open(sender.connect(1, &mut receiver), 4).ok().unwrap();
+    assert_eq!(new.index(), old.index());
+    let timely = sender.send(&mut driver, new);
+
+    let mut polled = Completions::new();
+    sender.queue.poll(&mut polled).unwrap();
+    let [Completion::Sent(first, Ok(())), Completion::Sent(second, Ok(()))] = polled[..] else {
+        panic!("{polled:?}");
+    };
+    assert_eq!([first, second], [late, timely]);
+    let mut guard = driver.enter();
+    let handled = guard.handle_tx_wc(first, true, |_| panic!("the new ring's slot was unmapped"));
+    assert!(matches!(handled, Handled::Stale(Stale::OldGeneration)));
+    assert_eq!(keeper.ledger().in_flight, 1);
+    assert!(matches!(guard.handle_tx_wc(second, true, drop), Handled::Completed(_)));
+    let ledger = keeper.ledger();
+    assert!(ledger.balances() && (ledger.old_generation, ledger.in_flight) == (1, 0), "{ledger:?}");
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn a_low_locked_memory_limit_is_named_with_a_cure_that_works() {
+    let lab = Lab::new();
+    let site = lab.site(1);
+    let limited =
+        |kib: &str| format!("ulimit -l {kib}; setpriv --bounding-set -ipc_lock {}", site.add(""));
+    let pools = 2 * (usize::from(Buffers::sends(128)) + 256) * ibtun::wire::BUFFER_SIZE;
+    let needed = (pools.div_ceil(1024) + 4096).to_string();
+    let cure = format!("ulimit -l {needed}");
+    fails_cleanly(&site, &limited("8192"), 2, &["limit is 8192 KiB", &cure]);
+    lab.sh.run(&limited(&needed));
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn deleting_the_rdma_device_under_load_returns_and_the_links_come_back_with_it() {
+    let lab = Lab::new();
+    let [a, b] = lab.mesh(["", ""]);
+    a.run("ip route add 10.20.0.0/16 via 10.9.0.2");
+    let (stream, probe, pid) = (Stream::start(&a, &b), Probe::start(&b, &a), a.pid());
+    for _ in 0..2 {
+        lab.sh.run(&format!("timeout 60 rdma link delete {}", lab.wire));
+        until("the link to wait", || {
+            let shown = lab.sh.attempt(&format!("ibtun -n {} link", a.ns)).1;
+            shown.contains("NO-CARRIER") && shown.contains("waiting: no RDMA device")
+        });
+        lab.add_rdma_device();
+        probe.flows();
+        stream.flows();
+    }
+    probe.finish();
+    stream.end();
+    assert_eq!(a.pid(), pid);
+    assert!(a.run("ip route").contains("10.20.0.0/16"));
+    a.run("ping -c 1 -w 60 fd09::2");
+    a.comes_to_rest();
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn a_port_that_goes_down_is_a_loss_of_carrier_that_mends_itself() {
+    let lab = Lab::new();
+    let [a, b] = lab.mesh(["", ""]);
+    let probe = Probe::start(&a, &b);
+    probe.flows();
+    lab.sh.run(&format!("ip link set {} down", lab.wire));
+    until("no carrier", || a.status()["flags"][0] == "NO-CARRIER");
+    lab.sh.run(&format!("ip link set {} up", lab.wire));
+    probe.finish();
+}

@@ -1,0 +1,165 @@
+//! Rings destroyed under load.
+
+use ibtun::daemon::Request;
+use serde_json::{Value, json};
+
+use crate::lab::{Lab, Node, Probe, eventually, fabric, setting, until};
+
+/// One TCP stream that runs until the lab ends.
+pub struct Stream<'a> {
+    to: &'a Node<'a>,
+}
+
+impl<'a> Stream<'a> {
+    pub fn start(from: &Node<'_>, to: &'a Node<'a>) -> Self {
+        to.spawn("iperf3 --server --one-off --rcv-timeout 600000");
+        to.awaits_listener(5201);
+        from.spawn(&format!("iperf3 -c {} -t 0", to.address()));
+        let stream = Self { to };
+        stream.flows();
+        stream
+    }
+
+    /// What the busiest socket has received. Nothing reconnects, so it is always the same one.
+    fn received(&self) -> u64 {
+        let sockets = self.to.run("ss -Htni state established sport = :5201");
+        let counts =
+            sockets.split_whitespace().filter_map(|word| word.strip_prefix("bytes_received:"));
+        counts.map(|count| count.parse().unwrap()).max().unwrap_or(0)
+    }
+
+    #[track_caller]
+    pub fn flows(&self) {
+        let before = self.received();
+        until("the stream to flow", || self.received() > before + (1 << 20));
+    }
+
+    pub fn end(self) {
+        self.flows();
+        self.to.lab.sh.run(&format!("ip netns pids {} | xargs -r kill -KILL || true", self.to.ns));
+    }
+}
+
+fn stale(status: &Value) -> u64 {
+    status["stale_completions"].as_object().unwrap().values().filter_map(Value::as_u64).sum()
+}
+
+#[test]
+#[ignore = "needs root"]
+fn two_hundred_rounds_of_reset_and_down_leave_daemons_stream_and_books_whole() {
+    let lab = Lab::new();
+    let [a, b] = lab.mesh(["", ""]);
+    let pids = [a.pid(), b.pid()];
+    let (stream, probe) = (Stream::start(&a, &b), Probe::start(&a, &b));
+    let sides = [(&a, 2), (&b, 1)];
+    for round in 0..200 {
+        let (node, other) = sides[round % 2];
+        a.ibtun("peer reset 198.51.100.2 dev ibt0");
+        probe.flows();
+        node.run(&format!(
+            "ibtun peer reset 198.51.100.{other} dev ibt0; ibtun link set ibt0 down; ibtun link set ibt0 up"
+        ));
+        probe.flows();
+        // Without a rest, TCP would back off until it offered no load.
+        if round % 5 == 4 {
+            stream.flows();
+        }
+    }
+    stream.end();
+    probe.finish();
+
+    assert_eq!([a.pid(), b.pid()], pids);
+    let (status, _) = (a.comes_to_rest(), b.comes_to_rest());
+    println!("{}", json!([status["tx_slots"], status["stale_completions"], status["buffers"]]));
+    assert!(a.peer(2)["reconnects"].as_u64() >= Some(400));
+    assert!(status["tx_slots"]["reclaimed"].as_u64() > Some(0) && stale(&status) > 0);
+    assert_eq!(status["stale_completions"]["invalid"], 0);
+    a.run("ping -c 1 -w 60 fd09::2");
+}
+
+/// What a daemon holds with no connection open: descriptors, threads and RDMA objects, and then
+/// resident KiB outside its buffer pools, which become resident as they are first used.
+fn holdings(node: &Node<'_>) -> (String, u64) {
+    let pid = node.pid();
+    let mut census = format!("ls /proc/{pid}/fd | wc -l; ls /proc/{pid}/task | wc -l");
+    if fabric() == "verbs" {
+        census = format!(
+            "{census}; for kind in qp cm_id mr cq srq pd; do rdma resource show $kind pid {pid} | wc -l; done"
+        );
+    }
+    let resident = format!(
+        "awk '/^Size:/ {{ pool = $2 >= 16000 && $2 < 40000 }} /^Anonymous:/ && !pool {{ sum += $2 }} \
+         END {{ print sum }}' /proc/{pid}/smaps"
+    );
+    (node.lab.sh.run(&census), node.lab.sh.run(&resident).trim().parse().unwrap())
+}
+
+#[test]
+#[ignore = "needs root"]
+fn many_teardowns_under_load_harm_no_packet_and_leak_nothing() {
+    let lab = Lab::new();
+    let [a, b] = lab.mesh(["", ""]);
+    let close_all = || {
+        for node in [&a, &b] {
+            node.run("ibtun link set ibt0 down; ibtun link set ibt0 up");
+        }
+        let closed = json!({"outbound": 0, "inbound": 0, "closing": 0});
+        until("no connections", || {
+            [&a, &b].iter().all(|it| it.comes_to_rest()["connections"] == closed)
+        });
+    };
+    let (hotline, endpoint) = (a.hotline(), "198.51.100.2".parse().unwrap());
+    let tear_down = |count| {
+        let probe = Probe::start(&a, &b);
+        for _ in 0..count {
+            probe.flows();
+            hotline(&Request::ResetPeer { endpoint });
+        }
+        probe.finish()
+    };
+    let fresh = [holdings(&a).0, holdings(&b).0];
+    // The allocator and the libraries take their working set.
+    tear_down(50);
+    close_all();
+    let warm = [holdings(&a).1, holdings(&b).1];
+
+    let count = setting("IBTUN_TEST_TEARDOWNS", 200);
+    let arrived = tear_down(count);
+    close_all();
+    for (index, node) in [&a, &b].into_iter().enumerate() {
+        let resident = eventually(|| match holdings(node) {
+            (census, resident) if census == fresh[index] => Ok(resident),
+            (census, _) => Err(format!("{census:?} to be {:?}", fresh[index])),
+        });
+        let status = node.status();
+        println!("{:?}; resident {} KiB, then {resident} KiB", fresh[index], warm[index]);
+        println!("{}", json!([status["tx_slots"], status["stale_completions"], status["buffers"]]));
+        assert!(resident <= warm[index] + 1024);
+    }
+    println!("{count} teardowns, {arrived} datagrams checked");
+    assert!(a.peer(2)["reconnects"].as_u64() >= Some(count));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_tiny_ring_that_fills_in_a_burst_drains_and_resumes() {
+    let lab = Lab::new();
+    let tiny = "queues 1 txring 2 rxring 2";
+    let [a, b] = lab.mesh([tiny, tiny]);
+    a.pings(&b);
+    let receiver = b.within(|| std::net::UdpSocket::bind("0.0.0.0:7"));
+    let sender = a.within(|| std::net::UdpSocket::bind("0.0.0.0:0"));
+    rustix::net::sockopt::set_socket_send_buffer_size_force(&sender, 8 << 20).unwrap();
+    a.freeze();
+    for _ in 0..100 {
+        sender.send_to(&vec![0; 30_000], "10.9.0.2:7").unwrap();
+    }
+    a.thaw();
+    // Back-pressure loses none, unless the machine stalls; then each is counted.
+    until("the burst", || {
+        b.peer(1)["rx_packets"].as_u64().unwrap() + a.count("drops", "ring_full") == 101
+    });
+    a.comes_to_rest();
+    a.pings(&b);
+    drop(receiver);
+}
