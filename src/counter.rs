@@ -1,6 +1,8 @@
 //! Statistics that one thread writes and any thread reads.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::sync::AtomicU64;
 
 /// A number with a single writer, which therefore needs no locked instruction.
 ///

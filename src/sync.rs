@@ -1,18 +1,11 @@
-//! The primitives that the rings are built from, or their models under loom.
+//! The primitives that the rings are built from. The model checker puts its own in their place.
 
-#[cfg(ibtun_loom)]
-pub(crate) use loom::{
-    cell::UnsafeCell,
-    sync::atomic::{AtomicU64, fence},
-};
-#[cfg(not(ibtun_loom))]
 pub(crate) use std::sync::atomic::{AtomicU64, fence};
+pub(crate) use std::sync::{Mutex, MutexGuard};
 
 /// [`std::cell::UnsafeCell`] with loom's interface.
-#[cfg(not(ibtun_loom))]
 pub(crate) struct UnsafeCell<T>(std::cell::UnsafeCell<T>);
 
-#[cfg(not(ibtun_loom))]
 impl<T> UnsafeCell<T> {
     pub(crate) fn new(value: T) -> Self {
         Self(value.into())

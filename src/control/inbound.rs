@@ -74,6 +74,10 @@ impl Inbounds {
         self.strangers.len() + self.admitted.len()
     }
 
+    pub(super) fn is_newcomer(&self, id: ConnId) -> bool {
+        id.is_inbound() && !self.admitted.contains_key(&id)
+    }
+
     fn new_tag(&mut self) -> Tag {
         loop {
             self.next_tag = self.next_tag.wrapping_add(1);
@@ -113,9 +117,6 @@ impl Link {
 
     pub(super) fn requested(&mut self, id: ConnId, from: IpAddr, request: &[u8], now: Instant) {
         self.inbound.strangers.remove(&id);
-        if self.inbound.admitted.contains_key(&id) {
-            return;
-        }
         let Ok(hello) = Hello::parse(request) else { return self.refuse(id, Refusal::Version) };
         let endpoint = SocketAddr::new(from.to_canonical(), hello.port);
         if let Err(refusal) = self.admit(id, endpoint, hello, now) {

@@ -86,6 +86,8 @@ impl Link {
     /// Takes news from the fabric, other than of its device.
     pub fn event(&mut self, event: Event, now: Instant) {
         match event {
+            // To refuse a connection that is in use would destroy it out of turn.
+            Event::Arrived(id) | Event::Request(id, ..) if !self.inbound.is_newcomer(id) => {}
             Event::Arrived(id) => self.arrived(id, now),
             Event::Request(id, from, request) => self.requested(id, from, &request, now),
             Event::Established(id, reply, circuit) => match self.outbound.get(&id) {

@@ -1,1 +1,193 @@
+//! Deadlines, limits and orders of steps. The simulator covers how they all work together.
 
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use super::inbound::{MAX_PER_PEER, MAX_STRANGERS};
+use super::{Action, Config, Link, MAX_PEERS, NeighbourError, PathId};
+use crate::datapath::{Loss, Order, PeerId};
+use crate::fabric::{ConnId, Event, Fault};
+use crate::ring::{self, Progress};
+use crate::wire::{Hello, Refusal, Reply, Tag, VERSION, Welcome};
+
+const PATH: PathId = PathId { peer: PeerId(1), queue: 0 };
+const STEP: Duration = Duration::from_millis(1);
+
+fn peer() -> SocketAddr {
+    ([192, 0, 2, 2], 4755).into()
+}
+
+struct Rig {
+    link: Link,
+    now: Instant,
+    progress: Progress,
+}
+
+impl Rig {
+    fn new() -> Self {
+        let config = Config {
+            local: ([192, 0, 2, 1], 4755).into(),
+            queues: 1,
+            txring: 8,
+            mtu: 65520,
+            network_id: 0,
+            tos: 0,
+            peer_timeout: Duration::from_secs(3),
+        };
+        let mut rig =
+            Self { link: Link::new(config, 1), now: Instant::now(), progress: Progress::default() };
+        rig.link.set_neighbour([10, 9, 0, 2].into(), Some(peer()), rig.now).unwrap();
+        rig.link.set_up(true, rig.now);
+        rig.actions();
+        rig
+    }
+
+    fn actions(&mut self) -> Vec<Action> {
+        std::iter::from_fn(|| self.link.action()).collect()
+    }
+
+    fn event(&mut self, event: Event) -> Vec<Action> {
+        self.link.event(event, self.now);
+        self.actions()
+    }
+
+    /// Lets time pass until the link acts.
+    fn wait(&mut self) -> (Duration, Vec<Action>) {
+        let start = self.now;
+        while self.link.actions.is_empty() {
+            self.now = self.link.deadline().expect("something to wait for");
+            self.link.advance(self.now, |_, _| Some(self.progress));
+        }
+        (self.now - start, self.actions())
+    }
+
+    fn want(&mut self) -> ConnId {
+        self.link.wanted(PATH, self.now);
+        let [Action::Connect(id, ..)] = self.actions()[..] else { panic!("no connect") };
+        id
+    }
+
+    fn open(&mut self) {
+        let reply = Reply(Ok(Welcome { version: VERSION, tag: Tag(1), mtu: 1500 })).emit();
+        let id = self.want();
+        assert!(matches!(self.event(Event::Established(id, reply, None))[..], [Action::Open(..)]));
+        self.link.opened(PATH, ring::table::<(), ()>(1).0.open((), 2).ok(), self.now);
+        assert!(matches!(self.actions()[..], [Action::Order(0, Order::Connected(..))]));
+    }
+
+    fn request(&mut self, n: u64) -> Vec<Action> {
+        self.event(Event::Request(
+            ConnId::inbound(n),
+            peer().ip(),
+            Hello::new(4755, 0, 1500, 0).emit(),
+        ))
+    }
+}
+
+#[test]
+fn a_stale_reject_is_retried_on_a_fresh_connection_with_growing_jittered_back_off() {
+    let mut rig = Rig::new();
+    let mut id = rig.want();
+    for longest in [10, 20, 40, 80, 160, 320, 640, 1000] {
+        let actions = rig.event(Event::Failed(id, Fault::Rejected(10)));
+        assert!(matches!(actions[..], [Action::Destroy(old)] if old == id));
+        let (waited, actions) = rig.wait();
+        let [Action::Connect(fresh, ..)] = actions[..] else { panic!("{actions:?}") };
+        assert!(
+            fresh != id && (STEP * longest / 2..STEP * longest).contains(&waited),
+            "{waited:?}"
+        );
+        id = fresh;
+    }
+}
+
+#[test]
+fn a_silent_peer_costs_one_timeout_and_then_the_waiting_packets() {
+    let mut rig = Rig::new();
+    rig.want();
+    let (waited, actions) = rig.wait();
+    assert_eq!(waited, STEP * 3000);
+    assert!(matches!(
+        actions[..],
+        [Action::Destroy(_), Action::Order(0, Order::GiveUp(_, Loss::Unreachable))]
+    ));
+}
+
+#[test]
+fn a_missing_completion_trips_the_watchdog() {
+    let mut rig = Rig::new();
+    rig.open();
+    rig.progress = Progress { head: 6, tail: 5 };
+    let (waited, actions) = rig.wait();
+    assert!(waited == STEP * 3500 && matches!(actions[..], [Action::Kill(..)]), "{waited:?}");
+    assert_eq!(rig.link.peers().next().unwrap().last_error.as_ref().unwrap().0.code(), "stalled");
+}
+
+#[test]
+fn an_idle_ring_closes_without_an_error_before_its_receiver_would_and_the_link_then_sleeps() {
+    let mut rig = Rig::new();
+    rig.open();
+    let (waited, actions) = rig.wait();
+    assert!(waited == Duration::from_mins(2) && matches!(actions[..], [Action::Kill(..)]));
+    assert!(rig.link.peers().next().unwrap().last_error.is_none());
+    assert_eq!(rig.link.deadline(), None);
+
+    rig.request(0);
+    rig.event(Event::Established(ConnId::inbound(0), Vec::new(), None));
+    assert_eq!(rig.wait().0, Duration::from_mins(5));
+}
+
+#[test]
+fn a_connection_is_published_before_it_is_accepted_and_drained_before_it_is_destroyed() {
+    let (mut rig, id) = (Rig::new(), ConnId::inbound(0));
+    assert!(matches!(
+        rig.request(0)[..],
+        [Action::Order(0, Order::Admit { .. }), Action::Accept(..)]
+    ));
+    assert!(matches!(rig.event(Event::Failed(id, Fault::Closed))[..], [Action::Halt(_)]));
+    // The last receive is never reported.
+    let (waited, actions) = rig.wait();
+    assert!(waited == STEP * 1000 && matches!(actions[..], [Action::Order(0, Order::Drain(..))]));
+    assert!(rig.event(Event::Flushed(id)).is_empty());
+    rig.link.drained(id);
+    assert!(matches!(rig.actions()[..], [Action::Destroy(_)]));
+}
+
+#[test]
+fn an_event_for_an_accepted_or_unknown_connection_cannot_have_it_refused() {
+    let mut rig = Rig::new();
+    let outbound = rig.want();
+    rig.request(0);
+    for id in [ConnId::inbound(0), outbound] {
+        assert!(rig.event(Event::Arrived(id)).is_empty());
+        assert!(rig.event(Event::Request(id, peer().ip(), Vec::new())).is_empty());
+    }
+    let unknown = ConnId::inbound(99);
+    assert!(rig.event(Event::Established(unknown, Vec::new(), None)).is_empty());
+    assert!(rig.event(Event::Failed(unknown, Fault::Closed)).is_empty());
+    assert_eq!(rig.link.connections(), (1, 1));
+}
+
+#[test]
+fn strangers_and_the_connections_of_one_peer_are_capped() {
+    let mut rig = Rig::new();
+    let arrivals = (0..2000).flat_map(|n| rig.event(Event::Arrived(ConnId::inbound(n))));
+    assert_eq!(arrivals.count(), 2000 - MAX_STRANGERS);
+    assert_eq!(rig.wait().1.len(), MAX_STRANGERS);
+
+    let busy = Reply(Err(Refusal::Busy)).emit();
+    let is_busy = |action: &Action| matches!(action, Action::Reject(_, reply) if *reply == busy);
+    let refusals = (2000..3000).flat_map(|n| rig.request(n)).filter(is_busy);
+    assert_eq!(refusals.count(), 1000 - MAX_PER_PEER);
+}
+
+#[test]
+fn one_peer_more_than_the_limit_is_refused() {
+    let mut rig = Rig::new();
+    let mut add = |n: u16| {
+        let [high, low] = n.to_be_bytes();
+        rig.link.set_neighbour([10, 1, high, low].into(), Some(([192, 0, 2, 3], n).into()), rig.now)
+    };
+    let first_refusal = (1..).find_map(|n| Some((usize::from(n), add(n).err()?)));
+    assert_eq!(first_refusal, Some((MAX_PEERS, NeighbourError::Full(MAX_PEERS, "peers"))));
+}

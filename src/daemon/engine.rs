@@ -17,8 +17,6 @@ use crate::mail::{Post, mailbox};
 use crate::pool::Buffer;
 use crate::ring::{self, Keeper, Killed, Ledger, Progress, RingId};
 
-/// The most rings on one worker, dying ones included, and the most teardowns under way.
-const MAX_RINGS: u16 = 16384;
 /// The most fabric events in one turn, so that a flood of them cannot keep commands waiting.
 const EVENTS_PER_TURN: usize = 256;
 
@@ -52,6 +50,7 @@ pub struct Engine<F: Fabric> {
     post: Post<Reports<F::Connection>>,
     reports: mpsc::Receiver<Reports<F::Connection>>,
     teardown: Teardown<F::Connection>,
+    max_rings: u16,
     events_left: bool,
     /// Whether the fabric's port is up.
     pub carrier: bool,
@@ -61,7 +60,9 @@ pub struct Engine<F: Fabric> {
 
 impl<F: Fabric> Engine<F> {
     /// An engine with no workers yet. `waker` is woken when [`Self::turn`] has work.
-    pub fn new(fabric: F, reaper: Box<dyn Reaper>, waker: Waker) -> Self {
+    ///
+    /// `max_rings` bounds each worker's rings, dying ones included, and the teardowns under way.
+    pub fn new(fabric: F, max_rings: u16, reaper: Box<dyn Reaper>, waker: Waker) -> Self {
         let (post, reports) = mailbox(waker.clone());
         let teardown = Teardown::new(reaper, waker);
         Self {
@@ -69,6 +70,7 @@ impl<F: Fabric> Engine<F> {
             post,
             reports,
             teardown,
+            max_rings,
             events_left: true,
             carrier: false,
             fabric,
@@ -81,7 +83,7 @@ impl<F: Fabric> Engine<F> {
         Q: Queue<Connection = F::Connection>,
         D: Device,
     {
-        let (keeper, driver) = ring::table(MAX_RINGS);
+        let (keeper, driver) = ring::table(self.max_rings);
         let (orders, mail) = mailbox(waker);
         let worker = Worker::new(self.hands.len(), parts, driver, mail, self.post.clone());
         let (owners, counters) = (FxHashMap::default(), worker.counters());
@@ -155,7 +157,7 @@ impl<F: Fabric> Engine<F> {
                 }
             };
             match action {
-                Action::Connect(id, ..) if self.teardown.len() >= MAX_RINGS.into() => {
+                Action::Connect(id, ..) if self.teardown.len() >= self.max_rings.into() => {
                     attempt(id, Err(Fault::Limit));
                 }
                 Action::Connect(id, to, request, terms) => {

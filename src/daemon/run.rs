@@ -20,7 +20,7 @@ use crate::fabric::{OpenError, System, check_local};
 use crate::mail::Bell;
 use crate::netdev::Monitor;
 
-/// How often a missing fabric is tried again, and a namespace's name is looked for.
+/// How often a missing fabric is tried again, and a namespace or an address is looked for.
 const PATROL: Duration = Duration::from_millis(500);
 /// How long an exit waits for connections to close in order.
 const FAREWELL: Duration = Duration::from_secs(2);
@@ -53,6 +53,8 @@ pub(super) struct Daemon<F: System> {
     signals: UnixStream,
     underlay: Monitor,
     has_address: bool,
+    /// How many more patrols are to look for it.
+    address_checks: u8,
     carrier: Option<bool>,
     next_patrol: Instant,
 }
@@ -76,6 +78,7 @@ impl<F: System> Daemon<F> {
             signals,
             underlay,
             has_address: true,
+            address_checks: 0,
             carrier: None,
             next_patrol: now + PATROL,
         };
@@ -220,8 +223,8 @@ impl<F: System> Daemon<F> {
 
     fn follow_kernel(&mut self, now: Instant) -> Result<(), End> {
         if self.underlay.drain(0).anything {
-            self.has_address =
-                !matches!(check_local(self.settings.local), Err(OpenError::NotLocal(_)));
+            // The kernel announces a change of address before it takes effect.
+            self.address_checks = 2;
         }
         let heard = self.interface.monitor.drain(self.interface.files.index);
         if !heard.anything {
@@ -250,6 +253,11 @@ impl<F: System> Daemon<F> {
         self.next_patrol = now + PATROL;
         if self.interface.namespace.is_abandoned() {
             return Err(End::Deleted("namespace"));
+        }
+        if self.address_checks > 0 {
+            self.address_checks -= 1;
+            self.has_address =
+                !matches!(check_local(self.settings.local), Err(OpenError::NotLocal(_)));
         }
         if self.running.is_none() {
             match self.open_fabric(now).map_err(|error| error.to_string()) {
@@ -283,7 +291,9 @@ impl<F: System> Daemon<F> {
                 self.interface.monitor.as_fd(),
             ]);
             sources.extend(server.sources(!self.is_halting()));
-            let patrols = engine.is_none() || self.interface.namespace.is_anchored();
+            let patrols = engine.is_none()
+                || self.address_checks > 0
+                || self.interface.namespace.is_anchored();
             deadlines.extend([server.deadline(), patrols.then_some(self.next_patrol)]);
         }
         sources

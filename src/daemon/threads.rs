@@ -11,6 +11,9 @@ use crate::fabric::{OpenError, System};
 use crate::mail::Bell;
 use crate::netdev::Tun;
 
+/// Room for a ring to each peer, and for as many again that are being destroyed.
+const MAX_RINGS: u16 = 16384;
+
 pub(super) struct Running<F: System> {
     pub(super) engine: Engine<F>,
     workers: Vec<JoinHandle<()>>,
@@ -24,7 +27,7 @@ impl<F: System> Running<F> {
         let memory: Vec<_> = buffers.iter().map(|each| each.memory.clone()).collect();
         let (fabric, queues) = F::open(settings.endpoint(), &memory)?;
 
-        let engine = Engine::new(fabric, Box::new(reaper::Threads::default()), waker);
+        let engine = Engine::new(fabric, MAX_RINGS, Box::new(reaper::Threads::default()), waker);
         let mut running = Self { engine, workers: Vec::new() };
         for ((queue, device), buffers) in queues.into_iter().zip(tun.queues()).zip(buffers) {
             let spawned = Bell::new().and_then(|bell| {

@@ -38,7 +38,7 @@ impl<Q: Queue + Notify, D: Device + AsFd> Worker<Q, D> {
         let sources = [bell.as_fd(), self.queue.as_fd(), self.device.as_fd()];
         let mut sources = sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
         let [always @ .., _] = &mut sources;
-        let watched: &mut [_] = if self.transmitter.is_reading() { &mut sources } else { always };
+        let watched: &mut [_] = if self.is_reading() { &mut sources } else { always };
         match poll(watched, timeout.as_ref()) {
             Ok(_) | Err(rustix::io::Errno::INTR) => {}
             Err(error) => return Err(error.into()),

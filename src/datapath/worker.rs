@@ -80,7 +80,7 @@ pub enum Step {
 pub struct Worker<Q: Queue, D> {
     pub(super) queue: Q,
     pub(super) device: D,
-    pub(super) transmitter: Transmitter,
+    transmitter: Transmitter,
     pub(super) shared: Shared<Q::Connection>,
     pub(super) busy_poll: Duration,
     receiver: Receiver,
@@ -123,6 +123,11 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
     /// Its counters.
     pub fn counters(&self) -> Arc<Counters> {
         Arc::clone(&self.shared.counters)
+    }
+
+    /// Whether a packet on the device is a reason to wake it.
+    pub fn is_reading(&self) -> bool {
+        self.transmitter.is_reading()
     }
 
     /// Does one round. It never blocks, and holds the guard only within.

@@ -16,7 +16,7 @@ use std::time::Duration;
 use arrayvec::ArrayVec;
 
 use crate::pool::{Buffer, Region};
-use crate::ring::{QueuePair, Request, Stale, WrId};
+use crate::ring::{Kind, QueuePair, ReceiveSlots, Request, Stale, WrId};
 
 pub use error::{Fault, OpenError};
 
@@ -33,6 +33,11 @@ impl ConnId {
     /// The `n`th that arrives.
     pub fn inbound(n: u64) -> Self {
         Self(n * 2 + 1)
+    }
+
+    /// Whether it is one that arrived.
+    pub fn is_inbound(self) -> bool {
+        self.0 % 2 == 1
     }
 }
 
@@ -124,6 +129,29 @@ pub enum Completion {
     Flushed(Buffer),
     /// A receive completion that named no posted buffer.
     Stale(Stale),
+}
+
+impl Completion {
+    /// Reads a device's entry: a length, or the words for an error. The `wr_id` tells a receive
+    /// from a send, as an error has no opcode.
+    #[inline]
+    pub fn new(
+        wr_id: WrId,
+        outcome: Result<usize, &'static str>,
+        posted: &mut ReceiveSlots<Buffer>,
+    ) -> Self {
+        if wr_id.kind() != Some(Kind::Receive) {
+            return Self::Sent(wr_id, outcome.map(drop));
+        }
+        match (posted.complete(wr_id), outcome) {
+            (Ok(mut buffer), Ok(len)) => {
+                buffer.set_len(len);
+                Self::Received(buffer)
+            }
+            (Ok(buffer), Err(_)) => Self::Flushed(buffer),
+            (Err(cause), _) => Self::Stale(cause),
+        }
+    }
 }
 
 /// The most completions that one poll takes.

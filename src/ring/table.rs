@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, PoisonError};
 
 use super::slots::Slots;
 use super::token::{Life, Token};
@@ -10,7 +10,7 @@ use super::wr_id::FIRST_GENERATION;
 use super::{Driver, Killed, Ledger, books::Books};
 use crate::counter::Counter;
 use crate::rcu;
-use crate::sync::UnsafeCell;
+use crate::sync::{Mutex, MutexGuard, UnsafeCell};
 
 /// One life of one ring. It is plain data, and harmless once that life has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -62,8 +62,8 @@ fn missing_privileges() {
     let lab = Lab::new();
     let site = lab.site(1);
     // A copy, as the checkout may be in a directory that only root can enter.
-    let program = format!("{}/../ibtun", lab.runtime);
-    lab.sh.run(&format!("mkdir {}; install $(command -v ibtun) {program}", lab.runtime));
+    let program = lab.file("ibtun");
+    lab.sh.run(&format!("mkdir $IBTUN_RUNTIME_DIR; install \"$(command -v ibtun)\" {program}"));
     let nobody =
         |words| site.inside(&format!("setpriv --reuid 65534 --clear-groups {program} {words}"));
     fails_cleanly(

@@ -59,8 +59,9 @@ fn a_killed_daemon_is_taken_over_with_its_settings_neighbours_and_tcp_connection
 fn a_daemon_whose_program_was_replaced_is_taken_over_by_the_new_one() {
     let lab = Lab::new();
     let (a, b) = (lab.site(1), lab.link(2, ""));
-    let program = format!("{}/../ibtun", lab.runtime);
-    let install = format!("install $(command -v ibtun) {program}.new; mv {program}.new {program}");
+    let program = lab.file("ibtun");
+    let install =
+        format!("install \"$(command -v ibtun)\" {program}.new; mv {program}.new {program}");
     lab.sh.run(&format!("{install}; {} {program} link add {}", lab.under, a.arguments("")));
     a.ibtun("link set ibt0 up");
     crate::lab::introduce(&[&a, &b]);
@@ -96,7 +97,7 @@ fn losing_the_underlay_address_is_a_loss_of_carrier_that_mends_itself() {
 fn deleting_the_device_under_load_ends_the_daemon_with_one_line() {
     let lab = Lab::new();
     let (a, b) = (lab.site(1), lab.link(2, ""));
-    let log = format!("{}/../said", lab.runtime);
+    let log = lab.file("said");
     let daemon = format!("{} ibtun daemon {}", lab.under, a.arguments(""));
     lab.sh.run(&format!("({daemon} || echo failed; echo ended) >{log} 2>&1 &"));
     until("the link", || a.ibtun("link").contains("pid"));

@@ -1,53 +1,25 @@
 //! What only Soft-RoCE can show.
 
-use std::net::SocketAddr;
-use std::time::Duration;
-
 use ibtun::datapath::Buffers;
-use ibtun::fabric::verbs::{Connection, Verbs, VerbsQueue};
-use ibtun::fabric::{
-    Completion, Completions, ConnId, Event, Fabric, Memory, Notify, Queue, System, Terms,
-};
-use ibtun::pool::{Buffer, Region};
+use ibtun::fabric::verbs::{Connection, Verbs};
+use ibtun::fabric::{Completion, Completions, Event, Fabric, Notify, Queue};
+use ibtun::pool::Buffer;
 use ibtun::ring::{self, Driver, Handled, RingId, Stale, WrId};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::errors::fails_cleanly;
-use crate::lab::{Lab, Probe, until};
+use crate::impostor::{End, TERMS};
+use crate::lab::{Lab, Probe, is_helper, until};
 use crate::teardown::Stream;
 
-/// One end of a connection, with no daemon around it.
-struct End {
-    fabric: Verbs,
-    queue: VerbsQueue,
-    address: SocketAddr,
-    buffers: Vec<Buffer>,
-}
-
-const TERMS: Terms = Terms { queue: 0, depth: 4, tos: 0, timeout: Duration::from_secs(3) };
-
-impl End {
-    fn open(port: u16) -> Self {
-        let (transmit, buffers) = Region::carve(4, 64).unwrap();
-        let (receive, mut receives) = Region::carve(4, 64).unwrap();
-        let address = SocketAddr::from(([198, 51, 100, 1], port));
-        let memory = Memory { transmit, receive, sends: 4, receives: 4 };
-        let (fabric, mut queues) = Verbs::open(address, &[memory]).unwrap();
-        let mut queue = queues.remove(0);
-        queue.post_receive(&mut receives).unwrap();
-        Self { fabric, queue, address, buffers }
-    }
-
-    fn connect(&mut self, n: u64, other: &mut Self) -> Connection {
-        let id = ConnId::outbound(n);
-        self.fabric.connect(id, other.address, vec![], TERMS).unwrap();
-        until("the connection", || {
+impl End<Verbs> {
+    fn join(&mut self, n: u64, other: &mut Self) -> Connection {
+        let accept = || {
             if let Some(Event::Request(id, ..)) = other.fabric.event() {
                 other.fabric.accept(id, &[], TERMS).unwrap();
             }
-            matches!(self.fabric.event(), Some(Event::Established(it, ..)) if it == id)
-        });
-        self.fabric.take(id).unwrap()
+        };
+        self.connect(n, other.address, accept).0
     }
 
     /// Sends, and waits until the completion is in the queue. It is left there.
@@ -69,16 +41,19 @@ impl End {
 #[test]
 #[ignore = "needs Soft-RoCE"]
 fn a_real_completion_held_until_its_index_is_reused_is_an_old_generation() {
-    let lab = Lab::new();
-    lab.site(1);
-    let (mut sender, mut receiver) = (End::open(1000), End::open(1001));
+    if !is_helper() {
+        let lab = Lab::new();
+        lab.site(1);
+        return lab.run_helper();
+    }
+    let (mut sender, mut receiver) = (End::<Verbs>::open(1000), End::open(1001));
     let (keeper, mut driver) = ring::table(4);
 
-    let old = keeper.open(sender.connect(0, &mut receiver), 4).ok().unwrap();
+    let old = keeper.open(sender.join(0, &mut receiver), 4).ok().unwrap();
     let late = sender.send(&mut driver, old);
     let halted = keeper.kill(old).unwrap().halt().ok().unwrap();
     assert_eq!(halted.destroy().ok().unwrap().unmap().len(), 1);
-    let new = keeper.open(sender.connect(1, &mut receiver), 4).ok().unwrap();
+    let new = keeper.open(sender.join(1, &mut receiver), 4).ok().unwrap();
     assert_eq!(new.index(), old.index());
     let timely = sender.send(&mut driver, new);
 
@@ -138,7 +113,7 @@ fn deleting_the_rdma_device_under_load_returns_and_the_links_come_back_with_it()
 
 #[test]
 #[ignore = "needs Soft-RoCE"]
-fn a_port_that_goes_down_is_a_loss_of_carrier_that_mends_itself() {
+fn a_port_that_goes_down_is_a_loss_of_carrier_until_it_is_back() {
     let lab = Lab::new();
     let [a, b] = lab.mesh(["", ""]);
     let probe = Probe::start(&a, &b);
@@ -146,5 +121,9 @@ fn a_port_that_goes_down_is_a_loss_of_carrier_that_mends_itself() {
     lab.sh.run(&format!("ip link set {} down", lab.wire));
     until("no carrier", || a.status()["flags"][0] == "NO-CARRIER");
     lab.sh.run(&format!("ip link set {} up", lab.wire));
+    a.ibtun("link wait ibt0 timeout 60");
+    // Soft-RoCE's own management QP does not survive this, whoever uses the device.
+    lab.sh.run(&format!("rdma link delete {}", lab.wire));
+    lab.add_rdma_device();
     probe.finish();
 }

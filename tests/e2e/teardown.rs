@@ -51,14 +51,13 @@ fn two_hundred_rounds_of_reset_and_down_leave_daemons_stream_and_books_whole() {
     let [a, b] = lab.mesh(["", ""]);
     let pids = [a.pid(), b.pid()];
     let (stream, probe) = (Stream::start(&a, &b), Probe::start(&a, &b));
-    let sides = [(&a, 2), (&b, 1)];
+    let (ask, endpoint) = ([a.hotline(), b.hotline()], "198.51.100.2".parse().unwrap());
     for round in 0..200 {
-        let (node, other) = sides[round % 2];
-        a.ibtun("peer reset 198.51.100.2 dev ibt0");
+        ask[0](&Request::ResetPeer { endpoint });
         probe.flows();
-        node.run(&format!(
-            "ibtun peer reset 198.51.100.{other} dev ibt0; ibtun link set ibt0 down; ibtun link set ibt0 up"
-        ));
+        for up in [false, true].map(Some) {
+            ask[round % 2](&Request::SetLink { changes: Vec::new(), up });
+        }
         probe.flows();
         // Without a rest, TCP would back off until it offered no load.
         if round % 5 == 4 {
@@ -69,17 +68,28 @@ fn two_hundred_rounds_of_reset_and_down_leave_daemons_stream_and_books_whole() {
     probe.finish();
 
     assert_eq!([a.pid(), b.pid()], pids);
-    let (status, _) = (a.comes_to_rest(), b.comes_to_rest());
+    a.run("ping -c 1 -w 60 fd09::2");
+    close_all(&[&a, &b]);
+    let status = a.status();
     println!("{}", json!([status["tx_slots"], status["stale_completions"], status["buffers"]]));
     assert!(a.peer(2)["reconnects"].as_u64() >= Some(400));
     assert!(status["tx_slots"]["reclaimed"].as_u64() > Some(0) && stale(&status) > 0);
     assert_eq!(status["stale_completions"]["invalid"], 0);
-    a.run("ping -c 1 -w 60 fd09::2");
 }
 
-/// What a daemon holds with no connection open: descriptors, threads and RDMA objects, and then
-/// resident KiB outside its buffer pools, which become resident as they are first used.
-fn holdings(node: &Node<'_>) -> (String, u64) {
+/// Closes every connection, and waits until each link is at rest with no buffer missing.
+pub fn close_all(nodes: &[&Node<'_>]) {
+    for node in nodes {
+        node.run("ibtun link set ibt0 down; ibtun link set ibt0 up");
+    }
+    let closed = json!({"outbound": 0, "inbound": 0, "closing": 0});
+    let is_whole =
+        |status: Value| status["connections"] == closed && status["buffers"]["rx_lost"] == 0;
+    until("no connections", || nodes.iter().all(|node| is_whole(node.comes_to_rest())));
+}
+
+/// What a daemon holds: descriptors, threads and RDMA objects, and then resident KiB.
+pub fn holdings(node: &Node<'_>) -> (String, u64) {
     let pid = node.pid();
     let mut census = format!("ls /proc/{pid}/fd | wc -l; ls /proc/{pid}/task | wc -l");
     if fabric() == "verbs" {
@@ -87,8 +97,10 @@ fn holdings(node: &Node<'_>) -> (String, u64) {
             "{census}; for kind in qp cm_id mr cq srq pd; do rdma resource show $kind pid {pid} | wc -l; done"
         );
     }
+    // On tcp the pools become resident as they are first used, so they are left out.
+    let pool = if fabric() == "tcp" { "$2 >= 16000" } else { "0" };
     let resident = format!(
-        "awk '/^Size:/ {{ pool = $2 >= 16000 && $2 < 40000 }} /^Anonymous:/ && !pool {{ sum += $2 }} \
+        "awk '/^Size:/ {{ pool = {pool} }} /^Anonymous:/ && !pool {{ sum += $2 }} \
          END {{ print sum }}' /proc/{pid}/smaps"
     );
     (node.lab.sh.run(&census), node.lab.sh.run(&resident).trim().parse().unwrap())
@@ -99,15 +111,6 @@ fn holdings(node: &Node<'_>) -> (String, u64) {
 fn many_teardowns_under_load_harm_no_packet_and_leak_nothing() {
     let lab = Lab::new();
     let [a, b] = lab.mesh(["", ""]);
-    let close_all = || {
-        for node in [&a, &b] {
-            node.run("ibtun link set ibt0 down; ibtun link set ibt0 up");
-        }
-        let closed = json!({"outbound": 0, "inbound": 0, "closing": 0});
-        until("no connections", || {
-            [&a, &b].iter().all(|it| it.comes_to_rest()["connections"] == closed)
-        });
-    };
     let (hotline, endpoint) = (a.hotline(), "198.51.100.2".parse().unwrap());
     let tear_down = |count| {
         let probe = Probe::start(&a, &b);
@@ -120,12 +123,12 @@ fn many_teardowns_under_load_harm_no_packet_and_leak_nothing() {
     let fresh = [holdings(&a).0, holdings(&b).0];
     // The allocator and the libraries take their working set.
     tear_down(50);
-    close_all();
+    close_all(&[&a, &b]);
     let warm = [holdings(&a).1, holdings(&b).1];
 
     let count = setting("IBTUN_TEST_TEARDOWNS", 200);
     let arrived = tear_down(count);
-    close_all();
+    close_all(&[&a, &b]);
     for (index, node) in [&a, &b].into_iter().enumerate() {
         let resident = eventually(|| match holdings(node) {
             (census, resident) if census == fresh[index] => Ok(resident),

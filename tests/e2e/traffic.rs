@@ -2,8 +2,6 @@
 
 use std::net::{SocketAddr, UdpSocket};
 
-use serde_json::Value;
-
 use crate::lab::{Lab, Node, Probe, until};
 
 /// Pings with no payload, with the most that the MTU takes, and around each boundary between.
@@ -21,23 +19,14 @@ pub fn ping_every_size(from: &Node<'_>, to: &Node<'_>) {
     }
 }
 
-pub fn iperf(from: &Node<'_>, to: &Node<'_>, options: &str) -> Value {
-    to.spawn("iperf3 --server --one-off");
-    to.awaits_listener(5201);
-    let report = from.lab.sh.json(&from.inside(&format!("iperf3 --json {options}")));
-    assert!(report["end"]["sum_received"]["bytes"].as_u64() > Some(0), "{options}: {report}");
-    until("iperf3 to end", || to.run("ss -Hltn").is_empty());
-    report
-}
-
 fn iperf_every_way(from: &Node<'_>, to: &Node<'_>) {
     let n = to.n;
-    iperf(from, to, &format!("-c 10.9.0.{n} -t 1"));
-    iperf(from, to, &format!("-c fd09::{n} -t 1 --reverse"));
-    let streams = iperf(from, to, &format!("-c 10.9.0.{n} -t 2 --parallel 4"));
+    from.iperf(to, &format!("-c 10.9.0.{n} -t 1"));
+    from.iperf(to, &format!("-c fd09::{n} -t 1 --reverse"));
+    let streams = from.iperf(to, &format!("-c 10.9.0.{n} -t 2 --parallel 4"));
     let streams = streams["end"]["streams"].as_array().unwrap();
     assert_eq!(streams.iter().filter(|it| it["receiver"]["bytes"].as_u64() > Some(0)).count(), 4);
-    let udp = iperf(from, to, &format!("-c 10.9.0.{n} -t 1 --udp -b 5M -l 1200 --reverse"));
+    let udp = from.iperf(to, &format!("-c 10.9.0.{n} -t 1 --udp -b 5M -l 1200 --reverse"));
     assert_eq!(udp["end"]["streams"][0]["udp"]["out_of_order"], 0);
 }
 

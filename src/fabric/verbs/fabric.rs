@@ -53,7 +53,9 @@ impl System for Verbs {
         let channel = Channel::open().map_err(unbound)?;
         let listener = CmId::new(&channel, LISTENER).map_err(unbound)?;
         listener.bind(local).and_then(|()| listener.listen()).map_err(unbound)?;
-        let device = Device::of(listener).map_err(unbound)?;
+        // A loopback address is bound with no device.
+        listener.device().ok_or(OpenError::NoDevice(local.ip()))?;
+        let device = Device::of(listener).map_err(OpenError::during("open the RDMA device"))?;
 
         // Starting from the port spreads several links over the completion vectors too.
         let queues = (usize::from(local.port())..).zip(memory).map(|(vector, each)| {

@@ -12,7 +12,7 @@ use super::device::{Device, Registration};
 use super::srq::Srq;
 use crate::fabric::{BATCH, Completion, Completions, Notify, Queue};
 use crate::pool::Buffer;
-use crate::ring::{Kind, ReceiveSlots, Request};
+use crate::ring::{ReceiveSlots, Request};
 
 /// What the control thread needs of a queue in order to make QPs on it.
 pub(super) struct Shared {
@@ -97,18 +97,7 @@ impl Queue for VerbsQueue {
     #[inline]
     fn poll(&mut self, out: &mut Completions) -> io::Result<bool> {
         let count = self.shared.cq.poll(|wr_id, outcome| {
-            // The `wr_id` decides: an error completion has no opcode.
-            out.push(match wr_id.kind() {
-                Some(Kind::Receive) => match (self.slots.complete(wr_id), outcome) {
-                    (Ok(mut buffer), Ok(len)) => {
-                        buffer.set_len(len);
-                        Completion::Received(buffer)
-                    }
-                    (Ok(buffer), Err(_)) => Completion::Flushed(buffer),
-                    (Err(cause), _) => Completion::Stale(cause),
-                },
-                _ => Completion::Sent(wr_id, outcome.map(drop)),
-            });
+            out.push(Completion::new(wr_id, outcome, &mut self.slots));
         })?;
         Ok(count < BATCH)
     }

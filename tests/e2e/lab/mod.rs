@@ -19,6 +19,11 @@ pub fn fabric() -> String {
     std::env::var("IBTUN_TEST_FABRIC").unwrap_or_else(|_| "tcp".into())
 }
 
+/// Whether this process was started by [`Lab::run_helper`].
+pub fn is_helper() -> bool {
+    std::env::var_os("IBTUN_TEST_HELPER").is_some()
+}
+
 /// One machine's part of the network. Link `n` has the underlay addresses `198.51.100.n` and
 /// `2001:db8::n`, and inside the addresses `10.9.0.n` and `fd09::n`.
 pub struct Lab {
@@ -28,9 +33,8 @@ pub struct Lab {
     /// What puts a command on the underlay: its namespace on tcp, and nothing on verbs, as
     /// Soft-RoCE works only in a machine's first namespace.
     pub under: String,
-    pub runtime: String,
     namespaces: Mutex<Vec<String>>,
-    _directory: tempfile::TempDir,
+    directory: tempfile::TempDir,
 }
 
 impl Lab {
@@ -56,12 +60,11 @@ impl Lab {
             sh: Shell::new(remote, &runtime),
             wire: wire.clone(),
             under: String::new(),
-            runtime: runtime.to_str().unwrap().into(),
             namespaces: Mutex::default(),
-            _directory: directory,
+            directory,
         };
         if fabric() == "tcp" {
-            lab.under = format!("ip netns exec {}", lab.namespace("under"));
+            lab.under = format!("nsenter --net=/run/netns/{}", lab.namespace("under"));
         }
         lab.sh.run(&format!(
             "under={}; mkdir -p {}; chmod 755 \"$_\"; $under ip link add {wire} mtu 9000 up {kind}",
@@ -72,6 +75,21 @@ impl Lab {
             lab.add_rdma_device();
         }
         lab
+    }
+
+    /// Runs the current test again, as a helper on the underlay. It needs a process of its own,
+    /// because an RDMA device cannot be deleted while a process that has used it lives.
+    pub fn run_helper(&self) {
+        let (program, test) = (std::env::current_exe().unwrap(), std::thread::current());
+        let (program, test) = (quote(program.to_str().unwrap()), test.name().unwrap());
+        let command =
+            format!("IBTUN_TEST_HELPER=1 {} {program} --ignored --exact {test}", self.under);
+        assert!(self.sh.run(&command).contains("1 passed"));
+    }
+
+    /// A path for a file of the test's own.
+    pub fn file(&self, name: &str) -> String {
+        self.directory.path().join(name).to_str().unwrap().into()
     }
 
     pub fn add_rdma_device(&self) {

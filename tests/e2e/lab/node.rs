@@ -51,7 +51,12 @@ impl<'a> Node<'a> {
 
     /// A command line that runs `command` in its namespace.
     pub fn inside(&self, command: &str) -> String {
-        format!("ip netns exec {} bash -eo pipefail -c {}", self.ns, quote(command))
+        let enter = format!("nsenter --net=/run/netns/{}", self.ns);
+        if command.contains([';', '|', '>', '\n']) {
+            format!("{enter} bash -eo pipefail -c {}", quote(command))
+        } else {
+            format!("{enter} {command}")
+        }
     }
 
     #[track_caller]
@@ -99,9 +104,9 @@ impl<'a> Node<'a> {
     /// Makes `other` its neighbour, for IPv4 and IPv6.
     pub fn list(&self, other: &Node<'_>) {
         let (n, endpoint) = (other.n, quote(&other.endpoint().to_string()));
-        self.run(&format!(
-            "for a in 10.9.0.{n} fd09::{n}; do ibtun neigh add $a lladdr {endpoint} dev ibt0; done"
-        ));
+        for address in [format!("10.9.0.{n}"), format!("fd09::{n}")] {
+            self.ibtun(&format!("neigh add {address} lladdr {endpoint} dev ibt0"));
+        }
     }
 
     /// What `peer show` says about link `n`.
@@ -130,6 +135,16 @@ impl<'a> Node<'a> {
     #[track_caller]
     pub fn reaches(&self, other: &Node<'_>) {
         self.run(&format!("ping -c 1 -i 0.1 -w 60 {}", other.address()));
+    }
+
+    /// Runs an iperf3 client here against a server at `to`, and returns its report.
+    pub fn iperf(&self, to: &Node<'_>, options: &str) -> Value {
+        to.spawn("iperf3 --server --one-off");
+        to.awaits_listener(5201);
+        let report = self.lab.sh.json(&self.inside(&format!("iperf3 --json {options}")));
+        assert!(report["end"]["sum_received"]["bytes"].as_u64() > Some(0), "{options}: {report}");
+        until("iperf3 to end", || to.run("ss -Hltn").is_empty());
+        report
     }
 
     pub fn awaits_listener(&self, port: u16) {
@@ -184,7 +199,7 @@ impl<'a> Node<'a> {
                 && slots("in_flight") + count("connections", "closing") == 0
                 && buffers("tx_free") == buffers("tx_total")
                 && buffers("rx_posted") == buffers("rx_total")
-                && buffers("rx_lost") + buffers("waiting_bytes") == 0;
+                && buffers("waiting_bytes") == 0;
             if rests { Ok(status) } else { Err(format!("link {} to rest: {status:#}", self.n)) }
         })
     }

@@ -1,14 +1,21 @@
 //! Commands on this machine or on the other guest, and waiting for their effects.
 
-use std::io::{BufRead, BufReader, Write};
+use std::cell::Cell;
+use std::io::{self, BufRead, BufReader, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command};
 use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process_group};
+use socket2::Socket;
 
 /// No condition that is going to hold takes this long, even on an emulated CPU.
 pub const DEADLINE: Duration = Duration::from_mins(1);
-const COMMAND_SECONDS: u32 = 300;
+const COMMAND_DEADLINE: Duration = Duration::from_mins(5);
 
 /// Polls until `check` is `Ok`. Its last error is the test's message if that never happens.
 #[track_caller]
@@ -34,43 +41,78 @@ pub fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |value| value.parse().expect(name))
 }
 
+/// A running shell. Starting one for each command would take most of a guest's time.
+struct Session {
+    socket: BufReader<Socket>,
+    local: Option<Child>,
+}
+
+impl Session {
+    fn open(remote: Option<SocketAddr>) -> Self {
+        let (socket, local) = if let Some(remote) = remote {
+            let stream = eventually(|| TcpStream::connect(remote).map_err(|it| it.to_string()));
+            (Socket::from(stream), None)
+        } else {
+            let (ours, theirs) = UnixStream::pair().unwrap();
+            let theirs = || OwnedFd::from(theirs.try_clone().unwrap());
+            let bash =
+                Command::new("bash").stdin(theirs()).stdout(theirs()).process_group(0).spawn();
+            (Socket::from(ours), Some(bash.unwrap()))
+        };
+        socket.set_read_timeout(Some(COMMAND_DEADLINE)).unwrap();
+        Self { socket: BufReader::new(socket), local }
+    }
+
+    fn read(&mut self) -> io::Result<String> {
+        let mut bytes = Vec::new();
+        self.socket.read_until(0, &mut bytes)?;
+        bytes.pop().ok_or(io::ErrorKind::UnexpectedEof)?;
+        Ok(String::from_utf8_lossy(&bytes).into())
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        if let Some(bash) = &mut self.local {
+            let _ = kill_process_group(Pid::from_child(bash), Signal::KILL);
+            let _ = bash.wait();
+        }
+    }
+}
+
 /// Where commands run.
-#[derive(Clone)]
 pub struct Shell {
     /// The other guest's root shell, or `None` for this machine.
     remote: Option<SocketAddr>,
     prelude: String,
+    session: Cell<Option<Session>>,
 }
 
 impl Shell {
     pub fn new(remote: Option<SocketAddr>, runtime: &Path) -> Self {
-        let programs = Path::new(env!("CARGO_BIN_EXE_ibtun")).parent().unwrap();
+        let program = std::env::var("IBTUN").unwrap_or(env!("CARGO_BIN_EXE_ibtun").into());
+        let programs = Path::new(&program).parent().unwrap();
         let [programs, runtime] = [programs, runtime].map(|path| quote(path.to_str().unwrap()));
-        let prelude = format!("export PATH={programs}:$PATH:/usr/sbin IBTUN_RUNTIME_DIR={runtime}");
-        Self { remote, prelude }
+        let prelude =
+            format!("export LC_ALL=C PATH={programs}:$PATH:/usr/sbin IBTUN_RUNTIME_DIR={runtime}");
+        Self { remote, prelude, session: Cell::new(None) }
     }
 
     /// Runs a command, and returns its status and all that it printed.
+    #[track_caller]
     pub fn attempt(&self, command: &str) -> (i32, String) {
-        let script = format!("{}; exec 2>&1; set -eo pipefail; {command}", self.prelude);
-        let Some(remote) = self.remote else {
-            let mut bash = Command::new("timeout");
-            bash.args([&COMMAND_SECONDS.to_string(), "bash", "-c", &script]).stdin(Stdio::null());
-            let output = bash.output().unwrap();
-            return (
-                output.status.code().unwrap_or(-1),
-                String::from_utf8_lossy(&output.stdout).into(),
-            );
+        let mut session = self.session.take().unwrap_or_else(|| Session::open(self.remote));
+        let line = format!(
+            "({}; set -eo pipefail; eval {}) </dev/null 2>&1; printf '\\0%s\\0' $?\n",
+            self.prelude,
+            quote(command)
+        );
+        let sent = session.socket.get_mut().write_all(line.as_bytes());
+        let (said, status) = match sent.and_then(|()| Ok((session.read()?, session.read()?))) {
+            Ok(answer) => answer,
+            Err(error) => panic!("`{command}` did not end: {error}"),
         };
-        let mut socket =
-            eventually(|| TcpStream::connect(remote).map_err(|error| error.to_string()));
-        socket.set_read_timeout(Some(Duration::from_secs(COMMAND_SECONDS.into()))).unwrap();
-        writeln!(socket, "bash -c {} </dev/null; printf '\\0%s\\0' $?; exit", quote(&script))
-            .unwrap();
-        let mut parts =
-            BufReader::new(socket).split(0).map(|part| String::from_utf8(part.unwrap()));
-        let mut next = || parts.next().expect("the other guest hung up").unwrap();
-        let (said, status) = (next(), next());
+        self.session.set(Some(session));
         (status.parse().unwrap(), said)
     }
 

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Sourced by the other tools: installs the Debian or Ubuntu packages that they lack.
+# Sourced by the other tools: installs the Debian or Ubuntu packages that they lack, and builds.
 
 export PATH=$PATH:/usr/sbin:/sbin
 
@@ -40,4 +40,13 @@ build_ibtun() {
     ibtun=$(cargo build --locked --release --message-format json-render-diagnostics |
         jq -r '.executable // empty')
     [[ -x $ibtun ]]
+}
+
+# Builds the test or benchmark that these cargo options select, and prints its path.
+build_harness() {
+    need_to_build
+    need jq iproute2 iputils-ping iperf3 socat ethtool tcpdump procps util-linux \
+        ibverbs-providers valgrind
+    cargo build --locked --profile checked "$@" --message-format json-render-diagnostics |
+        jq -er 'select(.profile.test and .executable) | .executable'
 }

@@ -1,0 +1,139 @@
+//! Daemons on Soft-RoCE whose verbs calls are made to fail, are recorded, or are under valgrind.
+
+use crate::errors::fails_cleanly;
+use crate::lab::{Lab, Node, Probe, eventually, introduce, quote, until};
+use crate::teardown::{close_all, holdings};
+
+const SMALL: &str = "txring 16 rxring 16";
+
+/// What to put before a command so that every `period`th call of each of `calls` fails.
+fn faulty(lab: &Lab, calls: &str, period: u32) -> String {
+    let source = quote(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/faulty.c"));
+    let library = "\"$TMPDIR/faulty.so\"";
+    lab.sh
+        .run(&format!("[ -e {library} ] || cc -Wall -Werror -shared -fPIC {source} -o {library}"));
+    let log = lab.file("calls");
+    format!("LD_PRELOAD={library} FAULTY_LOG={log} FAULTY_CALLS='{calls}' FAULTY_PERIOD={period}")
+}
+
+fn recorded(lab: &Lab) -> String {
+    lab.sh.run(&format!("sort -u {}", lab.file("calls")))
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn a_failure_at_any_step_of_the_start_is_named_at_once_and_leaves_nothing() {
+    let lab = Lab::new();
+    let site = lab.site(1);
+    for (call, period, step) in [
+        ("rdma_create_id", 1, "listen"),
+        ("rdma_bind_addr", 1, "listen"),
+        ("rdma_listen", 1, "listen"),
+        ("ibv_alloc_pd", 1, "open the RDMA device"),
+        ("ibv_reg_mr", 4, "register memory"),
+        ("ibv_create_comp_channel", 2, "completion queue"),
+        ("ibv_create_cq", 2, "completion queue"),
+        ("ibv_create_srq", 2, "shared receive queue"),
+    ] {
+        let command = format!("{} {}", faulty(&lab, call, period), site.add(SMALL));
+        fails_cleanly(&site, &command, 2, &[step, "Input/output error"]);
+    }
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn a_passing_failure_at_any_step_of_a_connection_is_retried_and_leaks_nothing() {
+    let calls = [
+        "rdma_create_id",
+        "rdma_resolve_addr",
+        "rdma_resolve_route",
+        "rdma_connect",
+        "rdma_accept",
+        "rdma_establish",
+        "ibv_create_qp",
+        "ibv_modify_qp",
+        "ibv_destroy_qp",
+    ];
+    let lab = Lab::new();
+    let [a, b] = [1, 2].map(|n| {
+        let site = lab.site(n);
+        lab.sh.run(&format!("{} {}", faulty(&lab, &calls.join(" "), 17), site.add(SMALL)));
+        site.ibtun("link set ibt0 up");
+        site
+    });
+    introduce(&[&a, &b]);
+    let (fresh, pid) = (holdings(&a).0, a.pid());
+    let probe = Probe::start(&a, &b);
+    until("every call to fail once", || {
+        probe.flows();
+        a.ibtun("peer reset 198.51.100.2 dev ibt0");
+        let recorded = recorded(&lab);
+        calls.iter().all(|call| recorded.contains(&format!("failed {call}\n")))
+    });
+    probe.finish();
+    close_all(&[&a, &b]);
+    until("all to be given back", || holdings(&a).0 == fresh && holdings(&b).0 == fresh);
+    assert_eq!(a.pid(), pid);
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn queues_are_spread_timers_are_tuned_and_nothing_is_open_to_remote_access() {
+    let lab = Lab::new();
+    let (a, b) = (lab.site(1), lab.link(2, SMALL));
+    lab.sh.run(&format!("{} {}", faulty(&lab, "", 1), a.add(SMALL)));
+    a.ibtun("link set ibt0 up");
+    introduce(&[&a, &b]);
+    a.pings(&b);
+    // Access 1 is local write. An RNR timer of 12 is 0.64 ms, and the default would be 655 ms.
+    let expected = "memory access 0\nmemory access 1\nqp access 0\nretries 6 timeout 15\n\
+                    rnr timer 12\nvector 0\nvector 1\n";
+    assert_eq!(recorded(&lab), expected);
+}
+
+fn under_valgrind(site: &Node<'_>, prefix: &str, settings: &str) -> String {
+    let log = site.lab.file("valgrind");
+    let rules = quote(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/valgrind.supp"));
+    format!(
+        "{prefix} valgrind --log-file={log} --leak-check=full --fair-sched=yes --suppressions={rules} \
+         --errors-for-leak-kinds=definite,indirect --read-inline-info=no ibtun daemon {}",
+        site.arguments(&format!("{SMALL} peer-timeout 30 {settings}"))
+    )
+}
+
+#[track_caller]
+fn valgrind_found_nothing(lab: &Lab) {
+    let report = eventually(|| {
+        let report = lab.sh.run(&format!("cat {}", lab.file("valgrind")));
+        if report.contains("ERROR SUMMARY") { Ok(report) } else { Err(report) }
+    });
+    assert!(report.contains("ERROR SUMMARY: 0 errors"), "{report}");
+    println!("{}", report.lines().last().unwrap());
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn the_verbs_path_is_clean_under_valgrind() {
+    let lab = Lab::new();
+    let (a, b) = (lab.site(1), lab.link(2, SMALL));
+    let last_step = faulty(&lab, "ibv_create_srq", 2);
+    lab.sh.fails(&under_valgrind(&a, &last_step, ""), 2, &["shared receive queue"]);
+    valgrind_found_nothing(&lab);
+
+    lab.sh.run(&format!("setsid {} >/dev/null 2>&1 &", under_valgrind(&a, "", "offload off")));
+    until("the link", || a.ibtun("link").contains("pid"));
+    introduce(&[&a, &b]);
+    let probes = [Probe::start(&a, &b), Probe::start(&b, &a)];
+    for _ in 0..5 {
+        a.ibtun("peer reset 198.51.100.2 dev ibt0");
+        b.ibtun("peer reset 198.51.100.1 dev ibt0");
+        probes.iter().for_each(Probe::flows);
+    }
+    a.ibtun("neigh add 10.9.0.3 lladdr 198.51.100.2:9 dev ibt0");
+    a.lab.sh.attempt(&a.inside("ping -c 1 -W 0.1 10.9.0.3"));
+    b.kill("KILL");
+    b.take_over();
+    probes.iter().for_each(Probe::flows);
+    a.kill("TERM");
+    valgrind_found_nothing(&lab);
+}

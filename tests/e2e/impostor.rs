@@ -1,0 +1,155 @@
+//! A peer that is played by the test, and that need not keep to the protocol.
+
+use std::io::Write;
+use std::net::{SocketAddr, TcpStream};
+use std::time::Duration;
+
+use ibtun::fabric::tcp::Tcp;
+use ibtun::fabric::{Completion, Completions, ConnId, Event, Memory, Queue, System, Terms};
+use ibtun::netdev::Namespace;
+use ibtun::packet::{Checksum, Offload};
+use ibtun::pool::{Buffer, Region};
+use ibtun::ring::{Kind, Request, WrId};
+use ibtun::wire::{Hello, Reply, frame_header};
+
+use crate::lab::{Lab, eventually, fabric, is_helper, until};
+
+pub const TERMS: Terms = Terms { queue: 0, depth: 4, tos: 0, timeout: Duration::from_secs(30) };
+
+/// One end of a connection, with no daemon around it.
+pub struct End<F: System> {
+    pub fabric: F,
+    pub queue: F::Queue,
+    pub address: SocketAddr,
+    pub buffers: Vec<Buffer>,
+}
+
+impl<F: System> End<F> {
+    pub fn open(port: u16) -> Self {
+        let (transmit, buffers) = Region::carve(4, 1 << 17).unwrap();
+        let (receive, mut receives) = Region::carve(4, 64).unwrap();
+        let address = SocketAddr::from(([198, 51, 100, 1], port));
+        let memory = Memory { transmit, receive, sends: 4, receives: 4 };
+        let (fabric, mut queues) = F::open(address, &[memory]).unwrap();
+        let mut queue = queues.remove(0);
+        queue.post_receive(&mut receives).unwrap();
+        Self { fabric, queue, address, buffers }
+    }
+
+    /// Connects, doing `meanwhile` as it waits, and returns the reply too.
+    pub fn connect(
+        &mut self,
+        n: u64,
+        to: SocketAddr,
+        mut meanwhile: impl FnMut(),
+    ) -> (F::Connection, Vec<u8>) {
+        let (id, hello) = (ConnId::outbound(n), Hello::new(self.address.port(), 0, 1500, 0));
+        self.fabric.connect(id, to, hello.emit(), TERMS).unwrap();
+        let reply = eventually(|| {
+            meanwhile();
+            match self.fabric.event() {
+                Some(Event::Established(it, reply, _)) if it == id => Ok(reply),
+                other => Err(format!("the connection, not {other:?}")),
+            }
+        });
+        (self.fabric.take(id).unwrap(), reply)
+    }
+
+    /// Sends one message, and waits until it has completed in any way.
+    fn say(&mut self, connection: &mut F::Connection, message: &[u8]) {
+        let buffer = &mut self.buffers[0];
+        buffer.set_len(message.len());
+        buffer.copy_from_slice(message);
+        let chain = [Request { wr_id: WrId::new(Kind::Send, 0, 0), buffer, signalled: true }];
+        let mut posted = false;
+        until("a completion", || {
+            posted =
+                posted || self.queue.post_send(connection, &chain).map_or(true, |count| count == 1);
+            let mut polled = Completions::new();
+            self.queue.poll(&mut polled).unwrap();
+            posted && (message.len() > 65600 || matches!(polled[..], [.., Completion::Sent(..)]))
+        });
+    }
+}
+
+fn misbehave<F: System>() {
+    let mut end = End::<F>::open(9);
+    let (mut connection, reply) = end.connect(0, ([198, 51, 100, 1], 4755).into(), || ());
+    let tag = Reply::parse(&reply).unwrap().0.unwrap().tag.emit();
+    let ip = b"\x45\0\0\x14\0\0\0\0\x40\xfd\0\0\x0a\x09\0\x02\x0a\x09\0\x01";
+    let frame = |packet: &[u8], offload| [&frame_header(packet.len(), offload), packet].concat();
+    let plain = frame(ip, Offload::default());
+    let beyond = Offload { checksum: Some(Checksum { start: 9000, offset: 6 }), segments: None };
+    for message in [
+        vec![1, 2],
+        [&tag.map(|byte| !byte)[..], &plain].concat(),
+        [&tag[..], &plain[..20]].concat(),
+        [&tag[..], &frame(b"not IP", Offload::default()), &frame(ip, beyond), &plain].concat(),
+        // Too long for any buffer. This ends the connection.
+        vec![0; 70_000],
+    ] {
+        end.say(&mut connection, &message);
+    }
+    until("the link to hang up", || matches!(end.fabric.event(), Some(Event::Failed(..))));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn bad_messages_and_failed_writes_are_counted_and_the_daemon_goes_on() {
+    if is_helper() {
+        #[cfg(feature = "verbs")]
+        if fabric() == "verbs" {
+            return misbehave::<ibtun::fabric::verbs::Verbs>();
+        }
+        assert_eq!(fabric(), "tcp");
+        return misbehave::<Tcp>();
+    }
+    let lab = Lab::new();
+    let [a, b] = lab.mesh(["", ""]);
+    a.ibtun("neigh add 10.9.0.9 lladdr 198.51.100.1:9 dev ibt0");
+    lab.run_helper();
+    until("the connection to end", || a.count("connections", "inbound") == 0);
+    let status = a.comes_to_rest();
+    let drops =
+        ["bad_frame", "unknown_connection", "tun_write"].map(|it| status["drops"][it].as_u64());
+    assert_eq!(drops, [2, 1, 2].map(Some), "{status}");
+    assert_eq!(status["stats64"]["rx"]["packets"], 1);
+    a.pings(&b);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn silent_and_unlisted_connections_are_capped_expire_and_hardly_reach_the_log() {
+    let lab = Lab::new();
+    // Only TCP has connections that have yet to say anything.
+    let [a, b] = lab.mesh(["fabric tcp peer-timeout 3600", "fabric tcp"]);
+    let underlay = lab.under.strip_prefix("nsenter --net=").unwrap_or("/proc/self/ns/net");
+    let connect = |count| -> Vec<TcpStream> {
+        let each = || (0..count).map(|_| TcpStream::connect("198.51.100.1:4755")).collect();
+        Namespace::open(underlay).unwrap().within(each).unwrap()
+    };
+    let most = rustix::process::getrlimit(rustix::process::Resource::Nofile).maximum;
+    let limit = rustix::process::Rlimit { current: most, maximum: most };
+    rustix::process::setrlimit(rustix::process::Resource::Nofile, limit).unwrap();
+
+    let silent = connect(1200);
+    b.pings(&a);
+    // The member's connection was one more, and is no stranger now.
+    until("the cap", || a.count("connections", "inbound") == 1024);
+    for (port, mut socket) in (1..).zip(silent.into_iter().skip(200)) {
+        let mut request = Hello::new(port, 0, 1500, 0).emit();
+        request.resize(64, 0);
+        socket.write_all(&request).unwrap();
+    }
+    until("the refusals", || a.count("connections", "inbound") == 1);
+    let log = std::fs::read_to_string(a.status()["log_file"].as_str().unwrap()).unwrap();
+    assert!((10..40).contains(&log.matches("not a neighbour").count()), "{log}");
+
+    a.ibtun("link set ibt0 peer-timeout 1");
+    let socket = connect(1).remove(0);
+    socket.set_read_timeout(Some(Duration::from_mins(1))).unwrap();
+    assert!(
+        std::io::copy(&mut &socket, &mut std::io::sink()).is_ok(),
+        "it is closed for its silence"
+    );
+}

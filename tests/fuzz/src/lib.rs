@@ -1,0 +1,175 @@
+//! One check for each thing that ibtun reads from outside. Any bytes must pass it.
+
+use std::time::Instant;
+
+use ibtun::control::{Action, Link};
+use ibtun::daemon::{Request, Settings};
+use ibtun::fabric::{ConnId, Event};
+use ibtun::packet::{self, Offload, VIRTIO_HEADER};
+use ibtun::wire::{self, FRAME_HEADER, Hello, Reply, Tag};
+
+pub struct Target {
+    pub name: &'static str,
+    pub check: fn(&[u8]),
+    /// Valid inputs to start from.
+    pub examples: &'static [&'static [u8]],
+}
+
+pub const TARGETS: [Target; 5] = [
+    Target {
+        name: "handshake",
+        check: handshake,
+        examples: &[b"IBTN\x01\x01\x12\x93\0\0\0\0\0\0\xff\xf0\0\x01", b"IBTN\x01\0\0\0tag!\0\0\xff\xf0"],
+    },
+    Target {
+        name: "framing",
+        check: framing,
+        examples: &[b"tag!\0\0\0\x03\0\0\0\0\0\0\0\0one\0\0\0\x03\x01\x01\0\x02\0\x01\0\0two"],
+    },
+    Target {
+        name: "virtio",
+        check: virtio,
+        examples: &[b"\x01\x81\x28\0\xa8\x05\x14\0\x10\0\x45\0\0\x14\0\0\0\0\x40\x06\0\0\x0a\0\0\x01\x0a\0\0\x02"],
+    },
+    Target {
+        name: "segmentation",
+        check: segmentation,
+        examples: &[
+            b"\x01\x01\0\0\x04\0\x14\0\x10\0\x45\0\0\x32\0\0\0\0\x40\x06\0\0\x0a\0\0\x01\x0a\0\0\x02\
+              \0\x01\0\x02seq!ack!\x50\x19\x01\0\0\0\0\0ten bytes!",
+            b"\x01\x05\0\0\x04\0\x28\0\x06\0\x60\0\0\0\0\x12\x11\x40source..address.destination.addr\
+              \0\x01\0\x02\0\x12\0\0ten bytes!",
+        ],
+    },
+    Target {
+        name: "control",
+        check: control,
+        examples: &[
+            br#"{"set_link":{"changes":[["local","::1"],["address","10.0.0.1/8"],["tos","0x1"]],"up":true}}"#,
+            br#"{"add_neighbour":{"address":"10.9.0.2","endpoint":["192.0.2.2",9],"replace":true}}"#,
+            br#"{"local":"192.0.2.1","fabric":"tcp","mtu":1500,"offload":false,"address":["fd00::1/64"]}"#,
+        ],
+    },
+];
+
+/// What parses keeps its meaning, and a link accepts only its one neighbour.
+fn handshake(bytes: &[u8]) {
+    let hello = Hello::parse(bytes).inspect(|hello| assert!(bytes.starts_with(&hello.emit())));
+    if let Ok(reply) = Reply::parse(bytes) {
+        assert_eq!(Reply::parse(&reply.emit()), Ok(reply));
+    }
+    let (now, peer) = (Instant::now(), [192, 0, 2, 2].into());
+    let mut link = Link::new(DEFAULTS.with(Settings::config), 0);
+    link.set_neighbour([10, 9, 0, 2].into(), Some((peer, 4755).into()), now).unwrap();
+    link.set_up(true, now);
+    link.event(Event::Request(ConnId::inbound(0), peer, bytes.into()), now);
+    let accepted = matches!(std::iter::from_fn(|| link.action()).last(), Some(Action::Accept(..)));
+    let belongs =
+        |it: Hello| (it.port, it.network_id) == (4755, 0) && it.oldest <= 1 && it.newest >= 1;
+    assert_eq!(accepted, hello.is_ok_and(belongs));
+}
+
+thread_local!(static DEFAULTS: Settings = Settings::default());
+
+/// Frames lie end to end within the message, and are taken as they were sent.
+fn framing(bytes: &[u8]) {
+    let mut message = bytes.to_vec();
+    let Ok((_, mut frames)) = Tag::parse(&mut message) else { return };
+    let (whole, mut taken, mut at) = (wire::count_frames(frames), 0, wire::MESSAGE_HEADER);
+    while let Ok(frame) = wire::take_frame(&mut frames) {
+        let packet = &frame.into_virtio()[VIRTIO_HEADER..];
+        assert!(!packet.is_empty() && bytes[at + FRAME_HEADER..].starts_with(packet));
+        (taken, at) = (taken + 1, at + FRAME_HEADER + packet.len());
+    }
+    assert!(taken <= whole);
+}
+
+/// A device's header means the same after it has crossed the wire.
+fn virtio(bytes: &[u8]) {
+    let Some((header, packet)) = bytes.split_first_chunk() else { return };
+    let (Ok(offload), Ok(_)) = (Offload::parse(*header), packet::destination(packet)) else {
+        return;
+    };
+    let mut sent = [&wire::frame_header(packet.len(), offload), packet].concat();
+    let Ok(frame) = wire::take_frame(&mut &mut sent[..]) else {
+        return assert!(packet.len() > wire::MAX_PACKET);
+    };
+    let (header, received) = frame.into_virtio().split_first_chunk().unwrap();
+    assert_eq!((Offload::parse(*header), received), (Ok(offload), packet));
+}
+
+/// Segments are no larger than their packet, and between them have each payload byte once.
+fn segmentation(bytes: &[u8]) {
+    let Some((header, packet)) = bytes.split_first_chunk() else { return };
+    let Ok(Offload { checksum: Some(checksum), segments }) = Offload::parse(*header) else {
+        return;
+    };
+    let Some(segments) = segments else {
+        let fits = usize::from(checksum.start) + usize::from(checksum.offset) + 2 <= packet.len();
+        return assert_eq!(packet::finish_checksum(&mut packet.to_vec(), checksum).is_ok(), fits);
+    };
+    let mut lengths = Vec::new();
+    let each = |segment: &[u8]| lengths.push(segment.len());
+    let divided = packet::segment(packet, checksum, segments, &mut Vec::new(), each);
+    assert!(lengths.iter().all(|&len| len <= packet.len()));
+    if let (Ok(()), [first, _, ..]) = (divided, &lengths[..]) {
+        let headers = first - usize::from(segments.size.get());
+        assert_eq!(lengths.iter().map(|len| len - headers).sum::<usize>(), packet.len() - headers);
+    }
+}
+
+/// Requests and saved settings give one line of error, or settings that can be saved and read.
+fn control(bytes: &[u8]) {
+    let settings = match serde_json::from_slice(bytes) {
+        Ok(Request::SetLink { changes, .. }) => DEFAULTS.with(|defaults| defaults.with(&changes)),
+        Ok(request) => {
+            let again = serde_json::from_value(serde_json::json!(request));
+            return assert_eq!(again.ok(), Some(request));
+        }
+        Err(_) => match serde_json::from_slice(bytes) {
+            Ok(saved) => Ok(saved),
+            Err(_) => return,
+        },
+    };
+    match settings.and_then(Settings::checked) {
+        Ok(settings) => {
+            let again = DEFAULTS.with(|defaults| defaults.with(&settings.words()));
+            assert_eq!(again, Ok(settings));
+        }
+        Err(failure) => assert!(!failure.message.contains('\n')),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::sample::Index;
+    use proptest::test_runner::{Config, RngSeed};
+
+    use super::TARGETS;
+
+    proptest! {
+        #![proptest_config(Config {
+            cases: 1000,
+            rng_seed: RngSeed::Fixed(4755),
+            failure_persistence: None,
+            ..Config::default()
+        })]
+
+        #[test]
+        fn every_check_holds_for_damaged_examples(
+            damage in prop::collection::vec((any::<Index>(), 0..=u8::MAX), 0..4),
+            cut: Option<Index>,
+        ) {
+            for target in &TARGETS {
+                for mut bytes in target.examples.iter().map(|example| example.to_vec()) {
+                    for (place, byte) in &damage {
+                        *place.get_mut(&mut bytes) = *byte;
+                    }
+                    bytes.truncate(cut.map_or(usize::MAX, |cut| cut.index(bytes.len())));
+                    (target.check)(&bytes);
+                }
+            }
+        }
+    }
+}

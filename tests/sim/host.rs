@@ -1,0 +1,222 @@
+//! One host: the shipped control logic and workers, each of which runs only when it was woken.
+
+use std::cell::RefCell;
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::Wake;
+use std::time::{Duration, Instant};
+
+use ibtun::control::{Config, Link};
+use ibtun::daemon::Engine;
+use ibtun::datapath::{Buffers, Device, Step, Worker};
+use ibtun::fabric::{Fault, Memory};
+use ibtun::ring::ReceiveSlots;
+
+use crate::net::{HOSTS, HostState, QueueState, endpoint, net};
+use crate::packets::inner_address;
+use crate::provider::{Port, SimQueue};
+
+#[derive(Default)]
+pub struct Flag(AtomicBool);
+
+impl Wake for Flag {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, Relaxed);
+    }
+}
+
+pub struct Control {
+    pub link: Link,
+    pub engine: Engine<Port>,
+    woken: Arc<Flag>,
+    due: Option<Instant>,
+    epoch: Instant,
+}
+
+impl Control {
+    pub fn turn(&mut self) {
+        let now = self.epoch + net(|net| net.now);
+        self.woken.0.store(false, Relaxed);
+        self.engine.turn(&mut self.link, now).expect("no alarm");
+        self.due = self.engine.deadline(&self.link, now);
+    }
+}
+
+/// A TUN queue. As it is used inside the guard, it is where the control thread cuts in.
+struct Tun {
+    host: usize,
+    index: usize,
+    control: Rc<RefCell<Control>>,
+}
+
+impl Tun {
+    fn perhaps_cut_in(&self) {
+        if !net(|net| net.fault("turn inside a guard", 0.02)) {
+            return;
+        }
+        let mut control = self.control.borrow_mut();
+        if let Some(peer) = net(|net| net.random.bool().then(|| net.random.usize(..HOSTS))) {
+            let now = control.epoch + net(|net| net.now);
+            control.link.reset_peer(endpoint(peer), now);
+        }
+        control.turn();
+    }
+}
+
+impl Device for Tun {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.perhaps_cut_in();
+        net(|net| {
+            let packet = net.hosts[self.host].queues[self.index].tun.pop_front();
+            let packet = packet.ok_or(io::ErrorKind::WouldBlock)?;
+            net.assert_unused(buffer.as_ptr() as u64);
+            buffer[..packet.len()].copy_from_slice(&packet);
+            Ok(packet.len())
+        })
+    }
+
+    fn write(&mut self, packet: &[u8]) -> io::Result<()> {
+        self.perhaps_cut_in();
+        net(|net| {
+            if net.fault("tun write fails", 0.02) {
+                let errors = [libc::EINVAL, libc::EIO, libc::ENOBUFS];
+                return Err(io::Error::from_raw_os_error(errors[net.random.usize(..3)]));
+            }
+            net.flows.deliver(self.host, packet);
+            Ok(())
+        })
+    }
+}
+
+struct Thread {
+    worker: Worker<SimQueue, Tun>,
+    woken: Arc<Flag>,
+    last: Step,
+    _memory: Memory,
+}
+
+#[derive(Clone, Copy)]
+pub struct Shape {
+    pub config: Config,
+    pub rxring: u16,
+    pub max_rings: u16,
+}
+
+pub struct Host {
+    pub index: usize,
+    pub shape: Shape,
+    pub control: Rc<RefCell<Control>>,
+    threads: Vec<Thread>,
+    /// None of its threads runs before this.
+    pub stalled_until: Instant,
+}
+
+impl Host {
+    /// Starts it with nothing of an earlier life, and with every other host as a neighbour.
+    pub fn boot(index: usize, shape: Shape, epoch: Instant) -> Self {
+        let (now, seed) = net(|net| {
+            net.qps.retain(|_, qp| qp.host != index);
+            let HostState { life, unplugged, .. } = net.hosts[index];
+            net.hosts[index] = HostState { life: life + 1, unplugged, ..HostState::default() };
+            (epoch + net.now, net.random.u64(..))
+        });
+        let (woken, mut link) = (Arc::<Flag>::default(), Link::new(shape.config, seed));
+        for other in (0..HOSTS).filter(|&other| other != index) {
+            link.set_neighbour(inner_address(other), Some(endpoint(other)), now).unwrap();
+        }
+        link.set_up(true, now);
+        let reaper = Box::new(Port(index));
+        let engine = Engine::new(Port(index), shape.max_rings, reaper, Arc::clone(&woken).into());
+        let control = Rc::new(RefCell::new(Control { link, engine, woken, due: None, epoch }));
+
+        let threads = (0..shape.config.queues.into()).map(|queue| {
+            let buffers = Buffers::new(shape.config.txring, shape.rxring).unwrap();
+            let (memory, woken) = (buffers.memory.clone(), Arc::<Flag>::default());
+            let state = QueueState { credits: memory.credits(), ..QueueState::default() };
+            net(|net| net.hosts[index].queues.push(state));
+            let parts = (
+                SimQueue { host: index, index: queue, slots: ReceiveSlots::new(shape.rxring) },
+                Tun { host: index, index: queue, control: Rc::clone(&control) },
+                buffers,
+            );
+            let worker = control.borrow_mut().engine.hire(parts, Arc::clone(&woken).into());
+            Thread { worker, woken, last: Step::Busy, _memory: memory }
+        });
+        let threads = threads.collect();
+        control.borrow_mut().turn();
+        Self { index, shape, control, threads, stalled_until: now }
+    }
+
+    /// When each thread can next run, if nothing else happens: `None` is the control thread.
+    pub fn ready(&self, now: Instant, mut each: impl FnMut(Option<usize>, Instant)) {
+        let mut offer = |thread, woken: bool, due: Option<Instant>| {
+            if let Some(at) = woken.then_some(now).or(due) {
+                each(thread, at.max(self.stalled_until));
+            }
+        };
+        net(|net| {
+            let (control, state) = (self.control.borrow(), &net.hosts[self.index]);
+            offer(None, control.woken.0.load(Relaxed) || !state.events.is_empty(), control.due);
+            for (index, (thread, queue)) in self.threads.iter().zip(&state.queues).enumerate() {
+                let woken = thread.woken.0.load(Relaxed)
+                    || !(queue.cq.is_empty() && queue.untaken.is_empty())
+                    || (thread.worker.is_reading() && !queue.tun.is_empty());
+                match thread.last {
+                    Step::Idle(until) => offer(Some(index), woken, until),
+                    Step::Busy => offer(Some(index), true, None),
+                    Step::Stop => panic!("a worker has stopped"),
+                }
+            }
+        });
+    }
+
+    pub fn run(&mut self, thread: Option<usize>, now: Instant) {
+        let Some(thread) = thread.map(|index| &mut self.threads[index]) else {
+            return self.control.borrow_mut().turn();
+        };
+        thread.woken.0.store(false, Relaxed);
+        thread.last = thread.worker.step(now);
+    }
+
+    /// Notes the defences that have acted, for the test that all of them do.
+    pub fn tally_faults(&self) {
+        for peer in self.control.borrow().link.peers() {
+            if let Some((fault @ (Fault::Stalled | Fault::Limit), _)) = &peer.last_error {
+                net(|net| net.meet(fault.code(), 1));
+            }
+        }
+    }
+
+    /// Invariants 1, 3 and 8. The network checks the others as it goes.
+    pub fn check(&self) {
+        let control = self.control.borrow();
+        let sends = u64::from(Buffers::sends(self.shape.config.txring));
+        for (queue, (ledger, counters)) in control.engine.books().enumerate() {
+            assert!(ledger.balances() && ledger.in_flight < sends, "{ledger:?}");
+            let ghosts = net(|net| net.hosts[self.index].queues[queue].ghosts_polled);
+            let stale = ledger.dead_ring + ledger.old_generation + ledger.invalid;
+            assert!(stale >= ghosts, "a completion that no request stands behind was believed");
+            assert!(counters.waiting.get() <= (HOSTS as u64 - 1) * (256 << 10));
+        }
+        let (outbound, inbound) = control.link.connections();
+        assert!(outbound <= (HOSTS - 1) * self.threads.len() && inbound <= 256);
+    }
+}
+
+pub fn shape(index: usize, random: &mut fastrand::Rng, roomy: bool) -> Shape {
+    let config = Config {
+        local: endpoint(index),
+        queues: random.u16(1..=2),
+        txring: 2 << random.u32(..4),
+        mtu: 65520,
+        network_id: 0,
+        tos: 0,
+        peer_timeout: Duration::from_secs(3),
+    };
+    if roomy {
+        return Shape { config, rxring: 64, max_rings: 64 };
+    }
+    Shape { config, rxring: 2 << random.u32(..4), max_rings: random.u16(4..12) }
+}

@@ -1,0 +1,106 @@
+//! The shipped state machine, engine, workers and rings on a simulated fabric, in virtual time.
+//!
+//! A seed decides everything. `IBTUN_SIM_SEEDS=FIRST..END` chooses them, `IBTUN_SIM_SECONDS` stops
+//! early, and `IBTUN_SIM_TRACE=1` prints each step.
+#![allow(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
+
+mod host;
+mod net;
+mod packets;
+mod provider;
+mod world;
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use world::{Outcome, run};
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok()
+}
+
+#[test]
+fn every_invariant_holds_under_any_fault_and_traffic_resumes() {
+    let seeds = variable("IBTUN_SIM_SEEDS").unwrap_or_else(|| "0..60".into());
+    let (first, end) = seeds.split_once("..").expect("FIRST..END");
+    let (next, end) = (AtomicU64::new(first.parse().unwrap()), end.parse::<u64>().unwrap());
+    let limit = variable("IBTUN_SIM_SECONDS").map(|it| Duration::from_secs(it.parse().unwrap()));
+    let (start, failed) = (Instant::now(), AtomicBool::new(false));
+
+    let work = || {
+        let mut outcomes = Vec::new();
+        while !failed.load(Relaxed) && limit.is_none_or(|limit| start.elapsed() < limit) {
+            let Some(seed) = Some(next.fetch_add(1, Relaxed)).filter(|&seed| seed < end) else {
+                break;
+            };
+            let Ok(outcome) = std::panic::catch_unwind(|| run(seed)) else {
+                failed.store(true, Relaxed);
+                panic!("replay with IBTUN_SIM_SEEDS={seed}..{} IBTUN_SIM_TRACE=1", seed + 1);
+            };
+            outcomes.push((outcome.steps, outcome.recovery));
+        }
+        outcomes
+    };
+    let outcomes: Vec<_> = std::thread::scope(|scope| {
+        let cores = std::thread::available_parallelism().unwrap().get();
+        let threads: Vec<_> = (0..cores).map(|_| scope.spawn(work)).collect();
+        threads.into_iter().flat_map(|thread| thread.join().expect("a clean run")).collect()
+    });
+    let steps: u64 = outcomes.iter().map(|(steps, _)| steps).sum();
+    let slowest = outcomes.iter().map(|(_, recovery)| recovery).max().expect("at least one seed");
+    println!("{} seeds, {steps} steps; traffic resumed within {slowest:.2?}", outcomes.len());
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    assert_eq!(run(7), run(7));
+    assert_ne!(run(7).trace, run(8).trace);
+}
+
+#[test]
+fn the_first_seeds_meet_every_fault_and_every_defence() {
+    let mut seen = BTreeMap::new();
+    for Outcome { met, .. } in (0..150).map(run) {
+        met.into_iter().for_each(|(what, count)| *seen.entry(what).or_insert(0) += count);
+    }
+    let expected = [
+        "completion twice",
+        "completion never",
+        "completion after destroy",
+        "completion purged",
+        "meaningless completion",
+        "stray event",
+        "connect fails",
+        "accept fails",
+        "stale reject",
+        "post fails",
+        "post is partial",
+        "receive post fails",
+        "destroy fails",
+        "destroy is slow",
+        "no last receive",
+        "half-filled buffer lost",
+        "tun write fails",
+        "turn inside a guard",
+        "straggler",
+        "reboot",
+        "stall",
+        "vanish",
+        "dead_ring",
+        "old_generation",
+        "invalid",
+        "failed",
+        "reclaimed",
+        "rebuilds",
+        "wrapped",
+        "superseded",
+        "ring_full",
+        "unreachable",
+        "stalled",
+        "limit",
+    ];
+    let missed: Vec<_> =
+        expected.iter().filter(|what| seen.get(*what).is_none_or(|&n| n == 0)).collect();
+    assert!(missed.is_empty(), "{missed:?} are missing from {seen:#?}");
+}

@@ -1,0 +1,422 @@
+//! The simulated devices and the wire between them. They do all that some real provider does.
+#![allow(unsafe_code)]
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, VecDeque};
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use ibtun::daemon::Job;
+use ibtun::fabric::{Circuit, ConnId, Event, Fault};
+use ibtun::ring::WrId;
+use ibtun::wire::{MESSAGE_HEADER, count_frames};
+
+use crate::packets::Flows;
+
+pub const HOSTS: usize = 3;
+
+pub fn endpoint(host: usize) -> SocketAddr {
+    ([192, 0, 2, u8::try_from(host + 1).unwrap()], 4755).into()
+}
+
+thread_local!(static NET: RefCell<Net> = RefCell::default());
+
+/// This thread's network.
+pub fn net<T>(with: impl FnOnce(&mut Net) -> T) -> T {
+    NET.with_borrow_mut(with)
+}
+
+pub type QpId = u64;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Cqe {
+    pub wr_id: WrId,
+    pub outcome: Result<usize, &'static str>,
+    /// `None` for one that no request stands behind.
+    pub qp: Option<QpId>,
+    pub packets: u64,
+}
+
+#[derive(Default)]
+pub struct QueueState {
+    pub cq: VecDeque<Cqe>,
+    pub credits: usize,
+    /// Posted receives, with their addresses.
+    pub srq: VecDeque<(WrId, u64)>,
+    /// Sends that were left untaken, to be announced as writable.
+    pub untaken: Vec<WrId>,
+    pub tun: VecDeque<Vec<u8>>,
+    pub ghosts_polled: u64,
+}
+
+#[derive(Default)]
+pub struct HostState {
+    /// Counts reboots. What was under way in an earlier life finds nothing.
+    pub life: u32,
+    pub events: VecDeque<Event>,
+    pub queues: Vec<QueueState>,
+    pub held: BTreeMap<ConnId, QpId>,
+    pub arrivals: u64,
+    pub unplugged: bool,
+}
+
+pub struct Send {
+    pub wr_id: WrId,
+    pub address: u64,
+    /// What the buffer held when it was posted.
+    pub bytes: Vec<u8>,
+    pub signalled: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum QpState {
+    New,
+    Ready,
+    Error,
+}
+
+pub struct Qp {
+    pub host: usize,
+    pub id: ConnId,
+    pub queue: usize,
+    pub peer: Option<QpId>,
+    pub state: QpState,
+    pub sends: VecDeque<Send>,
+    pub pumping: bool,
+    flushed: bool,
+    /// Tries that the peer has not answered.
+    pub unanswered: u32,
+    /// The receive buffer that a message is half-way into.
+    pub filling: Option<(WrId, u64)>,
+}
+
+impl Qp {
+    pub fn new(host: usize, id: ConnId, queue: usize, peer: Option<QpId>) -> Self {
+        let (state, sends) = (QpState::New, VecDeque::new());
+        Self {
+            host,
+            id,
+            queue,
+            peer,
+            state,
+            sends,
+            pumping: false,
+            flushed: false,
+            unanswered: 0,
+            filling: None,
+        }
+    }
+}
+
+pub enum Task {
+    Request {
+        from: QpId,
+        to: usize,
+        bytes: Vec<u8>,
+    },
+    Reply {
+        from: QpId,
+        to: QpId,
+        bytes: Vec<u8>,
+    },
+    Tell(QpId, Box<dyn FnOnce(ConnId) -> Event>),
+    Pump(QpId),
+    /// A message that was on the wire to this QP when its sender was halted.
+    Straggler(QpId, Vec<u8>),
+    /// The QP has finished moving to the error state.
+    Flush(QpId),
+    Ghost {
+        host: usize,
+        life: u32,
+        queue: usize,
+        cqe: Cqe,
+    },
+    Reap {
+        host: usize,
+        life: u32,
+        job: Job,
+    },
+}
+
+#[derive(Default)]
+pub struct Net {
+    pub now: Duration,
+    pub random: fastrand::Rng,
+    /// How likely each kind of fault is, against its usual rate. Zero turns them off.
+    pub malice: f64,
+    pub hosts: [HostState; HOSTS],
+    pub qps: BTreeMap<QpId, Qp>,
+    pub agenda: BTreeMap<(Duration, u64), Task>,
+    pub serial: u64,
+    pub flows: Flows,
+    /// Packets that a provider lost after their sender was told that they had arrived.
+    pub swallowed: u64,
+    pub met: BTreeMap<&'static str, u64>,
+}
+
+/// The memory at an address that was posted.
+fn memory<'a>(address: u64, len: usize) -> &'a mut [u8] {
+    // SAFETY: a host keeps its regions mapped until its QPs are gone, and the device runs only
+    // between calls into the code under test, or on buffers that it has been given.
+    unsafe { std::slice::from_raw_parts_mut(address as *mut u8, len) }
+}
+
+impl Send {
+    /// Invariant 2.
+    pub fn read_late(&self) -> &[u8] {
+        let now = memory(self.address, self.bytes.len());
+        assert!(*now == *self.bytes, "a buffer was reused while the device could read it");
+        now
+    }
+}
+
+impl Net {
+    pub fn meet(&mut self, what: &'static str, count: u64) {
+        *self.met.entry(what).or_default() += count;
+    }
+
+    /// Whether this fault happens now.
+    pub fn fault(&mut self, what: &'static str, rate: f64) -> bool {
+        let happens = self.random.f64() < rate * self.malice;
+        self.meet(what, happens.into());
+        happens
+    }
+
+    pub fn after(&mut self, delay: Duration, task: Task) {
+        self.serial += 1;
+        self.agenda.insert((self.now + delay, self.serial), task);
+    }
+
+    /// After a usual delay, or now and then a long one.
+    pub fn soon(&mut self, task: Task) {
+        let longest = if self.fault("delay", 0.03) { 400_000 } else { 300 };
+        let delay = Duration::from_micros(self.random.u64(..longest));
+        self.after(delay, task);
+    }
+
+    pub fn tell(&mut self, qp: QpId, event: impl FnOnce(ConnId) -> Event + 'static) {
+        self.soon(Task::Tell(qp, Box::new(event)));
+    }
+
+    pub fn add(&mut self, qp: Qp) -> QpId {
+        self.serial += 1;
+        self.hosts[qp.host].held.insert(qp.id, self.serial);
+        self.qps.insert(self.serial, qp);
+        self.serial
+    }
+
+    /// The other end, if it exists and the wire reaches it.
+    pub fn reachable_peer(&self, qp: QpId) -> Option<QpId> {
+        let near = self.qps.get(&qp)?;
+        let far = self.qps.get(&near.peer?)?;
+        near.peer.filter(|_| self.joined(near.host, far.host))
+    }
+
+    fn joined(&self, one: usize, other: usize) -> bool {
+        !self.hosts[one].unplugged && !self.hosts[other].unplugged
+    }
+
+    /// Invariant 2, for a buffer that is about to be written or posted.
+    pub fn assert_unused(&self, address: u64) {
+        let mut sends = self.qps.values().flat_map(|qp| &qp.sends);
+        let used = sends.any(|send| (send.address..send.address + 64).contains(&address));
+        assert!(!used, "a buffer was reused while the device could read it");
+    }
+
+    fn complete(
+        &mut self,
+        qp: QpId,
+        wr_id: WrId,
+        outcome: Result<usize, &'static str>,
+        packets: u64,
+    ) {
+        let Qp { host, queue, .. } = self.qps[&qp];
+        let cqe = Cqe { wr_id, outcome, qp: Some(qp), packets };
+        if self.fault("completion never", 0.01) && outcome.is_ok() {
+            self.swallowed += packets;
+            return;
+        }
+        let state = &mut self.hosts[host].queues[queue];
+        state.cq.push_back(cqe);
+        // Invariant 4.
+        let genuine = state.cq.iter().filter(|cqe| cqe.qp.is_some()).count();
+        assert!(genuine <= state.credits, "a completion queue has overrun");
+        if self.fault("completion twice", 0.05) {
+            let (life, cqe) = (self.hosts[host].life, Cqe { qp: None, packets: 0, ..cqe });
+            let delay = Duration::from_micros(1 << self.random.u32(..21));
+            self.after(delay, Task::Ghost { host, life, queue, cqe });
+        }
+    }
+
+    /// Does a task. A reaper's job is returned, to be run outside this borrow.
+    pub fn perform(&mut self, task: Task) -> Option<Job> {
+        match task {
+            Task::Request { from, to, bytes } => self.request(from, to, bytes),
+            Task::Reply { from, to, bytes } => self.reply(from, to, bytes),
+            Task::Tell(qp, event) => {
+                let qp = self.qps.get(&qp)?;
+                self.hosts[qp.host].events.push_back(event(qp.id));
+            }
+            Task::Pump(qp) => self.pump(qp),
+            Task::Straggler(to, bytes) => {
+                let qp = self.qps.get_mut(&to).filter(|qp| qp.state == QpState::Ready)?;
+                let srq = &mut self.hosts[qp.host].queues[qp.queue].srq;
+                let buffer = qp.filling.take().or_else(|| srq.pop_front())?;
+                self.land(to, buffer, &bytes);
+            }
+            Task::Flush(qp) => self.flush(qp),
+            Task::Ghost { host, life, queue, cqe } if self.hosts[host].life == life => {
+                self.hosts[host].queues[queue].cq.push_back(cqe);
+            }
+            Task::Reap { host, life, job } if self.hosts[host].life == life => return Some(job),
+            Task::Ghost { .. } | Task::Reap { .. } => {}
+        }
+        None
+    }
+
+    fn request(&mut self, from: QpId, to: usize, bytes: Vec<u8>) {
+        let Some(sender) = self.qps.get(&from).map(|qp| qp.host) else { return };
+        if !self.joined(sender, to) {
+            return;
+        }
+        if self.fault("stale reject", 0.05) {
+            return self.tell(from, |id| Event::Failed(id, Fault::Rejected(10)));
+        }
+        let id = ConnId::inbound(self.hosts[to].arrivals);
+        self.hosts[to].arrivals += 1;
+        self.add(Qp::new(to, id, 0, Some(from)));
+        let announced = self.random.bool().then_some(Event::Arrived(id));
+        self.hosts[to].events.extend(announced);
+        self.hosts[to].events.push_back(Event::Request(id, endpoint(sender).ip(), bytes));
+    }
+
+    fn reply(&mut self, from: QpId, to: QpId, bytes: Vec<u8>) {
+        if self.reachable_peer(from).is_none() {
+            return;
+        }
+        let Some(qp) = self.qps.get_mut(&to).filter(|qp| qp.state == QpState::New) else {
+            return self.tell(from, |id| Event::Failed(id, Fault::Closed));
+        };
+        (qp.state, qp.peer) = (QpState::Ready, Some(from));
+        // QP numbers come round again at once.
+        let circuit =
+            Some(Circuit { qp: (to % 2) as u32, remote_qp: (from % 2) as u32, path_mtu: 256 });
+        self.hosts[qp.host].events.push_back(Event::Established(qp.id, bytes, circuit));
+        if !self.fault("handshake never ends", 0.03) {
+            self.tell(from, move |id| Event::Established(id, Vec::new(), circuit));
+        }
+    }
+
+    pub fn kick(&mut self, id: QpId) {
+        let qp = self.qps.get_mut(&id).unwrap();
+        if !qp.sends.is_empty() && !std::mem::replace(&mut qp.pumping, true) {
+            self.soon(Task::Pump(id));
+        }
+    }
+
+    /// Moves a QP's oldest send on: it takes a receive buffer, and next time fills it.
+    fn pump(&mut self, id: QpId) {
+        let far = self.reachable_peer(id).filter(|far| self.qps[far].state == QpState::Ready);
+        let Some(qp) = self.qps.get_mut(&id).filter(|qp| !qp.sends.is_empty()) else { return };
+        let Some(far) = far else {
+            qp.unanswered += 1;
+            if qp.unanswered < 7 {
+                return self.after(Duration::from_millis(134), Task::Pump(id));
+            }
+            let failed = qp.sends.pop_front().unwrap();
+            qp.state = QpState::Error;
+            failed.read_late();
+            self.complete(id, failed.wr_id, Err("retry exceeded"), 0);
+            return self.flush(id);
+        };
+        qp.unanswered = 0;
+        let receiver = self.qps.get_mut(&far).unwrap();
+        let Some(buffer) = receiver.filling.take() else {
+            receiver.filling = self.hosts[receiver.host].queues[receiver.queue].srq.pop_front();
+            return match receiver.filling {
+                Some(_) => self.soon(Task::Pump(id)),
+                None => self.after(Duration::from_millis(20), Task::Pump(id)),
+            };
+        };
+        let qp = self.qps.get_mut(&id).unwrap();
+        qp.pumping = false;
+        let send = qp.sends.pop_front().unwrap();
+        self.land(far, buffer, send.read_late());
+        if self.fault("acknowledgement lost", 0.005) {
+            self.qps.get_mut(&id).unwrap().state = QpState::Error;
+            self.complete(id, send.wr_id, Err("retry exceeded"), 0);
+            return self.flush(id);
+        }
+        if send.signalled {
+            self.complete(id, send.wr_id, Ok(0), 0);
+        }
+        self.kick(id);
+    }
+
+    fn land(&mut self, qp: QpId, (wr_id, address): (WrId, u64), bytes: &[u8]) {
+        memory(address, bytes.len()).copy_from_slice(bytes);
+        self.complete(qp, wr_id, Ok(bytes.len()), count_frames(&bytes[MESSAGE_HEADER..]));
+    }
+
+    /// The device goes on sending, and so reading, until the flush that this schedules.
+    pub fn halt(&mut self, id: QpId) {
+        let Some(qp) = self.qps.get_mut(&id) else { return };
+        qp.state = QpState::Error;
+        if let Some(far) = self.reachable_peer(id).filter(|_| !self.fault("goodbye lost", 0.3)) {
+            self.tell(far, |id| Event::Failed(id, Fault::Closed));
+        }
+        self.soon(Task::Flush(id));
+    }
+
+    /// Every send completes with an error, signalled or not, and so may a half-filled buffer.
+    fn flush(&mut self, id: QpId) {
+        let Some(qp) = self.qps.get_mut(&id) else { return };
+        let (sends, filling) = (std::mem::take(&mut qp.sends), qp.filling.take());
+        // Only the first flush finds a message on the wire: nothing follows a gap.
+        let first = !std::mem::replace(&mut qp.flushed, true);
+        if let (Some(send), Some(far)) = (sends.front(), self.reachable_peer(id))
+            && first
+            && self.fault("straggler", 0.5)
+        {
+            let delay = Duration::from_micros(1 << self.random.u32(..20));
+            self.after(delay, Task::Straggler(far, send.read_late().to_vec()));
+        }
+        for send in sends {
+            send.read_late();
+            self.complete(id, send.wr_id, Err("flushed"), 0);
+        }
+        if let Some((wr_id, _)) = filling.filter(|_| !self.fault("half-filled buffer lost", 0.5)) {
+            self.complete(id, wr_id, Err("flushed"), 0);
+        }
+        if self.qps[&id].id.is_inbound() && !self.fault("no last receive", 0.1) {
+            (0..self.random.u8(1..4)).for_each(|_| self.tell(id, Event::Flushed));
+        }
+    }
+
+    pub fn destroy(&mut self, id: QpId) {
+        if self.qps.get(&id).is_some_and(|qp| qp.state != QpState::Error) {
+            self.halt(id);
+        }
+        let qp = self.qps.get(&id).expect("invariant 5: a QP is destroyed once");
+        let (host, queue) = (qp.host, qp.queue);
+        for send in &qp.sends {
+            send.read_late();
+        }
+        if self.random.bool() {
+            self.flush(id);
+        }
+        let cq = &mut self.hosts[host].queues[queue].cq;
+        let (count, packets) = cq
+            .iter()
+            .filter(|cqe| cqe.qp == Some(id))
+            .fold((0, 0), |(count, packets), cqe| (count + 1, packets + cqe.packets));
+        if self.random.bool() {
+            cq.retain(|cqe| cqe.qp != Some(id));
+            self.swallowed += packets;
+            self.meet("completion purged", count);
+        } else {
+            self.meet("completion after destroy", count);
+        }
+        self.qps.remove(&id);
+    }
+}

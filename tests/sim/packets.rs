@@ -1,0 +1,66 @@
+//! Numbered packets, and the check on each that is delivered.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use ibtun::packet::VIRTIO_HEADER;
+
+/// From a queue of one host to another host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Flow {
+    pub from: usize,
+    pub queue: usize,
+    pub to: usize,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Tally {
+    pub sent: u32,
+    pub delivered: u32,
+    pub newest: u32,
+}
+
+#[derive(Default)]
+pub struct Flows(pub BTreeMap<Flow, Tally>);
+
+fn byte(n: usize) -> u8 {
+    n.try_into().unwrap()
+}
+
+pub fn inner_address(host: usize) -> IpAddr {
+    [10, 9, 0, byte(host + 1)].into()
+}
+
+/// A virtio-net header, an IPv4 header, the flow, the number, and bytes that depend on the number.
+fn packet(flow: Flow, number: u32) -> Vec<u8> {
+    let len = [28_u16, 28, 90, 1500, 2100, 2100, 2100, 9000][number as usize % 8];
+    let len = if number % 61 == 60 { 65520 } else { len };
+    let ([high, low], [.., fill]) = (len.to_be_bytes(), number.to_be_bytes());
+    let mut packet = vec![0; VIRTIO_HEADER];
+    packet.extend([0x45, 0, high, low, 0, 0, 0, 0, 64, 253, 0, 0, 10, 9, 0, 0, 10, 9, 0]);
+    packet.extend([flow.to + 1, flow.from, flow.queue, flow.to, 0].map(byte));
+    packet.extend(number.to_be_bytes());
+    packet.resize(VIRTIO_HEADER + usize::from(len), fill);
+    packet
+}
+
+impl Flows {
+    pub fn next(&mut self, flow: Flow) -> Vec<u8> {
+        let tally = self.0.entry(flow).or_default();
+        tally.sent += 1;
+        packet(flow, tally.sent)
+    }
+
+    /// Invariant 7, and what a breach of invariant 2 would do.
+    pub fn deliver(&mut self, host: usize, bytes: &[u8]) {
+        let [from, queue, to, _, number @ ..] =
+            *bytes[VIRTIO_HEADER + 20..].first_chunk::<8>().unwrap();
+        let flow = Flow { from: from.into(), queue: queue.into(), to: to.into() };
+        let number = u32::from_be_bytes(number);
+        assert!(flow.to == host && bytes == packet(flow, number), "a packet is corrupt or astray");
+        let tally = self.0.get_mut(&flow).expect("a flow that was sent");
+        assert!(number > tally.newest, "{flow:?}: {number} came after {}", tally.newest);
+        tally.newest = number;
+        tally.delivered += 1;
+    }
+}

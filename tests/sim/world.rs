@@ -1,0 +1,318 @@
+//! One run: traffic and faults, then recovery, then a check that all is back in its place.
+
+use std::collections::BTreeMap;
+use std::hash::BuildHasher;
+use std::time::{Duration, Instant};
+
+use ibtun::control::Link;
+use ibtun::datapath::{Buffers, Loss};
+use ibtun::fabric::{ConnId, Event, Fault};
+use ibtun::ring::{Kind, WrId};
+use ibtun::wire::Hello;
+
+use crate::host::{Host, shape};
+use crate::net::{Cqe, HOSTS, Net, endpoint, net};
+use crate::packets::{Flow, inner_address};
+
+/// Once faults stop, every flow delivers within this: a watchdog, a slow destroy and a back-off.
+const RECOVERY: Duration = Duration::from_secs(10);
+/// Invariant 8: no run is anywhere near this long unless something spins.
+const MAX_STEPS: u64 = 300_000;
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Outcome {
+    /// A hash of which thread ran when.
+    pub trace: u64,
+    pub steps: u64,
+    pub recovery: Duration,
+    pub met: BTreeMap<&'static str, u64>,
+}
+
+struct World {
+    hosts: Vec<Host>,
+    flows: Vec<Flow>,
+    random: fastrand::Rng,
+    epoch: Instant,
+    trace: u64,
+    steps: u64,
+    rebooted: bool,
+    tracing: bool,
+}
+
+pub fn run(seed: u64) -> Outcome {
+    let mut random = fastrand::Rng::with_seed(seed);
+    // In these runs only the last host has faults, and the others must lose nothing.
+    let isolated = random.u8(..6) == 0;
+    let malice = if isolated { 0.0 } else { [0.1, 0.5, 1.0, 2.0][random.usize(..4)] };
+    net(|net| *net = Net { random: random.fork(), malice, ..Net::default() });
+    let epoch = Instant::now();
+    let boot = |index| Host::boot(index, shape(index, &mut random, isolated), epoch);
+    let hosts: Vec<_> = (0..HOSTS).map(boot).collect();
+    let mut flows = Vec::new();
+    for (from, to) in (0..HOSTS).flat_map(|from| (0..HOSTS).map(move |to| (from, to))) {
+        let queues = (0..hosts[from].shape.config.queues.into()).filter(|_| from != to);
+        flows.extend(queues.map(|queue| Flow { from, queue, to }));
+    }
+    let tracing = std::env::var_os("IBTUN_SIM_TRACE").is_some();
+    let mut world =
+        World { hosts, flows, random, epoch, trace: 0, steps: 0, rebooted: false, tracing };
+
+    for _ in 0..40 {
+        world.send(isolated);
+        if world.random.u8(..3) == 0 {
+            world.harm(isolated);
+        }
+        let pause = Duration::from_micros(1 << world.random.u32(3..21));
+        world.pass(pause);
+        world.hosts.iter().for_each(Host::tally_faults);
+    }
+    let recovery = world.recover();
+    world.settle(isolated);
+    Outcome { trace: world.trace, steps: world.steps, recovery, met: net(|net| net.met.clone()) }
+}
+
+impl World {
+    fn now(&self) -> Instant {
+        self.epoch + net(|net| net.now)
+    }
+
+    fn note(&self, what: std::fmt::Arguments<'_>) {
+        if self.tracing {
+            println!("{:>14.6?} {what}", net(|net| net.now));
+        }
+    }
+
+    /// Lets time pass. Of all that is ready, any may run next.
+    fn pass(&mut self, time: Duration) {
+        let end = self.now() + time;
+        let mut ready = Vec::new();
+        while self.now() < end {
+            let (now, mut next) = (self.now(), end);
+            ready.clear();
+            let mut offer =
+                |who, at: Instant| if at <= now { ready.push(who) } else { next = next.min(at) };
+            for host in &self.hosts {
+                host.ready(now, |thread, at| offer(Some((host.index, thread)), at));
+            }
+            if let Some(at) = net(|net| net.agenda.first_key_value().map(|((at, _), _)| *at)) {
+                offer(None, self.epoch + at);
+            }
+            let Some(&who) = self.random.choice(&ready) else {
+                net(|net| net.now = next - self.epoch);
+                continue;
+            };
+            self.note(format_args!("host and worker {who:?}"));
+            if let Some((host, thread)) = who {
+                self.hosts[host].run(thread, now);
+                self.hosts[host].check();
+            } else if let Some(job) =
+                net(|net| net.agenda.pop_first().and_then(|it| net.perform(it.1)))
+            {
+                job();
+            }
+            net(|net| net.now += Duration::from_micros(self.random.u64(..20)));
+            self.trace = rustc_hash::FxBuildHasher.hash_one((self.trace, who, now - self.epoch));
+            self.steps += 1;
+            assert!(self.steps < MAX_STEPS, "something spins");
+        }
+    }
+
+    fn inject(flow: Flow, count: u32) {
+        net(|net| {
+            for _ in 0..count {
+                let packet = net.flows.next(flow);
+                net.hosts[flow.from].queues[flow.queue].tun.push_back(packet);
+            }
+        });
+    }
+
+    fn send(&mut self, isolated: bool) {
+        for _ in 0..2 {
+            let flow = *self.random.choice(&self.flows).unwrap();
+            let tally = net(|net| net.flows.0.get(&flow).copied().unwrap_or_default());
+            match (isolated && flow.from.max(flow.to) < HOSTS - 1, self.random.u8(..8)) {
+                // One at a time, so that no loss is of the flow's own making.
+                (true, _) => Self::inject(flow, (tally.sent == tally.delivered).into()),
+                (false, 0) => Self::inject(flow, 40),
+                (false, _) => Self::inject(flow, self.random.u32(1..6)),
+            }
+        }
+    }
+
+    fn command(&self, host: usize, command: impl FnOnce(&mut Link, Instant)) {
+        let mut control = self.hosts[host].control.borrow_mut();
+        command(&mut control.link, self.now());
+        control.turn();
+    }
+
+    fn harm(&mut self, isolated: bool) {
+        let host = if isolated { HOSTS - 1 } else { self.random.usize(..HOSTS) };
+        let other = (host + self.random.usize(1..HOSTS)) % HOSTS;
+        let (kind, mend) = (self.random.u8(..12), self.random.u8(..3) > 0);
+        self.note(format_args!("harm {kind} to host {host}, mending: {mend}"));
+        match kind {
+            0 | 1 => self.command(host, |link, now| _ = link.reset_peer(endpoint(other), now)),
+            2 => self.command(host, |link, now| {
+                link.set_up(false, now);
+                link.set_up(mend, now);
+            }),
+            3 => self.command(host, |link, now| {
+                link.set_neighbour(inner_address(other), None, now).unwrap();
+                link.set_neighbour(inner_address(other), mend.then(|| endpoint(other)), now)
+                    .unwrap();
+            }),
+            4 => {
+                self.hosts[host].stalled_until =
+                    self.now() + Duration::from_millis(self.random.u64(..6000));
+                net(|net| net.meet("stall", 1));
+            }
+            5 => net(|net| {
+                net.hosts[host].unplugged ^= true;
+                net.meet("vanish", 1);
+            }),
+            6 if self.random.u8(..3) == 0 => {
+                self.tally(host);
+                self.hosts[host] = Host::boot(host, self.hosts[host].shape, self.epoch);
+                self.rebooted = true;
+                net(|net| net.meet("reboot", 1));
+            }
+            6 | 7 => self.mend(host),
+            8 => self.meaningless_completion(host),
+            _ => (0..4).for_each(|_| self.stray_event(host, other)),
+        }
+    }
+
+    fn meaningless_completion(&mut self, host: usize) {
+        let (bits, index) = (self.random.u64(..), self.random.u16(..4));
+        let named = [Kind::Send, Kind::Receive].map(|kind| WrId::new(kind, index, bits));
+        let wr_id =
+            self.random.choice([WrId(0), WrId(!0), WrId(bits), named[0], named[1]]).unwrap();
+        let outcome = if self.random.bool() { Ok(self.random.usize(..)) } else { Err("nonsense") };
+        net(|net| {
+            net.hosts[host].queues[0].cq.push_back(Cqe { wr_id, outcome, qp: None, packets: 0 });
+            net.meet("meaningless completion", 1);
+        });
+    }
+
+    /// Any event, for a connection that exists or for any other.
+    fn stray_event(&mut self, host: usize, other: usize) {
+        let existing: Vec<_> =
+            net(|net| net.qps.values().filter(|qp| qp.host == host).map(|qp| qp.id).collect());
+        let any = ConnId(self.random.u64(..60));
+        let id = self.random.choice(existing).filter(|_| self.random.u8(..4) > 0).unwrap_or(any);
+        let garbage = (0..self.random.u8(..24)).map(|_| self.random.u8(..)).collect();
+        let from = endpoint(other).ip();
+        let event = match self.random.u8(..7) {
+            0 => Event::Arrived(id),
+            1 => Event::Request(id, from, garbage),
+            2 => Event::Request(id, from, Hello::new(4755, 0, 1500, self.random.u16(..3)).emit()),
+            3 => Event::Established(id, garbage, None),
+            4 => Event::Refused(id, garbage),
+            5 => Event::Failed(id, Fault::Unreachable),
+            _ => Event::Flushed(id),
+        };
+        self.note(format_args!("stray {event:?}"));
+        net(|net| {
+            net.hosts[host].events.push_back(event);
+            net.meet("stray event", 1);
+        });
+    }
+
+    fn mend(&mut self, host: usize) {
+        net(|net| net.hosts[host].unplugged = false);
+        self.hosts[host].stalled_until = self.now();
+        self.command(host, |link, now| {
+            link.set_up(true, now);
+            for other in (0..HOSTS).filter(|&other| other != host) {
+                link.set_neighbour(inner_address(other), Some(endpoint(other)), now).unwrap();
+            }
+        });
+    }
+
+    /// Stops the faults, and says how long it takes until a new packet of every flow has arrived.
+    fn recover(&mut self) -> Duration {
+        self.note(format_args!("faults stop"));
+        net(|net| net.malice = 0.0);
+        (0..HOSTS).for_each(|host| self.mend(host));
+        let tally = |flow: &Flow| net(|net| net.flows.0.get(flow).copied().unwrap_or_default());
+        let mut silent: Vec<_> = self.flows.iter().map(|flow| (*flow, tally(flow).sent)).collect();
+        let start = self.now();
+        while !silent.is_empty() {
+            assert!(self.now() - start < RECOVERY, "traffic has not resumed on {silent:?}");
+            silent.iter().for_each(|&(flow, _)| Self::inject(flow, 1));
+            self.pass(Duration::from_millis(100));
+            silent.retain(|(flow, before)| tally(flow).newest <= *before);
+        }
+        self.now() - start
+    }
+
+    /// Adds a host's counters to what the run has met.
+    fn tally(&self, host: usize) {
+        let control = self.hosts[host].control.borrow();
+        net(|net| {
+            for (ledger, counters) in control.engine.books() {
+                net.meet("dead_ring", ledger.dead_ring);
+                net.meet("old_generation", ledger.old_generation);
+                net.meet("invalid", ledger.invalid);
+                net.meet("failed", ledger.failed);
+                net.meet("reclaimed", ledger.reclaimed);
+                net.meet("rebuilds", counters.rx_rebuilds.get());
+                Loss::ALL.iter().for_each(|&(loss, name)| net.meet(name, counters.dropped(loss)));
+            }
+        });
+    }
+
+    /// Lets every connection close, and checks what must hold at rest.
+    fn settle(&mut self, isolated: bool) {
+        self.pass(RECOVERY);
+        // A last message on each flow shows up any receive buffer that was lost.
+        for _ in 0..2 {
+            self.flows.iter().for_each(|&flow| Self::inject(flow, 1));
+            self.pass(Duration::from_millis(100));
+        }
+        if self.random.u8(..20) == 0 {
+            self.pass(Duration::from_mins(6));
+        } else {
+            (0..HOSTS).for_each(|host| self.command(host, |link, now| link.set_up(false, now)));
+            self.pass(RECOVERY);
+        }
+
+        for host in &self.hosts {
+            self.tally(host.index);
+            host.ready(self.now(), |thread, _| panic!("thread {thread:?} is not at rest"));
+            let control = host.control.borrow();
+            assert_eq!((control.link.connections(), control.engine.closing()), ((0, 0), 0));
+            for (queue, (ledger, counters)) in control.engine.books().enumerate() {
+                let posted = net(|net| net.hosts[host.index].queues[queue].srq.len());
+                let pools = (counters.tx_free.get(), posted, counters.waiting.get());
+                let full =
+                    (Buffers::sends(host.shape.config.txring).into(), host.shape.rxring.into(), 0);
+                assert_eq!(
+                    (ledger.in_flight, pools),
+                    (0, full),
+                    "host {} queue {queue}",
+                    host.index
+                );
+            }
+        }
+        net(|net| {
+            assert!(net.qps.is_empty(), "invariant 5: a QP was never destroyed");
+            // Invariant 6. A packet that was unconfirmed or cut off may be counted at both ends.
+            let lost: u64 = net.flows.0.values().map(|it| u64::from(it.sent - it.delivered)).sum();
+            let counted: u64 = Loss::ALL.iter().map(|(_, name)| net.met[name]).sum();
+            let doubtful = net.met["teardown"] + net.met["receive_error"];
+            assert!(counted - doubtful <= lost, "{counted} drops were counted for {lost} packets");
+            assert!(
+                self.rebooted || lost <= counted + net.swallowed,
+                "{lost} lost, {counted} counted"
+            );
+            for (flow, tally) in net.flows.0.iter().filter(|(it, _)| it.from.max(it.to) < HOSTS - 1)
+            {
+                assert!(
+                    !isolated || tally.sent == tally.delivered,
+                    "{flow:?} paid for another's fault"
+                );
+            }
+        });
+    }
+}
