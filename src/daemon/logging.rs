@@ -12,8 +12,11 @@ impl Log {
     pub(super) fn start() -> Self {
         let (filter, handle) = reload::Layer::new(LevelFilter::OFF);
         // A full disk or a closed pipe loses the line, and must not end the daemon.
-        let lines =
-            fmt::layer().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
+        let lines = fmt::layer()
+            .with_writer(std::io::stderr)
+            .with_ansi(false)
+            .with_target(false)
+            .log_internal_errors(false);
         // This fails only if the program has its own subscriber, which then gets the lines.
         let _ = tracing_subscriber::registry().with(filter).with(lines).try_init();
         Self(handle)

@@ -3,6 +3,7 @@
 use crate::errors::fails_cleanly;
 use crate::lab::{Lab, Node, Probe, eventually, introduce, quote, until};
 use crate::teardown::{close_all, holdings};
+use crate::traffic::transfer;
 
 const SMALL: &str = "txring 16 rxring 16";
 
@@ -29,7 +30,8 @@ fn a_failure_at_any_step_of_the_start_is_named_at_once_and_leaves_nothing() {
         ("rdma_create_id", 1, "listen"),
         ("rdma_bind_addr", 1, "listen"),
         ("rdma_listen", 1, "listen"),
-        ("ibv_alloc_pd", 1, "open the RDMA device"),
+        // The first is librdmacm's own.
+        ("ibv_alloc_pd", 2, "open the RDMA device"),
         ("ibv_reg_mr", 4, "register memory"),
         ("ibv_create_comp_channel", 2, "completion queue"),
         ("ibv_create_cq", 2, "completion queue"),
@@ -93,9 +95,8 @@ fn queues_are_spread_timers_are_tuned_and_nothing_is_open_to_remote_access() {
 
 fn under_valgrind(site: &Node<'_>, prefix: &str, settings: &str) -> String {
     let log = site.lab.file("valgrind");
-    let rules = quote(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/valgrind.supp"));
     format!(
-        "{prefix} valgrind --log-file={log} --leak-check=full --fair-sched=yes --suppressions={rules} \
+        "{prefix} valgrind --log-file={log} --leak-check=full --fair-sched=yes \
          --errors-for-leak-kinds=definite,indirect --read-inline-info=no ibtun daemon {}",
         site.arguments(&format!("{SMALL} peer-timeout 30 {settings}"))
     )
@@ -115,25 +116,30 @@ fn valgrind_found_nothing(lab: &Lab) {
 #[ignore = "needs Soft-RoCE"]
 fn the_verbs_path_is_clean_under_valgrind() {
     let lab = Lab::new();
-    let (a, b) = (lab.site(1), lab.link(2, SMALL));
+    let (a, b) = (lab.site(1), lab.link(2, "txring 16 rxring 16 peer-timeout 30"));
     let last_step = faulty(&lab, "ibv_create_srq", 2);
     lab.sh.fails(&under_valgrind(&a, &last_step, ""), 2, &["shared receive queue"]);
     valgrind_found_nothing(&lab);
 
-    lab.sh.run(&format!("setsid {} >/dev/null 2>&1 &", under_valgrind(&a, "", "offload off")));
+    lab.sh.run(&format!(
+        "setsid {} >/dev/null 2>&1 &",
+        under_valgrind(&a, "", "offload off mtu 9000")
+    ));
     until("the link", || a.ibtun("link").contains("pid"));
     introduce(&[&a, &b]);
-    let probes = [Probe::start(&a, &b), Probe::start(&b, &a)];
-    for _ in 0..5 {
+    // A flood would keep the control thread from running, as valgrind runs one thread at a time.
+    b.spawn("ping -i 0.2 -s 30000 10.9.0.1");
+    for _ in 0..3 {
+        a.reaches(&b);
         a.ibtun("peer reset 198.51.100.2 dev ibt0");
         b.ibtun("peer reset 198.51.100.1 dev ibt0");
-        probes.iter().for_each(Probe::flows);
     }
+    transfer(&b, &a, "10.9.0.1", 1);
     a.ibtun("neigh add 10.9.0.3 lladdr 198.51.100.2:9 dev ibt0");
-    a.lab.sh.attempt(&a.inside("ping -c 1 -W 0.1 10.9.0.3"));
+    lab.sh.attempt(&a.inside("ping -c 1 -W 0.1 10.9.0.3"));
     b.kill("KILL");
     b.take_over();
-    probes.iter().for_each(Probe::flows);
+    a.reaches(&b);
     a.kill("TERM");
     valgrind_found_nothing(&lab);
 }

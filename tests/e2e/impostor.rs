@@ -84,7 +84,8 @@ fn misbehave<F: System>() {
         vec![1, 2],
         [&tag.map(|byte| !byte)[..], &plain].concat(),
         [&tag[..], &plain[..20]].concat(),
-        [&tag[..], &frame(b"not IP", Offload::default()), &frame(ip, beyond), &plain].concat(),
+        [&tag[..], &frame(b"\0 is no IP version", Offload::default()), &frame(ip, beyond), &plain]
+            .concat(),
         // Too long for any buffer. This ends the connection.
         vec![0; 70_000],
     ] {

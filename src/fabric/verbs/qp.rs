@@ -29,6 +29,8 @@ pub(super) struct Qp {
     /// Null once it is destroyed.
     raw: *mut ibv_qp,
     pub(super) number: u32,
+    /// Whether it has left the reset state, from which it cannot go to the error state.
+    started: bool,
     _role: Role,
     _cq: Arc<Cq>,
 }
@@ -61,7 +63,7 @@ impl Qp {
         let raw = made(unsafe { rdma_sys::ibv_create_qp(device.pd.as_ptr(), &raw mut init) })?;
         // SAFETY: it was just made.
         let number = unsafe { raw.as_ref().qp_num };
-        Ok(Self { raw: raw.as_ptr(), number, _role: role, _cq: Arc::clone(cq) })
+        Ok(Self { raw: raw.as_ptr(), number, started: false, _role: role, _cq: Arc::clone(cq) })
     }
 
     #[inline]
@@ -71,10 +73,15 @@ impl Qp {
 
     pub(super) fn modify(&mut self, attr: &mut ibv_qp_attr, mask: c_int) -> io::Result<()> {
         // SAFETY: the QP is alive.
-        done(unsafe { rdma_sys::ibv_modify_qp(self.alive()?, attr, mask) })
+        done(unsafe { rdma_sys::ibv_modify_qp(self.alive()?, attr, mask) })?;
+        self.started = true;
+        Ok(())
     }
 
     pub(super) fn move_to_error(&mut self) -> io::Result<()> {
+        if !self.started {
+            return Ok(());
+        }
         // SAFETY: the struct is plain data.
         let mut attr =
             ibv_qp_attr { qp_state: ibv_qp_state::IBV_QPS_ERR, ..unsafe { mem::zeroed() } };

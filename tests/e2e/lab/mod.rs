@@ -48,7 +48,9 @@ impl Lab {
     /// This guest and the other, with an underlay on the cable between them.
     pub fn two_guests() -> [Self; 2] {
         let machines = [None, Some(OTHER_GUEST.parse().unwrap())];
-        machines.map(|machine| Self::on(machine, "link eth0 type macvlan"))
+        // Or eth0, which has no RDMA device, would answer ARP for the underlay.
+        let kind = "link eth0 type macvlan; echo 1 >/proc/sys/net/ipv4/conf/eth0/arp_ignore";
+        machines.map(|machine| Self::on(machine, kind))
     }
 
     fn on(remote: Option<SocketAddr>, kind: &str) -> Self {
