@@ -130,39 +130,43 @@ impl DerefMut for Buffer {
 
 /// One thread's free buffers. The last one in is the first out, as it is likeliest to be cached.
 #[derive(Debug)]
-pub struct Pool(Vec<Buffer>);
+pub struct Pool {
+    free: Vec<Buffer>,
+    reserve: usize,
+}
 
 impl Pool {
     /// A full pool. Its list has room for all of them, so it never allocates again.
     pub fn new(buffers: Vec<Buffer>) -> Self {
-        Self(buffers)
+        Self { reserve: buffers.len() / 4, free: buffers }
     }
 
     /// Takes a buffer, if any is free.
     #[inline]
     pub fn take(&mut self) -> Option<Buffer> {
-        self.0.pop()
+        self.free.pop()
     }
 
     /// Gives a buffer back.
     #[inline]
     pub fn put(&mut self, buffer: Buffer) {
-        self.0.push(buffer);
+        self.free.push(buffer);
     }
 
     /// How many buffers are free.
     #[inline]
     pub fn free(&self) -> usize {
-        self.0.len()
+        self.free.len()
     }
 
     /// Whether a ring that holds `held` buffers may take another while `busy` rings hold some.
     ///
-    /// A ring alone may take half of the pool. If rings fill and stall one after another, the
-    /// first `n` of them still leave a share of `1 / (n + 1)`.
+    /// Rings share three quarters of the pool, each getting less the more of them are busy. Beyond
+    /// that a ring may hold a sixteenth of what is free, so that rings which fill and stall one
+    /// after another use up the rest only slowly.
     #[inline]
     pub fn can_spare(&self, held: usize, busy: usize) -> bool {
-        held * busy < self.free()
+        held * 16 < self.free() || held * busy.saturating_sub(1) + self.reserve < self.free()
     }
 }
 
@@ -184,18 +188,13 @@ mod tests {
     }
 
     #[test]
-    fn sixteen_rings_that_stall_in_turn_leave_buffers_for_another() {
+    fn rings_that_fill_and_stall_in_turn_leave_a_share_for_the_next() {
         let mut pool = Pool::new(Region::carve(256, 1).unwrap().1);
-        let mut taken = Vec::new();
-        for busy in 1..=16 {
-            let mut held = 0;
-            while pool.can_spare(held, busy) {
-                pool.take().unwrap();
-                held += 1;
-            }
-            taken.push(held);
-        }
-        assert_eq!(taken[..3], [128, 43, 22]);
-        assert!(pool.free() >= 8, "{taken:?}");
+        let fill = |busy| {
+            (0..128).take_while(|&held| pool.can_spare(held, busy) && pool.take().is_some()).count()
+        };
+        let shares: Vec<_> = (1..=48).map(fill).collect();
+        assert_eq!(shares[..3], [128, 32, 11]);
+        assert!(shares[16] >= 2 && shares[40] >= 1, "{shares:?}");
     }
 }

@@ -46,7 +46,7 @@ build_ibtun() {
 build_harness() {
     need_to_build
     need jq iproute2 iputils-ping iperf3 socat ethtool tcpdump procps util-linux \
-        ibverbs-providers valgrind
+        ibverbs-providers
     cargo build --locked --profile checked "$@" --message-format json-render-diagnostics |
-        jq -er 'select(.profile.test and .executable) | .executable'
+        jq -er 'select(.executable and .target.kind != ["bin"]) | .executable'
 }

@@ -49,7 +49,8 @@ impl Target {
 
     /// The daemon's answer, if there is a daemon.
     pub(super) fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<Option<T>, Failure> {
-        Client::connect(&self.files, &self.info.name)?.map(|client| client.ask(request)).transpose()
+        Client::connect(&self.files, &self.info.name)?
+            .map_or(Ok(None), |client| client.ask(request))
     }
 
     pub(super) fn change(&self, request: &Request) -> Result<(), Failure> {

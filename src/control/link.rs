@@ -23,6 +23,8 @@ pub struct Link {
     pub(super) endpoints: BTreeMap<SocketAddr, PeerId>,
     pub(super) peers: BTreeMap<PeerId, Peer>,
     pub(super) outbound: BTreeMap<ConnId, PathId>,
+    /// Attempts that were given up early, and when they are closed.
+    pub(super) overdue: BTreeMap<ConnId, (PathId, Instant)>,
     pub(super) inbound: Inbounds,
     /// Paths that are wanted and backing off.
     pub(super) retries: BTreeSet<(Instant, PathId)>,
@@ -45,6 +47,7 @@ impl Link {
             endpoints: BTreeMap::new(),
             peers: BTreeMap::new(),
             outbound: BTreeMap::new(),
+            overdue: BTreeMap::new(),
             inbound: Inbounds::new(random.u32(..)),
             retries: BTreeSet::new(),
             serial: 0,
@@ -90,6 +93,11 @@ impl Link {
             Event::Arrived(id) | Event::Request(id, ..) if !self.inbound.is_newcomer(id) => {}
             Event::Arrived(id) => self.arrived(id, now),
             Event::Request(id, from, request) => self.requested(id, from, &request, now),
+            Event::Established(id, ..) | Event::Refused(id, _)
+                if self.overdue.contains_key(&id) =>
+            {
+                self.answered_late(id, now);
+            }
             Event::Established(id, reply, circuit) => match self.outbound.get(&id) {
                 Some(&path) => self.answered(path, &reply, circuit, now),
                 None => self.established(id, circuit, now),
@@ -137,7 +145,7 @@ impl Link {
 
     /// How many connections it has, in any state: outbound, and inbound.
     pub fn connections(&self) -> (usize, usize) {
-        (self.outbound.len(), self.inbound.len())
+        (self.outbound.len() + self.overdue.len(), self.inbound.len())
     }
 
     pub(super) fn start_ticking(&mut self, now: Instant) {

@@ -11,6 +11,9 @@ use crate::wire::{Hello, Reply};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(10);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
+/// A request to a peer that is away is not sent again for seconds, so it is a fresh one that
+/// notices its return. After a timeout, attempts therefore follow this many times as quickly.
+const HASTE: u32 = 3;
 /// How long a ring may be unused.
 pub(super) const IDLE: Duration = Duration::from_mins(2);
 
@@ -41,10 +44,7 @@ impl Link {
             self.retries.insert((at, id));
             return;
         }
-        // A request to a peer that was away is not sent again for seconds, so it is a fresh one
-        // that notices its return.
-        let timed_out = matches!(peer.last_error, Some((Fault::Timeout, _))) && path.failures > 0;
-        let deadline = now + self.config.peer_timeout / if timed_out { 3 } else { 1 };
+        let deadline = now + self.config.peer_timeout / if path.hasty { HASTE } else { 1 };
         self.serial += 1;
         let connection = ConnId::outbound(self.serial);
         path.stage = Stage::Connecting { id: connection, deadline };
@@ -108,14 +108,15 @@ impl Link {
 
     pub(super) fn fail_path(&mut self, id: PathId, fault: Fault, now: Instant) {
         // Waiting for the timeout was back-off enough.
-        let longest = if matches!(fault, Fault::Timeout) { FIRST_BACKOFF } else { LONGEST_BACKOFF };
+        let timed_out = matches!(fault, Fault::Timeout);
+        let longest = if timed_out { FIRST_BACKOFF } else { LONGEST_BACKOFF };
         let (jitter, patience) = (0.5 + self.random.f64() / 2.0, self.config.peer_timeout);
         self.blame(id.peer, fault, now);
         self.close_path(id);
         let Some(path) = self.path(id) else { return };
         let backoff = FIRST_BACKOFF.saturating_mul(2_u32.saturating_pow(path.failures));
         path.not_before = Some(now + backoff.min(longest).mul_f64(jitter));
-        path.failures = path.failures.saturating_add(1);
+        (path.failures, path.hasty) = (path.failures.saturating_add(1), timed_out);
         if path.wanted.take_if(|since| now - *since >= patience).is_some() {
             self.order(id.queue, Order::GiveUp(id.peer, Loss::Unreachable));
         }
@@ -140,12 +141,42 @@ impl Link {
         self.hasten(peer, now);
     }
 
+    /// Gives up on an attempt. A hasty one stays open, to show if the peer is merely slow.
+    fn time_out(&mut self, id: PathId, now: Instant) {
+        let hasty = self.path(id).filter(|path| path.hasty);
+        if let Some(connection) =
+            hasty.and_then(|path| std::mem::take(&mut path.stage).connection())
+        {
+            self.outbound.remove(&connection);
+            self.overdue.insert(connection, (id, now + self.config.peer_timeout));
+        }
+        self.fail_path(id, Fault::Timeout, now);
+    }
+
+    /// There is news of an attempt that was given up: the next must have more time.
+    pub(super) fn answered_late(&mut self, connection: ConnId, now: Instant) {
+        let Some((id, _)) = self.overdue.remove(&connection) else { return };
+        self.actions.push_back(Action::Destroy(connection));
+        let later = now + self.config.peer_timeout;
+        let Some(path) = self.path(id) else { return };
+        path.hasty = false;
+        if let Stage::Connecting { deadline, .. } = &mut path.stage {
+            *deadline = later;
+        }
+    }
+
+    fn close_overdue(&mut self, is_due: impl Fn(PathId, Instant) -> bool) {
+        let due = self.overdue.extract_if(.., |_, &mut (path, deadline)| is_due(path, deadline));
+        self.actions.extend(due.map(|(connection, _)| Action::Destroy(connection)));
+    }
+
     /// Ends the back-off on every path to a peer.
     pub(super) fn hasten(&mut self, peer: PeerId, now: Instant) {
+        self.close_overdue(|path, _| path.peer == peer);
         for queue in 0..self.config.queues.into() {
             let id = PathId { peer, queue };
             let Some(path) = self.path(id) else { return };
-            path.failures = 0;
+            (path.failures, path.hasty) = (0, false);
             if let Some(at) = path.not_before.take() {
                 self.retries.remove(&(at, id));
             }
@@ -160,10 +191,11 @@ impl Link {
         progress: impl Fn(usize, RingId) -> Option<Progress>,
     ) {
         let timeout = self.config.peer_timeout;
+        self.close_overdue(|_, deadline| deadline <= now);
         for id in self.outbound.values().copied().collect::<Vec<_>>() {
             match self.path(id).map(|path| &mut path.stage) {
                 Some(Stage::Connecting { deadline, .. }) if *deadline <= now => {
-                    self.fail_path(id, Fault::Timeout, now);
+                    self.time_out(id, now);
                 }
                 Some(Stage::Open { view, seen, since, .. }) => {
                     // If it is dead, its worker's report is on the way.

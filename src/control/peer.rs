@@ -36,6 +36,8 @@ pub(super) struct Path {
     /// Failures since the last handshake, and when the next attempt may start.
     pub(super) failures: u32,
     pub(super) not_before: Option<Instant>,
+    /// Whether the last attempt timed out.
+    pub(super) hasty: bool,
     pub(super) was_open: bool,
 }
 

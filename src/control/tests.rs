@@ -114,6 +114,23 @@ fn a_silent_peer_costs_one_timeout_and_then_the_waiting_packets() {
 }
 
 #[test]
+fn after_a_timeout_attempts_are_quick_until_a_late_answer_shows_that_the_peer_is_only_slow() {
+    let mut rig = Rig::new();
+    rig.want();
+    rig.wait();
+    rig.link.wanted(PATH, rig.now);
+    let [Action::Connect(hasty, ..)] = rig.wait().1[..] else { panic!("no connect") };
+    let (waited, actions) = rig.wait();
+    let [Action::Connect(next, ..)] = actions[..] else { panic!("{actions:?}") };
+    assert!(waited <= STEP * 1510, "{waited:?}");
+
+    let actions = rig.event(Event::Established(hasty, Vec::new(), None));
+    assert!(matches!(actions[..], [Action::Destroy(id)] if id == hasty));
+    let (waited, actions) = rig.wait();
+    assert!(waited >= STEP * 3000 && matches!(actions[0], Action::Destroy(id) if id == next));
+}
+
+#[test]
 fn a_missing_completion_trips_the_watchdog() {
     let mut rig = Rig::new();
     rig.open();

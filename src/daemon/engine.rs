@@ -29,6 +29,9 @@ pub enum Alarm {
     /// The RDMA device has.
     #[error("the RDMA device is gone or has failed")]
     FabricLost,
+    /// The address by which the RDMA device was found has.
+    #[error("the `local` address is gone")]
+    AddressLost,
     /// A worker's queue has failed.
     #[error("a queue has failed: {0}")]
     Broken(io::Error),

@@ -86,16 +86,18 @@ impl Interface {
     /// Gives the device these settings, and takes away the addresses that only `old` has.
     pub(super) fn configure(&mut self, old: &[IpNet], new: &Settings) -> Result<(), Failure> {
         let index = self.files.index;
+        self.offloads =
+            self.tun.set_offloads(new.offload).map_err(Failure::cannot("set offloads"))?;
         self.netlink.set_mtu(index, new.mtu).map_err(Failure::cannot("set the MTU"))?;
-        // First, because deleting a primary address deletes the others of its subnet too.
         for &address in old.iter().filter(|address| !new.address.contains(address)) {
+            // Or deleting the first address of a subnet deletes the others too. A container may
+            // not allow it, and then those that are ours are added again below.
+            let promote = format!("/proc/sys/net/ipv4/conf/{}/promote_secondaries", self.info.name);
+            let _ = self.namespace.within(|| std::fs::write(promote, "1"));
             let deleted = self.netlink.delete_address(index, address);
             deleted.map_err(Failure::cannot(format!("delete the address {address}")))?;
         }
-        self.add_addresses(&new.address)?;
-        self.offloads =
-            self.tun.set_offloads(new.offload).map_err(Failure::cannot("set offloads"))?;
-        Ok(())
+        self.add_addresses(&new.address)
     }
 
     pub(super) fn add_addresses(&self, addresses: &[IpNet]) -> Result<(), Failure> {

@@ -83,8 +83,8 @@ impl<'a> Client<'a> {
         }
     }
 
-    /// Asks, and returns the daemon's answer.
-    pub fn ask<T: DeserializeOwned>(mut self, request: &Request) -> Result<T, Failure> {
+    /// Asks, and returns the daemon's answer. `None` if it has ended meanwhile.
+    pub fn ask<T: DeserializeOwned>(mut self, request: &Request) -> Result<Option<T>, Failure> {
         let mut exchange = || {
             let mut bytes = serde_json::to_vec(request)?;
             bytes.push(b'\n');
@@ -95,7 +95,12 @@ impl<'a> Client<'a> {
             }
             Ok(serde_json::from_slice(&bytes)?)
         };
-        exchange().map_err(|error| silent(self.name, &error))?
+        let ended = [io::ErrorKind::ConnectionReset, io::ErrorKind::BrokenPipe];
+        match exchange() {
+            Ok(answer) => Result::map(answer, Some),
+            Err(error) if ended.contains(&io::Error::kind(&error)) => Ok(None),
+            Err(error) => Err(silent(self.name, &error)),
+        }
     }
 }
 

@@ -65,14 +65,14 @@ impl<F: System> Daemon<F> {
         let Saved { settings, neighbours, .. } = saved;
         let sources = || Ok((Bell::new()?, signals()?, Monitor::addresses()?));
         let (bell, signals, underlay) = sources().map_err(Failure::cannot("set up the daemon"))?;
-        let now = Instant::now();
+        let (now, log) = (Instant::now(), Log::start(interface.files.log()));
         let mut daemon = Self {
             running: None,
             link: Link::new(settings.config(), fastrand::u64(..)),
             settings,
             interface,
             absence: None,
-            log: Log::start(),
+            log,
             server: None,
             bell,
             signals,
@@ -98,7 +98,14 @@ impl<F: System> Daemon<F> {
         }
 
         let old = daemon.interface.files.load().map(|old| old.settings.address).unwrap_or_default();
-        daemon.interface.configure(&old, &daemon.settings)?;
+        match daemon.interface.configure(&old, &daemon.settings) {
+            // The link was working without whatever this is.
+            Err(failure) if mode == Mode::Resumed => {
+                daemon.log.set_level(&daemon.settings.log);
+                tracing::warn!("{failure}");
+            }
+            other => other?,
+        }
         let socket = daemon.interface.files.socket();
         daemon.server = Some(Server::bind(&socket).map_err(files::cannot("listen at", &socket))?);
         let detach =
@@ -222,11 +229,18 @@ impl<F: System> Daemon<F> {
     }
 
     fn follow_kernel(&mut self, now: Instant) -> Result<(), End> {
-        if self.underlay.drain(0).anything {
+        let underlay = self.underlay.deleted(self.settings.local);
+        // An RDMA listener stays with the device that had the address, wherever that comes back.
+        if underlay.it
+            && self.running.as_ref().is_some_and(|it| it.engine.fabric.device().is_some())
+        {
+            return Err(End::Fault(Alarm::AddressLost));
+        }
+        if underlay.anything {
             // The kernel announces a change of address before it takes effect.
             self.address_checks = 2;
         }
-        let heard = self.interface.monitor.drain(self.interface.files.index);
+        let heard = self.interface.monitor.went_down(self.interface.files.index);
         if !heard.anything {
             return Ok(());
         }
@@ -239,7 +253,7 @@ impl<F: System> Daemon<F> {
             self.spread_settings(now);
             outcome = self.save();
         }
-        if heard.down {
+        if heard.it || heard.gap {
             // Going down erases a device's IPv6 addresses.
             let erased = self.settings.address.iter().filter(|net| net.addr().is_ipv6());
             outcome =

@@ -16,6 +16,7 @@ use crate::ring::{Halted, Killed, QueuePair};
 /// How often a grace period is polled, and a destroy that failed is tried again.
 const GRACE_POLL: Duration = Duration::from_micros(500);
 const RETRY: Duration = Duration::from_secs(1);
+const WARN_EVERY: Duration = Duration::from_mins(1);
 
 /// What is halted, and waits for a reaper.
 enum Doomed<C> {
@@ -51,6 +52,7 @@ pub(super) struct Teardown<C> {
     in_grace: Vec<(PathId, Killed<C, Buffer>)>,
     /// Those whose destroy failed, with the time of the next try.
     stuck: VecDeque<(Instant, Doomed<C>)>,
+    warned: Option<Instant>,
     reaper: Box<dyn Reaper>,
     reaping: usize,
     post: Post<Outcome<C>>,
@@ -60,7 +62,15 @@ pub(super) struct Teardown<C> {
 impl<C: QueuePair + Send + 'static> Teardown<C> {
     pub(super) fn new(reaper: Box<dyn Reaper>, waker: Waker) -> Self {
         let (post, outcomes) = mailbox(waker);
-        Self { in_grace: Vec::new(), stuck: VecDeque::new(), reaper, reaping: 0, post, outcomes }
+        Self {
+            in_grace: Vec::new(),
+            stuck: VecDeque::new(),
+            warned: None,
+            reaper,
+            reaping: 0,
+            post,
+            outcomes,
+        }
     }
 
     /// Takes over a ring after step 1.
@@ -102,7 +112,8 @@ impl<C: QueuePair + Send + 'static> Teardown<C> {
             match outcome {
                 Ok(reaped) => return Some(reaped),
                 Err((doomed, error)) => {
-                    if self.stuck.is_empty() {
+                    if self.warned.is_none_or(|then| now - then >= WARN_EVERY) {
+                        self.warned = Some(now);
                         tracing::warn!("cannot destroy a queue pair, and will try again: {error}");
                     }
                     self.stuck.push_back((now + RETRY, doomed));

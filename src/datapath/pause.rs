@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 use super::PeerId;
 
-/// A ring that makes no room for this long is stuck, not slow.
+/// How long a worker may pause in all before it has emptied the device's queue again. A packet for
+/// another peer may be in there, unseen.
 const PATIENCE: Duration = Duration::from_millis(100);
 /// A peer that had a packet this recently counts as having traffic.
 const RECENT: Duration = Duration::from_secs(1);
@@ -20,6 +21,8 @@ pub(super) struct PauseBudget {
     last_switch: Option<Instant>,
     settled: Option<Instant>,
     credit: Duration,
+    /// The time spent paused since the device was last empty.
+    behind: Duration,
 }
 
 impl PauseBudget {
@@ -36,14 +39,21 @@ impl PauseBudget {
         let elapsed = self.settled.replace(now).map_or(Duration::MAX, |then| now - then);
         self.credit = BURST.min(self.credit + elapsed / SHARE);
         let shared = self.last_switch.is_some_and(|then| now - then < RECENT);
-        if shared { self.credit } else { PATIENCE }
+        if shared { self.credit } else { self.credit.max(PATIENCE.saturating_sub(self.behind)) }
     }
 
     /// Pays for a pause that has ended. Time spent paused earns nothing.
     pub(super) fn spend(&mut self, now: Instant) {
         if let Some(began) = self.settled.replace(now) {
             self.credit = self.credit.saturating_sub(now - began);
+            self.behind += now - began;
         }
+    }
+
+    /// Notes that the device has no more packets.
+    #[inline]
+    pub(super) fn caught_up(&mut self) {
+        self.behind = Duration::ZERO;
     }
 }
 
@@ -52,14 +62,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_peer_on_its_own_may_pause_the_worker_again_and_again() {
+    fn a_peer_on_its_own_may_pause_the_worker_only_so_long_before_it_looks_for_others() {
         let (mut budget, mut now) = (PauseBudget::default(), Instant::now());
-        for _ in 0..10 {
+        for tenths_left in (1..=10).rev() {
             budget.saw(PeerId(1), now);
-            assert_eq!(budget.allowance(now), PATIENCE);
-            now += PATIENCE;
+            assert_eq!(budget.allowance(now), PATIENCE * tenths_left / 10);
+            now += PATIENCE / 10;
             budget.spend(now);
         }
+        assert_eq!(budget.allowance(now), Duration::ZERO);
+        budget.caught_up();
+        assert_eq!(budget.allowance(now), PATIENCE);
     }
 
     #[test]

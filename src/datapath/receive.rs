@@ -124,13 +124,13 @@ impl Receiver {
     /// Looks for buffers that a device kept when a connection died in the middle of a message.
     ///
     /// A rebuild interrupts every connection on the queue, so it is asked for only when there is
-    /// none, or when a quarter of the buffers may be gone.
+    /// none, when half of the buffers are gone, or when no message might ever show that they are.
     fn audit<Q: Queue>(&mut self, queue: &Q, shared: &Shared<Q::Connection>) {
         let Some(overtaken) = queue.overtaken() else { return };
         let lost = overtaken.saturating_sub(self.connections.len());
         shared.counters.rx_lost.set(lost as u64);
         let costs_nothing = lost > 0 && self.connections.is_empty();
-        let must = lost + self.unaudited >= (self.depth / 4).max(1);
+        let must = 2 * lost >= self.depth || overtaken + self.unaudited >= self.depth;
         if (costs_nothing || must) && !std::mem::replace(&mut self.leak_reported, true) {
             shared.report(Report::Leaking);
         }

@@ -116,7 +116,10 @@ impl Transmitter {
                     self.send(peer, guard, shared, now);
                 }
                 Ok(None) if self.device_gone => shared.report(Report::DeviceGone),
-                Ok(None) => break,
+                Ok(None) => {
+                    self.budget.caught_up();
+                    break;
+                }
                 Err(reason) => shared.counters.lose(reason, 1, None),
             }
             packets += 1;

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use ipnet::IpNet;
 use netlink_packet_core::{
     Emitable, ErrorBuffer, NLM_F_ACK, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REQUEST, NLMSG_ERROR,
-    NetlinkBuffer, NetlinkMessage, NlasIterator, ParseableParametrized,
+    NetlinkBuffer, NetlinkMessage, NlasIterator, Parseable, ParseableParametrized,
 };
 use netlink_packet_route::address::{AddressAttribute, AddressMessage};
 use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkHeader, LinkMessage, Stats64};
@@ -174,8 +174,10 @@ pub struct Monitor(Socket);
 pub struct Heard {
     /// Something changed.
     pub anything: bool,
-    /// The device in question may have been down meanwhile.
-    pub down: bool,
+    /// What was asked about has happened, if only for a moment.
+    pub it: bool,
+    /// The socket has overflowed, so that news was lost.
+    pub gap: bool,
 }
 
 impl Monitor {
@@ -196,20 +198,36 @@ impl Monitor {
         Ok(Self(socket))
     }
 
-    /// Reads what is queued, up to a bound. The caller then asks the kernel how things stand.
-    pub fn drain(&self, index: u32) -> Heard {
+    /// Whether the device with this index has been down.
+    pub fn went_down(&self, index: u32) -> Heard {
+        self.drain(libc::RTM_NEWLINK, |payload| {
+            LinkHeader::parse(payload)
+                .is_ok_and(|it| it.index == index && !it.flags.contains(LinkFlags::Up))
+        })
+    }
+
+    /// Whether this address has been deleted.
+    pub fn deleted(&self, address: IpAddr) -> Heard {
+        let names = [AddressAttribute::Local(address), AddressAttribute::Address(address)];
+        self.drain(libc::RTM_DELADDR, |payload| {
+            AddressMessage::parse(payload)
+                .is_ok_and(|it| it.attributes.iter().any(|it| names.contains(it)))
+        })
+    }
+
+    /// Reads what is queued, up to a bound.
+    fn drain(&self, kind: u16, is_it: impl Fn(&[u8]) -> bool) -> Heard {
         let mut heard = Heard::default();
         for _ in 0..1024 {
-            heard.down |= match self.0.recv_from_full() {
-                Ok((bytes, _)) => NetlinkBuffer::new_checked(&bytes)
-                    .ok()
-                    .filter(|message| message.message_type() == libc::RTM_NEWLINK)
-                    .and_then(|message| LinkHeader::parse(message.payload()).ok())
-                    .is_some_and(|link| link.index == index && !link.flags.contains(LinkFlags::Up)),
+            match self.0.recv_from_full() {
+                Ok((bytes, _)) => {
+                    let message = NetlinkBuffer::new_checked(&bytes);
+                    heard.it |=
+                        message.is_ok_and(|it| it.message_type() == kind && is_it(it.payload()));
+                }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
-                // The socket has overflowed, and any news may be lost.
-                Err(_) => true,
-            };
+                Err(_) => heard.gap = true,
+            }
             heard.anything = true;
         }
         heard

@@ -79,9 +79,10 @@ fn link_set_changes_all_or_nothing_and_leaves_other_addresses_alone() {
     let lab = Lab::new();
     let a = lab.link(1, "");
     let addresses = || a.run("ip -o address show ibt0 scope global | awk '{ print $4 }' | xargs");
-    a.run("ip address add 10.7.0.1/24 dev ibt0");
+    // It is in the subnet of the address that goes.
+    a.run("sysctl -qw net.ipv4.conf.{all,ibt0}.promote_secondaries=0; ip address add 10.9.0.7/24 dev ibt0");
     a.ibtun("link set ibt0 mtu 9000 address 10.8.0.1/24 offload off tos 0x68");
-    assert_eq!(addresses(), "10.7.0.1/24 10.8.0.1/24\n");
+    assert_eq!(addresses(), "10.9.0.7/24 10.8.0.1/24\n");
     let settings = a.status()["settings"].take();
     assert_eq!((&settings["mtu"], &settings["tos"]), (&9000.into(), &104.into()));
 
@@ -92,7 +93,7 @@ fn link_set_changes_all_or_nothing_and_leaves_other_addresses_alone() {
     let status = a.status();
     assert_eq!((&status["mtu"], &status["settings"]), (&9000.into(), &settings));
     assert!(status["flags"].as_array().unwrap().contains(&"UP".into()));
-    assert_eq!(addresses(), "10.7.0.1/24 10.8.0.1/24\n");
+    assert_eq!(addresses(), "10.9.0.7/24 10.8.0.1/24\n");
 }
 
 #[test]

@@ -113,6 +113,21 @@ fn deleting_the_rdma_device_under_load_returns_and_the_links_come_back_with_it()
 
 #[test]
 #[ignore = "needs Soft-RoCE"]
+fn links_follow_their_addresses_to_another_device_even_if_a_setting_no_longer_applies() {
+    let (other, lab) = (Lab::new(), Lab::new());
+    let [a, b] = lab.mesh(["", ""]);
+    a.pings(&b);
+    a.run("sysctl -qw net.ipv6.conf.ibt0.disable_ipv6=1");
+    for (verb, wire) in [("del", &lab.wire), ("add", &other.wire)] {
+        lab.sh
+            .run(&format!("for n in 2 1; do ip address {verb} 198.51.100.$n/24 dev {wire}; done"));
+    }
+    until("the move", || [&a, &b].iter().all(|it| it.status()["rdma_device"] == other.wire));
+    a.reaches(&b);
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
 fn a_port_that_goes_down_is_a_loss_of_carrier_until_it_is_back() {
     let lab = Lab::new();
     let [a, b] = lab.mesh(["", ""]);

@@ -201,7 +201,7 @@ impl Host {
             assert!(counters.waiting.get() <= (HOSTS as u64 - 1) * (256 << 10));
         }
         let (outbound, inbound) = control.link.connections();
-        assert!(outbound <= (HOSTS - 1) * self.threads.len() && inbound <= 256);
+        assert!(outbound <= 5 * (HOSTS - 1) * self.threads.len() && inbound <= 256);
     }
 }
 

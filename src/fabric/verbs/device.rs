@@ -20,10 +20,10 @@ pub(super) struct Device {
     pub(super) name: String,
     port: u8,
     /// The context belongs to librdmacm, which keeps it for as long as an id is bound to it.
-    _listener: CmId,
+    _anchor: CmId,
 }
 
-// SAFETY: libibverbs is thread-safe, and the listener is not used again until it is dropped.
+// SAFETY: libibverbs is thread-safe, and the anchor is not used again until it is dropped.
 unsafe impl Send for Device {}
 // SAFETY: as above.
 unsafe impl Sync for Device {}
@@ -39,16 +39,16 @@ pub(super) enum DeviceEvent {
 }
 
 impl Device {
-    /// The device that `listener` is bound to.
-    pub(super) fn of(listener: CmId) -> io::Result<Arc<Self>> {
-        let (context, port) = listener.device().ok_or(rustix::io::Errno::NODEV)?;
+    /// The device that `anchor` is bound to.
+    pub(super) fn of(anchor: CmId) -> io::Result<Arc<Self>> {
+        let (context, port) = anchor.device().ok_or(rustix::io::Errno::NODEV)?;
         // SAFETY: the context is open, and its device's name is a C string.
         let name =
             unsafe { CStr::from_ptr(rdma_sys::ibv_get_device_name((*context.as_ptr()).device)) };
         let name = name.to_string_lossy().into_owned();
         // SAFETY: the context is open.
         let pd = made(unsafe { rdma_sys::ibv_alloc_pd(context.as_ptr()) })?;
-        let device = Self { context, pd, name, port, _listener: listener };
+        let device = Self { context, pd, name, port, _anchor: anchor };
         set_nonblocking(device.as_fd())?;
         Ok(Arc::new(device))
     }

@@ -30,6 +30,7 @@ const QUEUE_ALLOWANCE_KIB: u64 = 4096;
 
 /// A listener on one RDMA device, and the connections that no ring or reaper has taken.
 pub struct Verbs {
+    _listener: CmId,
     held: FxHashMap<ConnId, Connection>,
     /// The outbound ones among them whose handshake is under way, with their requests.
     dialling: FxHashMap<ConnId, (Vec<u8>, Terms)>,
@@ -55,7 +56,12 @@ impl System for Verbs {
         listener.bind(local).and_then(|()| listener.listen()).map_err(unbound)?;
         // A loopback address is bound with no device.
         listener.device().ok_or(OpenError::NoDevice(local.ip()))?;
-        let device = Device::of(listener).map_err(OpenError::during("open the RDMA device"))?;
+        // The device may have to outlive us, for a QP that is slow to go. The port must not.
+        let device = CmId::new(&channel, LISTENER).and_then(|anchor| {
+            anchor.bind(SocketAddr::new(local.ip(), 0))?;
+            Device::of(anchor)
+        });
+        let device = device.map_err(OpenError::during("open the RDMA device"))?;
 
         // Starting from the port spreads several links over the completion vectors too.
         let queues = (usize::from(local.port())..).zip(memory).map(|(vector, each)| {
@@ -73,6 +79,7 @@ impl System for Verbs {
         });
         let queues = queues.collect::<Result<Vec<_>, OpenError>>()?;
         let fabric = Self {
+            _listener: listener,
             held: FxHashMap::default(),
             dialling: FxHashMap::default(),
             queues: queues.iter().map(|queue| Arc::clone(&queue.shared)).collect(),
