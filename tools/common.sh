@@ -48,5 +48,5 @@ build_harness() {
     need jq iproute2 iputils-ping iperf3 socat ethtool tcpdump procps util-linux \
         ibverbs-providers
     cargo build --locked --profile checked "$@" --message-format json-render-diagnostics |
-        jq -er 'select(.executable and .target.kind != ["bin"]) | .executable'
+        jq -r 'select(.executable and .target.kind != ["bin"]) | .executable' | grep .
 }

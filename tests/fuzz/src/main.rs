@@ -15,4 +15,4 @@ static TARGET: LazyLock<&Target> = LazyLock::new(|| {
     target
 });
 
-libfuzzer_sys::fuzz_target!(init: _ = LazyLock::force(&TARGET), |bytes: &[u8]| (TARGET.check)(bytes));
+libfuzzer_sys::fuzz_target!(init: { LazyLock::force(&TARGET); }, |bytes: &[u8]| (TARGET.check)(bytes));
