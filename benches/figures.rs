@@ -63,7 +63,17 @@ fn stream() {
     };
     let raw = || {
         let both = format!("{server} >/dev/null 2>&1 & sleep 2; {client}; wait");
-        lab.sh.run(&both).trim().parse::<f64>().expect("a rate")
+        // perftest warns, and gives no rate or zero, when it cannot calibrate its clock.
+        let rate = (0..5).find_map(|_| {
+            let said = lab.sh.run(&both);
+            let rate =
+                said.lines().find_map(|line| line.parse().ok().filter(|&rate: &f64| rate > 0.0));
+            rate.or_else(|| {
+                println!("{name} gave no rate, and is run again: {said:?}");
+                None
+            })
+        });
+        rate.expect("a rate")
     };
     let ratios = (0..ROUNDS).map(|round| {
         let early = (round % 2 == 0).then(raw);

@@ -74,6 +74,12 @@ impl Inbounds {
         self.strangers.len() + self.admitted.len()
     }
 
+    /// Whether none has a deadline but the idle timeout.
+    pub(super) fn is_quiet(&self) -> bool {
+        let is_quiet = |each: &Inbound| matches!(each.stage, Stage::Established { .. });
+        self.strangers.is_empty() && self.admitted.values().all(is_quiet)
+    }
+
     pub(super) fn is_newcomer(&self, id: ConnId) -> bool {
         id.is_inbound() && !self.admitted.contains_key(&id)
     }
@@ -204,6 +210,7 @@ impl Link {
         if let Stage::Accepted { .. } | Stage::Established { .. } = inbound.stage {
             inbound.stage = Stage::Halted { deadline: now + FLUSH_WAIT };
             self.actions.push_back(Action::Halt(id));
+            self.start_ticking(now);
         }
     }
 

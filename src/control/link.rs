@@ -14,6 +14,8 @@ use crate::wire::Reply;
 
 /// How often deadlines and rings are looked at, while there are any.
 const TICK: Duration = Duration::from_millis(500);
+/// The same, while nothing is under way. A worker then tells when a ring has work.
+const QUIET_TICK: Duration = Duration::from_secs(30);
 
 /// One link's neighbours, peers and connections.
 pub struct Link {
@@ -137,8 +139,11 @@ impl Link {
         if self.next_tick.take_if(|at| *at <= now).is_some() {
             self.watch_outbound(now, progress);
             self.watch_inbound(now);
-            if self.connections() != (0, 0) {
+            if !(self.outbound_is_quiet() && self.inbound.is_quiet()) {
                 self.start_ticking(now);
+            } else if self.connections() != (0, 0) {
+                self.next_tick = Some(now + QUIET_TICK);
+                self.order_all(|| Order::Alert);
             }
         }
     }
@@ -148,12 +153,17 @@ impl Link {
         (self.outbound.len() + self.overdue.len(), self.inbound.len())
     }
 
-    pub(super) fn start_ticking(&mut self, now: Instant) {
-        self.next_tick.get_or_insert(now + TICK);
+    /// Something is under way that must be watched.
+    pub fn start_ticking(&mut self, now: Instant) {
+        self.next_tick = Some(self.next_tick.map_or(now + TICK, |at| at.min(now + TICK)));
     }
 
     pub(super) fn order(&mut self, queue: usize, order: Order) {
         self.actions.push_back(Action::Order(queue, order));
+    }
+
+    pub(super) fn order_all(&mut self, order: impl Fn() -> Order) {
+        (0..self.config.queues.into()).for_each(|queue| self.order(queue, order()));
     }
 
     /// Records a fault, and logs it unless the peer had the same one last.

@@ -121,8 +121,4 @@ impl Link {
             self.order_all(|| Order::RemovePeer(id));
         }
     }
-
-    fn order_all(&mut self, order: impl Fn() -> Order) {
-        (0..self.config.queues.into()).for_each(|queue| self.order(queue, order()));
-    }
 }

@@ -12,7 +12,7 @@ use crate::wire::{Hello, Reply};
 const FIRST_BACKOFF: Duration = Duration::from_millis(10);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
 /// A request to a peer that is away is not sent again for seconds, so it is a fresh one that
-/// notices its return. After a timeout, attempts therefore follow this many times as quickly.
+/// notices its return. After its silence, attempts therefore follow this many times as quickly.
 const HASTE: u32 = 3;
 /// How long a ring may be unused.
 pub(super) const IDLE: Duration = Duration::from_mins(2);
@@ -110,13 +110,15 @@ impl Link {
         // Waiting for the timeout was back-off enough.
         let timed_out = matches!(fault, Fault::Timeout);
         let longest = if timed_out { FIRST_BACKOFF } else { LONGEST_BACKOFF };
+        let silent =
+            timed_out || matches!(fault, Fault::Stalled | Fault::Send(_) | Fault::Unreachable);
         let (jitter, patience) = (0.5 + self.random.f64() / 2.0, self.config.peer_timeout);
         self.blame(id.peer, fault, now);
         self.close_path(id);
         let Some(path) = self.path(id) else { return };
         let backoff = FIRST_BACKOFF.saturating_mul(2_u32.saturating_pow(path.failures));
         path.not_before = Some(now + backoff.min(longest).mul_f64(jitter));
-        (path.failures, path.hasty) = (path.failures.saturating_add(1), timed_out);
+        (path.failures, path.hasty) = (path.failures.saturating_add(1), silent);
         if path.wanted.take_if(|since| now - *since >= patience).is_some() {
             self.order(id.queue, Order::GiveUp(id.peer, Loss::Unreachable));
         }
@@ -182,6 +184,13 @@ impl Link {
             }
             self.dial(id, now);
         }
+    }
+
+    /// Whether every outbound connection has a ring that was empty when last seen.
+    pub(super) fn outbound_is_quiet(&self) -> bool {
+        let stage = |id: &PathId| Some(self.peers.get(&id.peer)?.paths.get(id.queue)?.stage);
+        let is_quiet = |id| matches!(stage(id), Some(Stage::Open { seen, .. }) if seen.fill() == 0);
+        self.overdue.is_empty() && self.outbound.values().all(is_quiet)
     }
 
     /// The connect deadline, the transmit watchdog and the idle timeout.

@@ -36,7 +36,7 @@ pub(super) struct Path {
     /// Failures since the last handshake, and when the next attempt may start.
     pub(super) failures: u32,
     pub(super) not_before: Option<Instant>,
-    /// Whether the last attempt timed out.
+    /// Whether the last failure was the peer's silence.
     pub(super) hasty: bool,
     pub(super) was_open: bool,
 }

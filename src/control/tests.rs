@@ -21,6 +21,7 @@ struct Rig {
     link: Link,
     now: Instant,
     progress: Progress,
+    wakes: u32,
 }
 
 impl Rig {
@@ -34,8 +35,12 @@ impl Rig {
             tos: 0,
             peer_timeout: Duration::from_secs(3),
         };
-        let mut rig =
-            Self { link: Link::new(config, 1), now: Instant::now(), progress: Progress::default() };
+        let mut rig = Self {
+            link: Link::new(config, 1),
+            now: Instant::now(),
+            progress: Progress::default(),
+            wakes: 0,
+        };
         rig.link.set_neighbour([10, 9, 0, 2].into(), Some(peer()), rig.now).unwrap();
         rig.link.set_up(true, rig.now);
         rig.actions();
@@ -57,6 +62,8 @@ impl Rig {
         while self.link.actions.is_empty() {
             self.now = self.link.deadline().expect("something to wait for");
             self.link.advance(self.now, |_, _| Some(self.progress));
+            self.link.actions.retain(|it| !matches!(it, Action::Order(_, Order::Alert)));
+            self.wakes += 1;
         }
         (self.now - start, self.actions())
     }
@@ -145,13 +152,13 @@ fn an_idle_ring_closes_without_an_error_before_its_receiver_would_and_the_link_t
     let mut rig = Rig::new();
     rig.open();
     let (waited, actions) = rig.wait();
-    assert!(waited == Duration::from_mins(2) && matches!(actions[..], [Action::Kill(..)]));
+    assert!((waited.as_secs(), rig.wakes) == (120, 5) && matches!(actions[..], [Action::Kill(..)]));
     assert!(rig.link.peers().next().unwrap().last_error.is_none());
     assert_eq!(rig.link.deadline(), None);
 
     rig.request(0);
     rig.event(Event::Established(ConnId::inbound(0), Vec::new(), None));
-    assert_eq!(rig.wait().0, Duration::from_mins(5));
+    assert_eq!(rig.wait().0.as_secs(), 300);
 }
 
 #[test]

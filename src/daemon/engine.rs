@@ -144,6 +144,7 @@ impl<F: Fabric> Engine<F> {
             Report::Drained(id) => link.drained(id),
             Report::Leaking => link.leaking(queue, now),
             Report::Rebuilt => link.rebuilt(queue),
+            Report::Sending => link.start_ticking(now),
             Report::DeviceGone => return Err(Alarm::DeviceGone),
             Report::Broken(error) => return Err(Alarm::Broken(error)),
         }

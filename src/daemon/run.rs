@@ -20,8 +20,10 @@ use crate::fabric::{OpenError, System, check_local};
 use crate::mail::Bell;
 use crate::netdev::Monitor;
 
-/// How often a missing fabric is tried again, and a namespace or an address is looked for.
+/// How often a missing fabric is tried again, and an address looked for.
 const PATROL: Duration = Duration::from_millis(500);
+/// How often a namespace's name is looked for.
+const QUIET_PATROL: Duration = Duration::from_secs(2);
 /// How long an exit waits for connections to close in order.
 const FAREWELL: Duration = Duration::from_secs(2);
 
@@ -239,6 +241,7 @@ impl<F: System> Daemon<F> {
         if underlay.anything {
             // The kernel announces a change of address before it takes effect.
             self.address_checks = 2;
+            self.next_patrol = self.next_patrol.min(now + PATROL);
         }
         let heard = self.interface.monitor.went_down(self.interface.files.index);
         if !heard.anything {
@@ -264,7 +267,8 @@ impl<F: System> Daemon<F> {
     }
 
     fn patrol(&mut self, now: Instant) -> Result<(), End> {
-        self.next_patrol = now + PATROL;
+        let is_waiting = self.running.is_none() || self.address_checks > 1;
+        self.next_patrol = now + if is_waiting { PATROL } else { QUIET_PATROL };
         if self.interface.namespace.is_abandoned() {
             return Err(End::Deleted("namespace"));
         }

@@ -44,6 +44,8 @@ pub enum Order {
     Reclaimed(PeerId, Vec<Buffer>),
     /// No connection uses the receive queue: replace it.
     Rebuild,
+    /// Say so, once, when a ring has a mapped slot.
+    Alert,
     /// What the device takes, and how long to spin before sleeping.
     Configure(Offloads, Duration),
     /// Return from the loop.
@@ -63,6 +65,8 @@ pub enum Report<C> {
     Leaking,
     /// The answer to [`Order::Rebuild`].
     Rebuilt,
+    /// The answer to [`Order::Alert`].
+    Sending,
     /// The network device has been deleted.
     DeviceGone,
     /// The queue is beyond use, and the worker has stopped.

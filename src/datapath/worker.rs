@@ -83,6 +83,7 @@ pub struct Worker<Q: Queue, D> {
     transmitter: Transmitter,
     pub(super) shared: Shared<Q::Connection>,
     pub(super) busy_poll: Duration,
+    alert: bool,
     receiver: Receiver,
     driver: Driver<Q::Connection, Buffer>,
     orders: mpsc::Receiver<Order>,
@@ -110,6 +111,7 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
             transmitter: Transmitter::new(buffers.pool, buffers.landing),
             shared: Shared { index, reports, counters: Arc::default() },
             busy_poll: Duration::ZERO,
+            alert: false,
             receiver: Receiver::new(buffers.receive),
             driver,
             orders,
@@ -172,6 +174,10 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
         }
         let reposted = receiver.repost(queue, &shared.counters);
         busy |= transmitter.run(&mut guard, queue, device, shared, now);
+        if self.alert && guard.busy_rings() > 0 {
+            self.alert = false;
+            shared.report(Report::Sending);
+        }
         drop(guard);
 
         busy |= !self.deferred.is_empty();
@@ -207,6 +213,7 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
                 defer(AfterDrain::Restock(buffers));
             }
             Order::Rebuild => defer(AfterDrain::Rebuild),
+            Order::Alert => self.alert = true,
             Order::Configure(offloads, busy_poll) => {
                 (receiver.offloads, self.busy_poll) = (offloads, busy_poll);
             }

@@ -86,6 +86,11 @@ impl<Q, B> Guard<'_, Q, B> {
         cause
     }
 
+    /// How many of the table's rings, dying ones included, have a mapped slot.
+    pub fn busy_rings(&self) -> usize {
+        self.table.busy.load(Relaxed)
+    }
+
     /// The ring, if that life of it has not been killed.
     #[inline]
     pub fn ring(&mut self, id: RingId) -> Option<Live<'_, Q, B>> {

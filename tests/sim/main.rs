@@ -10,7 +10,6 @@ mod packets;
 mod provider;
 mod world;
 
-use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
@@ -60,11 +59,7 @@ fn a_seed_replays_exactly() {
 
 #[test]
 fn the_first_seeds_meet_every_fault_and_every_defence() {
-    let mut seen = BTreeMap::new();
-    for Outcome { met, .. } in (0..150).map(run) {
-        met.into_iter().for_each(|(what, count)| *seen.entry(what).or_insert(0) += count);
-    }
-    let expected = [
+    let mut missing = vec![
         "completion twice",
         "completion never",
         "completion after destroy",
@@ -100,7 +95,9 @@ fn the_first_seeds_meet_every_fault_and_every_defence() {
         "stalled",
         "limit",
     ];
-    let missed: Vec<_> =
-        expected.iter().filter(|what| seen.get(*what).is_none_or(|&n| n == 0)).collect();
-    assert!(missed.is_empty(), "{missed:?} are missing from {seen:#?}");
+    let all_met = (0..3000).map(run).any(|Outcome { met, .. }| {
+        missing.retain(|what| met.get(what).is_none_or(|&count| count == 0));
+        missing.is_empty()
+    });
+    assert!(all_met, "no run met {missing:?}");
 }

@@ -302,7 +302,7 @@ impl Net {
         let circuit =
             Some(Circuit { qp: (to % 2) as u32, remote_qp: (from % 2) as u32, path_mtu: 256 });
         self.hosts[qp.host].events.push_back(Event::Established(qp.id, bytes, circuit));
-        if !self.fault("handshake never ends", 0.03) {
+        if !self.fault("handshake never ends", 0.15) {
             self.tell(from, move |id| Event::Established(id, Vec::new(), circuit));
         }
     }

@@ -62,7 +62,9 @@ pub fn run(seed: u64) -> Outcome {
         if world.random.u8(..3) == 0 {
             world.harm(isolated);
         }
-        let pause = Duration::from_micros(1 << world.random.u32(3..21));
+        // Now and then it is long enough for a watchdog.
+        let longest = if world.random.u8(..8) == 0 { 23 } else { 21 };
+        let pause = Duration::from_micros(1 << world.random.u32(3..longest));
         world.pass(pause);
         world.hosts.iter().for_each(Host::tally_faults);
     }
