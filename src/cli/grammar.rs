@@ -99,6 +99,9 @@ fn unexpected(word: &str) -> Failure {
 }
 
 fn device_name(word: &str) -> Result<String, Failure> {
+    if word.starts_with('-') {
+        return Err(mistake(format!("{word:?} is not a device name, and options come first")));
+    }
     let forbidden = |c: char| c.is_whitespace() || c.is_control() || "/:%".contains(c);
     if word.len() > 15 || matches!(word, "" | "." | "..") || word.contains(forbidden) {
         return Err(Failure::mistake(format!(
@@ -165,6 +168,7 @@ fn link(words: &mut Words<'_>) -> Result<Command, Failure> {
                     up = Some(word == "up");
                     Ok(())
                 }
+                "name" => Err(Failure::mistake("a link is renamed with `ip link set`")),
                 "netns" => Err(Failure::refused("`netns` can be given only to `ibtun link add`")),
                 _ => Err(not_a_setting(word)),
             })?;
@@ -249,6 +253,7 @@ impl<'a> Arguments<'a> {
                 "lladdr" if takes_lladdr && found.lladdr.is_none() => {
                     found.lladdr = Some(words.value(word)?.parse()?);
                 }
+                "nud" if takes_lladdr && words.peek() == Some("permanent") => _ = words.next(),
                 _ if takes_subject && found.subject.is_none() => found.subject = Some(word),
                 _ => return Err(unexpected(word)),
             }
@@ -325,7 +330,7 @@ mod tests {
             ("l s ibt0 up", "link set dev ibt0 up"),
             ("l a ibt0 local ::1", "link add name ibt0 local ::1"),
             ("n sh", "neighbor show"),
-            ("n a ::2 dev a lladdr ::3", "neigh add ::2 lladdr ::3 dev a"),
+            ("n a ::2 dev a lladdr ::3 nud permanent", "neigh add ::2 lladdr ::3 dev a"),
             (
                 "-s -d -j -p -br -n x p",
                 "--statistics -details --json -pretty -brief --netns x peer show",
@@ -348,6 +353,7 @@ mod tests {
             ("link add a local", "the value of `local` is missing"),
             ("link add a loc ::1", "\"loc\" is not a setting"),
             ("link set a", "a setting is missing"),
+            ("link show -j", "options come first"),
             ("link del a b", "\"b\" is not expected"),
             ("link wait a timeout -1", "give seconds"),
             ("neigh add 10.9.0.2/24 lladdr ::1 dev a", "not an IP address"),

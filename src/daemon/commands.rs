@@ -26,7 +26,9 @@ impl<F: System> Daemon<F> {
                         "{name} has the neighbour {address} already; use `neigh replace`"
                     )));
                 }
-                self.set_neighbour(address, Some(endpoint.or_port(port)), now)?;
+                let endpoint = endpoint.or_port(port);
+                self.check_for_mix_up(address, endpoint.ip())?;
+                self.set_neighbour(address, Some(endpoint), now)?;
             }
             Request::DeleteNeighbour { address } => {
                 self.link
@@ -55,7 +57,7 @@ impl<F: System> Daemon<F> {
         now: Instant,
     ) -> Result<(), Failure> {
         if !changes.is_empty() {
-            let new = self.settings.with(changes)?.checked()?;
+            let new = self.settings.changed(changes)?;
             if let Some(setting) = self.settings.needs_restart(&new) {
                 return Err(Failure::refused(format!(
                     "`{setting}` cannot change while the link runs; stop its daemon with \
@@ -78,6 +80,24 @@ impl<F: System> Daemon<F> {
             self.interface.set_up(up)?;
         }
         self.interface.refresh();
+        Ok(())
+    }
+
+    /// Catches an address inside the link that is given for one underneath, or for a peer's.
+    fn check_for_mix_up(&self, address: IpAddr, underlay: IpAddr) -> Result<(), Failure> {
+        let own = &self.settings.address;
+        if own.iter().any(|net| net.addr() == address) {
+            return Err(Failure::mistake(format!(
+                "{address} is this link's own address; give the peer's"
+            )));
+        }
+        if self.interface.namespace.path().is_none()
+            && own.iter().any(|net| net.contains(&underlay))
+        {
+            return Err(Failure::mistake(format!(
+                "{underlay} is inside this link; give `lladdr` the peer's `local` address"
+            )));
+        }
         Ok(())
     }
 

@@ -81,6 +81,17 @@ impl Files {
         Ok(all)
     }
 
+    /// Removes the files of devices that were deleted while they had no daemon.
+    pub(super) fn sweep(netlink: &Netlink) {
+        for files in Self::all(netlink).unwrap_or_default() {
+            if let Ok(None) = netlink.link(files.index)
+                && let Ok(Some(_lock)) = files.lock()
+            {
+                files.remove();
+            }
+        }
+    }
+
     pub(super) fn directory(&self) -> &Path {
         &self.directory
     }

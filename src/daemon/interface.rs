@@ -52,17 +52,18 @@ impl Interface {
                 if let Ok(Some(info)) = netlink.link(files.index) {
                     saved.settings.mtu = info.mtu;
                 }
-                saved.settings = saved.settings.with(changes)?;
+                saved.settings = saved.settings.changed(changes)?;
                 let tun = namespace.within(|| Tun::take_over(name, saved.settings.queues));
                 (tun.map_err(|error| unopened(name, &error))?, files, lock, saved)
             }
             Some(_) => return Err(unopened(name, &io::ErrorKind::ResourceBusy.into())),
             None if may_create => {
-                let settings = Settings::default().with(changes)?.checked()?;
+                let settings = Settings::default().changed(changes)?;
                 let tun = namespace.within(|| Tun::create(name, settings.queues));
                 let tun = tun.map_err(|error| unopened(name, &error))?;
                 let files = Files::of(&netlink, find()?.ok_or_else(gone)?)?;
                 let lock = lock(&files)?;
+                Files::sweep(&netlink);
                 (tun, files, lock, Saved::new(settings, [].into()))
             }
             None => return Err(gone()),
@@ -89,6 +90,8 @@ impl Interface {
         self.offloads =
             self.tun.set_offloads(new.offload).map_err(Failure::cannot("set offloads"))?;
         self.netlink.set_mtu(index, new.mtu).map_err(Failure::cannot("set the MTU"))?;
+        // A device that is without an address for a moment loses its routes.
+        self.add_addresses(new.possible_addresses())?;
         for &address in old.iter().filter(|address| !new.address.contains(address)) {
             // Or deleting the first address of a subnet deletes the others too. A container may
             // not allow it, and then those that are ours are added again below.
@@ -97,11 +100,14 @@ impl Interface {
             let deleted = self.netlink.delete_address(index, address);
             deleted.map_err(Failure::cannot(format!("delete the address {address}")))?;
         }
-        self.add_addresses(&new.address)
+        self.add_addresses(new.possible_addresses())
     }
 
-    pub(super) fn add_addresses(&self, addresses: &[IpNet]) -> Result<(), Failure> {
-        addresses.iter().try_for_each(|&address| {
+    pub(super) fn add_addresses(
+        &self,
+        mut addresses: impl Iterator<Item = IpNet>,
+    ) -> Result<(), Failure> {
+        addresses.try_for_each(|address| {
             self.netlink.add_address(self.files.index, address).map_err(|error| {
                 if address.addr().is_ipv6() && error.raw_os_error() == Some(libc::EACCES) {
                     return Failure::refused(format!(

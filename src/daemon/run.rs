@@ -48,7 +48,7 @@ pub(super) struct Daemon<F: System> {
     pub(super) settings: Settings,
     pub(super) interface: Interface,
     /// Why nothing is running.
-    pub(super) absence: Option<String>,
+    absence: Option<String>,
     pub(super) log: Log,
     server: Option<Server>,
     bell: Arc<Bell>,
@@ -85,8 +85,11 @@ impl<F: System> Daemon<F> {
             next_patrol: now + PATROL,
         };
         for (address, endpoint) in neighbours {
-            daemon.link.set_neighbour(address, Some(endpoint), now).map_err(|error| {
-                Failure::refused(format!("cannot keep the neighbour {address}: {error}"))
+            daemon.link.set_neighbour(address, Some(endpoint), now).map_err(|_| {
+                Failure::refused(format!(
+                    "the neighbour {address} at {endpoint} does not suit this `local` and `port`; \
+                     start with the old ones and delete it, or use `ibtun link del`"
+                ))
             })?;
         }
         // One that resumes must not open the RDMA device while that is still being removed.
@@ -184,6 +187,18 @@ impl<F: System> Daemon<F> {
         Ok(())
     }
 
+    /// Why the link has no carrier, if it has none.
+    pub(super) fn waiting_for(&self) -> Option<String> {
+        match &self.running {
+            None => self.absence.clone(),
+            Some(_) if !self.has_address => {
+                Some(OpenError::NotLocal(self.settings.local).to_string())
+            }
+            Some(running) if running.engine.carrier => None,
+            Some(_) => Some("the RDMA device's port is down; see `rdma link`".into()),
+        }
+    }
+
     fn announce(&self) {
         let Settings { fabric, .. } = &self.settings;
         tracing::info!("listening at {} on {fabric}", self.settings.endpoint());
@@ -222,7 +237,10 @@ impl<F: System> Daemon<F> {
                 self.has_address && self.running.as_ref().is_some_and(|it| it.engine.carrier);
             match self.carrier.replace(carrier) {
                 Some(was) if was == carrier => return Ok(()),
-                Some(_) => tracing::info!("carrier is {}", if carrier { "on" } else { "lost" }),
+                Some(_) if carrier => tracing::info!("carrier is on"),
+                Some(_) => {
+                    tracing::warn!("carrier is lost: {}", self.waiting_for().unwrap_or_default())
+                }
                 None => {}
             }
             // This fails only if the device is gone, which the monitor tells.
@@ -251,16 +269,16 @@ impl<F: System> Daemon<F> {
             return Err(End::Deleted("device"));
         }
         let mut outcome = Ok(());
-        if self.settings.mtu != self.interface.info.mtu {
+        let resized = self.settings.mtu != self.interface.info.mtu;
+        if resized {
             self.settings.mtu = self.interface.info.mtu;
             self.spread_settings(now);
             outcome = self.save();
         }
-        if heard.it || heard.gap {
-            // Going down erases a device's IPv6 addresses.
-            let erased = self.settings.address.iter().filter(|net| net.addr().is_ipv6());
-            outcome =
-                outcome.and(self.interface.add_addresses(&erased.copied().collect::<Vec<_>>()));
+        if heard.it || heard.gap || resized {
+            // Going down erases a device's IPv6 addresses, and so does a small MTU.
+            let erased = self.settings.possible_addresses().filter(|net| net.addr().is_ipv6());
+            outcome = outcome.and(self.interface.add_addresses(erased));
         }
         outcome.unwrap_or_else(|failure| tracing::warn!("{failure}"));
         Ok(())

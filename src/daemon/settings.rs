@@ -46,7 +46,9 @@ const SETTERS: [(&str, Setter); 14] = [
     ("local", |s, word| local(word).map(|value| s.local = value)),
     ("port", |s, word| number(word, 1..=u16::MAX).map(|value| s.port = value)),
     ("fabric", |s, word| choice(word, &["verbs", "tcp"]).map(|value| s.fabric = value)),
-    ("address", |s, word| address(word).map(|value| s.address.extend(value))),
+    ("address", |s, word| {
+        address(word).map(|new| s.address.extend(new.filter(|it| !s.address.contains(it))))
+    }),
     ("mtu", |s, word| number(word, 68..=65535).map(|value| s.mtu = value)),
     ("queues", |s, word| number(word, 1..=64).map(|value| s.queues = value)),
     ("txring", |s, word| ring_size(word).map(|value| s.txring = value)),
@@ -104,18 +106,26 @@ impl Settings {
         Ok(new)
     }
 
-    /// Checks what only the settings as a whole can show.
-    pub fn checked(self) -> Result<Self, Failure> {
-        if self.local.is_unspecified() {
+    /// The same for a link that is to run: it checks what only the settings as a whole can show.
+    pub fn changed(&self, changes: &Changes) -> Result<Self, Failure> {
+        let new = self.with(changes)?;
+        if new.local.is_unspecified() {
             return Err(Failure::mistake("`local` is missing; give this host's underlay address"));
         }
-        if self.mtu < IPV6_MIN_MTU && self.address.iter().any(|net| net.addr().is_ipv6()) {
-            let mtu = self.mtu;
+        // An MTU that was set with `ip` is no reason to refuse other changes.
+        let asked = changes.iter().any(|(name, _)| name == "mtu" || name == "address");
+        if asked && new.possible_addresses().count() < new.address.len() {
             return Err(Failure::mistake(format!(
-                "mtu {mtu} is too small for an IPv6 address; give at least {IPV6_MIN_MTU}"
+                "mtu {} is too small for an IPv6 address; give at least {IPV6_MIN_MTU}",
+                new.mtu
             )));
         }
-        Ok(self)
+        Ok(new)
+    }
+
+    /// The addresses that a device with this MTU can have.
+    pub fn possible_addresses(&self) -> impl Iterator<Item = IpNet> {
+        self.address.iter().copied().filter(|net| net.addr().is_ipv4() || self.mtu >= IPV6_MIN_MTU)
     }
 
     /// The first setting that differs in `new` and cannot change while the daemon runs.
@@ -232,7 +242,7 @@ mod tests {
     fn set(words: &str) -> Result<Settings, Failure> {
         let words: Vec<_> = words.split(' ').collect();
         let changes = words.chunks(2).map(|pair| (pair[0].into(), pair[1].into())).collect();
-        Settings::default().with(&changes)?.checked()
+        Settings::default().changed(&changes)
     }
 
     #[test]

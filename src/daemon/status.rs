@@ -25,7 +25,7 @@ pub struct LinkStatus {
     pub settings: Settings,
     pub rdma_device: Option<String>,
     pub locked_bytes: u64,
-    /// Why the link has no fabric yet.
+    /// Why the link has no carrier.
     pub waiting_for: Option<String>,
     /// Groups of counters, by name.
     pub counters: Vec<(String, Numbers)>,
@@ -135,7 +135,7 @@ impl<F: System> Daemon<F> {
             settings: self.settings.clone(),
             rdma_device,
             locked_bytes: locked * BUFFER_SIZE as u64,
-            waiting_for: self.absence.clone(),
+            waiting_for: self.waiting_for(),
             counters: counters.map(|(name, group)| (name.into(), group)).into(),
         }
     }

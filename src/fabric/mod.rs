@@ -240,5 +240,12 @@ pub trait System: Fabric + Sized {
 /// Checks that this host has `address`.
 pub fn check_local(address: IpAddr) -> Result<(), OpenError> {
     let probe = SocketAddr::new(address, 0);
-    UdpSocket::bind(probe).map(drop).map_err(|error| OpenError::from_bind(probe, error))
+    let socket = UdpSocket::bind(probe).map_err(|error| OpenError::from_bind(probe, error))?;
+    // A broadcast address can be bound too, but not connected to. Nothing is sent.
+    match socket.connect((address, 9)) {
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+            Err(OpenError::NotLocal(address))
+        }
+        _ => Ok(()),
+    }
 }

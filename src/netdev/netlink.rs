@@ -116,7 +116,9 @@ impl Netlink {
     /// Takes an address from a device, if it has it.
     pub fn delete_address(&self, index: u32, address: IpNet) -> io::Result<()> {
         let message = RouteNetlinkMessage::DelAddress(address_message(index, address));
-        absent_if(self.ask(message, NLM_F_ACK), libc::EADDRNOTAVAIL).map(drop)
+        // The second is for a device that has no IPv6 at all.
+        let deleted = absent_if(self.ask(message, NLM_F_ACK), libc::EADDRNOTAVAIL);
+        absent_if(deleted, libc::ENXIO).map(drop)
     }
 
     /// Sends a request that gets exactly one answer, and returns that answer's payload.

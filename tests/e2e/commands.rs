@@ -51,6 +51,7 @@ fn neighbours_are_added_replaced_listed_and_deleted() {
     fails("add 10.9.0.2 lladdr 198.51.100.2:4756", 2, "use `neigh replace`");
     fails("add 10.9.0.3 lladdr 198.51.100.1", 1, "own endpoint");
     fails("add 10.9.0.3 lladdr 2001:db8::3", 1, "one IP version");
+    fails("add 10.9.0.1 lladdr 198.51.100.3", 1, "own address");
     fails("add 224.0.0.1 lladdr 198.51.100.3", 1, "not the address of one host");
     a.ibtun("neigh replace 10.9.0.2 lladdr 198.51.100.2:4756 dev ibt0");
     a.ibtun("neigh add fd09::2 lladdr 198.51.100.2:4756 dev ibt0");
@@ -78,11 +79,12 @@ fn neighbours_are_added_replaced_listed_and_deleted() {
 fn link_set_changes_all_or_nothing_and_leaves_other_addresses_alone() {
     let lab = Lab::new();
     let a = lab.link(1, "");
-    let addresses = || a.run("ip -o address show ibt0 scope global | awk '{ print $4 }' | xargs");
+    let addresses =
+        || a.run("ip -o address show ibt0 scope global | awk '{ print $4 }' | sort | xargs");
     // It is in the subnet of the address that goes.
     a.run("sysctl -qw net.ipv4.conf.{all,ibt0}.promote_secondaries=0; ip address add 10.9.0.7/24 dev ibt0");
     a.ibtun("link set ibt0 mtu 9000 address 10.8.0.1/24 offload off tos 0x68");
-    assert_eq!(addresses(), "10.9.0.7/24 10.8.0.1/24\n");
+    assert_eq!(addresses(), "10.8.0.1/24 10.9.0.7/24\n");
     let settings = a.status()["settings"].take();
     assert_eq!((&settings["mtu"], &settings["tos"]), (&9000.into(), &104.into()));
 
@@ -93,7 +95,41 @@ fn link_set_changes_all_or_nothing_and_leaves_other_addresses_alone() {
     let status = a.status();
     assert_eq!((&status["mtu"], &status["settings"]), (&9000.into(), &settings));
     assert!(status["flags"].as_array().unwrap().contains(&"UP".into()));
-    assert_eq!(addresses(), "10.9.0.7/24 10.8.0.1/24\n");
+    assert_eq!(addresses(), "10.8.0.1/24 10.9.0.7/24\n");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn routes_outlast_a_new_address_and_a_small_mtu_stands_in_the_way_of_nothing() {
+    let lab = Lab::new();
+    let a = lab.link(1, "queues 1");
+    a.run("ip route add 10.66.0.0/24 via 10.9.0.2");
+    a.ibtun("link set ibt0 address 10.9.0.3/24 address 10.9.0.3/24 address fd09::1/64");
+    assert!(a.run("ip route").contains("10.66.0.0/24"));
+    assert_eq!(a.status()["settings"]["address"], json!(["10.9.0.3/24", "fd09::1/64"]));
+
+    a.run("ip link set ibt0 mtu 1000");
+    a.ibtun("link set ibt0 tos 1");
+    a.kill("KILL");
+    a.take_over();
+    a.run("ip link set ibt0 mtu 8000");
+    until("the IPv6 address", || a.run("ip -6 address").contains("fd09::1/64"));
+
+    // The files of a device that is deleted behind a dead daemon's back go at the next start.
+    a.kill("TERM");
+    a.run("ip link del ibt0");
+    a.start("queues 1");
+    assert_eq!(lab.sh.run("ls \"$IBTUN_RUNTIME_DIR\" | wc -l"), "4\n");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn an_endpoint_inside_the_link_is_refused() {
+    let lab = Lab::new();
+    let a = lab.site(1);
+    a.ibtun("link add ibt0 fabric tcp local 127.0.0.1 address 10.9.0.1/24");
+    let swapped = format!("ibtun -n {} neigh add 127.0.0.2 lladdr 10.9.0.2 dev ibt0", a.ns);
+    lab.sh.fails(&swapped, 1, &["10.9.0.2 is inside this link"]);
 }
 
 #[test]

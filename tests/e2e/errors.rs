@@ -24,6 +24,7 @@ fn an_address_that_this_host_lacks() {
     let site = lab.site(1);
     let phrases = ["198.51.100.77 is not an address of this host", "ip address"];
     fails_cleanly(&site, &site.add("local 198.51.100.77"), 2, &phrases);
+    fails_cleanly(&site, &site.add("local 198.51.100.255"), 2, &["not an address of this host"]);
     fails_cleanly(&site, &site.add("local 198.51.100"), 1, &["\"198.51.100\" is not valid"]);
     fails_cleanly(&site, &site.add("netns nowhere"), 1, &["\"nowhere\"", "ip netns list"]);
     fails_cleanly(&site, &site.add("netns /dev/null"), 1, &["not a network namespace"]);

@@ -85,7 +85,10 @@ fn losing_the_underlay_address_is_a_loss_of_carrier_that_mends_itself() {
     };
     probe.flows();
     address("del");
-    until("no carrier", || b.status()["flags"][0] == "NO-CARRIER");
+    until("no carrier, and the reason", || {
+        let shown = b.ibtun("link");
+        shown.contains("NO-CARRIER") && shown.contains("waiting: 198.51.100.2 is not an address")
+    });
     address("add");
     probe.finish();
     assert!(b.run("ip route").contains("10.20.0.0/16"));

@@ -13,7 +13,7 @@ use socket2::{Domain, SockRef, Socket, Type};
 use super::queue::Handover;
 use super::stream::progress;
 use super::{Connection, TcpQueue};
-use crate::fabric::{ConnId, Event, Fabric, Fault, Memory, OpenError, System, Terms};
+use crate::fabric::{ConnId, Event, Fabric, Fault, Memory, OpenError, System, Terms, check_local};
 use crate::ring::QueuePair;
 
 const LISTENER: ConnId = ConnId(0);
@@ -46,6 +46,7 @@ impl System for Tcp {
     type Queue = TcpQueue;
 
     fn open(local: SocketAddr, memory: &[Memory]) -> Result<(Self, Vec<TcpQueue>), OpenError> {
+        check_local(local.ip())?;
         let listener = socket(local).and_then(|socket| {
             socket.set_reuse_address(true)?;
             socket.bind(&local.into())?;

@@ -131,7 +131,7 @@ fn control(bytes: &[u8]) {
             Err(_) => return,
         },
     };
-    match settings.and_then(Settings::checked) {
+    match settings.and_then(|settings| settings.changed(&Vec::new())) {
         Ok(settings) => {
             let again = DEFAULTS.with(|defaults| defaults.with(&settings.words()));
             assert_eq!(again, Ok(settings));
