@@ -216,6 +216,8 @@ pub fn shape(index: usize, random: &mut fastrand::Rng, roomy: bool) -> Shape {
         peer_timeout: Duration::from_secs(3),
     };
     if roomy {
+        // So that a few packets in quick succession cannot fill a ring or a receive queue.
+        let config = Config { txring: config.txring.max(8), ..config };
         return Shape { config, rxring: 64, max_rings: 64 };
     }
     Shape { config, rxring: 2 << random.u32(..4), max_rings: random.u16(4..12) }

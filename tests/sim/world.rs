@@ -312,7 +312,8 @@ impl World {
             {
                 assert!(
                     !isolated || tally.sent == tally.delivered,
-                    "{flow:?} paid for another's fault"
+                    "{flow:?} paid for another's fault: {:?}",
+                    net.met
                 );
             }
         });
