@@ -53,8 +53,10 @@ fn stream() {
     let lab = Lab::new();
     let [a, b] = lab.mesh(["", ""]);
     let (name, server, client) = if fabric() == "verbs" {
-        let run = "timeout 60 ib_send_bw -R -s 65520 -D 6 -F --report_gbits";
-        let rate = "awk '$1 == 65520 { print $4 }'";
+        let run = "timeout 60 ib_send_bw -R -s 65520 -D 6 -f 1 -F --report_gbits";
+        // From the messages of the four seconds that it counts. Its own rate is zero whenever it
+        // fails to calibrate its clock, and is shown only for comparison.
+        let rate = r#"awk '$1 == 65520 { print $1 * $2 * 8 / 4e9; print "it says", $4 }'"#;
         ("ib_send_bw", run.to_owned(), format!("{run} 198.51.100.2 | {rate}"))
     } else {
         let rate = "jq '.end.sum_received.bits_per_second / 1e9'";
@@ -63,17 +65,12 @@ fn stream() {
     };
     let raw = || {
         let both = format!("{server} >/dev/null 2>&1 & sleep 2; {client}; wait");
-        // perftest warns, and gives no rate or zero, when it cannot calibrate its clock.
-        let rate = (0..5).find_map(|_| {
-            let said = lab.sh.run(&both);
-            let rate =
-                said.lines().find_map(|line| line.parse().ok().filter(|&rate: &f64| rate > 0.0));
-            rate.or_else(|| {
-                println!("{name} gave no rate, and is run again: {said:?}");
-                None
-            })
-        });
-        rate.expect("a rate")
+        let said = lab.sh.run(&both);
+        said.lines()
+            .filter(|line| line.starts_with("it says"))
+            .for_each(|line| println!("{name}: {line}"));
+        let rate = said.lines().find_map(|line| line.parse().ok().filter(|&rate: &f64| rate > 0.0));
+        rate.unwrap_or_else(|| panic!("{name} gave no rate: {said}"))
     };
     let ratios = (0..ROUNDS).map(|round| {
         let early = (round % 2 == 0).then(raw);
