@@ -239,7 +239,7 @@ impl<F: System> Daemon<F> {
                 Some(was) if was == carrier => return Ok(()),
                 Some(_) if carrier => tracing::info!("carrier is on"),
                 Some(_) => {
-                    tracing::warn!("carrier is lost: {}", self.waiting_for().unwrap_or_default())
+                    tracing::warn!("carrier is lost: {}", self.waiting_for().unwrap_or_default());
                 }
                 None => {}
             }
