@@ -1,6 +1,6 @@
 //! A start that fails says why in one line, and leaves nothing behind.
 
-use crate::lab::{Lab, Node, fabric};
+use crate::lab::{Lab, Node};
 
 /// Runs a command that must fail, and checks that the machine is as before.
 #[track_caller]
@@ -38,7 +38,7 @@ fn an_address_with_no_rdma_device() {
     let site = lab.site(1);
     let phrases = ["no RDMA device", "rdma link add", "fabric tcp"];
     fails_cleanly(&site, &site.add("fabric verbs local 127.0.0.1"), 2, &phrases);
-    if fabric() == "verbs" {
+    if crate::lab::fabric() == "verbs" {
         lab.sh.run(&format!("rdma link delete {}", lab.wire));
     }
     fails_cleanly(&site, &site.add("fabric verbs"), 2, &phrases);
