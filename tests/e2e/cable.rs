@@ -3,7 +3,7 @@
 use std::net::UdpSocket;
 
 use crate::lab::{Lab, Node, Probe, introduce, until};
-use crate::traffic::carries_everything;
+use crate::traffic::{PATIENT, carries_everything};
 
 /// A probe from a link in this guest to one in the other, which sends each datagram back.
 pub fn round_trip(from: &Node<'_>, to: &Node<'_>) -> Probe {
@@ -22,7 +22,7 @@ pub fn impair(lab: &Lab, netem: &str) {
 #[ignore = "needs two guests"]
 fn three_links_in_two_guests_carry_ping_iperf3_and_a_large_transfer() {
     let [near, far] = Lab::two_guests();
-    let nodes = [&near.link(1, ""), &far.link(2, ""), &near.link(3, "")];
+    let nodes = [&near.link(1, PATIENT), &far.link(2, PATIENT), &near.link(3, PATIENT)];
     introduce(&nodes);
     carries_everything(nodes);
 }

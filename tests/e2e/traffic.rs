@@ -4,6 +4,9 @@ use std::net::{SocketAddr, UdpSocket};
 
 use crate::lab::{Lab, Node, Probe, until};
 
+/// For links that must lose no ping: a handshake between busy guests can take over three seconds.
+pub const PATIENT: &str = "peer-timeout 25";
+
 /// Pings with no payload, with the most that the MTU takes, and around each boundary between.
 pub fn ping_every_size(from: &Node<'_>, to: &Node<'_>) {
     let mtu = from.status()["mtu"].as_u64().unwrap();
@@ -63,7 +66,7 @@ pub fn carries_everything(nodes: [&Node<'_>; 3]) {
 #[ignore = "needs root"]
 fn three_links_carry_ping_iperf3_and_a_large_transfer() {
     let lab = Lab::new();
-    carries_everything(lab.mesh(["", "", "queues 1"]).each_ref());
+    carries_everything(lab.mesh([PATIENT, PATIENT, &format!("{PATIENT} queues 1")]).each_ref());
 }
 
 #[test]
