@@ -28,10 +28,13 @@ pub mod netdev;
 #[doc(hidden)]
 pub mod packet;
 #[doc(hidden)]
+pub mod routes;
+#[doc(hidden)]
 pub mod wire;
 
 mod counter;
 mod sync;
+mod throttle;
 
 /// Property tests try the same cases on every run.
 #[cfg(test)]

@@ -159,6 +159,12 @@ impl Pool {
         self.free.len()
     }
 
+    /// Whether only the last eighth of the buffers is free.
+    #[inline]
+    pub fn is_low(&self) -> bool {
+        self.free() <= self.reserve / 2
+    }
+
     /// Whether a ring that holds `held` buffers may take another while `busy` rings hold some.
     ///
     /// Rings share three quarters of the pool, each getting less the more of them are busy. Beyond

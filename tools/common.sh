@@ -22,6 +22,29 @@ need() {
         apt-get install -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
+# Puts a program from a package on the path. Installing these would start a server.
+borrow() {
+    local package=$1 program=$2 shelf=${XDG_CACHE_HOME:-$HOME/.cache}/ibtun/bin work libraries
+    export PATH=$shelf:$PATH
+    ! command -v "$program" >/dev/null || return 0
+    work=$(mktemp -d)
+    apt-cache show "$package" &>/dev/null || as_root apt-get update -qq >&2
+    (cd "$work" && apt-get download -qq -o APT::Sandbox::User="$(id -un)" "$package" >&2)
+    dpkg-deb --extract "$work"/*.deb "$work/files"
+    mapfile -t libraries < <(dpkg-deb --field "$work"/*.deb Depends | grep -oP '(^|, )\Klib(?!js)[^ ,]+')
+    need "${libraries[@]}"
+    install -D -t "$shelf" "$work"/files/usr/*bin/"$program"
+    rm -r "$work"
+}
+
+# What the end-to-end tests and the benchmarks run.
+need_to_test() {
+    need jq iproute2 iputils-ping iputils-tracepath iperf3 socat ethtool tcpdump procps util-linux \
+        ibverbs-providers rsync curl busybox-static systemd dpkg-dev bash-completion
+    borrow bird2 bird
+    borrow prometheus promtool
+}
+
 need_to_build() {
     local clang=libclang-dev
     # Any version will do.
@@ -45,8 +68,7 @@ build_ibtun() {
 # Builds the test or benchmark that these cargo options select, and prints its path.
 build_harness() {
     need_to_build
-    need jq iproute2 iputils-ping iperf3 socat ethtool tcpdump procps util-linux \
-        ibverbs-providers
+    need jq
     cargo build --locked --profile checked "$@" --message-format json-render-diagnostics |
         jq -r 'select(.executable and .target.kind != ["bin"]) | .executable' | grep .
 }

@@ -1,8 +1,10 @@
 //! From words to a command. Options, objects and commands may be shortened; nothing else may.
 
 use std::net::IpAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
+use super::words::{Words, device_name, expand, mistake, unexpected};
 use crate::daemon::{Changes, Endpoint, Failure, Launch, Request, Settings};
 
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -26,90 +28,45 @@ impl Options {
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Command {
-    Help,
+    /// On this object.
+    Help(&'static str),
     Version,
     Daemon(Launch),
-    AddLink(Launch),
+    /// And whether to set it up.
+    AddLink(Launch, bool),
     DeleteLink(String),
     WaitForLink(String, Option<Duration>),
-    ShowLinks(Option<String>),
+    /// And whether only those that are up.
+    ShowLinks(Option<String>, bool),
+    ShowConfig(String),
+    /// With the file that says which namespace it is in.
+    Reload(String, Option<PathBuf>),
+    Restart(String, Changes),
     ShowNeighbours(Option<String>, Option<IpAddr>),
+    GetNeighbour(String, IpAddr),
     ShowPeers(Option<String>),
+    PingPeer(String, Endpoint),
     Change(String, Request),
+    Monitor(Option<String>),
+    Metrics(Option<String>),
+    Doctor(Option<IpAddr>),
+    CheckConfig(PathBuf),
+    GenerateKey,
 }
 
-fn mistake(what: impl std::fmt::Display) -> Failure {
-    Failure::mistake(format!("{what}; see `ibtun help`"))
-}
-
-/// The first of `choices` that begins with `word`.
-fn expand<'a>(word: &str, kind: &str, choices: &[&'a str]) -> Result<&'a str, Failure> {
-    let found = choices.iter().find(|choice| !word.is_empty() && choice.starts_with(word));
-    found.copied().ok_or_else(|| mistake(format!("{word:?} is not {kind}")))
-}
-
-struct Words<'a>(&'a [String]);
-
-impl<'a> Words<'a> {
-    fn peek(&self) -> Option<&'a str> {
-        self.0.first().map(String::as_str)
-    }
-
-    fn next(&mut self) -> Option<&'a str> {
-        self.0.split_off_first().map(String::as_str)
-    }
-
-    fn need(&mut self, what: &str) -> Result<&'a str, Failure> {
-        self.next().ok_or_else(|| mistake(format!("{what} is missing")))
-    }
-
-    fn value(&mut self, keyword: &str) -> Result<&'a str, Failure> {
-        self.need(&format!("the value of `{keyword}`"))
-    }
-
-    /// An object's command, which is `show` if there is none.
-    fn verb(&mut self, object: &str, verbs: &[&'static str]) -> Result<&'static str, Failure> {
-        let choices = [verbs, &["show", "list", "ls", "help", "--help", "-h"]].concat();
-        let kind = format!("a command of `{object}`");
-        Ok(match self.next().map_or(Ok("show"), |word| expand(word, &kind, &choices))? {
-            "list" | "ls" => "show",
-            _ if matches!(self.peek(), Some("help" | "--help" | "-h")) && self.0.len() == 1 => {
-                "help"
-            }
-            "--help" | "-h" => "help",
-            verb => verb,
-        })
-    }
-
-    /// A device's name, after `keyword` if that is there.
-    fn name(&mut self, keyword: &str) -> Result<String, Failure> {
-        if self.peek() == Some(keyword) {
-            self.next();
-        }
-        device_name(self.need("the device's name")?)
-    }
-
-    fn end(&mut self) -> Result<(), Failure> {
-        self.next().map_or(Ok(()), |word| Err(unexpected(word)))
-    }
-}
-
-fn unexpected(word: &str) -> Failure {
-    mistake(format!("{word:?} is not expected here"))
-}
-
-fn device_name(word: &str) -> Result<String, Failure> {
-    if word.starts_with('-') {
-        return Err(mistake(format!("{word:?} is not a device name, and options come first")));
-    }
-    let forbidden = |c: char| c.is_whitespace() || c.is_control() || "/:%".contains(c);
-    if word.len() > 15 || matches!(word, "" | "." | "..") || word.contains(forbidden) {
-        return Err(Failure::mistake(format!(
-            "{word:?} is not a device name; give 1 to 15 bytes, with no space, `/`, `:` or `%`"
-        )));
-    }
-    Ok(word.into())
-}
+const OBJECTS: [&str; 11] = [
+    "link",
+    "neighbour",
+    "neighbor",
+    "peer",
+    "daemon",
+    "doctor",
+    "monitor",
+    "metrics",
+    "config",
+    "genkey",
+    "help",
+];
 
 pub(super) fn parse(words: &[String]) -> Result<(Options, Command), Failure> {
     const OPTIONS: [&str; 12] = [
@@ -138,58 +95,78 @@ pub(super) fn parse(words: &[String]) -> Result<(Options, Command), Failure> {
             "-brief" => options.brief = true,
             "-netns" => options.netns = Some(words.value("-n")?.into()),
             family @ ("-4" | "-6") => options.ipv6 = Some(family == "-6"),
-            "-help" => return Ok((options, Command::Help)),
+            "-help" => return Ok((options, Command::Help("help"))),
             _ => return Ok((options, Command::Version)),
         }
     }
-    let objects = ["link", "neighbour", "neighbor", "peer", "daemon", "help"];
-    let command = match expand(words.need("a command")?, "a command", &objects)? {
+    let command = match expand(words.need("a command")?, "a command", &OBJECTS)? {
+        "help" => {
+            let topic = words.next().map(|word| expand(word, "a command", &OBJECTS));
+            return Ok((options, Command::Help(topic.unwrap_or(Ok("help"))?)));
+        }
+        object if words.want_help() => return Ok((options, Command::Help(object))),
         "link" => link(&mut words)?,
         "neighbour" | "neighbor" => neighbour(&mut words)?,
         "peer" => peer(&mut words)?,
-        "daemon" if !matches!(words.0, [word] if word == "help" || word == "--help") => {
-            Command::Daemon(launch(&mut words)?)
+        "daemon" => Command::Daemon(launch(&mut words)?.0),
+        "doctor" => {
+            let local = words
+                .option("local")?
+                .map(|word| Settings::default().with(&[("local".into(), word.into())]));
+            Command::Doctor(local.transpose()?.map(|settings| settings.local))
         }
-        _ => Command::Help,
+        "monitor" => Command::Monitor(words.any_name()?),
+        "metrics" => Command::Metrics(words.any_name()?),
+        "config" => {
+            expand(words.need("`check FILE`")?, "a command of `config`", &["check"])?;
+            Command::CheckConfig(words.need("the file")?.into())
+        }
+        _ => Command::GenerateKey,
     };
-    if command != Command::Help {
-        words.end()?;
-    }
-    Ok((options, command))
+    words.end().map(|()| (options, command))
 }
 
 fn link(words: &mut Words<'_>) -> Result<Command, Failure> {
-    Ok(match words.verb("link", &["add", "set", "delete", "wait"])? {
-        "add" => Command::AddLink(launch(words)?),
-        "set" => {
-            let (name, mut up) = (words.name("dev")?, None);
-            let changes = settings(words, |word, _| match word {
-                "up" | "down" => {
-                    up = Some(word == "up");
-                    Ok(())
+    Ok(
+        match words.verb(
+            "link",
+            &["add", "set", "delete"],
+            &["wait", "showconf", "reload", "restart"],
+        )? {
+            "add" => launch(words).map(|(launch, up)| Command::AddLink(launch, up))?,
+            "set" => {
+                let (name, mut up) = (words.name("dev")?, None);
+                let changes = settings(words, |word, _| match word {
+                    "up" | "down" => {
+                        up = Some(word == "up");
+                        Ok(())
+                    }
+                    _ => Err(not_a_setting(word)),
+                })?;
+                if up.is_none() && changes.is_empty() {
+                    return Err(mistake("`up`, `down` or a setting is missing"));
                 }
-                "name" => Err(Failure::mistake("a link is renamed with `ip link set`")),
-                "netns" => Err(Failure::refused("`netns` can be given only to `ibtun link add`")),
-                _ => Err(not_a_setting(word)),
-            })?;
-            if up.is_none() && changes.is_empty() {
-                return Err(mistake("`up`, `down` or a setting is missing"));
+                Command::Change(name, Request::SetLink { changes, up })
             }
-            Command::Change(name, Request::SetLink { changes, up })
-        }
-        "delete" => Command::DeleteLink(words.name("dev")?),
-        "wait" => {
-            let name = words.name("dev")?;
-            let timeout = match words.next() {
-                Some("timeout") => Some(seconds(words.value("timeout")?)?),
-                Some(word) => return Err(unexpected(word)),
-                None => None,
-            };
-            Command::WaitForLink(name, timeout)
-        }
-        "show" => Command::ShowLinks(words.peek().map(|_| words.name("dev")).transpose()?),
-        _ => Command::Help,
-    })
+            "restart" => Command::Restart(
+                words.name("dev")?,
+                settings(words, |word, _| Err(not_a_setting(word)))?,
+            ),
+            "reload" => {
+                Command::Reload(words.name("dev")?, words.option("config")?.map(PathBuf::from))
+            }
+            "showconf" => Command::ShowConfig(words.name("dev")?),
+            "delete" => Command::DeleteLink(words.name("dev")?),
+            "wait" => Command::WaitForLink(
+                words.name("dev")?,
+                words.option("timeout")?.map(seconds).transpose()?,
+            ),
+            _ => {
+                let (up, name) = (words.skip("up"), words.any_name()?);
+                Command::ShowLinks(name, up || words.skip("up"))
+            }
+        },
+    )
 }
 
 fn seconds(word: &str) -> Result<Duration, Failure> {
@@ -198,22 +175,44 @@ fn seconds(word: &str) -> Result<Duration, Failure> {
 }
 
 fn not_a_setting(word: &str) -> Failure {
-    mistake(format!("{word:?} is not a setting"))
+    match word {
+        "name" => Failure::mistake("a link is renamed with `ip link set`"),
+        "netns" | "config" => {
+            Failure::refused(format!("`{word}` can be given only to `ibtun link add`"))
+        }
+        _ => Failure::unknown(
+            word,
+            "a setting",
+            Settings::names().chain(["netns", "config", "up", "down"]),
+        ),
+    }
 }
 
-fn launch(words: &mut Words<'_>) -> Result<Launch, Failure> {
+/// What to start, and whether `up` was said.
+fn launch(words: &mut Words<'_>) -> Result<(Launch, bool), Failure> {
     if let [first, second, ..] = words.0
-        && first == "local"
-        && second.parse::<IpAddr>().is_ok()
+        && (first == "local" && second.parse::<IpAddr>().is_ok()
+            || first == "config" && second.contains(['.', '/']))
     {
         return Err(mistake("the device's name is missing"));
     }
-    let (name, mut netns) = (words.name("name")?, None);
+    words.skip("dev");
+    let (name, mut netns, mut config, mut up) = (words.name("name")?, None, None, false);
     let changes = settings(words, |word, words| match word {
         "netns" => words.value(word).map(|value| netns = Some(value.into())),
+        "config" => words.value(word).map(|value| config = Some(value.into())),
+        "up" | "down" => {
+            up = word == "up";
+            Ok(())
+        }
         _ => Err(not_a_setting(word)),
     })?;
-    Ok(Launch { name, netns, changes })
+    if let (Some(_), Some((setting, _))) = (&config, changes.first()) {
+        return Err(Failure::mistake(format!(
+            "`{setting}` cannot go with `config`; put it in the file"
+        )));
+    }
+    Ok((Launch { name, netns, config, changes }, up))
 }
 
 /// The rest of the words as settings, each checked. `other` gets the words that are none.
@@ -229,7 +228,13 @@ fn settings<'a>(
             other(word, words)?;
         }
     }
-    Settings::default().with(&changes).map(|_| changes)
+    let checked = Settings::default().with(&changes)?;
+    // The daemon has another working directory.
+    if let Some(path) = checked.key_file {
+        changes.retain(|(name, _)| name != "key-file");
+        changes.push(("key-file".into(), path.to_string_lossy().into()));
+    }
+    Ok(changes)
 }
 
 /// What `neigh` and `peer` take, in any order.
@@ -253,7 +258,8 @@ impl<'a> Arguments<'a> {
                 "lladdr" if takes_lladdr && found.lladdr.is_none() => {
                     found.lladdr = Some(words.value(word)?.parse()?);
                 }
-                "nud" if takes_lladdr && words.peek() == Some("permanent") => _ = words.next(),
+                "nud" if takes_lladdr && words.skip("permanent") => {}
+                "to" if takes_subject && found.subject.is_none() => {}
                 _ if takes_subject && found.subject.is_none() => found.subject = Some(word),
                 _ => return Err(unexpected(word)),
             }
@@ -276,17 +282,17 @@ impl<'a> Arguments<'a> {
 }
 
 fn neighbour(words: &mut Words<'_>) -> Result<Command, Failure> {
-    let verb = words.verb("neigh", &["add", "replace", "delete", "get", "flush"])?;
-    if verb == "help" {
-        return Ok(Command::Help);
-    }
-    let (adds, replace) = (matches!(verb, "add" | "replace"), verb == "replace");
-    let given = Arguments::parse(words, !matches!(verb, "show" | "flush"), adds)?;
+    let verb = words.verb("neigh", &["add", "replace", "delete", "get", "flush"], &["change"])?;
+    let (adds, replace) = (matches!(verb, "add" | "replace" | "change"), verb != "add");
+    let given = Arguments::parse(words, verb != "flush", adds)?;
     let request = match verb {
-        "show" => return Ok(Command::ShowNeighbours(given.dev, None)),
+        "show" => {
+            let only = given.subject.map(|_| given.address()).transpose()?;
+            return Ok(Command::ShowNeighbours(given.dev, only));
+        }
         "get" => {
             let address = given.address()?;
-            return Ok(Command::ShowNeighbours(Some(given.dev()?), Some(address)));
+            return Ok(Command::GetNeighbour(given.dev()?, address));
         }
         "flush" => Request::FlushNeighbours,
         "delete" => Request::DeleteNeighbour { address: given.address()? },
@@ -300,15 +306,15 @@ fn neighbour(words: &mut Words<'_>) -> Result<Command, Failure> {
 }
 
 fn peer(words: &mut Words<'_>) -> Result<Command, Failure> {
-    Ok(match words.verb("peer", &["reset"])? {
-        "show" => Command::ShowPeers(Arguments::parse(words, false, false)?.dev),
-        "reset" => {
-            let given = Arguments::parse(words, true, false)?;
-            let endpoint =
-                given.subject.ok_or_else(|| mistake("the endpoint is missing"))?.parse()?;
-            Command::Change(given.dev()?, Request::ResetPeer { endpoint })
-        }
-        _ => Command::Help,
+    let verb = words.verb("peer", &["reset", "ping"], &[])?;
+    let given = Arguments::parse(words, verb != "show", false)?;
+    if verb == "show" {
+        return Ok(Command::ShowPeers(given.dev));
+    }
+    let endpoint = given.subject.ok_or_else(|| mistake("the endpoint is missing"))?.parse()?;
+    Ok(match verb {
+        "reset" => Command::Change(given.dev()?, Request::ResetPeer { endpoint }),
+        _ => Command::PingPeer(given.dev()?, endpoint),
     })
 }
 
@@ -335,7 +341,12 @@ mod tests {
                 "-s -d -j -p -br -n x p",
                 "--statistics -details --json -pretty -brief --netns x peer show",
             ),
-            ("link add help", "--help"),
+            ("link add help", "help link"),
+            ("n h", "neighbour add --help"),
+            ("l sh a up", "link show up dev a"),
+            ("l showc a", "link showconf dev a"),
+            ("mo a", "monitor dev a"),
+            ("-h", "help"),
         ] {
             assert_eq!(line(short).unwrap(), line(long).unwrap(), "{short}");
         }
@@ -345,7 +356,12 @@ mod tests {
     fn a_mistake_is_named() {
         for (words, named) in [
             ("", "a command is missing"),
-            ("lnk", "\"lnk\" is not a command"),
+            ("lnk", "\"lnk\" is not a command; did you mean `link`?"),
+            ("link sohw", "did you mean `show`?"),
+            ("link set a mut 1500", "did you mean `mtu`?"),
+            ("link set a quickly", "is not a setting; see"),
+            ("link add a config a.toml mtu 1500", "put it in the file"),
+            ("doctor local eth0", "an IP address"),
             ("-x link", "\"-x\" is not an option"),
             ("link add local 192.0.2.1", "name is missing"),
             ("link add a/b local ::1", "not a device name"),

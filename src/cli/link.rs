@@ -1,11 +1,11 @@
-//! The link commands that need no daemon.
+//! The link commands that do more than ask the daemon.
 
+use std::path::Path;
 use std::time::{Duration, Instant};
 
-use netlink_packet_route::link::LinkFlags;
-
 use super::target::{Target, netlink};
-use crate::daemon::Failure;
+use crate::daemon::status::LinkStatus;
+use crate::daemon::{Changes, Failure, Request, config};
 
 /// A daemon may need seconds to let go of dead peers.
 const EXIT_PATIENCE: Duration = Duration::from_secs(15);
@@ -41,8 +41,33 @@ pub(super) fn delete(name: &str) -> Result<(), Failure> {
 }
 
 pub(super) fn wait(name: &str, timeout: Option<Duration>) -> Result<(), Failure> {
-    let ready = || Ok(Target::named(name)?.info.flags.contains(LinkFlags::LowerUp).then_some(()));
+    let ready = || Ok(Target::named(name)?.info.has_carrier().then_some(()));
     poll(timeout, ready)?.ok_or_else(|| {
         Failure::refused(format!("{name} is down or has no carrier; see `ibtun link show {name}`"))
     })
+}
+
+/// Has the daemon read its files again. A `file` is its config file from now on.
+pub(super) fn reload(name: &str, file: Option<&Path>) -> Result<(), Failure> {
+    let (netns, file) =
+        file.map(config::read).transpose()?.map_or((None, None), |it| (it.netns, it.config));
+    netns.as_deref().map(super::enter).transpose()?;
+    Target::named(name)?.demand(&Request::Reload { file })
+}
+
+/// Has the daemon replace itself, and waits for the new one.
+pub(super) fn restart(name: &str, changes: Changes) -> Result<(), Failure> {
+    let target = Target::named(name)?;
+    // The old one answers nothing after this.
+    target.demand::<()>(&Request::Restart { changes })?;
+    let status: Option<LinkStatus> = poll(Some(EXIT_PATIENCE), || target.ask(&Request::ShowLink))?;
+    match status.map(|status| status.waiting_for) {
+        Some(None) => Ok(()),
+        Some(Some(why)) => {
+            Err(Failure::refused(format!("{name} has restarted, and has no carrier: {why}")))
+        }
+        None => Err(Failure::refused(format!(
+            "the daemon of {name} has not come back; `ibtun link add {name}` says why"
+        ))),
+    }
 }

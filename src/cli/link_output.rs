@@ -102,6 +102,10 @@ fn details(row: &mut Row, target: &Target, settings: &Settings, status: Option<&
         row.line(format!("rdma_device {device} locked {} KiB", locked_bytes.div_ceil(1024)));
         row.keys(json!({"rdma_device": device, "locked_bytes": locked_bytes}));
     }
+    if let Some(config) = status.and_then(|status| status.config.as_ref()) {
+        row.line(format!("config {}", config.display()));
+        row.keys(json!({ "config": config }));
+    }
     if let Some(log) = Some(target.files.log()).filter(|log| log.exists()) {
         row.line(format!("log_file {}", log.display()));
         row.keys(json!({ "log_file": log.to_string_lossy() }));

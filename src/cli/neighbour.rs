@@ -4,33 +4,44 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde_json::json;
 
-use super::output::{Row, render};
+use super::output::{Row, render, word};
 use super::{Options, Target};
+use crate::control::{NeighbourState, NeighbourView};
 use crate::daemon::{Failure, Request};
+
+pub(super) fn text(dev: &str, dst: IpAddr, lladdr: Option<SocketAddr>, state: &str) -> String {
+    let lladdr = lladdr.map(|lladdr| format!(" lladdr {lladdr}")).unwrap_or_default();
+    format!("{dst} dev {dev}{lladdr} {state}")
+}
+
+fn rows(target: &Target, only: Option<IpAddr>, options: &Options) -> Result<Vec<Row>, Failure> {
+    let dev = &target.info.name;
+    let listed =
+        |(dst, to)| NeighbourView { dst, lladdr: Some(to), state: NeighbourState::Permanent };
+    let mut neighbours: Vec<NeighbourView> = match target.ask(&Request::ShowNeighbours)? {
+        Some(neighbours) => neighbours,
+        None => target.files.load()?.neighbours.into_iter().map(listed).collect(),
+    };
+    neighbours.retain(|it| only.map_or(options.wants(it.dst), |only| only == it.dst));
+    let row = |NeighbourView { dst, lladdr, state }| {
+        let mut row = Row::default();
+        row.text = text(dev, dst, lladdr, &word(&state));
+        row.keys(json!({"dst": dst, "dev": dev, "lladdr": lladdr, "state": [state]}));
+        row
+    };
+    Ok(neighbours.into_iter().map(row).collect())
+}
 
 pub(super) fn show(
     targets: &[Target],
     only: Option<IpAddr>,
     options: &Options,
 ) -> Result<String, Failure> {
-    let mut rows = Vec::new();
-    for target in targets {
-        let dev = &target.info.name;
-        let mut neighbours: Vec<(IpAddr, SocketAddr)> =
-            match target.ask(&Request::ShowNeighbours)? {
-                Some(neighbours) => neighbours,
-                None => target.files.load()?.neighbours.into_iter().collect(),
-            };
-        neighbours.retain(|&(dst, _)| only.map_or(options.wants(dst), |only| only == dst));
-        if let (Some(only), []) = (only, &*neighbours) {
-            return Err(Failure::no_neighbour(dev, only));
-        }
-        rows.extend(neighbours.into_iter().map(|(dst, lladdr)| {
-            let mut row = Row::default();
-            row.text = format!("{dst} dev {dev} lladdr {lladdr} PERMANENT");
-            row.keys(json!({"dst": dst, "dev": dev, "lladdr": lladdr, "state": ["PERMANENT"]}));
-            row
-        }));
-    }
-    Ok(render(rows, options))
+    let rows = targets.iter().map(|target| rows(target, only, options));
+    Ok(render(rows.collect::<Result<Vec<_>, _>>()?.into_iter().flatten().collect(), options))
+}
+
+pub(super) fn get(target: &Target, address: IpAddr, options: &Options) -> Result<String, Failure> {
+    let rows = Some(rows(target, Some(address), options)?).filter(|rows| !rows.is_empty());
+    Ok(render(rows.ok_or_else(|| Failure::no_neighbour(&target.info.name, address))?, options))
 }

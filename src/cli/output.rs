@@ -40,6 +40,11 @@ impl Row {
     }
 }
 
+/// The word that stands for a state in JSON.
+pub(super) fn word(state: &impl serde::Serialize) -> String {
+    serde_json::json!(state).as_str().unwrap_or_default().into()
+}
+
 pub(super) fn phrases(numbers: &Numbers) -> impl Iterator<Item = String> {
     numbers.iter().map(|(name, value)| format!("{name} {value}"))
 }

@@ -1,13 +1,13 @@
-//! `peer show`.
+//! `peer show` and `peer ping`.
 
-use std::time::SystemTime;
+use std::time::{Instant, SystemTime};
 
 use serde_json::{Value, json};
 
-use super::output::{Row, phrases, render};
+use super::output::{Row, phrases, render, word};
 use super::{Options, Target};
-use crate::daemon::status::{PeerStatus, unix_seconds};
-use crate::daemon::{Failure, Request};
+use crate::daemon::status::{PeerStatus, Pong, unix_seconds};
+use crate::daemon::{Endpoint, Failure, Request};
 use crate::fabric::Circuit;
 
 pub(super) fn show(targets: &[Target], options: &Options) -> Result<String, Failure> {
@@ -20,25 +20,47 @@ pub(super) fn show(targets: &[Target], options: &Options) -> Result<String, Fail
     Ok(render(rows, options))
 }
 
+pub(super) fn ping(
+    target: &Target,
+    endpoint: Endpoint,
+    options: &Options,
+) -> Result<String, Failure> {
+    let (dev, start) = (&target.info.name, Instant::now());
+    let Pong { endpoint, outcome, .. } = target.demand(&Request::PingPeer { endpoint })?;
+    let (version, mtu) =
+        outcome.map_err(|error| Failure::refused(format!("{endpoint}: {}", error.message)))?;
+    let (mut row, time) = (Row::default(), start.elapsed().as_secs_f64());
+    row.text = format!(
+        "{endpoint} dev {dev} answers: mtu {mtu} version {version} time {:.1} ms",
+        time * 1e3
+    );
+    row.keys(
+        json!({"endpoint": endpoint, "dev": dev, "mtu": mtu, "version": version, "seconds": time}),
+    );
+    Ok(render(vec![row], options))
+}
+
 fn row(dev: &str, peer: &PeerStatus, options: &Options) -> Row {
-    let PeerStatus { endpoint, mtu, version, last_error, .. } = peer;
-    let (state, outbound, inbound) = (json!(peer.state), peer.outbound.len(), peer.inbound.len());
+    let PeerStatus { endpoint, age, fill: (fill, slots), mtu, version, last_error, .. } = peer;
+    let (state, outbound, inbound) = (word(&peer.state), peer.outbound.len(), peer.inbound.len());
     let terms = mtu.zip(*version).map(|(mtu, version)| format!(" mtu {mtu} version {version}"));
+    let rings = age.map(|age| format!(" age {age} s fill {fill}/{slots}"));
     let mut row = Row::default();
     row.text = format!(
-        "{endpoint} dev {dev} state {}{} outbound {outbound} inbound {inbound}",
-        state.as_str().unwrap_or_default(),
+        "{endpoint} dev {dev} state {state}{} outbound {outbound} inbound {inbound}{}",
         terms.unwrap_or_default(),
+        rings.unwrap_or_default(),
     );
     row.keys(json!({
         "endpoint": endpoint, "dev": dev, "state": state, "mtu": mtu, "version": version,
-        "outbound": outbound, "inbound": inbound, "last_error": last_error,
+        "outbound": outbound, "inbound": inbound, "age": age, "fill": fill, "slots": slots,
+        "last_error": last_error,
     }));
     if let Some(error) = last_error.as_ref().filter(|_| !options.brief) {
         let age = unix_seconds(SystemTime::now()).saturating_sub(error.time);
         row.line(format!("last error {age} s ago: {}", error.message));
     }
-    if options.statistics {
+    if options.statistics && !peer.counters.is_empty() {
         row.paragraph("", phrases(&peer.counters));
         row.keys(Value::Object(peer.counters.clone()));
     }

@@ -53,7 +53,8 @@ impl Target {
             .map_or(Ok(None), |client| client.ask(request))
     }
 
-    pub(super) fn change(&self, request: &Request) -> Result<(), Failure> {
+    /// The same, where there must be one.
+    pub(super) fn demand<T: DeserializeOwned>(&self, request: &Request) -> Result<T, Failure> {
         let name = &self.info.name;
         self.ask(request)?.ok_or_else(|| {
             Failure::refused(format!(

@@ -9,10 +9,10 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{Action, Link, Peer};
+use super::{Action, Link, PathId, Peer};
 use crate::datapath::{Order, PeerId};
 use crate::fabric::{Circuit, ConnId};
-use crate::wire::{Hello, Refusal, Reply, Tag, Welcome};
+use crate::wire::{Hello, Key, Mac, Purpose, Refusal, Reply, Tag, Welcome};
 
 /// The most connections that have yet to say who they are. One more replaces the oldest.
 pub(super) const MAX_STRANGERS: usize = 1024;
@@ -47,6 +47,8 @@ struct Inbound {
     lane: u16,
     queue: usize,
     tag: Tag,
+    /// The key that it proved.
+    key: Option<Key>,
     stage: Stage,
 }
 
@@ -126,17 +128,7 @@ impl Link {
         let Ok(hello) = Hello::parse(request) else { return self.refuse(id, Refusal::Version) };
         let endpoint = SocketAddr::new(from.to_canonical(), hello.port);
         if let Err(refusal) = self.admit(id, endpoint, hello, now) {
-            let ours = self.config.network_id;
-            match refusal {
-                Refusal::Down | Refusal::Busy => {}
-                _ if !self.log.allows(now) => {}
-                Refusal::Unlisted => tracing::warn!(peer = %endpoint, "refused: not a neighbour"),
-                Refusal::NetworkId(_) => {
-                    let theirs = hello.network_id;
-                    tracing::warn!(peer = %endpoint, "refused: in network {theirs}, not {ours}");
-                }
-                _ => tracing::warn!(peer = %endpoint, "refused: no protocol version in common"),
-            }
+            self.note_refusal(endpoint, refusal, hello.network_id, now);
             self.refuse(id, refusal);
         }
     }
@@ -152,36 +144,39 @@ impl Link {
         hello: Hello,
         now: Instant,
     ) -> Result<(), Refusal> {
-        // First, so that a stranger learns nothing else about the link.
-        let peer_id = *self.endpoints.get(&endpoint).ok_or(Refusal::Unlisted)?;
-        let peer = self.peers.get_mut(&peer_id).ok_or(Refusal::Unlisted)?;
-        let version = hello.common_version().ok_or(Refusal::Version)?;
-        if hello.network_id != self.config.network_id {
-            return Err(Refusal::NetworkId(self.config.network_id));
-        }
+        let (version, key) = self.judge_hello(endpoint, &hello, now)?;
         if !self.up {
             return Err(Refusal::Down);
         }
         // One queue of a sender always meets the same worker, which can therefore order its
         // connections.
         let first = rustc_hash::FxBuildHasher.hash_one(endpoint).to_le_bytes()[0];
-        let queue = (usize::from(first) + usize::from(hello.queue)) % peer.traffic.len().max(1);
-        let traffic = Arc::clone(peer.traffic.get(queue).ok_or(Refusal::Busy)?);
-        if peer.inbound.len() >= MAX_PER_PEER || self.inbound.rebuilding.contains_key(&queue) {
+        let queue = (usize::from(first) + usize::from(hello.queue))
+            % usize::from(self.config.queues.max(1));
+        if self.inbound.rebuilding.contains_key(&queue) {
             return Err(Refusal::Busy);
         }
+        let peer_id = self.peer_at(endpoint).map_err(|_| Refusal::Busy)?;
+        let peer = self.peers.get_mut(&peer_id).filter(|peer| peer.inbound.len() < MAX_PER_PEER);
+        let peer = peer.ok_or(Refusal::Busy)?;
+        let traffic = Arc::clone(peer.traffic.get(queue).ok_or(Refusal::Busy)?);
 
         let tag = self.inbound.new_tag();
         let replaces = self.inbound.lane(peer, hello.queue).map(|(_, tag)| tag).collect();
         let stage = Stage::Accepted { deadline: now + self.config.peer_timeout };
-        let inbound = Inbound { peer: peer_id, lane: hello.queue, queue, tag, stage };
+        let inbound = Inbound { peer: peer_id, lane: hello.queue, queue, tag, key, stage };
         self.inbound.admitted.insert(id, inbound);
         peer.inbound.push(id);
         peer.terms = Some((version, hello.mtu));
-        self.order(queue, Order::Admit { tag, traffic, replaces });
-        let reply = Reply(Ok(Welcome { version, tag, mtu: self.config.mtu })).emit();
+        self.order(queue, Order::Admit { tag, peer: peer_id, traffic, replaces });
+        let welcome = Welcome { version, tag, mtu: self.config.mtu, mac: Mac::default() };
+        let reply = Reply(Ok(key.map_or(welcome, |key| welcome.signed(&key, &hello)))).emit();
         self.actions.push_back(Action::Accept(id, reply, self.config.terms(queue)));
         self.start_ticking(now);
+        // It knows us and we do not know it, so we have probably been restarted.
+        if self.discovers() && self.member_at(endpoint).is_none() {
+            self.ask(Some(endpoint), Purpose::Seed, None, now);
+        }
         Ok(())
     }
 
@@ -189,7 +184,8 @@ impl Link {
         let Some(inbound) = self.inbound.admitted.get_mut(&id) else { return };
         let Stage::Accepted { .. } = inbound.stage else { return };
         inbound.stage = Stage::Established { circuit, seen: 0, since: now };
-        let (peer_id, lane) = (inbound.peer, inbound.lane);
+        let (peer_id, lane, queue) = (inbound.peer, inbound.lane, inbound.queue);
+        self.tell(PathId { peer: peer_id, queue }, true, true);
         let Some(peer) = self.peers.get(&peer_id) else { return };
         let older = self.inbound.lane(peer, lane).map(|(id, _)| id).take_while(|&old| old != id);
         older.collect::<Vec<_>>().into_iter().for_each(|old| self.close_inbound(old, now));
@@ -202,28 +198,38 @@ impl Link {
         ids.into_iter().for_each(|id| self.close_inbound(id, now));
     }
 
+    /// Closes the connections that did not prove one of the keys that we have now.
+    pub(super) fn close_unproved(&mut self, now: Instant) {
+        let keys = &self.membership.keys;
+        let counts = |key: Option<Key>| key.map_or(keys.is_empty(), |key| keys.contains(&key));
+        let void = self.inbound.admitted.iter().filter(|(_, each)| !counts(each.key));
+        let void: Vec<_> = void.map(|(&id, _)| id).collect();
+        void.into_iter().for_each(|id| self.close_inbound(id, now));
+    }
+
     pub(super) fn close_inbound(&mut self, id: ConnId, now: Instant) {
         if self.inbound.strangers.remove(&id).is_some() {
             return self.refuse(id, Refusal::Busy);
         }
         let Some(inbound) = self.inbound.admitted.get_mut(&id) else { return };
-        if let Stage::Accepted { .. } | Stage::Established { .. } = inbound.stage {
+        if let was @ (Stage::Accepted { .. } | Stage::Established { .. }) = inbound.stage {
             inbound.stage = Stage::Halted { deadline: now + FLUSH_WAIT };
             self.actions.push_back(Action::Halt(id));
+            if let Stage::Established { .. } = was {
+                let path = PathId { peer: inbound.peer, queue: inbound.queue };
+                self.tell(path, true, false);
+            }
             self.start_ticking(now);
         }
     }
 
     /// The connection is in the error state, by our doing or its own, and has let go of the queue.
-    pub(super) fn flushed(&mut self, id: ConnId) {
-        let Some(inbound) = self.inbound.admitted.get_mut(&id) else { return };
-        match inbound.stage {
-            Stage::Accepted { .. } | Stage::Established { .. } => {
-                self.actions.push_back(Action::Halt(id));
-            }
-            Stage::Halted { .. } => {}
-            Stage::Draining | Stage::Destroying => return,
+    pub(super) fn flushed(&mut self, id: ConnId, now: Instant) {
+        if self.inbound.admitted.contains_key(&id) {
+            self.close_inbound(id, now);
         }
+        let inbound = self.inbound.admitted.get_mut(&id);
+        let Some(inbound @ Inbound { stage: Stage::Halted { .. }, .. }) = inbound else { return };
         inbound.stage = Stage::Draining;
         self.actions.push_back(Action::Order(inbound.queue, Order::Drain(id, inbound.tag)));
     }
@@ -237,10 +243,11 @@ impl Link {
     }
 
     /// The answer to [`Action::Destroy`].
-    pub fn destroyed(&mut self, id: ConnId) {
+    pub fn destroyed(&mut self, id: ConnId, now: Instant) {
         let Some(inbound) = self.inbound.admitted.remove(&id) else { return };
         self.inbound.tags.remove(&inbound.tag.0);
         self.peers.entry(inbound.peer).and_modify(|peer| peer.inbound.retain(|&each| each != id));
+        self.review(inbound.peer, now);
         self.rebuild_if_unused(inbound.queue);
     }
 
@@ -290,6 +297,6 @@ impl Link {
             }
         }
         expired.into_iter().for_each(|id| self.close_inbound(id, now));
-        unflushed.into_iter().for_each(|id| self.flushed(id));
+        unflushed.into_iter().for_each(|id| self.flushed(id, now));
     }
 }

@@ -2,14 +2,20 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::discovery::Discovery;
 use super::inbound::Inbounds;
-use super::throttle::Throttle;
-use super::{Action, Config, PathId, Peer};
+use super::neighbours::Neighbour;
+use super::nonces::Nonces;
+use super::ping::Ping;
+use super::{Action, Config, Membership, Notice, PathId, Peer, Refusals};
 use crate::datapath::{Order, PeerId};
 use crate::fabric::{ConnId, Event, Fault};
 use crate::ring::{Progress, RingId};
+use crate::routes::Routes;
+use crate::throttle::Throttle;
 use crate::wire::Reply;
 
 /// How often deadlines and rings are looked at, while there are any.
@@ -17,13 +23,24 @@ const TICK: Duration = Duration::from_millis(500);
 /// The same, while nothing is under way. A worker then tells when a ring has work.
 const QUIET_TICK: Duration = Duration::from_secs(30);
 
+/// A fault that recurs within this is not news.
+const RECURRING: Duration = Duration::from_mins(1);
+
 /// One link's neighbours, peers and connections.
 pub struct Link {
     pub(super) config: Config,
     pub(super) up: bool,
-    pub(super) neighbours: BTreeMap<IpAddr, PeerId>,
+    pub(super) membership: Membership,
+    pub(super) nonces: Nonces,
+    pub(super) discovery: Discovery,
+    pub(super) routes: Arc<Routes>,
+    pub(super) neighbours: BTreeMap<IpAddr, Neighbour>,
+    pub(super) outsiders: BTreeMap<SocketAddr, (Fault, Instant)>,
+    /// How often it has said no.
+    pub refusals: Refusals,
+    pub(super) pings: BTreeMap<ConnId, Ping>,
     pub(super) endpoints: BTreeMap<SocketAddr, PeerId>,
-    pub(super) peers: BTreeMap<PeerId, Peer>,
+    pub(super) peers: BTreeMap<PeerId, Box<Peer>>,
     pub(super) outbound: BTreeMap<ConnId, PathId>,
     /// Attempts that were given up early, and when they are closed.
     pub(super) overdue: BTreeMap<ConnId, (PathId, Instant)>,
@@ -33,19 +50,30 @@ pub struct Link {
     /// The source of names for peers and outbound connections.
     pub(super) serial: u64,
     pub(super) random: fastrand::Rng,
-    pub(super) log: Throttle,
+    log: Throttle<10, 5000>,
     pub(super) actions: VecDeque<Action>,
+    pub(super) outbox: VecDeque<(Option<SocketAddr>, Vec<u8>)>,
+    pub(super) notices: VecDeque<Notice>,
     next_tick: Option<Instant>,
 }
 
 impl Link {
-    /// A link that is down and has no neighbours. The seed decides its jitter and its tags.
-    pub fn new(config: Config, seed: u64) -> Self {
-        let mut random = fastrand::Rng::with_seed(seed);
+    /// A link that is down and has no neighbours. The seed decides its nonces, jitter and tags,
+    /// and nobody else may know it.
+    pub fn new(config: Config, seed: u128) -> Self {
+        let nonces = Nonces::new(seed);
+        let mut random = fastrand::Rng::with_seed(nonces.at(0).check);
         Self {
             config,
             up: false,
+            membership: Membership::default(),
+            nonces,
+            discovery: Discovery::new(random.u32(..)),
+            routes: Arc::default(),
             neighbours: BTreeMap::new(),
+            outsiders: BTreeMap::new(),
+            refusals: Refusals::default(),
+            pings: BTreeMap::new(),
             endpoints: BTreeMap::new(),
             peers: BTreeMap::new(),
             outbound: BTreeMap::new(),
@@ -56,6 +84,8 @@ impl Link {
             random,
             log: Throttle::default(),
             actions: VecDeque::new(),
+            outbox: VecDeque::new(),
+            notices: VecDeque::new(),
             next_tick: None,
         }
     }
@@ -63,6 +93,16 @@ impl Link {
     /// The next thing to do.
     pub fn action(&mut self) -> Option<Action> {
         self.actions.pop_front()
+    }
+
+    /// The next thing to tell.
+    pub fn notice(&mut self) -> Option<Notice> {
+        self.notices.pop_front()
+    }
+
+    /// How many prefixes are routed through it.
+    pub fn routes(&self) -> usize {
+        self.routes.count()
     }
 
     /// Takes new settings, for connections made from now on. A new network id ends the others.
@@ -76,8 +116,10 @@ impl Link {
 
     /// Follows the device: it is up if it is administratively so and has carrier.
     pub fn set_up(&mut self, up: bool, now: Instant) {
-        if std::mem::replace(&mut self.up, up) && !up {
-            self.close_all(now);
+        match (std::mem::replace(&mut self.up, up), up) {
+            (true, false) => self.close_all(now),
+            (false, true) => self.announce(now),
+            _ => {}
         }
     }
 
@@ -86,6 +128,8 @@ impl Link {
             self.reset_paths(peer, now);
             self.close_inbound_of(peer, now);
         }
+        self.forget_members(now);
+        self.announce(now);
     }
 
     /// Takes news from the fabric, other than of its device.
@@ -100,6 +144,11 @@ impl Link {
             {
                 self.answered_late(id, now);
             }
+            Event::Established(id, reply, _) if self.pings.contains_key(&id) => {
+                let welcome =
+                    self.pings.get(&id).map(|ping| self.judge_welcome(&ping.hello, &reply));
+                welcome.into_iter().for_each(|welcome| self.end_ping(id, welcome, now));
+            }
             Event::Established(id, reply, circuit) => match self.outbound.get(&id) {
                 Some(&path) => self.answered(path, &reply, circuit, now),
                 None => self.established(id, circuit, now),
@@ -113,7 +162,7 @@ impl Link {
                 self.failed(id, refusal.map_or(Fault::Foreign, Fault::Refused), now);
             }
             Event::Failed(id, fault) => self.failed(id, fault, now),
-            Event::Flushed(id) => self.flushed(id),
+            Event::Flushed(id) => self.flushed(id, now),
             Event::Carrier(_) | Event::DeviceLost => {}
         }
     }
@@ -121,13 +170,15 @@ impl Link {
     fn failed(&mut self, id: ConnId, fault: Fault, now: Instant) {
         match self.outbound.get(&id) {
             Some(&path) => self.fail_path(path, fault, now),
-            None => self.close_inbound(id, now),
+            None if id.is_inbound() => self.close_inbound(id, now),
+            None => self.end_ping(id, Err(fault), now),
         }
     }
 
     /// When [`Self::advance`] is due.
     pub fn deadline(&self) -> Option<Instant> {
-        [self.next_tick, self.retries.first().map(|&(at, _)| at)].into_iter().flatten().min()
+        let retry = self.retries.first().map(|&(at, _)| at);
+        [self.next_tick, retry, self.discovery.deadline()].into_iter().flatten().min()
     }
 
     /// Does what is due. `progress` reads a worker's ring.
@@ -136,10 +187,12 @@ impl Link {
             self.retries.remove(&(at, path));
             self.dial(path, now);
         }
+        self.advance_discovery(now);
         if self.next_tick.take_if(|at| *at <= now).is_some() {
             self.watch_outbound(now, progress);
             self.watch_inbound(now);
-            if !(self.outbound_is_quiet() && self.inbound.is_quiet()) {
+            self.watch_pings(now);
+            if !(self.outbound_is_quiet() && self.inbound.is_quiet() && self.pings.is_empty()) {
                 self.start_ticking(now);
             } else if self.connections() != (0, 0) {
                 self.next_tick = Some(now + QUIET_TICK);
@@ -150,7 +203,7 @@ impl Link {
 
     /// How many connections it has, in any state: outbound, and inbound.
     pub fn connections(&self) -> (usize, usize) {
-        (self.outbound.len() + self.overdue.len(), self.inbound.len())
+        (self.outbound.len() + self.overdue.len() + self.pings.len(), self.inbound.len())
     }
 
     /// Something is under way that must be watched.
@@ -166,15 +219,25 @@ impl Link {
         (0..self.config.queues.into()).for_each(|queue| self.order(queue, order()));
     }
 
-    /// Records a fault, and logs it unless the peer had the same one last.
-    pub(super) fn blame(&mut self, peer: PeerId, fault: Fault, now: Instant) {
-        let Some(peer) = self.peers.get_mut(&peer) else { return };
-        let repeated =
-            peer.last_error.as_ref().is_some_and(|(last, _)| last.code() == fault.code());
-        let failing = peer.paths.iter().any(|path| path.failures > 0);
-        if !(repeated && failing) && self.log.allows(now) {
-            tracing::warn!(peer = %peer.endpoint, "{fault}");
+    /// Records a fault, and tells of it unless it is only recurring.
+    pub(super) fn blame(&mut self, endpoint: SocketAddr, fault: Fault, now: Instant) {
+        let (code, words) = (fault.code(), fault.to_string());
+        let before = match self.endpoints.get(&endpoint).and_then(|id| self.peers.get_mut(id)) {
+            Some(peer) => peer.last_error.replace((fault, now)),
+            None => self.note_outsider(endpoint, fault, now),
+        };
+        if before.is_none_or(|(last, at)| last.code() != code || now - at >= RECURRING) {
+            if self.log.allows(now) {
+                tracing::warn!(peer = %endpoint, "{words}");
+            }
+            self.notices.push_back(Notice::Fault(endpoint, code, words));
         }
-        peer.last_error = Some((fault, now));
+    }
+
+    /// Tells that a connection has opened or closed.
+    pub(super) fn tell(&mut self, PathId { peer, queue }: PathId, inbound: bool, open: bool) {
+        let Some(endpoint) = self.peers.get(&peer).map(|peer| peer.endpoint) else { return };
+        tracing::debug!(peer = %endpoint, queue, inbound, "{}", if open { "connected" } else { "closed" });
+        self.notices.push_back(Notice::Connection { endpoint, inbound, queue, open });
     }
 }

@@ -1,24 +1,32 @@
 //! The state machine that decides every lifetime. It has no socket and no clock: it is told what
 //! happened and when, and answers with [`Action`]s.
 
+mod datagrams;
+mod discovery;
 mod inbound;
 mod link;
+mod membership;
 mod neighbours;
+#[cfg(test)]
+mod network_tests;
+mod nonces;
 mod outbound;
 mod peer;
+mod ping;
 #[cfg(test)]
 mod tests;
-mod throttle;
 
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use crate::datapath::{Order, PeerId};
-use crate::fabric::{ConnId, Terms};
+use crate::fabric::{ConnId, Fault, Terms};
 use crate::ring::RingId;
+use crate::wire::Welcome;
 
 pub use link::Link;
-pub use neighbours::{MAX_NEIGHBOURS, MAX_PEERS, NeighbourError};
+pub use membership::{Membership, Refusals};
+pub use neighbours::{MAX_NEIGHBOURS, MAX_PEERS, NeighbourError, NeighbourState, NeighbourView};
 pub use peer::{Peer, PeerState, RingView};
 
 /// The settings that the state machine goes by.
@@ -74,4 +82,28 @@ pub enum Action {
     Destroy(ConnId),
     /// Tell a worker.
     Order(usize, Order),
+}
+
+/// What the state machine has to tell those who watch. It needs no answer.
+#[derive(Debug)]
+pub enum Notice {
+    /// A neighbour is new, or has changed.
+    Neighbour(NeighbourView),
+    /// One is gone.
+    NeighbourDeleted(NeighbourView),
+    /// A connection has opened or closed.
+    Connection {
+        /// Its peer.
+        endpoint: SocketAddr,
+        /// Whether we receive on it.
+        inbound: bool,
+        /// Our worker.
+        queue: usize,
+        /// Whether it has opened.
+        open: bool,
+    },
+    /// Something new is wrong with an endpoint: its code, and the words for it.
+    Fault(SocketAddr, &'static str, String),
+    /// The end of [`Link::ping`] with this ticket, to this endpoint.
+    Pinged(u64, SocketAddr, Result<Welcome, Fault>),
 }

@@ -7,7 +7,7 @@ use super::{Action, Link, PathId, RingView};
 use crate::datapath::{Loss, Order, PeerId};
 use crate::fabric::{Circuit, ConnId, Fault};
 use crate::ring::{Progress, RingId};
-use crate::wire::{Hello, Reply};
+use crate::wire::Refusal;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(10);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
@@ -45,18 +45,14 @@ impl Link {
             return;
         }
         let deadline = now + self.config.peer_timeout / if path.hasty { HASTE } else { 1 };
+        let (endpoint, nonce) = (peer.endpoint, path.nonce.take());
+        let hello = self.hello(endpoint, u16::try_from(id.queue).unwrap_or(0), nonce, now);
         self.serial += 1;
         let connection = ConnId::outbound(self.serial);
-        path.stage = Stage::Connecting { id: connection, deadline };
-
-        let (config, queue) = (&self.config, u16::try_from(id.queue).unwrap_or(u16::MAX));
-        let hello = Hello::new(config.local.port(), config.network_id, config.mtu, queue).emit();
-        self.actions.push_back(Action::Connect(
-            connection,
-            peer.endpoint,
-            hello,
-            config.terms(id.queue),
-        ));
+        let Some(path) = self.path(id) else { return };
+        path.stage = Stage::Connecting { id: connection, deadline, hello };
+        let terms = self.config.terms(id.queue);
+        self.actions.push_back(Action::Connect(connection, endpoint, hello.emit(), terms));
         self.outbound.insert(connection, id);
         self.start_ticking(now);
     }
@@ -69,18 +65,17 @@ impl Link {
         circuit: Option<Circuit>,
         now: Instant,
     ) {
+        let stage = self.path(id).map(|path| path.stage);
+        let Some(Stage::Connecting { id: connection, hello, .. }) = stage else { return };
+        let welcome = match self.judge_welcome(&hello, reply) {
+            Ok(welcome) => welcome,
+            Err(fault) => return self.fail_path(id, fault, now),
+        };
         let Some(peer) = self.peers.get_mut(&id.peer) else { return };
         let Some(path) = peer.paths.get_mut(id.queue) else { return };
-        let Stage::Connecting { id: connection, .. } = path.stage else { return };
-        match Reply::parse(reply) {
-            Ok(Reply(Ok(welcome))) => {
-                path.stage = Stage::Opening { id: connection, tag: welcome.tag, circuit };
-                peer.terms = Some((welcome.version, welcome.mtu));
-                self.actions.push_back(Action::Open(connection, id, self.config.txring));
-            }
-            Ok(Reply(Err(refusal))) => self.fail_path(id, refusal.into(), now),
-            Err(_) => self.fail_path(id, Fault::Foreign, now),
-        }
+        path.stage = Stage::Opening { id: connection, tag: welcome.tag, circuit };
+        peer.terms = Some((welcome.version, welcome.mtu));
+        self.actions.push_back(Action::Open(connection, id, self.config.txring));
     }
 
     /// The answer to [`Action::Open`], which must come before any other news.
@@ -90,30 +85,56 @@ impl Link {
         let Some(path) = peer.paths.get_mut(id.queue) else { return };
         let Stage::Opening { id: connection, tag, circuit } = path.stage else { return };
         peer.reconnects += u64::from(path.was_open);
-        let view = RingView { queue: id.queue, ring, circuit };
+        let view = RingView { queue: id.queue, ring, circuit, opened: now };
         let stage = Stage::Open { id: connection, view, seen: Progress::default(), since: now };
         *path = Path { stage, was_open: true, ..Path::default() };
-        tracing::debug!(peer = %peer.endpoint, queue = id.queue, ring = ring.index(), "connected");
+        self.tell(id, false, true);
         self.order(id.queue, Order::Connected(id.peer, ring, tag));
         self.hasten(id.peer, now);
     }
 
-    /// A worker has killed a ring.
-    pub fn ring_died(&mut self, id: PathId, ring: RingId, fault: Fault, now: Instant) {
+    /// A worker has killed a ring, for a fault or because it was retired.
+    pub fn ring_died(&mut self, id: PathId, ring: RingId, fault: Option<Fault>, now: Instant) {
         let stage = self.path(id).map(|path| path.stage);
         if matches!(stage, Some(Stage::Open { view, .. }) if view.ring == ring) {
-            self.fail_path(id, fault, now);
+            match fault {
+                Some(fault) => self.fail_path(id, fault, now),
+                None => self.close_path(id),
+            }
+        }
+    }
+
+    /// Has every ring finish and close, and starts every attempt again.
+    pub(super) fn retire_rings(&mut self, now: Instant) {
+        for id in self.outbound.values().copied().collect::<Vec<_>>() {
+            if let Some(Stage::Open { view, .. }) = self.path(id).map(|path| path.stage) {
+                self.order(id.queue, Order::Retire(id.peer, view.ring));
+            } else {
+                self.close_path(id);
+                self.dial(id, now);
+            }
         }
     }
 
     pub(super) fn fail_path(&mut self, id: PathId, fault: Fault, now: Instant) {
+        let Some(peer) = self.peers.get_mut(&id.peer) else { return };
+        let Some(path) = peer.paths.get_mut(id.queue) else { return };
+        if let (Fault::Refused(Refusal::Challenge(nonce)), Stage::Connecting { hello, .. }) =
+            (&fault, path.stage)
+            && hello.awaits_challenge()
+        {
+            path.nonce = Some(*nonce);
+            self.close_path(id);
+            return self.dial(id, now);
+        }
+        let endpoint = peer.endpoint;
         // Waiting for the timeout was back-off enough.
         let timed_out = matches!(fault, Fault::Timeout);
         let longest = if timed_out { FIRST_BACKOFF } else { LONGEST_BACKOFF };
         let silent =
             timed_out || matches!(fault, Fault::Stalled | Fault::Send(_) | Fault::Unreachable);
         let (jitter, patience) = (0.5 + self.random.f64() / 2.0, self.config.peer_timeout);
-        self.blame(id.peer, fault, now);
+        self.blame(endpoint, fault, now);
         self.close_path(id);
         let Some(path) = self.path(id) else { return };
         let backoff = FIRST_BACKOFF.saturating_mul(2_u32.saturating_pow(path.failures));
@@ -129,10 +150,12 @@ impl Link {
         let Some(stage) = self.path(id).map(|path| std::mem::take(&mut path.stage)) else { return };
         let Some(connection) = stage.connection() else { return };
         self.outbound.remove(&connection);
-        self.actions.push_back(match stage {
-            Stage::Open { view, .. } => Action::Kill(id.queue, view.ring),
-            _ => Action::Destroy(connection),
-        });
+        if let Stage::Open { view, .. } = stage {
+            self.actions.push_back(Action::Kill(id.queue, view.ring));
+            self.tell(id, false, false);
+        } else {
+            self.actions.push_back(Action::Destroy(connection));
+        }
     }
 
     /// Closes every path to a peer, and starts afresh on those that are wanted.
@@ -214,7 +237,9 @@ impl Link {
                     } else if current.fill() > 0 && now - *since >= timeout {
                         self.fail_path(id, Fault::Stalled, now);
                     } else if current.fill() == 0 && now - *since >= IDLE {
-                        self.close_path(id);
+                        // Only the worker can know that no packet has come since.
+                        let order = Order::Retire(id.peer, view.ring);
+                        self.order(id.queue, order);
                     }
                 }
                 _ => {}

@@ -1,15 +1,17 @@
 //! What the link knows about one peer.
 
-use std::net::SocketAddr;
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::discovery::Member;
 use crate::datapath::Traffic;
 use crate::fabric::{Circuit, ConnId, Fault};
 use crate::ring::{Progress, RingId};
-use crate::wire::Tag;
+use crate::wire::{Hello, Nonce, Tag};
 
-/// Another link, for as long as a neighbour has its endpoint.
+/// Another link, for as long as it is listed, answers roll calls or is connected to us.
 pub struct Peer {
     /// Where it listens.
     pub endpoint: SocketAddr,
@@ -24,7 +26,12 @@ pub struct Peer {
     pub(super) paths: Vec<Path>,
     /// Its connections to us, closing ones included, oldest first.
     pub(super) inbound: Vec<ConnId>,
-    pub(super) neighbours: usize,
+    /// How many permanent neighbours name it, and the learnt ones that do.
+    pub(super) permanent: usize,
+    pub(super) learnt: BTreeSet<IpAddr>,
+    /// The link-local sources of its packets, oldest first.
+    pub(super) link_local: Vec<IpAddr>,
+    pub(super) member: Option<Member>,
 }
 
 /// One worker's connection to the peer, or the lack of one.
@@ -39,6 +46,8 @@ pub(super) struct Path {
     /// Whether the last failure was the peer's silence.
     pub(super) hasty: bool,
     pub(super) was_open: bool,
+    /// The challenge that the next attempt is to answer.
+    pub(super) nonce: Option<Nonce>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -48,6 +57,7 @@ pub(super) enum Stage {
     Connecting {
         id: ConnId,
         deadline: Instant,
+        hello: Hello,
     },
     /// Established, and about to get its ring.
     Opening {
@@ -84,6 +94,8 @@ pub struct RingView {
     pub ring: RingId,
     /// Its QP.
     pub circuit: Option<Circuit>,
+    /// When it was opened.
+    pub opened: Instant,
 }
 
 /// How sending to a peer stands.
@@ -98,6 +110,8 @@ pub enum PeerState {
     Connected,
     /// No ring is open, and the last attempt or connection failed.
     Failed,
+    /// It is not a peer: it has refused this link, or this link has refused it.
+    Refused,
 }
 
 impl Peer {
@@ -110,7 +124,10 @@ impl Peer {
             traffic: (0..queues).map(|_| Arc::default()).collect(),
             paths: (0..queues).map(|_| Path::default()).collect(),
             inbound: Vec::new(),
-            neighbours: 0,
+            permanent: 0,
+            learnt: BTreeSet::new(),
+            link_local: Vec::new(),
+            member: None,
         }
     }
 

@@ -17,6 +17,18 @@ fn peer() -> SocketAddr {
     ([192, 0, 2, 2], 4755).into()
 }
 
+pub(super) fn config() -> Config {
+    Config {
+        local: ([192, 0, 2, 1], 4755).into(),
+        queues: 1,
+        txring: 8,
+        mtu: 65520,
+        network_id: 0,
+        tos: 0,
+        peer_timeout: Duration::from_secs(3),
+    }
+}
+
 struct Rig {
     link: Link,
     now: Instant,
@@ -26,17 +38,8 @@ struct Rig {
 
 impl Rig {
     fn new() -> Self {
-        let config = Config {
-            local: ([192, 0, 2, 1], 4755).into(),
-            queues: 1,
-            txring: 8,
-            mtu: 65520,
-            network_id: 0,
-            tos: 0,
-            peer_timeout: Duration::from_secs(3),
-        };
         let mut rig = Self {
-            link: Link::new(config, 1),
+            link: Link::new(config(), 1),
             now: Instant::now(),
             progress: Progress::default(),
             wakes: 0,
@@ -75,7 +78,8 @@ impl Rig {
     }
 
     fn open(&mut self) {
-        let reply = Reply(Ok(Welcome { version: VERSION, tag: Tag(1), mtu: 1500 })).emit();
+        let reply =
+            Reply(Ok(Welcome { version: VERSION, tag: Tag(1), mtu: 1500, mac: [0; 16] })).emit();
         let id = self.want();
         assert!(matches!(self.event(Event::Established(id, reply, None))[..], [Action::Open(..)]));
         self.link.opened(PATH, ring::table::<(), ()>(1).0.open((), 2).ok(), self.now);
@@ -152,7 +156,12 @@ fn an_idle_ring_closes_without_an_error_before_its_receiver_would_and_the_link_t
     let mut rig = Rig::new();
     rig.open();
     let (waited, actions) = rig.wait();
-    assert!((waited.as_secs(), rig.wakes) == (120, 5) && matches!(actions[..], [Action::Kill(..)]));
+    assert!((waited.as_secs(), rig.wakes) == (120, 5));
+    let [Action::Order(0, Order::Retire(_, idle))] = actions[..] else { panic!("{actions:?}") };
+    rig.link.ring_died(PATH, idle, None, rig.now);
+    rig.now = rig.link.deadline().unwrap();
+    rig.link.advance(rig.now, |_, _| None);
+    rig.actions();
     assert!(rig.link.peers().next().unwrap().last_error.is_none());
     assert_eq!(rig.link.deadline(), None);
 

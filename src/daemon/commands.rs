@@ -1,43 +1,76 @@
 //! What the daemon does for each request.
 
 use std::net::{IpAddr, SocketAddr};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
+use super::events::Event;
 use super::run::Daemon;
+use super::server::Answer;
 use super::{Changes, Failure, Request};
 use crate::control::NeighbourError;
 use crate::fabric::System;
 
+/// A ping ends before its client gives up.
+const LONGEST_PING: Duration = Duration::from_secs(8);
+
+impl From<NeighbourError> for Failure {
+    fn from(error: NeighbourError) -> Self {
+        match error {
+            NeighbourError::Full(..) => Self::refused(error),
+            _ => Self::mistake(error),
+        }
+    }
+}
+
 impl<F: System> Daemon<F> {
-    pub(super) fn answer(&mut self, request: Request, now: Instant) -> Result<Value, Failure> {
-        let (name, port) = (self.interface.info.name.clone(), self.settings.port);
+    pub(super) fn answer(
+        &mut self,
+        request: Request,
+        ticket: u64,
+        now: Instant,
+    ) -> Result<Answer, Failure> {
+        let (name, port) = (self.interface.info.name.clone(), self.saved.settings.port);
+        let mut answer = Value::Null;
         match request {
-            Request::ShowLink => return Ok(json!(self.link_status())),
+            Request::ShowLink => answer = json!(self.link_status(now)),
             Request::ShowNeighbours => {
-                return Ok(json!(self.link.neighbours().collect::<Vec<_>>()));
+                answer = json!(self.link.neighbours(now).collect::<Vec<_>>());
             }
-            Request::ShowPeers => return Ok(json!(self.peer_status(now))),
+            Request::ShowPeers => answer = json!(self.peer_status(now)),
+            Request::Monitor => return Ok(Answer::Stream(Event::now(&name, self.link_event()))),
             Request::SetLink { changes, up } => self.set_link(&changes, up, now)?,
+            Request::Reload { file } => {
+                if file.is_none()
+                    && self.saved.config.is_none()
+                    && self.saved.settings.key_file.is_none()
+                {
+                    return Err(Failure::refused(format!(
+                        "{name} has no config file; write one with `ibtun link showconf {name}`, \
+                         and give it with `ibtun link reload {name} config FILE`"
+                    )));
+                }
+                self.apply_live(self.reread(file.as_deref())?, true, now)?;
+            }
+            Request::Restart { changes } => self.restart(&changes, now)?,
             Request::AddNeighbour { address, endpoint, replace } => {
-                if !replace && self.link.neighbour(address).is_some() {
+                if !replace && self.saved.neighbours.contains_key(&address) {
                     return Err(Failure::refused(format!(
                         "{name} has the neighbour {address} already; use `neigh replace`"
                     )));
                 }
                 let endpoint = endpoint.or_port(port);
-                self.check_for_mix_up(address, endpoint.ip())?;
+                self.saved.check_for_mix_up(address, endpoint.ip()).map_err(Failure::mistake)?;
                 self.set_neighbour(address, Some(endpoint), now)?;
             }
             Request::DeleteNeighbour { address } => {
                 self.link
-                    .neighbour(address)
+                    .neighbour(address, now)
                     .ok_or_else(|| Failure::no_neighbour(&name, address))?;
                 self.set_neighbour(address, None, now)?;
             }
-            // It removes learnt neighbours, and all of them are permanent.
-            Request::FlushNeighbours => {}
+            Request::FlushNeighbours => self.link.flush_neighbours(now),
             Request::ResetPeer { endpoint } => {
                 let endpoint = endpoint.or_port(port);
                 if !self.link.reset_peer(endpoint, now) {
@@ -46,8 +79,17 @@ impl<F: System> Daemon<F> {
                     )));
                 }
             }
+            Request::PingPeer { endpoint } => {
+                if self.carrier != Some(true) {
+                    let why = self.waiting_for().unwrap_or_else(|| "it is starting".into());
+                    return Err(Failure::refused(format!("{name} has no carrier: {why}")));
+                }
+                let deadline = now + self.saved.settings.config().peer_timeout.min(LONGEST_PING);
+                self.link.ping(endpoint.or_port(port), ticket, deadline, now)?;
+                return Ok(Answer::Later);
+            }
         }
-        Ok(Value::Null)
+        Ok(Answer::Now(answer))
     }
 
     fn set_link(
@@ -57,47 +99,25 @@ impl<F: System> Daemon<F> {
         now: Instant,
     ) -> Result<(), Failure> {
         if !changes.is_empty() {
-            let new = self.settings.changed(changes)?;
-            if let Some(setting) = self.settings.needs_restart(&new) {
-                return Err(Failure::refused(format!(
-                    "`{setting}` cannot change while the link runs; stop its daemon with \
-                     `kill {}`, and give the new value to `ibtun link add`",
-                    std::process::id()
-                )));
-            }
-            let old = std::mem::replace(&mut self.settings, new);
-            let applied = self.interface.configure(&old.address, &self.settings);
-            if let Err(failure) = applied.and_then(|()| self.save()) {
-                let tried = std::mem::replace(&mut self.settings, old);
-                if let Err(failure) = self.interface.configure(&tried.address, &self.settings) {
-                    tracing::warn!("cannot undo a change that failed: {failure}");
-                }
-                return Err(failure);
-            }
-            self.spread_settings(now);
+            let rekey = changes.iter().any(|(name, _)| name == "key-file");
+            self.apply_live(self.changed(changes)?, rekey, now)?;
         }
         if let Some(up) = up {
             self.interface.set_up(up)?;
+            self.interface.refresh();
+            self.interface
+                .restore(&self.saved)
+                .unwrap_or_else(|failure| tracing::warn!("{failure}"));
         }
-        self.interface.refresh();
         Ok(())
     }
 
-    /// Catches an address inside the link that is given for one underneath, or for a peer's.
-    fn check_for_mix_up(&self, address: IpAddr, underlay: IpAddr) -> Result<(), Failure> {
-        let own = &self.settings.address;
-        if own.iter().any(|net| net.addr() == address) {
-            return Err(Failure::mistake(format!(
-                "{address} is this link's own address; give the peer's"
-            )));
-        }
-        if self.interface.namespace.path().is_none()
-            && own.iter().any(|net| net.contains(&underlay))
-        {
-            return Err(Failure::mistake(format!(
-                "{underlay} is inside this link; give `lladdr` the peer's `local` address"
-            )));
-        }
+    /// Saves what the next daemon is to start with, if it could.
+    fn restart(&mut self, changes: &Changes, now: Instant) -> Result<(), Failure> {
+        let new = if changes.is_empty() { self.reread(None)? } else { self.changed(changes)? };
+        new.link(0)?;
+        self.apply(new, true, now)?;
+        self.restarts = true;
         Ok(())
     }
 
@@ -107,11 +127,12 @@ impl<F: System> Daemon<F> {
         endpoint: Option<SocketAddr>,
         now: Instant,
     ) -> Result<(), Failure> {
-        let old = self.link.neighbour(address);
-        self.link.set_neighbour(address, endpoint, now).map_err(|error| match error {
-            NeighbourError::Full(..) => Failure::refused(error),
-            _ => Failure::mistake(error),
-        })?;
-        self.save().inspect_err(|_| drop(self.link.set_neighbour(address, old, now)))
+        self.link.set_neighbour(address, endpoint, now)?;
+        let old = self.saved.set_neighbour(address, endpoint);
+        self.interface.files.save(&self.saved).inspect_err(|_| {
+            self.saved.set_neighbour(address, old);
+            // It passed the same checks before.
+            let _ = self.link.set_neighbour(address, old, now);
+        })
     }
 }

@@ -120,7 +120,7 @@ impl<F: Fabric> Engine<F> {
                 Reaped::Ring(path, buffers) => {
                     self.order(path.queue, Order::Reclaimed(path.peer, buffers));
                 }
-                Reaped::Connection(id) => link.destroyed(id),
+                Reaped::Connection(id) => link.destroyed(id, now),
             }
         }
         link.advance(now, |queue, ring| self.progress(queue, ring));
@@ -137,6 +137,8 @@ impl<F: Fabric> Engine<F> {
     ) -> Result<(), Alarm> {
         match report {
             Report::Wanted(peer) => link.wanted(PathId { peer, queue }, now),
+            Report::Unresolved(address) => link.unresolved(address, now),
+            Report::Heard(peer, address) => link.heard(peer, address, now),
             Report::Killed(killed, fault) => {
                 let ring = killed.id();
                 link.ring_died(self.bury(queue, killed), ring, fault, now);
@@ -182,7 +184,7 @@ impl<F: Fabric> Engine<F> {
                 Action::Halt(id) => self.fabric.halt(id),
                 Action::Destroy(id) => match self.fabric.take(id) {
                     Some(connection) => self.teardown.connection(id, connection),
-                    None => link.destroyed(id),
+                    None => link.destroyed(id, now),
                 },
                 Action::Order(queue, order) => self.order(queue, order),
             }

@@ -27,6 +27,18 @@ impl Failure {
         Self { status: 2, message: message.to_string() }
     }
 
+    /// A word that is not of this `kind`, with the likeliest of the `known` ones.
+    pub fn unknown<'a>(word: &str, kind: &str, known: impl IntoIterator<Item = &'a str>) -> Self {
+        let distance = |it: &str| strsim::osa_distance(word, it);
+        let close = known.into_iter().filter(|it| {
+            distance(it) <= (word.len() / 3).clamp(1, 3) || (word.len() > 2 && it.starts_with(word))
+        });
+        Self::mistake(match close.min_by_key(|it| distance(it)) {
+            Some(meant) => format!("{word:?} is not {kind}; did you mean `{meant}`?"),
+            None => format!("{word:?} is not {kind}; see `ibtun help`"),
+        })
+    }
+
     /// The link has no such neighbour.
     pub fn no_neighbour(link: &str, address: IpAddr) -> Self {
         Self::refused(format!("{link} has no neighbour {address}; see `ibtun neigh show`"))

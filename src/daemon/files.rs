@@ -2,48 +2,18 @@
 //!
 //! They are named by namespace and interface index, which unlike the name cannot change.
 
-use std::collections::BTreeMap;
-use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::fs::{self, DirBuilder, File, Metadata, OpenOptions, TryLockError};
 use std::io::{self, Write};
-use std::net::{IpAddr, SocketAddr};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
-
-use super::{Failure, Settings};
+use super::{Failure, Saved};
 use crate::netdev::Netlink;
 
 /// The environment variable that moves the directory.
 pub(super) const DIRECTORY_VARIABLE: &str = "IBTUN_RUNTIME_DIR";
-const FORMAT: u32 = 1;
-
-/// What a daemon needs in order to take a device over.
-#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Saved {
-    format: u32,
-    /// The link's settings.
-    pub settings: Settings,
-    /// Its neighbours.
-    pub neighbours: BTreeMap<IpAddr, SocketAddr>,
-}
-
-impl Saved {
-    pub(super) fn new(settings: Settings, neighbours: BTreeMap<IpAddr, SocketAddr>) -> Self {
-        Self { format: FORMAT, settings, neighbours }
-    }
-
-    fn parse(bytes: &[u8]) -> io::Result<Self> {
-        #[derive(Deserialize)]
-        struct Header {
-            format: u32,
-        }
-        match serde_json::from_slice::<Header>(bytes)?.format {
-            FORMAT => Ok(serde_json::from_slice(bytes)?),
-            later => Err(io::Error::other(format!("format {later} is from a later ibtun"))),
-        }
-    }
-}
+/// The most that a config or key file may hold.
+const MAX_TEXT: u64 = 16 << 20;
 
 /// The files of one link, whether or not they exist.
 #[derive(Clone, Debug)]
@@ -162,27 +132,25 @@ pub(super) fn cannot(verb: &str, path: &Path) -> impl Fn(io::Error) -> Failure +
     Failure::cannot(format!("{verb} {path:?}"))
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+/// Reads a file that the user has named.
+pub(super) fn read_text(path: &Path) -> Result<(String, Metadata), Failure> {
+    let read = || {
+        let metadata = fs::metadata(path)?;
+        // A pipe could hold the daemon up for ever.
+        if !metadata.is_file() || metadata.len() > MAX_TEXT {
+            return Err(io::Error::other("it is not a regular file of up to 16 MiB"));
+        }
+        Ok((fs::read_to_string(path)?, metadata))
+    };
+    read().map_err(|error| unreadable(path, &error))
+}
 
-    const FORMAT_1: &str = r#"{"format": 1, "settings": {"local": "192.0.2.1", "port": 4756,
-        "fabric": "tcp", "address": ["10.9.0.1/24"], "mtu": 9000, "queues": 3, "txring": 64,
-        "rxring": 32, "offload": false, "busy-poll": 5, "tos": 104, "peer-timeout": 7,
-        "network-id": 12, "log": "warn"}, "neighbours": {"10.9.0.2": "192.0.2.2:4755"}}"#;
-
-    #[test]
-    fn format_1_opens_whole() {
-        let again = serde_json::to_value(Saved::parse(FORMAT_1.as_bytes()).unwrap()).unwrap();
-        assert_eq!(again, serde_json::from_str::<serde_json::Value>(FORMAT_1).unwrap());
-    }
-
-    #[test]
-    fn a_later_format_or_a_bad_value_is_named() {
-        let error = |text: &str| Saved::parse(text.as_bytes()).unwrap_err().to_string();
-        assert_eq!(error(r#"{"format": 2, "settings": 5}"#), "format 2 is from a later ibtun");
-        assert!(
-            error(&FORMAT_1.replace("\"queues\": 3", "\"queues\": 0")).contains("queues \"0\"")
-        );
+pub(super) fn unreadable(path: &Path, error: &io::Error) -> Failure {
+    match error.kind() {
+        io::ErrorKind::PermissionDenied => cannot("read", path)(error.kind().into()),
+        io::ErrorKind::InvalidData => {
+            Failure::mistake(format!("{path:?} is not UTF-8 text; save it as such"))
+        }
+        _ => Failure::mistake(format!("cannot read {path:?}: {error}")),
     }
 }

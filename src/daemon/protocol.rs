@@ -1,8 +1,11 @@
-//! The control protocol: one line of JSON to the daemon, and one `Result` in JSON back.
+//! The control protocol: one line of JSON to the daemon, and one `Result` in JSON back. A
+//! monitor gets a line for each event instead.
 
+use std::fmt;
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, SocketAddr};
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -16,11 +19,42 @@ pub(super) const PATIENCE: Duration = Duration::from_secs(10);
 
 /// An endpoint as it was typed: the port may be left to the link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
 pub struct Endpoint(IpAddr, Option<u16>);
 
 impl Endpoint {
-    pub(super) fn or_port(self, port: u16) -> SocketAddr {
+    /// With `port`, if it has none.
+    pub fn or_port(self, port: u16) -> SocketAddr {
         SocketAddr::new(self.0.to_canonical(), self.1.unwrap_or(port))
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.1 {
+            Some(port) => SocketAddr::new(self.0, port).fmt(out),
+            None => self.0.fmt(out),
+        }
+    }
+}
+
+impl From<SocketAddr> for Endpoint {
+    fn from(full: SocketAddr) -> Self {
+        Self(full.ip(), Some(full.port()))
+    }
+}
+
+impl From<Endpoint> for String {
+    fn from(endpoint: Endpoint) -> Self {
+        endpoint.to_string()
+    }
+}
+
+impl TryFrom<String> for Endpoint {
+    type Error = Failure;
+
+    fn try_from(word: String) -> Result<Self, Failure> {
+        word.parse()
     }
 }
 
@@ -28,7 +62,7 @@ impl FromStr for Endpoint {
     type Err = Failure;
 
     fn from_str(word: &str) -> Result<Self, Failure> {
-        let full = SocketAddr::from_str(word).map(|full| Self(full.ip(), Some(full.port())));
+        let full = SocketAddr::from_str(word).map(Self::from);
         full.or_else(|_| word.parse().map(|address| Self(address, None))).map_err(|_| {
             Failure::mistake(format!(
                 "{word:?} is not an endpoint; give an IP address, 192.0.2.2:4756 or [2001:db8::2]:4756"
@@ -45,6 +79,10 @@ pub enum Request {
     ShowLink,
     ShowNeighbours,
     ShowPeers,
+    Monitor,
+    Reload { file: Option<PathBuf> },
+    Restart { changes: Changes },
+    PingPeer { endpoint: Endpoint },
     SetLink { changes: Changes, up: Option<bool> },
     AddNeighbour { address: IpAddr, endpoint: Endpoint, replace: bool },
     DeleteNeighbour { address: IpAddr },
@@ -54,7 +92,7 @@ pub enum Request {
 
 impl Request {
     pub(super) fn is_read_only(&self) -> bool {
-        matches!(self, Self::ShowLink | Self::ShowNeighbours | Self::ShowPeers)
+        matches!(self, Self::ShowLink | Self::ShowNeighbours | Self::ShowPeers | Self::Monitor)
     }
 }
 
@@ -83,13 +121,28 @@ impl<'a> Client<'a> {
         }
     }
 
+    /// The daemon's process, which it need not be running to tell.
+    pub fn pid(&self) -> Option<i32> {
+        rustix::net::sockopt::socket_peercred(&self.socket).ok().map(|peer| peer.pid.as_raw_pid())
+    }
+
+    fn send(&mut self, request: &Request) -> io::Result<()> {
+        let mut bytes = serde_json::to_vec(request)?;
+        bytes.push(b'\n');
+        self.socket.write_all(&bytes)
+    }
+
+    /// Asks for events, and returns the socket on which they come.
+    pub fn subscribe(mut self) -> io::Result<UnixStream> {
+        self.send(&Request::Monitor)?;
+        self.socket.set_read_timeout(None).map(|()| self.socket)
+    }
+
     /// Asks, and returns the daemon's answer. `None` if it has ended meanwhile.
     pub fn ask<T: DeserializeOwned>(mut self, request: &Request) -> Result<Option<T>, Failure> {
         let mut exchange = || {
-            let mut bytes = serde_json::to_vec(request)?;
-            bytes.push(b'\n');
-            self.socket.write_all(&bytes)?;
-            bytes.clear();
+            self.send(request)?;
+            let mut bytes = Vec::new();
             if self.socket.read_to_end(&mut bytes)? == 0 {
                 return Err(io::ErrorKind::ConnectionReset.into());
             }
@@ -107,7 +160,7 @@ impl<'a> Client<'a> {
 fn silent(name: &str, error: &io::Error) -> Failure {
     Failure::refused(match error.kind() {
         io::ErrorKind::WouldBlock => {
-            format!("the daemon of {name} does not answer; see whether it is stopped")
+            format!("the daemon of {name} does not answer; run `ibtun doctor`")
         }
         _ => format!("cannot talk to the daemon of {name}: {error}"),
     })

@@ -10,25 +10,46 @@ use std::time::Instant;
 use rustix::event::{PollFd, PollFlags};
 use serde_json::Value;
 
+use super::events::{Change, Event};
 use super::protocol::PATIENCE;
 use super::{Failure, Request};
 
 /// One more client than this replaces the oldest that may not change the link.
 const MAX_CLIENTS: usize = 128;
 const MAX_REQUEST: usize = 1 << 20;
+/// How far a monitor may fall behind, in bytes. Beyond that its events are counted and dropped.
+const MAX_BACKLOG: usize = 1 << 20;
+
+/// What the daemon makes of a request.
+pub(super) enum Answer {
+    Now(Value),
+    /// [`Server::conclude`] will give it.
+    Later,
+    /// This event, and all that follow.
+    Stream(Event),
+}
+
+enum Stage {
+    Reading(Vec<u8>),
+    Awaiting,
+    Answering,
+    /// With the number of events that it has missed, and their link's name.
+    Streaming(u64, String),
+}
 
 struct Session {
     socket: UnixStream,
+    ticket: u64,
     privileged: bool,
-    deadline: Instant,
-    request: Vec<u8>,
-    /// What is left of it to write.
-    answer: Option<Vec<u8>>,
+    deadline: Option<Instant>,
+    stage: Stage,
+    unwritten: Vec<u8>,
 }
 
 pub(super) struct Server {
     listener: UnixListener,
     sessions: Vec<Session>,
+    tickets: u64,
 }
 
 impl Server {
@@ -38,19 +59,21 @@ impl Server {
         let listener = UnixListener::bind(path)?;
         fs::set_permissions(path, Permissions::from_mode(0o666))?;
         listener.set_nonblocking(true)?;
-        Ok(Self { listener, sessions: Vec::new() })
+        Ok(Self { listener, sessions: Vec::new(), tickets: 0 })
     }
 
     /// Takes new clients, and has `answer` answer the requests that are complete.
     pub(super) fn serve(
         &mut self,
         now: Instant,
-        mut answer: impl FnMut(Request) -> Result<Value, Failure>,
+        mut answer: impl FnMut(Request, u64) -> Result<Answer, Failure>,
     ) {
-        self.sessions
-            .retain_mut(|session| now < session.deadline && session.read(&mut answer).is_ok());
+        self.sessions.retain_mut(|session| {
+            session.deadline.is_none_or(|at| now < at) && session.read(&mut answer).is_ok()
+        });
         for socket in self.listener.incoming().take(MAX_CLIENTS).map_while(Result::ok) {
-            let Ok(mut session) = Session::new(socket, now) else { continue };
+            self.tickets += 1;
+            let Ok(mut session) = Session::new(socket, self.tickets, now) else { continue };
             if session.read(&mut answer).is_err() {
                 continue;
             }
@@ -62,62 +85,131 @@ impl Server {
         }
     }
 
-    /// Writes the answers. Call it once what they promise is true.
+    /// Gives an answer that was put off, if its client is still there.
+    pub(super) fn conclude(&mut self, ticket: u64, answer: Value) {
+        if let Some(session) = self.sessions.iter_mut().find(|session| session.ticket == ticket) {
+            session.answer(&Ok(answer));
+        }
+    }
+
+    /// Tells every monitor.
+    pub(super) fn publish(&mut self, dev: &str, change: Change) {
+        let event = Event::now(dev, change);
+        for session in &mut self.sessions {
+            match &mut session.stage {
+                Stage::Streaming(0, _) if session.unwritten.len() < MAX_BACKLOG => {
+                    session.say(&event);
+                }
+                Stage::Streaming(missed, _) => *missed += 1,
+                _ => {}
+            }
+        }
+    }
+
+    /// Writes the answers and events. Call it once what they promise is true.
     pub(super) fn flush(&mut self) {
         self.sessions.retain_mut(|session| {
-            let Some(answer) = &mut session.answer else { return true };
-            match session.socket.write(answer) {
-                Ok(written) => drop(answer.drain(..written)),
+            if session.unwritten.is_empty() {
+                return true;
+            }
+            match session.socket.write(&session.unwritten) {
+                Ok(written) => drop(session.unwritten.drain(..written)),
                 Err(error) => return error.kind() == io::ErrorKind::WouldBlock,
             }
-            !answer.is_empty()
+            match &mut session.stage {
+                _ if !session.unwritten.is_empty() => {}
+                Stage::Streaming(missed @ 1.., dev) => {
+                    let event = Event::now(dev, Change::Lost { count: std::mem::take(missed) });
+                    session.say(&event);
+                }
+                Stage::Answering => return false,
+                _ => {}
+            }
+            true
         });
     }
 
     /// What to wait for. Answers are left out while they are held back.
     pub(super) fn sources(&self, flushing: bool) -> impl Iterator<Item = PollFd<'_>> {
-        let sessions = self.sessions.iter().filter_map(move |session| match session.answer {
-            None => Some(PollFd::new(&session.socket, PollFlags::IN)),
-            Some(_) => flushing.then(|| PollFd::new(&session.socket, PollFlags::OUT)),
+        let sessions = self.sessions.iter().filter_map(move |session| {
+            let mut flags = PollFlags::empty();
+            flags.set(
+                PollFlags::IN,
+                matches!(session.stage, Stage::Reading(_) | Stage::Streaming(..)),
+            );
+            flags.set(PollFlags::OUT, flushing && !session.unwritten.is_empty());
+            (!flags.is_empty()).then(|| PollFd::new(&session.socket, flags))
         });
         sessions.chain([PollFd::new(&self.listener, PollFlags::IN)])
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.sessions.iter().map(|session| session.deadline).min()
+        self.sessions.iter().filter_map(|session| session.deadline).min()
     }
 }
 
 impl Session {
-    fn new(socket: UnixStream, now: Instant) -> io::Result<Self> {
+    fn new(socket: UnixStream, ticket: u64, now: Instant) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
         let user = rustix::net::sockopt::socket_peercred(&socket)?.uid;
         let privileged = user.is_root() || user == rustix::process::geteuid();
-        Ok(Self { socket, privileged, deadline: now + PATIENCE, request: Vec::new(), answer: None })
+        let (deadline, stage) = (Some(now + PATIENCE), Stage::Reading(Vec::new()));
+        Ok(Self { socket, ticket, privileged, deadline, stage, unwritten: Vec::new() })
     }
 
-    fn read(&mut self, answer: impl FnOnce(Request) -> Result<Value, Failure>) -> io::Result<()> {
-        if self.answer.is_some() {
-            return Ok(());
-        }
-        let room = MAX_REQUEST - self.request.len();
-        let ended = match (&self.socket).take(room as u64).read_to_end(&mut self.request) {
+    fn say(&mut self, event: &Event) {
+        self.unwritten.extend(serde_json::json!(event).to_string().into_bytes());
+        self.unwritten.push(b'\n');
+    }
+
+    fn answer(&mut self, result: &Result<Value, Failure>) {
+        self.unwritten = serde_json::json!(result).to_string().into_bytes();
+        self.stage = Stage::Answering;
+    }
+
+    fn read(
+        &mut self,
+        answer: impl FnOnce(Request, u64) -> Result<Answer, Failure>,
+    ) -> io::Result<()> {
+        let request = match &mut self.stage {
+            Stage::Reading(request) => request,
+            // A monitor has nothing more to say, so anything else is its end.
+            Stage::Streaming(..) => {
+                return match self.socket.read(&mut [0]) {
+                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(()),
+                    _ => Err(io::ErrorKind::BrokenPipe.into()),
+                };
+            }
+            Stage::Awaiting | Stage::Answering => return Ok(()),
+        };
+        let room = MAX_REQUEST - request.len();
+        let ended = match (&self.socket).take(room as u64).read_to_end(request) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => false,
             other => other.map(|_| true)?,
         };
-        if !ended && !self.request.ends_with(b"\n") {
+        if !ended && !request.ends_with(b"\n") {
             return Ok(());
         }
-        let result = match serde_json::from_slice::<Request>(&self.request) {
-            Ok(request) if self.privileged || request.is_read_only() => answer(request),
+        let result = match serde_json::from_slice::<Request>(request) {
+            Ok(request) if self.privileged || request.is_read_only() => {
+                answer(request, self.ticket)
+            }
             Ok(_) => {
                 Err(Failure::cannot("change the link")(io::ErrorKind::PermissionDenied.into()))
             }
             Err(_) => Err(Failure::refused(
-                "the daemon does not know this request; start it again if ibtun was upgraded",
+                "the daemon does not know this request; after an upgrade, run `ibtun link restart`",
             )),
         };
-        (self.request, self.answer) = (Vec::new(), Some(serde_json::to_vec(&result)?));
+        match result {
+            Ok(Answer::Now(value)) => self.answer(&Ok(value)),
+            Ok(Answer::Later) => self.stage = Stage::Awaiting,
+            Ok(Answer::Stream(first)) => {
+                self.say(&first);
+                (self.stage, self.deadline) = (Stage::Streaming(0, first.dev), None);
+            }
+            Err(failure) => self.answer(&Err(failure)),
+        }
         Ok(())
     }
 }
@@ -132,7 +224,7 @@ mod tests {
         let path = directory.path().join("sock");
         let (mut server, now) = (Server::bind(&path).unwrap(), Instant::now());
         let mut turn = |now| {
-            server.serve(now, |request| Ok(format!("{request:?}").into()));
+            server.serve(now, |request, _| Ok(Answer::Now(format!("{request:?}").into())));
             server.flush();
             server.sessions.len()
         };
@@ -160,5 +252,30 @@ mod tests {
         assert!(heard(garbled).contains("does not know this request"));
         assert_eq!(heard(good), r#"{"Ok":"ShowLink"}"#);
         assert_eq!(turn(now + PATIENCE), 0);
+    }
+
+    #[test]
+    fn a_monitor_that_does_not_read_costs_bounded_memory_and_learns_how_much_it_missed() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("sock");
+        let mut server = Server::bind(&path).unwrap();
+        let mut client = UnixStream::connect(&path).unwrap();
+        client.write_all(b"\"monitor\"\n").unwrap();
+        let change = || Change::Link { state: "UP".into(), mtu: 1500 };
+        server.serve(Instant::now(), |_, _| Ok(Answer::Stream(Event::now("a", change()))));
+        for _ in 1..50_000 {
+            server.publish("a", change());
+            server.flush();
+            assert!(server.sessions[0].unwritten.len() < MAX_BACKLOG + 200);
+        }
+        let mut lines = io::BufRead::lines(io::BufReader::new(client)).enumerate();
+        let total = lines.find_map(|(heard, line)| {
+            server.flush();
+            match serde_json::from_str::<Event>(&line.unwrap()).unwrap().change {
+                Change::Lost { count } => Some(heard as u64 + count),
+                _ => None,
+            }
+        });
+        assert_eq!(total, Some(50_000));
     }
 }

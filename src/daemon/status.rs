@@ -2,7 +2,8 @@
 #![expect(missing_docs, reason = "the command reference has them")]
 
 use std::net::SocketAddr;
-use std::time::{Instant, SystemTime, UNIX_EPOCH};
+use std::path::PathBuf;
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -12,9 +13,9 @@ use super::run::Daemon;
 use crate::control::{Peer, PeerState};
 use crate::counter::Counter;
 use crate::datapath::{Buffers, Counters, Loss, Traffic};
-use crate::fabric::{Circuit, System};
+use crate::fabric::{Circuit, Fault, System};
 use crate::ring::Ledger;
-use crate::wire::BUFFER_SIZE;
+use crate::wire::{Refusal, Welcome};
 
 /// Named numbers, in the order in which they are shown.
 pub type Numbers = Map<String, Value>;
@@ -23,6 +24,7 @@ pub type Numbers = Map<String, Value>;
 pub struct LinkStatus {
     pub pid: u32,
     pub settings: Settings,
+    pub config: Option<PathBuf>,
     pub rdma_device: Option<String>,
     pub locked_bytes: u64,
     /// Why the link has no carrier.
@@ -35,6 +37,10 @@ pub struct LinkStatus {
 pub struct PeerStatus {
     pub endpoint: SocketAddr,
     pub state: PeerState,
+    /// For how many seconds its oldest ring has been open.
+    pub age: Option<u64>,
+    /// The slots of its rings: how many are in use, and how many there are.
+    pub fill: (u64, u64),
     pub mtu: Option<u32>,
     pub version: Option<u8>,
     pub last_error: Option<LastError>,
@@ -50,6 +56,35 @@ pub struct LastError {
     pub message: String,
     /// In seconds since 1970.
     pub time: u64,
+}
+
+impl LastError {
+    fn new(fault: &Fault, age: Duration) -> Self {
+        let time = SystemTime::now().checked_sub(age).map_or(0, unix_seconds);
+        Self { code: fault.code().into(), message: fault.to_string(), time }
+    }
+}
+
+/// How a trial handshake has ended.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Pong {
+    pub endpoint: SocketAddr,
+    /// The version and the peer's MTU.
+    pub outcome: Result<(u8, u32), LastError>,
+    /// The peer's network, if that was its reason to refuse.
+    pub network_id: Option<u32>,
+}
+
+impl Pong {
+    pub(super) fn new(endpoint: SocketAddr, outcome: Result<Welcome, Fault>) -> Self {
+        let network_id = match outcome {
+            Err(Fault::Refused(Refusal::NetworkId(theirs))) => Some(theirs),
+            _ => None,
+        };
+        let outcome = outcome.map(|welcome| (welcome.version, welcome.mtu));
+        let outcome = outcome.map_err(|fault| LastError::new(&fault, Duration::ZERO));
+        Self { endpoint, outcome, network_id }
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -79,19 +114,19 @@ pub fn unix_seconds(time: SystemTime) -> u64 {
 }
 
 impl<F: System> Daemon<F> {
-    fn rdma_device(&self) -> Option<String> {
+    pub(super) fn rdma_device(&self) -> Option<String> {
         self.running.as_ref()?.engine.fabric.device().map(String::from)
     }
 
-    pub(super) fn link_status(&self) -> LinkStatus {
+    pub(super) fn link_status(&self, now: Instant) -> LinkStatus {
         let books: Vec<_> =
             self.running.iter().flat_map(|running| running.engine.books()).collect();
         let slots = |read: fn(&Ledger) -> u64| books.iter().map(|(ledger, _)| read(ledger)).sum();
         let sum =
             |read: fn(&Counters) -> &Counter| books.iter().map(|(_, it)| read(it).get()).sum();
         let dropped = |reason| books.iter().map(|(_, counters)| counters.dropped(reason)).sum();
-        let tx_total = books.len() as u64 * u64::from(Buffers::sends(self.settings.txring));
-        let rx_total = books.len() as u64 * u64::from(self.settings.rxring);
+        let tx_total = books.len() as u64 * u64::from(Buffers::sends(self.saved.settings.txring));
+        let rx_total = books.len() as u64 * u64::from(self.saved.settings.rxring);
         let closing = self.running.as_ref().map_or(0, |running| running.engine.closing());
         let (outbound, inbound) = self.link.connections();
 
@@ -121,27 +156,52 @@ impl<F: System> Daemon<F> {
             ("inbound", inbound as u64),
             ("closing", closing as u64),
         ]);
+        let tables = numbers([
+            (
+                "neighbours",
+                self.link.neighbours(now).filter(|it| it.lladdr.is_some()).count() as u64,
+            ),
+            ("peers", self.link.peers().count() as u64),
+            ("routes", self.link.routes() as u64),
+        ]);
+        let refusals = serde_json::json!(self.link.refusals).as_object().cloned();
         let counters = [
             ("tx_slots", tx_slots),
             ("stale_completions", stale_completions),
             ("buffers", buffers),
             ("connections", connections),
+            ("tables", tables),
+            ("refusals", refusals.unwrap_or_default()),
             ("drops", numbers(Loss::ALL.iter().map(|&(reason, name)| (name, dropped(reason))))),
         ];
         let rdma_device = self.rdma_device();
-        let locked = if rdma_device.is_some() { tx_total + rx_total } else { 0 };
+        let locked = if rdma_device.is_some() { self.saved.settings.buffer_bytes() } else { 0 };
         LinkStatus {
             pid: std::process::id(),
-            settings: self.settings.clone(),
+            settings: self.saved.settings.clone(),
+            config: self.saved.config.clone(),
             rdma_device,
-            locked_bytes: locked * BUFFER_SIZE as u64,
+            locked_bytes: locked,
             waiting_for: self.waiting_for(),
             counters: counters.map(|(name, group)| (name.into(), group)).into(),
         }
     }
 
     pub(super) fn peer_status(&self, now: Instant) -> Vec<PeerStatus> {
-        self.link.peers().map(|peer| self.describe(peer, now)).collect()
+        let outsiders = self.link.outsiders(now).map(|(endpoint, (fault, at))| PeerStatus {
+            endpoint,
+            state: PeerState::Refused,
+            age: None,
+            fill: (0, 0),
+            mtu: None,
+            version: None,
+            last_error: Some(LastError::new(fault, now - *at)),
+            counters: Numbers::new(),
+            rdma_device: None,
+            outbound: Vec::new(),
+            inbound: Vec::new(),
+        });
+        self.link.peers().map(|peer| self.describe(peer, now)).chain(outsiders).collect()
     }
 
     fn describe(&self, peer: &Peer, now: Instant) -> PeerStatus {
@@ -153,16 +213,19 @@ impl<F: System> Daemon<F> {
             let (queue, ring, circuit) = (view.queue, view.ring.index(), view.circuit);
             Some(Outbound { queue, ring, generation, fill, circuit })
         });
+        let outbound: Vec<_> = outbound.collect();
+        let slots = outbound.len() as u64 * u64::from(self.saved.settings.txring);
         PeerStatus {
             endpoint: peer.endpoint,
             state: peer.state(),
+            age: peer.rings().map(|view| (now - view.opened).as_secs()).max(),
+            fill: (outbound.iter().map(|ring| ring.fill).sum(), slots),
             mtu: peer.terms.map(|(_, mtu)| mtu),
             version: peer.terms.map(|(version, _)| version),
-            last_error: peer.last_error.as_ref().map(|(fault, at)| LastError {
-                code: fault.code().into(),
-                message: fault.to_string(),
-                time: SystemTime::now().checked_sub(now - *at).map_or(0, unix_seconds),
-            }),
+            last_error: peer
+                .last_error
+                .as_ref()
+                .map(|(fault, at)| LastError::new(fault, now - *at)),
             counters: numbers([
                 ("rx_bytes", sum(|it| &it.rx_bytes)),
                 ("rx_packets", sum(|it| &it.rx_packets)),
@@ -172,7 +235,7 @@ impl<F: System> Daemon<F> {
                 ("reconnects", peer.reconnects),
             ]),
             rdma_device: self.rdma_device(),
-            outbound: outbound.collect(),
+            outbound,
             inbound: self
                 .link
                 .inbound_of(peer)

@@ -5,6 +5,9 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::thread::{self, JoinHandle};
 
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+use super::settings::cpu_list;
 use super::{Engine, Settings, reaper};
 use crate::datapath::{Buffers, Order};
 use crate::fabric::{OpenError, System};
@@ -26,6 +29,8 @@ impl<F: System> Running<F> {
         let buffers = buffers.map_err(OpenError::during("map buffers for rings this large"))?;
         let memory: Vec<_> = buffers.iter().map(|each| each.memory.clone()).collect();
         let (fabric, queues) = F::open(settings.endpoint(), &memory)?;
+        let cpus = placement(settings, fabric.device())
+            .map_err(OpenError::during("run on these `cpus`"))?;
 
         let engine = Engine::new(fabric, MAX_RINGS, Box::new(reaper::Threads::default()), waker);
         let mut running = Self { engine, workers: Vec::new() };
@@ -34,11 +39,32 @@ impl<F: System> Running<F> {
                 let parts = (queue, device.clone(), buffers);
                 let mut worker = running.engine.hire(parts, Arc::clone(&bell).into());
                 let name = format!("ibtun-queue{}", running.workers.len());
-                thread::Builder::new().name(name).spawn(move || worker.run(&bell))
+                thread::Builder::new().name(name).spawn(move || {
+                    // It is known to have a CPU that this process may use.
+                    let _ = cpus.map(|cpus| sched_setaffinity(None, &cpus));
+                    worker.run(&bell);
+                })
             });
             running.workers.push(spawned.map_err(OpenError::during("start a worker"))?);
         }
         Ok(running)
+    }
+}
+
+/// Where workers run: on the CPUs that were given, or else on those near the RDMA device.
+fn placement(settings: &Settings, device: Option<&str>) -> io::Result<Option<CpuSet>> {
+    let near = |name| {
+        std::fs::read_to_string(format!("/sys/class/infiniband/{name}/device/local_cpulist")).ok()
+    };
+    let Some(list) = settings.cpus.clone().or_else(|| device.and_then(near)) else {
+        return Ok(None);
+    };
+    let (usable, mut cpus) = (sched_getaffinity(None)?, CpuSet::new());
+    let listed = cpu_list(list.trim()).unwrap_or_default();
+    listed.into_iter().filter(|&cpu| usable.is_set(cpu)).for_each(|cpu| cpus.set(cpu));
+    match (cpus.count(), &settings.cpus) {
+        (0, Some(_)) => Err(io::Error::other("this process may use none of them; see `nproc`")),
+        (count, _) => Ok((count > 0).then_some(cpus)),
     }
 }
 

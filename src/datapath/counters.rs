@@ -18,10 +18,14 @@ macro_rules! losses {
 }
 
 losses! {
-    /// Its destination is not a neighbour.
+    /// Nobody has the address of its next hop.
     NoNeighbour = "no_neighbour",
-    /// Its destination is a group, or everyone.
+    /// Too many packets were waiting to learn who has.
+    UnresolvedFull = "unresolved_full",
+    /// It was for every member, and one of them could not take it, or there is none.
     Multicast = "multicast",
+    /// It is the link's own traffic to a peer, and was routed into the link.
+    Loop = "loop",
     /// The device gave something that is not an IP packet.
     Malformed = "malformed",
     /// It is longer than any IP packet.
@@ -46,6 +50,8 @@ losses! {
     UnknownConnection = "unknown_connection",
     /// It came on an old connection after its successor had delivered.
     Superseded = "superseded",
+    /// It came from a peer, and does not fit the MTU.
+    TooBig = "too_big",
     /// Its checksum or segments could not be made as described.
     BadOffload = "bad_offload",
     /// The device refused it.
@@ -65,7 +71,7 @@ pub struct Counters {
     pub rx_lost: Counter,
     /// How often the receive queue was rebuilt to get such buffers back.
     pub rx_rebuilds: Counter,
-    /// Bytes that wait for a connection.
+    /// Bytes that wait for a neighbour, a connection or a slow member.
     pub waiting: Counter,
 }
 

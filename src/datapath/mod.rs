@@ -3,12 +3,18 @@
 //! It takes no lock and allocates nothing for a packet on an open connection. It decides no
 //! lifetimes either: it takes [`Order`]s from the control thread and sends it [`Report`]s.
 
+mod complaints;
 mod counters;
+mod group;
+mod next_hop;
 mod orders;
+mod outlet;
+mod outlets;
 mod pause;
 mod receive;
 mod run;
 mod transmit;
+mod unresolved;
 mod waiting;
 mod worker;
 
@@ -17,7 +23,9 @@ use std::io;
 use crate::netdev::TunQueue;
 
 pub use counters::{Counters, Loss, Traffic};
-pub use orders::{Order, PeerId, Report};
+pub use next_hop::{Hop, NextHops};
+pub use orders::{Order, PeerId, Report, Tuning};
+pub use receive::MAX_LINK_LOCAL;
 pub use worker::{Buffers, Step, Worker};
 
 /// One queue of a network device. Each packet has a virtio-net header before it.

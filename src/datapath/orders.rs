@@ -10,29 +10,51 @@ use crate::fabric::{ConnId, Fault};
 use crate::packet::Offloads;
 use crate::pool::Buffer;
 use crate::ring::{Killed, RingId};
+use crate::routes::Routes;
 use crate::wire::Tag;
 
 /// The name of a peer. It is never used twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PeerId(pub u64);
 
+/// What a worker goes by.
+#[derive(Clone, Copy, Debug)]
+pub struct Tuning {
+    /// What the device takes.
+    pub offloads: Offloads,
+    /// The device's MTU.
+    pub mtu: u16,
+    /// How long to spin before sleeping.
+    pub busy_poll: Duration,
+    /// The link's underlay address, if the device is in the same namespace.
+    pub underlay: Option<IpAddr>,
+}
+
 /// From the control thread to a worker.
 #[derive(Debug)]
 pub enum Order {
-    /// There is a new peer, whose traffic is counted here.
-    AddPeer(PeerId, Arc<Traffic>),
+    /// There is a new peer, at this underlay address, whose traffic is counted here.
+    AddPeer(PeerId, IpAddr, Arc<Traffic>),
     /// Forget a peer.
     RemovePeer(PeerId),
     /// Packets for this address go to this peer, or nowhere.
     Neighbour(IpAddr, Option<PeerId>),
+    /// Nobody has this address: drop what waits for it.
+    Unresolvable(IpAddr),
+    /// These are the routes now.
+    Routes(Arc<Routes>),
     /// The answer to [`Report::Wanted`]: use this ring, and begin each message with this tag.
     Connected(PeerId, RingId, Tag),
     /// The other answer: drop what waits.
     GiveUp(PeerId, Loss),
+    /// Let this ring finish what it has, and then kill it.
+    Retire(PeerId, RingId),
     /// Deliver messages with this tag. The first of them ends the connections that it replaces.
     Admit {
         /// The new connection's tag.
         tag: Tag,
+        /// Whose it is.
+        peer: PeerId,
         /// Where its traffic is counted.
         traffic: Arc<Traffic>,
         /// Older connections from the same queue of the same peer.
@@ -46,19 +68,23 @@ pub enum Order {
     Rebuild,
     /// Say so, once, when a ring has a mapped slot.
     Alert,
-    /// What the device takes, and how long to spin before sleeping.
-    Configure(Offloads, Duration),
+    /// Go by this from now on.
+    Configure(Tuning),
     /// Return from the loop.
     Stop,
 }
 
-/// From a worker to the control thread. Each is sent once and then awaits its answer, so that
-/// neither mailbox can grow with the traffic.
+/// From a worker to the control thread. Each awaits its answer, or is limited for each connection,
+/// so that neither mailbox can grow with the traffic.
 pub enum Report<C> {
     /// Packets wait for this peer.
     Wanted(PeerId),
-    /// The worker has killed a ring, whose teardown is now the control thread's.
-    Killed(Killed<C, Buffer>, Fault),
+    /// Packets wait to learn who has this address.
+    Unresolved(IpAddr),
+    /// A packet from this peer came from this link-local address.
+    Heard(PeerId, IpAddr),
+    /// The worker has killed a ring, for a fault or to retire it. The control thread does the rest.
+    Killed(Killed<C, Buffer>, Option<Fault>),
     /// The answer to [`Order::Drain`].
     Drained(ConnId),
     /// Receive buffers have been lost, and the queue should be rebuilt.

@@ -1,18 +1,25 @@
 //! From the shared receive queue to the device.
 
 use std::io;
+use std::net::IpAddr;
 use std::sync::Arc;
 
+use arrayvec::ArrayVec;
 use rustc_hash::FxHashMap;
 
 use super::worker::Shared;
-use super::{Counters, Device, Loss, Report, Traffic};
+use super::{Counters, Device, Loss, PeerId, Report, Traffic};
 use crate::fabric::Queue;
-use crate::packet::{self, Offload, Offloads, VIRTIO_HEADER};
+use crate::packet::{self, Complaint, Offload, Offloads, VIRTIO_HEADER};
 use crate::pool::Buffer;
 use crate::wire::{self, BUFFER_SIZE, Frame, Tag};
 
+/// How many link-local sources are reported for one connection.
+pub const MAX_LINK_LOCAL: usize = 4;
+
 struct Inbound {
+    peer: PeerId,
+    link_local: ArrayVec<IpAddr, MAX_LINK_LOCAL>,
     traffic: Arc<Traffic>,
     /// Emptied by the first message.
     replaces: Vec<Tag>,
@@ -25,6 +32,7 @@ pub(super) struct Receiver {
     free: Vec<Buffer>,
     depth: usize,
     pub(super) offloads: Offloads,
+    pub(super) mtu: u16,
     /// Where a segment is built.
     scratch: Vec<u8>,
     /// Connections that have closed since the last message. Each may have taken a buffer with it,
@@ -40,13 +48,14 @@ impl Receiver {
             depth: buffers.len(),
             free: buffers,
             offloads: Offloads::None,
+            mtu: u16::MAX,
             scratch: Vec::with_capacity(BUFFER_SIZE),
             unaudited: 0,
             leak_reported: false,
         }
     }
 
-    /// Delivers the packets of one message.
+    /// Delivers the packets of one message, and gives those that are too big to `bounce`.
     #[inline]
     pub(super) fn receive<Q: Queue>(
         &mut self,
@@ -54,8 +63,9 @@ impl Receiver {
         queue: &Q,
         device: &mut impl Device,
         shared: &Shared<Q::Connection>,
+        bounce: impl FnMut(PeerId, &[u8], Complaint),
     ) {
-        self.deliver(&mut message, device, &shared.counters);
+        self.deliver(&mut message, device, shared, bounce);
         self.free.push(message);
         if std::mem::take(&mut self.unaudited) > 0 {
             self.audit(queue, shared);
@@ -63,7 +73,14 @@ impl Receiver {
     }
 
     #[inline]
-    fn deliver(&mut self, message: &mut [u8], device: &mut impl Device, counters: &Counters) {
+    fn deliver<C>(
+        &mut self,
+        message: &mut [u8],
+        device: &mut impl Device,
+        shared: &Shared<C>,
+        mut bounce: impl FnMut(PeerId, &[u8], Complaint),
+    ) {
+        let counters = &*shared.counters;
         let Ok((tag, mut frames)) = Tag::parse(message) else {
             return counters.lose(Loss::BadFrame, 1, None);
         };
@@ -79,7 +96,20 @@ impl Receiver {
                 counters.lose(Loss::BadFrame, 1, Some(traffic));
                 break;
             };
-            let len = frame.packet().len();
+            let (offload, packet) = (frame.offload, &*frame.packet());
+            let len = packet.len();
+            if let Some(complaint) = packet::too_big(packet, offload, self.mtu) {
+                counters.lose(Loss::TooBig, 1, Some(traffic));
+                bounce(inbound.peer, packet, complaint);
+                continue;
+            }
+            if let Ok((source @ IpAddr::V6(v6), _)) = packet::addresses(packet)
+                && v6.is_unicast_link_local()
+                && !inbound.link_local.contains(&source)
+                && inbound.link_local.try_push(source).is_ok()
+            {
+                shared.report(Report::Heard(inbound.peer, source));
+            }
             match write(frame, self.offloads, &mut self.scratch, device) {
                 Ok(()) => {
                     traffic.rx_packets.add(1);
@@ -110,8 +140,16 @@ impl Receiver {
         posted
     }
 
-    pub(super) fn admit(&mut self, tag: Tag, traffic: Arc<Traffic>, replaces: Vec<Tag>) {
-        self.connections.insert(tag, Inbound { traffic, replaces, superseded: false });
+    pub(super) fn admit(
+        &mut self,
+        tag: Tag,
+        peer: PeerId,
+        traffic: Arc<Traffic>,
+        replaces: Vec<Tag>,
+    ) {
+        let link_local = ArrayVec::new();
+        self.connections
+            .insert(tag, Inbound { peer, link_local, traffic, replaces, superseded: false });
     }
 
     /// Forgets a connection that is halted and drained.

@@ -1,48 +1,52 @@
-//! Frames that wait for a connection. They are copied, so that they hold no pool buffer.
+//! Frames that wait. They are copied, so that they hold no pool buffer.
 
-use crate::wire::{count_frames, first_frame};
+use crate::wire::first_frame;
 
-/// The bytes that may wait for one peer on one queue,
-const PER_PEER: usize = 256 << 10;
-/// and for all peers on one queue.
-const PER_WORKER: usize = 8 << 20;
+/// The bytes that may wait for one peer or address on one queue.
+const EACH: usize = 256 << 10;
 
-/// One peer's frames, oldest first. `total` is the worker's sum over all peers.
+/// Frames, oldest first.
 #[derive(Default)]
-pub(super) struct Waiting(Vec<u8>);
+pub(super) struct Waiting {
+    bytes: Vec<u8>,
+    /// How many of them have left.
+    taken: usize,
+}
+
+/// What several [`Waiting`] hold between them, of at most `LIMIT` bytes.
+#[derive(Default)]
+pub(super) struct Budget<const LIMIT: usize>(pub(super) usize);
 
 impl Waiting {
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.bytes.is_empty()
     }
 
     /// Adds a frame, if the budgets allow.
-    pub(super) fn push(&mut self, frame: &[u8], total: &mut usize) -> bool {
-        let fits = self.0.len() + frame.len() <= PER_PEER && *total + frame.len() <= PER_WORKER;
+    pub(super) fn push<const N: usize>(&mut self, frame: &[u8], all: &mut Budget<N>) -> bool {
+        self.bytes.drain(..std::mem::take(&mut self.taken));
+        let fits = self.bytes.len() + frame.len() <= EACH && all.0 + frame.len() <= N;
         if fits {
-            self.0.extend_from_slice(frame);
-            *total += frame.len();
+            self.bytes.extend_from_slice(frame);
+            all.0 += frame.len();
         }
         fits
     }
 
     /// Offers frames to `take`, in order, until it declines one.
-    pub(super) fn drain(&mut self, total: &mut usize, mut take: impl FnMut(&[u8]) -> bool) {
-        let mut taken = 0;
-        while let Some(frame) = self.0.get(taken..).and_then(first_frame).filter(|f| take(f)) {
-            taken += frame.len();
+    pub(super) fn drain<const N: usize>(
+        &mut self,
+        all: &mut Budget<N>,
+        mut take: impl FnMut(&[u8]) -> bool,
+    ) {
+        while let Some(frame) = self.bytes.get(self.taken..).and_then(first_frame) {
+            if !take(frame) {
+                return;
+            }
+            self.taken += frame.len();
+            all.0 -= frame.len();
         }
-        *total -= taken;
-        self.0.drain(..taken);
-        if self.0.is_empty() {
-            self.0 = Vec::new();
-        }
-    }
-
-    /// Drops every frame, and says how many.
-    pub(super) fn clear(&mut self, total: &mut usize) -> u64 {
-        *total -= self.0.len();
-        count_frames(&std::mem::take(&mut self.0))
+        *self = Self::default();
     }
 }

@@ -5,9 +5,10 @@ use std::io;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
+use super::complaints::Complaints;
 use super::receive::Receiver;
-use super::transmit::{self, Transmitter};
-use super::{Counters, Device, Order, Report};
+use super::transmit::Transmitter;
+use super::{Counters, Device, Loss, Order, Report, Tuning, outlet};
 use crate::fabric::{Completion, Completions, ConnId, Memory, Queue};
 use crate::mail::Post;
 use crate::pool::{Buffer, Pool, Region};
@@ -85,6 +86,7 @@ pub struct Worker<Q: Queue, D> {
     pub(super) busy_poll: Duration,
     alert: bool,
     receiver: Receiver,
+    complaints: Complaints,
     driver: Driver<Q::Connection, Buffer>,
     orders: mpsc::Receiver<Order>,
     completions: Completions,
@@ -113,6 +115,7 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
             busy_poll: Duration::ZERO,
             alert: false,
             receiver: Receiver::new(buffers.receive),
+            complaints: Complaints::default(),
             driver,
             orders,
             completions: Completions::new(),
@@ -149,25 +152,31 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
         // After the poll: a connection is admitted before it is accepted, so by now the order is
         // here for every message that was polled.
         while let Ok(order) = self.orders.try_recv() {
-            if !self.obey(order) {
+            if !self.obey(order, now) {
                 return Ok(Step::Stop);
             }
             busy = true;
         }
 
-        let Self { queue, device, transmitter, receiver, shared, .. } = self;
+        let Self { queue, device, transmitter, receiver, complaints, shared, .. } = self;
         let mut guard = self.driver.enter();
         for completion in self.completions.drain(..) {
             match completion {
                 Completion::Sent(wr_id, outcome) => {
-                    transmitter.complete(&mut guard, wr_id, outcome, shared);
+                    transmitter.outlets.complete(&mut guard, wr_id, outcome, shared);
                 }
                 Completion::Writable(wr_id) => {
                     if let Ok(ring) = guard.living(wr_id.index()) {
-                        transmit::post(ring, queue, shared);
+                        outlet::post(ring, queue, shared);
                     }
                 }
-                Completion::Received(message) => receiver.receive(message, queue, device, shared),
+                Completion::Received(message) => {
+                    receiver.receive(message, queue, device, shared, |peer, packet, complaint| {
+                        if let Some(frame) = complaints.too_big(packet, complaint, now) {
+                            transmitter.outlets.keep(peer, &frame, shared);
+                        }
+                    });
+                }
                 Completion::Flushed(buffer) => receiver.discard(buffer, &shared.counters),
                 Completion::Stale(cause) => drop(guard.count(cause)),
             }
@@ -195,27 +204,48 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
     }
 
     /// False for the order to stop.
-    fn obey(&mut self, order: Order) -> bool {
-        let Self { transmitter, receiver, shared, .. } = self;
+    fn obey(&mut self, order: Order, now: Instant) -> bool {
+        let Self { transmitter, receiver, complaints, device, shared, .. } = self;
+        let Transmitter { outlets, hops, unresolved, .. } = transmitter;
         let mut defer = |work| self.deferred.push_back((self.polled + self.credits, work));
         match order {
-            Order::AddPeer(peer, traffic) => transmitter.add_peer(peer, traffic),
-            Order::RemovePeer(peer) => transmitter.remove_peer(peer, shared),
-            Order::Neighbour(address, peer) => transmitter.set_neighbour(address, peer),
-            Order::Connected(peer, ring, tag) => transmitter.connected(peer, ring, tag),
-            Order::GiveUp(peer, reason) => transmitter.give_up(peer, reason, shared),
-            Order::Admit { tag, traffic, replaces } => receiver.admit(tag, traffic, replaces),
+            Order::AddPeer(peer, host, traffic) => {
+                outlets.add(peer, host, traffic);
+                hops.add_host(host);
+            }
+            Order::RemovePeer(peer) => {
+                outlets.remove(peer, shared).into_iter().for_each(|host| hops.remove_host(host));
+            }
+            Order::Neighbour(address, peer) => {
+                hops.set_neighbour(address, peer);
+                unresolved.release(address);
+            }
+            Order::Unresolvable(address) => unresolved.give_up(address, |frame| {
+                shared.counters.lose(Loss::NoNeighbour, 1, None);
+                complaints.unreachable(frame, device, now);
+            }),
+            Order::Routes(routes) => {
+                hops.set_routes(routes);
+                unresolved.release_all();
+            }
+            Order::Connected(peer, ring, tag) => outlets.connected(peer, ring, tag),
+            Order::GiveUp(peer, reason) => outlets.give_up(peer, reason, shared, |frame| {
+                complaints.unreachable(frame, device, now);
+            }),
+            Order::Retire(peer, ring) => outlets.retire(peer, ring),
+            Order::Admit { tag, peer, traffic, replaces } => {
+                receiver.admit(tag, peer, traffic, replaces);
+            }
             Order::Drain(connection, tag) => defer(AfterDrain::Forget(connection, tag)),
             Order::Reclaimed(peer, buffers) => {
-                buffers
-                    .iter()
-                    .for_each(|each| transmitter.count_unconfirmed(Some(peer), each, shared));
+                buffers.iter().for_each(|each| outlets.count_unconfirmed(Some(peer), each, shared));
                 defer(AfterDrain::Restock(buffers));
             }
             Order::Rebuild => defer(AfterDrain::Rebuild),
             Order::Alert => self.alert = true,
-            Order::Configure(offloads, busy_poll) => {
-                (receiver.offloads, self.busy_poll) = (offloads, busy_poll);
+            Order::Configure(Tuning { offloads, mtu, busy_poll, underlay }) => {
+                (receiver.offloads, receiver.mtu) = (offloads, mtu);
+                (self.busy_poll, hops.underlay) = (busy_poll, underlay);
             }
             Order::Stop => return false,
         }
@@ -224,7 +254,9 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
 
     fn finish(&mut self, work: AfterDrain) -> io::Result<()> {
         match work {
-            AfterDrain::Restock(buffers) => self.transmitter.restock(buffers),
+            AfterDrain::Restock(buffers) => {
+                buffers.into_iter().for_each(|buffer| self.transmitter.outlets.pool.put(buffer));
+            }
             AfterDrain::Forget(connection, tag) => {
                 self.receiver.forget(tag, &self.queue, &self.shared);
                 self.shared.report(Report::Drained(connection));

@@ -30,7 +30,8 @@ pub enum OpenError {
 }
 
 impl OpenError {
-    pub(super) fn from_bind(local: SocketAddr, error: io::Error) -> Self {
+    /// The cause of a failure to listen at `local`.
+    pub fn from_bind(local: SocketAddr, error: io::Error) -> Self {
         match error.kind() {
             ErrorKind::AddrNotAvailable => Self::NotLocal(local.ip()),
             ErrorKind::AddrInUse => Self::PortTaken(local),
@@ -66,6 +67,18 @@ pub enum Fault {
     Refused(#[from] Refusal),
     #[error("the peer's connection manager rejected the request with reason {0}")]
     Rejected(i32),
+    #[error("it was refused, as it is not listed; run `ibtun neigh add` or set `allow` here")]
+    Unlisted,
+    #[error("it was refused, as it has no protocol version in common; upgrade the older ibtun")]
+    Version,
+    #[error("it was refused, as it is in network {0}; give both links the same `network-id`")]
+    NetworkId(u32),
+    #[error(
+        "it did not prove a key of this link, or has one where this link has none; compare `key-file`"
+    )]
+    Key,
+    #[error("it has the address {0}, and so does {1}; take it from one of them")]
+    Duplicate(IpAddr, SocketAddr),
     #[error("the peer closed the connection")]
     Closed,
     #[error("the peer took nothing for `peer-timeout` seconds")]
@@ -99,11 +112,13 @@ impl Fault {
             Self::NoListener => "no_listener",
             Self::Timeout => "timeout",
             Self::Foreign => "foreign",
-            Self::Refused(Refusal::Unlisted) => "unlisted",
-            Self::Refused(Refusal::Version) => "version",
-            Self::Refused(Refusal::NetworkId(_)) => "network_id",
+            Self::Refused(Refusal::Unlisted) | Self::Unlisted => "unlisted",
+            Self::Refused(Refusal::Version) | Self::Version => "version",
+            Self::Refused(Refusal::NetworkId(_)) | Self::NetworkId(_) => "network_id",
+            Self::Refused(Refusal::Key) | Self::Key => "key",
+            Self::Duplicate(..) => "duplicate",
             Self::Refused(Refusal::Down) => "down",
-            Self::Refused(Refusal::Busy) => "busy",
+            Self::Refused(Refusal::Busy | Refusal::Challenge(_)) => "busy",
             Self::Refused(Refusal::Unknown(_)) | Self::Rejected(_) => "rejected",
             Self::Closed => "closed",
             Self::Stalled => "stalled",

@@ -237,6 +237,12 @@ pub trait System: Fabric + Sized {
     fn device(&self) -> Option<&str>;
 }
 
+/// The locked-memory limit that buffers of this size need. Hardware also locks its queues, and this
+/// allows for a few hundred connections.
+pub fn locked_kibibytes(bytes: u64) -> u64 {
+    bytes.div_ceil(1024) + 4096
+}
+
 /// Checks that this host has `address`.
 pub fn check_local(address: IpAddr) -> Result<(), OpenError> {
     let probe = SocketAddr::new(address, 0);

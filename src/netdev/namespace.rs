@@ -26,9 +26,9 @@ fn identify(path: impl AsRef<Path>) -> io::Result<(u64, u64)> {
 }
 
 impl Namespace {
-    /// This process's namespace.
+    /// This thread's namespace.
     pub fn current() -> io::Result<Self> {
-        let own = "/proc/self/ns/net";
+        let own = "/proc/thread-self/ns/net";
         let (file, identity) = (File::open(own)?, identify(own)?);
         // A name for the host's namespace may come and go.
         let is_hosts = identify("/proc/1/ns/net").is_ok_and(|host| host == identity);
@@ -57,6 +57,11 @@ impl Namespace {
         self.given.as_deref()
     }
 
+    /// Whether this thread is in it.
+    pub fn is_current(&self) -> bool {
+        identify("/proc/thread-self/ns/net").is_ok_and(|own| own == self.identity)
+    }
+
     /// Moves this thread into it.
     pub fn enter(&self) -> io::Result<()> {
         Ok(move_into_link_name_space(self.file.as_fd(), Some(LinkNameSpaceType::Network))?)
@@ -64,7 +69,7 @@ impl Namespace {
 
     /// Does `work` inside it. The sockets and devices that this opens stay there.
     pub fn within<T: Send>(&self, work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
-        if self.given.is_none() {
+        if self.is_current() {
             return work();
         }
         std::thread::scope(|scope| {

@@ -1,16 +1,20 @@
-//! Reading and changing a device over netlink, and hearing of changes by others.
+//! Reading and changing devices, addresses and routes over netlink.
 
 use std::io;
 use std::net::IpAddr;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 
 use ipnet::IpNet;
 use netlink_packet_core::{
-    Emitable, ErrorBuffer, NLM_F_ACK, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REQUEST, NLMSG_ERROR,
-    NetlinkBuffer, NetlinkMessage, NlasIterator, Parseable, ParseableParametrized,
+    Emitable, ErrorBuffer, NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, NLM_F_REQUEST,
+    NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NetlinkMessage, NlasIterator, Parseable,
+    ParseableParametrized,
 };
 use netlink_packet_route::address::{AddressAttribute, AddressMessage};
 use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkHeader, LinkMessage, Stats64};
+use netlink_packet_route::route::{
+    RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteProtocol, RouteType, RouteVia,
+};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE};
 
@@ -34,6 +38,11 @@ impl LinkInfo {
     /// Whether it is administratively up.
     pub fn is_up(&self) -> bool {
         self.flags.contains(LinkFlags::Up)
+    }
+
+    /// Whether it is up and has carrier.
+    pub fn has_carrier(&self) -> bool {
+        self.flags.contains(LinkFlags::LowerUp)
     }
 
     fn parse(payload: &[u8]) -> io::Result<Self> {
@@ -64,7 +73,10 @@ pub struct Netlink(Socket);
 impl Netlink {
     /// Opens one in this thread's namespace.
     pub fn open() -> io::Result<Self> {
-        Socket::new(NETLINK_ROUTE).map(Self)
+        let socket = Socket::new(NETLINK_ROUTE)?;
+        // Or the kernel ignores the filter of a dump.
+        socket.set_netlink_get_strict_chk(true)?;
+        Ok(Self(socket))
     }
 
     /// A number for the namespace that no other gets until the next boot.
@@ -121,25 +133,123 @@ impl Netlink {
         absent_if(deleted, libc::ENXIO).map(drop)
     }
 
-    /// Sends a request that gets exactly one answer, and returns that answer's payload.
-    fn ask(&self, request: RouteNetlinkMessage, flags: u16) -> io::Result<Vec<u8>> {
+    /// Adds a route through a device, unless it is there.
+    pub fn add_route(&self, index: u32, prefix: IpNet, gateway: IpAddr) -> io::Result<()> {
+        let mut message = route_message(index, prefix, gateway);
+        message.header.flags = RouteFlags::Onlink;
+        let added = self.ask(RouteNetlinkMessage::NewRoute(message), NLM_F_ACK | NLM_F_CREATE);
+        absent_if(added, libc::EEXIST).map(drop)
+    }
+
+    /// Deletes such a route, if it is there.
+    pub fn delete_route(&self, index: u32, prefix: IpNet, gateway: IpAddr) -> io::Result<()> {
+        let message = RouteNetlinkMessage::DelRoute(route_message(index, prefix, gateway));
+        absent_if(self.ask(message, NLM_F_ACK), libc::ESRCH).map(drop)
+    }
+
+    /// Every address in the namespace, with the index of its device.
+    pub fn addresses(&self) -> io::Result<Vec<(u32, IpNet)>> {
+        let mut all = Vec::new();
+        self.dump(RouteNetlinkMessage::GetAddress(AddressMessage::default()), |payload| {
+            let Ok(AddressMessage { header, attributes, .. }) = AddressMessage::parse(payload)
+            else {
+                return;
+            };
+            // Where there are both, the second is that of a point-to-point peer.
+            let address = attributes.iter().find_map(|attribute| match attribute {
+                AddressAttribute::Local(it) => Some(*it),
+                _ => None,
+            });
+            let address = address.or(attributes.iter().find_map(|attribute| match attribute {
+                AddressAttribute::Address(it) => Some(*it),
+                _ => None,
+            }));
+            all.extend(
+                address
+                    .and_then(|it| Some((header.index, IpNet::new(it, header.prefix_len).ok()?))),
+            );
+        })?;
+        Ok(all)
+    }
+
+    fn send(&self, request: RouteNetlinkMessage, flags: u16) -> io::Result<()> {
         let mut message = NetlinkMessage::from(request);
         message.header.flags = NLM_F_REQUEST | flags;
         message.finalize();
         let mut bytes = vec![0; message.buffer_len()];
         message.serialize(&mut bytes);
-        self.0.send_to(&bytes, &SocketAddr::new(0, 0), 0)?;
-
-        let (bytes, _) = self.0.recv_from_full()?;
-        let answer = NetlinkBuffer::new_checked(&bytes).map_err(io::Error::other)?;
-        if answer.message_type() == NLMSG_ERROR
-            && let Some(code) =
-                ErrorBuffer::new_checked(answer.payload()).map_err(io::Error::other)?.code()
-        {
-            return Err(io::Error::from_raw_os_error(code.get().saturating_abs()));
-        }
-        Ok(answer.payload().to_vec())
+        self.0.send_to(&bytes, &SocketAddr::new(0, 0), 0).map(drop)
     }
+
+    /// Sends a request that gets exactly one answer, and returns that answer's payload.
+    fn ask(&self, request: RouteNetlinkMessage, flags: u16) -> io::Result<Vec<u8>> {
+        self.send(request, flags)?;
+        let (bytes, _) = self.0.recv_from_full()?;
+        Ok(checked(&bytes)?.payload().to_vec())
+    }
+
+    /// Sends a request for a list, and gives the payload of each entry to `each`.
+    pub(super) fn dump(
+        &self,
+        request: RouteNetlinkMessage,
+        mut each: impl FnMut(&[u8]),
+    ) -> io::Result<()> {
+        self.send(request, NLM_F_DUMP)?;
+        // The kernel fills no more than this.
+        let mut bytes = Vec::with_capacity(32 << 10);
+        loop {
+            bytes.clear();
+            match self.0.recv(&mut bytes, 0) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                other => other?,
+            };
+            let mut rest = bytes.as_slice();
+            while !rest.is_empty() {
+                let message = checked(rest)?;
+                if message.message_type() == NLMSG_DONE {
+                    return Ok(());
+                }
+                each(message.payload());
+                rest =
+                    rest.get((message.length() as usize).next_multiple_of(4)..).unwrap_or_default();
+            }
+        }
+    }
+}
+
+/// The first message in `bytes`, or the error that it reports.
+fn checked(bytes: &[u8]) -> io::Result<NetlinkBuffer<&[u8]>> {
+    let message = NetlinkBuffer::new_checked(bytes).map_err(io::Error::other)?;
+    if matches!(message.message_type(), NLMSG_ERROR | NLMSG_DONE)
+        && let Some(code) =
+            ErrorBuffer::new_checked(message.payload()).map_err(io::Error::other)?.code()
+    {
+        return Err(io::Error::from_raw_os_error(code.get().saturating_abs()));
+    }
+    Ok(message)
+}
+
+fn family(address: IpAddr) -> AddressFamily {
+    if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
+}
+
+fn route_message(index: u32, prefix: IpNet, gateway: IpAddr) -> RouteMessage {
+    let mut message = RouteMessage::default();
+    message.header = RouteHeader {
+        address_family: family(prefix.addr()),
+        destination_prefix_length: prefix.prefix_len(),
+        table: RouteHeader::RT_TABLE_MAIN,
+        protocol: RouteProtocol::Static,
+        kind: RouteType::Unicast,
+        ..RouteHeader::default()
+    };
+    let gateway = match gateway {
+        IpAddr::V6(v6) if prefix.addr().is_ipv4() => RouteAttribute::Via(RouteVia::Inet6(v6)),
+        _ => RouteAttribute::Gateway(gateway.into()),
+    };
+    let destination = RouteAttribute::Destination(prefix.addr().into());
+    message.attributes = vec![destination, gateway, RouteAttribute::Oif(index)];
+    message
 }
 
 fn absent_if<T>(result: io::Result<T>, errno: i32) -> io::Result<Option<T>> {
@@ -159,85 +269,8 @@ fn address_message(index: u32, address: IpNet) -> AddressMessage {
     let mut message = AddressMessage::default();
     message.header.index = index;
     message.header.prefix_len = address.prefix_len();
-    message.header.family = match address.addr() {
-        IpAddr::V4(_) => AddressFamily::Inet,
-        IpAddr::V6(_) => AddressFamily::Inet6,
-    };
+    message.header.family = family(address.addr());
     let address = address.addr();
     message.attributes = vec![AddressAttribute::Local(address), AddressAttribute::Address(address)];
     message
-}
-
-/// A subscription to changes in the namespace that it was opened in.
-pub struct Monitor(Socket);
-
-/// What a [`Monitor`] has heard since it was last asked.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Heard {
-    /// Something changed.
-    pub anything: bool,
-    /// What was asked about has happened, if only for a moment.
-    pub it: bool,
-    /// The socket has overflowed, so that news was lost.
-    pub gap: bool,
-}
-
-impl Monitor {
-    /// Hears of devices.
-    pub fn links() -> io::Result<Self> {
-        Self::open(libc::RTMGRP_LINK)
-    }
-
-    /// Hears of addresses.
-    pub fn addresses() -> io::Result<Self> {
-        Self::open(libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR)
-    }
-
-    fn open(groups: i32) -> io::Result<Self> {
-        let mut socket = Socket::new(NETLINK_ROUTE)?;
-        socket.bind(&SocketAddr::new(0, groups.cast_unsigned()))?;
-        socket.set_non_blocking(true)?;
-        Ok(Self(socket))
-    }
-
-    /// Whether the device with this index has been down.
-    pub fn went_down(&self, index: u32) -> Heard {
-        self.drain(libc::RTM_NEWLINK, |payload| {
-            LinkHeader::parse(payload)
-                .is_ok_and(|it| it.index == index && !it.flags.contains(LinkFlags::Up))
-        })
-    }
-
-    /// Whether this address has been deleted.
-    pub fn deleted(&self, address: IpAddr) -> Heard {
-        let names = [AddressAttribute::Local(address), AddressAttribute::Address(address)];
-        self.drain(libc::RTM_DELADDR, |payload| {
-            AddressMessage::parse(payload)
-                .is_ok_and(|it| it.attributes.iter().any(|it| names.contains(it)))
-        })
-    }
-
-    /// Reads what is queued, up to a bound.
-    fn drain(&self, kind: u16, is_it: impl Fn(&[u8]) -> bool) -> Heard {
-        let mut heard = Heard::default();
-        for _ in 0..1024 {
-            match self.0.recv_from_full() {
-                Ok((bytes, _)) => {
-                    let message = NetlinkBuffer::new_checked(&bytes);
-                    heard.it |=
-                        message.is_ok_and(|it| it.message_type() == kind && is_it(it.payload()));
-                }
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
-                Err(_) => heard.gap = true,
-            }
-            heard.anything = true;
-        }
-        heard
-    }
-}
-
-impl AsFd for Monitor {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
 }

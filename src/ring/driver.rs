@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::table::{Entry, Ring, Table};
-use super::{Killed, Kind, Request, RingId, Stale, WrId};
+use super::{Killed, Kind, Progress, Request, RingId, Stale, WrId};
 use crate::rcu;
 
 /// The handle of the one thread that posts to a table's rings and polls their completions.
@@ -169,6 +169,12 @@ impl<Q, B> Live<'_, Q, B> {
     #[inline]
     pub fn fill(&self) -> usize {
         self.ring.slots.len()
+    }
+
+    /// Its cursors.
+    #[inline]
+    pub fn progress(&self) -> Progress {
+        Progress { head: self.ring.slots.head, tail: self.ring.slots.tail }
     }
 
     /// Whether every slot is mapped.

@@ -3,6 +3,10 @@
 //! Both travel as connection private data, which arrives padded with zeros. A later version may
 //! therefore add fields at the end, as long as zero means "absent", and this one ignores them.
 
+use std::net::SocketAddr;
+
+use super::key::endpoint_bytes;
+use super::{Key, Mac, Nonce, take};
 use crate::packet::Malformed;
 
 /// The newest version of the protocol that this build speaks.
@@ -13,8 +17,8 @@ const MAGIC: [u8; 4] = *b"IBTN";
 /// A sender's request.
 ///
 /// ```text
-/// 0       4        5        6      8            12    16      18
-/// │ IBTN  │ newest │ oldest │ port │ network id │ MTU │ queue │
+/// 0       4        5        6      8            12    16      18     26      34    50
+/// │ IBTN  │ newest │ oldest │ port │ network id │ MTU │ queue │ salt │ stamp │ MAC │
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Hello {
@@ -30,12 +34,51 @@ pub struct Hello {
     pub mtu: u32,
     /// Which of its queues this connection serves.
     pub queue: u16,
+    /// All zeros from a sender that has no key.
+    pub proof: Proof,
+}
+
+/// What a sender that has a key adds to its request.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Proof {
+    /// Not zero, and new each time, so that a recorded welcome is of no use.
+    pub salt: u64,
+    /// That of the receiver's nonce. Zero asks for one.
+    pub stamp: u64,
+    /// See [`Hello::signed`].
+    pub mac: Mac,
 }
 
 impl Hello {
     /// A request that offers every version of this build.
     pub fn new(port: u16, network_id: u32, mtu: u32, queue: u16) -> Self {
-        Self { newest: VERSION, oldest: OLDEST_VERSION, port, network_id, mtu, queue }
+        let proof = Proof::default();
+        Self { newest: VERSION, oldest: OLDEST_VERSION, port, network_id, mtu, queue, proof }
+    }
+
+    /// Whether its sender has a key, and has not been told what to prove with it.
+    pub fn awaits_challenge(&self) -> bool {
+        self.proof.salt != 0 && self.proof.stamp == 0
+    }
+
+    /// Its MAC is over itself, with zeros for the MAC, the two endpoints and the receiver's nonce.
+    fn covered(mut self, ends: [SocketAddr; 2], nonce: Nonce) -> Vec<u8> {
+        self.proof.mac = Mac::default();
+        let [from, to] = ends.map(endpoint_bytes);
+        [self.emit(), from, to, nonce.emit().into()].concat()
+    }
+
+    /// The request as an answer to `nonce`, from the first of `ends` to the second.
+    #[must_use]
+    pub fn signed(mut self, key: &Key, ends: [SocketAddr; 2], nonce: Nonce) -> Self {
+        self.proof.stamp = nonce.stamp;
+        self.proof.mac = key.sign(&[&self.covered(ends, nonce)]);
+        self
+    }
+
+    /// Whether it was so signed.
+    pub fn proves(&self, key: &Key, ends: [SocketAddr; 2], nonce: Nonce) -> bool {
+        key.verifies(&[&self.covered(ends, nonce)], &self.proof.mac)
     }
 
     /// The newest version that both the sender and this build speak.
@@ -55,6 +98,11 @@ impl Hello {
             network_id: u32::from_be_bytes(take(&mut rest)?),
             mtu: u32::from_be_bytes(take(&mut rest)?),
             queue: u16::from_be_bytes(take(&mut rest)?),
+            proof: Proof {
+                salt: u64::from_be_bytes(take(&mut rest)?),
+                stamp: u64::from_be_bytes(take(&mut rest)?),
+                mac: take(&mut rest)?,
+            },
         })
     }
 
@@ -67,6 +115,9 @@ impl Hello {
             &self.network_id.to_be_bytes(),
             &self.mtu.to_be_bytes(),
             &self.queue.to_be_bytes(),
+            &self.proof.salt.to_be_bytes(),
+            &self.proof.stamp.to_be_bytes(),
+            &self.proof.mac,
         ];
         fields.concat()
     }
@@ -76,7 +127,7 @@ impl Hello {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
     /// Verdict 1.
-    #[error("the peer has no neighbour with this endpoint; run `ibtun neigh add` there")]
+    #[error("the peer does not list this endpoint; run `ibtun neigh add` or set `allow` there")]
     Unlisted,
     /// Verdict 2.
     #[error("the peer speaks no protocol version that this ibtun does; upgrade the older one")]
@@ -90,9 +141,42 @@ pub enum Refusal {
     /// Verdict 5.
     #[error("the peer cannot take another connection just now")]
     Busy,
+    /// Verdict 6.
+    #[error("the peer does not accept this link's key, or its lack of one; compare `key-file`")]
+    Key,
+    /// Verdict 7: ask again, with a proof for this nonce.
+    #[error("the peer did not take the answer to its challenge in time")]
+    Challenge(Nonce),
     /// A verdict from a later version.
     #[error("the peer refused with code {0}, which this ibtun does not know")]
     Unknown(u8),
+}
+
+impl Refusal {
+    pub(super) fn from_verdict(verdict: u8, network_id: u32) -> Self {
+        match verdict {
+            1 => Self::Unlisted,
+            2 => Self::Version,
+            3 => Self::NetworkId(network_id),
+            4 => Self::Down,
+            5 => Self::Busy,
+            6 => Self::Key,
+            other => Self::Unknown(other),
+        }
+    }
+
+    pub(super) fn verdict(self) -> u8 {
+        match self {
+            Self::Unlisted => 1,
+            Self::Version => 2,
+            Self::NetworkId(_) => 3,
+            Self::Down => 4,
+            Self::Busy => 5,
+            Self::Key => 6,
+            Self::Challenge(_) => 7,
+            Self::Unknown(verdict) => verdict,
+        }
+    }
 }
 
 /// The terms on which a receiver says yes.
@@ -104,13 +188,32 @@ pub struct Welcome {
     pub tag: super::Tag,
     /// The MTU of the receiver's device.
     pub mtu: u32,
+    /// Zeros, or the MAC of this reply, with those zeros, and of the request.
+    pub mac: Mac,
+}
+
+impl Welcome {
+    fn covered(self, hello: &Hello) -> Vec<u8> {
+        [Reply(Ok(Self { mac: Mac::default(), ..self })).emit(), hello.emit()].concat()
+    }
+
+    /// The welcome as an answer to `hello`, by a receiver that has its key.
+    #[must_use]
+    pub fn signed(self, key: &Key, hello: &Hello) -> Self {
+        Self { mac: key.sign(&[b"welcome", &self.covered(hello)]), ..self }
+    }
+
+    /// Whether it was so signed.
+    pub fn proves(&self, key: &Key, hello: &Hello) -> bool {
+        key.verifies(&[b"welcome", &self.covered(hello)], &self.mac)
+    }
 }
 
 /// A receiver's answer. Verdict 0 accepts, and the detail is then the tag.
 ///
 /// ```text
-/// 0       4         5         6      8        12    16
-/// │ IBTN  │ version │ verdict │ zero │ detail │ MTU │
+/// 0       4         5         6      8        12    16             32
+/// │ IBTN  │ version │ verdict │ zero │ detail │ MTU │ MAC or nonce │
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Reply(pub Result<Welcome, Refusal>);
@@ -124,37 +227,27 @@ impl Reply {
         let mtu = u32::from_be_bytes(take(&mut rest)?);
         Ok(Self(match verdict {
             0 if (OLDEST_VERSION..=VERSION).contains(&version) => {
-                Ok(Welcome { version, tag: super::Tag(detail), mtu })
+                Ok(Welcome { version, tag: super::Tag(detail), mtu, mac: take(&mut rest)? })
             }
-            1 => Err(Refusal::Unlisted),
-            0 | 2 => Err(Refusal::Version),
-            3 => Err(Refusal::NetworkId(detail)),
-            4 => Err(Refusal::Down),
-            5 => Err(Refusal::Busy),
-            other => Err(Refusal::Unknown(other)),
+            0 => Err(Refusal::Version),
+            7 => Err(Refusal::Challenge(Nonce::take(&mut rest)?)),
+            other => Err(Refusal::from_verdict(other, detail)),
         }))
     }
 
     /// Writes a reply.
     pub fn emit(&self) -> Vec<u8> {
-        let (verdict, detail) = match self.0 {
-            Ok(welcome) => (0, welcome.tag.0),
-            Err(Refusal::Unlisted) => (1, 0),
-            Err(Refusal::Version) => (2, 0),
-            Err(Refusal::NetworkId(ours)) => (3, ours),
-            Err(Refusal::Down) => (4, 0),
-            Err(Refusal::Busy) => (5, 0),
-            Err(Refusal::Unknown(verdict)) => (verdict, 0),
+        let (detail, last) = match self.0 {
+            Ok(welcome) => (welcome.tag.0, welcome.mac),
+            Err(Refusal::NetworkId(ours)) => (ours, [0; 16]),
+            Err(Refusal::Challenge(nonce)) => (0, nonce.emit()),
+            Err(_) => (0, [0; 16]),
         };
+        let verdict = self.0.map_or_else(Refusal::verdict, |_| 0);
         let (version, mtu) = self.0.map_or((VERSION, 0), |welcome| (welcome.version, welcome.mtu));
-        [MAGIC, [version, verdict, 0, 0], detail.to_be_bytes(), mtu.to_be_bytes()].concat()
+        let fields = [MAGIC, [version, verdict, 0, 0], detail.to_be_bytes(), mtu.to_be_bytes()];
+        [fields.as_flattened(), &last].concat()
     }
-}
-
-fn take<const N: usize>(bytes: &mut &[u8]) -> Result<[u8; N], Malformed> {
-    let (first, rest) = bytes.split_first_chunk().ok_or(Malformed)?;
-    *bytes = rest;
-    Ok(*first)
 }
 
 #[cfg(test)]
@@ -162,7 +255,8 @@ mod tests {
     use super::*;
     use crate::wire::Tag;
 
-    const HELLO: &[u8] = b"IBTN\x01\x01\x12\x93\0\0\0\x07\0\0\xff\xf0\0\x02";
+    const HELLO: &[u8] = b"IBTN\x01\x01\x12\x93\0\0\0\x07\0\0\xff\xf0\0\x02\
+        \0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0";
 
     #[test]
     fn version_1_requests_keep_their_bytes() {
@@ -173,7 +267,7 @@ mod tests {
 
     #[test]
     fn version_1_replies_keep_their_bytes() {
-        let welcome = Welcome { version: 1, tag: Tag(0x0102_0304), mtu: 1500 };
+        let welcome = Welcome { version: 1, tag: Tag(0x0102_0304), mtu: 1500, mac: [0; 16] };
         for (verdict, bytes) in [
             (Ok(welcome), b"IBTN\x01\0\0\0\x01\x02\x03\x04\0\0\x05\xdc"),
             (Err(Refusal::Unlisted), b"IBTN\x01\x01\0\0\0\0\0\0\0\0\0\0"),
@@ -181,11 +275,35 @@ mod tests {
             (Err(Refusal::NetworkId(9)), b"IBTN\x01\x03\0\0\0\0\0\x09\0\0\0\0"),
             (Err(Refusal::Down), b"IBTN\x01\x04\0\0\0\0\0\0\0\0\0\0"),
             (Err(Refusal::Busy), b"IBTN\x01\x05\0\0\0\0\0\0\0\0\0\0"),
+            (Err(Refusal::Key), b"IBTN\x01\x06\0\0\0\0\0\0\0\0\0\0"),
+            (Err(Refusal::Challenge(Nonce::default())), b"IBTN\x01\x07\0\0\0\0\0\0\0\0\0\0"),
             (Err(Refusal::Unknown(77)), b"IBTN\x01\x4d\0\0\0\0\0\0\0\0\0\0"),
         ] {
+            let bytes = [*bytes, [0; 16]].concat();
             assert_eq!(Reply(verdict).emit(), bytes);
-            assert_eq!(Reply::parse(bytes), Ok(Reply(verdict)));
+            assert_eq!(Reply::parse(&bytes), Ok(Reply(verdict)));
         }
+    }
+
+    #[test]
+    fn proofs_keep_their_values_and_hold_for_one_key_nonce_and_pair_of_endpoints() {
+        let (key, nonce) = (Key::new(b"secret"), Nonce { stamp: 5, check: 6 });
+        let [from, to] = [1, 2].map(|n| SocketAddr::from(([192, 0, 2, n], 4755)));
+        let hello =
+            Hello { proof: Proof { salt: 4, ..Proof::default() }, ..Hello::parse(HELLO).unwrap() };
+        let hello = hello.signed(&key, [from, to], nonce);
+        let welcome =
+            Welcome { version: 1, tag: Tag(3), mtu: 1500, mac: [0; 16] }.signed(&key, &hello);
+        assert_eq!(
+            [hello.proof.mac, welcome.mac].map(u128::from_be_bytes),
+            [0x37c9_0f91_5959_d693_8c21_971b_655a_c64a, 0xaadf_5bf6_11df_0bda_d887_b032_c722_a047]
+        );
+
+        assert!(hello.proves(&key, [from, to], nonce) && welcome.proves(&key, &hello));
+        assert!(!hello.proves(&Key::new(b"other"), [from, to], nonce));
+        assert!(!hello.proves(&key, [to, from], nonce));
+        assert!(!hello.proves(&key, [from, to], Nonce { check: 7, ..nonce }));
+        assert!(!welcome.proves(&key, &Hello { proof: Proof { salt: 5, ..hello.proof }, ..hello }));
     }
 
     #[test]
@@ -199,7 +317,8 @@ mod tests {
 
     #[test]
     fn a_welcome_in_a_version_that_was_not_offered_is_a_refusal() {
-        let reply = Reply(Ok(Welcome { version: VERSION + 1, tag: Tag(1), mtu: 1500 }));
+        let reply =
+            Reply(Ok(Welcome { version: VERSION + 1, tag: Tag(1), mtu: 1500, mac: [0; 16] }));
         assert_eq!(Reply::parse(&reply.emit()), Ok(Reply(Err(Refusal::Version))));
     }
 

@@ -2,8 +2,9 @@
 
 use std::net::UdpSocket;
 
+use crate::lab::PATIENT;
 use crate::lab::{Lab, Node, Probe, introduce, until};
-use crate::traffic::{PATIENT, carries_everything};
+use crate::traffic::carries_everything;
 
 /// A probe from a link in this guest to one in the other, which sends each datagram back.
 pub fn round_trip(from: &Node<'_>, to: &Node<'_>) -> Probe {

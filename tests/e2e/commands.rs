@@ -142,7 +142,7 @@ fn the_daemon_follows_ip() {
     until("the connections to close", || b.count("connections", "inbound") == 0);
     a.run("ip link set other up; ibtun link wait other timeout 60");
     until("the IPv6 address", || a.run("ip -6 address").contains("fd09::1/64"));
-    b.run("ping -c 1 -w 60 fd09::1");
+    b.reaches_address("fd09::1");
     assert_eq!(b.peer(1)["mtu"], 4000);
     lab.sh.fails(&format!("ibtun -n {} link show ibt0", a.ns), 1, &["no device ibt0"]);
     lab.sh.fails(&format!("ibtun -n {} link del lo", a.ns), 1, &["not an ibtun link"]);

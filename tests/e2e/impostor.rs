@@ -56,7 +56,7 @@ impl<F: System> End<F> {
     }
 
     /// Sends one message, and waits until it has completed in any way.
-    fn say(&mut self, connection: &mut F::Connection, message: &[u8]) {
+    pub fn say(&mut self, connection: &mut F::Connection, message: &[u8]) {
         let buffer = &mut self.buffers[0];
         buffer.set_len(message.len());
         buffer.copy_from_slice(message);
@@ -144,7 +144,7 @@ fn silent_and_unlisted_connections_are_capped_expire_and_hardly_reach_the_log() 
     }
     until("the refusals", || a.count("connections", "inbound") == 1);
     let log = std::fs::read_to_string(a.status()["log_file"].as_str().unwrap()).unwrap();
-    assert!((10..40).contains(&log.matches("not a neighbour").count()), "{log}");
+    assert!((10..40).contains(&log.matches("it is not listed").count()), "{log}");
 
     a.ibtun("link set ibt0 peer-timeout 1");
     let socket = connect(1).remove(0);

@@ -1,19 +1,29 @@
 //! Real daemons, real devices and real traffic. These tests need root, and `tools/test` runs them.
 //!
 //! They use the fabric named in `IBTUN_TEST_FABRIC`, or tcp. Those under `rxe` and `faulty` need
-//! Soft-RoCE, and those under `cable` are given two.
+//! Soft-RoCE, those under `service` a guest that they may change, and those under `cable` two.
 #![allow(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
 
 mod cable;
 mod commands;
+mod config;
+mod discovery;
+mod doctor;
 mod errors;
 #[cfg(feature = "verbs")]
 mod faulty;
+mod groups;
 mod impostor;
 mod lab;
+mod membership;
+mod observing;
+mod path_mtu;
 mod recovery;
+mod routing;
 #[cfg(feature = "verbs")]
 mod rxe;
+mod scale;
+mod service;
 mod soak;
 mod teardown;
 mod traffic;

@@ -7,6 +7,7 @@ use ibtun::pool::Buffer;
 use ibtun::ring::{self, Driver, Handled, RingId, Stale, WrId};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use crate::doctor::finding;
 use crate::errors::fails_cleanly;
 use crate::impostor::{End, TERMS};
 use crate::lab::{Lab, Probe, is_helper, until};
@@ -141,4 +142,52 @@ fn a_port_that_goes_down_is_a_loss_of_carrier_until_it_is_back() {
     lab.sh.run(&format!("rdma link delete {}", lab.wire));
     lab.add_rdma_device();
     probe.finish();
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn doctor_cures_a_host_step_by_step() {
+    let lab = Lab::new();
+    let (_site, wire) = (lab.site(1), &lab.wire);
+    lab.sh.run(&format!(
+        "rdma link delete {wire}; rmmod rdma_ucm; ip link set {wire} mtu 300 down
+         release=/lib/modules/$(uname -r); mkdir -p $release; cp /run/modules/*/rdma_ucm.ko $release
+         depmod 2>/dev/null"
+    ));
+    let doctor = "ibtun -j doctor local 198.51.100.1";
+    let cure =
+        |doctor: &str, words| finding(&lab, doctor, words)["cure"].as_str().unwrap().to_owned();
+    assert!(
+        cure("ibtun -j doctor", "this host has no RDMA device").starts_with("rdma link add rxe0")
+    );
+    for words in
+        ["rdma_ucm is not loaded", "has no RDMA device", "is in state DOWN", "too small for RoCE"]
+    {
+        lab.sh.run(&cure(doctor, words));
+    }
+    lab.sh.run(doctor);
+
+    let limited = |then: &str| {
+        let commands = crate::lab::quote(&format!("ulimit -Sl 8192; {then} {doctor}"));
+        format!("setpriv --bounding-set -ipc_lock bash -ec {commands}")
+    };
+    let raise = cure(&limited(""), "the locked-memory limit is 8192 KiB");
+    lab.sh
+        .run(&limited(&format!("{raise}; ibtun link add t local 198.51.100.1; ibtun link del t;")));
+
+    // Its cure needs a network.
+    let bare =
+        format!("unshare --mount bash -ec 'mount -t tmpfs none /etc/libibverbs.d; {doctor}'");
+    assert_eq!(cure(&bare, "lack the provider"), "apt-get install ibverbs-providers");
+    lab.sh.run("rdma link delete rxe0");
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn doctor_sees_a_peer_on_the_other_fabric() {
+    let lab = Lab::new();
+    let [a, b] = lab.mesh(["", "fabric tcp"]);
+    finding(&lab, &format!("ibtun -n {} -j doctor", a.ns), "the peer is on fabric tcp");
+    crate::doctor::cure(&b, &a, "the peer is on fabric verbs");
+    crate::doctor::is_well(&a, &b);
 }

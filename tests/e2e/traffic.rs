@@ -2,10 +2,7 @@
 
 use std::net::{SocketAddr, UdpSocket};
 
-use crate::lab::{Lab, Node, Probe, until};
-
-/// For links that must lose no ping: a handshake between busy guests can take over three seconds.
-pub const PATIENT: &str = "peer-timeout 25";
+use crate::lab::{Lab, Node, PATIENT, Probe, until};
 
 /// Pings with no payload, with the most that the MTU takes, and around each boundary between.
 pub fn ping_every_size(from: &Node<'_>, to: &Node<'_>) {

@@ -8,11 +8,14 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::Wake;
 use std::time::{Duration, Instant};
 
-use ibtun::control::{Config, Link};
+use ibtun::control::{Config, Link, Membership};
 use ibtun::daemon::Engine;
 use ibtun::datapath::{Buffers, Device, Step, Worker};
 use ibtun::fabric::{Fault, Memory};
+use ibtun::packet::VIRTIO_HEADER;
 use ibtun::ring::ReceiveSlots;
+use ibtun::routes::{Route, Routes, Way};
+use ibtun::wire::Key;
 
 use crate::net::{HOSTS, HostState, QueueState, endpoint, net};
 use crate::packets::inner_address;
@@ -28,6 +31,7 @@ impl Wake for Flag {
 }
 
 pub struct Control {
+    host: usize,
     pub link: Link,
     pub engine: Engine<Port>,
     woken: Arc<Flag>,
@@ -39,7 +43,14 @@ impl Control {
     pub fn turn(&mut self) {
         let now = self.epoch + net(|net| net.now);
         self.woken.0.store(false, Relaxed);
+        for (from, bytes) in net(|net| std::mem::take(&mut net.hosts[self.host].datagrams)) {
+            self.link.datagram(from, &bytes, now);
+        }
         self.engine.turn(&mut self.link, now).expect("no alarm");
+        while let Some((to, bytes)) = self.link.outgoing() {
+            net(|net| net.post(self.host, to, &bytes));
+        }
+        while self.link.notice().is_some() {}
         self.due = self.engine.deadline(&self.link, now);
     }
 }
@@ -78,6 +89,10 @@ impl Device for Tun {
     }
 
     fn write(&mut self, packet: &[u8]) -> io::Result<()> {
+        if packet[VIRTIO_HEADER + 9] == 1 {
+            net(|net| net.meet("icmp", 1));
+            return Ok(());
+        }
         self.perhaps_cut_in();
         net(|net| {
             if net.fault("tun write fails", 0.02) {
@@ -102,6 +117,35 @@ pub struct Shape {
     pub config: Config,
     pub rxring: u16,
     pub max_rings: u16,
+    pub custom: Custom,
+}
+
+/// How the hosts of one run know each other.
+#[derive(Clone, Copy)]
+pub struct Custom {
+    pub discover: bool,
+    pub seeded: bool,
+    pub keyed: bool,
+}
+
+impl Custom {
+    /// Every host has two keys, if any, and proves either.
+    pub fn membership(self, first_key: u8) -> Membership {
+        let keys = [first_key, 1 - first_key].map(|n| Key::new(&[n]));
+        Membership {
+            discover: self.discover,
+            seeds: self.seeded.then(|| endpoint(0)).into_iter().collect(),
+            allow: self.discover.then(|| "192.0.2.0/24".parse().unwrap()).into_iter().collect(),
+            keys: if self.keyed { keys.into() } else { Vec::new() },
+        }
+    }
+
+    /// Lists every other host, unless they are to be discovered.
+    pub fn introduce(self, host: usize, link: &mut Link, now: Instant) {
+        for other in (0..HOSTS).filter(|&other| other != host && !self.discover) {
+            link.set_neighbour(inner_address(other), Some(endpoint(other)), now).unwrap();
+        }
+    }
 }
 
 pub struct Host {
@@ -114,22 +158,25 @@ pub struct Host {
 }
 
 impl Host {
-    /// Starts it with nothing of an earlier life, and with every other host as a neighbour.
+    /// Starts it with nothing of an earlier life.
     pub fn boot(index: usize, shape: Shape, epoch: Instant) -> Self {
         let (now, seed) = net(|net| {
             net.qps.retain(|_, qp| qp.host != index);
             let HostState { life, unplugged, .. } = net.hosts[index];
             net.hosts[index] = HostState { life: life + 1, unplugged, ..HostState::default() };
-            (epoch + net.now, net.random.u64(..))
+            (epoch + net.now, net.random.u128(..))
         });
         let (woken, mut link) = (Arc::<Flag>::default(), Link::new(shape.config, seed));
-        for other in (0..HOSTS).filter(|&other| other != index) {
-            link.set_neighbour(inner_address(other), Some(endpoint(other)), now).unwrap();
-        }
+        let own =
+            Route { prefix: inner_address(index).into(), policy: None, metric: 0, way: Way::Local };
+        link.set_routes(Arc::new(Routes::new(vec![own])), now);
+        link.set_membership(shape.custom.membership(0), now);
+        shape.custom.introduce(index, &mut link, now);
         link.set_up(true, now);
         let reaper = Box::new(Port(index));
         let engine = Engine::new(Port(index), shape.max_rings, reaper, Arc::clone(&woken).into());
-        let control = Rc::new(RefCell::new(Control { link, engine, woken, due: None, epoch }));
+        let control =
+            Rc::new(RefCell::new(Control { host: index, link, engine, woken, due: None, epoch }));
 
         let threads = (0..shape.config.queues.into()).map(|queue| {
             let buffers = Buffers::new(shape.config.txring, shape.rxring).unwrap();
@@ -158,7 +205,12 @@ impl Host {
         };
         net(|net| {
             let (control, state) = (self.control.borrow(), &net.hosts[self.index]);
-            offer(None, control.woken.0.load(Relaxed) || !state.events.is_empty(), control.due);
+            offer(
+                None,
+                control.woken.0.load(Relaxed)
+                    || !(state.events.is_empty() && state.datagrams.is_empty()),
+                control.due,
+            );
             for (index, (thread, queue)) in self.threads.iter().zip(&state.queues).enumerate() {
                 let woken = thread.woken.0.load(Relaxed)
                     || !(queue.cq.is_empty() && queue.untaken.is_empty())
@@ -198,14 +250,14 @@ impl Host {
             let ghosts = net(|net| net.hosts[self.index].queues[queue].ghosts_polled);
             let stale = ledger.dead_ring + ledger.old_generation + ledger.invalid;
             assert!(stale >= ghosts, "a completion that no request stands behind was believed");
-            assert!(counters.waiting.get() <= (HOSTS as u64 - 1) * (256 << 10));
+            assert!(counters.waiting.get() <= (HOSTS as u64 - 1) * (1 << 20) + (4 << 20));
         }
         let (outbound, inbound) = control.link.connections();
         assert!(outbound <= 5 * (HOSTS - 1) * self.threads.len() && inbound <= 256);
     }
 }
 
-pub fn shape(index: usize, random: &mut fastrand::Rng, roomy: bool) -> Shape {
+pub fn shape(index: usize, random: &mut fastrand::Rng, custom: Custom, roomy: bool) -> Shape {
     let config = Config {
         local: endpoint(index),
         queues: random.u16(1..=2),
@@ -218,7 +270,7 @@ pub fn shape(index: usize, random: &mut fastrand::Rng, roomy: bool) -> Shape {
     if roomy {
         // So that a few packets in quick succession cannot fill a ring or a receive queue.
         let config = Config { txring: config.txring.max(8), ..config };
-        return Shape { config, rxring: 64, max_rings: 64 };
+        return Shape { config, rxring: 64, max_rings: 64, custom };
     }
-    Shape { config, rxring: 2 << random.u32(..4), max_rings: random.u16(4..12) }
+    Shape { config, rxring: 2 << random.u32(..4), max_rings: random.u16(4..12), custom }
 }

@@ -94,6 +94,13 @@ fn the_first_seeds_meet_every_fault_and_every_defence() {
         "unreachable",
         "stalled",
         "limit",
+        "datagram lost",
+        "datagram replayed",
+        "key changes",
+        "no_neighbour",
+        "icmp",
+        "copies",
+        "multicast",
     ];
     let all_met = (0..3000).map(run).any(|Outcome { met, .. }| {
         missing.retain(|what| met.get(what).is_none_or(|&count| count == 0));

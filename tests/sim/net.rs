@@ -54,6 +54,7 @@ pub struct HostState {
     /// Counts reboots. What was under way in an earlier life finds nothing.
     pub life: u32,
     pub events: VecDeque<Event>,
+    pub datagrams: VecDeque<(SocketAddr, Vec<u8>)>,
     pub queues: Vec<QueueState>,
     pub held: BTreeMap<ConnId, QpId>,
     pub arrivals: u64,
@@ -120,6 +121,11 @@ pub enum Task {
         bytes: Vec<u8>,
     },
     Tell(QpId, Box<dyn FnOnce(ConnId) -> Event>),
+    Datagram {
+        from: usize,
+        to: usize,
+        bytes: Vec<u8>,
+    },
     Pump(QpId),
     /// A message that was on the wire to this QP when its sender was halted.
     Straggler(QpId, Vec<u8>),
@@ -144,6 +150,7 @@ pub struct Net {
     pub random: fastrand::Rng,
     /// How likely each kind of fault is, against its usual rate. Zero turns them off.
     pub malice: f64,
+    pub has_multicast: bool,
     pub hosts: [HostState; HOSTS],
     pub qps: BTreeMap<QpId, Qp>,
     pub agenda: BTreeMap<(Duration, u64), Task>,
@@ -196,6 +203,20 @@ impl Net {
 
     pub fn tell(&mut self, qp: QpId, event: impl FnOnce(ConnId) -> Event + 'static) {
         self.soon(Task::Tell(qp, Box::new(event)));
+    }
+
+    /// Sends a datagram, to the group if there is no endpoint. It may be lost, or played again.
+    pub fn post(&mut self, from: usize, endpoint: Option<SocketAddr>, bytes: &[u8]) {
+        for to in 0..HOSTS {
+            let is_for = endpoint.map_or(self.has_multicast, |it| it == self::endpoint(to));
+            if is_for && self.joined(from, to) && !self.fault("datagram lost", 0.1) {
+                self.soon(Task::Datagram { from, to, bytes: bytes.into() });
+                if self.fault("datagram replayed", 0.1) {
+                    let delay = Duration::from_micros(1 << self.random.u32(..23));
+                    self.after(delay, Task::Datagram { from, to, bytes: bytes.into() });
+                }
+            }
+        }
     }
 
     pub fn add(&mut self, qp: Qp) -> QpId {
@@ -256,6 +277,9 @@ impl Net {
             Task::Tell(qp, event) => {
                 let qp = self.qps.get(&qp)?;
                 self.hosts[qp.host].events.push_back(event(qp.id));
+            }
+            Task::Datagram { from, to, bytes } => {
+                self.hosts[to].datagrams.push_back((endpoint(from), bytes));
             }
             Task::Pump(qp) => self.pump(qp),
             Task::Straggler(to, bytes) => {
@@ -411,7 +435,13 @@ impl Net {
             .filter(|cqe| cqe.qp == Some(id))
             .fold((0, 0), |(count, packets), cqe| (count + 1, packets + cqe.packets));
         if self.random.bool() {
-            cq.retain(|cqe| cqe.qp != Some(id));
+            // A repeat of one that was purged would be its first, and rightly believed.
+            let purged: Vec<_> =
+                cq.iter().filter(|it| it.qp == Some(id)).map(|it| it.wr_id).collect();
+            cq.retain(|cqe| !purged.contains(&cqe.wr_id));
+            self.agenda.retain(|_, task| {
+                !matches!(task, Task::Ghost { host: at, queue: on, cqe, .. } if (*at, *on) == (host, queue) && purged.contains(&cqe.wr_id))
+            });
             self.swallowed += packets;
             self.meet("completion purged", count);
         } else {

@@ -5,7 +5,9 @@ use std::net::IpAddr;
 
 use ibtun::packet::VIRTIO_HEADER;
 
-/// From a queue of one host to another host.
+use crate::net::HOSTS;
+
+/// From a queue of one host to another host, or for `to` of `HOSTS` to a group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Flow {
     pub from: usize,
@@ -21,7 +23,10 @@ pub struct Tally {
 }
 
 #[derive(Default)]
-pub struct Flows(pub BTreeMap<Flow, Tally>);
+pub struct Flows(pub BTreeMap<Flow, Tally>, Groups);
+
+/// The same for groups, and for each host that they reach.
+type Groups = BTreeMap<(Flow, usize), Tally>;
 
 fn byte(n: usize) -> u8 {
     n.try_into().unwrap()
@@ -37,7 +42,8 @@ fn packet(flow: Flow, number: u32) -> Vec<u8> {
     let len = if number % 61 == 60 { 65520 } else { len };
     let ([high, low], [.., fill]) = (len.to_be_bytes(), number.to_be_bytes());
     let mut packet = vec![0; VIRTIO_HEADER];
-    packet.extend([0x45, 0, high, low, 0, 0, 0, 0, 64, 253, 0, 0, 10, 9, 0, 0, 10, 9, 0]);
+    packet.extend([0x45, 0, high, low, 0, 0, 0, 0, 64, 253, 0, 0, 10, 9, 0, 0]);
+    packet.extend([if flow.to == HOSTS { 239 } else { 10 }, 9, 0]);
     packet.extend([flow.to + 1, flow.from, flow.queue, flow.to, 0].map(byte));
     packet.extend(number.to_be_bytes());
     packet.resize(VIRTIO_HEADER + usize::from(len), fill);
@@ -46,9 +52,24 @@ fn packet(flow: Flow, number: u32) -> Vec<u8> {
 
 impl Flows {
     pub fn next(&mut self, flow: Flow) -> Vec<u8> {
+        if flow.to == HOSTS {
+            let others = (0..HOSTS).filter(|&host| host != flow.from);
+            let numbers = others.map(|host| {
+                let tally = self.1.entry((flow, host)).or_default();
+                tally.sent += 1;
+                tally.sent
+            });
+            return packet(flow, numbers.max().unwrap());
+        }
         let tally = self.0.entry(flow).or_default();
         tally.sent += 1;
         packet(flow, tally.sent)
+    }
+
+    /// How many copies of packets for groups have arrived, and how many have not.
+    pub fn copies(&self) -> (u64, u64) {
+        let sum = |of: fn(&Tally) -> u32| self.1.values().map(|it| u64::from(of(it))).sum();
+        (sum(|it| it.delivered), sum(|it| it.sent - it.delivered))
     }
 
     /// Invariant 7, and what a breach of invariant 2 would do.
@@ -57,8 +78,10 @@ impl Flows {
             *bytes[VIRTIO_HEADER + 20..].first_chunk::<8>().unwrap();
         let flow = Flow { from: from.into(), queue: queue.into(), to: to.into() };
         let number = u32::from_be_bytes(number);
-        assert!(flow.to == host && bytes == packet(flow, number), "a packet is corrupt or astray");
-        let tally = self.0.get_mut(&flow).expect("a flow that was sent");
+        assert!(bytes == packet(flow, number), "a packet is corrupt");
+        let tally =
+            if flow.to == host { self.0.get_mut(&flow) } else { self.1.get_mut(&(flow, host)) };
+        let tally = tally.expect("a packet is astray");
         assert!(number > tally.newest, "{flow:?}: {number} came after {}", tally.newest);
         tally.newest = number;
         tally.delivered += 1;

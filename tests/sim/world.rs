@@ -10,7 +10,7 @@ use ibtun::fabric::{ConnId, Event, Fault};
 use ibtun::ring::{Kind, WrId};
 use ibtun::wire::Hello;
 
-use crate::host::{Host, shape};
+use crate::host::{Custom, Host, shape};
 use crate::net::{Cqe, HOSTS, Net, endpoint, net};
 use crate::packets::{Flow, inner_address};
 
@@ -36,6 +36,9 @@ struct World {
     trace: u64,
     steps: u64,
     rebooted: bool,
+    custom: Custom,
+    /// How likely a burst for a group is.
+    chatter: f64,
     tracing: bool,
 }
 
@@ -44,9 +47,12 @@ pub fn run(seed: u64) -> Outcome {
     // In these runs only the last host has faults, and the others must lose nothing.
     let isolated = random.u8(..6) == 0;
     let malice = if isolated { 0.0 } else { [0.1, 0.5, 1.0, 2.0][random.usize(..4)] };
-    net(|net| *net = Net { random: random.fork(), malice, ..Net::default() });
+    let (discover, has_multicast) = (random.bool(), random.bool());
+    let custom = Custom { discover, seeded: discover && !has_multicast, keyed: random.bool() };
+    let chatter = if isolated || random.u8(..3) > 0 { 0.0 } else { 0.3 };
+    net(|net| *net = Net { random: random.fork(), malice, has_multicast, ..Net::default() });
     let epoch = Instant::now();
-    let boot = |index| Host::boot(index, shape(index, &mut random, isolated), epoch);
+    let boot = |index| Host::boot(index, shape(index, &mut random, custom, isolated), epoch);
     let hosts: Vec<_> = (0..HOSTS).map(boot).collect();
     let mut flows = Vec::new();
     for (from, to) in (0..HOSTS).flat_map(|from| (0..HOSTS).map(move |to| (from, to))) {
@@ -54,8 +60,18 @@ pub fn run(seed: u64) -> Outcome {
         flows.extend(queues.map(|queue| Flow { from, queue, to }));
     }
     let tracing = std::env::var_os("IBTUN_SIM_TRACE").is_some();
-    let mut world =
-        World { hosts, flows, random, epoch, trace: 0, steps: 0, rebooted: false, tracing };
+    let mut world = World {
+        hosts,
+        flows,
+        random,
+        epoch,
+        trace: 0,
+        steps: 0,
+        rebooted: false,
+        custom,
+        chatter,
+        tracing,
+    };
 
     for _ in 0..40 {
         world.send(isolated);
@@ -129,6 +145,17 @@ impl World {
     }
 
     fn send(&mut self, isolated: bool) {
+        if self.random.f64() < self.chatter {
+            let flow = Flow { to: HOSTS, ..*self.random.choice(&self.flows).unwrap() };
+            Self::inject(flow, self.random.u32(1..20));
+        }
+        // A change of key is no fault: it must cost nothing.
+        if self.custom.keyed && self.random.u8(..10) == 0 {
+            let membership = self.custom.membership(self.random.u8(..2));
+            let host = self.random.usize(..HOSTS);
+            self.command(host, |link, now| link.set_membership(membership, now));
+            net(|net| net.meet("key changes", 1));
+        }
         for _ in 0..2 {
             let flow = *self.random.choice(&self.flows).unwrap();
             let tally = net(|net| net.flows.0.get(&flow).copied().unwrap_or_default());
@@ -158,6 +185,7 @@ impl World {
                 link.set_up(false, now);
                 link.set_up(mend, now);
             }),
+            3 if self.custom.discover => self.command(host, Link::flush_neighbours),
             3 => self.command(host, |link, now| {
                 link.set_neighbour(inner_address(other), None, now).unwrap();
                 link.set_neighbour(inner_address(other), mend.then(|| endpoint(other)), now)
@@ -225,9 +253,7 @@ impl World {
         self.hosts[host].stalled_until = self.now();
         self.command(host, |link, now| {
             link.set_up(true, now);
-            for other in (0..HOSTS).filter(|&other| other != host) {
-                link.set_neighbour(inner_address(other), Some(endpoint(other)), now).unwrap();
-            }
+            self.custom.introduce(host, link, now);
         });
     }
 
@@ -274,10 +300,12 @@ impl World {
         }
         if self.random.u8(..20) == 0 {
             self.pass(Duration::from_mins(6));
-        } else {
-            (0..HOSTS).for_each(|host| self.command(host, |link, now| link.set_up(false, now)));
-            self.pass(RECOVERY);
+            self.hosts
+                .iter()
+                .for_each(|it| assert_eq!(it.control.borrow().link.connections(), (0, 0)));
         }
+        (0..HOSTS).for_each(|host| self.command(host, |link, now| link.set_up(false, now)));
+        self.pass(RECOVERY);
 
         for host in &self.hosts {
             self.tally(host.index);
@@ -303,7 +331,13 @@ impl World {
             let lost: u64 = net.flows.0.values().map(|it| u64::from(it.sent - it.delivered)).sum();
             let counted: u64 = Loss::ALL.iter().map(|(_, name)| net.met[name]).sum();
             let doubtful = net.met["teardown"] + net.met["receive_error"];
-            assert!(counted - doubtful <= lost, "{counted} drops were counted for {lost} packets");
+            // A copy for a member that was not known yet is not counted.
+            let (copies, missing) = net.flows.copies();
+            net.meet("copies", copies);
+            assert!(
+                counted - doubtful <= lost + missing,
+                "{counted} drops were counted for {lost} packets"
+            );
             assert!(
                 self.rebooted || lost <= counted + net.swallowed,
                 "{lost} lost, {counted} counted"

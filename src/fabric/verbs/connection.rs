@@ -6,12 +6,15 @@ use std::time::Duration;
 use rdma_sys::ibv_qp_state::{IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS};
 
 use super::cm::{CmId, RETRIES, RNR_RETRIES};
+use super::device::Device;
 use super::qp::Qp;
 use crate::fabric::Circuit;
 use crate::ring::QueuePair;
 
-/// 0.64 ms. The default, 655 ms, would be the cost of each moment without a receive buffer.
+/// How long a sender waits after finding no receive buffer: 0.64 ms. The default is 655 ms.
 const RNR_TIMER: u8 = 12;
+/// 41 ms for Soft-RoCE, where each new try costs the sender's CPUs a window of packets.
+const SOFTWARE_RNR_TIMER: u8 = 24;
 
 /// One end of a reliable connection, at any stage of its making.
 pub struct Connection {
@@ -26,24 +29,18 @@ impl Connection {
         Self { qp: None, id, circuit: None }
     }
 
-    /// Takes a new QP, makes it ready for the handshake, and gives its number.
-    pub(super) fn initialise(&mut self, qp: Qp) -> io::Result<u32> {
-        let qp = self.qp.insert(qp);
+    /// Moves the QP to its first state, with what the connection manager knows by now.
+    pub(super) fn initialise(&mut self) -> io::Result<()> {
         let (mut attr, mask) = self.id.attributes(IBV_QPS_INIT)?;
         attr.qp_access_flags = 0;
-        qp.modify(&mut attr, mask)?;
-        Ok(qp.number)
+        self.qp.as_mut().ok_or(io::ErrorKind::NotConnected)?.modify(&mut attr, mask)
     }
 
     /// Joins the QP to the peer's, once the connection manager knows that one.
-    pub(super) fn join(&mut self, timeout: Duration) -> io::Result<()> {
+    pub(super) fn join(&mut self, device: &Device, timeout: Duration) -> io::Result<()> {
         let qp = self.qp.as_mut().ok_or(io::ErrorKind::NotConnected)?;
-        let (mut attr, mask) = self.id.attributes(IBV_QPS_INIT)?;
-        attr.qp_access_flags = 0;
-        qp.modify(&mut attr, mask)?;
-
         let (mut attr, mask) = self.id.attributes(IBV_QPS_RTR)?;
-        attr.min_rnr_timer = RNR_TIMER;
+        attr.min_rnr_timer = if device.is_software { SOFTWARE_RNR_TIMER } else { RNR_TIMER };
         attr.max_dest_rd_atomic = 0;
         qp.modify(&mut attr, mask)?;
         let path_mtu = 128_u32.checked_shl(attr.path_mtu).unwrap_or(0);

@@ -14,10 +14,15 @@ use super::{done, made, released, set_nonblocking};
 use crate::fabric::ConnId;
 use crate::pool::{Buffer, Region};
 
+/// What Soft-RoCE gives in place of a vendor.
+const NO_VENDOR: u32 = 0xff_ffff;
+
 pub(super) struct Device {
     pub(super) context: NonNull<ibv_context>,
     pub(super) pd: NonNull<ibv_pd>,
     pub(super) name: String,
+    /// Whether it is Soft-RoCE.
+    pub(super) is_software: bool,
     port: u8,
     /// The context belongs to librdmacm, which keeps it for as long as an id is bound to it.
     _anchor: CmId,
@@ -46,9 +51,15 @@ impl Device {
         let name =
             unsafe { CStr::from_ptr(rdma_sys::ibv_get_device_name((*context.as_ptr()).device)) };
         let name = name.to_string_lossy().into_owned();
+        // SAFETY: the struct is plain data, and the context is open.
+        let is_software = unsafe {
+            let mut attr: rdma_sys::ibv_device_attr = mem::zeroed();
+            done(rdma_sys::ibv_query_device(context.as_ptr(), &raw mut attr))?;
+            attr.vendor_id == NO_VENDOR
+        };
         // SAFETY: the context is open.
         let pd = made(unsafe { rdma_sys::ibv_alloc_pd(context.as_ptr()) })?;
-        let device = Self { context, pd, name, port, _anchor: anchor };
+        let device = Self { context, pd, name, is_software, port, _anchor: anchor };
         set_nonblocking(device.as_fd())?;
         Ok(Arc::new(device))
     }

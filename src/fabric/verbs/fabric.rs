@@ -16,7 +16,9 @@ use super::qp::{Qp, Role};
 use super::queue::Shared;
 use super::srq::Srq;
 use super::{Connection, VerbsQueue};
-use crate::fabric::{ConnId, Event, Fabric, Fault, Memory, OpenError, System, Terms, check_local};
+use crate::fabric::{
+    ConnId, Event, Fabric, Fault, Memory, OpenError, System, Terms, check_local, locked_kibibytes,
+};
 use crate::ring::QueuePair;
 
 const LISTENER: ConnId = ConnId(0);
@@ -24,9 +26,6 @@ const LISTENER: ConnId = ConnId(0);
 /// Reasons for a reject, from the InfiniBand connection manager.
 const NO_SUCH_SERVICE: i32 = 8;
 const CONSUMER_DEFINED: i32 = 28;
-
-/// Hardware also locks its queues: this allows for a few hundred connections.
-const QUEUE_ALLOWANCE_KIB: u64 = 4096;
 
 /// A listener on one RDMA device, and the connections that no ring or reaper has taken.
 pub struct Verbs {
@@ -103,7 +102,7 @@ impl System for Verbs {
 
 fn unregistered(error: io::Error, memory: &[Memory]) -> OpenError {
     let bytes: usize = memory.iter().map(|each| each.transmit.size() + each.receive.size()).sum();
-    let needed = (bytes as u64).div_ceil(1024) + QUEUE_ALLOWANCE_KIB;
+    let needed = locked_kibibytes(bytes as u64);
     match (error.raw_os_error(), getrlimit(Resource::Memlock).current.map(|limit| limit / 1024)) {
         (Some(libc::ENOMEM | libc::EPERM), Some(limit)) if limit < needed => {
             OpenError::LockedMemory { limit, needed }
@@ -125,7 +124,8 @@ impl Verbs {
         } else {
             Role::Sender { depth: terms.depth }
         };
-        connection.initialise(Qp::new(&self.device, &queue.cq, id, role)?)
+        let number = connection.qp.insert(Qp::new(&self.device, &queue.cq, id, role)?).number;
+        connection.initialise().map(|()| number)
     }
 
     /// Takes the next step in opening an outbound connection.
@@ -151,7 +151,11 @@ impl Verbs {
                 connection.id.connect(qp, request).map_err(Fault::during("connect"))?;
             }
             _ => {
-                connection.join(terms.timeout).map_err(Fault::during("ready a queue pair"))?;
+                // The reply may have changed the partition key.
+                connection
+                    .initialise()
+                    .and_then(|()| connection.join(&self.device, terms.timeout))
+                    .map_err(Fault::during("ready a queue pair"))?;
                 connection.id.establish().map_err(Fault::during("end the handshake"))?;
                 self.dialling.remove(&id);
                 return Ok(Some(Event::Established(id, event.data, connection.circuit)));
@@ -238,7 +242,9 @@ impl Fabric for Verbs {
     fn accept(&mut self, id: ConnId, reply: &[u8], terms: Terms) -> Result<(), Fault> {
         let qp = self.equip(id, terms, true).map_err(Fault::during("make a queue pair"))?;
         let connection = self.held.get_mut(&id).ok_or(Fault::Closed)?;
-        connection.join(terms.timeout).map_err(Fault::during("ready a queue pair"))?;
+        connection
+            .join(&self.device, terms.timeout)
+            .map_err(Fault::during("ready a queue pair"))?;
         connection.id.accept(qp, reply).map_err(Fault::during("accept"))
     }
 

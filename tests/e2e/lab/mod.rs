@@ -5,6 +5,7 @@ mod probe;
 mod shell;
 
 use std::net::SocketAddr;
+use std::os::unix::fs::PermissionsExt;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
@@ -15,8 +16,19 @@ pub use shell::{Shell, eventually, quote, setting, until};
 /// The other guest's root shell, on a cable of its own.
 const OTHER_GUEST: &str = "203.0.113.2:7";
 
+/// Settings for a link that finds its neighbours.
+pub const DISCOVER: &str = "discover on allow 198.51.100.0/24";
+/// For links that must lose no ping: a handshake between busy guests can take over three seconds.
+pub const PATIENT: &str = "peer-timeout 25";
+
 pub fn fabric() -> String {
     std::env::var("IBTUN_TEST_FABRIC").unwrap_or_else(|_| "tcp".into())
+}
+
+/// A process's resident memory, in KiB.
+pub fn resident(pid: u64) -> u64 {
+    let counts = std::fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap();
+    counts.split("Rss:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
 }
 
 /// Whether this process was started by [`Lab::run_helper`].
@@ -94,13 +106,25 @@ impl Lab {
         self.directory.path().join(name).to_str().unwrap().into()
     }
 
+    /// Writes a file that only root can read, and gives its path.
+    pub fn write(&self, name: &str, text: &str) -> String {
+        let path = self.file(name);
+        std::fs::write(&path, text).unwrap();
+        std::fs::set_permissions(&path, std::fs::Permissions::from_mode(0o600)).unwrap();
+        path
+    }
+
     pub fn add_rdma_device(&self) {
         self.sh.run(&format!("rdma link add {0} type rxe netdev {0}", self.wire));
     }
 
     pub fn namespace(&self, suffix: impl std::fmt::Display) -> String {
         let name = format!("{}-{suffix}", self.wire);
-        self.sh.run(&format!("ip netns add {name}; ip -n {name} link set lo up"));
+        // Router solicitations would open connections that a test has not asked for.
+        self.sh.run(&format!(
+            "ip netns add {name}; nsenter --net=/run/netns/{name} bash -ec \
+             'ip link set lo up; echo 0 >/proc/sys/net/ipv6/conf/default/router_solicitations'"
+        ));
         self.namespaces.lock().unwrap().push(name.clone());
         name
     }
@@ -118,9 +142,19 @@ impl Lab {
     /// Link `n`, up and without neighbours.
     pub fn link(&self, n: u8, settings: &str) -> Node<'_> {
         let node = self.site(n);
-        node.start(settings);
-        node.ibtun("link set ibt0 up");
+        node.start(&format!("{settings} up"));
         node
+    }
+
+    /// Links 1 to `N`, which have found each other.
+    pub fn lan<const N: usize>(&self, settings: [&str; N]) -> [Node<'_>; N] {
+        let mut numbers = 1..;
+        let link = |it| self.link(numbers.next().unwrap(), &format!("{DISCOVER} {PATIENT} {it}"));
+        let nodes = settings.map(link);
+        for node in &nodes {
+            until("every member", || node.count("tables", "peers") + 1 == N as u64);
+        }
+        nodes
     }
 
     /// Links 1 to `N`, each the neighbour of all others.

@@ -21,7 +21,7 @@ pub struct Node<'a> {
 }
 
 impl<'a> Node<'a> {
-    pub(super) fn new(lab: &'a Lab, n: u8, ns: String) -> Self {
+    pub fn new(lab: &'a Lab, n: u8, ns: String) -> Self {
         Self { lab, n, ns, frozen: Cell::new(None) }
     }
 
@@ -134,7 +134,26 @@ impl<'a> Node<'a> {
     /// Pings until one is answered.
     #[track_caller]
     pub fn reaches(&self, other: &Node<'_>) {
-        self.run(&format!("ping -c 1 -i 0.1 -w 60 {}", other.address()));
+        self.reaches_address(&other.address().to_string());
+    }
+
+    /// The same for any address. An ICMP error would end one long ping.
+    #[track_caller]
+    pub fn reaches_address(&self, address: &str) {
+        let ping = self.inside(&format!("ping -n -c 1 -i 0.1 -w 5 {address}"));
+        eventually(|| {
+            Some(self.lab.sh.attempt(&ping)).filter(|it| it.0 != 0).map_or(Ok(()), |it| Err(it.1))
+        });
+    }
+
+    /// Runs a command that may fail, and returns what it printed.
+    pub fn tries(&self, command: &str) -> String {
+        self.lab.sh.attempt(&self.inside(command)).1
+    }
+
+    /// Its daemon's resident memory, in KiB.
+    pub fn memory(&self) -> u64 {
+        super::resident(self.pid())
     }
 
     /// Runs an iperf3 client here against a server at `to`, and returns its report.

@@ -1,12 +1,13 @@
 //! One check for each thing that ibtun reads from outside. Any bytes must pass it.
 
+use std::path::Path;
 use std::time::Instant;
 
-use ibtun::control::{Action, Link};
-use ibtun::daemon::{Request, Settings};
+use ibtun::control::{Action, Link, Membership};
+use ibtun::daemon::{Request, Settings, config};
 use ibtun::fabric::{ConnId, Event};
-use ibtun::packet::{self, Offload, VIRTIO_HEADER};
-use ibtun::wire::{self, FRAME_HEADER, Hello, Reply, Tag};
+use ibtun::packet::{self, Complaint, Offload, VIRTIO_HEADER};
+use ibtun::wire::{self, Datagram, FRAME_HEADER, Hello, Reply, Tag};
 
 pub struct Target {
     pub name: &'static str,
@@ -15,11 +16,11 @@ pub struct Target {
     pub examples: &'static [&'static [u8]],
 }
 
-pub const TARGETS: [Target; 5] = [
+pub const TARGETS: [Target; 8] = [
     Target {
         name: "handshake",
         check: handshake,
-        examples: &[b"IBTN\x01\x01\x12\x93\0\0\0\0\0\0\xff\xf0\0\x01", b"IBTN\x01\0\0\0tag!\0\0\xff\xf0"],
+        examples: &[b"IBTN\x01\x01\x12\x93\0\0\0\0\0\0\xff\xf0\0\x01\0\0\0\0\0\0\0\0a stamp.sixteen byte mac", b"IBTN\x01\0\0\0tag!\0\0\xff\xf0sixteen byte mac"],
     },
     Target {
         name: "framing",
@@ -46,9 +47,32 @@ pub const TARGETS: [Target; 5] = [
         check: control,
         examples: &[
             br#"{"set_link":{"changes":[["local","::1"],["address","10.0.0.1/8"],["tos","0x1"]],"up":true}}"#,
-            br#"{"add_neighbour":{"address":"10.9.0.2","endpoint":["192.0.2.2",9],"replace":true}}"#,
+            br#"{"add_neighbour":{"address":"10.9.0.2","endpoint":"192.0.2.2:9","replace":true}}"#,
             br#"{"local":"192.0.2.1","fabric":"tcp","mtu":1500,"offload":false,"address":["fd00::1/64"]}"#,
         ],
+    },
+    Target {
+        name: "discovery",
+        check: discovery,
+        examples: &[
+            b"IBTD\x01\x01\x02\0\0\0\0\0\0\0\0\x01a stamp.a check.\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0",
+            b"IBTD\x01\x02\x01\0\0\0\0\0\0\0\0\x01a stamp.a check.\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0one address here",
+        ],
+    },
+    Target {
+        name: "icmp",
+        check: icmp,
+        examples: &[
+            b"\x01\x01\0\0\x04\0\x14\0\x10\0\x45\0\0\x32\0\0\x40\0\x40\x06\0\0\x0a\0\0\x01\x0a\0\0\x02\
+              \0\x01\0\x02seq!ack!\x50\x19\x01\0\0\0\0\0ten bytes!",
+            b"\0\0\0\0\0\0\0\0\0\0\x60\0\0\0\0\x08\x3a\x40source..address.destination.addr\x80\0\0\0ping",
+        ],
+    },
+    Target {
+        name: "config",
+        check: config_file,
+        examples: &[b"local = '192.0.2.1'\naddress = ['10.9.0.1/24']\nmtu = 9000\ndiscover = true\n\
+            allow = '192.0.2.0/24'\n[neigh]\n'10.9.0.2' = '192.0.2.2'\n[route]\ndefault = '10.9.0.2'"],
     },
 ];
 
@@ -64,8 +88,9 @@ fn handshake(bytes: &[u8]) {
     link.set_up(true, now);
     link.event(Event::Request(ConnId::inbound(0), peer, bytes.into()), now);
     let accepted = matches!(std::iter::from_fn(|| link.action()).last(), Some(Action::Accept(..)));
-    let belongs =
-        |it: Hello| (it.port, it.network_id) == (4755, 0) && it.oldest <= 1 && it.newest >= 1;
+    let belongs = |it: Hello| {
+        (it.port, it.network_id, it.proof.salt) == (4755, 0, 0) && it.oldest <= 1 && it.newest >= 1
+    };
     assert_eq!(accepted, hello.is_ok_and(belongs));
 }
 
@@ -87,7 +112,7 @@ fn framing(bytes: &[u8]) {
 /// A device's header means the same after it has crossed the wire.
 fn virtio(bytes: &[u8]) {
     let Some((header, packet)) = bytes.split_first_chunk() else { return };
-    let (Ok(offload), Ok(_)) = (Offload::parse(*header), packet::destination(packet)) else {
+    let (Ok(offload), Ok(_)) = (Offload::parse(*header), packet::addresses(packet)) else {
         return;
     };
     let mut sent = [&wire::frame_header(packet.len(), offload), packet].concat();
@@ -137,6 +162,44 @@ fn control(bytes: &[u8]) {
             assert_eq!(again, Ok(settings));
         }
         Err(failure) => assert!(!failure.message.contains('\n')),
+    }
+}
+
+/// What parses keeps its meaning, and nothing that was not asked for makes a peer or a neighbour.
+fn discovery(bytes: &[u8]) {
+    let (now, from) = (Instant::now(), ([192, 0, 2, 2], 4755).into());
+    if let Ok(datagram) = Datagram::parse(bytes) {
+        assert_eq!(Datagram::parse(&datagram.emit(from, None)), Ok(datagram));
+    }
+    let mut link = Link::new(DEFAULTS.with(Settings::config), 0);
+    let membership = Membership { discover: true, seeds: vec![from], ..Membership::default() };
+    link.set_membership(membership, now);
+    link.set_up(true, now);
+    link.datagram(from, bytes, now);
+    assert_eq!((link.peers().count(), link.neighbours(now).count()), (0, 0));
+    assert!(std::iter::from_fn(|| link.outgoing()).all(|(to, _)| to == Some(from)));
+}
+
+/// An error goes back to the packet's source, and is never answered with another.
+fn icmp(bytes: &[u8]) {
+    let Some((header, packet)) = bytes.split_first_chunk() else { return };
+    let too_big = packet::too_big(packet, Offload::parse(*header).unwrap_or_default(), 40);
+    assert!(too_big.is_none() || packet.len() > 40);
+    if let Some(error) = packet::complain(packet, too_big.unwrap_or(Complaint::Unreachable)) {
+        assert_eq!(
+            packet::addresses(&error),
+            packet::addresses(packet).map(|(from, to)| (to, from))
+        );
+        assert_eq!(packet::complain(&error, Complaint::Unreachable), None);
+    }
+}
+
+/// A file gives one line of error, or a link that prints as a file that means the same.
+fn config_file(bytes: &[u8]) {
+    let read = |text: &str| config::parse(text, Path::new("/a.toml"));
+    match read(&String::from_utf8_lossy(bytes)) {
+        Ok(saved) => assert_eq!(read(&config::write(&saved).unwrap()), Ok(saved)),
+        Err(failure) => assert!(!failure.message.contains('\n'), "{failure}"),
     }
 }
 

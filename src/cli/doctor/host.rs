@@ -1,0 +1,232 @@
+//! What a host needs before a link can run on it.
+
+use std::fs;
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+
+use super::{Report, Status, quoted};
+use crate::cli::target::netlink;
+use crate::daemon::{Failure, Settings};
+use crate::fabric::locked_kibibytes;
+use crate::netdev::LinkInfo;
+
+/// RoCE's largest packet, of 4096 bytes, with its headers.
+const ROOMY_MTU: u32 = 4200;
+/// And its smallest, of 256.
+const LEAST_MTU: u32 = 360;
+
+fn has(capability: CapabilitySet) -> bool {
+    capabilities(None).is_ok_and(|sets| sets.effective.contains(capability))
+}
+
+pub(super) fn privileges(report: &mut Report) -> bool {
+    let is_privileged = has(CapabilitySet::NET_ADMIN);
+    if is_privileged {
+        report.ok("privileges", "this user may create network devices");
+    } else {
+        let message = "this user lacks CAP_NET_ADMIN, so cannot create a link or try its peers";
+        report.fault("privileges", message, "sudo ibtun doctor");
+    }
+    is_privileged
+}
+
+/// Checks that the character device of a module is there.
+fn module(report: &mut Report, module: &str, misc: &str, node: &str) -> bool {
+    let number = fs::read_to_string(format!("/sys/class/misc/{misc}/dev"));
+    match (Path::new(node).exists(), number) {
+        (true, _) => {
+            report.ok("modules", format!("{node} is there"));
+            return true;
+        }
+        (false, Ok(number)) => {
+            let (directory, _) = node.rsplit_once('/').unwrap_or_default();
+            let cure = format!(
+                "mkdir -p {directory} && mknod -m 666 {node} c {}",
+                number.trim().replace(':', " ")
+            );
+            report.fault(
+                "modules",
+                format!("{node} is missing; a container must be given it"),
+                cure,
+            );
+        }
+        (false, Err(_)) => {
+            report.fault(
+                "modules",
+                format!("the module {module} is not loaded"),
+                format!("modprobe {module}"),
+            );
+        }
+    }
+    false
+}
+
+pub(super) fn tun(report: &mut Report) {
+    module(report, "tun", "tun", "/dev/net/tun");
+}
+
+pub(super) fn locked_memory(report: &mut Report, settings: &Settings) {
+    let needed = locked_kibibytes(settings.buffer_bytes());
+    match getrlimit(Resource::Memlock).current.map(|limit| limit / 1024) {
+        Some(limit) if limit < needed && !has(CapabilitySet::IPC_LOCK) => report.fault(
+            "memlock",
+            format!("the locked-memory limit is {limit} KiB, and a link needs {needed} KiB"),
+            format!("prlimit --pid $$ --memlock={}", needed * 1024),
+        ),
+        _ => report.ok("memlock", format!("a link may lock the {needed} KiB that it needs")),
+    }
+}
+
+/// A port of an RDMA device.
+struct Port {
+    name: String,
+    state: String,
+    netdevs: Vec<String>,
+}
+
+fn entries(directory: impl AsRef<Path>) -> impl Iterator<Item = PathBuf> {
+    fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+fn ports() -> Vec<Port> {
+    let last = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+    let text = |path: PathBuf| fs::read_to_string(path).ok().map(|text| text.trim().to_owned());
+    let of_device = |device: PathBuf| {
+        entries(device.join("ports")).map(move |port| Port {
+            name: format!("{}/{}", last(&device), last(&port)),
+            state: text(port.join("state")).unwrap_or_default(),
+            // RoCE names them in its table of addresses, IPoIB by its parent, and Soft-RoCE itself.
+            netdevs: (entries(port.join("gid_attrs/ndevs")).filter_map(text))
+                .chain(entries(device.join("device/net")).map(|it| last(&it)))
+                .chain(text(device.join("parent")))
+                .collect(),
+        })
+    };
+    entries("/sys/class/infiniband").flat_map(of_device).collect()
+}
+
+/// Checks the underlay in this thread's namespace: for one address, or else for any.
+pub(super) fn underlay(
+    report: &mut Report,
+    local: Option<IpAddr>,
+    needs_rdma: bool,
+) -> Result<Option<LinkInfo>, Failure> {
+    let netlink = netlink()?;
+    let addresses = netlink.addresses().map_err(Failure::cannot("list the addresses"))?;
+    let device = |index| netlink.link(index).ok().flatten();
+    let Some(local) = local else {
+        let candidates = addresses.iter().filter(|(_, net)| !net.addr().is_loopback());
+        let candidates: Vec<_> = candidates.filter_map(|&(index, _)| device(index)).collect();
+        let ports = ports();
+        module(report, "rdma_ucm", "rdma_cm", "/dev/infiniband/rdma_cm");
+        if ports.is_empty() {
+            let name = candidates.iter().find(|it| it.is_up()).map_or("DEVICE", |it| &it.name);
+            report.fault(
+                "device",
+                "this host has no RDMA device, so only `fabric tcp` can work",
+                add_rxe(name),
+            );
+        }
+        // One that works is enough.
+        let status = if ports.iter().any(Port::is_active) { Status::Note } else { Status::Fault };
+        ports.iter().for_each(|port| port.examine(report, status, port.netdevs.first()));
+        return Ok(None);
+    };
+
+    let holder = addresses.iter().find(|(_, net)| net.addr() == local);
+    let Some(holder) = holder.and_then(|&(index, _)| device(index)) else {
+        let near = addresses.iter().find(|(_, net)| net.contains(&local));
+        let near = near.and_then(|(index, net)| {
+            Some((net.prefix_len().to_string(), quoted(&device(*index)?.name)))
+        });
+        let (length, name) = near.unwrap_or_else(|| ("LENGTH".into(), "DEVICE".into()));
+        let cure = format!("ip address add {local}/{length} dev {name}");
+        report.fault("address", format!("{local} is not an address of this host"), cure);
+        return Ok(None);
+    };
+    report.ok("address", format!("{local} is on {}", holder.name));
+    if needs_rdma {
+        rdma(report, local, &holder);
+    } else if !holder.is_up() {
+        report.fault("port", format!("{} is down", holder.name), set_up(&holder.name));
+    }
+    Ok(Some(holder))
+}
+
+fn rdma(report: &mut Report, local: IpAddr, LinkInfo { name, mtu, .. }: &LinkInfo) {
+    let is_loaded = module(report, "rdma_ucm", "rdma_cm", "/dev/infiniband/rdma_cm");
+    let port = ports().into_iter().find(|port| port.netdevs.contains(name));
+    let opens = is_loaded && super::other_fabric::has_rdma_device(local);
+    match port {
+        Some(port) => {
+            port.examine(report, Status::Fault, Some(name));
+            if is_loaded && port.is_active() && !opens {
+                let message =
+                    format!("libibverbs cannot open {}; it may lack the provider", port.name);
+                report.fault("device", message, "apt-get install ibverbs-providers");
+            }
+        }
+        None if opens => report.ok("device", format!("{local} has an RDMA device")),
+        None => report.fault(
+            "device",
+            format!("{name}, which has {local}, has no RDMA device"),
+            add_rxe(name),
+        ),
+    }
+    if *mtu < ROOMY_MTU {
+        let (status, effect) = if *mtu < LEAST_MTU {
+            (Status::Fault, "too small for RoCE")
+        } else {
+            (Status::Note, "slow for RoCE")
+        };
+        let message = format!(
+            "{name} has mtu {mtu}, which is {effect}; every host and switch needs the same"
+        );
+        report.add(
+            status,
+            "mtu",
+            message,
+            Some(format!("ip link set dev {} mtu 9000", quoted(name))),
+            None,
+        );
+    } else {
+        report.ok("mtu", format!("{name} has mtu {mtu}"));
+    }
+}
+
+fn set_up(netdev: &str) -> String {
+    format!("ip link set dev {} up", quoted(netdev))
+}
+
+fn add_rxe(netdev: &str) -> String {
+    let is_free = |name: &String| !Path::new("/sys/class/infiniband").join(name).exists();
+    let name = (0..1000).map(|n| format!("rxe{n}")).find(is_free).unwrap_or_default();
+    format!("rdma link add {name} type rxe netdev {}", quoted(netdev))
+}
+
+impl Port {
+    fn is_active(&self) -> bool {
+        self.state.ends_with(": ACTIVE")
+    }
+
+    fn examine(&self, report: &mut Report, status: Status, netdev: Option<&String>) {
+        let (name, state) = (&self.name, self.state.rsplit(' ').next().unwrap_or_default());
+        if self.is_active() {
+            return report.ok("port", format!("the RDMA port {name} is active"));
+        }
+        let (hint, cure) = match state {
+            "INIT" => ("the fabric has no subnet manager", Some("systemctl start opensm".into())),
+            _ => ("check its cable too", netdev.map(|netdev| set_up(netdev))),
+        };
+        report.add(
+            status,
+            "port",
+            format!("the RDMA port {name} is in state {state}; {hint}"),
+            cure,
+            None,
+        );
+    }
+}

@@ -1,0 +1,50 @@
+//! Knocking at an endpoint over the fabric that the link does not use.
+
+use std::net::{IpAddr, SocketAddr};
+use std::time::{Duration, Instant};
+
+use crate::datapath::Buffers;
+use crate::fabric::tcp::Tcp;
+use crate::fabric::{ConnId, Event, System, Terms};
+use crate::wire::Reply;
+
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// Whether an ibtun there refuses an empty request, as any would.
+fn answers<F: System>(local: IpAddr, endpoint: SocketAddr) -> Option<()> {
+    let memory = Buffers::new(2, 2).ok()?.memory;
+    let (mut fabric, _queues) = F::open(SocketAddr::new(local, 0), &[memory]).ok()?;
+    let terms = Terms { queue: 0, depth: 2, tos: 0, timeout: PATIENCE };
+    fabric.connect(ConnId::outbound(0), endpoint, vec![0], terms).ok()?;
+    let start = Instant::now();
+    while start.elapsed() < PATIENCE {
+        match fabric.event() {
+            Some(Event::Refused(_, reply)) => return Reply::parse(&reply).ok().map(drop),
+            Some(Event::Failed(..) | Event::Established(..)) => break,
+            Some(_) => {}
+            None => std::thread::sleep(Duration::from_millis(5)),
+        }
+    }
+    None
+}
+
+/// The other fabric's name, if the endpoint is an ibtun link on it.
+pub(super) fn of(endpoint: SocketAddr, local: IpAddr, ours: &str) -> Option<&'static str> {
+    match ours {
+        "verbs" => answers::<Tcp>(local, endpoint).map(|()| "tcp"),
+        #[cfg(feature = "verbs")]
+        _ => answers::<crate::fabric::verbs::Verbs>(local, endpoint).map(|()| "verbs"),
+        #[cfg(not(feature = "verbs"))]
+        _ => None,
+    }
+}
+
+#[cfg(feature = "verbs")]
+pub(super) fn has_rdma_device(local: IpAddr) -> bool {
+    crate::fabric::verbs::Verbs::open(SocketAddr::new(local, 0), &[]).is_ok()
+}
+
+#[cfg(not(feature = "verbs"))]
+pub(super) fn has_rdma_device(_local: IpAddr) -> bool {
+    false
+}

@@ -1,0 +1,137 @@
+//! `metrics`: the counters of `link show` and `peer show`, for Prometheus.
+
+use std::collections::BTreeMap;
+
+use prometheus::TextEncoder;
+use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
+use serde_json::Value;
+
+use super::Target;
+use crate::control::PeerState;
+use crate::daemon::status::{LinkStatus, PeerStatus};
+use crate::daemon::{Failure, Request};
+
+/// Groups of counters that become one metric each: the group, the metric, its label and its help.
+/// As everywhere here, a name that ends in `_total` is a counter.
+const GROUPS: [(&str, &str, &str, &str); 7] = [
+    ("tx_slots", "tx_slots_total", "event", "Transmit slots, by what has happened to them."),
+    ("stale_completions", "stale_completions_total", "cause", "Completions that changed nothing."),
+    ("buffers", "buffers", "kind", "Buffers: how many there are, and how many are ready or lost."),
+    ("connections", "connections", "kind", "Connections in any state."),
+    ("tables", "table_entries", "table", "Neighbours, peers and mirrored routes."),
+    (
+        "refusals",
+        "refusals_total",
+        "reason",
+        "Handshakes, datagrams and addresses that were refused.",
+    ),
+    ("drops", "drops_total", "reason", "Packets that were dropped."),
+];
+
+/// The members of those groups that are of another type or unit.
+const SINGLES: [(&str, &str, &str); 3] = [
+    ("in_flight", "tx_slots_in_flight", "Transmit slots that are mapped."),
+    ("rx_rebuilds", "rx_rebuilds_total", "Receive queues that were replaced to get buffers back."),
+    ("waiting_bytes", "waiting_bytes", "Bytes that wait for a neighbour, connection or member."),
+];
+
+#[derive(Default)]
+struct Families(BTreeMap<String, MetricFamily>);
+
+impl Families {
+    fn add(&mut self, name: &str, help: &str, labels: &[(&str, &str)], value: impl Into<Value>) {
+        let pair = |&(name, value): &(&str, &str)| {
+            let mut pair = LabelPair::default();
+            pair.set_name(name.into());
+            pair.set_value(value.into());
+            pair
+        };
+        let (mut metric, value) = (Metric::default(), value.into().as_f64().unwrap_or_default());
+        metric.set_label(labels.iter().map(pair).collect());
+        let family = self.0.entry(name.into()).or_default();
+        family.set_name(format!("ibtun_{name}"));
+        family.set_help(help.into());
+        if name.ends_with("_total") {
+            let mut counter = Counter::default();
+            counter.set_value(value);
+            metric.set_counter(counter);
+            family.set_field_type(MetricType::COUNTER);
+        } else {
+            let mut gauge = Gauge::default();
+            gauge.set_value(value);
+            metric.set_gauge(gauge);
+            family.set_field_type(MetricType::GAUGE);
+        }
+        family.mut_metric().push(metric);
+    }
+
+    fn link(&mut self, dev: (&str, &str), status: LinkStatus) {
+        self.add(
+            "locked_bytes",
+            "Memory that is registered with the RDMA device.",
+            &[dev],
+            status.locked_bytes,
+        );
+        for (group, numbers) in status.counters {
+            let Some((_, name, label, help)) = GROUPS.iter().find(|it| it.0 == group) else {
+                continue;
+            };
+            for (member, value) in numbers {
+                match SINGLES.iter().find(|single| single.0 == member) {
+                    Some((_, name, help)) => self.add(name, help, &[dev], value),
+                    None => self.add(name, help, &[dev, (label, &member)], value),
+                }
+            }
+        }
+    }
+
+    fn peer(&mut self, dev: (&str, &str), peer: PeerStatus) {
+        let endpoint = peer.endpoint.to_string();
+        let labels = [dev, ("peer", &endpoint)];
+        let is = |state| u8::from(peer.state == state);
+        self.add(
+            "peer_connected",
+            "Whether a ring to the peer is open.",
+            &labels,
+            is(PeerState::Connected),
+        );
+        self.add(
+            "peer_failed",
+            "Whether the last attempt to reach it failed.",
+            &labels,
+            is(PeerState::Failed),
+        );
+        for (name, value) in peer.counters {
+            self.add(&format!("peer_{name}_total"), &format!("The peer's {name}."), &labels, value);
+        }
+    }
+}
+
+pub(super) fn show(targets: &[Target]) -> Result<String, Failure> {
+    let mut families = Families::default();
+    for target in targets {
+        let dev = ("dev", target.info.name.as_str());
+        // A daemon that does not answer is a thing to report, and no reason to report nothing.
+        let status: Option<LinkStatus> = target.ask(&Request::ShowLink).ok().flatten();
+        families.add(
+            "daemon_up",
+            "Whether the link's daemon answers.",
+            &[dev],
+            u8::from(status.is_some()),
+        );
+        families.add(
+            "carrier",
+            "Whether the link is up and has carrier.",
+            &[dev],
+            u8::from(target.info.has_carrier()),
+        );
+        let Some(status) = status else { continue };
+        families.link(dev, status);
+        let peers: Vec<PeerStatus> = target.ask(&Request::ShowPeers)?.unwrap_or_default();
+        let peers = peers.into_iter().filter(|peer| peer.state != PeerState::Refused);
+        peers.for_each(|peer| families.peer(dev, peer));
+    }
+    TextEncoder::new()
+        .encode_to_string(&families.0.into_values().collect::<Vec<_>>())
+        .map_err(Failure::refused)
+}

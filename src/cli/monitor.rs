@@ -1,0 +1,94 @@
+//! `monitor`: the events of every daemon, those that start later included.
+
+use std::collections::BTreeMap;
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+
+use super::output::word;
+use super::target::netlink;
+use super::{Options, Target};
+use crate::daemon::events::{Change, Event};
+use crate::daemon::{Client, Failure};
+
+/// How often new daemons are looked for.
+const PATROL: Duration = Duration::from_millis(250);
+
+/// From a device's reader: an event, or `None` at its daemon's end.
+type News = (u32, Option<Event>);
+
+pub(super) fn run(name: Option<&str>, options: &Options) -> Result<(), Failure> {
+    let only = name.map(Target::named).transpose()?.map(|target| target.info.index);
+    // Without a buffer, so that a slow reader is felt by the daemon, which counts what it drops.
+    let (post, news) = mpsc::sync_channel::<News>(0);
+    let (mut watched, mut next_patrol) = (BTreeMap::new(), Instant::now());
+    loop {
+        if next_patrol <= Instant::now() {
+            next_patrol = Instant::now() + PATROL;
+            for Target { info, files } in Target::select(None)? {
+                if only.is_none_or(|only| only == info.index)
+                    && !watched.contains_key(&info.index)
+                    && let Some(client) = Client::connect(&files, &info.name)?
+                    && let Ok(socket) = client.subscribe()
+                {
+                    let (index, post) = (info.index, post.clone());
+                    let reader =
+                        std::thread::Builder::new().spawn(move || read(index, socket, &post));
+                    reader.map_err(Failure::cannot("start a thread"))?;
+                    watched.insert(index, info);
+                }
+            }
+        }
+        let Ok((index, event)) = news.recv_timeout(PATROL) else { continue };
+        let mut is_last = false;
+        let event = if let Some(event) = event {
+            event
+        } else {
+            let Some(was) = watched.remove(&index) else { continue };
+            let now = netlink()?.link(index).map_err(Failure::cannot("look up a device"))?;
+            is_last = now.is_none() && only.is_some();
+            let (state, info) = now.map_or(("DELETED", was), |info| ("NO-DAEMON", info));
+            Event::now(&info.name, Change::Link { state: state.into(), mtu: info.mtu })
+        };
+        match print(&event, options) {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(()),
+            Ok(()) if is_last => return Ok(()),
+            other => other.map_err(Failure::cannot("write the output"))?,
+        }
+    }
+}
+
+fn read(index: u32, socket: UnixStream, post: &mpsc::SyncSender<News>) {
+    let lines = BufReader::new(socket).lines().map_while(Result::ok);
+    // A later daemon may have events that this program does not know.
+    let events = lines.filter_map(|line| serde_json::from_str(&line).ok()).map(Some);
+    // This fails only as the program ends.
+    let _ = events.chain([None]).try_for_each(|event| post.send((index, event)).ok());
+}
+
+fn print(event @ Event { dev, change, .. }: &Event, options: &Options) -> io::Result<()> {
+    let (about, text) = match change {
+        Change::Link { state, mtu } => (None, format!("[LINK] {dev} state {state} mtu {mtu}")),
+        Change::Neigh { dst, lladdr, state: [state], deleted } => {
+            let entry = super::neighbour::text(dev, *dst, *lladdr, &word(state));
+            (Some(*dst), format!("[NEIGH] {}{entry}", if *deleted { "Deleted " } else { "" }))
+        }
+        Change::Connection { endpoint, direction, queue, state } => (
+            Some(endpoint.ip()),
+            format!("[PEER] {endpoint} dev {dev} {direction} queue {queue} {state}"),
+        ),
+        Change::Error { endpoint, message, .. } => {
+            (Some(endpoint.ip()), format!("[ERROR] {endpoint} dev {dev}: {message}"))
+        }
+        Change::Lost { count } => {
+            (None, format!("[LOST] {dev}: {count} events were not read in time"))
+        }
+    };
+    if about.is_some_and(|address| !options.wants(address)) {
+        return Ok(());
+    }
+    writeln!(io::stdout(), "{}", if options.json { json!(event).to_string() } else { text })
+}

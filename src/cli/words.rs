@@ -1,0 +1,99 @@
+//! The words of a command line, and the small parts that several commands share.
+
+use crate::daemon::Failure;
+
+pub(super) fn mistake(what: impl std::fmt::Display) -> Failure {
+    Failure::mistake(format!("{what}; see `ibtun help`"))
+}
+
+pub(super) fn unexpected(word: &str) -> Failure {
+    mistake(format!("{word:?} is not expected here"))
+}
+
+/// The first of `choices` that begins with `word`.
+pub(super) fn expand<'a>(word: &str, kind: &str, choices: &[&'a str]) -> Result<&'a str, Failure> {
+    let found = choices.iter().find(|choice| !word.is_empty() && choice.starts_with(word));
+    found.copied().ok_or_else(|| Failure::unknown(word, kind, choices.iter().copied()))
+}
+
+pub(super) fn device_name(word: &str) -> Result<String, Failure> {
+    if word.starts_with('-') {
+        return Err(mistake(format!("{word:?} is not a device name, and options come first")));
+    }
+    let forbidden = |c: char| c.is_whitespace() || c.is_control() || "/:%".contains(c);
+    if word.len() > 15 || matches!(word, "" | "." | "..") || word.contains(forbidden) {
+        return Err(Failure::mistake(format!(
+            "{word:?} is not a device name; give 1 to 15 bytes, with no space, `/`, `:` or `%`"
+        )));
+    }
+    Ok(word.into())
+}
+
+pub(super) struct Words<'a>(pub(super) &'a [String]);
+
+impl<'a> Words<'a> {
+    pub(super) fn peek(&self) -> Option<&'a str> {
+        self.0.first().map(String::as_str)
+    }
+
+    pub(super) fn next(&mut self) -> Option<&'a str> {
+        self.0.split_off_first().map(String::as_str)
+    }
+
+    /// Takes the next word if it is this one.
+    pub(super) fn skip(&mut self, keyword: &str) -> bool {
+        self.peek() == Some(keyword) && self.next().is_some()
+    }
+
+    pub(super) fn need(&mut self, what: &str) -> Result<&'a str, Failure> {
+        self.next().ok_or_else(|| mistake(format!("{what} is missing")))
+    }
+
+    pub(super) fn value(&mut self, keyword: &str) -> Result<&'a str, Failure> {
+        self.need(&format!("the value of `{keyword}`"))
+    }
+
+    /// The value of `keyword`, if that comes next.
+    pub(super) fn option(&mut self, keyword: &str) -> Result<Option<&'a str>, Failure> {
+        self.skip(keyword).then(|| self.value(keyword)).transpose()
+    }
+
+    /// Whether they ask an object, or one of its commands, for help.
+    pub(super) fn want_help(&self) -> bool {
+        let is_first = |word: &str| word.starts_with('h') && "help".starts_with(word);
+        self.0.iter().any(|word| word == "--help" || word == "-h")
+            || matches!(self.0, [word] if is_first(word))
+            || matches!(self.0, [_, word] if word == "help")
+    }
+
+    /// An object's command, which is `show` if there is none. Of those that begin alike, `early`
+    /// ones come before `show`, and `late` ones after it.
+    pub(super) fn verb(
+        &mut self,
+        object: &str,
+        early: &[&'static str],
+        late: &[&'static str],
+    ) -> Result<&'static str, Failure> {
+        let choices = [early, &["show", "list", "ls", "lst"], late].concat();
+        let kind = format!("a command of `{object}`");
+        Ok(match self.next().map_or(Ok("show"), |word| expand(word, &kind, &choices))? {
+            "list" | "ls" | "lst" => "show",
+            verb => verb,
+        })
+    }
+
+    /// A device's name, after `keyword` if that is there.
+    pub(super) fn name(&mut self, keyword: &str) -> Result<String, Failure> {
+        self.skip(keyword);
+        device_name(self.need("the device's name")?)
+    }
+
+    /// The same, if there are words left.
+    pub(super) fn any_name(&mut self) -> Result<Option<String>, Failure> {
+        self.peek().map(|_| self.name("dev")).transpose()
+    }
+
+    pub(super) fn end(&mut self) -> Result<(), Failure> {
+        self.next().map_or(Ok(()), |word| Err(unexpected(word)))
+    }
+}

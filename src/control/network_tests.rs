@@ -1,0 +1,253 @@
+//! Membership and discovery among links that are joined by function calls.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::{Action, Config, Link, MAX_PEERS, Membership, NeighbourState, PathId};
+use crate::datapath::Order;
+use crate::fabric::{ConnId, Event};
+use crate::routes::{Route, Routes, Way};
+use crate::wire::{Hello, Key, Refusal, Reply};
+
+fn endpoint(n: usize) -> SocketAddr {
+    ([192, 0, 2, u8::try_from(n + 1).unwrap()], 4755).into()
+}
+
+fn inner(n: usize) -> IpAddr {
+    [10, 9, 0, u8::try_from(n + 1).unwrap()].into()
+}
+
+fn keyed(secrets: &[&str]) -> Membership {
+    let keys = secrets.iter().map(|secret| Key::new(secret.as_bytes())).collect();
+    Membership {
+        discover: true,
+        allow: vec!["192.0.2.0/24".parse().unwrap()],
+        keys,
+        ..Membership::default()
+    }
+}
+
+struct Lan {
+    links: Vec<Link>,
+    now: Instant,
+    /// A link that hears and says nothing.
+    silent: Option<usize>,
+    /// Every datagram so far, with its sender.
+    tape: Vec<(usize, Vec<u8>)>,
+    arrivals: u64,
+}
+
+impl Lan {
+    fn new(memberships: &[Membership]) -> Self {
+        let mut lan = Self {
+            links: Vec::new(),
+            now: Instant::now(),
+            silent: None,
+            tape: Vec::new(),
+            arrivals: 0,
+        };
+        for (n, membership) in memberships.iter().enumerate() {
+            let mut link =
+                Link::new(Config { local: endpoint(n), ..super::tests::config() }, n as u128);
+            link.set_membership(membership.clone(), lan.now);
+            link.set_up(true, lan.now);
+            lan.links.push(link);
+            lan.give(n, &[inner(n)]);
+        }
+        lan.pass(0);
+        lan
+    }
+
+    fn give(&mut self, n: usize, addresses: &[IpAddr]) {
+        let own =
+            |&it: &IpAddr| Route { prefix: it.into(), policy: None, metric: 0, way: Way::Local };
+        self.links[n]
+            .set_routes(Arc::new(Routes::new(addresses.iter().map(own).collect())), self.now);
+    }
+
+    fn pass(&mut self, seconds: u64) {
+        for tenth in 0..=seconds * 10 {
+            self.now += Duration::from_millis(if tenth == 0 { 0 } else { 100 });
+            self.links.iter_mut().for_each(|link| link.advance(self.now, |_, _| None));
+            while let Some((from, (to, bytes))) =
+                self.links.iter_mut().enumerate().find_map(|(n, link)| Some((n, link.outgoing()?)))
+            {
+                for (n, link) in self.links.iter_mut().enumerate() {
+                    if to.is_none_or(|to| to == endpoint(n))
+                        && ![Some(n), Some(from)].contains(&self.silent)
+                    {
+                        link.datagram(endpoint(from), &bytes, self.now);
+                    }
+                }
+                self.tape.push((from, bytes));
+            }
+        }
+    }
+
+    /// Where link 0 sends packets for an address.
+    fn holder(&self, address: IpAddr) -> Option<SocketAddr> {
+        self.links[0].neighbour(address, self.now)?.lladdr
+    }
+
+    fn actions(&mut self, n: usize) -> Vec<Action> {
+        std::iter::from_fn(|| self.links[n].action()).collect()
+    }
+
+    /// The request that link 1 has for link 0.
+    fn request(&mut self) -> (ConnId, Vec<u8>) {
+        let Some(Action::Connect(id, _, request, _)) = self.actions(1).pop() else {
+            panic!("no connect")
+        };
+        (id, request)
+    }
+
+    /// Link 0's reply to a request from link 1's address, and all else that it does.
+    fn present(&mut self, request: &[u8]) -> (Vec<u8>, Vec<Action>) {
+        self.actions(0);
+        self.arrivals += 1;
+        let id = ConnId::inbound(self.arrivals);
+        self.links[0].event(Event::Request(id, endpoint(1).ip(), request.into()), self.now);
+        let mut actions = self.actions(0);
+        let Some(Action::Accept(_, reply, _) | Action::Reject(_, reply)) = actions.pop() else {
+            panic!("no reply")
+        };
+        (reply, actions)
+    }
+
+    /// Takes link 1 through the challenge, and returns its second request.
+    fn proof(&mut self) -> (ConnId, Vec<u8>) {
+        self.links[1].set_neighbour(inner(0), Some(endpoint(0)), self.now).unwrap();
+        let peer = self.links[1].endpoints[&endpoint(0)];
+        self.links[1].reset_paths(peer, self.now);
+        self.links[1].wanted(PathId { peer, queue: 0 }, self.now);
+        let (id, first) = self.request();
+        let (challenge, _) = self.present(&first);
+        self.links[1].event(Event::Refused(id, challenge), self.now);
+        self.request()
+    }
+}
+
+fn verdict(reply: &[u8]) -> Option<Refusal> {
+    Reply::parse(reply).unwrap().0.err()
+}
+
+#[test]
+fn a_recorded_handshake_is_of_no_use_in_either_direction() {
+    let mut lan = Lan::new(&[keyed(&["a"]), keyed(&["a"])]);
+    let (id, proof) = lan.proof();
+    let (welcome, _) = lan.present(&proof);
+    lan.links[1].event(Event::Established(id, welcome.clone(), None), lan.now);
+    assert!(matches!(lan.actions(1)[..], [Action::Open(..)]));
+
+    let (reply, others) = lan.present(&proof);
+    assert!(matches!(verdict(&reply), Some(Refusal::Challenge(_))) && others.is_empty());
+    let (id, _) = lan.proof();
+    lan.links[1].event(Event::Established(id, welcome, None), lan.now);
+    assert!(matches!(lan.actions(1)[..], [Action::Destroy(_)]));
+}
+
+#[test]
+fn a_proof_that_is_late_or_for_an_earlier_life_is_challenged_again_or_refused() {
+    let mut lan = Lan::new(&[keyed(&["a"]), keyed(&["a"])]);
+    let (_, proof) = lan.proof();
+    lan.now += Duration::from_secs(31);
+    assert!(matches!(verdict(&lan.present(&proof).0), Some(Refusal::Challenge(_))));
+
+    let mut reborn = Lan::new(&[keyed(&["a"]), keyed(&["a"])]);
+    reborn.links[0].nonces = super::nonces::Nonces::new(99);
+    (0..100).for_each(|_| _ = reborn.links[0].nonces.issue(reborn.now));
+    assert_eq!(verdict(&reborn.present(&proof).0), Some(Refusal::Key));
+}
+
+#[test]
+fn any_listed_key_is_accepted_and_a_key_that_is_taken_away_ends_its_connections() {
+    let mut lan = Lan::new(&[keyed(&["new", "old"]), keyed(&["old"])]);
+    let (_, proof) = lan.proof();
+    assert_eq!(verdict(&lan.present(&proof).0), None);
+    assert_eq!(verdict(&lan.present(&Hello::new(4755, 0, 1500, 0).emit()).0), Some(Refusal::Key));
+    lan.links[0].set_membership(keyed(&["new"]), lan.now);
+    assert!(lan.actions(0).iter().any(|action| matches!(action, Action::Halt(_))));
+    let (_, proof) = lan.proof();
+    assert_eq!(verdict(&lan.present(&proof).0), Some(Refusal::Key));
+}
+
+#[test]
+fn a_wrong_key_or_none_is_no_member_and_both_ends_say_why() {
+    let lan = Lan::new(&[keyed(&["a"]), keyed(&["b"]), keyed(&[])]);
+    for link in &lan.links {
+        let codes: Vec<_> = link.outsiders(lan.now).map(|(_, (fault, _))| fault.code()).collect();
+        assert_eq!((link.peers().count(), codes), (0, vec!["key"; 2]));
+    }
+}
+
+#[test]
+fn an_address_follows_its_move_and_recorded_datagrams_do_not_move_it_back() {
+    let mut lan = Lan::new(&vec![keyed(&["a"]); 3]);
+    assert_eq!(lan.holder(inner(1)), Some(endpoint(1)));
+    lan.silent = Some(1);
+    lan.give(2, &[inner(1), inner(2)]);
+    lan.pass(0);
+    for wait in [0, 120] {
+        lan.pass(wait);
+        for (from, bytes) in lan.tape.clone() {
+            lan.links[0].datagram(endpoint(from), &bytes, lan.now);
+        }
+        assert_eq!((lan.holder(inner(1)), lan.links[0].refusals.duplicate), (Some(endpoint(2)), 0));
+    }
+    assert_eq!(lan.links[0].peers().count(), 1);
+}
+
+#[test]
+fn a_duplicate_is_reported_by_both_holders_and_by_others_and_a_permanent_entry_wins() {
+    let mut lan = Lan::new(&vec![keyed(&[]); 3]);
+    lan.give(2, &[inner(1), inner(2)]);
+    lan.pass(40);
+    for link in &lan.links {
+        let faults: Vec<_> = link.peers().filter_map(|peer| peer.last_error.as_ref()).collect();
+        assert!(matches!(faults[..], [(fault, _)] if fault.to_string().contains("10.9.0.2")));
+    }
+    lan.links[0].set_neighbour(inner(2), Some(endpoint(7)), lan.now).unwrap();
+    lan.pass(200);
+    assert_eq!(
+        (lan.holder(inner(1)), lan.holder(inner(2))),
+        (Some(endpoint(2)), Some(endpoint(7)))
+    );
+}
+
+#[test]
+fn an_entry_lasts_while_its_member_answers_however_many_it_has_and_then_ages_out() {
+    let mut lan = Lan::new(&vec![keyed(&[]); 2]);
+    lan.give(1, &(100..200).map(inner).collect::<Vec<_>>());
+    lan.links[0].unresolved(inner(199), lan.now);
+    lan.pass(600);
+    assert_eq!((lan.holder(inner(1)), lan.holder(inner(199))), (None, Some(endpoint(1))));
+    lan.silent = Some(1);
+    lan.pass(40);
+    assert_eq!(lan.links[0].neighbour(inner(100), lan.now).unwrap().state, NeighbourState::Stale);
+    lan.pass(90);
+    assert_eq!((lan.links[0].neighbours(lan.now).count(), lan.links[0].peers().count()), (0, 0));
+}
+
+#[test]
+fn an_address_that_nobody_has_is_given_up_after_three_seconds_and_a_scan_asks_at_a_bounded_rate() {
+    let mut lan = Lan::new(&vec![keyed(&[]); 2]);
+    let (before, now) = (lan.tape.len(), lan.now);
+    (0..4096_u32).for_each(|n| lan.links[0].unresolved(n.to_be_bytes().into(), now));
+    let given_up = |lan: &mut Lan, seconds| {
+        lan.pass(seconds);
+        let is_it = |it: &&Action| matches!(it, Action::Order(_, Order::Unresolvable(_)));
+        lan.actions(0).iter().filter(is_it).count()
+    };
+    assert_eq!([2, 1].map(|seconds| given_up(&mut lan, seconds)), [0, 4096]);
+    assert!((4048..4100).contains(&(lan.tape.len() - before)), "{}", lan.tape.len() - before);
+}
+
+#[test]
+fn an_allowed_endpoint_beyond_the_limit_on_peers_gets_a_counted_refusal() {
+    let mut lan = Lan::new(&[Membership { discover: false, ..keyed(&[]) }]);
+    let mut verdicts =
+        (1..).map(|port| verdict(&lan.present(&Hello::new(port, 0, 1500, 0).emit()).0));
+    assert_eq!(verdicts.position(|verdict| verdict == Some(Refusal::Busy)), Some(MAX_PEERS));
+    assert_eq!(lan.links[0].refusals.peers_full, 1);
+}

@@ -1,0 +1,99 @@
+//! The UDP sockets of discovery: one at the link's endpoint, and one in the multicast group.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, UdpSocket};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Instant;
+
+use socket2::{Domain, SockRef, Socket, Type};
+
+use crate::control::Link;
+use crate::fabric::OpenError;
+use crate::netdev::Netlink;
+
+/// Links on any port meet in the group at this one.
+const GROUP_PORT: u16 = 4755;
+const GROUP_V4: Ipv4Addr = Ipv4Addr::new(239, 255, 47, 55);
+const GROUP_V6: Ipv6Addr = Ipv6Addr::new(0xff12, 0, 0, 0, 0, 0, 0, 0x4755);
+/// Room for every member's answer to a roll call.
+const BUFFER: usize = 8 << 20;
+/// The most datagrams from one socket in one turn.
+const PER_TURN: usize = 256;
+
+pub(super) struct Beacon {
+    own: UdpSocket,
+    /// The group, and the socket that hears it, unless the underlay has no multicast.
+    group: io::Result<(SocketAddr, UdpSocket)>,
+}
+
+fn bind(address: SocketAddr, shared: bool) -> io::Result<UdpSocket> {
+    let socket = Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
+    socket.set_reuse_address(shared)?;
+    // With smaller buffers, more questions must be repeated.
+    let _ = rustix::net::sockopt::set_socket_recv_buffer_size_force(&socket, BUFFER);
+    let _ = rustix::net::sockopt::set_socket_send_buffer_size_force(&socket, BUFFER);
+    socket.bind(&address.into())?;
+    Ok(socket.into())
+}
+
+fn join(own: &UdpSocket, local: IpAddr) -> io::Result<(SocketAddr, UdpSocket)> {
+    match local {
+        IpAddr::V4(local) => {
+            let group = (GROUP_V4, GROUP_PORT).into();
+            let socket = bind(group, true)?;
+            SockRef::from(&socket).set_multicast_all_v4(false)?;
+            socket.join_multicast_v4(&GROUP_V4, &local)?;
+            SockRef::from(own).set_multicast_if_v4(&local).map(|()| (group, socket))
+        }
+        IpAddr::V6(_) => {
+            let addresses = Netlink::open()?.addresses()?;
+            let holder = addresses.into_iter().find(|(_, net)| net.addr() == local);
+            let (index, _) = holder.ok_or(io::ErrorKind::AddrNotAvailable)?;
+            let group = SocketAddrV6::new(GROUP_V6, GROUP_PORT, 0, index).into();
+            let socket = bind(group, true)?;
+            socket.join_multicast_v6(&GROUP_V6, index).map(|()| (group, socket))
+        }
+    }
+}
+
+impl Beacon {
+    pub(super) fn open(local: SocketAddr) -> Result<Self, OpenError> {
+        let own = bind(local, false).map_err(|error| OpenError::from_bind(local, error))?;
+        Ok(Self { group: join(&own, local.ip()), own })
+    }
+
+    /// Logs why it does not hear the group, if it does not.
+    pub(super) fn warn(&self) {
+        if let Err(error) = &self.group {
+            tracing::warn!("cannot join the multicast group, so discovery needs a `seed`: {error}");
+        }
+    }
+
+    fn sockets(&self) -> impl Iterator<Item = &UdpSocket> {
+        [&self.own].into_iter().chain(self.group.as_ref().ok().map(|(_, socket)| socket))
+    }
+
+    pub(super) fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.sockets().map(AsFd::as_fd)
+    }
+
+    /// Gives the link what has arrived.
+    pub(super) fn receive(&self, link: &mut Link, now: Instant) {
+        let mut bytes = [0; 1500];
+        for socket in self.sockets() {
+            for _ in 0..PER_TURN {
+                let Ok((len, from)) = socket.recv_from(&mut bytes) else { break };
+                let from = SocketAddr::new(from.ip(), from.port());
+                link.datagram(from, bytes.get(..len).unwrap_or_default(), now);
+            }
+        }
+    }
+
+    pub(super) fn send(&self, to: Option<SocketAddr>, bytes: &[u8]) {
+        let to = to.or(self.group.as_ref().ok().map(|&(group, _)| group));
+        if let Some(Err(error)) = to.map(|to| self.own.send_to(bytes, to)) {
+            // Like any other datagram that is lost, it is made up for by the next.
+            tracing::trace!("cannot send a datagram: {error}");
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! The key file: secrets, one a line.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use super::{Failure, files};
+use crate::wire::Key;
+
+const MAX_KEYS: usize = 16;
+
+/// The keys in a file that only its owner can read.
+pub fn load(path: &Path) -> Result<Vec<Key>, Failure> {
+    let (text, metadata) = files::read_text(path)?;
+    if metadata.mode() & 0o077 != 0 {
+        return Err(Failure::refused(format!(
+            "the key file {path:?} is open to other users; run `chmod 600` on it"
+        )));
+    }
+    let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
+    let secrets = lines.filter(|line| !line.is_empty() && !line.starts_with('#'));
+    let keys: Vec<_> = secrets.map(|secret| Key::new(secret.as_bytes())).collect();
+    if !(1..=MAX_KEYS).contains(&keys.len()) {
+        return Err(Failure::mistake(format!(
+            "the key file {path:?} has {} secrets; give it 1 to {MAX_KEYS}, from `ibtun genkey`",
+            keys.len()
+        )));
+    }
+    Ok(keys)
+}
+
+/// Bytes that nobody can guess.
+pub fn random<const N: usize>() -> Result<[u8; N], Failure> {
+    let mut bytes = [0; N];
+    // Up to 256 bytes come whole.
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
+        .map_err(|error| Failure::cannot("get random bytes")(error.into()))?;
+    Ok(bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::PermissionsExt;
+
+    use super::*;
+
+    fn read(text: &str, mode: u32) -> Result<Vec<Key>, String> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, text).unwrap();
+        std::fs::set_permissions(&file, std::fs::Permissions::from_mode(mode)).unwrap();
+        load(file.path()).map_err(|failure| failure.message)
+    }
+
+    #[test]
+    fn a_file_gives_the_same_keys_however_it_was_saved() {
+        for text in ["one\ntwo", "\u{feff}one\r\n\r\n# the old one\r\n  two \r\n"] {
+            assert_eq!(read(text, 0o600), Ok(vec![Key::new(b"one"), Key::new(b"two")]));
+        }
+    }
+
+    #[test]
+    fn a_file_that_is_empty_or_open_to_others_is_refused() {
+        assert!(read("# none\n", 0o400).unwrap_err().contains("has 0 secrets"));
+        assert!(read("one", 0o640).unwrap_err().contains("chmod 600"));
+    }
+}

@@ -1,0 +1,80 @@
+//! Which peer takes a packet.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::{Loss, PeerId};
+use crate::packet;
+use crate::routes::Routes;
+
+/// Where a packet goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hop {
+    /// To this peer.
+    Peer(PeerId),
+    /// To all of them.
+    Everyone,
+    /// To whichever turns out to have this address.
+    Unknown(IpAddr),
+}
+
+/// One worker's copy of the routes and neighbours.
+#[derive(Default)]
+pub struct NextHops {
+    routes: Arc<Routes>,
+    neighbours: FxHashMap<IpAddr, PeerId>,
+    /// The link's underlay address, if its own connections could be routed into the device.
+    pub(super) underlay: Option<IpAddr>,
+    /// How many peers there are at each underlay address.
+    hosts: FxHashMap<IpAddr, usize>,
+    /// The addresses of the last packet, and its hop. Most packets follow one like them.
+    last: Option<((IpAddr, IpAddr), Hop)>,
+}
+
+impl NextHops {
+    /// Looks a packet up.
+    #[inline]
+    pub fn of(&mut self, packet: &[u8]) -> Result<Hop, Loss> {
+        let addresses @ (source, destination) =
+            packet::addresses(packet).map_err(|_| Loss::Malformed)?;
+        if self.underlay == Some(source) && self.hosts.contains_key(&destination) {
+            return Err(Loss::Loop);
+        }
+        if let Some((_, hop)) = self.last.filter(|(last, _)| *last == addresses) {
+            return Ok(hop);
+        }
+        let is_group = destination.is_multicast() || destination == Ipv4Addr::BROADCAST;
+        let next = if is_group { None } else { self.routes.next_hop(source, destination) };
+        let hop = next.map_or(Hop::Everyone, |next| {
+            self.neighbours.get(&next).map_or(Hop::Unknown(next), |&peer| Hop::Peer(peer))
+        });
+        self.last = Some((addresses, hop));
+        Ok(hop)
+    }
+
+    /// Replaces the routes.
+    pub fn set_routes(&mut self, routes: Arc<Routes>) {
+        (self.routes, self.last) = (routes, None);
+    }
+
+    /// Adds, replaces or deletes a neighbour.
+    pub fn set_neighbour(&mut self, address: IpAddr, peer: Option<PeerId>) {
+        self.last = None;
+        match peer {
+            Some(peer) => self.neighbours.insert(address, peer),
+            None => self.neighbours.remove(&address),
+        };
+    }
+
+    pub(super) fn add_host(&mut self, host: IpAddr) {
+        *self.hosts.entry(host).or_default() += 1;
+    }
+
+    pub(super) fn remove_host(&mut self, host: IpAddr) {
+        if let Some(peers @ 2..) = self.hosts.remove(&host) {
+            self.hosts.insert(host, peers - 1);
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! The ICMP errors that a link owes to the senders of packets that it cannot carry.
+
+use arrayvec::ArrayVec;
+use etherparse::{
+    Icmpv4Type, Icmpv6Type, IpNumber, Ipv4HeaderSlice, LaxIpSlice, PacketBuilder, TcpHeaderSlice,
+    UdpHeader, icmpv4, icmpv6,
+};
+
+use super::{Offload, Protocol, addresses, is_unicast};
+
+/// Every IPv6 link carries this much, and no ICMP error is longer.
+pub const IPV6_MIN_MTU: usize = 1280;
+/// How much of the packet an error quotes: up to 576 bytes in all for IPv4.
+const QUOTE_V4: usize = 576 - 28;
+const QUOTE_V6: usize = IPV6_MIN_MTU - 48;
+
+/// What is wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Complaint {
+    /// The next hop does not answer.
+    Unreachable,
+    /// The packet is longer than this MTU.
+    TooBig(u16),
+}
+
+/// The complaint that a device with this MTU has about a packet, or about its segments. IPv4 that
+/// may be fragmented gets none, and neither does a group's packet: the device takes them whole.
+#[inline]
+pub fn too_big(packet: &[u8], offload: Offload, mtu: u16) -> Option<Complaint> {
+    if packet.len() <= mtu.into() {
+        return None;
+    }
+    let mtu = match Ipv4HeaderSlice::from_slice(packet) {
+        Ok(header) => header.dont_fragment().then_some(usize::from(mtu))?,
+        Err(_) => IPV6_MIN_MTU.max(mtu.into()),
+    };
+    let segment = offload.segments.map(|segments| {
+        let start = offload.checksum.map_or(0, |checksum| checksum.start.into());
+        let tcp = || TcpHeaderSlice::from_slice(packet.get(start..)?).ok();
+        let transport = match segments.protocol {
+            Protocol::Udp => UdpHeader::LEN,
+            _ => tcp().map_or(0, |header| header.slice().len()),
+        };
+        start + transport + usize::from(segments.size.get())
+    });
+    let fits = segment.is_some_and(|len| len <= mtu) || packet.len() <= mtu;
+    let is_for_one = || addresses(packet).is_ok_and(|(_, destination)| is_unicast(destination));
+    (!fits && is_for_one()).then(|| Complaint::TooBig(mtu.try_into().unwrap_or(u16::MAX)))
+}
+
+/// Builds the error for a packet, unless the packet is of a kind that gets none.
+///
+/// It claims to come from the packet's destination, as the kernel drops what comes in with one of
+/// the host's own addresses.
+pub fn complain(packet: &[u8], complaint: Complaint) -> Option<ArrayVec<u8, IPV6_MIN_MTU>> {
+    let (source, destination) = addresses(packet).ok()?;
+    let (ip, _) = LaxIpSlice::from_slice(packet).ok()?;
+    let payload = ip.payload();
+    let is_error = match (payload.ip_number, payload.payload.first()) {
+        _ if payload.fragmented => false,
+        (IpNumber::ICMP, Some(kind)) => matches!(kind, 3 | 4 | 5 | 11 | 12),
+        (IpNumber::IPV6_ICMP, Some(&kind)) => kind < 128,
+        _ => false,
+    };
+    if is_error || !is_unicast(source) || !is_unicast(destination) {
+        return None;
+    }
+    let quote = |most: usize| packet.get(..most).unwrap_or(packet);
+    let mut error = ArrayVec::new();
+    match &ip {
+        LaxIpSlice::Ipv4(ip) if ip.header().fragments_offset().value() > 0 => return None,
+        LaxIpSlice::Ipv4(ip) => {
+            let reason = match complaint {
+                Complaint::Unreachable => icmpv4::DestUnreachableHeader::Host,
+                Complaint::TooBig(next_hop_mtu) => {
+                    icmpv4::DestUnreachableHeader::FragmentationNeeded { next_hop_mtu }
+                }
+            };
+            PacketBuilder::ipv4(ip.header().destination(), ip.header().source(), 64)
+                .icmpv4(Icmpv4Type::DestinationUnreachable(reason))
+                .write(&mut error, quote(QUOTE_V4))
+        }
+        LaxIpSlice::Ipv6(ip) => {
+            let kind = match complaint {
+                Complaint::Unreachable => {
+                    Icmpv6Type::DestinationUnreachable(icmpv6::DestUnreachableCode::Address)
+                }
+                Complaint::TooBig(mtu) => Icmpv6Type::PacketTooBig { mtu: mtu.into() },
+            };
+            PacketBuilder::ipv6(ip.header().destination(), ip.header().source(), 64)
+                .icmpv6(kind)
+                .write(&mut error, quote(QUOTE_V6))
+        }
+    }
+    .ok()?;
+    Some(error)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn tcp(v6: bool, payload: usize) -> Vec<u8> {
+        let builder = if v6 {
+            PacketBuilder::ipv6([0xfd; 16], [0xfc; 16], 64)
+        } else {
+            PacketBuilder::ipv4([10, 0, 0, 1], [10, 0, 0, 2], 64)
+        };
+        let mut packet = Vec::new();
+        builder.tcp(1, 2, 3, 4).write(&mut packet, &vec![0; payload]).unwrap();
+        packet
+    }
+
+    #[test]
+    fn a_super_packet_is_judged_by_its_segments() {
+        let with = |size| Offload::from_fields(1, 1, [size, 20, 16]).unwrap();
+        assert_eq!(too_big(&tcp(false, 9000), with(1460), 1500), None);
+        assert_eq!(too_big(&tcp(false, 9000), with(1461), 1500), Some(Complaint::TooBig(1500)));
+    }
+
+    #[test]
+    fn what_may_be_fragmented_or_is_for_a_group_or_fits_any_ipv6_link_is_not_too_big() {
+        let judge = |packet: &[u8]| too_big(packet, Offload::default(), 1000);
+        assert_eq!(judge(&tcp(true, 1220)), None);
+        assert_eq!(judge(&tcp(true, 1221)), Some(Complaint::TooBig(1280)));
+        for (place, byte) in [(6, 0), (16, 224)] {
+            let mut packet = tcp(false, 961);
+            assert_eq!(judge(&packet), Some(Complaint::TooBig(1000)));
+            packet[place] = byte;
+            assert_eq!(judge(&packet), None);
+        }
+    }
+
+    #[test]
+    fn an_error_goes_back_quotes_the_packet_and_gets_no_error_itself() {
+        for (v6, headers, len) in [(false, 28, 576), (true, 48, 1280)] {
+            let packet = tcp(v6, 2000);
+            let error = complain(&packet, Complaint::TooBig(1400)).unwrap();
+            let (source, destination) = addresses(&packet).unwrap();
+            assert_eq!((addresses(&error), error.len()), (Ok((destination, source)), len));
+            assert_eq!(error[headers - 2..headers], 1400_u16.to_be_bytes());
+            assert!(packet.starts_with(&error[headers..]));
+            assert_eq!(complain(&error, Complaint::Unreachable), None);
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! A limit on how often something may happen.
+
+use std::time::{Duration, Instant};
+
+/// Allows `BURST` at once, and after that one in each `MILLISECONDS`.
+#[derive(Default)]
+pub struct Throttle<const BURST: u32, const MILLISECONDS: u64> {
+    /// When those so far will have been paid for.
+    paid_until: Option<Instant>,
+}
+
+impl<const BURST: u32, const MILLISECONDS: u64> Throttle<BURST, MILLISECONDS> {
+    /// Whether one more may happen now. If so, it is counted.
+    pub fn allows(&mut self, now: Instant) -> bool {
+        let interval = Duration::from_millis(MILLISECONDS);
+        let paid_until = self.paid_until.map_or(now, |until| until.max(now)) + interval;
+        let allowed = paid_until <= now + interval * BURST;
+        if allowed {
+            self.paid_until = Some(paid_until);
+        }
+        allowed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_gets_a_burst_and_then_one_in_each_interval() {
+        let (mut throttle, start) = (Throttle::<10, 5000>::default(), Instant::now());
+        let lines = (0..=60_000).filter(|&ms| throttle.allows(start + Duration::from_millis(ms)));
+        assert_eq!(lines.count(), 10 + 12);
+    }
+}

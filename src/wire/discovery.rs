@@ -1,0 +1,165 @@
+//! The UDP datagrams by which links find each other.
+//!
+//! ```text
+//! 0      4         5      6         7      8            12        16      32    48
+//! │ IBTD │ version │ kind │ purpose │ zero │ network id │ edition │ nonce │ MAC │ body
+//! ```
+
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+
+use super::key::{address_bytes, endpoint_bytes};
+use super::{Key, Mac, Nonce, Refusal, take};
+use crate::packet::Malformed;
+
+const MAGIC: [u8; 4] = *b"IBTD";
+const VERSION: u8 = 1;
+const HEAD: usize = 32;
+
+/// The most addresses or endpoints in one datagram, which then fits any IPv6 path.
+pub const MAX_LISTED: usize = 64;
+
+/// How a question was put. Its answers repeat this.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// To one endpoint.
+    Direct = 0,
+    /// To the multicast group.
+    Group = 1,
+    /// To one endpoint, which is also to name the members that it knows.
+    Seed = 2,
+    /// In return for another question. It is not returned in its turn.
+    Return = 3,
+}
+
+/// The body of a datagram.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Say {
+    /// Kind 1: who is there, or who has this address?
+    Ask(Option<IpAddr>),
+    /// Kind 2: I am, and I have these addresses. A list that is not full is complete.
+    Have(Vec<IpAddr>),
+    /// Kind 3: these are members too.
+    Members(Vec<SocketAddr>),
+    /// Kind 4: you are no member. It is not signed, and serves only to be shown.
+    No(Refusal),
+}
+
+/// One datagram.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Datagram {
+    /// How the question was put.
+    pub purpose: Purpose,
+    /// Its sender's network.
+    pub network_id: u32,
+    /// A number that changes whenever its sender's addresses do.
+    pub edition: u32,
+    /// That of the question. Only an answer to a recent question is believed.
+    pub nonce: Nonce,
+    /// What it says.
+    pub say: Say,
+}
+
+impl Datagram {
+    /// Reads one, without checking its MAC.
+    pub fn parse(bytes: &[u8]) -> Result<Self, Malformed> {
+        let mut rest = bytes.strip_prefix(&MAGIC).ok_or(Malformed)?;
+        let [VERSION, kind, purpose, _] = take(&mut rest)? else { return Err(Malformed) };
+        let purposes = [Purpose::Direct, Purpose::Group, Purpose::Seed, Purpose::Return];
+        let purpose = *purposes.get(usize::from(purpose)).ok_or(Malformed)?;
+        let network_id = u32::from_be_bytes(take(&mut rest)?);
+        let edition = u32::from_be_bytes(take(&mut rest)?);
+        let (nonce, _): (_, Mac) = (Nonce::take(&mut rest)?, take(&mut rest)?);
+        let address = |bytes: &[u8; 16]| Ipv6Addr::from(*bytes).to_canonical();
+        let endpoint = |[bytes @ .., high, low]: &[u8; 18]| {
+            SocketAddr::new(address(bytes), u16::from_be_bytes([*high, *low]))
+        };
+        let say = match kind {
+            1 => Say::Ask(rest.first_chunk().map(address)),
+            2 => Say::Have(rest.as_chunks().0.iter().take(MAX_LISTED).map(address).collect()),
+            3 => Say::Members(rest.as_chunks().0.iter().take(MAX_LISTED).map(endpoint).collect()),
+            4 => Say::No(Refusal::from_verdict(*rest.first().ok_or(Malformed)?, network_id)),
+            _ => return Err(Malformed),
+        };
+        Ok(Self { purpose, network_id, edition, nonce, say })
+    }
+
+    /// Writes one that is to be sent from `source`.
+    pub fn emit(&self, source: SocketAddr, key: Option<&Key>) -> Vec<u8> {
+        let (kind, body): (u8, Vec<u8>) = match &self.say {
+            Say::Ask(target) => (1, target.iter().copied().flat_map(address_bytes).collect()),
+            Say::Have(addresses) => {
+                (2, addresses.iter().copied().flat_map(address_bytes).collect())
+            }
+            Say::Members(members) => {
+                (3, members.iter().copied().flat_map(endpoint_bytes).collect())
+            }
+            Say::No(refusal) => (4, vec![refusal.verdict()]),
+        };
+        let fields = [
+            MAGIC,
+            [VERSION, kind, self.purpose as u8, 0],
+            self.network_id.to_be_bytes(),
+            self.edition.to_be_bytes(),
+        ];
+        let head = [fields.as_flattened(), &self.nonce.emit()].concat();
+        let mac = key.map(|key| key.sign(&[&head, &endpoint_bytes(source), &body]));
+        [&head[..], &mac.unwrap_or_default(), &body].concat()
+    }
+
+    /// Whether these bytes were signed at `source` with this key, or for `None` not at all.
+    pub fn is_signed(bytes: &[u8], source: SocketAddr, key: Option<&Key>) -> bool {
+        let Some((head, rest)) = bytes.split_at_checked(HEAD) else { return false };
+        rest.split_first_chunk().is_some_and(|(mac, body)| match key {
+            Some(key) => key.verifies(&[head, &endpoint_bytes(source), body], mac),
+            None => *mac == Mac::default(),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SOURCE: SocketAddr = SocketAddr::new(IpAddr::V6(Ipv6Addr::LOCALHOST), 4755);
+
+    fn datagram(say: Say) -> Datagram {
+        let nonce = Nonce { stamp: 5, check: 6 };
+        Datagram { purpose: Purpose::Seed, network_id: 7, edition: 9, nonce, say }
+    }
+
+    #[test]
+    fn version_1_datagrams_keep_their_bytes() {
+        let (address, mapped) =
+            ([10, 9, 0, 2].into(), b"\0\0\0\0\0\0\0\0\0\0\xff\xff\x0a\x09\0\x02");
+        for (kind, say, body) in [
+            (1, Say::Ask(None), Vec::new()),
+            (1, Say::Ask(Some(address)), mapped.to_vec()),
+            (2, Say::Have(vec![address; 2]), mapped.repeat(2)),
+            (3, Say::Members(vec![(address, 258).into()]), [&mapped[..], &[1, 2]].concat()),
+            (4, Say::No(Refusal::NetworkId(7)), vec![3]),
+        ] {
+            let rest = b"\x02\0\0\0\0\x07\0\0\0\x09\0\0\0\0\0\0\0\x05\0\0\0\0\0\0\0\x06";
+            let bytes = [&b"IBTD\x01"[..], &[kind], rest, &[0; 16], &body].concat();
+            assert_eq!(datagram(say.clone()).emit(SOURCE, None), bytes);
+            assert_eq!(Datagram::parse(&bytes), Ok(datagram(say)));
+        }
+    }
+
+    #[test]
+    fn the_mac_keeps_its_value_and_covers_every_byte_and_the_source() {
+        let key = Key::new(b"secret");
+        let bytes = datagram(Say::Ask(Some(SOURCE.ip()))).emit(SOURCE, Some(&key));
+        assert_eq!(
+            u128::from_be_bytes(*bytes[HEAD..].first_chunk().unwrap()),
+            0xbe2f_c438_5d42_3497_693e_a069_0269_8b62
+        );
+        assert!(Datagram::is_signed(&bytes, SOURCE, Some(&key)));
+        assert!(!Datagram::is_signed(&bytes, SOURCE, None));
+        assert!(!Datagram::is_signed(&bytes, (SOURCE.ip(), 1).into(), Some(&key)));
+        for place in 0..bytes.len() {
+            let mut changed = bytes.clone();
+            changed[place] ^= 1;
+            assert!(!Datagram::is_signed(&changed, SOURCE, Some(&key)));
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! Config files, and changing a link that runs.
+
+use crate::lab::{Lab, Node, fabric, until};
+use crate::teardown::Stream;
+
+/// A file for link 1, whose tables a fleet could share.
+fn file(site: &Node<'_>, settings: &str, neighbours: &[u8], routes: &str) -> String {
+    let line = |n| format!("'10.9.0.{n}' = '198.51.100.{n}'\n");
+    site.lab.write("ibt0.toml", &format!(
+        "\u{feff}local = '198.51.100.1'\r\nfabric = '{}'\r\nnetns = '{}'\r\naddress = '10.9.0.1/24'\r\n\
+         {settings}\n[neigh]\n{}[route]\n{routes}",
+        fabric(),
+        site.ns,
+        neighbours.iter().map(line).collect::<String>()
+    ))
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_reload_applies_the_difference_and_a_bad_file_changes_nothing() {
+    let lab = Lab::new();
+    let (a, b, c) = (lab.site(1), lab.link(2, ""), lab.link(3, ""));
+    let path = file(&a, "", &[1, 2], "'10.20.0.0/16' = '10.9.0.2'");
+    assert_eq!(
+        lab.sh.run(&format!(
+            "ibtun config check {path}; {} ibtun link add ibt0 config {path} up",
+            lab.under
+        )),
+        ""
+    );
+    b.list(&a);
+    c.list(&a);
+    let stream = Stream::start(&a, &b);
+    let routes = || a.run("ip route show proto static | cut -d' ' -f1-3");
+    assert_eq!(routes(), "10.20.0.0/16 via 10.9.0.2\n");
+
+    file(&a, "mtu = 9000", &[1, 2, 3], "default = '10.9.0.3'");
+    a.ibtun("link reload ibt0");
+    a.pings(&c);
+    assert_eq!((routes(), &a.status()["mtu"]), ("default via 10.9.0.3\n".into(), &9000.into()));
+
+    let (before, reload) =
+        (a.ibtun("link showconf ibt0"), format!("ibtun -n {} link reload ibt0", a.ns));
+    for (settings, status, words) in [
+        ("mtu = 1500\ntso = 1", 1, "ibt0.toml:6: \"tso\" is not a key; did you mean `tos`?"),
+        ("mtu = 1500\nrxring = 8", 2, "`rxring` cannot change while the link runs"),
+        ("mtu = 1500\nkey-file = 'absent'", 1, "absent\": No such file"),
+    ] {
+        file(&a, settings, &[], "");
+        lab.sh.fails(&reload, status, &[words]);
+        assert_eq!(a.ibtun("link showconf ibt0"), before);
+    }
+
+    file(&a, "", &[2], "");
+    lab.sh.run(&format!("kill -HUP {}", a.pid()));
+    until("the reload", || a.status()["mtu"] == 65520);
+    assert_eq!((routes(), a.count("tables", "peers")), (String::new(), 1));
+    assert_eq!(a.peer(2)["reconnects"], 0);
+    stream.end();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_file_wins_over_saved_state_and_its_routes_outlast_going_down() {
+    let lab = Lab::new();
+    let a = lab.site(1);
+    let path = file(&a, "tos = 4", &[2], "'10.20.0.0/16' = 'fe80::2'\n'fd20::/64' = 'fe80::2'");
+    lab.sh.run(&format!("{} ibtun link add ibt0 config {path}", lab.under));
+    for _ in 0..2 {
+        a.run("ip link set ibt0 down; ip link set ibt0 up");
+        until("the routes", || a.run("ip route; ip -6 route").matches("fe80::2").count() == 2);
+    }
+    a.run("ibtun link set ibt0 tos 8; ibtun neigh add 10.9.0.3 lladdr 198.51.100.3 dev ibt0");
+    a.kill("KILL");
+    a.take_over();
+    assert_eq!((&a.status()["settings"]["tos"], a.count("tables", "neighbours")), (&4.into(), 1));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn showconf_makes_the_same_link_again() {
+    let lab = Lab::new();
+    let a = lab
+        .link(1, "mtu 9000 offload off cpus 0 discover on allow 198.51.100.7 seed 198.51.100.7:9");
+    a.ibtun("neigh add fd09::2 lladdr 198.51.100.2:9 dev ibt0");
+    let view = || (a.status()["settings"].take(), a.ibtun("neigh"));
+    let (before, path) = (view(), lab.write("shown", &a.ibtun("link showconf ibt0")));
+    a.ibtun("link del ibt0");
+    lab.sh.run(&format!("{} ibtun link add ibt0 config {path}", lab.under));
+    assert_eq!(view(), before);
+    let workers = format!(
+        "grep -l queue /proc/{}/task/*/comm | sed s/comm/status/ | xargs grep -h Cpus_allowed_list",
+        a.pid()
+    );
+    until("the workers", || lab.sh.attempt(&workers).1 == "Cpus_allowed_list:\t0\n".repeat(2));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_restart_changes_what_cannot_change_live_and_can_be_taken_back() {
+    let lab = Lab::new();
+    let [a, b] = lab.mesh(["", ""]);
+    let (stream, pid) = (Stream::start(&a, &b), a.pid());
+    a.ibtun("link restart ibt0 queues 3 txring 16");
+    assert_eq!((&a.status()["settings"]["queues"], a.pid()), (&3.into(), pid));
+    let restart = |words| format!("ibtun -n {} link restart ibt0 {words}", a.ns);
+    lab.sh.fails(&restart("local 2001:db8::1"), 2, &["does not suit"]);
+    lab.sh.fails(&restart("local 198.51.100.77"), 2, &["has no carrier", "not an address"]);
+    lab.sh.run(&restart("local 198.51.100.1"));
+    stream.end();
+}

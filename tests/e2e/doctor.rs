@@ -1,0 +1,140 @@
+//! Each fault that `doctor` knows is staged, and cured by the command that it prints.
+
+use std::io::{Read, Write};
+
+use ibtun::netdev::Namespace;
+use ibtun::wire::{Refusal, Reply};
+use serde_json::Value;
+
+use crate::lab::{Lab, Node, eventually, quote};
+
+/// Waits until `doctor`, a command line, has a finding with these words and a cure.
+#[track_caller]
+pub fn finding(lab: &Lab, doctor: &str, words: &str) -> Value {
+    eventually(|| {
+        let (status, said) = lab.sh.attempt(&format!("{doctor} 2>/dev/null"));
+        let findings: Vec<Value> = serde_json::from_str(&said).unwrap();
+        assert_eq!(status == 2, findings.iter().any(|it| it["status"] == "fault"), "{said}");
+        let is_it =
+            |it: &Value| it["message"].as_str().unwrap().contains(words) && it["cure"].is_string();
+        findings.into_iter().find(is_it).ok_or(format!("{words:?} in {said}"))
+    })
+}
+
+fn doctor(node: &Node<'_>) -> String {
+    format!("{} ibtun -n {} -j doctor", node.lab.under, node.ns)
+}
+
+/// Runs the cure for a fault of `node`, on `peer` if it says so.
+#[track_caller]
+pub fn cure(node: &Node<'_>, peer: &Node<'_>, words: &str) {
+    let found = finding(node.lab, &doctor(node), words);
+    let cure = found["cure"].as_str().unwrap();
+    if found["on"].is_string() {
+        assert_eq!(found["on"], format!("198.51.100.{}", peer.n));
+        peer.run(&format!("{cure};"));
+    } else {
+        node.lab.sh.run(&format!("{} bash -c {}", node.lab.under, quote(cure)));
+    }
+}
+
+#[track_caller]
+pub fn is_well(node: &Node<'_>, peer: &Node<'_>) {
+    eventually(|| {
+        Some(node.lab.sh.attempt(&doctor(node)))
+            .filter(|it| it.0 != 0)
+            .map_or(Ok(()), |it| Err(it.1))
+    });
+    node.reaches(peer);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_peer_that_disagrees_or_is_down() {
+    let lab = Lab::new();
+    let (a, b) = (lab.link(1, ""), lab.link(2, "network-id 7"));
+    a.list(&b);
+    a.ibtun(&format!(
+        "link set ibt0 down key-file {}",
+        lab.write("a key", "secret").replace(' ', "\\ ")
+    ));
+    b.ibtun("link set ibt0 down");
+    for words in [
+        "ibt0 is down",
+        "does not list this endpoint",
+        "is in network 7",
+        "does not accept this link's key",
+        "the peer's link is down",
+    ] {
+        cure(&a, &b, words);
+    }
+    is_well(&a, &b);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_peer_whose_daemon_is_dead_or_stopped_or_has_lost_its_address() {
+    let lab = Lab::new();
+    let [a, b] = lab.mesh(["peer-timeout 1", ""]);
+    let refers_to_peer = || {
+        let found = finding(&lab, &doctor(&a), "198.51.100.2:4755");
+        assert_eq!(
+            (&found["cure"], &found["on"]),
+            (&"ibtun doctor".into(), &"198.51.100.2".into())
+        );
+    };
+    b.kill("KILL");
+    refers_to_peer();
+    cure(&b, &a, "has no daemon");
+    b.freeze();
+    refers_to_peer();
+    cure(&b, &a, "does not answer");
+    lab.sh.run(&format!("{} ip address del 198.51.100.2/24 dev {}", lab.under, lab.wire));
+    refers_to_peer();
+    cure(&b, &a, "198.51.100.2 is not an address of this host");
+    is_well(&a, &b);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_peer_with_no_version_in_common() {
+    let lab = Lab::new();
+    let (a, b) = (lab.link(1, "fabric tcp"), lab.site(2));
+    a.ibtun("neigh add 10.9.0.2 lladdr 198.51.100.2 dev ibt0");
+    // There is no such release, so the test answers in its place.
+    let underlay =
+        Namespace::open(lab.under.strip_prefix("nsenter --net=").unwrap_or("/proc/self/ns/net"));
+    let listener =
+        underlay.unwrap().within(|| std::net::TcpListener::bind("198.51.100.2:4755")).unwrap();
+    let other = std::thread::spawn(move || {
+        let (mut socket, mut bytes) = (listener.accept().unwrap().0, [0; 64]);
+        socket.read_exact(&mut bytes).unwrap();
+        socket
+            .write_all(&[&[0][..], &Reply(Err(Refusal::Version)).emit(), &[0; 31]].concat())
+            .unwrap();
+    });
+    let found = finding(&lab, &doctor(&a), "upgrade the older one");
+    other.join().unwrap();
+    b.start("fabric tcp up");
+    b.list(&a);
+    b.run(found["cure"].as_str().unwrap());
+    is_well(&a, &b);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn missing_privileges_and_a_missing_device_node() {
+    let lab = Lab::new();
+    let a = lab.link(1, "fabric tcp");
+    let powerless = format!("setpriv --bounding-set -net_admin {}", doctor(&a));
+    assert_eq!(finding(&lab, &powerless, "lacks CAP_NET_ADMIN")["cure"], "sudo ibtun doctor");
+
+    let hidden = |then: &str| {
+        format!(
+            "unshare --mount bash -ec {}",
+            quote(&format!("mount -t tmpfs none /dev/net; {then} {}", doctor(&a)))
+        )
+    };
+    let found = finding(&lab, &hidden(""), "/dev/net/tun is missing");
+    lab.sh.run(&hidden(&format!("{};", found["cure"].as_str().unwrap())));
+}

@@ -1,0 +1,135 @@
+//! One daemon, and a thousand peers that a helper plays.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use ibtun::fabric::tcp::Tcp;
+use ibtun::fabric::{Completion, Completions, ConnId, Event, Queue, System};
+use ibtun::packet::Offload;
+use ibtun::wire::{FIRST_PACKET, Hello, Reply, Tag, Welcome, frame_header};
+
+use crate::impostor::{End, TERMS};
+use crate::lab::{Lab, fabric, is_helper, resident, until};
+
+const PEERS: u16 = 1000;
+/// Peer `n` has this port, and the address `10.9.0.0` plus the same.
+const FIRST: u16 = 10_000;
+
+fn address(port: u16) -> Ipv4Addr {
+    Ipv4Addr::from(0x0a09_0000 + u32::from(port))
+}
+
+/// A message with one echo request for link 1.
+pub fn ping(tag: Tag, port: u16) -> Vec<u8> {
+    let mut message = [&tag.emit()[..], &frame_header(28, Offload::default())].concat();
+    let builder = etherparse::PacketBuilder::ipv4(address(port).octets(), [10, 9, 0, 1], 64);
+    builder.icmpv4_echo_request(port, 0).write(&mut message, &[]).unwrap();
+    message
+}
+
+/// All connect at once and ping. Each takes the link's connection, and waits for the answer.
+fn play<F: System>() {
+    let most = rustix::process::getrlimit(rustix::process::Resource::Nofile).maximum;
+    let limit = rustix::process::Rlimit { current: most, maximum: most };
+    rustix::process::setrlimit(rustix::process::Resource::Nofile, limit).unwrap();
+    let (link, id) = (SocketAddr::from(([198, 51, 100, 1], 4755)), ConnId::outbound(0));
+    let mut ends: Vec<_> = (FIRST..FIRST + PEERS).map(End::<F>::open).collect();
+    for end in &mut ends {
+        end.fabric
+            .connect(id, link, Hello::new(end.address.port(), 0, 1500, 0).emit(), TERMS)
+            .unwrap();
+    }
+    let welcome = Reply(Ok(Welcome { version: 1, tag: Tag(1), mtu: 1500, mac: [0; 16] })).emit();
+    let (mut connections, mut answered) = (Vec::new(), std::collections::BTreeSet::new());
+    let start = std::time::Instant::now();
+    while answered.len() < PEERS.into() {
+        assert!(
+            start.elapsed().as_secs() < 200,
+            "{} connected, {} answered",
+            connections.len(),
+            answered.len()
+        );
+        for end in &mut ends {
+            let port = end.address.port();
+            match end.fabric.event() {
+                Some(Event::Established(it, reply, _)) if it == id => {
+                    let (tag, mut connection) = (
+                        Reply::parse(&reply).unwrap().0.unwrap().tag,
+                        end.fabric.take(id).unwrap(),
+                    );
+                    end.say(&mut connection, &ping(tag, port));
+                    connections.push(connection);
+                }
+                Some(Event::Request(it, ..)) => end.fabric.accept(it, &welcome, TERMS).unwrap(),
+                Some(event @ (Event::Failed(..) | Event::Refused(..))) => {
+                    panic!("{port}: {event:?}")
+                }
+                _ => {}
+            }
+            let mut polled = Completions::new();
+            end.queue.poll(&mut polled).unwrap();
+            if let [Completion::Received(message)] = &polled[..] {
+                assert_eq!(
+                    ibtun::packet::addresses(&message[FIRST_PACKET..]).unwrap().1,
+                    address(port)
+                );
+                answered.insert(port);
+            }
+        }
+    }
+    let directory = std::env::var("IBTUN_RUNTIME_DIR").unwrap();
+    let pid = std::fs::read_to_string(format!("{directory}/pid")).unwrap();
+    std::fs::write(
+        format!("{directory}/memory"),
+        resident(pid.trim().parse().unwrap()).to_string(),
+    )
+    .unwrap();
+    // The kernel closes a thousand of everything sooner than they would themselves.
+    std::mem::forget((connections, ends));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_thousand_peers_connect_at_once_exchange_packets_and_cost_little() {
+    if is_helper() {
+        #[cfg(feature = "verbs")]
+        if fabric() == "verbs" {
+            return play::<ibtun::fabric::verbs::Verbs>();
+        }
+        assert_eq!(fabric(), "tcp");
+        return play::<Tcp>();
+    }
+    let lab = Lab::new();
+    let (a, b) =
+        (lab.link(1, "address none address 10.9.0.1/16 peer-timeout 120"), lab.link(2, ""));
+    // One ordinary peer first, so that what is measured is not the program's own pages.
+    crate::lab::introduce(&[&a, &b]);
+    a.pings(&b);
+    let (before, ask) = (a.memory(), a.hotline());
+    for port in FIRST..FIRST + PEERS {
+        let endpoint = SocketAddr::from(([198, 51, 100, 1], port)).into();
+        ask(&ibtun::daemon::Request::AddNeighbour {
+            address: address(port).into(),
+            endpoint,
+            replace: false,
+        });
+    }
+    let listed = a.memory();
+    lab.sh.run(&format!("echo {} >\"$IBTUN_RUNTIME_DIR/pid\"", a.pid()));
+    lab.run_helper();
+    let connected: u64 = lab.sh.run("cat \"$IBTUN_RUNTIME_DIR/memory\"").parse().unwrap();
+    until("their connections to close", || {
+        a.count("connections", "outbound") + a.count("connections", "inbound") <= 2
+    });
+    a.comes_to_rest();
+    let closed = a.memory();
+    let each = |memory: u64| memory.saturating_sub(before) * 1024 / u64::from(PEERS);
+    println!(
+        "bytes a peer: {} listed, {} connected both ways, {} closed again",
+        each(listed),
+        each(connected),
+        each(closed)
+    );
+    assert!(each(connected) <= 100 << 10 && each(listed) <= 2 << 10);
+    // On tcp, buffers become resident as they are first used, up to the size of the pools.
+    assert!(fabric() == "tcp" || each(closed) <= 2 << 10);
+}
