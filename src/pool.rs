@@ -13,6 +13,8 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 pub struct Region {
     start: NonNull<u8>,
     size: usize,
+    /// Of each buffer.
+    capacity: u32,
 }
 
 // SAFETY: a region gives no access to its bytes; only the buffers do, each to its own part.
@@ -24,19 +26,15 @@ impl Region {
     /// Maps zeroed memory and divides it into `count` buffers of `capacity` bytes.
     pub fn carve(count: usize, capacity: usize) -> io::Result<(Arc<Self>, Vec<Buffer>)> {
         let size = count.checked_mul(capacity).ok_or(io::ErrorKind::OutOfMemory)?;
+        let narrow = |n| u32::try_from(n).map_err(|_| io::ErrorKind::OutOfMemory);
+        let (count, capacity) = (narrow(count)?, narrow(capacity)?);
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks the address, so no existing mapping is replaced.
         let start =
             unsafe { mm::mmap_anonymous(ptr::null_mut(), size, access, MapFlags::PRIVATE) }?;
         let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
-        let region = Arc::new(Self { start, size });
-        let buffers = (0..count).map(|n| Buffer {
-            // SAFETY: `n * capacity` is less than `size`, so the result is inside the mapping.
-            start: unsafe { start.add(n * capacity) },
-            len: 0,
-            capacity,
-            _region: Arc::clone(&region),
-        });
+        let region = Arc::new(Self { start, size, capacity });
+        let buffers = (0..count).map(|index| Buffer { region: Arc::clone(&region), index, len: 0 });
         let buffers = buffers.collect();
         Ok((region, buffers))
     }
@@ -72,41 +70,41 @@ impl Drop for Region {
 /// ```
 #[derive(Debug)]
 pub struct Buffer {
-    start: NonNull<u8>,
-    len: usize,
-    capacity: usize,
-    _region: Arc<Region>,
+    // Two words, as it is moved for each packet.
+    region: Arc<Region>,
+    index: u32,
+    len: u32,
 }
 
-// SAFETY: a buffer is the only way to its bytes, like a `Box<[u8]>`.
-unsafe impl Send for Buffer {}
-// SAFETY: as above.
-unsafe impl Sync for Buffer {}
-
 impl Buffer {
+    #[inline]
+    fn start(&self) -> *mut u8 {
+        self.region.as_ptr().wrapping_add(self.index as usize * self.capacity())
+    }
+
     /// Every byte, in use or not.
     #[inline]
     pub fn whole(&mut self) -> &mut [u8] {
-        // SAFETY: the range is mapped and initialised, and no other buffer overlaps it.
-        unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr(), self.capacity) }
+        // SAFETY: the range is mapped and initialised, and no other buffer has this index.
+        unsafe { std::slice::from_raw_parts_mut(self.start(), self.capacity()) }
     }
 
     /// Says how many bytes are in use, up to the capacity.
     #[inline]
     pub fn set_len(&mut self, len: usize) {
-        self.len = len.min(self.capacity);
+        self.len = u32::try_from(len).unwrap_or(u32::MAX).min(self.region.capacity);
     }
 
     /// The most bytes that it can hold.
     #[inline]
     pub fn capacity(&self) -> usize {
-        self.capacity
+        self.region.capacity as usize
     }
 
     /// The address to give to a device.
     #[inline]
     pub fn address(&self) -> u64 {
-        self.start.as_ptr() as u64
+        self.start() as u64
     }
 }
 
@@ -116,7 +114,7 @@ impl Deref for Buffer {
     #[inline]
     fn deref(&self) -> &[u8] {
         // SAFETY: as in `whole`, and `len` never exceeds the capacity.
-        unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.len) }
+        unsafe { std::slice::from_raw_parts(self.start(), self.len as usize) }
     }
 }
 
@@ -124,8 +122,18 @@ impl DerefMut for Buffer {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `deref`.
-        unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr(), self.len) }
+        unsafe { std::slice::from_raw_parts_mut(self.start(), self.len as usize) }
     }
+}
+
+/// Gives the heap's free pages back to the system. Left alone, glibc keeps those between pages
+/// that are in use.
+pub(crate) fn trim_heap() {
+    // SAFETY: it has no preconditions.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0)
+    };
 }
 
 /// One thread's free buffers. The last one in is the first out, as it is likeliest to be cached.

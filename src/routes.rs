@@ -1,7 +1,7 @@
 //! The kernel's routes through a link. A TUN device does not tell a packet's next hop, so a worker
 //! looks it up again here.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::hash::BuildHasher;
 use std::net::IpAddr;
 
@@ -35,25 +35,38 @@ pub struct Route {
 /// Longest-prefix match, with one probe for each prefix length that is in use.
 #[derive(Debug, Default, PartialEq, Eq)]
 struct Table {
-    ways: FxHashMap<IpNet, Way>,
-    /// Whether it is for IPv6, and the length.
-    lengths: Vec<(bool, u8)>,
+    /// For IPv4 and for IPv6, longest first: a mask, and the ways by their prefixes' bits.
+    families: [Vec<(u128, FxHashMap<u128, Way>)>; 2],
+}
+
+fn bits(address: IpAddr) -> u128 {
+    match address {
+        IpAddr::V4(v4) => v4.to_bits().into(),
+        IpAddr::V6(v6) => v6.to_bits(),
+    }
 }
 
 impl Table {
     /// Of several routes for one prefix, the first is kept.
     fn new(routes: impl IntoIterator<Item = Route>) -> Self {
-        let (mut ways, mut lengths) = (FxHashMap::default(), BTreeSet::new());
+        let (mut v4, mut v6) = (BTreeMap::<_, FxHashMap<_, _>>::new(), BTreeMap::new());
         for Route { prefix, way, .. } in routes {
-            lengths.insert((prefix.addr().is_ipv6(), prefix.prefix_len()));
-            ways.entry(prefix).or_insert(way);
+            let family = if prefix.addr().is_ipv4() { &mut v4 } else { &mut v6 };
+            let ways = family.entry(bits(prefix.netmask())).or_default();
+            ways.entry(bits(prefix.network())).or_insert(way);
         }
-        Self { ways, lengths: lengths.into_iter().rev().collect() }
+        Self { families: [v4, v6].map(|family| family.into_iter().rev().collect()) }
     }
 
+    #[inline]
     fn find(&self, address: IpAddr) -> Option<&Way> {
-        let mut lengths = self.lengths.iter().filter(|(ipv6, _)| *ipv6 == address.is_ipv6());
-        lengths.find_map(|&(_, len)| self.ways.get(&IpNet::new(address, len).ok()?.trunc()))
+        let ([v4, v6], bits) = (&self.families, bits(address));
+        let family = if address.is_ipv4() { v4 } else { v6 };
+        family.iter().find_map(|(mask, ways)| ways.get(&(bits & mask)))
+    }
+
+    fn count(&self) -> usize {
+        self.families.iter().flatten().map(|(_, ways)| ways.len()).sum()
     }
 }
 
@@ -82,7 +95,7 @@ impl Routes {
 
     /// How many prefixes there are.
     pub fn count(&self) -> usize {
-        self.main.ways.len() + self.policy.ways.len()
+        self.main.count() + self.policy.count()
     }
 
     /// The neighbour that takes a packet, or `None` for every member. Among several gateways, the
@@ -93,6 +106,9 @@ impl Routes {
             Some(Way::Hops(hops)) => hops.as_slice(),
             Some(Way::Local) | None => &[],
         };
+        if let [(gateway, _)] = hops {
+            return Some(gateway.unwrap_or(destination));
+        }
         let total = hops.iter().map(|&(_, weight)| u64::from(weight)).sum::<u64>();
         // The hash alone is too regular for addresses that are close together.
         let mut random = fastrand::Rng::with_seed(FxBuildHasher.hash_one((source, destination)));

@@ -97,7 +97,10 @@ impl Link {
 
     /// The next thing to tell.
     pub fn notice(&mut self) -> Option<Notice> {
-        self.notices.pop_front()
+        self.notices.pop_front().or_else(|| {
+            self.notices.shrink_to(64);
+            None
+        })
     }
 
     /// How many prefixes are routed through it.

@@ -7,7 +7,7 @@ use super::{Action, Link, PathId, RingView};
 use crate::datapath::{Loss, Order, PeerId};
 use crate::fabric::{Circuit, ConnId, Fault};
 use crate::ring::{Progress, RingId};
-use crate::wire::Refusal;
+use crate::wire::{Nonce, Refusal};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(10);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
@@ -31,9 +31,14 @@ impl Link {
 
     /// Connects, if the path is wanted, closed and not backing off.
     pub(super) fn dial(&mut self, id: PathId, now: Instant) {
+        self.dial_with(id, None, now);
+    }
+
+    /// The same, in answer to a challenge.
+    fn dial_with(&mut self, id: PathId, nonce: Option<Nonce>, now: Instant) {
         let Some(peer) = self.peers.get_mut(&id.peer) else { return };
         let Some(path) = peer.paths.get_mut(id.queue) else { return };
-        if path.wanted.is_none() || !matches!(path.stage, Stage::Closed) {
+        if path.wanted.is_none() || path.stage.is_some() {
             return;
         }
         if !self.up {
@@ -45,12 +50,12 @@ impl Link {
             return;
         }
         let deadline = now + self.config.peer_timeout / if path.hasty { HASTE } else { 1 };
-        let (endpoint, nonce) = (peer.endpoint, path.nonce.take());
+        let endpoint = peer.endpoint;
         let hello = self.hello(endpoint, u16::try_from(id.queue).unwrap_or(0), nonce, now);
         self.serial += 1;
         let connection = ConnId::outbound(self.serial);
         let Some(path) = self.path(id) else { return };
-        path.stage = Stage::Connecting { id: connection, deadline, hello };
+        path.stage = Some(Box::new(Stage::Connecting { id: connection, deadline, hello }));
         let terms = self.config.terms(id.queue);
         self.actions.push_back(Action::Connect(connection, endpoint, hello.emit(), terms));
         self.outbound.insert(connection, id);
@@ -65,7 +70,7 @@ impl Link {
         circuit: Option<Circuit>,
         now: Instant,
     ) {
-        let stage = self.path(id).map(|path| path.stage);
+        let stage = self.path(id).and_then(|path| path.stage());
         let Some(Stage::Connecting { id: connection, hello, .. }) = stage else { return };
         let welcome = match self.judge_welcome(&hello, reply) {
             Ok(welcome) => welcome,
@@ -73,7 +78,7 @@ impl Link {
         };
         let Some(peer) = self.peers.get_mut(&id.peer) else { return };
         let Some(path) = peer.paths.get_mut(id.queue) else { return };
-        path.stage = Stage::Opening { id: connection, tag: welcome.tag, circuit };
+        path.stage = Some(Box::new(Stage::Opening { id: connection, tag: welcome.tag, circuit }));
         peer.terms = Some((welcome.version, welcome.mtu));
         self.actions.push_back(Action::Open(connection, id, self.config.txring));
     }
@@ -83,11 +88,11 @@ impl Link {
         let Some(ring) = ring else { return self.fail_path(id, Fault::Limit, now) };
         let Some(peer) = self.peers.get_mut(&id.peer) else { return };
         let Some(path) = peer.paths.get_mut(id.queue) else { return };
-        let Stage::Opening { id: connection, tag, circuit } = path.stage else { return };
+        let Some(Stage::Opening { id: connection, tag, circuit }) = path.stage() else { return };
         peer.reconnects += u64::from(path.was_open);
         let view = RingView { queue: id.queue, ring, circuit, opened: now };
         let stage = Stage::Open { id: connection, view, seen: Progress::default(), since: now };
-        *path = Path { stage, was_open: true, ..Path::default() };
+        *path = Path { stage: Some(Box::new(stage)), was_open: true, ..Path::default() };
         self.tell(id, false, true);
         self.order(id.queue, Order::Connected(id.peer, ring, tag));
         self.hasten(id.peer, now);
@@ -95,7 +100,7 @@ impl Link {
 
     /// A worker has killed a ring, for a fault or because it was retired.
     pub fn ring_died(&mut self, id: PathId, ring: RingId, fault: Option<Fault>, now: Instant) {
-        let stage = self.path(id).map(|path| path.stage);
+        let stage = self.path(id).and_then(|path| path.stage());
         if matches!(stage, Some(Stage::Open { view, .. }) if view.ring == ring) {
             match fault {
                 Some(fault) => self.fail_path(id, fault, now),
@@ -107,7 +112,7 @@ impl Link {
     /// Has every ring finish and close, and starts every attempt again.
     pub(super) fn retire_rings(&mut self, now: Instant) {
         for id in self.outbound.values().copied().collect::<Vec<_>>() {
-            if let Some(Stage::Open { view, .. }) = self.path(id).map(|path| path.stage) {
+            if let Some(Stage::Open { view, .. }) = self.path(id).and_then(|path| path.stage()) {
                 self.order(id.queue, Order::Retire(id.peer, view.ring));
             } else {
                 self.close_path(id);
@@ -119,13 +124,12 @@ impl Link {
     pub(super) fn fail_path(&mut self, id: PathId, fault: Fault, now: Instant) {
         let Some(peer) = self.peers.get_mut(&id.peer) else { return };
         let Some(path) = peer.paths.get_mut(id.queue) else { return };
-        if let (Fault::Refused(Refusal::Challenge(nonce)), Stage::Connecting { hello, .. }) =
-            (&fault, path.stage)
+        if let (Fault::Refused(Refusal::Challenge(nonce)), Some(Stage::Connecting { hello, .. })) =
+            (&fault, path.stage())
             && hello.awaits_challenge()
         {
-            path.nonce = Some(*nonce);
             self.close_path(id);
-            return self.dial(id, now);
+            return self.dial_with(id, Some(*nonce), now);
         }
         let endpoint = peer.endpoint;
         // Waiting for the timeout was back-off enough.
@@ -147,10 +151,10 @@ impl Link {
     }
 
     fn close_path(&mut self, id: PathId) {
-        let Some(stage) = self.path(id).map(|path| std::mem::take(&mut path.stage)) else { return };
-        let Some(connection) = stage.connection() else { return };
+        let Some(stage) = self.path(id).and_then(|path| path.stage.take()) else { return };
+        let connection = stage.connection();
         self.outbound.remove(&connection);
-        if let Stage::Open { view, .. } = stage {
+        if let Stage::Open { view, .. } = *stage {
             self.actions.push_back(Action::Kill(id.queue, view.ring));
             self.tell(id, false, false);
         } else {
@@ -170,7 +174,7 @@ impl Link {
     fn time_out(&mut self, id: PathId, now: Instant) {
         let hasty = self.path(id).filter(|path| path.hasty);
         if let Some(connection) =
-            hasty.and_then(|path| std::mem::take(&mut path.stage).connection())
+            hasty.and_then(|path| path.stage.take()).map(|stage| stage.connection())
         {
             self.outbound.remove(&connection);
             self.overdue.insert(connection, (id, now + self.config.peer_timeout));
@@ -185,7 +189,7 @@ impl Link {
         let later = now + self.config.peer_timeout;
         let Some(path) = self.path(id) else { return };
         path.hasty = false;
-        if let Stage::Connecting { deadline, .. } = &mut path.stage {
+        if let Some(Stage::Connecting { deadline, .. }) = path.stage.as_deref_mut() {
             *deadline = later;
         }
     }
@@ -211,7 +215,7 @@ impl Link {
 
     /// Whether every outbound connection has a ring that was empty when last seen.
     pub(super) fn outbound_is_quiet(&self) -> bool {
-        let stage = |id: &PathId| Some(self.peers.get(&id.peer)?.paths.get(id.queue)?.stage);
+        let stage = |id: &PathId| self.peers.get(&id.peer)?.paths.get(id.queue)?.stage();
         let is_quiet = |id| matches!(stage(id), Some(Stage::Open { seen, .. }) if seen.fill() == 0);
         self.overdue.is_empty() && self.outbound.values().all(is_quiet)
     }
@@ -225,7 +229,7 @@ impl Link {
         let timeout = self.config.peer_timeout;
         self.close_overdue(|_, deadline| deadline <= now);
         for id in self.outbound.values().copied().collect::<Vec<_>>() {
-            match self.path(id).map(|path| &mut path.stage) {
+            match self.path(id).and_then(|path| path.stage.as_deref_mut()) {
                 Some(Stage::Connecting { deadline, .. }) if *deadline <= now => {
                     self.time_out(id, now);
                 }

@@ -9,7 +9,7 @@ use super::discovery::Member;
 use crate::datapath::Traffic;
 use crate::fabric::{Circuit, ConnId, Fault};
 use crate::ring::{Progress, RingId};
-use crate::wire::{Hello, Nonce, Tag};
+use crate::wire::{Hello, Tag};
 
 /// Another link, for as long as it is listed, answers roll calls or is connected to us.
 pub struct Peer {
@@ -37,7 +37,8 @@ pub struct Peer {
 /// One worker's connection to the peer, or the lack of one.
 #[derive(Default)]
 pub(super) struct Path {
-    pub(super) stage: Stage,
+    /// `None` while it is closed, as most are.
+    pub(super) stage: Option<Box<Stage>>,
     /// Since when the worker has been waiting for an answer.
     pub(super) wanted: Option<Instant>,
     /// Failures since the last handshake, and when the next attempt may start.
@@ -46,14 +47,10 @@ pub(super) struct Path {
     /// Whether the last failure was the peer's silence.
     pub(super) hasty: bool,
     pub(super) was_open: bool,
-    /// The challenge that the next attempt is to answer.
-    pub(super) nonce: Option<Nonce>,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub(super) enum Stage {
-    #[default]
-    Closed,
     Connecting {
         id: ConnId,
         deadline: Instant,
@@ -74,14 +71,16 @@ pub(super) enum Stage {
     },
 }
 
+impl Path {
+    pub(super) fn stage(&self) -> Option<Stage> {
+        self.stage.as_deref().copied()
+    }
+}
+
 impl Stage {
-    pub(super) fn connection(self) -> Option<ConnId> {
-        match self {
-            Self::Closed => None,
-            Self::Connecting { id, .. } | Self::Opening { id, .. } | Self::Open { id, .. } => {
-                Some(id)
-            }
-        }
+    pub(super) fn connection(self) -> ConnId {
+        let (Self::Connecting { id, .. } | Self::Opening { id, .. } | Self::Open { id, .. }) = self;
+        id
     }
 }
 
@@ -133,7 +132,7 @@ impl Peer {
 
     /// Its open rings.
     pub fn rings(&self) -> impl Iterator<Item = RingView> {
-        self.paths.iter().filter_map(|path| match path.stage {
+        self.paths.iter().filter_map(|path| match path.stage()? {
             Stage::Open { view, .. } => Some(view),
             _ => None,
         })

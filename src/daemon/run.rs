@@ -60,6 +60,8 @@ pub(super) struct Daemon<F: System> {
     pub(super) last_event: Option<Change>,
     /// Whether a restart has been asked for.
     pub(super) restarts: bool,
+    /// The most connections that there have been since the heap was last trimmed.
+    pub(super) busiest: usize,
     pub(super) bell: Arc<Bell>,
     /// Readable after SIGTERM or SIGINT, and after SIGHUP.
     pub(super) stop: UnixStream,
@@ -148,6 +150,7 @@ impl<F: System> Daemon<F> {
             self.beacon.iter().for_each(|beacon| beacon.send(to, &bytes));
         }
         self.publish();
+        self.trim();
         if self.restarts || !self.is_halting() {
             self.server.iter_mut().for_each(Server::flush);
         }
@@ -178,6 +181,17 @@ impl<F: System> Daemon<F> {
             if carrier || why.is_some() {
                 Service::report(why.as_deref());
             }
+        }
+    }
+
+    /// Gives memory back, each time that half of many connections have gone.
+    fn trim(&mut self) {
+        let (outbound, inbound) = self.link.connections();
+        let count = outbound + inbound + self.running.as_ref().map_or(0, |it| it.engine.closing());
+        self.busiest = self.busiest.max(count);
+        if self.busiest >= 2 * count + 16 {
+            self.busiest = count;
+            crate::pool::trim_heap();
         }
     }
 

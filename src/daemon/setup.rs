@@ -56,6 +56,7 @@ impl<F: System> Daemon<F> {
             service: Service::new(now),
             last_event: None,
             restarts: false,
+            busiest: 0,
             bell,
             stop,
             hang_up,

@@ -93,7 +93,7 @@ impl Counters {
 
 /// What one worker has exchanged with one peer. A super-packet counts as one packet.
 #[derive(Debug, Default)]
-#[repr(align(64))]
+#[repr(C)]
 #[expect(missing_docs, reason = "the names say it")]
 pub struct Traffic {
     pub tx_packets: Counter,
@@ -101,4 +101,6 @@ pub struct Traffic {
     pub rx_packets: Counter,
     pub rx_bytes: Counter,
     pub drops: Counter,
+    /// Keeps the next worker's off its cache lines, with less waste than alignment would have.
+    _gap: [u64; 6],
 }

@@ -23,7 +23,7 @@ const MAX_WAITING: usize = 8 << 20;
 
 pub(super) struct Outlets {
     pub(super) pool: Pool,
-    peers: FxHashMap<PeerId, Outlet>,
+    peers: FxHashMap<PeerId, Box<Outlet>>,
     /// Peers with slots to post, or with frames that wait.
     listed: Vec<PeerId>,
     waiting: Budget<MAX_WAITING>,
@@ -170,7 +170,7 @@ impl Outlets {
     }
 
     pub(super) fn add(&mut self, id: PeerId, host: IpAddr, traffic: Arc<Traffic>) {
-        self.peers.insert(id, Outlet::new(host, traffic, self.group.end()));
+        self.peers.insert(id, Box::new(Outlet::new(host, traffic, self.group.end())));
     }
 
     /// Forgets a peer, and gives its underlay address.

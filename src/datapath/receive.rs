@@ -155,6 +155,7 @@ impl Receiver {
     /// Forgets a connection that is halted and drained.
     pub(super) fn forget<Q: Queue>(&mut self, tag: Tag, queue: &Q, shared: &Shared<Q::Connection>) {
         self.connections.remove(&tag);
+        self.connections.shrink_to(4 * self.connections.len());
         self.unaudited += 1;
         self.audit(queue, shared);
     }

@@ -56,7 +56,7 @@ impl<Q, B> Guard<'_, Q, B> {
         &mut self,
         wr_id: WrId,
         success: bool,
-        mut unmap: impl FnMut(B),
+        unmap: impl FnMut(B),
     ) -> Handled<Q, B> {
         let found = match wr_id.kind() {
             Some(Kind::Send) => self.living(wr_id.index()),
@@ -70,7 +70,7 @@ impl<Q, B> Guard<'_, Q, B> {
 
         // A queue completes in order, so the unsignalled sends before this one have succeeded.
         let succeeded = earlier + u64::from(success);
-        (0..succeeded).filter_map(|_| live.ring.slots.unmap()).for_each(&mut unmap);
+        live.ring.slots.unmap_many(succeeded, unmap);
         live.table.books.completed.add(succeeded);
         let failed = if success { None } else { live.ring.slots.unmap() };
         live.publish_tail();
@@ -94,7 +94,7 @@ impl<Q, B> Guard<'_, Q, B> {
     /// The ring, if that life of it has not been killed.
     #[inline]
     pub fn ring(&mut self, id: RingId) -> Option<Live<'_, Q, B>> {
-        self.living(id.index).ok().filter(|live| live.id == id)
+        self.living(id.index).ok().filter(|live| live.id.life == id.life)
     }
 
     /// The ring that lives at `index` now.
@@ -133,9 +133,10 @@ impl<Q, B> Live<'_, Q, B> {
     #[inline]
     pub fn map(&mut self, buffer: B) -> Result<WrId, B> {
         let wr_id = self.ring.slots.map(buffer)?;
+        let Progress { head, tail } = self.progress();
         self.table.books.posted.add(1);
-        self.entry.head.set(self.ring.slots.head);
-        if self.fill() == 1 {
+        self.entry.head.set(head);
+        if head - tail == 1 {
             self.table.busy.fetch_add(1, Relaxed);
         }
         Ok(wr_id)

@@ -43,21 +43,28 @@ pub(super) struct Slots<B> {
     pub(super) head: u64,
 }
 
+/// A generation's place in a ring, whose length is a power of two.
+#[inline]
+#[expect(clippy::cast_possible_truncation, reason = "only the low bits are wanted")]
+fn place<T>(ring: &[T], generation: u64) -> Option<usize> {
+    // No ring is empty, but with this the compiler knows that the place is in bounds.
+    Some(generation as usize & ring.len().checked_sub(1)?)
+}
+
+#[inline]
+fn at<T>(ring: &[T], generation: u64) -> Option<&T> {
+    ring.get(place(ring, generation)?)
+}
+
+#[inline]
+fn at_mut<T>(ring: &mut [T], generation: u64) -> Option<&mut T> {
+    ring.get_mut(place(ring, generation)?)
+}
+
 impl<B> Slots<B> {
     pub(super) fn new(index: u16, depth: u16, first: u64) -> Self {
         let ring = (0..usize::from(depth).next_power_of_two()).map(|_| None).collect();
         Self { ring, index, tail: first, posted: first, offered: first, head: first }
-    }
-
-    #[inline]
-    #[expect(clippy::cast_possible_truncation, reason = "only the low bits are wanted")]
-    fn place(&self, generation: u64) -> usize {
-        generation as usize & (self.ring.len() - 1)
-    }
-
-    #[inline]
-    fn slot(&self, generation: u64) -> Option<&Slot<B>> {
-        self.ring.get(self.place(generation))?.as_ref()
     }
 
     #[inline]
@@ -72,7 +79,7 @@ impl<B> Slots<B> {
 
     #[inline]
     pub(super) fn map(&mut self, buffer: B) -> Result<WrId, B> {
-        let Some(vacant @ None) = self.ring.get_mut(self.place(self.head)) else {
+        let Some(vacant @ None) = at_mut(&mut self.ring, self.head) else {
             return Err(buffer);
         };
         let tag = WrId::new(Kind::Send, self.index, self.head);
@@ -86,7 +93,7 @@ impl<B> Slots<B> {
         if self.offered == self.head {
             return None;
         }
-        let slot = self.ring.get_mut(self.place(self.head - 1))?;
+        let slot = at_mut(&mut self.ring, self.head - 1)?;
         Some(&mut slot.as_mut()?.buffer)
     }
 
@@ -100,11 +107,15 @@ impl<B> Slots<B> {
             let end = self.head.min(self.posted + MAX_CHAIN as u64);
             self.offered = end;
             let mut chain = ArrayVec::<_, MAX_CHAIN>::new();
-            chain.extend((self.posted..end).filter_map(|generation| {
-                let Slot { tag, buffer } = self.slot(generation)?;
-                let signalled = generation + 1 == end || generation.is_multiple_of(SIGNAL_EVERY);
-                Some(Request { wr_id: *tag, buffer, signalled })
-            }));
+            let ring = &*self.ring;
+            for generation in self.posted..end {
+                let Some(Some(Slot { tag, buffer })) = at(ring, generation) else { break };
+                let signalled = generation.is_multiple_of(SIGNAL_EVERY);
+                if chain.try_push(Request { wr_id: *tag, buffer, signalled }).is_err() {
+                    break;
+                }
+            }
+            chain.last_mut().into_iter().for_each(|last| last.signalled = true);
             let taken = post(&chain)?.min(chain.len());
             drop(chain);
             self.posted += taken as u64;
@@ -118,8 +129,10 @@ impl<B> Slots<B> {
     /// How many slots come before the one that `wr_id` completes.
     #[inline]
     pub(super) fn position(&self, wr_id: WrId) -> Result<u64, Stale> {
-        let tagged = self.slot(wr_id.generation()).is_some_and(|slot| slot.tag == wr_id);
-        let position = self.place(wr_id.generation().wrapping_sub(self.tail)) as u64;
+        let tagged =
+            matches!(at(&self.ring, wr_id.generation()), Some(Some(slot)) if slot.tag == wr_id);
+        let position =
+            place(&self.ring, wr_id.generation().wrapping_sub(self.tail)).unwrap_or(0) as u64;
         if tagged && position < self.posted - self.tail {
             Ok(position)
         } else {
@@ -127,10 +140,22 @@ impl<B> Slots<B> {
         }
     }
 
+    /// Unmaps the oldest `count` slots, which must be mapped.
+    #[inline]
+    pub(super) fn unmap_many(&mut self, count: u64, mut unmap: impl FnMut(B)) {
+        let (ring, first) = (&mut *self.ring, self.tail);
+        self.tail += count;
+        for generation in first..first + count {
+            if let Some(slot) = at_mut(ring, generation).and_then(Option::take) {
+                unmap(slot.buffer);
+            }
+        }
+    }
+
     /// Unmaps the oldest slot.
     #[inline]
     pub(super) fn unmap(&mut self) -> Option<B> {
-        let slot = self.ring.get_mut(self.place(self.tail))?.take()?;
+        let slot = at_mut(&mut self.ring, self.tail)?.take()?;
         self.tail += 1;
         Some(slot.buffer)
     }

@@ -40,11 +40,7 @@ pub fn cure(node: &Node<'_>, peer: &Node<'_>, words: &str) {
 
 #[track_caller]
 pub fn is_well(node: &Node<'_>, peer: &Node<'_>) {
-    eventually(|| {
-        Some(node.lab.sh.attempt(&doctor(node)))
-            .filter(|it| it.0 != 0)
-            .map_or(Ok(()), |it| Err(it.1))
-    });
+    node.lab.sh.insist(&doctor(node));
     node.reaches(peer);
 }
 

@@ -6,11 +6,7 @@ use crate::traffic::transfer;
 impl Node<'_> {
     fn link_local(&self) -> String {
         let show = "ip -o -6 address show ibt0 scope link | grep -oP 'fe80[^/]+'";
-        crate::lab::eventually(|| {
-            Some(self.tries(show).trim().to_owned())
-                .filter(|it| !it.is_empty())
-                .ok_or("a link-local address".into())
-        })
+        self.lab.sh.insist(&self.inside(show)).trim().into()
     }
 
     fn received(&self) -> u64 {

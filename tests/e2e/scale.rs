@@ -99,8 +99,10 @@ fn a_thousand_peers_connect_at_once_exchange_packets_and_cost_little() {
         return play::<Tcp>();
     }
     let lab = Lab::new();
-    let (a, b) =
-        (lab.link(1, "address none address 10.9.0.1/16 peer-timeout 120"), lab.link(2, ""));
+    let (a, b) = (
+        lab.link(1, "address none address 10.9.0.1/16 queues 4 peer-timeout 120"),
+        lab.link(2, ""),
+    );
     // One ordinary peer first, so that what is measured is not the program's own pages.
     crate::lab::introduce(&[&a, &b]);
     a.pings(&b);

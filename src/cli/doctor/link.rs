@@ -136,7 +136,7 @@ impl Patient<'_> {
             (format!("{}: {endpoint}", self.target.info.name), Some(endpoint.ip()));
         let Err(error) = outcome else { return self.aftermath(report, &subject, peer) };
         let other = || Ok(other_fabric::of(*endpoint, settings.local, &settings.fabric));
-        if matches!(&*error.code, "no_listener" | "timeout" | "unreachable")
+        if matches!(&*error.code, "no_listener" | "closed" | "timeout" | "unreachable")
             && let Ok(Some(fabric)) = self.home.within(other)
         {
             let message = format!(

@@ -4,14 +4,13 @@ mod node;
 mod probe;
 mod shell;
 
-use std::net::SocketAddr;
 use std::os::unix::fs::PermissionsExt;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 pub use node::Node;
 pub use probe::Probe;
-pub use shell::{Shell, eventually, quote, setting, until};
+pub use shell::{Reach, Shell, eventually, quote, setting, until};
 
 /// The other guest's root shell, on a cable of its own.
 const OTHER_GUEST: &str = "203.0.113.2:7";
@@ -54,24 +53,24 @@ impl Lab {
     pub fn new() -> Self {
         // Not every host has dummy devices, but the guest does.
         let veth = "arp off type veth peer name end mtu 9000; $under ip link set end up";
-        Self::on(None, if fabric() == "tcp" { veth } else { "type dummy" })
+        Self::on(Reach::Here, if fabric() == "tcp" { veth } else { "type dummy" })
     }
 
     /// This guest and the other, with an underlay on the cable between them.
     pub fn two_guests() -> [Self; 2] {
-        let machines = [None, Some(OTHER_GUEST.parse().unwrap())];
+        let machines = [Reach::Here, Reach::Guest(OTHER_GUEST.parse().unwrap())];
         // Or eth0, which has no RDMA device, would answer ARP for the underlay.
         let kind = "link eth0 type macvlan; echo 1 >/proc/sys/net/ipv4/conf/eth0/arp_ignore";
         machines.map(|machine| Self::on(machine, kind))
     }
 
-    fn on(remote: Option<SocketAddr>, kind: &str) -> Self {
+    fn on(reach: Reach, kind: &str) -> Self {
         static LABS: AtomicU32 = AtomicU32::new(0);
         let wire = format!("w{}x{}", std::process::id(), LABS.fetch_add(1, Relaxed));
         let directory = tempfile::tempdir().unwrap();
         let runtime = directory.path().join("run");
         let mut lab = Self {
-            sh: Shell::new(remote, &runtime),
+            sh: Shell::new(reach, &runtime),
             wire: wire.clone(),
             under: String::new(),
             namespaces: Mutex::default(),

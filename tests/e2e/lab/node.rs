@@ -140,10 +140,7 @@ impl<'a> Node<'a> {
     /// The same for any address. An ICMP error would end one long ping.
     #[track_caller]
     pub fn reaches_address(&self, address: &str) {
-        let ping = self.inside(&format!("ping -n -c 1 -i 0.1 -w 5 {address}"));
-        eventually(|| {
-            Some(self.lab.sh.attempt(&ping)).filter(|it| it.0 != 0).map_or(Ok(()), |it| Err(it.1))
-        });
+        self.lab.sh.insist(&self.inside(&format!("ping -n -c 1 -i 0.1 -w 5 {address}")));
     }
 
     /// Runs a command that may fail, and returns what it printed.

@@ -1,4 +1,4 @@
-//! Commands on this machine or on the other guest, and waiting for their effects.
+//! Commands on this machine or another, and waiting for their effects.
 
 use std::cell::Cell;
 use std::io::{self, BufRead, BufReader, Write};
@@ -41,6 +41,16 @@ pub fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |value| value.parse().expect(name))
 }
 
+/// How to get a root shell.
+#[derive(Clone, Debug)]
+pub enum Reach {
+    Here,
+    /// The other guest offers one at this address.
+    Guest(SocketAddr),
+    #[allow(dead_code, reason = "only the benchmark is ever given real hosts")]
+    Ssh(String),
+}
+
 /// A running shell. Starting one for each command would take most of a guest's time.
 struct Session {
     socket: BufReader<Socket>,
@@ -48,15 +58,19 @@ struct Session {
 }
 
 impl Session {
-    fn open(remote: Option<SocketAddr>) -> Self {
-        let (socket, local) = if let Some(remote) = remote {
+    fn open(reach: &Reach) -> Self {
+        let (socket, local) = if let Reach::Guest(remote) = reach {
             let stream = eventually(|| TcpStream::connect(remote).map_err(|it| it.to_string()));
             (Socket::from(stream), None)
         } else {
             let (ours, theirs) = UnixStream::pair().unwrap();
             let theirs = || OwnedFd::from(theirs.try_clone().unwrap());
-            let bash =
-                Command::new("bash").stdin(theirs()).stdout(theirs()).process_group(0).spawn();
+            let mut bash = Command::new("bash");
+            if let Reach::Ssh(host) = reach {
+                bash = Command::new("ssh");
+                bash.args(["-o", "BatchMode=yes", "-l", "root", "--", host, "bash"]);
+            }
+            let bash = bash.stdin(theirs()).stdout(theirs()).process_group(0).spawn();
             (Socket::from(ours), Some(bash.unwrap()))
         };
         socket.set_read_timeout(Some(COMMAND_DEADLINE)).unwrap();
@@ -82,26 +96,25 @@ impl Drop for Session {
 
 /// Where commands run.
 pub struct Shell {
-    /// The other guest's root shell, or `None` for this machine.
-    remote: Option<SocketAddr>,
+    reach: Reach,
     prelude: String,
     session: Cell<Option<Session>>,
 }
 
 impl Shell {
-    pub fn new(remote: Option<SocketAddr>, runtime: &Path) -> Self {
+    pub fn new(reach: Reach, runtime: &Path) -> Self {
         let program = std::env::var("IBTUN").unwrap_or(env!("CARGO_BIN_EXE_ibtun").into());
         let programs = Path::new(&program).parent().unwrap();
         let [programs, runtime] = [programs, runtime].map(|path| quote(path.to_str().unwrap()));
         let prelude =
             format!("export LC_ALL=C PATH={programs}:$PATH:/usr/sbin IBTUN_RUNTIME_DIR={runtime}");
-        Self { remote, prelude, session: Cell::new(None) }
+        Self { reach, prelude, session: Cell::new(None) }
     }
 
     /// Runs a command, and returns its status and all that it printed.
     #[track_caller]
     pub fn attempt(&self, command: &str) -> (i32, String) {
-        let mut session = self.session.take().unwrap_or_else(|| Session::open(self.remote));
+        let mut session = self.session.take().unwrap_or_else(|| Session::open(&self.reach));
         let line = format!(
             "({}; set -eo pipefail; eval {}) </dev/null 2>&1; printf '\\0%s\\0' $?\n",
             self.prelude,
@@ -130,6 +143,15 @@ impl Shell {
         let (got, said) = self.attempt(command);
         let named = phrases.iter().all(|phrase| said.contains(phrase));
         assert!(got == status && named && said.lines().count() == 1, "`{command}`: {got}, {said}");
+    }
+
+    /// Runs a command until it succeeds, and returns what it then printed.
+    #[track_caller]
+    pub fn insist(&self, command: &str) -> String {
+        eventually(|| match self.attempt(command) {
+            (0, said) => Ok(said),
+            (_, said) => Err(format!("`{command}` said: {said}")),
+        })
     }
 
     #[track_caller]

@@ -1,10 +1,4 @@
-//! Measures the figures in the documentation. `tools/bench` runs it, as root or in a guest.
-#![allow(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
-#![allow(clippy::cast_precision_loss)]
-
-#[allow(unused)]
-#[path = "../tests/e2e/lab/mod.rs"]
-mod lab;
+//! A link at rest, and beside peers that are stopped, black-holed or slow.
 
 use std::net::{SocketAddr, UdpSocket};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -12,35 +6,15 @@ use std::thread::{scope, sleep};
 use std::time::{Duration, Instant};
 
 use ibtun::daemon::Request;
-use lab::{Lab, Node, Probe, fabric, introduce, until};
 use rustix::process::{Pid, Signal, kill_process};
+
+use crate::lab::{Lab, Node, Probe, fabric, introduce, until};
+use crate::report::Spread;
 
 const ROUNDS: usize = 5;
 
-fn main() {
-    let figures: [(&str, fn()); 5] = [
-        ("stream", stream),
-        ("idle", idle),
-        ("recovery", recovery),
-        ("down", down),
-        ("isolation", isolation),
-    ];
-    let wanted: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
-    for word in &wanted {
-        assert!(figures.iter().any(|(name, _)| name == word), "there is no figure {word:?}");
-    }
-    for (name, measure) in figures {
-        if wanted.is_empty() || wanted.iter().any(|word| word == name) {
-            println!("== {name}, on {}", fabric());
-            measure();
-        }
-    }
-}
-
-/// The median, and the range in brackets.
-fn summary(mut values: Vec<f64>) -> String {
-    values.sort_by(f64::total_cmp);
-    format!("{:.2} [{:.2} to {:.2}]", values[values.len() / 2], values[0], values[values.len() - 1])
+fn summary(values: Vec<f64>) -> Spread {
+    Spread::of(values).unwrap()
 }
 
 fn gigabits(from: &Node<'_>, to: &Node<'_>, seconds: u32) -> f64 {
@@ -48,41 +22,8 @@ fn gigabits(from: &Node<'_>, to: &Node<'_>, seconds: u32) -> f64 {
     report["end"]["sum_received"]["bits_per_second"].as_f64().unwrap() / 1e9
 }
 
-/// One TCP stream against the fabric with nothing on it.
-fn stream() {
-    let lab = Lab::new();
-    let [a, b] = lab.mesh(["", ""]);
-    let (name, server, client) = if fabric() == "verbs" {
-        let run = "timeout 60 ib_send_bw -R -s 65520 -D 6 -f 1 -F --report_gbits";
-        // From the messages of the four seconds that it counts. Its own rate is zero whenever it
-        // fails to calibrate its clock, and is shown only for comparison.
-        let rate = r#"awk '$1 == 65520 { print $1 * $2 * 8 / 4e9; print "it says", $4 }'"#;
-        ("ib_send_bw", run.to_owned(), format!("{run} 198.51.100.2 | {rate}"))
-    } else {
-        let rate = "jq '.end.sum_received.bits_per_second / 1e9'";
-        let run = format!("{} timeout 60 iperf3", lab.under);
-        ("plain TCP", format!("{run} -s -1"), format!("{run} -c 198.51.100.2 -t 6 -J | {rate}"))
-    };
-    let raw = || {
-        let both = format!("{server} >/dev/null 2>&1 & sleep 2; {client}; wait");
-        let said = lab.sh.run(&both);
-        said.lines()
-            .filter(|line| line.starts_with("it says"))
-            .for_each(|line| println!("{name}: {line}"));
-        let rate = said.lines().find_map(|line| line.parse().ok().filter(|&rate: &f64| rate > 0.0));
-        rate.unwrap_or_else(|| panic!("{name} gave no rate: {said}"))
-    };
-    let ratios = (0..ROUNDS).map(|round| {
-        let early = (round % 2 == 0).then(raw);
-        let (ours, raw) = (gigabits(&a, &b, 6), early.unwrap_or_else(raw));
-        println!("ibtun {ours:.3} Gb/s, {name} {raw:.3} Gb/s");
-        ours / raw
-    });
-    println!("ibtun / {name}: {}", summary(ratios.collect()));
-}
-
 /// The CPU time of a daemon that has nothing to carry.
-fn idle() {
+pub fn idle() {
     let lab = Lab::new();
     let [a, b] = lab.mesh(["", ""]);
     let threads = format!("cat /proc/{}/task/*/schedstat", a.pid());
@@ -187,7 +128,7 @@ fn sixteen_peers<'a>(lab: &'a Lab, of: &Node<'_>) -> Vec<Node<'a>> {
 }
 
 /// How soon a peer's absence is noticed, and its return.
-fn recovery() {
+pub fn recovery() {
     let lab = Lab::new();
     let [a, b] = lab.mesh(["", ""]);
     let (probe, ask) = (Probe::start(&a, &b), a.hotline());
@@ -221,7 +162,7 @@ fn recovery() {
 }
 
 /// `link set down` with sends outstanding to sixteen dead peers.
-fn down() {
+pub fn down() {
     let lab = Lab::new();
     let a = lab.link(1, "peer-timeout 60");
     let (peers, ask) = (sixteen_peers(&lab, &a), a.hotline());
@@ -249,7 +190,7 @@ fn down() {
 }
 
 /// A stream's rate beside a flood to sick peers, against that beside the same flood to healthy ones.
-fn isolation() {
+pub fn isolation() {
     const STATES: [Health; 4] =
         [Health::Healthy, Health::BlackHoled, Health::Stopped, Health::Slow];
     let lab = Lab::new();

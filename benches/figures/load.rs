@@ -1,0 +1,194 @@
+//! The programs that load a path between two hosts, and what they measure.
+
+use serde::{Deserialize, Serialize};
+
+use crate::lab::{Shell, quote, setting, until};
+
+/// Where commands run: a machine, and what puts them in a namespace of it.
+#[derive(Clone)]
+pub struct Place<'a> {
+    pub sh: &'a Shell,
+    pub enter: String,
+}
+
+impl Place<'_> {
+    pub fn line(&self, command: &str) -> String {
+        format!("{} bash -eo pipefail -c {}", self.enter, quote(command))
+    }
+
+    #[track_caller]
+    pub fn run(&self, command: &str) -> String {
+        self.sh.run(&self.line(command))
+    }
+
+    /// Starts a program that ends with the result, or else by itself.
+    pub fn spawn(&self, command: &str, seconds: u64) -> Job<'_> {
+        let line =
+            format!("setsid {} timeout {seconds} {command} &>/dev/null & echo $!", self.enter);
+        Job(self.sh, self.sh.run(&line).trim().parse().unwrap())
+    }
+
+    /// The machine's busy time so far, in nanoseconds.
+    fn busy(&self) -> f64 {
+        let ticks =
+            self.sh.run("read -r _ a b c _ _ d e _ </proc/stat; echo $((a + b + c + d + e))");
+        ticks.trim().parse::<f64>().unwrap() * 1e7
+    }
+}
+
+pub struct Job<'a>(&'a Shell, u64);
+
+impl Drop for Job<'_> {
+    fn drop(&mut self) {
+        self.0.attempt(&format!("kill {}", self.1));
+        until("a program to end", || !self.0.is_running(self.1));
+    }
+}
+
+/// One measurement.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Sample {
+    pub value: f64,
+    pub unit: String,
+    /// Of both ends, and of all else on their machines.
+    pub cpu_ns_per_byte: Option<f64>,
+    pub retransmissions: Option<f64>,
+}
+
+pub fn sample(value: f64, unit: &str) -> Sample {
+    assert!(value > 0.0, "nothing was measured");
+    Sample { value, unit: unit.into(), ..Sample::default() }
+}
+
+pub fn seconds() -> u64 {
+    setting("IBTUN_BENCH_SECONDS", 3)
+}
+
+/// A way from a client to a server at an address.
+#[derive(Clone)]
+pub struct Path<'a> {
+    pub ends: [Place<'a>; 2],
+    pub address: String,
+}
+
+/// Not iperf3's usual one, which a real host may be using.
+const PORT: u16 = 4757;
+
+impl Path<'_> {
+    fn busy(&self) -> f64 {
+        let [client, server] = &self.ends;
+        client.busy() + if std::ptr::eq(client.sh, server.sh) { 0.0 } else { server.busy() }
+    }
+
+    /// Runs a client once its server listens, which `listing` shows. Also gives the CPU time.
+    fn run(&self, server: &str, listing: &str, client: &str) -> (String, f64) {
+        let _server = self.ends[1].spawn(server, seconds() + 240);
+        until(server, || self.ends[1].run(listing).contains(&format!(":{PORT} ")));
+        let before = self.busy();
+        (self.ends[0].run(client), self.busy() - before)
+    }
+
+    /// iperf3, with a command beside it whose output comes first.
+    fn iperf(&self, options: &str, beside: &str) -> (String, serde_json::Value, f64) {
+        let Self { address, .. } = self;
+        let client = format!(
+            "{beside} & report=$(iperf3 -J -p {PORT} -c {address} -t {} {options}); wait; echo \"$report\"",
+            seconds()
+        );
+        let (said, busy) =
+            self.run(&format!("iperf3 -s -1 -B {address} -p {PORT}"), "ss -Hltn", &client);
+        let (first, report) = said.split_at(said.find('{').expect(&said));
+        (
+            first.into(),
+            serde_json::from_str::<serde_json::Value>(report).expect(report)["end"].take(),
+            busy,
+        )
+    }
+
+    pub fn stream(&self, options: &str) -> Sample {
+        let (_, end, busy) = self.iperf(options, "true");
+        let both = |sum: &str, key: &str| {
+            let ways = [sum.into(), format!("{sum}_bidir_reverse")];
+            ways.iter().filter_map(|way| end[way][key].as_f64()).sum::<f64>()
+        };
+        Sample {
+            cpu_ns_per_byte: Some(busy / both("sum_received", "bytes")),
+            retransmissions: Some(both("sum_sent", "retransmits")),
+            ..sample(both("sum_received", "bits_per_second") / 1e9, "Gb/s")
+        }
+    }
+
+    /// How many 64-byte datagrams reach the server.
+    pub fn datagrams(&self) -> Sample {
+        let (_, end, _) = self.iperf("-u -l 64 -b 0", "true");
+        sample(end["sum_received"]["bits_per_second"].as_f64().unwrap() / 512e3, "k/s")
+    }
+
+    /// The 99th percentile of pings beside a stream.
+    pub fn loaded_ping(&self) -> Sample {
+        let ping =
+            format!("(sleep 0.3; ping -n -i 0.003 -w {} {})", seconds().max(2) - 1, self.address);
+        let (said, ..) = self.iperf("", &ping);
+        let time = |rest: &str| rest.split(' ').next()?.parse().ok();
+        let mut times: Vec<f64> = said.split("time=").skip(1).filter_map(time).collect();
+        times.sort_by(f64::total_cmp);
+        sample(times[times.len() * 99 / 100] * 1e3, "µs")
+    }
+
+    /// The median time from a 64-byte TCP request to its response.
+    pub fn request(&self) -> Sample {
+        let options = format!("--tcp -i {} -p {PORT}", self.address);
+        let client = format!(
+            "sockperf ping-pong {options} -m 64 --full-rtt --no-rdtsc --mps 200000 -t {}",
+            seconds().div_ceil(2)
+        );
+        let (said, _) = self.run(&format!("sockperf server {options} --uc-reuseaddr"), "ss -Hltn", &client);
+        sample(field(&said, "percentile 50.000 =", 0), "µs")
+    }
+
+    fn rdma(&self, program: &str, server: &str) -> (String, f64) {
+        let client = format!("timeout 200 {program} {server} {}", self.address);
+        self.run(program, "rdma resource show cm_id state LISTEN", &client)
+    }
+
+    /// `ib_send_bw`'s rate, from its count of messages. Its own figure is zero whenever it fails
+    /// to calibrate its clock.
+    pub fn sends(&self, size: u32) -> Sample {
+        let (counted, all) = (seconds() as f64, seconds() + 2);
+        let (said, busy) =
+            self.rdma(&format!("ib_send_bw -R -F -p {PORT} -s {size} -D {all} -f 1"), "");
+        let rate = field(&said, &format!("\n {size} "), 0) / counted;
+        if size < 1000 {
+            return sample(rate / 1e3, "k/s");
+        }
+        let bytes = rate * f64::from(size);
+        Sample {
+            cpu_ns_per_byte: Some(busy / (bytes * all as f64)),
+            ..sample(bytes * 8e-9, "Gb/s")
+        }
+    }
+
+    /// `ib_send_lat`'s mean round trip, from its count likewise.
+    pub fn send_latency(&self) -> Sample {
+        let (said, _) =
+            self.rdma(&format!("ib_send_lat -R -F -p {PORT} -s 64 -D {} -f 1", seconds() + 2), "");
+        sample(seconds() as f64 * 1e6 / field(&said, "\n 64 ", 0), "µs")
+    }
+
+    /// rsockets, for a number of bytes that takes about as long at this rate.
+    pub fn rstream(&self, gigabits: f64) -> Sample {
+        let count = (gigabits * 1e9 / 8.0 * seconds() as f64 / 2.0 / 65536.0).ceil();
+        let (said, busy) = self.rdma(&format!("rstream -p {PORT} -S 65536 -C {count} -I 1"), "-s");
+        let bytes = 2.0 * count * 65536.0;
+        Sample {
+            cpu_ns_per_byte: Some(busy / bytes),
+            ..sample(bytes * 8e-9 / field(&said, "\ncustom ", 4), "Gb/s")
+        }
+    }
+}
+
+/// The number in the `n`th word after `marker`.
+fn field(said: &str, marker: &str, n: usize) -> f64 {
+    let word = said.split_once(marker).and_then(|(_, rest)| rest.split_whitespace().nth(n));
+    word.and_then(|word| word.trim_end_matches('s').parse().ok()).expect(said)
+}

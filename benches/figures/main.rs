@@ -1,0 +1,28 @@
+//! Measures the figures in the documentation. `tools/bench` runs it, as root or in a guest.
+//!
+//! `compare` prints each sample as a line of JSON, and `report` turns those lines into a table and
+//! files. They are apart because a guest cannot write to the host.
+#![allow(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
+#![allow(clippy::cast_precision_loss)]
+
+mod compare;
+mod faults;
+#[allow(unused)]
+#[path = "../../tests/e2e/lab/mod.rs"]
+mod lab;
+mod load;
+mod relay;
+mod report;
+
+fn main() {
+    let words: Vec<_> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
+    match &words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["report", stem] => report::run(stem),
+        ["compare", only @ ..] => compare::run(only),
+        ["idle"] => faults::idle(),
+        ["recovery"] => faults::recovery(),
+        ["down"] => faults::down(),
+        ["isolation"] => faults::isolation(),
+        _ => eprintln!("This needs root and a network of its own: run tools/bench."),
+    }
+}

@@ -1,0 +1,196 @@
+//! From samples to a table, a JSON file and a chart.
+
+use std::fmt::Write;
+
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+
+use crate::load::Sample;
+
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Target {
+    AtLeast(f64),
+    AtMost(f64),
+    None,
+}
+
+/// The first work of each, divided by the second in the same round.
+const RATIOS: [(&str, &str, Target); 15] = [
+    ("stream", "ib_send_bw", Target::AtLeast(1.0)),
+    ("stream", "rstream", Target::AtLeast(0.85)),
+    ("udp-64", "ib_send_bw-64", Target::AtLeast(2.5)),
+    ("stream", "openvpn", Target::AtLeast(2.3)),
+    ("stream", "vxlan", Target::AtLeast(1.0)),
+    ("mtu-1500", "stream", Target::AtLeast(0.9)),
+    ("4-streams", "stream", Target::AtLeast(0.9)),
+    ("both-ways", "stream", Target::AtLeast(0.9)),
+    ("request-polling", "openvpn-request", Target::AtMost(0.7)),
+    ("loaded-ping", "openvpn-loaded-ping", Target::AtMost(1.0)),
+    ("memory", "memory-allowed", Target::AtMost(1.0)),
+    ("request", "openvpn-request", Target::None),
+    ("request", "ib_send_lat", Target::None),
+    ("stream", "relay", Target::None),
+    ("stream", "underlay", Target::None),
+];
+
+/// The median of some values, and their range.
+#[derive(Clone, Copy, Serialize)]
+pub struct Spread {
+    median: f64,
+    least: f64,
+    most: f64,
+}
+
+impl Spread {
+    pub fn of(values: impl IntoIterator<Item = f64>) -> Option<Self> {
+        let mut values: Vec<_> = values.into_iter().collect();
+        values.sort_by(f64::total_cmp);
+        let (least, most, len) = (*values.first()?, *values.last()?, values.len());
+        Some(Self { median: f64::midpoint(values[(len - 1) / 2], values[len / 2]), least, most })
+    }
+}
+
+impl std::fmt::Display for Spread {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let (Self { median, least, most }, digits) =
+            (self, if self.median < 100.0 { 2 } else { 0 });
+        out.pad(&format!("{median:.digits$} [{least:.digits$} to {most:.digits$}]"))
+    }
+}
+
+#[derive(Serialize)]
+struct Ratio {
+    name: String,
+    #[serde(flatten)]
+    spread: Spread,
+    target: Target,
+    met: Option<bool>,
+}
+
+impl Ratio {
+    fn verdict(&self) -> String {
+        let word = if self.met == Some(true) { "met" } else { "MISSED" };
+        match self.target {
+            Target::AtLeast(limit) => format!("at least {limit}: {word}"),
+            Target::AtMost(limit) => format!("at most {limit}: {word}"),
+            Target::None => String::new(),
+        }
+    }
+}
+
+/// Reads lines until they end, and writes `stem.json` and `stem.svg`.
+pub fn run(stem: &str) {
+    let (mut facts, mut works) = (Map::new(), Vec::<(String, Vec<Sample>)>::new());
+    for line in std::io::stdin().lines().map(Result::unwrap) {
+        let mut entry: Value = serde_json::from_str(&line).unwrap_or_default();
+        if let Some(fact) = entry["fact"].as_str() {
+            facts.insert(fact.into(), entry["value"].clone());
+        } else if let Ok(sample) = serde_json::from_value::<Sample>(entry["sample"].take()) {
+            let name = entry["work"].as_str().unwrap();
+            eprintln!(
+                "round {} of {}: {name} {:.2} {}",
+                entry["round"], entry["rounds"], sample.value, sample.unit
+            );
+            match works.iter_mut().find(|(known, _)| known == name) {
+                Some((_, samples)) => samples.push(sample),
+                None => works.push((name.into(), vec![sample])),
+            }
+        } else {
+            eprintln!("{line}");
+        }
+    }
+    if facts.remove("complete").is_none() {
+        eprintln!("The run did not finish, so there is no report.");
+        std::process::exit(1);
+    }
+
+    println!(
+        "\n{:<20} {:<32} {:>11} {:>16}",
+        "work", "median [range]", "CPU ns/byte", "retransmissions"
+    );
+    for (name, samples) in &works {
+        let spread = |of: fn(&Sample) -> Option<f64>| Spread::of(samples.iter().filter_map(of));
+        let median =
+            |of, digits| spread(of).map_or("-".into(), |it| format!("{:.digits$}", it.median));
+        let value = format!("{} {}", spread(|it| Some(it.value)).unwrap(), samples[0].unit);
+        println!(
+            "{name:<20} {value:<32} {:>11} {:>16}",
+            median(|it| it.cpu_ns_per_byte, 2),
+            median(|it| it.retransmissions, 0)
+        );
+    }
+    let samples = |name| works.iter().find(|(known, _)| known == name).map(|(_, it)| it);
+    let ratios = RATIOS.iter().filter_map(|&(ours, theirs, target)| {
+        let spread = Spread::of(
+            samples(ours)?.iter().zip(samples(theirs)?).map(|(a, b)| a.value / b.value),
+        )?;
+        let met = match target {
+            Target::AtLeast(limit) => Some(spread.median >= limit),
+            Target::AtMost(limit) => Some(spread.median <= limit),
+            Target::None => None,
+        };
+        Some(Ratio { name: format!("{ours} / {theirs}"), spread, target, met })
+    });
+    let ratios: Vec<_> = ratios.collect();
+    println!("\n{:<36} {:<24} target", "ratio", "median [range]");
+    ratios.iter().for_each(|it| println!("{:<36} {:<24} {}", it.name, it.spread, it.verdict()));
+
+    let title = format!("ibtun on {}: ratios within one run", facts["fabric"].as_str().unwrap());
+    std::fs::write(format!("{stem}.svg"), chart(&title, &ratios).unwrap()).unwrap();
+    let works: Map<_, _> =
+        works.into_iter().map(|(name, samples)| (name, json!(samples))).collect();
+    facts.extend([("ratios".into(), json!(ratios)), ("samples".into(), works.into())]);
+    std::fs::write(format!("{stem}.json"), format!("{:#}\n", Value::Object(facts))).unwrap();
+    println!("\nWrote {stem}.json and {stem}.svg");
+}
+
+/// A bar for each median, a line for its range and a tick for its target.
+fn chart(title: &str, ratios: &[Ratio]) -> Result<String, std::fmt::Error> {
+    const LEFT: f64 = 250.0;
+    const WIDEST: f64 = 4.0;
+    let (x, height) = (|value: f64| LEFT + 100.0 * value.min(WIDEST), 70 + 26 * ratios.len());
+    let mut svg = format!(
+        "<svg xmlns='http://www.w3.org/2000/svg' width='880' height='{height}' font-family='sans-serif' font-size='13'>\n\
+         <rect width='100%' height='100%' fill='white'/>\n<text x='10' y='22' font-weight='bold'>{title}</text>\n"
+    );
+    for tick in 0..=4 {
+        let (at, foot) = (x(tick.into()), height - 28);
+        writeln!(
+            svg,
+            "<path d='M{at} 36V{foot}' stroke='#ddd'/><text x='{at}' y='{}' text-anchor='middle'>{tick}</text>",
+            foot + 16
+        )?;
+    }
+    for (top, ratio) in (40..).step_by(26).zip(ratios) {
+        let (Spread { median, least, most }, baseline) = (ratio.spread, top + 14);
+        let colour = ratio.met.map_or("#aaa", |met| if met { "#4a90c2" } else { "#e08a3c" });
+        writeln!(
+            svg,
+            "<text x='{}' y='{baseline}' text-anchor='end'>{}</text>",
+            LEFT - 8.0,
+            ratio.name
+        )?;
+        writeln!(
+            svg,
+            "<rect x='{LEFT}' y='{top}' width='{:.1}' height='18' fill='{colour}'/>",
+            x(median) - LEFT
+        )?;
+        writeln!(svg, "<path d='M{:.1} {}H{:.1}' stroke='black'/>", x(least), top + 9, x(most))?;
+        if let Target::AtLeast(limit) | Target::AtMost(limit) = ratio.target {
+            writeln!(
+                svg,
+                "<path d='M{:.1} {}v24' stroke='black' stroke-width='2'/>",
+                x(limit),
+                top - 3
+            )?;
+        }
+        writeln!(
+            svg,
+            "<text x='{}' y='{baseline}'>{median:.2} {}</text>",
+            x(WIDEST) + 12.0,
+            ratio.verdict()
+        )?;
+    }
+    Ok(svg + "</svg>\n")
+}

@@ -1,0 +1,114 @@
+//! Counts the instructions of the packet path with callgrind, as time is too noisy for it. Each
+//! figure is the difference between a long and a short run, so that set-up drops out.
+#![allow(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
+
+mod rig;
+
+use std::hint::black_box;
+use std::process::Command;
+use std::sync::Arc;
+
+use ibtun::datapath::{NextHops, PeerId};
+use ibtun::packet::{self, Offload};
+use ibtun::pool::{Pool, Region};
+use ibtun::ring::{self, Handled, WrId};
+use ibtun::routes::{Route, Routes, Way};
+
+/// What is counted, how many of those one step does, and how to take so many steps.
+type Case = (&'static str, u64, fn(u32));
+
+const CASES: [Case; 11] = [
+    ("a guard's entry and exit", 1, guard),
+    ("a slot mapped, posted and completed, in chains of 8", 8, |steps| slots(steps, 8)),
+    ("the same in chains of 1, each under two guards", 1, |steps| slots(steps, 1)),
+    ("the next hop of a packet like the last", 1, |steps| next_hop(steps, 10_000, 1)),
+    ("the next hop of another packet, among 10 routes", 1, |steps| next_hop(steps, 10, 10)),
+    ("the same among 10,000", 1, |steps| next_hop(steps, 10_000, 1000)),
+    ("a round that sends and receives one packet, among 10 peers", 1, |steps| rounds(steps, 10, 1)),
+    ("the same among 1,000", 1, |steps| rounds(steps, 1000, 1)),
+    ("a 64-byte packet sent and received in a batch of 64", 64, |steps| rounds(steps, 1, 64)),
+    ("an idle round", 1, |steps| rounds(steps, 1000, 0)),
+    ("a segment of 1,400 bytes, with its checksum", 40, segments),
+];
+
+fn main() {
+    let mut words = std::env::args().skip(1).filter_map(|word| word.parse::<u32>().ok());
+    if let Some((case, steps)) = words.next().zip(words.next()) {
+        return CASES[case as usize].2(steps);
+    }
+    for (case, (name, each, _)) in CASES.iter().enumerate() {
+        let count = |steps: u64| -> u64 {
+            let run = Command::new("valgrind")
+                .args(["--tool=callgrind", "--callgrind-out-file=/dev/null"])
+                .arg(std::env::current_exe().unwrap())
+                .args([case.to_string(), steps.to_string()])
+                .output();
+            let run = run.expect("valgrind");
+            let said = String::from_utf8_lossy(&run.stderr);
+            assert!(run.status.success(), "{said}");
+            said.split("Collected : ")
+                .nth(1)
+                .and_then(|it| it.lines().next()?.parse().ok())
+                .unwrap()
+        };
+        println!("{:>6} instructions for {name}", (count(4000) - count(2000)) / (2000 * each));
+    }
+}
+
+fn guard(steps: u32) {
+    let (_keeper, mut driver) = ring::table::<(), ()>(1);
+    (0..steps).for_each(|_| drop(black_box(driver.enter())));
+}
+
+fn slots(steps: u32, chain: usize) {
+    let ((keeper, mut driver), mut pool) =
+        (ring::table(1), Pool::new(Region::carve(128, 64).unwrap().1));
+    let id = keeper.open(WrId(0), 128).unwrap();
+    for _ in 0..steps {
+        let (mut guard, mut last) = (driver.enter(), WrId(0));
+        for _ in 0..chain {
+            guard.ring(black_box(id)).unwrap().map(pool.take().unwrap()).unwrap();
+        }
+        let posted = guard.ring(id).unwrap().post(|_, chain| {
+            last = black_box(chain).last().unwrap().wr_id;
+            Ok::<_, ()>(chain.len())
+        });
+        drop(guard);
+        let handled = driver.enter().handle_tx_wc(black_box(last), true, |buffer| pool.put(buffer));
+        assert!(posted.is_ok() && matches!(handled, Handled::Completed(_)));
+    }
+}
+
+/// Routes of ten lengths, and packets that match them in turn.
+fn next_hop(steps: u32, routes: u32, destinations: u32) {
+    let to = |n: u32| rig::address(n << 10);
+    let route = |n: u32| {
+        let prefix = ipnet::IpNet::new(to(n), 22 + u8::try_from(n % 10).unwrap()).unwrap().trunc();
+        Route { prefix, policy: None, metric: 0, way: Way::Hops(vec![(Some(rig::address(0)), 1)]) }
+    };
+    let mut hops = NextHops::default();
+    hops.set_routes(Arc::new(Routes::new((0..routes).map(route).collect())));
+    hops.set_neighbour(rig::address(0), Some(PeerId(1)));
+    let packets: Vec<_> = (0..destinations).map(|n| rig::packet(to(n), 64)).collect();
+    for packet in packets.iter().cycle().take(steps as usize) {
+        assert_eq!(hops.of(black_box(packet)), Ok(ibtun::datapath::Hop::Peer(PeerId(1))));
+    }
+}
+
+fn rounds(steps: u32, peers: u32, packets: usize) {
+    let mut round = rig::worker(peers, 64, false);
+    (0..steps).for_each(|_| _ = round(packets));
+    assert_eq!(round(0), steps as usize * packets);
+}
+
+fn segments(steps: u32) {
+    let (packet, mut scratch) = (rig::packet(rig::address(0), 28 + 40 * 1400), Vec::new());
+    let Offload { checksum, segments } = Offload::from_fields(1, 5, [1400, 20, 6]).unwrap();
+    for _ in 0..steps {
+        scratch.clear();
+        packet::segment(&packet, checksum.unwrap(), segments.unwrap(), &mut scratch, |it| {
+            black_box(it);
+        })
+        .unwrap();
+    }
+}

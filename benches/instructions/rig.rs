@@ -1,0 +1,119 @@
+//! A worker between a device that always has packets and a queue that completes at once.
+
+use std::cell::Cell;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr};
+use std::rc::Rc;
+use std::sync::{Arc, mpsc};
+use std::task::Waker;
+use std::time::Instant;
+
+use ibtun::datapath::{Buffers, Device, Order, PeerId, Worker};
+use ibtun::fabric::{Completion, Completions, Queue};
+use ibtun::packet::VIRTIO_HEADER;
+use ibtun::pool::Buffer;
+use ibtun::ring::{self, Request, WrId};
+use ibtun::wire::Tag;
+
+pub fn address(n: u32) -> IpAddr {
+    Ipv4Addr::from(0x0a00_0001 + n).into()
+}
+
+/// A UDP packet of `len` bytes for `to`.
+pub fn packet(to: IpAddr, len: usize) -> Vec<u8> {
+    let (IpAddr::V4(to), mut packet) = (to, Vec::new()) else { unreachable!() };
+    let builder = etherparse::PacketBuilder::ipv4([10, 255, 0, 1], to.octets(), 64).udp(1, 2);
+    builder.write(&mut packet, &vec![0; len - 28]).unwrap();
+    packet
+}
+
+/// How many packets the device has yet to give, and how many it has been given.
+#[derive(Default)]
+struct Tally {
+    to_give: Cell<usize>,
+    taken: Cell<usize>,
+}
+
+struct Tap(Vec<Vec<u8>>, usize, Rc<Tally>);
+
+impl Device for Tap {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let Self(packets, next, tally) = self;
+        tally.to_give.set(tally.to_give.get().checked_sub(1).ok_or(io::ErrorKind::WouldBlock)?);
+        *next = (*next + 1) % packets.len();
+        let (header, rest) = buffer.split_at_mut(VIRTIO_HEADER);
+        header.fill(0);
+        rest[..28].copy_from_slice(&packets[*next][..28]);
+        Ok(VIRTIO_HEADER + packets[*next].len())
+    }
+
+    fn write(&mut self, _: &[u8]) -> io::Result<()> {
+        self.2.taken.set(self.2.taken.get() + 1);
+        Ok(())
+    }
+}
+
+/// Each message comes back as one received.
+#[derive(Default)]
+struct Mirror {
+    sent: Vec<WrId>,
+    free: Vec<Buffer>,
+    received: Vec<Buffer>,
+}
+
+impl Queue for Mirror {
+    type Connection = ();
+
+    fn post_send(&mut self, (): &mut (), chain: &[Request<'_, Buffer>]) -> io::Result<usize> {
+        for request in chain {
+            let mut copy = self.free.pop().unwrap();
+            copy.set_len(request.buffer.len());
+            copy.copy_from_slice(request.buffer);
+            self.received.push(copy);
+        }
+        self.sent.extend(chain.last().map(|request| request.wr_id));
+        Ok(chain.len())
+    }
+
+    fn post_receive(&mut self, buffers: &mut Vec<Buffer>) -> io::Result<()> {
+        self.free.append(buffers);
+        Ok(())
+    }
+
+    fn poll(&mut self, out: &mut Completions) -> io::Result<bool> {
+        out.extend(self.sent.drain(..).map(|wr_id| Completion::Sent(wr_id, Ok(()))));
+        out.extend(self.received.drain(..).map(Completion::Received));
+        Ok(true)
+    }
+
+    fn posted(&self) -> usize {
+        self.free.len()
+    }
+}
+
+/// Gives a function that passes so many packets of `len` bytes in one round, to `peers` in turn or
+/// else to a group, and that says how many have come back in all.
+pub fn worker(peers: u32, len: usize, group: bool) -> impl FnMut(usize) -> usize {
+    let (keeper, driver) = ring::table(1024);
+    let (orders, mail) = mpsc::channel();
+    let give = |order| orders.send(order).unwrap();
+    for n in 0..peers {
+        let peer = PeerId(n.into());
+        give(Order::AddPeer(peer, address(n), Arc::default()));
+        give(Order::Neighbour(address(n), Some(peer)));
+        give(Order::Connected(peer, keeper.open((), 128).unwrap(), Tag(n)));
+        give(Order::Admit { tag: Tag(n), peer, traffic: Arc::default(), replaces: Vec::new() });
+    }
+    let to = |n| if group { [224, 0, 0, 1].into() } else { address(n) };
+    let (tally, packets) =
+        (Rc::<Tally>::default(), (0..peers).map(|n| packet(to(n), len)).collect());
+    let parts =
+        (Mirror::default(), Tap(packets, 0, Rc::clone(&tally)), Buffers::new(128, 256).unwrap());
+    let reports = ibtun::mail::mailbox(Waker::noop().clone()).0;
+    let (mut worker, now) = (Worker::new(0, parts, driver, mail, reports), Instant::now());
+    move |packets| {
+        tally.to_give.set(packets);
+        worker.step(now);
+        tally.taken.get()
+    }
+}

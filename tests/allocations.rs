@@ -1,0 +1,41 @@
+//! A worker allocates nothing for a packet on an open connection.
+#![allow(clippy::indexing_slicing, clippy::unwrap_used, unsafe_code)]
+
+#[path = "../benches/instructions/rig.rs"]
+mod rig;
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
+
+struct Counting;
+
+// SAFETY: the system's allocator does the work.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promises are passed on.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: as above.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+#[test]
+fn a_packet_that_is_sent_and_received_allocates_nothing() {
+    for (len, group, copies) in [(64, false, 1), (60_000, false, 1), (1500, true, 3)] {
+        let mut round = rig::worker(3, len, group);
+        (0..3).for_each(|_| _ = round(6));
+        let (before, arrived) = (ALLOCATIONS.get(), round(6));
+        let last = (0..1000).map(|_| round(6)).last().unwrap();
+        assert_eq!((ALLOCATIONS.get(), last - arrived), (before, 6000 * copies));
+        assert!(before > 0);
+    }
+}
