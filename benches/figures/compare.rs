@@ -162,6 +162,7 @@ fn measure(under: &Path<'_>, links: &Links<'_>, rivals: Vec<Work<'_>>, only: &[&
         works.push(("ib_send_lat", Box::new(|| under.send_latency())));
         works.push(("ib_send_bw-64", Box::new(|| under.sends(64))));
         works.push(("udp-64", Box::new(|| ours.datagrams())));
+        works.push(("underlay-udp-64", Box::new(|| under.datagrams())));
     }
     works.extend(rivals);
     works.push(("loaded-ping", Box::new(|| ours.loaded_ping())));

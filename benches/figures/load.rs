@@ -139,8 +139,8 @@ impl Path<'_> {
     pub fn request(&self) -> Sample {
         let options = format!("--tcp -i {} -p {PORT}", self.address);
         let client = format!(
-            "sockperf ping-pong {options} -m 64 --full-rtt --no-rdtsc --mps 200000 -t {}",
-            seconds().div_ceil(2)
+            "sockperf ping-pong {options} -m 64 --full-rtt --no-rdtsc -t {}",
+            seconds().max(2)
         );
         let (said, _) = self.run(&format!("sockperf server {options} --uc-reuseaddr"), "ss -Hltn", &client);
         sample(field(&said, "percentile 50.000 =", 0), "µs")

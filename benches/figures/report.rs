@@ -16,7 +16,7 @@ enum Target {
 }
 
 /// The first work of each, divided by the second in the same round.
-const RATIOS: [(&str, &str, Target); 15] = [
+const RATIOS: [(&str, &str, Target); 16] = [
     ("stream", "ib_send_bw", Target::AtLeast(1.0)),
     ("stream", "rstream", Target::AtLeast(0.85)),
     ("udp-64", "ib_send_bw-64", Target::AtLeast(2.5)),
@@ -30,6 +30,7 @@ const RATIOS: [(&str, &str, Target); 15] = [
     ("memory", "memory-allowed", Target::AtMost(1.0)),
     ("request", "openvpn-request", Target::None),
     ("request", "ib_send_lat", Target::None),
+    ("udp-64", "underlay-udp-64", Target::None),
     ("stream", "relay", Target::None),
     ("stream", "underlay", Target::None),
 ];

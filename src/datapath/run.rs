@@ -18,7 +18,8 @@ impl<Q: Queue + Notify, D: Device + AsFd> Worker<Q, D> {
             let now = Instant::now();
             match self.step(now) {
                 Step::Busy => last_busy = now,
-                Step::Idle(_) if now - last_busy < self.busy_poll => std::hint::spin_loop(),
+                // The program that is to answer may be waiting for this CPU.
+                Step::Idle(_) if now - last_busy < self.busy_poll => std::thread::yield_now(),
                 Step::Idle(until) => {
                     if let Err(error) = self.sleep(bell, until) {
                         return self.shared.report(Report::Broken(error));

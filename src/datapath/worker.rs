@@ -29,9 +29,9 @@ pub struct Buffers {
 
 impl Buffers {
     /// How many transmit buffers go with rings of `txring` slots: one to read into, and a pool of
-    /// which a full ring takes half.
+    /// which a full ring takes a little over half. With the defaults, a queue then stays under 32 MiB.
     pub fn sends(txring: u16) -> u16 {
-        txring.saturating_mul(2).max(16).saturating_add(1)
+        (txring.saturating_mul(2) - txring / 8).max(16).saturating_add(1)
     }
 
     /// Maps the buffers for rings of these sizes.

@@ -77,7 +77,11 @@ impl System for Tcp {
 }
 
 fn socket(address: SocketAddr) -> io::Result<Socket> {
-    Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    // The flows inside pace themselves if they want to. Where the default is one that paces too,
+    // such as BBR, that costs a third of the rate. Without this one, the default will do.
+    let _ = socket.set_tcp_congestion(b"cubic");
+    Ok(socket)
 }
 
 fn tune(socket: &Socket, local: IpAddr, terms: Terms) -> io::Result<()> {
