@@ -5,7 +5,7 @@ use std::cell::Cell;
 use serde_json::json;
 
 use crate::lab::{Lab, Reach, Shell, fabric, setting};
-use crate::load::{Job, Path, Place, Sample, sample};
+use crate::load::{Job, Path, Place, Sample, sample, seconds};
 
 /// The addresses are from the range that is set aside for benchmarks.
 const LINK: &str = "ibtbench";
@@ -129,11 +129,16 @@ impl<'a> Links<'a> {
         server.sh.json(&server.line(&format!("ibtun -j -d link show {LINK}")))[0].take()
     }
 
-    /// The server's resident memory.
+    /// The resident memory of the larger daemon, after a load both ways.
     fn memory(&self) -> Sample {
-        let command =
-            format!("awk '/^Rss/ {{ print $2 }}' /proc/{}/smaps_rollup", self.status()["pid"]);
-        sample(self.0.ends[1].run(&command).trim().parse::<f64>().unwrap() / 1024.0, "MiB")
+        self.0.stream("--bidir -P 4");
+        let of = |end: &Place<'_>| {
+            let pid =
+                end.sh.json(&end.line(&format!("ibtun -j link show {LINK}")))[0]["pid"].take();
+            let command = format!("awk '/^Rss/ {{ print $2 }}' /proc/{pid}/smaps_rollup");
+            end.run(&command).trim().parse::<f64>().unwrap()
+        };
+        sample(self.0.ends.iter().map(of).fold(0.0, f64::max) / 1024.0, "MiB")
     }
 }
 
@@ -179,6 +184,8 @@ fn measure(under: &Path<'_>, links: &Links<'_>, rivals: Vec<Work<'_>>, only: &[&
     let machine = ours.ends[0].run("echo \"Linux $(uname -r), $(nproc) x$(grep -m1 'model name' /proc/cpuinfo | cut -d: -f2)\"");
     println!("{}", json!({"fact": "machine", "value": machine.trim()}));
     println!("{}", json!({"fact": "fabric", "value": fabric()}));
+    println!("{}", json!({"fact": "settings", "value": links.status()["settings"]}));
+    println!("{}", json!({"fact": "seconds", "value": seconds()}));
     let rounds = setting("IBTUN_BENCH_ROUNDS", 5);
     for round in 1..=rounds {
         for (name, work) in &works {

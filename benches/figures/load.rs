@@ -131,6 +131,9 @@ impl Path<'_> {
         let (said, ..) = self.iperf("", &ping);
         let time = |rest: &str| rest.split(' ').next()?.parse().ok();
         let mut times: Vec<f64> = said.split("time=").skip(1).filter_map(time).collect();
+        // One that was lost took at least as long as the longest that came back.
+        let longest = times.iter().copied().fold(0.0, f64::max);
+        times.resize(field(&said, "ping statistics ---", 0), longest);
         times.sort_by(f64::total_cmp);
         sample(times[times.len() * 99 / 100] * 1e3, "µs")
     }
@@ -142,7 +145,8 @@ impl Path<'_> {
             "sockperf ping-pong {options} -m 64 --full-rtt --no-rdtsc -t {}",
             seconds().max(2)
         );
-        let (said, _) = self.run(&format!("sockperf server {options} --uc-reuseaddr"), "ss -Hltn", &client);
+        let (said, _) =
+            self.run(&format!("sockperf server {options} --uc-reuseaddr"), "ss -Hltn", &client);
         sample(field(&said, "percentile 50.000 =", 0), "µs")
     }
 
@@ -157,7 +161,7 @@ impl Path<'_> {
         let (counted, all) = (seconds() as f64, seconds() + 2);
         let (said, busy) =
             self.rdma(&format!("ib_send_bw -R -F -p {PORT} -s {size} -D {all} -f 1"), "");
-        let rate = field(&said, &format!("\n {size} "), 0) / counted;
+        let rate = field::<f64>(&said, &format!("\n {size} "), 0) / counted;
         if size < 1000 {
             return sample(rate / 1e3, "k/s");
         }
@@ -172,7 +176,7 @@ impl Path<'_> {
     pub fn send_latency(&self) -> Sample {
         let (said, _) =
             self.rdma(&format!("ib_send_lat -R -F -p {PORT} -s 64 -D {} -f 1", seconds() + 2), "");
-        sample(seconds() as f64 * 1e6 / field(&said, "\n 64 ", 0), "µs")
+        sample(seconds() as f64 * 1e6 / field::<f64>(&said, "\n 64 ", 0), "µs")
     }
 
     /// rsockets, for a number of bytes that takes about as long at this rate.
@@ -182,13 +186,13 @@ impl Path<'_> {
         let bytes = 2.0 * count * 65536.0;
         Sample {
             cpu_ns_per_byte: Some(busy / bytes),
-            ..sample(bytes * 8e-9 / field(&said, "\ncustom ", 4), "Gb/s")
+            ..sample(bytes * 8e-9 / field::<f64>(&said, "\ncustom ", 4), "Gb/s")
         }
     }
 }
 
 /// The number in the `n`th word after `marker`.
-fn field(said: &str, marker: &str, n: usize) -> f64 {
+fn field<T: std::str::FromStr>(said: &str, marker: &str, n: usize) -> T {
     let word = said.split_once(marker).and_then(|(_, rest)| rest.split_whitespace().nth(n));
     word.and_then(|word| word.trim_end_matches('s').parse().ok()).expect(said)
 }

@@ -17,6 +17,8 @@ use ibtun::routes::{Route, Routes, Way};
 /// What is counted, how many of those one step does, and how to take so many steps.
 type Case = (&'static str, u64, fn(u32));
 
+const SLOT_TARGET: u64 = 100;
+
 const CASES: [Case; 11] = [
     ("a guard's entry and exit", 1, guard),
     ("a slot mapped, posted and completed, in chains of 8", 8, |steps| slots(steps, 8)),
@@ -51,7 +53,11 @@ fn main() {
                 .and_then(|it| it.lines().next()?.parse().ok())
                 .unwrap()
         };
-        println!("{:>6} instructions for {name}", (count(4000) - count(2000)) / (2000 * each));
+        let figure = (count(4000) - count(2000)) / (2000 * each);
+        let word = if figure <= SLOT_TARGET { "met" } else { "MISSED" };
+        let verdict =
+            name.starts_with("a slot").then(|| format!("; at most {SLOT_TARGET}: {word}"));
+        println!("{figure:>6} instructions for {name}{}", verdict.unwrap_or_default());
     }
 }
 

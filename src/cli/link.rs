@@ -29,7 +29,7 @@ fn poll<T>(
 
 /// Deletes the device, which ends its daemon, and then whatever files are left.
 pub(super) fn delete(name: &str) -> Result<(), Failure> {
-    let Target { info, files } = Target::named(name)?;
+    let Target { info, files, .. } = Target::named(name)?;
     netlink()?.delete(info.index).map_err(Failure::cannot(format!("delete {name}")))?;
     let _lock = poll(Some(EXIT_PATIENCE), || files.lock())?.ok_or_else(|| {
         Failure::refused(format!(

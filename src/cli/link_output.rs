@@ -33,7 +33,7 @@ pub(super) fn show(targets: &[Target], options: &Options) -> Result<String, Fail
 }
 
 fn row(target: &Target, options: &Options) -> Result<Row, Failure> {
-    let status: Option<LinkStatus> = target.ask(&Request::ShowLink)?;
+    let status: Option<LinkStatus> = target.survey(&Request::ShowLink)?;
     let settings = match &status {
         Some(status) => status.settings.clone(),
         None => target.files.load()?.settings,

@@ -21,15 +21,16 @@ const PATROL: Duration = Duration::from_millis(250);
 type News = (u32, Option<Event>);
 
 pub(super) fn run(name: Option<&str>, options: &Options) -> Result<(), Failure> {
-    let only = name.map(Target::named).transpose()?.map(|target| target.info.index);
+    let only = name.map(Target::named).transpose()?.map(|target| target.info);
     // Without a buffer, so that a slow reader is felt by the daemon, which counts what it drops.
     let (post, news) = mpsc::sync_channel::<News>(0);
     let (mut watched, mut next_patrol) = (BTreeMap::new(), Instant::now());
+    let look_up = |index| netlink()?.link(index).map_err(Failure::cannot("look up a device"));
     loop {
         if next_patrol <= Instant::now() {
             next_patrol = Instant::now() + PATROL;
-            for Target { info, files } in Target::select(None)? {
-                if only.is_none_or(|only| only == info.index)
+            for Target { info, files, .. } in Target::select(None)? {
+                if only.as_ref().is_none_or(|only| only.index == info.index)
                     && !watched.contains_key(&info.index)
                     && let Some(client) = Client::connect(&files, &info.name)?
                     && let Ok(socket) = client.subscribe()
@@ -42,13 +43,21 @@ pub(super) fn run(name: Option<&str>, options: &Options) -> Result<(), Failure> 
                 }
             }
         }
-        let Ok((index, event)) = news.recv_timeout(PATROL) else { continue };
+        let (index, event) = match (news.recv_timeout(PATROL), &only) {
+            (Ok(news), _) => news,
+            // No daemon is there to end with the device.
+            (Err(_), Some(only)) if watched.is_empty() && look_up(only.index)?.is_none() => {
+                watched.insert(only.index, only.clone());
+                (only.index, None)
+            }
+            (Err(_), _) => continue,
+        };
         let mut is_last = false;
         let event = if let Some(event) = event {
             event
         } else {
             let Some(was) = watched.remove(&index) else { continue };
-            let now = netlink()?.link(index).map_err(Failure::cannot("look up a device"))?;
+            let now = look_up(index)?;
             is_last = now.is_none() && only.is_some();
             let (state, info) = now.map_or(("DELETED", was), |info| ("NO-DAEMON", info));
             Event::now(&info.name, Change::Link { state: state.into(), mtu: info.mtu })

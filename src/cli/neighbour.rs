@@ -18,7 +18,7 @@ fn rows(target: &Target, only: Option<IpAddr>, options: &Options) -> Result<Vec<
     let dev = &target.info.name;
     let listed =
         |(dst, to)| NeighbourView { dst, lladdr: Some(to), state: NeighbourState::Permanent };
-    let mut neighbours: Vec<NeighbourView> = match target.ask(&Request::ShowNeighbours)? {
+    let mut neighbours: Vec<NeighbourView> = match target.survey(&Request::ShowNeighbours)? {
         Some(neighbours) => neighbours,
         None => target.files.load()?.neighbours.into_iter().map(listed).collect(),
     };

@@ -13,7 +13,7 @@ use crate::fabric::Circuit;
 pub(super) fn show(targets: &[Target], options: &Options) -> Result<String, Failure> {
     let mut rows = Vec::new();
     for target in targets {
-        let peers: Vec<PeerStatus> = target.ask(&Request::ShowPeers)?.unwrap_or_default();
+        let peers: Vec<PeerStatus> = target.survey(&Request::ShowPeers)?.unwrap_or_default();
         let wanted = peers.iter().filter(|peer| options.wants(peer.endpoint.ip()));
         rows.extend(wanted.map(|peer| row(&target.info.name, peer, options)));
     }

@@ -1,5 +1,7 @@
 //! Finding links, and reaching their daemons.
 
+use std::io::{self, Write};
+
 use serde::de::DeserializeOwned;
 
 use crate::daemon::{Client, Failure, Files, Request};
@@ -9,6 +11,7 @@ use crate::netdev::{LinkInfo, Netlink};
 pub(super) struct Target {
     pub(super) info: LinkInfo,
     pub(super) files: Files,
+    is_one_of_many: bool,
 }
 
 pub(super) fn netlink() -> Result<Netlink, Failure> {
@@ -31,7 +34,7 @@ impl Target {
                 "{name} is not an ibtun link; see `ibtun link show`"
             )));
         }
-        Ok(Self { info, files })
+        Ok(Self { info, files, is_one_of_many: false })
     }
 
     /// The link with this name, or all of them.
@@ -40,9 +43,11 @@ impl Target {
             return Ok(vec![Self::named(name)?]);
         }
         let netlink = netlink()?;
-        let found = Files::all(&netlink)?.into_iter().filter_map(|files| {
+        let all = Files::all(&netlink)?;
+        let is_one_of_many = all.len() > 1;
+        let found = all.into_iter().filter_map(|files| {
             let info = netlink.link(files.index).map_err(Failure::cannot("look up a device"));
-            Some(info.transpose()?.map(|info| Self { info, files }))
+            Some(info.transpose()?.map(|info| Self { info, files, is_one_of_many }))
         });
         found.collect()
     }
@@ -51,6 +56,20 @@ impl Target {
     pub(super) fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<Option<T>, Failure> {
         Client::connect(&self.files, &self.info.name)?
             .map_or(Ok(None), |client| client.ask(request))
+    }
+
+    /// The same for a listing, in which a daemon that does not answer must not hide the others.
+    pub(super) fn survey<T: DeserializeOwned>(
+        &self,
+        request: &Request,
+    ) -> Result<Option<T>, Failure> {
+        self.ask(request).or_else(|failure| {
+            if !self.is_one_of_many {
+                return Err(failure);
+            }
+            let _ = writeln!(io::stderr(), "ibtun: {failure}");
+            Ok(None)
+        })
     }
 
     /// The same, where there must be one.

@@ -1,11 +1,12 @@
 //! What to make of a discovery datagram. Only an answer to a recent question of ours changes a
 //! table, so one that was recorded is of no use.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use super::Link;
-use super::discovery::Member;
+use super::discovery::{Discovery, Member};
+use super::{Link, MAX_PEERS};
 use crate::datapath::PeerId;
 use crate::fabric::Fault;
 use crate::wire::{Datagram, Key, MAX_LISTED, Purpose, Refusal, Say};
@@ -13,7 +14,7 @@ use crate::wire::{Datagram, Key, MAX_LISTED, Purpose, Refusal, Say};
 impl Link {
     /// The next datagram to send, and its endpoint, or `None` for the group.
     pub fn outgoing(&mut self) -> Option<(Option<SocketAddr>, Vec<u8>)> {
-        self.outbox.pop_front()
+        super::link::next(&mut self.outbox)
     }
 
     /// Takes any bytes from anyone.
@@ -36,7 +37,9 @@ impl Link {
                 }
             }
             // Another network on the same underlay is none of our business.
-            (_, Err(Refusal::Unlisted)) if datagram.network_id != self.config.network_id => {}
+            (_, Err(Refusal::Unlisted))
+                if datagram.network_id != self.config.network_id
+                    && datagram.purpose == Purpose::Group => {}
             (_, Err(why)) => {
                 self.note_refusal(from, why, datagram.network_id, now);
                 if is_question && datagram.purpose != Purpose::Group {
@@ -88,17 +91,37 @@ impl Link {
             self.reply(from, question, Say::Have(addresses), key);
         }
         if question.purpose == Purpose::Seed {
-            let members =
-                self.peers().filter(|peer| peer.member.is_some() && peer.endpoint != from);
-            for some in members.map(|peer| peer.endpoint).collect::<Vec<_>>().chunks(MAX_LISTED) {
-                if self.discovery.lists.allows(now) {
-                    self.reply(from, question, Say::Members(some.into()), key);
-                }
-            }
+            self.list_members(from, question, key, now);
         }
         let is_news = self.member_at(from).is_none_or(|member| member.edition != question.edition);
         if is_news && question.purpose != Purpose::Return {
             self.ask(Some(from), Purpose::Return, None, now);
+        }
+    }
+
+    /// A question may be a recording, so each asker gets one list a second.
+    fn list_members(
+        &mut self,
+        to: SocketAddr,
+        question: &Datagram,
+        key: Option<Key>,
+        now: Instant,
+    ) {
+        let Discovery { served, served_until, .. } = &mut self.discovery;
+        if served_until.is_none_or(|end| end <= now) {
+            (*served, *served_until) = (BTreeSet::new(), Some(now + Duration::from_secs(1)));
+        }
+        if served.len() >= MAX_PEERS || !served.insert(to) {
+            return;
+        }
+        let members = self.peers().filter(|peer| peer.member.is_some() && peer.endpoint != to);
+        let mut members: Vec<_> = members.map(|peer| peer.endpoint).collect();
+        // If the list is cut short, the next one has others.
+        self.random.shuffle(&mut members);
+        for some in members.chunks(MAX_LISTED) {
+            if self.discovery.lists.allows(now) {
+                self.reply(to, question, Say::Members(some.into()), key);
+            }
         }
     }
 
@@ -107,11 +130,13 @@ impl Link {
         let Ok(id) = self.peer_at(from) else { return };
         let Some(peer) = self.peers.get_mut(&id) else { return };
         let (old, stamp, edition) = (peer.member, answer.nonce.stamp, answer.edition);
-        if old.is_some_and(|old| old.stamp >= stamp) {
-            return;
-        }
         let by_group = (answer.purpose == Purpose::Group).then_some(now);
         let heard_by_group = by_group.or(old.and_then(|old| old.heard_by_group));
+        if let Some(old) = old.filter(|old| old.stamp >= stamp) {
+            // Answers may overtake each other.
+            peer.member = Some(Member { heard_by_group, ..old });
+            return;
+        }
         peer.member = Some(Member { edition, stamp, heard: now, heard_by_group });
 
         let is_news = old.is_none_or(|old| old.edition != edition);

@@ -48,6 +48,9 @@ pub(super) struct Discovery {
     seed_calls: Throttle<1, 1000>,
     /// and for what others ask of us.
     pub(super) lists: Throttle<32768, 1>,
+    /// Who has had the list of members in the current second, which ends then.
+    pub(super) served: BTreeSet<SocketAddr>,
+    pub(super) served_until: Option<Instant>,
 }
 
 impl Discovery {
@@ -116,21 +119,18 @@ impl Link {
         if self.neighbours.contains_key(&address) || self.discovery.asked.contains_key(&address) {
             return;
         }
-        let heard = || self.peers.iter().find(|(_, peer)| peer.link_local.contains(&address));
-        if self.discovers() {
-            self.discovery.ask_at(address, now, TRIES);
-        } else {
-            let owner = matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local()).then(heard);
-            let owner = owner.flatten().map(|(&id, _)| id);
-            self.discovery.ask_at(address, now + GRACE, 0);
-            owner.into_iter().for_each(|id| self.learn(address, id, now));
-        }
+        let has_it = |peer: &Peer| peer.member.is_none() && peer.link_local.contains(&address);
+        let heard = || self.peers.iter().find(|(_, peer)| has_it(peer)).map(|(&id, _)| id);
+        let owner = matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local()).then(heard);
+        let (at, tries) = if self.discovers() { (now, TRIES) } else { (now + GRACE, 0) };
+        self.discovery.ask_at(address, at, tries);
+        owner.flatten().into_iter().for_each(|id| self.learn(address, id, now));
     }
 
     /// A packet from a peer had this link-local source. Such addresses are seldom known beforehand,
-    /// so they are learnt even without discovery.
+    /// so they are learnt even from a peer that takes no part in discovery.
     pub fn heard(&mut self, id: PeerId, address: IpAddr, now: Instant) {
-        let Some(peer) = self.peers.get_mut(&id).filter(|_| !self.membership.discover) else {
+        let Some(peer) = self.peers.get_mut(&id).filter(|peer| peer.member.is_none()) else {
             return;
         };
         peer.link_local.retain(|&known| known != address);

@@ -246,7 +246,11 @@ impl Link {
     pub fn destroyed(&mut self, id: ConnId, now: Instant) {
         let Some(inbound) = self.inbound.admitted.remove(&id) else { return };
         self.inbound.tags.remove(&inbound.tag.0);
-        self.peers.entry(inbound.peer).and_modify(|peer| peer.inbound.retain(|&each| each != id));
+        self.peers.entry(inbound.peer).and_modify(|peer| {
+            peer.inbound.retain(|&each| each != id);
+            // Left in place, each would pin a page that was its connection's.
+            peer.inbound.shrink_to_fit();
+        });
         self.review(inbound.peer, now);
         self.rebuild_if_unused(inbound.queue);
     }

@@ -92,15 +92,12 @@ impl Link {
 
     /// The next thing to do.
     pub fn action(&mut self) -> Option<Action> {
-        self.actions.pop_front()
+        next(&mut self.actions)
     }
 
     /// The next thing to tell.
     pub fn notice(&mut self) -> Option<Notice> {
-        self.notices.pop_front().or_else(|| {
-            self.notices.shrink_to(64);
-            None
-        })
+        next(&mut self.notices)
     }
 
     /// How many prefixes are routed through it.
@@ -195,6 +192,11 @@ impl Link {
             self.watch_outbound(now, progress);
             self.watch_inbound(now);
             self.watch_pings(now);
+            // The last ring of one may have closed.
+            let guests =
+                self.peers.iter().filter(|(_, it)| it.permanent == 0 && it.member.is_none());
+            let guests: Vec<_> = guests.map(|(&id, _)| id).collect();
+            guests.into_iter().for_each(|id| self.review(id, now));
             if !(self.outbound_is_quiet() && self.inbound.is_quiet() && self.pings.is_empty()) {
                 self.start_ticking(now);
             } else if self.connections() != (0, 0) {
@@ -243,4 +245,12 @@ impl Link {
         tracing::debug!(peer = %endpoint, queue, inbound, "{}", if open { "connected" } else { "closed" });
         self.notices.push_back(Notice::Connection { endpoint, inbound, queue, open });
     }
+}
+
+/// The oldest in a queue. An empty one gives back the room that a burst took.
+pub(super) fn next<T>(queue: &mut VecDeque<T>) -> Option<T> {
+    if queue.is_empty() {
+        queue.shrink_to(64);
+    }
+    queue.pop_front()
 }

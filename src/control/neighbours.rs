@@ -215,14 +215,16 @@ impl Link {
         old
     }
 
-    /// Removes a peer, unless it is listed, or may join and either answers or is connected to us.
+    /// Removes a peer, unless it is listed, or may join and either answers or is connected.
     pub(super) fn review(&mut self, id: PeerId, now: Instant) {
         let Some(peer) = self.peers.get(&id) else { return };
-        let is_present = peer.member.is_some() || !peer.inbound.is_empty();
+        let is_present =
+            peer.member.is_some() || !peer.inbound.is_empty() || peer.rings().next().is_some();
         if peer.permanent > 0 || (is_present && self.may_join(peer.endpoint)) {
             return;
         }
-        self.endpoints.remove(&peer.endpoint);
+        let endpoint = peer.endpoint;
+        self.endpoints.remove(&endpoint);
         peer.learnt.clone().into_iter().for_each(|address| _ = self.point(address, None, now));
         self.peers
             .entry(id)
@@ -230,6 +232,6 @@ impl Link {
         self.reset_paths(id, now);
         self.close_inbound_of(id, now);
         self.peers.remove(&id);
-        self.order_all(|| Order::RemovePeer(id));
+        self.order_all(|| Order::RemovePeer(id, endpoint.ip()));
     }
 }

@@ -8,7 +8,7 @@ use super::{Action, Config, Link, MAX_PEERS, Membership, NeighbourState, PathId}
 use crate::datapath::Order;
 use crate::fabric::{ConnId, Event};
 use crate::routes::{Route, Routes, Way};
-use crate::wire::{Hello, Key, Refusal, Reply};
+use crate::wire::{Datagram, Hello, Key, Purpose, Refusal, Reply, Say};
 
 fn endpoint(n: usize) -> SocketAddr {
     ([192, 0, 2, u8::try_from(n + 1).unwrap()], 4755).into()
@@ -250,4 +250,39 @@ fn an_allowed_endpoint_beyond_the_limit_on_peers_gets_a_counted_refusal() {
         (1..).map(|port| verdict(&lan.present(&Hello::new(port, 0, 1500, 0).emit()).0));
     assert_eq!(verdicts.position(|verdict| verdict == Some(Refusal::Busy)), Some(MAX_PEERS));
     assert_eq!(lan.links[0].refusals.peers_full, 1);
+}
+
+#[test]
+fn a_recorded_question_gets_the_list_of_members_once_a_second() {
+    let seeded = Membership { seeds: vec![endpoint(0)], ..keyed(&["a"]) };
+    let mut lan = Lan::new(&[keyed(&["a"]), seeded, keyed(&["a"])]);
+    let parse = |bytes: &[u8]| Datagram::parse(bytes).unwrap();
+    let is_it =
+        |(from, bytes): &(usize, Vec<u8>)| *from == 1 && parse(bytes).purpose == Purpose::Seed;
+    let (_, question) = lan.tape.iter().find(|it| is_it(it)).unwrap().clone();
+    for tenth in 0..30 {
+        let now = lan.now + Duration::from_millis(5000 + 100 * tenth);
+        lan.links[0].datagram(endpoint(1), &question, now);
+    }
+    let said = std::iter::from_fn(|| lan.links[0].outgoing());
+    assert_eq!(said.filter(|(_, bytes)| matches!(parse(bytes).say, Say::Members(_))).count(), 3);
+}
+
+#[test]
+fn an_allowed_peer_lasts_while_it_is_sent_to() {
+    let mut lan = Lan::new(&[Membership { discover: false, ..keyed(&[]) }]);
+    let (welcome, now) = (lan.present(&Hello::new(4755, 0, 1500, 0).emit()).0, lan.now);
+    let link = &mut lan.links[0];
+    let path = PathId { peer: link.endpoints[&endpoint(1)], queue: 0 };
+    link.wanted(path, now);
+    let Some(Action::Connect(id, ..)) = link.action() else { panic!("no connect") };
+    link.event(Event::Established(id, welcome, None), now);
+    let ring = crate::ring::table::<(), ()>(1).0.open((), 2).unwrap();
+    link.opened(path, Some(ring), now);
+    link.destroyed(ConnId::inbound(1), now);
+    lan.pass(60);
+    assert_eq!(lan.links[0].peers().count(), 1);
+    lan.links[0].ring_died(path, ring, None, lan.now);
+    lan.pass(31);
+    assert_eq!(lan.links[0].peers().count(), 0);
 }

@@ -11,7 +11,7 @@ use crate::fabric::{Circuit, ConnId, Fault};
 use crate::ring::{Progress, RingId};
 use crate::wire::{Hello, Tag};
 
-/// Another link, for as long as it is listed, answers roll calls or is connected to us.
+/// Another link, for as long as it is listed, answers roll calls or is connected.
 pub struct Peer {
     /// Where it listens.
     pub endpoint: SocketAddr,

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::beacon::Beacon;
 use super::run::Daemon;
-use super::{Changes, Failure, Saved, config, keys};
+use super::{Failure, Saved, config, keys};
 use crate::control::Membership;
 use crate::datapath::{Order, Tuning};
 use crate::fabric::System;
@@ -28,10 +28,6 @@ impl<F: System> Daemon<F> {
             underlay: self.interface.namespace.is_current().then_some(settings.local),
         };
         self.running.iter().for_each(|it| it.engine.order_all(|| Order::Configure(tuning)));
-    }
-
-    pub(super) fn changed(&self, changes: &Changes) -> Result<Saved, Failure> {
-        Ok(Saved { settings: self.saved.settings.changed(changes)?, ..self.saved.clone() })
     }
 
     /// What this file says, or else the link's own. A link that has none stays as it is.
@@ -91,16 +87,21 @@ impl<F: System> Daemon<F> {
         self.keys = keys;
         let new = &self.saved.neighbours;
         let added = new.iter().filter(|&(address, to)| old.get(address) != Some(to));
-        for (&address, &endpoint) in added {
-            if let Err(error) = self.link.set_neighbour(address, Some(endpoint), now) {
-                tracing::warn!("cannot add the neighbour {address}: {error}");
-            }
-        }
+        let added = added.map(|(&address, &endpoint)| (address, Some(endpoint)));
+        // These may find room once others have gone.
+        let late: Vec<_> = added
+            .filter(|&(address, to)| self.link.set_neighbour(address, to, now).is_err())
+            .collect();
         let gone: Vec<IpAddr> =
             old.into_keys().filter(|address| !new.contains_key(address)).collect();
         // In this order, so that a peer which stays, in whichever way, keeps its connections.
         self.spread_settings(now);
         gone.into_iter().for_each(|address| _ = self.link.set_neighbour(address, None, now));
+        for (address, endpoint) in late {
+            if let Err(error) = self.link.set_neighbour(address, endpoint, now) {
+                tracing::warn!("cannot add the neighbour {address}: {error}");
+            }
+        }
         self.interface.refresh();
         Ok(())
     }

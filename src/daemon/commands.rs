@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 use super::events::Event;
 use super::run::Daemon;
 use super::server::Answer;
-use super::{Changes, Failure, Request};
+use super::{Changes, Failure, Request, threads};
 use crate::control::NeighbourError;
-use crate::fabric::System;
+use crate::fabric::{System, check_local};
 
 /// A ping ends before its client gives up.
 const LONGEST_PING: Duration = Duration::from_secs(8);
@@ -100,7 +100,7 @@ impl<F: System> Daemon<F> {
     ) -> Result<(), Failure> {
         if !changes.is_empty() {
             let rekey = changes.iter().any(|(name, _)| name == "key-file");
-            self.apply_live(self.changed(changes)?, rekey, now)?;
+            self.apply_live(self.saved.changed(changes)?, rekey, now)?;
         }
         if let Some(up) = up {
             self.interface.set_up(up)?;
@@ -114,8 +114,13 @@ impl<F: System> Daemon<F> {
 
     /// Saves what the next daemon is to start with, if it could.
     fn restart(&mut self, changes: &Changes, now: Instant) -> Result<(), Failure> {
-        let new = if changes.is_empty() { self.reread(None)? } else { self.changed(changes)? };
+        let new =
+            if changes.is_empty() { self.reread(None)? } else { self.saved.changed(changes)? };
         new.link(0)?;
+        threads::check(&new.settings)?;
+        if new.settings.local != self.saved.settings.local {
+            check_local(new.settings.local).map_err(Failure::refused)?;
+        }
         self.apply(new, true, now)?;
         self.restarts = true;
         Ok(())

@@ -27,11 +27,11 @@ pub fn parse(text: &str, path: &Path) -> Result<Saved, Failure> {
     let table = DeTable::parse(text).map_err(|error| {
         let (span, words) = (error.span().unwrap_or_default(), error.message());
         let line = text.lines().nth(source.line(span.start) - 1).unwrap_or_default();
-        let start: String = line.trim().chars().take(60).collect();
-        source.mistake(
-            span.start,
-            format!("{words}, in {start:?}; text needs quotes, and a key stands once"),
-        )
+        // No more than a key is repeated, in case this is a file of secrets.
+        let key = line.trim_end_matches('=').split_once('=').map(|(key, _)| key.trim());
+        let key = key.map(|key| format!(", for {:?}", format!("{key:.60}"))).unwrap_or_default();
+        source
+            .mistake(span.start, format!("{words}{key}; text needs quotes, and a key stands once"))
     })?;
     let (mut changes, mut netns, mut tables) = (Changes::new(), None, Vec::new());
     for entry @ (key, value) in table.get_ref() {
@@ -158,16 +158,12 @@ fn route(saved: &mut Saved, prefix: &str, gateway: &str) -> Result<(), String> {
     };
     let prefix = prefix.ok_or("give a prefix, like 10.20.0.0/16, or default")?;
     let own = &saved.settings.address;
-    let is_on_link = own.is_empty()
-        || own.iter().any(|net| net.contains(&gateway))
-        || saved.neighbours.contains_key(&gateway)
-        || matches!(gateway, IpAddr::V6(v6) if v6.is_unicast_link_local());
     if prefix != prefix.trunc() {
         Err(format!("this has bits beyond its length; give {}", prefix.trunc()))
     } else if prefix.addr().is_ipv6() && gateway.is_ipv4() {
         Err("an IPv6 route needs an IPv6 gateway".into())
-    } else if !is_on_link {
-        Err(format!("the gateway {gateway} is in no `address` of the link, nor under [neigh]"))
+    } else if let Err(why) = saved.check_gateway(gateway) {
+        Err(why)
     } else if own.iter().all(|net| net.addr() != gateway)
         && saved.routes.insert(prefix, gateway).is_some()
     {
@@ -249,7 +245,7 @@ key-file = "ibt0.key"
             ("9000", "9000.0", 3, r#""mtu" takes text"#),
             ("offload = false", "mtu = 1500", 4, "duplicate key"),
             ("key-file = \"ibt0.key\"", "discover = true", 5, "needs `allow` or `key-file`"),
-            ("local = \"192.0.2.1\"", "local = 192.0.2.1", 1, "text needs quotes"),
+            ("local = \"192.0.2.1\"", "local = 192.0.2.1", 1, r#"for "local"; text needs quotes"#),
             ("local = \"192.0.2.1\"", "", 1, "`local` is missing"),
             ("\"10.9.0.2\" =", "10.9.0.2 =", 9, "needs quotes"),
             ("\"10.9.0.2\" =", "tos =", 9, "settings go before [neigh]"),
@@ -263,6 +259,13 @@ key-file = "ibt0.key"
                 status == 1 && message.starts_with(&place) && message.contains(words),
                 "{message}"
             );
+        }
+    }
+
+    #[test]
+    fn a_key_file_that_is_given_by_mistake_is_not_printed() {
+        for text in ["5ec2e7\n", "5ec2e7==\n"] {
+            assert!(!read(text).unwrap_err().message.contains("5ec2e7"));
         }
     }
 

@@ -201,7 +201,10 @@ impl<F: Fabric> Engine<F> {
 
     /// Starts the rest of a ring's teardown, and says whose it was.
     fn bury(&mut self, queue: usize, killed: Killed<F::Connection, Buffer>) -> PathId {
-        let owner = self.hands.get_mut(queue).and_then(|hand| hand.owners.remove(&killed.id()));
+        let owner = self.hands.get_mut(queue).and_then(|hand| {
+            hand.owners.shrink_to(4 * hand.owners.len());
+            hand.owners.remove(&killed.id())
+        });
         let path = PathId { peer: owner.unwrap_or(PeerId(0)), queue };
         self.teardown.ring(path, killed);
         path

@@ -147,6 +147,10 @@ pub(super) fn read_text(path: &Path) -> Result<(String, Metadata), Failure> {
 
 pub(super) fn unreadable(path: &Path, error: &io::Error) -> Failure {
     match error.kind() {
+        // A service has no capability that overrides a file's mode.
+        io::ErrorKind::PermissionDenied if rustix::process::geteuid().is_root() => {
+            Failure::mistake(format!("no permission to read {path:?}; make root its owner"))
+        }
         io::ErrorKind::PermissionDenied => cannot("read", path)(error.kind().into()),
         io::ErrorKind::InvalidData => {
             Failure::mistake(format!("{path:?} is not UTF-8 text; save it as such"))

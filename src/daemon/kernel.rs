@@ -17,12 +17,12 @@ impl<F: System> Daemon<F> {
             self.link.set_routes(routes, now);
         }
         let underlay = self.underlay.deleted(self.saved.settings.local);
-        if underlay.it {
-            // An RDMA listener stays with the device that had the address, wherever that comes
-            // back, and so does a place in a multicast group.
-            if self.rdma_device().is_some() {
-                return Err(End::Fault(Alarm::AddressLost));
-            }
+        // An RDMA listener stays with the device that had the address, wherever that comes back,
+        // and so does a place in a multicast group.
+        if underlay.it && self.rdma_device().is_some() {
+            return Err(End::Fault(Alarm::AddressLost));
+        }
+        if underlay.it || underlay.gap {
             self.beacon = None;
         }
         if underlay.anything {

@@ -12,7 +12,7 @@ const MAX_KEYS: usize = 16;
 pub fn load(path: &Path) -> Result<Vec<Key>, Failure> {
     let (text, metadata) = files::read_text(path)?;
     if metadata.mode() & 0o077 != 0 {
-        return Err(Failure::refused(format!(
+        return Err(Failure::mistake(format!(
             "the key file {path:?} is open to other users; run `chmod 600` on it"
         )));
     }

@@ -4,6 +4,7 @@
 use std::fmt;
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, SocketAddr};
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -13,6 +14,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{Changes, Failure, Files};
+use crate::netdev::peer_credentials;
 
 /// How long either side waits for the other.
 pub(super) const PATIENCE: Duration = Duration::from_secs(10);
@@ -122,8 +124,8 @@ impl<'a> Client<'a> {
     }
 
     /// The daemon's process, which it need not be running to tell.
-    pub fn pid(&self) -> Option<i32> {
-        rustix::net::sockopt::socket_peercred(&self.socket).ok().map(|peer| peer.pid.as_raw_pid())
+    pub fn pid(&self) -> Option<u32> {
+        peer_credentials(self.socket.as_fd()).ok().map(|(pid, _)| pid).filter(|&pid| pid != 0)
     }
 
     fn send(&mut self, request: &Request) -> io::Result<()> {

@@ -100,11 +100,11 @@ impl<F: System> Daemon<F> {
             }
             End::Fault(alarm) => {
                 tracing::warn!("starting anew: {alarm}");
-                return Some(Mode::Resumed);
+                return (!self.is_told_to_stop()).then_some(Mode::Resumed);
             }
         }
         self.close_connections();
-        matches!(end, End::Restart).then_some(Mode::Restarted)
+        (matches!(end, End::Restart) && !self.is_told_to_stop()).then_some(Mode::Restarted)
     }
 
     /// Why the link has no carrier, if it has none.
@@ -128,7 +128,7 @@ impl<F: System> Daemon<F> {
     fn turn(&mut self, now: Instant) -> Result<(), End> {
         self.bell.silence();
         self.service.advance(now);
-        if (&self.stop).read(&mut [0; 16]).is_ok() {
+        if self.is_told_to_stop() {
             return Err(End::Signal);
         }
         self.follow_kernel(now)?;
@@ -193,6 +193,10 @@ impl<F: System> Daemon<F> {
             self.busiest = count;
             crate::pool::trim_heap();
         }
+    }
+
+    fn is_told_to_stop(&self) -> bool {
+        (&self.stop).read(&mut [0; 16]).is_ok()
     }
 
     fn is_halting(&self) -> bool {

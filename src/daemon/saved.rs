@@ -10,7 +10,7 @@ use std::time::Instant;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::{Failure, Settings};
+use super::{Changes, Failure, Settings};
 use crate::control::Link;
 
 const FORMAT: u32 = 1;
@@ -73,6 +73,34 @@ impl Saved {
             Some(endpoint) => self.neighbours.insert(address, endpoint),
             None => self.neighbours.remove(&address),
         }
+    }
+
+    /// With these changes to its settings, if it would still pass as a config file.
+    pub(super) fn changed(&self, changes: &Changes) -> Result<Self, Failure> {
+        let new = Self { settings: self.settings.changed(changes)?, ..self.clone() };
+        let mut neighbours = new.neighbours.iter();
+        neighbours
+            .try_for_each(|(&address, to)| {
+                let checked = new.check_for_mix_up(address, to.ip());
+                checked.map_err(|why| format!("the neighbour {address} would not fit: {why}"))
+            })
+            .map_err(Failure::mistake)?;
+        if new.settings.address != self.settings.address {
+            let mut gateways = new.routes.values();
+            gateways.try_for_each(|&it| new.check_gateway(it)).map_err(Failure::mistake)?;
+        }
+        Ok(new)
+    }
+
+    pub(super) fn check_gateway(&self, gateway: IpAddr) -> Result<(), String> {
+        let own = &self.settings.address;
+        let is_on_link = own.is_empty()
+            || own.iter().any(|net| net.contains(&gateway))
+            || self.neighbours.contains_key(&gateway)
+            || matches!(gateway, IpAddr::V6(v6) if v6.is_unicast_link_local());
+        is_on_link.then_some(()).ok_or_else(|| {
+            format!("the gateway {gateway} is in no `address` of the link, nor under [neigh]")
+        })
     }
 
     /// Catches an address inside the link that is given for one underneath, or for a peer's.

@@ -2,10 +2,11 @@
 
 use std::fs::{self, Permissions};
 use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
 use serde_json::Value;
@@ -13,12 +14,15 @@ use serde_json::Value;
 use super::events::{Change, Event};
 use super::protocol::PATIENCE;
 use super::{Failure, Request};
+use crate::netdev::peer_credentials;
 
 /// One more client than this replaces the oldest that may not change the link.
 const MAX_CLIENTS: usize = 128;
 const MAX_REQUEST: usize = 1 << 20;
 /// How far a monitor may fall behind, in bytes. Beyond that its events are counted and dropped.
 const MAX_BACKLOG: usize = 1 << 20;
+/// How long one turn answers other users, and how long the listener rests after an error.
+const SLICE: Duration = Duration::from_millis(20);
 
 /// What the daemon makes of a request.
 pub(super) enum Answer {
@@ -50,6 +54,8 @@ pub(super) struct Server {
     listener: UnixListener,
     sessions: Vec<Session>,
     tickets: u64,
+    /// Without a descriptor to spare, the listener would stay readable.
+    rests_until: Option<Instant>,
 }
 
 impl Server {
@@ -59,7 +65,7 @@ impl Server {
         let listener = UnixListener::bind(path)?;
         fs::set_permissions(path, Permissions::from_mode(0o666))?;
         listener.set_nonblocking(true)?;
-        Ok(Self { listener, sessions: Vec::new(), tickets: 0 })
+        Ok(Self { listener, sessions: Vec::new(), tickets: 0, rests_until: None })
     }
 
     /// Takes new clients, and has `answer` answer the requests that are complete.
@@ -68,13 +74,20 @@ impl Server {
         now: Instant,
         mut answer: impl FnMut(Request, u64) -> Result<Answer, Failure>,
     ) {
-        self.sessions.retain_mut(|session| {
-            session.deadline.is_none_or(|at| now < at) && session.read(&mut answer).is_ok()
-        });
-        for socket in self.listener.incoming().take(MAX_CLIENTS).map_while(Result::ok) {
+        let start = Instant::now();
+        let mut goes_on = |session: &mut Session| {
+            let must_wait = !session.privileged && start.elapsed() > SLICE;
+            session.deadline.is_none_or(|at| now < at)
+                && (must_wait || session.read(&mut answer).is_ok())
+        };
+        self.sessions.retain_mut(&mut goes_on);
+        for socket in self.listener.incoming().take(MAX_CLIENTS) {
+            let failed = socket.as_ref().is_err_and(|it| it.kind() != io::ErrorKind::WouldBlock);
+            self.rests_until = failed.then_some(now + SLICE);
+            let Ok(socket) = socket else { break };
             self.tickets += 1;
             let Ok(mut session) = Session::new(socket, self.tickets, now) else { continue };
-            if session.read(&mut answer).is_err() {
+            if !goes_on(&mut session) {
                 continue;
             }
             self.sessions.push(session);
@@ -140,19 +153,20 @@ impl Server {
             flags.set(PollFlags::OUT, flushing && !session.unwritten.is_empty());
             (!flags.is_empty()).then(|| PollFd::new(&session.socket, flags))
         });
-        sessions.chain([PollFd::new(&self.listener, PollFlags::IN)])
+        sessions
+            .chain(self.rests_until.is_none().then(|| PollFd::new(&self.listener, PollFlags::IN)))
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.sessions.iter().filter_map(|session| session.deadline).min()
+        self.sessions.iter().filter_map(|session| session.deadline).chain(self.rests_until).min()
     }
 }
 
 impl Session {
     fn new(socket: UnixStream, ticket: u64, now: Instant) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
-        let user = rustix::net::sockopt::socket_peercred(&socket)?.uid;
-        let privileged = user.is_root() || user == rustix::process::geteuid();
+        let (_, user) = peer_credentials(socket.as_fd())?;
+        let privileged = user == 0 || user == rustix::process::geteuid().as_raw();
         let (deadline, stage) = (Some(now + PATIENCE), Stage::Reading(Vec::new()));
         Ok(Self { socket, ticket, privileged, deadline, stage, unwritten: Vec::new() })
     }

@@ -36,18 +36,16 @@ impl<F: System> Daemon<F> {
         };
         let (bell, routes, stop, hang_up, underlay) =
             sources().map_err(Failure::cannot("set up the daemon"))?;
+        let keys = match saved.settings.key_file.as_deref().map(keys::load).transpose() {
+            Err(_) if mode.is_successor() => Vec::new(),
+            other => other?.unwrap_or_default(),
+        };
         let now = Instant::now();
         let mut daemon = Self {
             running: None,
             beacon: None,
             link: saved.link(u128::from_ne_bytes(keys::random()?))?,
-            keys: saved
-                .settings
-                .key_file
-                .as_deref()
-                .map(keys::load)
-                .transpose()?
-                .unwrap_or_default(),
+            keys,
             saved,
             log: Log::start(interface.files.log()),
             interface,
@@ -87,7 +85,7 @@ impl<F: System> Daemon<F> {
         }
         match self.interface.configure(&self.saved) {
             // The link was working without whatever this is.
-            Err(failure) if matches!(mode, Mode::Resumed | Mode::Restarted) => {
+            Err(failure) if mode.is_successor() => {
                 self.log.set_level(&self.saved.settings.log);
                 tracing::warn!("{failure}");
             }
@@ -98,6 +96,10 @@ impl<F: System> Daemon<F> {
         let detach = matches!(mode, Mode::Background { .. })
             .then(|| start::prepare_to_detach(&self.interface.files));
         let detach = detach.transpose()?;
+        if mode == Mode::Foreground {
+            // That of an earlier daemon would pass for this one's.
+            let _ = std::fs::remove_file(self.interface.files.log());
+        }
         if matches!(mode, Mode::Foreground | Mode::Background { up: true }) {
             self.interface.set_up(true)?;
             self.interface.refresh();
@@ -113,6 +115,10 @@ impl<F: System> Daemon<F> {
 
     pub(super) fn open_fabric(&mut self) -> Result<(), OpenError> {
         let (settings, waker) = (&self.saved.settings, Arc::clone(&self.bell).into());
+        if let Some(path) = settings.key_file.as_ref().filter(|_| self.keys.is_empty()) {
+            let keys = keys::load(path).map_err(io::Error::other);
+            self.keys = keys.map_err(OpenError::during("start without keys"))?;
+        }
         let running = Running::start(settings, &self.interface.tun, waker)?;
         self.beacon = settings.discover.then(|| Beacon::open(settings.endpoint())).transpose()?;
         (self.running, self.absence, self.has_address) = (Some(running), None, true);

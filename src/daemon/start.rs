@@ -10,9 +10,10 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use super::files::{self, DIRECTORY_VARIABLE};
 use super::interface::Interface;
 use super::run::Daemon;
-use super::{Changes, Failure, Files, Saved, Settings, config};
+use super::{Changes, Failure, Files, Saved, Settings, config, threads};
 use crate::fabric::System;
 use crate::fabric::tcp::Tcp;
+use crate::netdev::Namespace;
 
 /// How one ibtun process tells the next which [`Mode`] it is in.
 const MODE_VARIABLE: &str = "IBTUN_MODE";
@@ -36,6 +37,13 @@ pub enum Mode {
     Resumed,
     /// By `ibtun link restart`: the same, but the device is known to be there.
     Restarted,
+}
+
+impl Mode {
+    /// Whether it took another's place, so that nobody is there to see it fail and start it again.
+    pub(super) fn is_successor(self) -> bool {
+        matches!(self, Self::Resumed | Self::Restarted)
+    }
 }
 
 /// What to start.
@@ -68,15 +76,23 @@ impl Launch {
         // Storage may run over the link, and must not be waited for in order to find memory.
         let _ = rustix::process::configure_io_flusher_behavior(true);
         let _ = std::fs::write("/proc/self/oom_score_adj", "-1000");
+        // Anyone may read the run-time files, and nobody else write them.
+        rustix::process::umask(0o022.into());
         if let Mode::Background { .. } = mode {
             let _ = rustix::process::setsid();
         }
 
         let file = self.config.as_deref().map(config::read).transpose()?;
         let netns = self.netns.clone().or(file.as_ref().and_then(|file| file.netns.clone()));
+        if let Some(which) = netns.as_deref().filter(|_| mode == Mode::Foreground) {
+            // It may yet be made, so a service manager is to try again.
+            let opened = Namespace::open(which).map_err(Failure::namespace(which));
+            opened.map_err(Failure::refused)?;
+        }
         let (interface, saved) = Interface::claim(&self.name, netns.as_deref(), |old| {
             let mut new = self.plan(file, old, mode)?;
-            if !matches!(mode, Mode::Resumed | Mode::Restarted) {
+            if !mode.is_successor() {
+                threads::check(&new.settings)?;
                 new.netns.clone_from(&netns);
             }
             Ok(new)
@@ -95,7 +111,7 @@ impl Launch {
         let name = &self.name;
         match (file, old) {
             (Some(file), _) => Ok(file),
-            (None, old) if matches!(mode, Mode::Resumed | Mode::Restarted) => {
+            (None, old) if mode.is_successor() => {
                 old.ok_or_else(|| Failure::mistake(format!("the device {name} is gone")))
             }
             (None, Some(Saved { config: Some(path), .. })) if self.changes.is_empty() => {
@@ -103,7 +119,7 @@ impl Launch {
             }
             (None, old) => {
                 let old = old.unwrap_or_else(|| Saved::new(Settings::default()));
-                Ok(Saved { settings: old.settings.changed(&self.changes)?, config: None, ..old })
+                Ok(Saved { config: None, ..old.changed(&self.changes)? })
             }
         }
     }

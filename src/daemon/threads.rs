@@ -8,7 +8,7 @@ use std::thread::{self, JoinHandle};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use super::settings::cpu_list;
-use super::{Engine, Settings, reaper};
+use super::{Engine, Failure, Settings, reaper};
 use crate::datapath::{Buffers, Order};
 use crate::fabric::{OpenError, System};
 use crate::mail::Bell;
@@ -51,6 +51,26 @@ impl<F: System> Running<F> {
     }
 }
 
+/// Refuses the settings that this machine cannot run.
+pub(super) fn check(settings: &Settings) -> Result<(), Failure> {
+    let machine = rustix::system::sysinfo();
+    fits(settings, machine.totalram.saturating_mul(machine.mem_unit.into()))
+}
+
+fn fits(settings: &Settings, memory: u64) -> Result<(), Failure> {
+    placement(settings, None)
+        .map_err(|error| Failure::mistake(format!("cannot run on these `cpus`: {error}")))?;
+    // The OOM killer spares the daemon, so it would end everything else.
+    if settings.buffer_bytes() > memory / 2 {
+        return Err(Failure::mistake(format!(
+            "the buffers would take {} MiB, over half of this machine's memory; \
+             lower `queues`, `txring` or `rxring`",
+            settings.buffer_bytes() >> 20
+        )));
+    }
+    Ok(())
+}
+
 /// Where workers run: on the CPUs that were given, or else on those near the RDMA device.
 fn placement(settings: &Settings, device: Option<&str>) -> io::Result<Option<CpuSet>> {
     let near = |name| {
@@ -75,5 +95,17 @@ impl<F: System> Drop for Running<F> {
             // A worker that panicked has said so itself.
             let _ = worker.join();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn buffers_may_take_half_of_the_memory() {
+        let settings = Settings { queues: 4, ..Settings::default() };
+        assert_eq!(fits(&settings, 256 << 20), Ok(()));
+        assert!(fits(&settings, 240 << 20).unwrap_err().message.contains("124 MiB, over half"));
     }
 }

@@ -4,13 +4,24 @@ use std::time::Instant;
 
 use arrayvec::ArrayVec;
 
-use super::Device;
+use super::{Device, PeerId};
 use crate::packet::{self, Complaint, IPV6_MIN_MTU, Offload, VIRTIO_HEADER};
 use crate::throttle::Throttle;
 use crate::wire::{self, FRAME_HEADER};
 
 /// An error, with either kind of header before it.
 type Headed = ArrayVec<u8, { FRAME_HEADER + IPV6_MIN_MTU }>;
+
+/// One connection's part of the errors, so that a flood on it leaves some for the others.
+pub(super) type Share = Throttle<64, 10>;
+
+/// A peer's packet that is above this link's MTU.
+pub(super) struct Oversize<'a> {
+    pub(super) peer: PeerId,
+    pub(super) packet: &'a [u8],
+    pub(super) why: Complaint,
+    pub(super) share: &'a mut Share,
+}
 
 #[derive(Default)]
 pub(super) struct Complaints {
@@ -31,11 +42,11 @@ impl Complaints {
     /// The frame that tells a peer that its packet was too big.
     pub(super) fn too_big(
         &mut self,
-        packet: &[u8],
-        why: Complaint,
+        Oversize { packet, why, share, .. }: Oversize<'_>,
         now: Instant,
     ) -> Option<Headed> {
-        let error = self.too_big.allows(now).then(|| packet::complain(packet, why))??;
+        let is_due = share.allows(now) && self.too_big.allows(now);
+        let error = is_due.then(|| packet::complain(packet, why))??;
         Some(wire::frame_header(error.len(), Offload::default()).into_iter().chain(error).collect())
     }
 }

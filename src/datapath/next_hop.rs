@@ -54,6 +54,11 @@ impl NextHops {
         Ok(hop)
     }
 
+    /// Whether a packet is for the broadcast address of one of the link's subnets.
+    pub(super) fn is_broadcast(&self, packet: &[u8]) -> bool {
+        packet::addresses(packet).is_ok_and(|(from, to)| self.routes.next_hop(from, to).is_none())
+    }
+
     /// Replaces the routes.
     pub fn set_routes(&mut self, routes: Arc<Routes>) {
         (self.routes, self.last) = (routes, None);

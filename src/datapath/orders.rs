@@ -35,8 +35,8 @@ pub struct Tuning {
 pub enum Order {
     /// There is a new peer, at this underlay address, whose traffic is counted here.
     AddPeer(PeerId, IpAddr, Arc<Traffic>),
-    /// Forget a peer.
-    RemovePeer(PeerId),
+    /// Forget the peer at this one.
+    RemovePeer(PeerId, IpAddr),
     /// Packets for this address go to this peer, or nowhere.
     Neighbour(IpAddr, Option<PeerId>),
     /// Nobody has this address: drop what waits for it.

@@ -1,6 +1,5 @@
 //! One worker's way to one peer: its ring, if it has one, and the frames that wait for that.
 
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -30,7 +29,6 @@ pub(super) enum Path {
 
 pub(super) struct Outlet {
     pub(super) path: Path,
-    pub(super) host: IpAddr,
     pub(super) waiting: Waiting,
     /// How much of what is for everyone it has had.
     pub(super) cursor: Cursor,
@@ -39,14 +37,17 @@ pub(super) struct Outlet {
     pub(super) listed: bool,
     /// Whether a pause for it was in vain, so that its packets are dropped until it has room.
     pub(super) stuck: bool,
+    /// Whether a frame has found no room to wait. It is a reason to connect all the same.
+    pub(super) overflowed: bool,
     /// The ring's cursors at the last post, and since when its tail has been waited for.
     pub(super) posted: Option<(Progress, Instant)>,
 }
 
 impl Outlet {
-    pub(super) fn new(host: IpAddr, traffic: Arc<Traffic>, cursor: Cursor) -> Self {
+    pub(super) fn new(traffic: Arc<Traffic>, cursor: Cursor) -> Self {
         let (path, waiting) = (Path::Unasked, Waiting::default());
-        Self { path, host, waiting, cursor, traffic, listed: false, stuck: false, posted: None }
+        let (listed, stuck, overflowed, posted) = Default::default();
+        Self { path, waiting, cursor, traffic, listed, stuck, overflowed, posted }
     }
 
     /// Its ring, if that is alive and takes frames.

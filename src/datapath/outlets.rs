@@ -1,6 +1,5 @@
 //! All of a worker's peers, and the buffers that they share.
 
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -76,6 +75,7 @@ impl Outlets {
         };
         if !peer.waiting.push(frame, &mut self.waiting) {
             shared.counters.lose(Loss::WaitFull, 1, Some(&peer.traffic));
+            peer.overflowed = true;
         }
         peer.list(id, &mut self.listed);
     }
@@ -124,7 +124,7 @@ impl Outlets {
                 moved |= before != (waiting.0, peer.cursor);
             }
             let unfinished = peer.post(guard, queue, shared, now);
-            if unfinished.is_none() && is_behind(peer) {
+            if (std::mem::take(&mut peer.overflowed) || is_behind(peer)) && unfinished.is_none() {
                 peer.ask(id, shared);
             }
             let has_read = peer.cursor == group.end();
@@ -169,14 +169,13 @@ impl Outlets {
         shared.counters.lose(Loss::Teardown, packets, traffic);
     }
 
-    pub(super) fn add(&mut self, id: PeerId, host: IpAddr, traffic: Arc<Traffic>) {
-        self.peers.insert(id, Box::new(Outlet::new(host, traffic, self.group.end())));
+    pub(super) fn add(&mut self, id: PeerId, traffic: Arc<Traffic>) {
+        self.peers.insert(id, Box::new(Outlet::new(traffic, self.group.end())));
     }
 
-    /// Forgets a peer, and gives its underlay address.
-    pub(super) fn remove<C>(&mut self, id: PeerId, shared: &Shared<C>) -> Option<IpAddr> {
+    pub(super) fn remove<C>(&mut self, id: PeerId, shared: &Shared<C>) {
         self.give_up(id, Loss::NoNeighbour, shared, |_| ());
-        self.peers.remove(&id).map(|peer| peer.host)
+        self.peers.remove(&id);
     }
 
     pub(super) fn connected(&mut self, id: PeerId, ring: RingId, tag: Tag) {

@@ -7,10 +7,11 @@ use std::sync::Arc;
 use arrayvec::ArrayVec;
 use rustc_hash::FxHashMap;
 
+use super::complaints::{Oversize, Share};
 use super::worker::Shared;
 use super::{Counters, Device, Loss, PeerId, Report, Traffic};
 use crate::fabric::Queue;
-use crate::packet::{self, Complaint, Offload, Offloads, VIRTIO_HEADER};
+use crate::packet::{self, Offload, Offloads, VIRTIO_HEADER};
 use crate::pool::Buffer;
 use crate::wire::{self, BUFFER_SIZE, Frame, Tag};
 
@@ -20,6 +21,7 @@ pub const MAX_LINK_LOCAL: usize = 4;
 struct Inbound {
     peer: PeerId,
     link_local: ArrayVec<IpAddr, MAX_LINK_LOCAL>,
+    share: Share,
     traffic: Arc<Traffic>,
     /// Emptied by the first message.
     replaces: Vec<Tag>,
@@ -55,7 +57,7 @@ impl Receiver {
         }
     }
 
-    /// Delivers the packets of one message, and gives those that are too big to `bounce`.
+    /// Delivers the packets of one message. `bounce` says whether to refuse one that is too big.
     #[inline]
     pub(super) fn receive<Q: Queue>(
         &mut self,
@@ -63,7 +65,7 @@ impl Receiver {
         queue: &Q,
         device: &mut impl Device,
         shared: &Shared<Q::Connection>,
-        bounce: impl FnMut(PeerId, &[u8], Complaint),
+        bounce: impl FnMut(Oversize<'_>) -> bool,
     ) {
         self.deliver(&mut message, device, shared, bounce);
         self.free.push(message);
@@ -78,7 +80,7 @@ impl Receiver {
         message: &mut [u8],
         device: &mut impl Device,
         shared: &Shared<C>,
-        mut bounce: impl FnMut(PeerId, &[u8], Complaint),
+        mut bounce: impl FnMut(Oversize<'_>) -> bool,
     ) {
         let counters = &*shared.counters;
         let Ok((tag, mut frames)) = Tag::parse(message) else {
@@ -98,9 +100,10 @@ impl Receiver {
             };
             let (offload, packet) = (frame.offload, &*frame.packet());
             let len = packet.len();
-            if let Some(complaint) = packet::too_big(packet, offload, self.mtu) {
+            if let Some(why) = packet::too_big(packet, offload, self.mtu)
+                && bounce(Oversize { peer: inbound.peer, packet, why, share: &mut inbound.share })
+            {
                 counters.lose(Loss::TooBig, 1, Some(traffic));
-                bounce(inbound.peer, packet, complaint);
                 continue;
             }
             if let Ok((source @ IpAddr::V6(v6), _)) = packet::addresses(packet)
@@ -147,9 +150,17 @@ impl Receiver {
         traffic: Arc<Traffic>,
         replaces: Vec<Tag>,
     ) {
-        let link_local = ArrayVec::new();
+        let (link_local, share, superseded) = Default::default();
         self.connections
-            .insert(tag, Inbound { peer, link_local, traffic, replaces, superseded: false });
+            .insert(tag, Inbound { peer, link_local, share, traffic, replaces, superseded });
+    }
+
+    /// Has an address reported again when it is next heard from a peer other than its `holder`.
+    pub(super) fn listen_for(&mut self, address: IpAddr, holder: Option<PeerId>) {
+        if matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local()) {
+            let others = self.connections.values_mut().filter(|it| Some(it.peer) != holder);
+            others.for_each(|it| it.link_local.retain(|known| *known != address));
+        }
     }
 
     /// Forgets a connection that is halted and drained.

@@ -23,10 +23,11 @@ impl Waiting {
         self.bytes.is_empty()
     }
 
-    /// Adds a frame, if the budgets allow.
+    /// Adds a frame, if the budgets allow. The last quarter is for those that have none waiting.
     pub(super) fn push<const N: usize>(&mut self, frame: &[u8], all: &mut Budget<N>) -> bool {
         self.bytes.drain(..std::mem::take(&mut self.taken));
-        let fits = self.bytes.len() + frame.len() <= EACH && all.0 + frame.len() <= N;
+        let limit = if self.is_empty() { N } else { N - N / 4 };
+        let fits = self.bytes.len() + frame.len() <= EACH && all.0 + frame.len() <= limit;
         if fits {
             self.bytes.extend_from_slice(frame);
             all.0 += frame.len();

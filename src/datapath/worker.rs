@@ -171,10 +171,15 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
                     }
                 }
                 Completion::Received(message) => {
-                    receiver.receive(message, queue, device, shared, |peer, packet, complaint| {
-                        if let Some(frame) = complaints.too_big(packet, complaint, now) {
+                    receiver.receive(message, queue, device, shared, |oversize| {
+                        let peer = oversize.peer;
+                        if transmitter.hops.is_broadcast(oversize.packet) {
+                            return false;
+                        }
+                        if let Some(frame) = complaints.too_big(oversize, now) {
                             transmitter.outlets.keep(peer, &frame, shared);
                         }
+                        true
                     });
                 }
                 Completion::Flushed(buffer) => receiver.discard(buffer, &shared.counters),
@@ -195,6 +200,7 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
         for _ in 0..due.count() {
             if let Some((_, work)) = self.deferred.pop_front() {
                 self.finish(work)?;
+                self.deferred.shrink_to(4 * self.deferred.len() + 16);
             }
         }
 
@@ -210,15 +216,17 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
         let mut defer = |work| self.deferred.push_back((self.polled + self.credits, work));
         match order {
             Order::AddPeer(peer, host, traffic) => {
-                outlets.add(peer, host, traffic);
+                outlets.add(peer, traffic);
                 hops.add_host(host);
             }
-            Order::RemovePeer(peer) => {
-                outlets.remove(peer, shared).into_iter().for_each(|host| hops.remove_host(host));
+            Order::RemovePeer(peer, host) => {
+                outlets.remove(peer, shared);
+                hops.remove_host(host);
             }
             Order::Neighbour(address, peer) => {
                 hops.set_neighbour(address, peer);
                 unresolved.release(address);
+                receiver.listen_for(address, peer);
             }
             Order::Unresolvable(address) => unresolved.give_up(address, |frame| {
                 shared.counters.lose(Loss::NoNeighbour, 1, None);

@@ -4,10 +4,12 @@ mod monitor;
 mod namespace;
 mod netlink;
 mod routes;
+mod sockopt;
 mod tun;
 
 pub use monitor::Monitor;
 pub use namespace::Namespace;
 pub use netlink::{LinkInfo, Netlink};
 pub use routes::Mirror;
+pub use sockopt::peer_credentials;
 pub use tun::{Tun, TunQueue};

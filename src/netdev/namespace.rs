@@ -1,9 +1,8 @@
 //! Network namespaces.
-#![allow(unsafe_code)]
 
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -90,17 +89,5 @@ impl Namespace {
             Ok(identity) => identity != self.identity,
             Err(error) => matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)),
         })
-    }
-}
-
-/// The cookie of a socket's namespace. It needs Linux 5.14.
-pub(super) fn cookie(socket: BorrowedFd<'_>) -> io::Result<u64> {
-    const SO_NETNS_COOKIE: libc::c_int = 71;
-    let (mut cookie, mut size) = (0_u64, 8);
-    let (fd, place) = (socket.as_raw_fd(), (&raw mut cookie).cast());
-    // SAFETY: the kernel writes at most `size` bytes to `place`.
-    match unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, SO_NETNS_COOKIE, place, &raw mut size) } {
-        0 => Ok(cookie),
-        _ => Err(io::Error::last_os_error()),
     }
 }

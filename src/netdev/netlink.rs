@@ -81,7 +81,7 @@ impl Netlink {
 
     /// A number for the namespace that no other gets until the next boot.
     pub fn namespace_cookie(&self) -> io::Result<u64> {
-        super::namespace::cookie(self.0.as_fd())
+        super::sockopt::cookie(self.0.as_fd())
     }
 
     /// The index of the device with this name.

@@ -40,7 +40,8 @@ impl Mirror {
         let follow = move || {
             let mut last = Arc::default();
             loop {
-                let began = Instant::now();
+                // The old table is freed here, once the workers have had time to let go of it.
+                let (began, old) = (Instant::now(), Arc::clone(&last));
                 match read(&netlink, index).map(Routes::new).map(Arc::new) {
                     Ok(routes) if routes == last => {}
                     Ok(routes) => {
@@ -56,6 +57,7 @@ impl Mirror {
                     }
                 }
                 std::thread::sleep(began.elapsed() * REST);
+                drop(old);
                 monitor.wait();
             }
         };

@@ -2,8 +2,8 @@
 
 use arrayvec::ArrayVec;
 use etherparse::{
-    Icmpv4Type, Icmpv6Type, IpNumber, Ipv4HeaderSlice, LaxIpSlice, PacketBuilder, TcpHeaderSlice,
-    UdpHeader, icmpv4, icmpv6,
+    Icmpv4Type, Icmpv6Type, IpHeaders, IpNumber, Ipv4Extensions, Ipv4Header, Ipv4HeaderSlice,
+    LaxIpSlice, PacketBuilder, TcpHeaderSlice, UdpHeader, icmpv4, icmpv6,
 };
 
 use super::{Offload, Protocol, addresses, is_unicast};
@@ -76,7 +76,15 @@ pub fn complain(packet: &[u8], complaint: Complaint) -> Option<ArrayVec<u8, IPV6
                     icmpv4::DestUnreachableHeader::FragmentationNeeded { next_hop_mtu }
                 }
             };
-            PacketBuilder::ipv4(ip.header().destination(), ip.header().source(), 64)
+            // The way back may be narrower than the error.
+            let header = Ipv4Header {
+                source: ip.header().destination(),
+                destination: ip.header().source(),
+                time_to_live: 64,
+                dont_fragment: false,
+                ..Ipv4Header::default()
+            };
+            PacketBuilder::ip(IpHeaders::Ipv4(header, Ipv4Extensions::default()))
                 .icmpv4(Icmpv4Type::DestinationUnreachable(reason))
                 .write(&mut error, quote(QUOTE_V4))
         }
@@ -136,6 +144,7 @@ mod tests {
         for (v6, headers, len) in [(false, 28, 576), (true, 48, 1280)] {
             let packet = tcp(v6, 2000);
             let error = complain(&packet, Complaint::TooBig(1400)).unwrap();
+            assert_eq!(too_big(&error, Offload::default(), 68), None);
             let (source, destination) = addresses(&packet).unwrap();
             assert_eq!((addresses(&error), error.len()), (Ok((destination, source)), len));
             assert_eq!(error[headers - 2..headers], 1400_u16.to_be_bytes());

@@ -51,6 +51,13 @@ fn a_reload_applies_the_difference_and_a_bad_file_changes_nothing() {
         assert_eq!(a.ibtun("link showconf ibt0"), before);
     }
 
+    // This fails only after the MTU has changed.
+    a.run("sysctl -qw net.ipv6.conf.ibt0.disable_ipv6=1");
+    let set =
+        format!("ibtun -n {} link set ibt0 mtu 1500 address 10.9.0.1/24 address fd09::1/64", a.ns);
+    lab.sh.fails(&set, 2, &["IPv6 is off"]);
+    assert_eq!((a.ibtun("link showconf ibt0"), &a.status()["mtu"]), (before, &9000.into()));
+
     file(&a, "", &[2], "");
     lab.sh.run(&format!("kill -HUP {}", a.pid()));
     until("the reload", || a.status()["mtu"] == 65520);
@@ -105,7 +112,12 @@ fn a_restart_changes_what_cannot_change_live_and_can_be_taken_back() {
     assert_eq!((&a.status()["settings"]["queues"], a.pid()), (&3.into(), pid));
     let restart = |words| format!("ibtun -n {} link restart ibt0 {words}", a.ns);
     lab.sh.fails(&restart("local 2001:db8::1"), 2, &["does not suit"]);
-    lab.sh.fails(&restart("local 198.51.100.77"), 2, &["has no carrier", "not an address"]);
+    lab.sh.fails(&restart("local 198.51.100.77"), 2, &["not an address"]);
+    lab.sh.fails(&restart("cpus 1023"), 1, &["may use none of them"]);
+    lab.sh.fails(&restart("address 10.9.0.2/24"), 1, &["the neighbour 10.9.0.2 would not fit"]);
+    stream.flows();
+    let _other = lab.link(3, "");
+    lab.sh.fails(&restart("local 198.51.100.3"), 2, &["has no carrier", "is in use"]);
     lab.sh.run(&restart("local 198.51.100.1"));
     stream.end();
 }

@@ -69,6 +69,31 @@ fn a_peer_that_disagrees_or_is_down() {
 
 #[test]
 #[ignore = "needs root"]
+fn the_odd_one_out_is_told_to_change_and_a_stranger_is_no_fault() {
+    let lab = Lab::new();
+    let [a, b, c] = lab.mesh(["", "", "network-id 7"]);
+    let stranger = lab.link(4, &format!("key-file {}", lab.write("key", "secret")));
+    stranger.list(&a);
+    a.ibtun("link set ibt0 allow 198.51.100.4");
+    lab.sh.attempt(&stranger.inside("ibtun peer ping 198.51.100.1 dev ibt0"));
+    cure(&a, &c, "is in network 7");
+    is_well(&a, &b);
+    assert_eq!(c.status()["settings"]["network-id"], 0);
+    assert!(lab.sh.run(&doctor(&a)).contains("198.51.100.4:4755"));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn an_underlay_that_is_down() {
+    let lab = Lab::new();
+    let [a, b] = lab.mesh(["fabric tcp"; 2]);
+    lab.sh.run(&format!("{} ip link set {} down", lab.under, lab.wire));
+    cure(&a, &b, &format!("{} is down", lab.wire));
+    is_well(&a, &b);
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_peer_whose_daemon_is_dead_or_stopped_or_has_lost_its_address() {
     let lab = Lab::new();
     let [a, b] = lab.mesh(["peer-timeout 1", ""]);
@@ -111,9 +136,20 @@ fn a_peer_with_no_version_in_common() {
     });
     let found = finding(&lab, &doctor(&a), "upgrade the older one");
     other.join().unwrap();
-    b.start("fabric tcp up");
+    assert_eq!(found["on"], "198.51.100.2");
+
+    let program = lab.file("ibtun");
+    let install = format!("rm -f {program}; install \"$(command -v ibtun)\" {program}");
+    lab.sh.run(&format!(
+        "{install}; PATH={}:$PATH {}; {install}",
+        lab.file(""),
+        b.add("fabric tcp up")
+    ));
     b.list(&a);
+    let running = || lab.sh.run(&format!("readlink /proc/{}/exe", b.pid()));
+    assert_eq!(running(), format!("{program} (deleted)\n"));
     b.run(found["cure"].as_str().unwrap());
+    assert_eq!(running(), format!("{program}\n"));
     is_well(&a, &b);
 }
 

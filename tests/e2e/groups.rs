@@ -3,7 +3,7 @@
 use std::net::{Ipv4Addr, UdpSocket};
 use std::time::Duration;
 
-use crate::lab::{Lab, Node, until};
+use crate::lab::{DISCOVER, Lab, Node, until};
 
 fn listener(node: &Node<'_>, address: &str) -> UdpSocket {
     let socket = node.within(|| UdpSocket::bind(address));
@@ -13,9 +13,9 @@ fn listener(node: &Node<'_>, address: &str) -> UdpSocket {
 
 #[test]
 #[ignore = "needs root"]
-fn broadcast_and_multicast_reach_every_member_at_full_mtu() {
+fn broadcast_and_multicast_reach_every_member_at_the_senders_full_mtu() {
     let lab = Lab::new();
-    let [a, b, c] = lab.lan(["", "", ""]);
+    let [a, b, c] = lab.lan(["", "", "mtu 4000"]);
     let index = a.status()["ifindex"].clone();
     a.run("ip route add default dev ibt0");
     let sender = a.within(|| UdpSocket::bind("[::]:0"));
@@ -58,6 +58,12 @@ fn socat_sends_to_a_group_and_link_local_addresses_answer_without_discovery() {
     });
     a.reaches_address("-L ff02::1%ibt0");
     let learnt = a.json("-6 neigh")[1]["dst"].take();
+    a.run(&format!(
+        "ibtun neigh flush dev ibt0; ping -c 1 -W 30 {}%ibt0",
+        learnt.as_str().unwrap()
+    ));
+    // The peer still takes no part.
+    a.ibtun(&format!("link set ibt0 {DISCOVER}"));
     a.run(&format!(
         "ibtun neigh flush dev ibt0; ping -c 1 -W 30 {}%ibt0",
         learnt.as_str().unwrap()

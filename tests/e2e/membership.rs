@@ -125,10 +125,10 @@ fn a_key_file_that_others_can_read_is_refused() {
     let lab = Lab::new();
     let (site, key) = (lab.site(1), lab.write("key", "secret"));
     lab.sh.run(&format!("chmod 644 {key}"));
-    crate::errors::fails_cleanly(&site, &site.add(&format!("key-file {key}")), 2, &["chmod 600"]);
+    crate::errors::fails_cleanly(&site, &site.add(&format!("key-file {key}")), 1, &["chmod 600"]);
     site.start("");
     let set =
         format!("cd {}; ibtun -n {} link set ibt0 mtu 2000 key-file key", lab.file(""), site.ns);
-    lab.sh.fails(&set, 2, &[&key, "chmod 600"]);
+    lab.sh.fails(&set, 1, &[&key, "chmod 600"]);
     assert_eq!(site.status()["mtu"], 65520);
 }

@@ -54,6 +54,26 @@ fn monitor_follows_a_link_through_its_whole_life() {
 
 #[test]
 #[ignore = "needs root"]
+fn a_stopped_daemon_hides_no_other_link_and_a_monitor_ends_with_a_device_that_has_none() {
+    let lab = Lab::new();
+    let a = lab.link(1, "");
+    a.ibtun("link add other fabric tcp local 127.0.0.1");
+    a.freeze();
+    let shown = a.run("ibtun -br link 2>&1; ibtun link del other");
+    assert!(shown.contains("ibt0 does not answer") && shown.contains("\nother"), "{shown}");
+    a.kill("KILL");
+
+    let said = lab.write("said", "");
+    a.spawn(&format!("ibtun monitor dev ibt0 >{said}; echo ended >>{said}"));
+    // It sleeps on its channel only once it has found the device.
+    lab.sh.insist(&format!("ip netns pids {} | xargs -I@ cat /proc/@/wchan | grep futex", a.ns));
+    a.ibtun("link del ibt0");
+    let heard = || std::fs::read_to_string(&said).unwrap();
+    until("its end", || heard() == "[LINK] ibt0 state DELETED mtu 65520\nended\n");
+}
+
+#[test]
+#[ignore = "needs root"]
 fn promtool_accepts_the_metrics_and_they_agree_with_the_counters() {
     let lab = Lab::new();
     let [a, b] = lab.mesh(["", ""]);

@@ -59,5 +59,5 @@ fn errors_are_limited_in_rate() {
     });
     b.comes_to_rest();
     let errors = b.peer(1)["tx_packets"].as_u64().unwrap() - 1;
-    assert!((256..=257 + start.elapsed().as_millis()).contains(&errors.into()), "{errors}");
+    assert!((64..=65 + start.elapsed().as_millis() / 10).contains(&errors.into()), "{errors}");
 }

@@ -114,6 +114,19 @@ fn deleting_the_rdma_device_under_load_returns_and_the_links_come_back_with_it()
 
 #[test]
 #[ignore = "needs Soft-RoCE"]
+fn a_link_that_starts_anew_without_its_key_file_waits_for_it() {
+    let lab = Lab::new();
+    let key = lab.write("key", "secret");
+    let [a, b] = lab.mesh([format!("key-file {key}").as_str(); 2]);
+    lab.sh.run(&format!("rm {key}; rdma link delete {}", lab.wire));
+    lab.add_rdma_device();
+    lab.sh.insist(&format!("ibtun -n {} link | grep 'waiting: cannot start without keys'", a.ns));
+    lab.write("key", "secret");
+    a.reaches(&b);
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
 fn links_follow_their_addresses_to_another_device_even_if_a_setting_no_longer_applies() {
     let (other, lab) = (Lab::new(), Lab::new());
     let [a, b] = lab.mesh(["", ""]);

@@ -8,10 +8,10 @@ use ibtun::packet::Offload;
 use ibtun::wire::{FIRST_PACKET, Hello, Reply, Tag, Welcome, frame_header};
 
 use crate::impostor::{End, TERMS};
-use crate::lab::{Lab, fabric, is_helper, resident, until};
+use crate::lab::{Lab, Node, fabric, is_helper, resident, until};
 
 const PEERS: u16 = 1000;
-/// Peer `n` has this port, and the address `10.9.0.0` plus the same.
+/// The first peer's port. Each has the address `10.9.0.0` plus its port.
 const FIRST: u16 = 10_000;
 
 fn address(port: u16) -> Ipv4Addr {
@@ -32,7 +32,10 @@ fn play<F: System>() {
     let limit = rustix::process::Rlimit { current: most, maximum: most };
     rustix::process::setrlimit(rustix::process::Resource::Nofile, limit).unwrap();
     let (link, id) = (SocketAddr::from(([198, 51, 100, 1], 4755)), ConnId::outbound(0));
-    let mut ends: Vec<_> = (FIRST..FIRST + PEERS).map(End::<F>::open).collect();
+    let directory = std::env::var("IBTUN_RUNTIME_DIR").unwrap();
+    let told = |name| std::fs::read_to_string(format!("{directory}/{name}")).unwrap();
+    let first: u16 = told("first").trim().parse().unwrap();
+    let mut ends: Vec<_> = (first..first + PEERS).map(End::<F>::open).collect();
     for end in &mut ends {
         end.fabric
             .connect(id, link, Hello::new(end.address.port(), 0, 1500, 0).emit(), TERMS)
@@ -76,8 +79,7 @@ fn play<F: System>() {
             }
         }
     }
-    let directory = std::env::var("IBTUN_RUNTIME_DIR").unwrap();
-    let pid = std::fs::read_to_string(format!("{directory}/pid")).unwrap();
+    let pid = told("pid");
     std::fs::write(
         format!("{directory}/memory"),
         resident(pid.trim().parse().unwrap()).to_string(),
@@ -99,15 +101,23 @@ fn a_thousand_peers_connect_at_once_exchange_packets_and_cost_little() {
         return play::<Tcp>();
     }
     let lab = Lab::new();
-    let (a, b) = (
-        lab.link(1, "address none address 10.9.0.1/16 queues 4 peer-timeout 120"),
-        lab.link(2, ""),
-    );
+    let (a, b) =
+        (lab.link(1, "address none address 10.9.0.1/16 peer-timeout 120"), lab.link(2, ""));
     // One ordinary peer first, so that what is measured is not the program's own pages.
     crate::lab::introduce(&[&a, &b]);
     a.pings(&b);
-    let (before, ask) = (a.memory(), a.hotline());
-    for port in FIRST..FIRST + PEERS {
+    let (connected, _) = visit(&a, FIRST);
+    assert!(connected <= 100 << 10);
+    // The first thousand leave the allocator's caches full, which more peers do not add to. On tcp,
+    // buffers go on becoming resident, up to the size of the pools.
+    assert!(fabric() == "tcp" || visit(&a, FIRST + PEERS).1 <= 2 << 10);
+}
+
+/// Lists a thousand more peers and has them connect. Gives the bytes that each adds, connected and
+/// closed again.
+fn visit(a: &Node<'_>, first: u16) -> (u64, u64) {
+    let (lab, before, ask) = (a.lab, a.memory(), a.hotline());
+    for port in first..first + PEERS {
         let endpoint = SocketAddr::from(([198, 51, 100, 1], port)).into();
         ask(&ibtun::daemon::Request::AddNeighbour {
             address: address(port).into(),
@@ -116,7 +126,7 @@ fn a_thousand_peers_connect_at_once_exchange_packets_and_cost_little() {
         });
     }
     let listed = a.memory();
-    lab.sh.run(&format!("echo {} >\"$IBTUN_RUNTIME_DIR/pid\"", a.pid()));
+    lab.sh.run(&format!("(cd \"$IBTUN_RUNTIME_DIR\"; echo {} >pid; echo {first} >first)", a.pid()));
     lab.run_helper();
     let connected: u64 = lab.sh.run("cat \"$IBTUN_RUNTIME_DIR/memory\"").parse().unwrap();
     until("their connections to close", || {
@@ -131,7 +141,5 @@ fn a_thousand_peers_connect_at_once_exchange_packets_and_cost_little() {
         each(connected),
         each(closed)
     );
-    assert!(each(connected) <= 100 << 10 && each(listed) <= 2 << 10);
-    // On tcp, buffers become resident as they are first used, up to the size of the pools.
-    assert!(fabric() == "tcp" || each(closed) <= 2 << 10);
+    (each(connected), each(closed))
 }

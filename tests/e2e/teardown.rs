@@ -98,7 +98,7 @@ pub fn holdings(node: &Node<'_>) -> (String, u64) {
         );
     }
     // On tcp the pools become resident as they are first used, so they are left out.
-    let pool = if fabric() == "tcp" { "$2 >= 16000" } else { "0" };
+    let pool = if fabric() == "tcp" { "$2 >= 15000" } else { "0" };
     let resident = format!(
         "awk '/^Size:/ {{ pool = {pool} }} /^Anonymous:/ && !pool {{ sum += $2 }} \
          END {{ print sum }}' /proc/{pid}/smaps"

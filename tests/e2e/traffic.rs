@@ -180,3 +180,20 @@ fn a_packet_with_nowhere_to_go_is_counted_under_its_reason() {
     assert_eq!(peers[1]["last_error"]["code"], "timeout");
     assert_eq!((&peers[0]["drops"], &peers[1]["drops"]), (&1.into(), &1.into()));
 }
+
+#[test]
+#[ignore = "needs root"]
+fn packets_that_wait_for_dead_peers_do_not_keep_a_live_one_from_connecting() {
+    let lab = Lab::new();
+    let [a, b] = lab.mesh(["queues 1 peer-timeout 600", ""]);
+    let (ask, sender) = (a.hotline(), a.within(|| std::net::UdpSocket::bind("0.0.0.0:0")));
+    for n in 100..240 {
+        let address = [10, 9, 0, n].into();
+        let endpoint = format!("198.51.100.2:{}", 5000 + u16::from(n)).parse().unwrap();
+        ask(&ibtun::daemon::Request::AddNeighbour { address, endpoint, replace: false });
+        sender.send_to(&vec![0; 65_000], (address, 9)).unwrap();
+    }
+    until("no room to wait", || a.count("drops", "wait_full") > 0);
+    a.run("ping -c 1 -i 0.2 -w 60 -s 65000 10.9.0.2");
+    drop(b);
+}

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
+use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use super::{Report, Status, host, other_fabric, quoted};
@@ -19,6 +20,7 @@ const RECENT: Duration = Duration::from_mins(1);
 struct Patient<'a> {
     target: &'a Target,
     settings: &'a Settings,
+    config: Option<&'a Path>,
     /// How a command for this link begins, and its name for the shell.
     ibtun: String,
     name: String,
@@ -34,7 +36,7 @@ pub(super) fn examine(
     is_privileged: bool,
     options: &Options,
 ) -> Result<(), Failure> {
-    let Saved { settings, netns, .. } = &target.files.load()?;
+    let Saved { settings, netns, config, .. } = &target.files.load()?;
     let (dev, name) = (&target.info.name, quoted(&target.info.name));
     let ibtun =
         options.netns.as_deref().map_or("ibtun".into(), |it| format!("ibtun -n {}", quoted(it)));
@@ -57,22 +59,32 @@ pub(super) fn examine(
             return Ok(());
         }
         _ => {
+            let unit =
+                config.as_ref().filter(|&it| *it == Path::new(&format!("/etc/ibtun/{dev}.toml")));
             let cure = match netns {
+                _ if unit.is_some() && Path::new("/run/systemd/system").exists() => {
+                    format!("systemctl restart {}", quoted(&format!("ibtun@{dev}")))
+                }
                 Some(netns) => format!("ibtun link add {name} netns {}", quoted(netns)),
                 None => format!("{ibtun} link add {name}"),
             };
             report.fault("daemon", format!("{dev} has no daemon"), cure);
+            if settings.fabric == "verbs" {
+                host::locked_memory(report, settings);
+            }
             return Ok(());
         }
     };
     if let Some(why) = status.waiting_for {
+        // The cause has its own finding, or else names its cure.
         report.add(Status::Fault, "link", format!("{dev} has no carrier: {why}"), None, None);
     } else if !target.info.is_up() {
         report.fault("link", format!("{dev} is down"), format!("{ibtun} link set {name} up"));
     } else {
         report.ok("link", format!("{dev} is up, with the daemon {}", status.pid));
         if is_privileged {
-            Patient { target, settings, ibtun, name, home, wire }.peers(report)?;
+            let config = config.as_deref();
+            Patient { target, settings, config, ibtun, name, home, wire }.peers(report)?;
         }
     }
     Ok(())
@@ -88,8 +100,8 @@ impl Patient<'_> {
         for peer in &known {
             let error = peer.last_error.as_ref().filter(|_| peer.state == PeerState::Refused);
             match error.filter(|_| !endpoints.contains(&peer.endpoint)) {
-                // It may well belong elsewhere.
-                Some(error) if matches!(&*error.code, "unlisted" | "network_id") => {
+                // It may well belong elsewhere, and must not be able to suggest a change here.
+                Some(error) => {
                     report.add(
                         Status::Note,
                         "peer",
@@ -98,7 +110,7 @@ impl Patient<'_> {
                         None,
                     );
                 }
-                _ => _ = endpoints.insert(peer.endpoint),
+                None => _ = endpoints.insert(peer.endpoint),
             }
         }
         if endpoints.is_empty() {
@@ -112,82 +124,79 @@ impl Patient<'_> {
         let ping = |&endpoint: &SocketAddr| {
             self.target.demand(&Request::PingPeer { endpoint: endpoint.into() })
         };
+        let mut answers: Vec<Pong> = Vec::new();
         for some in Vec::from_iter(endpoints).chunks(AT_ONCE) {
-            let answers: Vec<Result<Pong, Failure>> = std::thread::scope(|scope| {
+            let some: Result<Vec<_>, _> = std::thread::scope(|scope| {
                 let threads: Vec<_> = some.iter().map(|it| scope.spawn(move || ping(it))).collect();
                 threads.into_iter().filter_map(|thread| thread.join().ok()).collect()
             });
-            for answer in answers {
-                let answer = answer?;
-                self.judge(report, &answer, known.iter().find(|it| it.endpoint == answer.endpoint));
-            }
+            answers.extend(some?);
+        }
+        let has_company = answers.iter().any(|it| it.outcome.is_ok());
+        for answer in &answers {
+            let peer = known.iter().find(|it| it.endpoint == answer.endpoint);
+            self.judge(report, answer, peer, has_company);
         }
         Ok(())
     }
 
+    /// Where this link `has_company`, a peer that differs from it is the one to change.
     fn judge(
         &self,
         report: &mut Report,
         Pong { endpoint, outcome, network_id }: &Pong,
         peer: Option<&PeerStatus>,
+        has_company: bool,
     ) {
         let Self { ibtun, name, settings, .. } = self;
-        let (subject, there) =
-            (format!("{}: {endpoint}", self.target.info.name), Some(endpoint.ip()));
+        let subject = format!("{}: {endpoint}", self.target.info.name);
         let Err(error) = outcome else { return self.aftermath(report, &subject, peer) };
         let other = || Ok(other_fabric::of(*endpoint, settings.local, &settings.fabric));
-        if matches!(&*error.code, "no_listener" | "closed" | "timeout" | "unreachable")
-            && let Ok(Some(fabric)) = self.home.within(other)
-        {
-            let message = format!(
-                "{subject}: the peer is on fabric {fabric}, and this link on {}",
-                settings.fabric
-            );
-            return report.fault(
-                "fabric",
-                message,
-                format!("{ibtun} link restart {name} fabric {fabric}"),
-            );
-        }
-        let default_key = || format!("/etc/ibtun/{}.key", self.target.info.name);
-        let (mut hint, mut on) = ("", there);
-        let cure = match (&*error.code, network_id) {
-            (_, Some(theirs)) => {
-                on = None;
-                format!("{ibtun} link set {name} network-id {theirs}")
+        let is_silent =
+            matches!(&*error.code, "no_listener" | "closed" | "timeout" | "unreachable");
+        let fabric = is_silent.then(|| self.home.within(other).ok().flatten()).flatten();
+        let mut message = error.message.clone();
+        // A command for the peer, or else one for this link.
+        let (is_ours, cure) = match (&*error.code, fabric, network_id) {
+            (_, Some(theirs), _) => {
+                let ours = &settings.fabric;
+                message = format!("the peer is on fabric {theirs}, and this link on {ours}");
+                let fabric = if has_company { ours } else { theirs };
+                (!has_company, format!("link restart {name} fabric {fabric}"))
             }
-            ("unlisted", _) => {
+            (.., Some(theirs)) => {
+                let id = if has_company { settings.network_id } else { *theirs };
+                (!has_company, format!("link set {name} network-id {id}"))
+            }
+            ("unlisted", ..) => {
                 let own = quoted(&settings.endpoint().to_string());
-                let add =
-                    |address| format!("ibtun neigh replace {address} lladdr {own} dev {name}");
+                let add = |address| format!("neigh replace {address} lladdr {own} dev {name}");
                 let all: Vec<_> =
                     settings.address.iter().map(|net| add(net.addr().to_string())).collect();
-                if all.is_empty() { add("ADDRESS".into()) } else { all.join(" && ") }
+                (false, if all.is_empty() { add("ADDRESS".into()) } else { all.join(" && ibtun ") })
             }
-            ("key", _) => {
+            ("key", ..) => {
+                message += ". Copy the file first";
                 let ours =
                     settings.key_file.as_ref().map(|path| path.to_string_lossy().into_owned());
-                (hint, on) = (". Copy the file first", there.filter(|_| ours.is_some()));
-                let ibtun = if ours.is_some() { "ibtun" } else { ibtun };
-                format!(
-                    "{ibtun} link set {name} key-file {}",
-                    quoted(&ours.unwrap_or_else(default_key))
-                )
+                let is_ours = ours.is_none();
+                let path =
+                    ours.unwrap_or_else(|| format!("/etc/ibtun/{}.key", self.target.info.name));
+                (is_ours, format!("link set {name} key-file {}", quoted(&path)))
             }
-            ("down", _) => format!("ibtun link set {name} up"),
-            ("version", _) => {
-                hint = ". Install the same release there first";
-                format!("ibtun link restart {name}")
+            ("down", ..) => (false, format!("link set {name} up")),
+            ("version", ..) => {
+                message += ". Install the same release there first";
+                (false, format!("link restart {name}"))
             }
-            _ => "ibtun doctor".into(),
+            _ => (false, "doctor".into()),
         };
-        report.add(
-            Status::Fault,
-            "peer",
-            format!("{subject}: {}{hint}", error.message),
-            Some(cure),
-            on,
-        );
+        let lasting = self.config.filter(|_| is_ours);
+        let lasting = lasting.map(|path| format!(". To keep the cure, put it in {path:?} too"));
+        let message = format!("{subject}: {message}{}", lasting.unwrap_or_default());
+        let (ibtun, on) = if is_ours { (&**ibtun, None) } else { ("ibtun", Some(endpoint.ip())) };
+        let check = if fabric.is_some() { "fabric" } else { "peer" };
+        report.add(Status::Fault, check, message, Some(format!("{ibtun} {cure}")), on);
     }
 
     /// What may be wrong with a peer that shakes hands.

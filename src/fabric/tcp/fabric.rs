@@ -1,11 +1,11 @@
 //! The control thread's side of the TCP fabric: listening, connecting and the handshake.
 
+use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustc_hash::FxHashMap;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use socket2::{Domain, SockRef, Socket, Type};
@@ -35,7 +35,7 @@ pub struct Tcp {
     /// Each socket is in it for one event at a time, and stays after it is taken.
     epoll: OwnedFd,
     listener: TcpListener,
-    held: FxHashMap<ConnId, (Connection, Stage)>,
+    held: BTreeMap<ConnId, (Connection, Stage)>,
     queues: Vec<Handover>,
     news: Vec<Event>,
     local: IpAddr,
@@ -63,7 +63,7 @@ impl System for Tcp {
             Ok((epoll, queues))
         };
         let (epoll, (queues, workers)) = rest().map_err(OpenError::during("watch sockets"))?;
-        let (held, news) = (FxHashMap::default(), vec![Event::Carrier(true)]);
+        let (held, news) = (BTreeMap::new(), vec![Event::Carrier(true)]);
         Ok((Self { epoll, listener, held, queues, news, local: local.ip(), arrivals: 0 }, workers))
     }
 
@@ -77,11 +77,7 @@ impl System for Tcp {
 }
 
 fn socket(address: SocketAddr) -> io::Result<Socket> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
-    // The flows inside pace themselves if they want to. Where the default is one that paces too,
-    // such as BBR, that costs a third of the rate. Without this one, the default will do.
-    let _ = socket.set_tcp_congestion(b"cubic");
-    Ok(socket)
+    Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)
 }
 
 fn tune(socket: &Socket, local: IpAddr, terms: Terms) -> io::Result<()> {

@@ -1,12 +1,12 @@
 //! The control thread's side of the RDMA fabric: listening, connecting and events.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use rdma_sys::rdma_cm_event_type as kind;
-use rustc_hash::FxHashMap;
 use rustix::process::{Resource, getrlimit};
 
 use super::cm::{Channel, CmEvent, CmId};
@@ -30,9 +30,9 @@ const CONSUMER_DEFINED: i32 = 28;
 /// A listener on one RDMA device, and the connections that no ring or reaper has taken.
 pub struct Verbs {
     _listener: CmId,
-    held: FxHashMap<ConnId, Connection>,
+    held: BTreeMap<ConnId, Connection>,
     /// The outbound ones among them whose handshake is under way, with their requests.
-    dialling: FxHashMap<ConnId, (Vec<u8>, Terms)>,
+    dialling: BTreeMap<ConnId, (Vec<u8>, Terms)>,
     queues: Vec<Arc<Shared>>,
     device: Arc<Device>,
     channel: Arc<Channel>,
@@ -79,8 +79,8 @@ impl System for Verbs {
         let queues = queues.collect::<Result<Vec<_>, OpenError>>()?;
         let fabric = Self {
             _listener: listener,
-            held: FxHashMap::default(),
-            dialling: FxHashMap::default(),
+            held: BTreeMap::new(),
+            dialling: BTreeMap::new(),
             queues: queues.iter().map(|queue| Arc::clone(&queue.shared)).collect(),
             device,
             channel,

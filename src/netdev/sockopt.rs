@@ -1,0 +1,32 @@
+//! The socket options that rustix cannot read.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+const SO_NETNS_COOKIE: libc::c_int = 71;
+
+/// An option that is `N` words long.
+fn words<const N: usize>(socket: BorrowedFd<'_>, option: libc::c_int) -> io::Result<[[u8; 4]; N]> {
+    let mut words = [[0; 4]; N];
+    let mut size = libc::socklen_t::try_from(size_of_val(&words)).map_err(io::Error::other)?;
+    let (fd, place) = (socket.as_raw_fd(), words.as_mut_ptr().cast());
+    // SAFETY: the kernel writes at most `size` bytes to `place`, and any bytes are valid there.
+    match unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, option, place, &raw mut size) } {
+        0 => Ok(words),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// The cookie of a socket's namespace. It needs Linux 5.14.
+pub(super) fn cookie(socket: BorrowedFd<'_>) -> io::Result<u64> {
+    let [[b0, b1, b2, b3], [b4, b5, b6, b7]] = words(socket, SO_NETNS_COOKIE)?;
+    Ok(u64::from_ne_bytes([b0, b1, b2, b3, b4, b5, b6, b7]))
+}
+
+/// The process and the user at the other end of a Unix socket. The process is 0 if it is in
+/// another PID namespace, which the type that rustix has for it cannot hold.
+pub fn peer_credentials(socket: BorrowedFd<'_>) -> io::Result<(u32, u32)> {
+    let [process, user, _group] = words(socket, libc::SO_PEERCRED)?.map(u32::from_ne_bytes);
+    Ok((process, user))
+}
