@@ -101,7 +101,8 @@ pub(super) fn parse(words: &[String]) -> Result<(Options, Command), Failure> {
     }
     let command = match expand(words.need("a command")?, "a command", &OBJECTS)? {
         "help" => {
-            let topic = words.next().map(|word| expand(word, "a command", &OBJECTS));
+            let topic = words.next().map(|word| if word == "settings" { "link" } else { word });
+            let topic = topic.map(|word| expand(word, "a command", &OBJECTS));
             return Ok((options, Command::Help(topic.unwrap_or(Ok("help"))?)));
         }
         object if words.want_help() => return Ok((options, Command::Help(object))),
@@ -307,10 +308,10 @@ fn neighbour(words: &mut Words<'_>) -> Result<Command, Failure> {
 
 fn peer(words: &mut Words<'_>) -> Result<Command, Failure> {
     let verb = words.verb("peer", &["reset", "ping"], &[])?;
-    let given = Arguments::parse(words, verb != "show", false)?;
     if verb == "show" {
-        return Ok(Command::ShowPeers(given.dev));
+        return words.any_name().map(Command::ShowPeers);
     }
+    let given = Arguments::parse(words, true, false)?;
     let endpoint = given.subject.ok_or_else(|| mistake("the endpoint is missing"))?.parse()?;
     Ok(match verb {
         "reset" => Command::Change(given.dev()?, Request::ResetPeer { endpoint }),

@@ -30,8 +30,11 @@ pub fn parse(text: &str, path: &Path) -> Result<Saved, Failure> {
         // No more than a key is repeated, in case this is a file of secrets.
         let key = line.trim_end_matches('=').split_once('=').map(|(key, _)| key.trim());
         let key = key.map(|key| format!(", for {:?}", format!("{key:.60}"))).unwrap_or_default();
-        source
-            .mistake(span.start, format!("{words}{key}; text needs quotes, and a key stands once"))
+        let hint = match words {
+            "duplicate key" => r#"give it once, and several values as ["a", "b"]"#,
+            _ => r#"write KEY = VALUE, and put an address or other text in straight quotes, "so""#,
+        };
+        source.mistake(span.start, format!("{words}{key}; {hint}"))
     })?;
     let (mut changes, mut netns, mut tables) = (Changes::new(), None, Vec::new());
     for entry @ (key, value) in table.get_ref() {
@@ -117,6 +120,10 @@ impl Source<'_> {
             let mut word = self.word((key, value))?;
             if name == "key-file" && !matches!(&*word, "none" | "") {
                 word = self.path.with_file_name("").join(word).to_string_lossy().into();
+            }
+            if Settings::is_list(name) && word.contains(',') {
+                let why = format!(r#"{name:?} takes several values as ["a", "b"]"#);
+                return Err(self.mistake(value.span().start, why));
             }
             let change = (name.to_owned(), word);
             let checked = Settings::default().with(std::slice::from_ref(&change));
@@ -242,10 +249,11 @@ key-file = "ibt0.key"
             ("key-file", "key_file", 5, "did you mean `key-file`?"),
             ("9000", "90000", 3, r#"mtu "90000" is not valid"#),
             ("9000", "[9000]", 3, r#""mtu" takes one value"#),
+            (r#"["10.9.0.1/24"]"#, "'10.9.0.1/24, fd09::1/64'", 2, r#"values as ["a", "b"]"#),
             ("9000", "9000.0", 3, r#""mtu" takes text"#),
-            ("offload = false", "mtu = 1500", 4, "duplicate key"),
+            ("offload = false", "mtu = 1500", 4, r#"duplicate key, for "mtu"; give it once"#),
             ("key-file = \"ibt0.key\"", "discover = true", 5, "needs `allow` or `key-file`"),
-            ("local = \"192.0.2.1\"", "local = 192.0.2.1", 1, r#"for "local"; text needs quotes"#),
+            ("local = \"192.0.2.1\"", "local = 192.0.2.1", 1, r#"for "local"; write KEY = VALUE"#),
             ("local = \"192.0.2.1\"", "", 1, "`local` is missing"),
             ("\"10.9.0.2\" =", "10.9.0.2 =", 9, "needs quotes"),
             ("\"10.9.0.2\" =", "tos =", 9, "settings go before [neigh]"),

@@ -31,7 +31,7 @@ impl Failure {
     pub fn unknown<'a>(word: &str, kind: &str, known: impl IntoIterator<Item = &'a str>) -> Self {
         let distance = |it: &str| strsim::osa_distance(word, it);
         let close = known.into_iter().filter(|it| {
-            distance(it) <= (word.len() / 3).clamp(1, 3) || (word.len() > 2 && it.starts_with(word))
+            word.len() > 2 && (distance(it) <= (word.len() / 3).min(3) || it.starts_with(word))
         });
         Self::mistake(match close.min_by_key(|it| distance(it)) {
             Some(meant) => format!("{word:?} is not {kind}; did you mean `{meant}`?"),

@@ -7,6 +7,8 @@ use super::{Failure, files};
 use crate::wire::Key;
 
 const MAX_KEYS: usize = 16;
+/// A recorded handshake lets a secret be guessed at leisure.
+const SHORTEST: usize = 16;
 
 /// The keys in a file that only its owner can read.
 pub fn load(path: &Path) -> Result<Vec<Key>, Failure> {
@@ -16,9 +18,19 @@ pub fn load(path: &Path) -> Result<Vec<Key>, Failure> {
             "the key file {path:?} is open to other users; run `chmod 600` on it"
         )));
     }
-    let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
-    let secrets = lines.filter(|line| !line.is_empty() && !line.starts_with('#'));
-    let keys: Vec<_> = secrets.map(|secret| Key::new(secret.as_bytes())).collect();
+    let lines = text.trim_start_matches('\u{feff}').lines().zip(1..);
+    let mut keys = Vec::new();
+    for (line, number) in lines {
+        match line.split('#').next().unwrap_or_default().trim() {
+            "" => {}
+            secret if secret.len() >= SHORTEST => keys.push(Key::new(secret.as_bytes())),
+            _ => {
+                return Err(Failure::mistake(format!(
+                    "line {number} of the key file {path:?} has under {SHORTEST} characters; use `ibtun genkey`"
+                )));
+            }
+        }
+    }
     if !(1..=MAX_KEYS).contains(&keys.len()) {
         return Err(Failure::mistake(format!(
             "the key file {path:?} has {} secrets; give it 1 to {MAX_KEYS}, from `ibtun genkey`",
@@ -52,14 +64,17 @@ mod tests {
 
     #[test]
     fn a_file_gives_the_same_keys_however_it_was_saved() {
-        for text in ["one\ntwo", "\u{feff}one\r\n\r\n# the old one\r\n  two \r\n"] {
-            assert_eq!(read(text, 0o600), Ok(vec![Key::new(b"one"), Key::new(b"two")]));
+        for text in ["1\n2", "\u{feff}1 # the new one\r\n\r\n# the old one\r\n  2 \r\n"] {
+            let [one, two] = ["1", "2"].map(|digit| digit.repeat(SHORTEST));
+            let keys = read(&text.replace('1', &one).replace('2', &two), 0o600);
+            assert_eq!(keys, Ok(vec![Key::new(one.as_bytes()), Key::new(two.as_bytes())]));
         }
     }
 
     #[test]
-    fn a_file_that_is_empty_or_open_to_others_is_refused() {
+    fn a_file_that_is_empty_weak_or_open_to_others_is_refused() {
         assert!(read("# none\n", 0o400).unwrap_err().contains("has 0 secrets"));
+        assert!(read("\nsecret", 0o400).unwrap_err().contains("line 2 "));
         assert!(read("one", 0o640).unwrap_err().contains("chmod 600"));
     }
 }

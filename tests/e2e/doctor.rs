@@ -6,7 +6,7 @@ use ibtun::netdev::Namespace;
 use ibtun::wire::{Refusal, Reply};
 use serde_json::Value;
 
-use crate::lab::{Lab, Node, eventually, quote};
+use crate::lab::{Lab, Node, eventually, quote, until};
 
 /// Waits until `doctor`, a command line, has a finding with these words and a cure.
 #[track_caller]
@@ -52,7 +52,7 @@ fn a_peer_that_disagrees_or_is_down() {
     a.list(&b);
     a.ibtun(&format!(
         "link set ibt0 down key-file {}",
-        lab.write("a key", "secret").replace(' ', "\\ ")
+        lab.write("a key", "a secret that is long enough").replace(' ', "\\ ")
     ));
     b.ibtun("link set ibt0 down");
     for words in [
@@ -72,7 +72,8 @@ fn a_peer_that_disagrees_or_is_down() {
 fn the_odd_one_out_is_told_to_change_and_a_stranger_is_no_fault() {
     let lab = Lab::new();
     let [a, b, c] = lab.mesh(["", "", "network-id 7"]);
-    let stranger = lab.link(4, &format!("key-file {}", lab.write("key", "secret")));
+    let stranger =
+        lab.link(4, &format!("key-file {}", lab.write("key", "a secret that is long enough")));
     stranger.list(&a);
     a.ibtun("link set ibt0 allow 198.51.100.4");
     lab.sh.attempt(&stranger.inside("ibtun peer ping 198.51.100.1 dev ibt0"));
@@ -80,6 +81,47 @@ fn the_odd_one_out_is_told_to_change_and_a_stranger_is_no_fault() {
     is_well(&a, &b);
     assert_eq!(c.status()["settings"]["network-id"], 0);
     assert!(lab.sh.run(&doctor(&a)).contains("198.51.100.4:4755"));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_lost_address_a_spoilt_key_file_and_a_link_that_everyone_refuses() {
+    let lab = Lab::new();
+    let key = lab.write("key", "a secret that is long enough");
+    let [a, b] = lab.lan([format!("key-file {key}").as_str(); 2]);
+    a.run("ip -4 address flush dev ibt0");
+    cure(&a, &b, "has lost its address 10.9.0.1/24");
+    is_well(&a, &b);
+    let fails_with = |words| {
+        until(words, || {
+            let (status, said) = lab.sh.attempt(&doctor(&a));
+            status == 2 && said.contains(words)
+        });
+    };
+    lab.sh.run(&format!("chmod 644 {key}"));
+    fails_with("run `chmod 600` on it");
+    lab.sh.run(&format!("chmod 600 {key}"));
+    is_well(&a, &b);
+    a.ibtun("link set ibt0 network-id 7");
+    fails_with("no peers, only the refusals");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_route_that_leads_the_link_into_itself() {
+    let lab = Lab::new();
+    let (a, b) = (lab.site(1), lab.site(2));
+    a.run(&format!("ip link add wire up type veth peer name wire netns {}", b.ns));
+    for (node, n, other) in [(&a, 1, 2), (&b, 2, 1)] {
+        node.run(&format!(
+            "ip link set wire up; ip address add 192.0.2.{n}/24 dev wire
+             ibtun link add ibt0 fabric tcp local 192.0.2.{n} address 10.9.0.{n}/24 up
+             ibtun neigh add 10.9.0.{other} lladdr 192.0.2.{other} dev ibt0"
+        ));
+    }
+    a.run("ip route add 192.0.2.2 dev ibt0");
+    a.run(finding(&lab, &doctor(&a), "leads the link into itself")["cure"].as_str().unwrap());
+    is_well(&a, &b);
 }
 
 #[test]

@@ -13,7 +13,7 @@ use crate::lab::{DISCOVER, Lab, Node, PATIENT, Probe, eventually, fabric, is_hel
 #[ignore = "needs root"]
 fn an_outsider_of_any_kind_gets_no_packet_in_and_both_ends_say_why() {
     let lab = Lab::new();
-    let [ours, other] = ["ours", "other"].map(|secret| lab.write(secret, secret));
+    let [ours, other] = ["ours", "other"].map(|secret| lab.write(secret, &secret.repeat(4)));
     let members = format!("key-file {ours} discover on allow 198.51.100.0/29 {PATIENT}");
     let (a, b) = (lab.link(1, &members), lab.link(2, &members));
     a.pings(&b);
@@ -61,7 +61,8 @@ fn replay<F: System>() {
     let (_, Err(Refusal::Challenge(nonce))) = present(&mut end, hello) else {
         panic!("no challenge")
     };
-    let proof = hello.signed(&Key::new(b"secret"), [end.address, link], nonce);
+    let proof =
+        hello.signed(&Key::new(b"a secret that is long enough"), [end.address, link], nonce);
     let (id, welcome) = present(&mut end, proof);
     for recorded in [hello, proof, proof] {
         assert!(matches!(present(&mut end, recorded).1, Err(Refusal::Challenge(_))));
@@ -82,7 +83,13 @@ fn a_replayed_handshake_is_refused_and_the_connection_that_it_copies_goes_on() {
         return replay::<Tcp>();
     }
     let lab = Lab::new();
-    let a = lab.link(1, &format!("key-file {} allow 198.51.100.1", lab.write("key", "secret")));
+    let a = lab.link(
+        1,
+        &format!(
+            "key-file {} allow 198.51.100.1",
+            lab.write("key", "a secret that is long enough")
+        ),
+    );
     lab.run_helper();
     until("its packet", || a.status()["stats64"]["rx"]["packets"] == 1);
 }
@@ -123,7 +130,7 @@ fn keys_rotate_without_the_loss_of_a_ping_and_the_old_one_is_then_useless() {
 #[ignore = "needs root"]
 fn a_key_file_that_others_can_read_is_refused() {
     let lab = Lab::new();
-    let (site, key) = (lab.site(1), lab.write("key", "secret"));
+    let (site, key) = (lab.site(1), lab.write("key", "a secret that is long enough"));
     lab.sh.run(&format!("chmod 644 {key}"));
     crate::errors::fails_cleanly(&site, &site.add(&format!("key-file {key}")), 1, &["chmod 600"]);
     site.start("");

@@ -102,7 +102,7 @@ fn promtool_accepts_the_metrics_and_they_agree_with_the_counters() {
 #[ignore = "needs root"]
 fn peer_ping_says_why_a_handshake_fails_and_disturbs_no_connection() {
     let lab = Lab::new();
-    let key = format!("key-file {}", lab.write("key", "secret"));
+    let key = format!("key-file {}", lab.write("key", "a secret that is long enough"));
     let [a, b] = lab.mesh([key.as_str(); 2]);
     a.pings(&b);
     assert_eq!(a.json("peer ping 198.51.100.2 dev ibt0")[0]["mtu"], 65520);

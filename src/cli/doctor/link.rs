@@ -1,33 +1,14 @@
-//! A link that exists: its daemon, its underlay, and each of its peers.
+//! A link that exists: its files, its underlay, its daemon and its addresses.
 
-use std::collections::BTreeSet;
-use std::net::SocketAddr;
 use std::path::Path;
-use std::time::{Duration, SystemTime};
 
-use super::{Report, Status, host, other_fabric, quoted};
+use super::peers::Patient;
+use super::{Report, Status, host, quoted};
+use crate::cli::target::netlink;
 use crate::cli::{Options, Target};
-use crate::control::PeerState;
-use crate::daemon::status::{LinkStatus, PeerStatus, Pong, unix_seconds};
-use crate::daemon::{Client, Failure, Request, Saved, Settings};
-use crate::netdev::{LinkInfo, Namespace};
-
-/// How many peers are tried at once.
-const AT_ONCE: usize = 32;
-/// An error this recent may still be true, even if a handshake works.
-const RECENT: Duration = Duration::from_mins(1);
-
-struct Patient<'a> {
-    target: &'a Target,
-    settings: &'a Settings,
-    config: Option<&'a Path>,
-    /// How a command for this link begins, and its name for the shell.
-    ibtun: String,
-    name: String,
-    /// Where its daemon runs, and the device under it there.
-    home: &'a Namespace,
-    wire: Option<LinkInfo>,
-}
+use crate::daemon::status::LinkStatus;
+use crate::daemon::{Client, Failure, Request, Saved, Settings, config, keys};
+use crate::netdev::Namespace;
 
 pub(super) fn examine(
     report: &mut Report,
@@ -41,6 +22,10 @@ pub(super) fn examine(
     let ibtun =
         options.netns.as_deref().map_or("ibtun".into(), |it| format!("ibtun -n {}", quoted(it)));
     let pid = Client::connect(&target.files, dev)?.and_then(|client| client.pid());
+
+    if is_privileged {
+        files(report, config.as_deref(), settings);
+    }
 
     let own = pid.and_then(|pid| Namespace::open(&format!("/proc/{pid}/ns/net")).ok());
     let here = Namespace::current().map_err(Failure::namespace("."))?;
@@ -82,6 +67,7 @@ pub(super) fn examine(
         report.fault("link", format!("{dev} is down"), format!("{ibtun} link set {name} up"));
     } else {
         report.ok("link", format!("{dev} is up, with the daemon {}", status.pid));
+        addresses(report, target, settings, &format!("{ibtun} link set {name}"))?;
         if is_privileged {
             let config = config.as_deref();
             Patient { target, settings, config, ibtun, name, home, wire }.peers(report)?;
@@ -90,140 +76,30 @@ pub(super) fn examine(
     Ok(())
 }
 
-impl Patient<'_> {
-    fn peers(&self, report: &mut Report) -> Result<(), Failure> {
-        let (dev, settings) = (&self.target.info.name, self.settings);
-        let known: Vec<PeerStatus> = self.target.ask(&Request::ShowPeers)?.unwrap_or_default();
-        let seeds = settings.seed.iter().map(|seed| seed.or_port(settings.port));
-        let mut endpoints: BTreeSet<_> =
-            seeds.filter(|&seed| seed != settings.endpoint()).collect();
-        for peer in &known {
-            let error = peer.last_error.as_ref().filter(|_| peer.state == PeerState::Refused);
-            match error.filter(|_| !endpoints.contains(&peer.endpoint)) {
-                // It may well belong elsewhere, and must not be able to suggest a change here.
-                Some(error) => {
-                    report.add(
-                        Status::Note,
-                        "peer",
-                        format!("{dev}: {}: {}", peer.endpoint, error.message),
-                        None,
-                        None,
-                    );
-                }
-                None => _ = endpoints.insert(peer.endpoint),
-            }
-        }
-        if endpoints.is_empty() {
-            let why = if settings.discover {
-                "nobody answers its multicast; give it a `seed`"
-            } else {
-                "add neighbours, or turn `discover` on"
-            };
-            report.add(Status::Note, "peer", format!("{dev} has no peers: {why}"), None, None);
-        }
-        let ping = |&endpoint: &SocketAddr| {
-            self.target.demand(&Request::PingPeer { endpoint: endpoint.into() })
-        };
-        let mut answers: Vec<Pong> = Vec::new();
-        for some in Vec::from_iter(endpoints).chunks(AT_ONCE) {
-            let some: Result<Vec<_>, _> = std::thread::scope(|scope| {
-                let threads: Vec<_> = some.iter().map(|it| scope.spawn(move || ping(it))).collect();
-                threads.into_iter().filter_map(|thread| thread.join().ok()).collect()
-            });
-            answers.extend(some?);
-        }
-        let has_company = answers.iter().any(|it| it.outcome.is_ok());
-        for answer in &answers {
-            let peer = known.iter().find(|it| it.endpoint == answer.endpoint);
-            self.judge(report, answer, peer, has_company);
-        }
-        Ok(())
+/// Those that the next start will read. An error in one names its own cure.
+fn files(report: &mut Report, file: Option<&Path>, settings: &Settings) {
+    let read = file.map(config::read).transpose().and_then(|file| {
+        let key_file = file.map_or(settings.key_file.clone(), |it| it.settings.key_file);
+        key_file.as_deref().map(keys::load).transpose()
+    });
+    if let Err(failure) = read {
+        report.add(Status::Fault, "files", failure, None, None);
     }
+}
 
-    /// Where this link `has_company`, a peer that differs from it is the one to change.
-    fn judge(
-        &self,
-        report: &mut Report,
-        Pong { endpoint, outcome, network_id }: &Pong,
-        peer: Option<&PeerStatus>,
-        has_company: bool,
-    ) {
-        let Self { ibtun, name, settings, .. } = self;
-        let subject = format!("{}: {endpoint}", self.target.info.name);
-        let Err(error) = outcome else { return self.aftermath(report, &subject, peer) };
-        let other = || Ok(other_fabric::of(*endpoint, settings.local, &settings.fabric));
-        let is_silent =
-            matches!(&*error.code, "no_listener" | "closed" | "timeout" | "unreachable");
-        let fabric = is_silent.then(|| self.home.within(other).ok().flatten()).flatten();
-        let mut message = error.message.clone();
-        // A command for the peer, or else one for this link.
-        let (is_ours, cure) = match (&*error.code, fabric, network_id) {
-            (_, Some(theirs), _) => {
-                let ours = &settings.fabric;
-                message = format!("the peer is on fabric {theirs}, and this link on {ours}");
-                let fabric = if has_company { ours } else { theirs };
-                (!has_company, format!("link restart {name} fabric {fabric}"))
-            }
-            (.., Some(theirs)) => {
-                let id = if has_company { settings.network_id } else { *theirs };
-                (!has_company, format!("link set {name} network-id {id}"))
-            }
-            ("unlisted", ..) => {
-                let own = quoted(&settings.endpoint().to_string());
-                let add = |address| format!("neigh replace {address} lladdr {own} dev {name}");
-                let all: Vec<_> =
-                    settings.address.iter().map(|net| add(net.addr().to_string())).collect();
-                (false, if all.is_empty() { add("ADDRESS".into()) } else { all.join(" && ibtun ") })
-            }
-            ("key", ..) => {
-                message += ". Copy the file first";
-                let ours =
-                    settings.key_file.as_ref().map(|path| path.to_string_lossy().into_owned());
-                let is_ours = ours.is_none();
-                let path =
-                    ours.unwrap_or_else(|| format!("/etc/ibtun/{}.key", self.target.info.name));
-                (is_ours, format!("link set {name} key-file {}", quoted(&path)))
-            }
-            ("down", ..) => (false, format!("link set {name} up")),
-            ("version", ..) => {
-                message += ". Install the same release there first";
-                (false, format!("link restart {name}"))
-            }
-            _ => (false, "doctor".into()),
-        };
-        let lasting = self.config.filter(|_| is_ours);
-        let lasting = lasting.map(|path| format!(". To keep the cure, put it in {path:?} too"));
-        let message = format!("{subject}: {message}{}", lasting.unwrap_or_default());
-        let (ibtun, on) = if is_ours { (&**ibtun, None) } else { ("ibtun", Some(endpoint.ip())) };
-        let check = if fabric.is_some() { "fabric" } else { "peer" };
-        report.add(Status::Fault, check, message, Some(format!("{ibtun} {cure}")), on);
+/// `set` is how a command that changes the link begins.
+fn addresses(
+    report: &mut Report,
+    target: &Target,
+    settings: &Settings,
+    set: &str,
+) -> Result<(), Failure> {
+    let present = netlink()?.addresses().map_err(Failure::cannot("list the addresses"))?;
+    let is_missing = |net: &_| !present.contains(&(target.info.index, *net));
+    if let Some(missing) = settings.possible_addresses().find(is_missing) {
+        let all: Vec<_> = settings.address.iter().map(|net| format!("address {net}")).collect();
+        let message = format!("{} has lost its address {missing}", target.info.name);
+        report.fault("address", message, format!("{set} {}", all.join(" ")));
     }
-
-    /// What may be wrong with a peer that shakes hands.
-    fn aftermath(&self, report: &mut Report, subject: &str, peer: Option<&PeerStatus>) {
-        let now = unix_seconds(SystemTime::now());
-        let error = peer.and_then(|peer| peer.last_error.as_ref());
-        match error.filter(|error| now.saturating_sub(error.time) < RECENT.as_secs()) {
-            Some(error) if error.code == "duplicate" => {
-                report.add(
-                    Status::Note,
-                    "peer",
-                    format!("{subject}: {}", error.message),
-                    None,
-                    None,
-                );
-            }
-            Some(error) if matches!(&*error.code, "stalled" | "send_failed") => {
-                let mtu =
-                    self.wire.as_ref().map(|wire| format!(" of {}", wire.mtu)).unwrap_or_default();
-                let message = format!(
-                    "{subject} answers, but lately {}; if that recurs, check that every host and \
-                     switch on the way takes the underlay's mtu{mtu}",
-                    error.message
-                );
-                report.add(Status::Note, "peer", message, None, None);
-            }
-            _ => report.ok("peer", format!("{subject} answers")),
-        }
-    }
+    Ok(())
 }

@@ -3,6 +3,7 @@
 mod host;
 mod link;
 mod other_fabric;
+mod peers;
 
 use std::fmt::Display;
 use std::net::IpAddr;
