@@ -87,9 +87,9 @@ fn queues_are_spread_timers_are_tuned_and_nothing_is_open_to_remote_access() {
     a.ibtun("link set ibt0 up");
     introduce(&[&a, &b]);
     a.pings(&b);
-    // Access 1 is local write. An RNR timer of 24 is 41 ms, and the default would be 655 ms.
+    // Access 1 is local write. An RNR timer of 27 is 123 ms, and the default would be 655 ms.
     let expected = "memory access 0\nmemory access 1\nqp access 0\nretries 6 timeout 15\n\
-                    rnr timer 24\nvector 0\nvector 1\n";
+                    rnr timer 27\nvector 0\nvector 1\n";
     assert_eq!(recorded(&lab), expected);
 }
 

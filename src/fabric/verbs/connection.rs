@@ -13,8 +13,8 @@ use crate::ring::QueuePair;
 
 /// How long a sender waits after finding no receive buffer: 0.64 ms. The default is 655 ms.
 const RNR_TIMER: u8 = 12;
-/// 41 ms for Soft-RoCE, where each new try costs the sender's CPUs a window of packets.
-const SOFTWARE_RNR_TIMER: u8 = 24;
+/// 123 ms for Soft-RoCE, where each new try costs the sender's CPUs a window of packets.
+const SOFTWARE_RNR_TIMER: u8 = 27;
 
 /// One end of a reliable connection, at any stage of its making.
 pub struct Connection {
