@@ -14,11 +14,6 @@ pub fn round_trip(from: &Node<'_>, to: &Node<'_>) -> Probe {
     Probe::between(socket.try_clone().unwrap(), (to.address(), 7).into(), socket)
 }
 
-/// Sets what the cable does to this guest's RDMA packets.
-pub fn impair(lab: &Lab, netem: &str) {
-    lab.sh.run(&format!("tc qdisc replace dev {} root netem limit 10000 {netem}", lab.wire));
-}
-
 #[test]
 #[ignore = "needs two guests"]
 fn three_links_in_two_guests_carry_ping_iperf3_and_a_large_transfer() {
@@ -55,14 +50,14 @@ fn a_peer_that_loses_power_and_returns_is_reached_unaided_and_its_old_connection
     let old = a.peer(2)["receivers"].take();
 
     // With the cable out, the peer's kernel cannot tell us that its connections are gone.
-    impair(&far, "loss 100%");
+    far.impair("loss 100%");
     b.kill("KILL");
     far.sh.run(&format!("rdma link delete {}", far.wire));
     a.awaits_error(2, &["timeout", "unreachable"]);
     assert_eq!(a.peer(2)["receivers"], old);
     far.add_rdma_device();
     b.take_over();
-    impair(&far, "");
+    far.impair("");
 
     probe.finish();
     until("one new connection", || {

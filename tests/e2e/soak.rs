@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::cable::{impair, round_trip};
+use crate::cable::round_trip;
 use crate::lab::{Lab, Node, Probe, fabric, introduce, setting};
 
 /// Does harm, lets it last, mends it, and checks that every probe flows again.
@@ -64,16 +64,13 @@ fn soak(nodes: &[&Node<'_>], probes: Vec<Probe>, cable: bool) {
                 lab.add_rdma_device();
             }
             _ => {
-                impair(
-                    lab,
-                    match fault {
-                        "loss" => "loss 3%",
-                        "delay" => "delay 20ms 10ms duplicate 1%",
-                        _ => "loss 100%",
-                    },
-                );
+                lab.impair(match fault {
+                    "loss" => "loss 3%",
+                    "delay" => "delay 20ms 10ms duplicate 1%",
+                    _ => "loss 100%",
+                });
                 last();
-                impair(lab, "");
+                lab.impair("");
             }
         }
         probes.iter().for_each(Probe::flows);

@@ -61,7 +61,16 @@ impl Lab {
         let machines = [Reach::Here, Reach::Guest(OTHER_GUEST.parse().unwrap())];
         // Or eth0, which has no RDMA device, would answer ARP for the underlay.
         let kind = "link eth0 type macvlan; echo 1 >/proc/sys/net/ipv4/conf/eth0/arp_ignore";
-        machines.map(|machine| Self::on(machine, kind))
+        let labs = machines.map(|machine| Self::on(machine, kind));
+        // A device refuses packets while it is given a qdisc, and Soft-RoCE never recovers from
+        // the refusal of a connection message. Changing the qdisc later refuses none.
+        labs.iter().for_each(|lab| lab.impair(""));
+        labs
+    }
+
+    /// Sets what the cable does to this guest's RDMA packets.
+    pub fn impair(&self, netem: &str) {
+        self.sh.run(&format!("tc qdisc replace dev {} root netem limit 10000 {netem}", self.wire));
     }
 
     fn on(reach: Reach, kind: &str) -> Self {
