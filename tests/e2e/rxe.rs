@@ -164,18 +164,23 @@ fn doctor_cures_a_host_step_by_step() {
     let (_site, wire) = (lab.site(1), &lab.wire);
     lab.sh.run(&format!(
         "rdma link delete {wire}; rmmod rdma_ucm; ip link set {wire} mtu 300 down
-         release=/lib/modules/$(uname -r); mkdir -p $release; cp /run/modules/*/rdma_ucm.ko $release
-         depmod 2>/dev/null"
+         release=/lib/modules/$(uname -r); mkdir -p $release
+         cp /run/modules/*/{{rdma_ucm,tun}}.ko $release; depmod 2>/dev/null"
     ));
+    lab.sh.insist("rmmod tun");
     let doctor = "ibtun -j doctor local 198.51.100.1";
     let cure =
         |doctor: &str, words| finding(&lab, doctor, words)["cure"].as_str().unwrap().to_owned();
     assert!(
         cure("ibtun -j doctor", "this host has no RDMA device").starts_with("rdma link add rxe0")
     );
-    for words in
-        ["rdma_ucm is not loaded", "has no RDMA device", "is in state DOWN", "too small for RoCE"]
-    {
+    for words in [
+        "tun is not loaded",
+        "rdma_ucm is not loaded",
+        "has no RDMA device",
+        "is in state DOWN",
+        "too small for RoCE",
+    ] {
         lab.sh.run(&cure(doctor, words));
     }
     lab.sh.run(doctor);
@@ -188,10 +193,11 @@ fn doctor_cures_a_host_step_by_step() {
     lab.sh
         .run(&limited(&format!("{raise}; ibtun link add t local 198.51.100.1; ibtun link del t;")));
 
-    // Its cure needs a network.
-    let bare =
-        format!("unshare --mount bash -ec 'mount -t tmpfs none /etc/libibverbs.d; {doctor}'");
-    assert_eq!(cure(&bare, "lack the provider"), "apt-get install ibverbs-providers");
+    // Only InfiniBand has this state, so the port is made up, and nothing here can run the cure.
+    let unmanaged = "unshare --mount bash -ec 'cd /sys/class; mount -t tmpfs none infiniband
+                     cd infiniband; mkdir -p ib0/ports/1; echo 2: INIT >ib0/ports/1/state
+                     ibtun -j doctor'";
+    assert_eq!(cure(unmanaged, "has no subnet manager"), "systemctl restart opensm");
     lab.sh.run("rdma link delete rxe0");
 }
 

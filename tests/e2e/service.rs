@@ -1,5 +1,6 @@
 //! The package and its unit under a real systemd, by the README's commands.
 
+use crate::doctor::finding;
 use crate::lab::{Lab, Node, quote, until};
 use crate::teardown::Stream;
 
@@ -64,11 +65,15 @@ impl Drop for Systemd<'_> {
     }
 }
 
+fn disposable_lab() -> Lab {
+    assert!(std::path::Path::new("/run/job/init").exists(), "this would change the machine");
+    Lab::new()
+}
+
 #[test]
 #[ignore = "needs a guest"]
 fn the_readme_leads_from_a_package_to_a_unit_that_keeps_a_connection_through_everything() {
-    assert!(std::path::Path::new("/run/job/init").exists(), "this would change the machine");
-    let lab = Lab::new();
+    let lab = disposable_lab();
     let (b, wire) = (lab.site(2), &lab.wire);
     lab.sh.run(&format!("for n in 1 2; do ip address add 192.0.2.$n/24 dev {wire}; done; touch /run/netns/host; mount --bind /proc/self/ns/net /run/netns/host"));
     // The package is built outside the guest.
@@ -109,6 +114,12 @@ fn the_readme_leads_from_a_package_to_a_unit_that_keeps_a_connection_through_eve
         stream.flows();
     }
 
+    let said = systemd.run("systemctl stop ibtun@ibt0; ! ibtun doctor");
+    let (_, cure) = said.split_once("has no daemon\n").expect(&said);
+    systemd.run(cure.lines().next().unwrap().trim().strip_prefix("cure: ").unwrap());
+    assert_eq!(systemd.show("ActiveState"), "active");
+    stream.flows();
+
     // As at a boot where the device is late.
     systemd.run(&format!(
         "systemctl stop ibtun@ibt0; rdma link delete {wire}; systemctl start --no-block ibtun@ibt0"
@@ -128,4 +139,19 @@ fn the_readme_leads_from_a_package_to_a_unit_that_keeps_a_connection_through_eve
             && !warnings.contains("listening"),
         "{warnings}"
     );
+}
+
+#[test]
+#[ignore = "needs a guest"]
+fn doctor_has_a_missing_provider_installed() {
+    let lab = disposable_lab();
+    let (_site, doctor) = (lab.site(1), "ibtun -j doctor local 198.51.100.1");
+    // The guest has no network, so the package was fetched outside it.
+    lab.sh.run(&format!(
+        "cp {}/target/install/ibverbs-providers_*.deb /var/cache/apt/archives
+         dpkg --purge --force-depends ibverbs-providers",
+        env!("CARGO_MANIFEST_DIR")
+    ));
+    lab.sh.run(finding(&lab, doctor, "lack the provider")["cure"].as_str().unwrap());
+    lab.sh.run(doctor);
 }

@@ -218,7 +218,7 @@ impl Port {
             return report.ok("port", format!("the RDMA port {name} is active"));
         }
         let (hint, cure) = match state {
-            "INIT" => ("the fabric has no subnet manager", Some("systemctl start opensm".into())),
+            "INIT" => ("the fabric has no subnet manager", Some("systemctl restart opensm".into())),
             _ => ("check its cable too", netdev.map(|netdev| set_up(netdev))),
         };
         report.add(
