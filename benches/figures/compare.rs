@@ -4,8 +4,8 @@ use std::cell::Cell;
 
 use serde_json::json;
 
-use crate::lab::{Lab, Reach, Shell, fabric, setting};
-use crate::load::{Job, Path, Place, Sample, sample, seconds};
+use crate::lab::{Lab, Reach, Shell, fabric};
+use crate::load::{Job, Path, Place, Sample, rounds, sample, seconds};
 
 /// The addresses are from the range that is set aside for benchmarks.
 const LINK: &str = "ibtbench";
@@ -186,7 +186,7 @@ fn measure(under: &Path<'_>, links: &Links<'_>, rivals: Vec<Work<'_>>, only: &[&
     println!("{}", json!({"fact": "fabric", "value": fabric()}));
     println!("{}", json!({"fact": "settings", "value": links.status()["settings"]}));
     println!("{}", json!({"fact": "seconds", "value": seconds()}));
-    let rounds = setting("IBTUN_BENCH_ROUNDS", 5);
+    let rounds = rounds();
     for round in 1..=rounds {
         for (name, work) in &works {
             println!(

@@ -9,9 +9,8 @@ use ibtun::daemon::Request;
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::lab::{Lab, Node, Probe, fabric, introduce, until};
+use crate::load::rounds;
 use crate::report::Spread;
-
-const ROUNDS: usize = 5;
 
 fn summary(values: Vec<f64>) -> Spread {
     Spread::of(values).unwrap()
@@ -133,7 +132,7 @@ pub fn recovery() {
     let [a, b] = lab.mesh(["", ""]);
     let (probe, ask) = (Probe::start(&a, &b), a.hotline());
     for health in [Health::Stopped, Health::BlackHoled] {
-        let (noticed, resumed) = (0..ROUNDS)
+        let (noticed, resumed) = (0..rounds())
             .map(|round| {
                 probe.flows();
                 let last = || ask(&Request::ShowPeers)[0]["last_error"]["time"].as_u64();
@@ -143,7 +142,7 @@ pub fn recovery() {
                     until("an error", || last() > before.map(|time| time + 1));
                     let noticed = start.elapsed().as_secs_f64();
                     // The return comes at a different point of the retries each time.
-                    sleep(Duration::from_millis(100 + 1100 * round as u64));
+                    sleep(Duration::from_millis(100 + 1100 * (round as u64 % 5)));
                     noticed
                 });
                 let start = Instant::now();
@@ -171,7 +170,7 @@ pub fn down() {
         let has = |peer: &&serde_json::Value| peer["outbound"].as_array().unwrap().iter().any(test);
         peers.as_array().unwrap().iter().filter(has).count()
     };
-    let times = (0..ROUNDS).map(|_| {
+    let times = (0..rounds()).map(|_| {
         a.ibtun("link set ibt0 up");
         flood(&a, &peers, || {
             until("every ring to open", || rings_that(|_| true) == 16);
@@ -199,7 +198,7 @@ pub fn isolation() {
     let peers = sixteen_peers(&lab, &a);
     for victims in [&peers[..1], &peers[..]] {
         let mut ratios = [const { Vec::new() }; 4];
-        for round in 0..ROUNDS {
+        for round in 0..rounds() {
             let mut rates = [0.0; 4];
             for state in (0..4).map(|turn| (turn + round) % 4) {
                 let ask = a.hotline();

@@ -60,6 +60,10 @@ pub fn sample(value: f64, unit: &str) -> Sample {
     Sample { value, unit: unit.into(), ..Sample::default() }
 }
 
+pub fn rounds() -> usize {
+    setting("IBTUN_BENCH_ROUNDS", 5).try_into().unwrap()
+}
+
 pub fn seconds() -> u64 {
     setting("IBTUN_BENCH_SECONDS", 3)
 }
