@@ -131,7 +131,7 @@ impl<'a> Links<'a> {
 
     /// The resident memory of the larger daemon, after a load both ways.
     fn memory(&self) -> Sample {
-        self.0.stream("--bidir -P 4");
+        self.0.both_ways("-P 4");
         let of = |end: &Place<'_>| {
             let pid =
                 end.sh.json(&end.line(&format!("ibtun -j link show {LINK}")))[0]["pid"].take();
@@ -158,7 +158,7 @@ fn measure(under: &Path<'_>, links: &Links<'_>, rivals: Vec<Work<'_>>, only: &[&
     let mut works: Vec<Work<'_>> = vec![
         ("mtu-1500", Box::new(|| links.with("mtu", 1500, || ours.stream("")))),
         ("4-streams", Box::new(|| ours.stream("-P 4"))),
-        ("both-ways", Box::new(|| ours.stream("--bidir"))),
+        ("both-ways", Box::new(|| ours.both_ways(""))),
         ("stream", Box::new(stream)),
     ];
     if fabric() == "verbs" {

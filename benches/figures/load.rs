@@ -1,6 +1,7 @@
 //! The programs that load a path between two hosts, and what they measure.
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use crate::lab::{Shell, quote, setting, until};
 
@@ -84,42 +85,48 @@ impl Path<'_> {
         client.busy() + if std::ptr::eq(client.sh, server.sh) { 0.0 } else { server.busy() }
     }
 
-    /// Runs a client once its server listens, which `listing` shows. Also gives the CPU time.
+    /// Starts a server, and waits until `listing` shows its port.
+    fn serve(&self, server: &str, listing: &str, port: u16) -> Job<'_> {
+        let job = self.ends[1].spawn(server, seconds() + 240);
+        until(server, || self.ends[1].run(listing).contains(&format!(":{port} ")));
+        job
+    }
+
+    /// Runs a client against its server. Also gives the CPU time.
     fn run(&self, server: &str, listing: &str, client: &str) -> (String, f64) {
-        let _server = self.ends[1].spawn(server, seconds() + 240);
-        until(server, || self.ends[1].run(listing).contains(&format!(":{PORT} ")));
+        let _server = self.serve(server, listing, PORT);
         let before = self.busy();
         (self.ends[0].run(client), self.busy() - before)
     }
 
+    fn iperf_server(&self, port: u16) -> String {
+        format!("iperf3 -s -1 -B {} -p {port}", self.address)
+    }
+
+    fn iperf_client(&self, port: u16, options: &str) -> String {
+        format!("iperf3 -J -p {port} -c {} -t {} {options}", self.address, seconds())
+    }
+
     /// iperf3, with a command beside it whose output comes first.
-    fn iperf(&self, options: &str, beside: &str) -> (String, serde_json::Value, f64) {
-        let Self { address, .. } = self;
-        let client = format!(
-            "{beside} & report=$(iperf3 -J -p {PORT} -c {address} -t {} {options}); wait; echo \"$report\"",
-            seconds()
-        );
-        let (said, busy) =
-            self.run(&format!("iperf3 -s -1 -B {address} -p {PORT}"), "ss -Hltn", &client);
-        let (first, report) = said.split_at(said.find('{').expect(&said));
-        (
-            first.into(),
-            serde_json::from_str::<serde_json::Value>(report).expect(report)["end"].take(),
-            busy,
-        )
+    fn iperf(&self, options: &str, beside: &str) -> (String, Value, f64) {
+        let client = self.iperf_client(PORT, options);
+        let client = format!("{beside} & report=$({client}); wait; echo \"~$report\"");
+        let (said, busy) = self.run(&self.iperf_server(PORT), "ss -Hltn", &client);
+        let (first, report) = said.split_once('~').expect(&said);
+        (first.into(), totals(report), busy)
     }
 
     pub fn stream(&self, options: &str) -> Sample {
-        let (_, end, busy) = self.iperf(options, "true");
-        let both = |sum: &str, key: &str| {
-            let ways = [sum.into(), format!("{sum}_bidir_reverse")];
-            ways.iter().filter_map(|way| end[way][key].as_f64()).sum::<f64>()
-        };
-        Sample {
-            cpu_ns_per_byte: Some(busy / both("sum_received", "bytes")),
-            retransmissions: Some(both("sum_sent", "retransmits")),
-            ..sample(both("sum_received", "bits_per_second") / 1e9, "Gb/s")
-        }
+        let (_, totals, busy) = self.iperf(options, "true");
+        throughput(&[totals], busy)
+    }
+
+    /// Two iperf3s. With `--bidir`, both ends send on one connection if the two arrive out of order.
+    pub fn both_ways(&self, options: &str) -> Sample {
+        let _server = self.serve(&self.iperf_server(PORT + 1), "ss -Hltn", PORT + 1);
+        let back = self.iperf_client(PORT + 1, &format!("-R {options}"));
+        let (back, forth, busy) = self.iperf(options, &back);
+        throughput(&[forth, totals(&back)], busy)
     }
 
     /// How many 64-byte datagrams reach the server.
@@ -192,6 +199,22 @@ impl Path<'_> {
             cpu_ns_per_byte: Some(busy / bytes),
             ..sample(bytes * 8e-9 / field::<f64>(&said, "\ncustom ", 4), "Gb/s")
         }
+    }
+}
+
+fn totals(report: &str) -> Value {
+    let mut report: Value = serde_json::from_str(report).expect(report);
+    assert!(report["error"].is_null(), "iperf3: {}", report["error"]);
+    report["end"].take()
+}
+
+/// Of iperf3s that ran at once.
+fn throughput(totals: &[Value], busy: f64) -> Sample {
+    let all = |sum, key| totals.iter().map(|it| it[sum][key].as_f64().unwrap()).sum::<f64>();
+    Sample {
+        cpu_ns_per_byte: Some(busy / all("sum_received", "bytes")),
+        retransmissions: Some(all("sum_sent", "retransmits")),
+        ..sample(all("sum_received", "bits_per_second") / 1e9, "Gb/s")
     }
 }
 
