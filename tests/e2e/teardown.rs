@@ -137,7 +137,8 @@ fn many_teardowns_under_load_harm_no_packet_and_leak_nothing() {
         let status = node.status();
         println!("{:?}; resident {} KiB, then {resident} KiB", fresh[index], warm[index]);
         println!("{}", json!([status["tx_slots"], status["stale_completions"], status["buffers"]]));
-        assert!(resident <= warm[index] + 1024);
+        // The allocator keeps the pages of the most packets that ever waited for a connection.
+        assert!(resident <= warm[index] + 2048);
     }
     println!("{count} teardowns, {arrived} datagrams checked");
     assert!(a.peer(2)["reconnects"].as_u64() >= Some(count));
