@@ -110,9 +110,9 @@ impl Path<'_> {
     /// iperf3, with a command beside it whose output comes first.
     fn iperf(&self, options: &str, beside: &str) -> (String, Value, f64) {
         let client = self.iperf_client(PORT, options);
-        let client = format!("{beside} & report=$({client}); wait; echo \"~$report\"");
+        let client = format!("{beside} & report=$({client}); wait; echo; echo; echo \"$report\"");
         let (said, busy) = self.run(&self.iperf_server(PORT), "ss -Hltn", &client);
-        let (first, report) = said.split_once('~').expect(&said);
+        let (first, report) = said.rsplit_once("\n\n").expect(&said);
         (first.into(), totals(report), busy)
     }
 
