@@ -13,6 +13,8 @@ mod outlets;
 mod pause;
 mod receive;
 mod run;
+#[cfg(test)]
+mod tests;
 mod transmit;
 mod unresolved;
 mod waiting;

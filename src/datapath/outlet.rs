@@ -41,23 +41,28 @@ pub(super) struct Outlet {
     pub(super) overflowed: bool,
     /// The ring's cursors at the last post, and since when its tail has been waited for.
     pub(super) posted: Option<(Progress, Instant)>,
+    /// Whether that has taken so long that nothing more is posted.
+    pub(super) hesitant: bool,
 }
 
 impl Outlet {
     pub(super) fn new(traffic: Arc<Traffic>, cursor: Cursor) -> Self {
         let (path, waiting) = (Path::Unasked, Waiting::default());
-        let (listed, stuck, overflowed, posted) = Default::default();
-        Self { path, waiting, cursor, traffic, listed, stuck, overflowed, posted }
+        let (listed, stuck, overflowed, posted, hesitant) = Default::default();
+        Self { path, waiting, cursor, traffic, listed, stuck, overflowed, posted, hesitant }
     }
 
-    /// Its ring, if that is alive and takes frames.
+    /// Its ring, if that is alive and takes frames. So many of the worker's rings are `hesitant`.
     #[inline]
     pub(super) fn filling<'g, C>(
         &self,
         guard: &'g mut Guard<'_, C, Buffer>,
+        hesitant: usize,
     ) -> Option<Filling<'g, C>> {
         let Path::Open(ring, tag) = self.path else { return None };
-        Some(Filling { ring: guard.ring(ring)?, tag })
+        // They could not use a share of the pool each, so to the others they count as one.
+        let excused = if self.hesitant { 0 } else { hesitant.saturating_sub(1) };
+        Some(Filling { ring: guard.ring(ring)?, tag, excused })
     }
 
     pub(super) fn ring(&self) -> Option<RingId> {
@@ -90,6 +95,7 @@ impl Outlet {
         shared: &Shared<Q::Connection>,
         now: Instant,
     ) -> Option<bool> {
+        self.hesitant = false;
         let ring = guard.ring(self.ring()?)?;
         let (progress, retiring) = (ring.progress(), matches!(self.path, Path::Retiring(_)));
         if retiring && progress.fill() == 0 {
@@ -98,7 +104,8 @@ impl Outlet {
         }
         let unmoved = self.posted.filter(|(then, _)| then.tail == progress.tail && then.fill() > 0);
         let since = unmoved.map_or(now, |(_, since)| since);
-        if now - since > HESITATION {
+        self.hesitant = now - since > HESITATION;
+        if self.hesitant {
             return Some(true);
         }
         self.posted = Some((progress, since));
@@ -127,6 +134,8 @@ pub(super) fn post<Q: Queue>(
 pub(super) struct Filling<'g, C> {
     ring: Live<'g, C, Buffer>,
     tag: Tag,
+    /// How many busy rings it need not leave a share of the pool for.
+    excused: usize,
 }
 
 impl<C> Filling<'_, C> {
@@ -141,8 +150,9 @@ impl<C> Filling<'_, C> {
     /// Maps the message that `make` gives in return for a free buffer, if the ring may have one.
     #[inline]
     pub(super) fn map(&mut self, pool: &mut Pool, make: impl FnOnce(Buffer) -> Buffer) -> bool {
-        let Self { ring, tag } = self;
-        if ring.is_full() || !pool.can_spare(ring.fill(), ring.busy_rings()) {
+        let Self { ring, tag, excused } = self;
+        let busy = ring.busy_rings().saturating_sub(*excused);
+        if ring.is_full() || !pool.can_spare(ring.fill(), busy) {
             return false;
         }
         let Some(mut message) = pool.take().map(make) else { return false };
