@@ -39,29 +39,41 @@ pub(super) struct Outlet {
     pub(super) stuck: bool,
     /// Whether a frame has found no room to wait. It is a reason to connect all the same.
     pub(super) overflowed: bool,
-    /// The ring's cursors at the last post, and since when its tail has been waited for.
-    pub(super) posted: Option<(Progress, Instant)>,
+    pub(super) posted: Option<Posted>,
+}
+
+/// How a ring stood at its last post.
+#[derive(Clone, Copy)]
+pub(super) struct Posted {
+    progress: Progress,
+    /// Since when its tail has been waited for.
+    since: Instant,
     /// Whether that has taken so long that nothing more is posted.
-    pub(super) hesitant: bool,
+    stalled: bool,
 }
 
 impl Outlet {
     pub(super) fn new(traffic: Arc<Traffic>, cursor: Cursor) -> Self {
         let (path, waiting) = (Path::Unasked, Waiting::default());
-        let (listed, stuck, overflowed, posted, hesitant) = Default::default();
-        Self { path, waiting, cursor, traffic, listed, stuck, overflowed, posted, hesitant }
+        let (listed, stuck, overflowed, posted) = Default::default();
+        Self { path, waiting, cursor, traffic, listed, stuck, overflowed, posted }
     }
 
-    /// Its ring, if that is alive and takes frames. So many of the worker's rings are `hesitant`.
+    #[inline]
+    pub(super) fn has_stalled(&self) -> bool {
+        self.posted.is_some_and(|it| it.stalled)
+    }
+
+    /// Its ring, if that is alive and takes frames. So many of the worker's rings are `stalled`.
     #[inline]
     pub(super) fn filling<'g, C>(
         &self,
         guard: &'g mut Guard<'_, C, Buffer>,
-        hesitant: usize,
+        stalled: usize,
     ) -> Option<Filling<'g, C>> {
         let Path::Open(ring, tag) = self.path else { return None };
         // They could not use a share of the pool each, so to the others they count as one.
-        let excused = if self.hesitant { 0 } else { hesitant.saturating_sub(1) };
+        let excused = if self.has_stalled() { 0 } else { stalled.saturating_sub(1) };
         Some(Filling { ring: guard.ring(ring)?, tag, excused })
     }
 
@@ -95,20 +107,19 @@ impl Outlet {
         shared: &Shared<Q::Connection>,
         now: Instant,
     ) -> Option<bool> {
-        self.hesitant = false;
         let ring = guard.ring(self.ring()?)?;
         let (progress, retiring) = (ring.progress(), matches!(self.path, Path::Retiring(_)));
         if retiring && progress.fill() == 0 {
             shared.report(Report::Killed(ring.kill()?, None));
             return None;
         }
-        let unmoved = self.posted.filter(|(then, _)| then.tail == progress.tail && then.fill() > 0);
-        let since = unmoved.map_or(now, |(_, since)| since);
-        self.hesitant = now - since > HESITATION;
-        if self.hesitant {
+        let is_unmoved = |it: &Posted| it.progress.tail == progress.tail && it.progress.fill() > 0;
+        let since = self.posted.filter(is_unmoved).map_or(now, |it| it.since);
+        let stalled = now - since > HESITATION;
+        self.posted = Some(Posted { progress, since, stalled });
+        if stalled {
             return Some(true);
         }
-        self.posted = Some((progress, since));
         post(ring, queue, shared).then_some(retiring)
     }
 }

@@ -25,8 +25,8 @@ pub(super) struct Outlets {
     peers: FxHashMap<PeerId, Box<Outlet>>,
     /// Peers with slots to post, or with frames that wait.
     listed: Vec<PeerId>,
-    /// How many of them were hesitant at the last post.
-    hesitant: usize,
+    /// How many of them had stalled at the last post.
+    stalled: usize,
     waiting: Budget<MAX_WAITING>,
     group: Group,
     /// Whether the group has frames that the peers have not been listed for.
@@ -35,8 +35,8 @@ pub(super) struct Outlets {
 
 impl Outlets {
     pub(super) fn new(pool: Pool) -> Self {
-        let (peers, listed, hesitant, waiting, group) = Default::default();
-        Self { pool, peers, listed, hesitant, waiting, group, group_is_news: false }
+        let (peers, listed, stalled, waiting, group) = Default::default();
+        Self { pool, peers, listed, stalled, waiting, group, group_is_news: false }
     }
 
     /// Maps, copies or drops the frame in `landing`. False if it is left there for later.
@@ -51,7 +51,7 @@ impl Outlets {
         let frame = landing.get(MESSAGE_HEADER..).unwrap_or_default();
         let len = frame.len();
         let peer = self.peers.get_mut(&id);
-        let open = peer.and_then(|peer| Some((peer.filling(guard, self.hesitant)?, peer)));
+        let open = peer.and_then(|peer| Some((peer.filling(guard, self.stalled)?, peer)));
         let Some((mut ring, peer)) = open else {
             self.keep(id, frame, shared);
             return true;
@@ -113,12 +113,12 @@ impl Outlets {
         if std::mem::take(&mut self.group_is_news) {
             peers.iter_mut().for_each(|(&id, peer)| peer.list(id, listed));
         }
-        let (mut moved, mut all_have_read, mut hesitant) = (false, true, 0);
+        let (mut moved, mut all_have_read, mut stalled) = (false, true, 0);
         listed.retain(|&id| {
             let Some(peer) = peers.get_mut(&id) else { return false };
             let is_behind = |peer: &Outlet| !peer.waiting.is_empty() || peer.cursor < group.end();
             if is_behind(peer)
-                && let Some(mut ring) = peer.filling(guard, self.hesitant)
+                && let Some(mut ring) = peer.filling(guard, self.stalled)
             {
                 let before = (waiting.0, peer.cursor);
                 peer.waiting.drain(waiting, |frame| ring.copy(frame, pool, &peer.traffic));
@@ -128,7 +128,7 @@ impl Outlets {
                 moved |= before != (waiting.0, peer.cursor);
             }
             let unfinished = peer.post(guard, queue, shared, now);
-            hesitant += usize::from(peer.hesitant);
+            stalled += usize::from(unfinished.is_some() && peer.has_stalled());
             if (std::mem::take(&mut peer.overflowed) || is_behind(peer)) && unfinished.is_none() {
                 peer.ask(id, shared);
             }
@@ -137,7 +137,7 @@ impl Outlets {
             peer.listed = !has_read || unfinished.is_some_and(|it| it || is_behind(peer));
             peer.listed
         });
-        self.hesitant = hesitant;
+        self.stalled = stalled;
         if all_have_read {
             group.forget(group.end());
         }
