@@ -93,7 +93,7 @@ fn a_ring_that_has_heard_nothing_for_a_while_posts_nothing() {
 
 #[test]
 fn sixteen_stalled_rings_count_as_one_when_the_pool_is_shared_out() {
-    let (mut send, flood) = (worker(), Vec::from_iter(1..PEERS));
+    let (mut send, flood) = (worker(), (1..PEERS).collect::<Vec<_>>());
     let held = send(0, &flood.repeat(20));
     assert_eq!(send(200, &flood.repeat(20)), 0);
     // Of 240 buffers, half of those that are free beyond the reserve of 60.
