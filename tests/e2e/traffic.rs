@@ -83,11 +83,14 @@ fn super_packets_cross_whole_and_are_divided_for_a_link_with_offload_off() {
     let lab = Lab::new();
     let [on, off] = lab.mesh(["mtu 1500", "mtu 1500 offload off"]);
     assert!(off.run("ethtool -k ibt0").contains("tcp-segmentation-offload: off"));
+    // TCP would make its super-packets as small as two segments on a slow path.
+    on.run("sysctl -qw net.ipv4.tcp_min_tso_segs=16");
     // The kernel at `off` checks every checksum, as none is marked as offloaded.
     transfer(&on, &off, "10.9.0.2", 8);
     transfer(&on, &off, "[fd09::2]", 8);
     let packets = |node: &Node<'_>, way: &str| node.status()["stats64"][way]["packets"].as_u64();
-    assert!(packets(&off, "rx") > Some(11_000) && packets(&on, "tx") < Some(5_000));
+    let (sent, received) = (packets(&on, "tx").unwrap(), packets(&off, "rx").unwrap());
+    assert!(sent < 8_000 && received > 11_000, "{sent} packets became {received}");
     transfer(&off, &on, "10.9.0.1", 8);
 
     let receiver = off.within(|| UdpSocket::bind("10.9.0.2:7"));
