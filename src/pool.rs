@@ -203,12 +203,13 @@ mod tests {
 
     #[test]
     fn rings_that_fill_and_stall_in_turn_leave_a_share_for_the_next() {
-        let mut pool = Pool::new(Region::carve(256, 1).unwrap().1);
+        let mut pool = Pool::new(Region::carve(240, 1).unwrap().1);
         let fill = |busy| {
             (0..128).take_while(|&held| pool.can_spare(held, busy) && pool.take().is_some()).count()
         };
-        let shares: Vec<_> = (1..=48).map(fill).collect();
-        assert_eq!(shares[..3], [128, 32, 11]);
-        assert!(shares[16] >= 2 && shares[40] >= 1, "{shares:?}");
+        // The default pool. To each ring, those that stalled before it count as one.
+        let shares: Vec<_> = (1..=48).map(|nth| nth.min(2)).map(fill).collect();
+        assert_eq!(shares[..4], [128, 26, 13, 7]);
+        assert_eq!(shares.iter().position(|&share| share == 0), Some(38), "{shares:?}");
     }
 }
