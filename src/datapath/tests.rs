@@ -1,6 +1,6 @@
 //! A worker whose peers never answer.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::io;
 use std::rc::Rc;
@@ -17,11 +17,11 @@ use crate::wire::Tag;
 
 const PEERS: u8 = 17;
 
-/// Both the device and the queue: whom the packets to be read are for, and whom each send was for.
+/// Both the device and the queue: whom the packets to be read are for, and how many were posted.
 #[derive(Clone, Default)]
 struct Void {
     unread: Rc<RefCell<VecDeque<u8>>>,
-    posted: Rc<RefCell<Vec<u8>>>,
+    posted: Rc<Cell<usize>>,
 }
 
 impl Device for Void {
@@ -40,10 +40,10 @@ impl Device for Void {
 }
 
 impl Queue for Void {
-    type Connection = u8;
+    type Connection = ();
 
-    fn post_send(&mut self, peer: &mut u8, chain: &[Request<'_, Buffer>]) -> io::Result<usize> {
-        self.posted.borrow_mut().extend(chain.iter().map(|_| *peer));
+    fn post_send(&mut self, (): &mut (), chain: &[Request<'_, Buffer>]) -> io::Result<usize> {
+        self.posted.set(self.posted.get() + chain.len());
         Ok(chain.len())
     }
 
@@ -69,7 +69,7 @@ fn worker() -> impl FnMut(u64, &[u8]) -> usize {
         let (peer, address) = (PeerId(n.into()), [10, 0, 0, n].into());
         orders.send(Order::AddPeer(peer, [192, 0, 2, n].into(), Arc::default())).unwrap();
         orders.send(Order::Neighbour(address, Some(peer))).unwrap();
-        orders.send(Order::Connected(peer, keeper.open(n, 128).unwrap(), Tag(0))).unwrap();
+        orders.send(Order::Connected(peer, keeper.open((), 128).unwrap(), Tag(0))).unwrap();
     }
     let (void, reports) = (Void::default(), crate::mail::mailbox(Waker::noop().clone()).0);
     let parts = (void.clone(), void.clone(), Buffers::new(128, 16).unwrap());
@@ -81,7 +81,7 @@ fn worker() -> impl FnMut(u64, &[u8]) -> usize {
             now += Duration::from_millis(1);
             worker.step(now);
         }
-        void.posted.take().len()
+        void.posted.take()
     }
 }
 
