@@ -201,14 +201,25 @@ mod tests {
         }
     }
 
-    #[test]
-    fn rings_that_fill_and_stall_in_turn_leave_a_share_for_the_next() {
-        let mut pool = Pool::new(Region::carve(240, 1).unwrap().1);
+    /// What 48 rings take in turn from a pool of `size`, if at most `counted` count as busy.
+    fn shares(size: usize, counted: usize) -> Vec<usize> {
+        let mut pool = Pool::new(Region::carve(size, 1).unwrap().1);
         let fill = |busy| {
             (0..128).take_while(|&held| pool.can_spare(held, busy) && pool.take().is_some()).count()
         };
-        // The default pool. To each ring, those that stalled before it count as one.
-        let shares: Vec<_> = (1..=48).map(|nth| nth.min(2)).map(fill).collect();
+        (1..=48).map(|nth| nth.min(counted)).map(fill).collect()
+    }
+
+    #[test]
+    fn rings_that_fill_and_stall_in_turn_leave_a_share_for_the_next() {
+        let shares = shares(256, 48);
+        assert_eq!(shares[..3], [128, 32, 11]);
+        assert!(shares[16] >= 2 && shares[40] >= 1, "{shares:?}");
+    }
+
+    #[test]
+    fn the_default_pool_lasts_for_38_rings_if_those_that_stalled_count_as_one() {
+        let shares = shares(240, 2);
         assert_eq!(shares[..4], [128, 26, 13, 7]);
         assert_eq!(shares.iter().position(|&share| share == 0), Some(38), "{shares:?}");
     }

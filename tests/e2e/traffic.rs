@@ -90,7 +90,7 @@ fn super_packets_cross_whole_and_are_divided_for_a_link_with_offload_off() {
     transfer(&on, &off, "[fd09::2]", 8);
     let packets = |node: &Node<'_>, way: &str| node.status()["stats64"][way]["packets"].as_u64();
     let (whole, divided) = (packets(&on, "tx").unwrap(), packets(&off, "rx").unwrap());
-    assert!(whole < 8_000 && divided > 11_000, "{whole} packets became {divided}");
+    assert!(whole < 5_000 && divided > 11_000, "{whole} packets became {divided}");
     transfer(&off, &on, "10.9.0.1", 8);
 
     let receiver = off.within(|| UdpSocket::bind("10.9.0.2:7"));
