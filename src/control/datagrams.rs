@@ -5,10 +5,10 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
+use super::PeerError;
 use super::discovery::{Discovery, Member};
 use super::{Link, MAX_PEERS};
 use crate::datapath::PeerId;
-use crate::fabric::Fault;
 use crate::wire::{Datagram, Key, MAX_LISTED, Purpose, Refusal, Say};
 
 impl Link {
@@ -163,7 +163,7 @@ impl Link {
         let own = self.routes.own.contains(&address).then_some(self.config.local);
         if let Some(other) = own.or(holder.filter(|_| !is_news)) {
             self.refusals.duplicate += 1;
-            return self.blame(from, Fault::Duplicate(address, other), now);
+            return self.blame(from, PeerError::Duplicate(address, other), now);
         }
         if holder.is_some() {
             self.ask(holder, Purpose::Direct, Some(address), now);

@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::PeerError;
 use super::discovery::Discovery;
 use super::inbound::Inbounds;
 use super::neighbours::Neighbour;
@@ -35,7 +36,7 @@ pub struct Link {
     pub(super) discovery: Discovery,
     pub(super) routes: Arc<Routes>,
     pub(super) neighbours: BTreeMap<IpAddr, Neighbour>,
-    pub(super) outsiders: BTreeMap<SocketAddr, (Fault, Instant)>,
+    pub(super) outsiders: BTreeMap<SocketAddr, (PeerError, Instant)>,
     /// How often it has said no.
     pub refusals: Refusals,
     pub(super) pings: BTreeMap<ConnId, Ping>,
@@ -155,19 +156,19 @@ impl Link {
             },
             // A connection manager says no, with no reason, for a program that has just left.
             Event::Refused(id, reply) if reply.iter().all(|&byte| byte == 0) => {
-                self.failed(id, Fault::Closed, now);
+                self.failed(id, Fault::Closed.into(), now);
             }
             Event::Refused(id, reply) => {
                 let refusal = Reply::parse(&reply).ok().and_then(|reply| reply.0.err());
-                self.failed(id, refusal.map_or(Fault::Foreign, Fault::Refused), now);
+                self.failed(id, refusal.map_or(PeerError::Foreign, PeerError::Refused), now);
             }
-            Event::Failed(id, fault) => self.failed(id, fault, now),
+            Event::Failed(id, fault) => self.failed(id, fault.into(), now),
             Event::Flushed(id) => self.flushed(id, now),
             Event::Carrier(_) | Event::DeviceLost => {}
         }
     }
 
-    fn failed(&mut self, id: ConnId, fault: Fault, now: Instant) {
+    fn failed(&mut self, id: ConnId, fault: PeerError, now: Instant) {
         match self.outbound.get(&id) {
             Some(&path) => self.fail_path(path, fault, now),
             None if id.is_inbound() => self.close_inbound(id, now),
@@ -225,7 +226,7 @@ impl Link {
     }
 
     /// Records a fault, and tells of it unless it is only recurring.
-    pub(super) fn blame(&mut self, endpoint: SocketAddr, fault: Fault, now: Instant) {
+    pub(super) fn blame(&mut self, endpoint: SocketAddr, fault: PeerError, now: Instant) {
         let (code, words) = (fault.code(), fault.to_string());
         let before = match self.endpoints.get(&endpoint).and_then(|id| self.peers.get_mut(id)) {
             Some(peer) => peer.last_error.replace((fault, now)),

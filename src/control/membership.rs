@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use ipnet::IpNet;
 
 use super::Link;
-use crate::fabric::Fault;
+use super::PeerError;
 use crate::packet::is_unicast;
 use crate::wire::{Hello, Key, Nonce, Refusal, Reply, Welcome};
 
@@ -106,11 +106,11 @@ impl Link {
     }
 
     /// What an acceptance of our request is worth.
-    pub(super) fn judge_welcome(&self, hello: &Hello, reply: &[u8]) -> Result<Welcome, Fault> {
-        let welcome = Reply::parse(reply).map_err(|_| Fault::Foreign)?.0?;
+    pub(super) fn judge_welcome(&self, hello: &Hello, reply: &[u8]) -> Result<Welcome, PeerError> {
+        let welcome = Reply::parse(reply).map_err(|_| PeerError::Foreign)?.0?;
         let keys = &self.membership.keys;
         let is_proved = keys.is_empty() || keys.iter().any(|key| welcome.proves(key, hello));
-        if is_proved { Ok(welcome) } else { Err(Fault::Key) }
+        if is_proved { Ok(welcome) } else { Err(PeerError::Key) }
     }
 
     /// Checks a request. The result is the version to speak, and the key that it has proved.
@@ -151,10 +151,10 @@ impl Link {
         now: Instant,
     ) {
         let (count, fault) = match why {
-            Refusal::Unlisted => (&mut self.refusals.unlisted, Fault::Unlisted),
-            Refusal::Version => (&mut self.refusals.version, Fault::Version),
-            Refusal::NetworkId(_) => (&mut self.refusals.network_id, Fault::NetworkId(theirs)),
-            Refusal::Key => (&mut self.refusals.key, Fault::Key),
+            Refusal::Unlisted => (&mut self.refusals.unlisted, PeerError::Unlisted),
+            Refusal::Version => (&mut self.refusals.version, PeerError::Version),
+            Refusal::NetworkId(_) => (&mut self.refusals.network_id, PeerError::NetworkId(theirs)),
+            Refusal::Key => (&mut self.refusals.key, PeerError::Key),
             _ => return,
         };
         *count += 1;
@@ -165,9 +165,9 @@ impl Link {
     pub(super) fn note_outsider(
         &mut self,
         endpoint: SocketAddr,
-        fault: Fault,
+        fault: PeerError,
         now: Instant,
-    ) -> Option<(Fault, Instant)> {
+    ) -> Option<(PeerError, Instant)> {
         let before = self.outsiders.insert(endpoint, (fault, now));
         if self.outsiders.len() > MAX_OUTSIDERS {
             let oldest = self.outsiders.iter().min_by_key(|(_, (_, at))| *at).map(|(&it, _)| it);
@@ -177,7 +177,10 @@ impl Link {
     }
 
     /// The endpoints that have lately refused or been refused, and are not peers.
-    pub fn outsiders(&self, now: Instant) -> impl Iterator<Item = (SocketAddr, &(Fault, Instant))> {
+    pub fn outsiders(
+        &self,
+        now: Instant,
+    ) -> impl Iterator<Item = (SocketAddr, &(PeerError, Instant))> {
         let recent = self.outsiders.iter().filter(move |(_, (_, at))| now - *at < OUTSIDER_LIFE);
         recent.map(|(&endpoint, error)| (endpoint, error))
     }

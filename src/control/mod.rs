@@ -12,6 +12,7 @@ mod network_tests;
 mod nonces;
 mod outbound;
 mod peer;
+mod peer_error;
 mod ping;
 #[cfg(test)]
 mod tests;
@@ -20,7 +21,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use crate::datapath::{Order, PeerId};
-use crate::fabric::{ConnId, Fault, Terms};
+use crate::fabric::{ConnId, Terms};
 use crate::ring::RingId;
 use crate::wire::Welcome;
 
@@ -28,6 +29,7 @@ pub use link::Link;
 pub use membership::{Membership, Refusals};
 pub use neighbours::{MAX_NEIGHBOURS, MAX_PEERS, NeighbourError, NeighbourState, NeighbourView};
 pub use peer::{Peer, PeerState, RingView};
+pub use peer_error::PeerError;
 
 /// The settings that the state machine goes by.
 #[derive(Clone, Copy, Debug)]
@@ -46,6 +48,9 @@ pub struct Config {
     pub tos: u8,
     /// How long a peer may be silent.
     pub peer_timeout: Duration,
+    /// How long a ring may make no progress if the one before it stalled and the peer then answered
+    /// at once. TCP needs that time to find out that the path takes only smaller packets.
+    pub timeout_after_stall: Duration,
 }
 
 impl Config {
@@ -105,5 +110,5 @@ pub enum Notice {
     /// Something new is wrong with an endpoint: its code, and the words for it.
     Fault(SocketAddr, &'static str, String),
     /// The end of [`Link::ping`] with this ticket, to this endpoint.
-    Pinged(u64, SocketAddr, Result<Welcome, Fault>),
+    Pinged(u64, SocketAddr, Result<Welcome, PeerError>),
 }

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::PeerError;
 use super::peer::{Path, Stage};
 use super::{Action, Link, PathId, RingView};
 use crate::datapath::{Loss, Order, PeerId};
@@ -85,7 +86,7 @@ impl Link {
 
     /// The answer to [`Action::Open`], which must come before any other news.
     pub fn opened(&mut self, id: PathId, ring: Option<RingId>, now: Instant) {
-        let Some(ring) = ring else { return self.fail_path(id, Fault::Limit, now) };
+        let Some(ring) = ring else { return self.fail_path(id, Fault::Limit.into(), now) };
         let Some(peer) = self.peers.get_mut(&id.peer) else { return };
         let Some(path) = peer.paths.get_mut(id.queue) else { return };
         let Some(Stage::Opening { id: connection, tag, circuit }) = path.stage() else { return };
@@ -103,7 +104,7 @@ impl Link {
         let stage = self.path(id).and_then(|path| path.stage());
         if matches!(stage, Some(Stage::Open { view, .. }) if view.ring == ring) {
             match fault {
-                Some(fault) => self.fail_path(id, fault, now),
+                Some(fault) => self.fail_path(id, fault.into(), now),
                 None => self.close_path(id),
             }
         }
@@ -121,11 +122,13 @@ impl Link {
         }
     }
 
-    pub(super) fn fail_path(&mut self, id: PathId, fault: Fault, now: Instant) {
+    pub(super) fn fail_path(&mut self, id: PathId, fault: PeerError, now: Instant) {
         let Some(peer) = self.peers.get_mut(&id.peer) else { return };
         let Some(path) = peer.paths.get_mut(id.queue) else { return };
-        if let (Fault::Refused(Refusal::Challenge(nonce)), Some(Stage::Connecting { hello, .. })) =
-            (&fault, path.stage())
+        if let (
+            PeerError::Refused(Refusal::Challenge(nonce)),
+            Some(Stage::Connecting { hello, .. }),
+        ) = (&fault, path.stage())
             && hello.awaits_challenge()
         {
             self.close_path(id);
@@ -133,10 +136,13 @@ impl Link {
         }
         let endpoint = peer.endpoint;
         // Waiting for the timeout was back-off enough.
-        let timed_out = matches!(fault, Fault::Timeout);
+        let timed_out = matches!(fault, PeerError::Fabric(Fault::Timeout));
         let longest = if timed_out { FIRST_BACKOFF } else { LONGEST_BACKOFF };
-        let silent =
-            timed_out || matches!(fault, Fault::Stalled | Fault::Send(_) | Fault::Unreachable);
+        let silent = timed_out
+            || matches!(
+                fault,
+                PeerError::Stalled | PeerError::Fabric(Fault::Send(_) | Fault::Unreachable)
+            );
         let (jitter, patience) = (0.5 + self.random.f64() / 2.0, self.config.peer_timeout);
         self.blame(endpoint, fault, now);
         self.close_path(id);
@@ -179,7 +185,7 @@ impl Link {
             self.outbound.remove(&connection);
             self.overdue.insert(connection, (id, now + self.config.peer_timeout));
         }
-        self.fail_path(id, Fault::Timeout, now);
+        self.fail_path(id, Fault::Timeout.into(), now);
     }
 
     /// There is news of an attempt that was given up: the next must have more time.
@@ -239,7 +245,7 @@ impl Link {
                     if current.tail != seen.tail || (seen.fill() == 0 && current.fill() > 0) {
                         (*seen, *since) = (current, now);
                     } else if current.fill() > 0 && now - *since >= timeout {
-                        self.fail_path(id, Fault::Stalled, now);
+                        self.fail_path(id, PeerError::Stalled, now);
                     } else if current.fill() == 0 && now - *since >= IDLE {
                         // Only the worker can know that no packet has come since.
                         let order = Order::Retire(id.peer, view.ring);

@@ -5,9 +5,10 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::PeerError;
 use super::discovery::Member;
 use crate::datapath::Traffic;
-use crate::fabric::{Circuit, ConnId, Fault};
+use crate::fabric::{Circuit, ConnId};
 use crate::ring::{Progress, RingId};
 use crate::wire::{Hello, Tag};
 
@@ -18,7 +19,7 @@ pub struct Peer {
     /// Its protocol version and MTU, as of the last handshake.
     pub terms: Option<(u8, u32)>,
     /// The last thing that went wrong with it.
-    pub last_error: Option<(Fault, Instant)>,
+    pub last_error: Option<(PeerError, Instant)>,
     /// How many rings were opened to it in place of earlier ones.
     pub reconnects: u64,
     /// Each worker's counters.

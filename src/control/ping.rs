@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Instant;
 
+use super::PeerError;
 use super::{Action, Link, NeighbourError, Notice};
 use crate::fabric::{ConnId, Fault};
 use crate::wire::{Hello, Nonce, Refusal, Welcome};
@@ -47,13 +48,18 @@ impl Link {
         self.start_ticking(now);
     }
 
-    pub(super) fn end_ping(&mut self, id: ConnId, outcome: Result<Welcome, Fault>, now: Instant) {
+    pub(super) fn end_ping(
+        &mut self,
+        id: ConnId,
+        outcome: Result<Welcome, PeerError>,
+        now: Instant,
+    ) {
         let Some(Ping { ticket, endpoint, hello, deadline }) = self.pings.remove(&id) else {
             return;
         };
         self.actions.push_back(Action::Destroy(id));
         match outcome {
-            Err(Fault::Refused(Refusal::Challenge(nonce))) if hello.awaits_challenge() => {
+            Err(PeerError::Refused(Refusal::Challenge(nonce))) if hello.awaits_challenge() => {
                 self.knock(ticket, endpoint, Some(nonce), deadline, now);
             }
             outcome => self.notices.push_back(Notice::Pinged(ticket, endpoint, outcome)),
@@ -64,6 +70,6 @@ impl Link {
         let late = self.pings.iter().filter(|(_, ping)| ping.deadline <= now).map(|(&id, _)| id);
         late.collect::<Vec<_>>()
             .into_iter()
-            .for_each(|id| self.end_ping(id, Err(Fault::Timeout), now));
+            .for_each(|id| self.end_ping(id, Err(Fault::Timeout.into()), now));
     }
 }

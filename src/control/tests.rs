@@ -26,6 +26,7 @@ pub(super) fn config() -> Config {
         network_id: 0,
         tos: 0,
         peer_timeout: Duration::from_secs(3),
+        timeout_after_stall: Duration::from_secs(3),
     }
 }
 

@@ -210,6 +210,7 @@ impl Settings {
             network_id: self.network_id,
             tos: self.tos,
             peer_timeout: Duration::from_secs(self.peer_timeout.into()),
+            timeout_after_stall: Duration::from_secs(self.peer_timeout.into()),
         }
     }
 

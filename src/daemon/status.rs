@@ -10,10 +10,10 @@ use serde_json::{Map, Value};
 
 use super::Settings;
 use super::run::Daemon;
-use crate::control::{Peer, PeerState};
+use crate::control::{Peer, PeerError, PeerState};
 use crate::counter::Counter;
 use crate::datapath::{Buffers, Counters, Loss, Traffic};
-use crate::fabric::{Circuit, Fault, System};
+use crate::fabric::{Circuit, System};
 use crate::ring::Ledger;
 use crate::wire::{Refusal, Welcome};
 
@@ -59,7 +59,7 @@ pub struct LastError {
 }
 
 impl LastError {
-    fn new(fault: &Fault, age: Duration) -> Self {
+    fn new(fault: &PeerError, age: Duration) -> Self {
         let time = SystemTime::now().checked_sub(age).map_or(0, unix_seconds);
         Self { code: fault.code().into(), message: fault.to_string(), time }
     }
@@ -76,9 +76,9 @@ pub struct Pong {
 }
 
 impl Pong {
-    pub(super) fn new(endpoint: SocketAddr, outcome: Result<Welcome, Fault>) -> Self {
+    pub(super) fn new(endpoint: SocketAddr, outcome: Result<Welcome, PeerError>) -> Self {
         let network_id = match outcome {
-            Err(Fault::Refused(Refusal::NetworkId(theirs))) => Some(theirs),
+            Err(PeerError::Refused(Refusal::NetworkId(theirs))) => Some(theirs),
             _ => None,
         };
         let outcome = outcome.map(|welcome| (welcome.version, welcome.mtu));

@@ -3,8 +3,6 @@
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
 
-use crate::wire::Refusal;
-
 /// Why a link cannot listen.
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "each message says it")]
@@ -55,34 +53,16 @@ impl OpenError {
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "each message says it")]
 pub enum Fault {
-    #[error("the peer cannot be reached; check that its underlay address answers ping")]
+    #[error("the peer cannot be reached")]
     Unreachable,
-    #[error("nothing listens there; check the peer's link, `port` and `fabric`")]
+    #[error("nothing listens there")]
     NoListener,
     #[error("the peer did not answer in time")]
     Timeout,
-    #[error("what answers there is not ibtun; check the endpoint's port")]
-    Foreign,
-    #[error(transparent)]
-    Refused(#[from] Refusal),
     #[error("the peer's connection manager rejected the request with reason {0}")]
     Rejected(i32),
-    #[error("it was refused, as it is not listed; run `ibtun neigh add` or set `allow` here")]
-    Unlisted,
-    #[error("it was refused, as it has no protocol version in common; upgrade the older ibtun")]
-    Version,
-    #[error("it was refused, as it is in network {0}; give both links the same `network-id`")]
-    NetworkId(u32),
-    #[error(
-        "it did not prove a key of this link, or has one where this link has none; compare `key-file`"
-    )]
-    Key,
-    #[error("it has the address {0}, and so does {1}; take it from one of them")]
-    Duplicate(IpAddr, SocketAddr),
     #[error("the peer closed the connection")]
     Closed,
-    #[error("the peer took nothing for `peer-timeout` seconds")]
-    Stalled,
     #[error("a send failed: {0}")]
     Send(&'static str),
     #[error("too many connections are open or still closing")]
@@ -102,29 +82,6 @@ impl Fault {
                 Self::Closed
             }
             _ => Self::System(step, error),
-        }
-    }
-
-    /// Its name in JSON.
-    pub fn code(&self) -> &'static str {
-        match self {
-            Self::Unreachable => "unreachable",
-            Self::NoListener => "no_listener",
-            Self::Timeout => "timeout",
-            Self::Foreign => "foreign",
-            Self::Refused(Refusal::Unlisted) | Self::Unlisted => "unlisted",
-            Self::Refused(Refusal::Version) | Self::Version => "version",
-            Self::Refused(Refusal::NetworkId(_)) | Self::NetworkId(_) => "network_id",
-            Self::Refused(Refusal::Key) | Self::Key => "key",
-            Self::Duplicate(..) => "duplicate",
-            Self::Refused(Refusal::Down) => "down",
-            Self::Refused(Refusal::Busy | Refusal::Challenge(_)) => "busy",
-            Self::Refused(Refusal::Unknown(_)) | Self::Rejected(_) => "rejected",
-            Self::Closed => "closed",
-            Self::Stalled => "stalled",
-            Self::Send(_) => "send_failed",
-            Self::Limit => "limit",
-            Self::System(..) => "system",
         }
     }
 }

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::Wake;
 use std::time::{Duration, Instant};
 
-use ibtun::control::{Config, Link, Membership};
+use ibtun::control::{Config, Link, Membership, PeerError};
 use ibtun::daemon::Engine;
 use ibtun::datapath::{Buffers, Device, Step, Worker};
 use ibtun::fabric::{Fault, Memory};
@@ -235,7 +235,9 @@ impl Host {
     /// Notes the defences that have acted, for the test that all of them do.
     pub fn tally_faults(&self) {
         for peer in self.control.borrow().link.peers() {
-            if let Some((fault @ (Fault::Stalled | Fault::Limit), _)) = &peer.last_error {
+            if let Some((fault @ (PeerError::Stalled | PeerError::Fabric(Fault::Limit)), _)) =
+                &peer.last_error
+            {
                 net(|net| net.meet(fault.code(), 1));
             }
         }
@@ -266,6 +268,7 @@ pub fn shape(index: usize, random: &mut fastrand::Rng, custom: Custom, roomy: bo
         network_id: 0,
         tos: 0,
         peer_timeout: Duration::from_secs(3),
+        timeout_after_stall: Duration::from_secs(3),
     };
     if roomy {
         // So that a few packets in quick succession cannot fill a ring or a receive queue.

@@ -1,0 +1,65 @@
+//! What went wrong with a peer, as `peer show` tells it.
+
+use std::net::{IpAddr, SocketAddr};
+
+use crate::fabric::Fault;
+use crate::wire::Refusal;
+
+/// Why a peer cannot be reached, or was not let in.
+#[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "each message says it")]
+pub enum PeerError {
+    #[error("{0}{advice}", advice = advice(.0))]
+    Fabric(#[from] Fault),
+    #[error("what answers there is not ibtun; check the endpoint's port")]
+    Foreign,
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error("it was refused, as it is not listed; run `ibtun neigh add` or set `allow` here")]
+    Unlisted,
+    #[error("it was refused, as it has no protocol version in common; upgrade the older ibtun")]
+    Version,
+    #[error("it was refused, as it is in network {0}; give both links the same `network-id`")]
+    NetworkId(u32),
+    #[error(
+        "it did not prove a key of this link, or has one where this link has none; compare `key-file`"
+    )]
+    Key,
+    #[error("it has the address {0}, and so does {1}; take it from one of them")]
+    Duplicate(IpAddr, SocketAddr),
+    #[error("the peer took nothing for `peer-timeout` seconds")]
+    Stalled,
+}
+
+fn advice(fault: &Fault) -> &'static str {
+    match fault {
+        Fault::Unreachable => "; check that its underlay address answers ping",
+        Fault::NoListener => "; check the peer's link, `port` and `fabric`",
+        _ => "",
+    }
+}
+
+impl PeerError {
+    /// Its name in JSON.
+    pub fn code(&self) -> &'static str {
+        match self {
+            Self::Fabric(Fault::Unreachable) => "unreachable",
+            Self::Fabric(Fault::NoListener) => "no_listener",
+            Self::Fabric(Fault::Timeout) => "timeout",
+            Self::Fabric(Fault::Closed) => "closed",
+            Self::Fabric(Fault::Send(_)) => "send_failed",
+            Self::Fabric(Fault::Limit) => "limit",
+            Self::Fabric(Fault::System(..)) => "system",
+            Self::Fabric(Fault::Rejected(_)) | Self::Refused(Refusal::Unknown(_)) => "rejected",
+            Self::Foreign => "foreign",
+            Self::Refused(Refusal::Unlisted) | Self::Unlisted => "unlisted",
+            Self::Refused(Refusal::Version) | Self::Version => "version",
+            Self::Refused(Refusal::NetworkId(_)) | Self::NetworkId(_) => "network_id",
+            Self::Refused(Refusal::Key) | Self::Key => "key",
+            Self::Refused(Refusal::Down) => "down",
+            Self::Refused(Refusal::Busy | Refusal::Challenge(_)) => "busy",
+            Self::Duplicate(..) => "duplicate",
+            Self::Stalled => "stalled",
+        }
+    }
+}
