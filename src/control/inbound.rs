@@ -133,6 +133,12 @@ impl Link {
         }
     }
 
+    pub(super) fn refuse_strangers(&mut self, now: Instant) {
+        while let Some(&id) = self.inbound.strangers.keys().next() {
+            self.close_inbound(id, now);
+        }
+    }
+
     fn refuse(&mut self, id: ConnId, refusal: Refusal) {
         self.actions.push_back(Action::Reject(id, Reply(Err(refusal)).emit()));
     }

@@ -106,6 +106,25 @@ impl Link {
         self.routes.count()
     }
 
+    /// How often it has said no.
+    pub fn refusals(&self) -> Refusals {
+        self.refusals
+    }
+
+    /// Whether work that a command has started has yet to be turned into actions.
+    pub fn is_settling(&self) -> bool {
+        false
+    }
+
+    /// The rail is about to stop: refuses every connection that has not said who it is, and ends
+    /// every ping with an error.
+    pub fn abandon_handshakes(&mut self, now: Instant) {
+        self.refuse_strangers(now);
+        while let Some(&id) = self.pings.keys().next() {
+            self.end_ping(id, Err(PeerError::Abandoned), now);
+        }
+    }
+
     /// Takes new settings, for connections made from now on. A new network id ends the others.
     pub fn configure(&mut self, config: Config, now: Instant) {
         let (local, queues) = (self.config.local, self.config.queues);

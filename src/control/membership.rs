@@ -7,7 +7,6 @@ use ipnet::IpNet;
 
 use super::Link;
 use super::PeerError;
-use crate::packet::is_unicast;
 use crate::wire::{Hello, Key, Nonce, Refusal, Reply, Welcome};
 
 /// The most endpoints that are remembered for a refusal, and for how long.
@@ -77,17 +76,7 @@ impl Link {
 
     /// Whether an endpoint can be a peer's at all.
     pub(super) fn check_endpoint(&self, endpoint: SocketAddr) -> Result<(), super::NeighbourError> {
-        use super::NeighbourError::{BadEndpoint, Family, Own};
-        let local = self.config.local;
-        if !is_unicast(endpoint.ip()) || endpoint.port() == 0 {
-            Err(BadEndpoint(endpoint))
-        } else if endpoint == local {
-            Err(Own(endpoint))
-        } else if endpoint.is_ipv4() != local.is_ipv4() {
-            Err(Family(endpoint, local.ip()))
-        } else {
-            Ok(())
-        }
+        super::neighbours::check_endpoint(self.config.local, endpoint)
     }
 
     /// Our request to `to`, with a proof if it has challenged us.

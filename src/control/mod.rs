@@ -27,7 +27,9 @@ use crate::wire::Welcome;
 
 pub use link::Link;
 pub use membership::{Membership, Refusals};
-pub use neighbours::{MAX_NEIGHBOURS, MAX_PEERS, NeighbourError, NeighbourState, NeighbourView};
+pub use neighbours::{
+    MAX_NEIGHBOURS, MAX_PEERS, NeighbourError, NeighbourState, NeighbourView, check_neighbour,
+};
 pub use peer::{Peer, PeerState, RingView};
 pub use peer_error::PeerError;
 

@@ -64,7 +64,43 @@ pub(super) struct Neighbour {
     pub(super) confirmed: Option<Instant>,
 }
 
+/// Whether a link that listens on `local` could have this neighbour, if it had room for it.
+pub fn check_neighbour(
+    local: SocketAddr,
+    address: IpAddr,
+    endpoint: SocketAddr,
+) -> Result<(), NeighbourError> {
+    check_endpoint(local, endpoint)?;
+    if is_unicast(address) { Ok(()) } else { Err(NeighbourError::NotUnicast(address)) }
+}
+
+/// Whether an endpoint can be that of a peer of the link that listens on `local`.
+pub(super) fn check_endpoint(
+    local: SocketAddr,
+    endpoint: SocketAddr,
+) -> Result<(), NeighbourError> {
+    if !is_unicast(endpoint.ip()) || endpoint.port() == 0 {
+        Err(NeighbourError::BadEndpoint(endpoint))
+    } else if endpoint == local {
+        Err(NeighbourError::Own(endpoint))
+    } else if endpoint.is_ipv4() != local.is_ipv4() {
+        Err(NeighbourError::Family(endpoint, local.ip()))
+    } else {
+        Ok(())
+    }
+}
+
 impl Link {
+    /// How many neighbours have a peer.
+    pub fn neighbour_count(&self) -> usize {
+        self.neighbours.len()
+    }
+
+    /// How many peers there are.
+    pub fn peer_count(&self) -> usize {
+        self.endpoints.len()
+    }
+
     /// Every neighbour in order, and then the addresses that are being asked for.
     pub fn neighbours(&self, now: Instant) -> impl Iterator<Item = NeighbourView> {
         let state = NeighbourState::Incomplete;

@@ -29,6 +29,8 @@ pub enum PeerError {
     Duplicate(IpAddr, SocketAddr),
     #[error("the peer took nothing for `peer-timeout` seconds")]
     Stalled,
+    #[error("this link lost its carrier before the peer had answered")]
+    Abandoned,
 }
 
 fn advice(fault: &Fault) -> &'static str {
@@ -60,6 +62,7 @@ impl PeerError {
             Self::Refused(Refusal::Busy | Refusal::Challenge(_)) => "busy",
             Self::Duplicate(..) => "duplicate",
             Self::Stalled => "stalled",
+            Self::Abandoned => "abandoned",
         }
     }
 }

@@ -225,3 +225,17 @@ fn one_peer_more_than_the_limit_is_refused() {
     let first_refusal = (1..).find_map(|n| Some((usize::from(n), add(n).err()?)));
     assert_eq!(first_refusal, Some((MAX_PEERS, NeighbourError::Full(MAX_PEERS, "peers"))));
 }
+
+#[test]
+fn a_link_that_abandons_its_handshakes_has_no_connection_left_to_wait_for() {
+    let mut rig = Rig::new();
+    rig.want();
+    rig.event(Event::Arrived(ConnId::inbound(0)));
+    rig.link.ping(peer(), 7, rig.now + STEP * 3000, rig.now).unwrap();
+    rig.link.set_up(false, rig.now);
+    assert_eq!(rig.link.connections(), (1, 1));
+    rig.link.abandon_handshakes(rig.now);
+    assert_eq!(rig.link.connections(), (0, 0));
+    let last = std::iter::from_fn(|| rig.link.notice()).last();
+    assert!(matches!(last, Some(super::Notice::Pinged(7, _, Err(super::PeerError::Abandoned)))));
+}
