@@ -72,3 +72,31 @@ build_harness() {
     cargo build --locked --profile checked "$@" --message-format json-render-diagnostics |
         jq -r 'select(.executable and .target.kind != ["bin"]) | .executable' | grep .
 }
+
+# Builds the released commit $1 unless it is cached, and prints the directory that has its `ibtun`
+# and its example config file.
+build_release() {
+    local name=ibtun-$1 shelf=$PWD/target/released/$1 program
+    if [[ ! -x $shelf/ibtun ]]; then
+        git cat-file -e "$1^{commit}" ||
+            { echo "The history lacks the release $1; run git fetch --unshallow" >&2 && return 1; }
+        rm -rf "$shelf"
+        mkdir -p "$shelf/source"
+        git archive "$1" | tar -x -C "$shelf/source" || return
+        # It is built in our target directory, to share the dependencies. Under another name it
+        # replaces nothing of ours.
+        sed -i -e "0,/^name = \"ibtun\"/s//name = \"$name\"/" -e 's|"tests/fuzz", ||' \
+            -e '$a [lib]\nname = "ibtun"' "$shelf/source/Cargo.toml"
+        # With --examples, the dependencies get the features that they have in a build of the
+        # tests. The new name changes the lock file, but no version in it.
+        program=$(cargo build --manifest-path "$shelf/source/Cargo.toml" --profile checked \
+            --target-dir "${CARGO_TARGET_DIR:-target}" --bins --examples \
+            --config "profile.checked.package.$name.opt-level=1" \
+            --config "profile.checked.package.$name.debug=false" \
+            --message-format json-render-diagnostics |
+            jq -r 'select(.target.kind == ["bin"]) | .executable') || return
+        cp "$shelf/source/packaging/ibt0.toml" "$shelf" && mv "$program" "$shelf/ibtun" || return
+        rm -r "$shelf/source"
+    fi
+    echo "$shelf"
+}

@@ -18,6 +18,7 @@ mod lab;
 mod membership;
 mod observing;
 mod path_mtu;
+mod promises;
 mod recovery;
 mod routing;
 #[cfg(feature = "verbs")]
