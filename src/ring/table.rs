@@ -12,7 +12,8 @@ use crate::counter::Counter;
 use crate::rcu;
 use crate::sync::{Mutex, MutexGuard, UnsafeCell};
 
-/// One life of one ring. It is plain data, and harmless once that life has ended.
+/// One life of one ring. It is plain data, and matches nothing once that life has ended, or in
+/// another table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RingId {
     pub(super) index: u16,

@@ -171,6 +171,16 @@ fn a_late_kill_cannot_hit_a_later_life() {
 }
 
 #[test]
+fn the_id_of_another_tables_ring_matches_nothing() {
+    let (mut ours, theirs) = (Bench::new(2), Bench::new(2));
+    assert_eq!(ours.ring.index(), theirs.ring.index());
+    assert!(ours.driver.enter().ring(theirs.ring).is_none());
+    assert_eq!(ours.keeper.progress(theirs.ring), None);
+    assert!(ours.keeper.kill(theirs.ring).is_none());
+    assert!(ours.driver.enter().ring(ours.ring).is_some());
+}
+
+#[test]
 fn a_failed_post_kills_the_ring_and_leaves_its_slots_mapped() {
     let mut bench = Bench::new(2);
     let mut guard = bench.driver.enter();
