@@ -12,7 +12,11 @@ pub mod rcu;
 pub mod ring;
 
 #[doc(hidden)]
+pub mod api;
+#[doc(hidden)]
 pub mod cli;
+#[doc(hidden)]
+pub mod config;
 #[doc(hidden)]
 pub mod control;
 #[doc(hidden)]
@@ -20,7 +24,11 @@ pub mod daemon;
 #[doc(hidden)]
 pub mod datapath;
 #[doc(hidden)]
+pub mod engine;
+#[doc(hidden)]
 pub mod fabric;
+#[doc(hidden)]
+pub mod failure;
 #[doc(hidden)]
 pub mod mail;
 #[doc(hidden)]

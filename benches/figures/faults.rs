@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::{scope, sleep};
 use std::time::{Duration, Instant};
 
-use ibtun::daemon::Request;
+use ibtun::api::Request;
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::lab::{Lab, Node, Probe, fabric, introduce, until};

@@ -5,7 +5,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::words::{Words, device_name, expand, mistake, unexpected};
-use crate::daemon::{Changes, Endpoint, Failure, Launch, Request, Settings};
+use crate::api::Request;
+use crate::config::{Changes, Endpoint, Settings};
+use crate::daemon::Launch;
+use crate::failure::Failure;
 
 #[derive(Debug, Default, PartialEq, Eq)]
 #[expect(clippy::struct_excessive_bools, reason = "they are independent flags")]

@@ -4,8 +4,9 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use super::target::{Target, netlink};
-use crate::daemon::status::LinkStatus;
-use crate::daemon::{Changes, Failure, Request, config};
+use crate::api::{LinkStatus, Request};
+use crate::config::{self, Changes};
+use crate::failure::Failure;
 
 /// A daemon may need seconds to let go of dead peers.
 const EXIT_PATIENCE: Duration = Duration::from_secs(15);
@@ -50,7 +51,7 @@ pub(super) fn wait(name: &str, timeout: Option<Duration>) -> Result<(), Failure>
 /// Has the daemon read its files again. A `file` is its config file from now on.
 pub(super) fn reload(name: &str, file: Option<&Path>) -> Result<(), Failure> {
     let (netns, file) =
-        file.map(config::read).transpose()?.map_or((None, None), |it| (it.netns, it.config));
+        file.map(config::file::read).transpose()?.map_or((None, None), |it| (it.netns, it.config));
     netns.as_deref().map(super::enter).transpose()?;
     Target::named(name)?.demand(&Request::Reload { file })
 }

@@ -5,8 +5,9 @@ use serde_json::json;
 
 use super::output::{Row, phrases, render};
 use super::{Options, Target};
-use crate::daemon::status::LinkStatus;
-use crate::daemon::{Failure, Request, Settings};
+use crate::api::{LinkStatus, Request};
+use crate::config::Settings;
+use crate::failure::Failure;
 use crate::netdev::LinkInfo;
 
 const OPERSTATES: [&str; 7] =

@@ -7,9 +7,9 @@ use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricT
 use serde_json::Value;
 
 use super::Target;
+use crate::api::{LinkStatus, PeerStatus, Request};
 use crate::control::PeerState;
-use crate::daemon::status::{LinkStatus, PeerStatus};
-use crate::daemon::{Failure, Request};
+use crate::failure::Failure;
 
 /// Groups of counters that become one metric each: the group, the metric, its label and its help.
 /// As everywhere here, a name that ends in `_total` is a counter.

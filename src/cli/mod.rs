@@ -15,7 +15,8 @@ mod words;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use crate::daemon::{Failure, config, keys};
+use crate::config::{self, keys};
+use crate::failure::Failure;
 use crate::netdev::Namespace;
 use grammar::{Command, Options};
 use target::Target;
@@ -81,7 +82,7 @@ fn run() -> Result<String, Failure> {
             link_output::show(&targets, &options)
         }
         Command::ShowConfig(name) => {
-            config::write(&Target::named(&name)?.files.load()?).map_err(Failure::refused)
+            config::file::write(&Target::named(&name)?.files.load()?).map_err(Failure::refused)
         }
         Command::Reload(name, file) => link::reload(&name, file.as_deref()).map(nothing),
         Command::Restart(name, changes) => link::restart(&name, changes).map(nothing),
@@ -100,7 +101,7 @@ fn run() -> Result<String, Failure> {
             print(&text).and(failure.map_or(Ok(String::new()), Err))
         }
         Command::CheckConfig(path) => {
-            let key_file = config::read(&path)?.settings.key_file;
+            let key_file = config::file::read(&path)?.settings.key_file;
             key_file.as_deref().map(keys::load).transpose().map(|_| String::new())
         }
         Command::GenerateKey => Ok(format!("{}\n", blake3::Hash::from_bytes(keys::random()?))),

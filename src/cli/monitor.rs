@@ -11,8 +11,8 @@ use serde_json::json;
 use super::output::word;
 use super::target::netlink;
 use super::{Options, Target};
-use crate::daemon::events::{Change, Event};
-use crate::daemon::{Client, Failure};
+use crate::api::{Change, Client, Event};
+use crate::failure::Failure;
 
 /// How often new daemons are looked for.
 const PATROL: Duration = Duration::from_millis(250);

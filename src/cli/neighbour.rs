@@ -6,8 +6,9 @@ use serde_json::json;
 
 use super::output::{Row, render, word};
 use super::{Options, Target};
+use crate::api::Request;
 use crate::control::{NeighbourState, NeighbourView};
-use crate::daemon::{Failure, Request};
+use crate::failure::Failure;
 
 pub(super) fn text(dev: &str, dst: IpAddr, lladdr: Option<SocketAddr>, state: &str) -> String {
     let lladdr = lladdr.map(|lladdr| format!(" lladdr {lladdr}")).unwrap_or_default();

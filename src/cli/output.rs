@@ -3,7 +3,7 @@
 use serde_json::{Map, Value};
 
 use super::Options;
-use crate::daemon::status::Numbers;
+use crate::api::Numbers;
 
 const WIDTH: usize = 80;
 

@@ -6,9 +6,10 @@ use serde_json::{Value, json};
 
 use super::output::{Row, phrases, render, word};
 use super::{Options, Target};
-use crate::daemon::status::{PeerStatus, Pong, unix_seconds};
-use crate::daemon::{Endpoint, Failure, Request};
+use crate::api::{PeerStatus, Pong, Request, unix_seconds};
+use crate::config::Endpoint;
 use crate::fabric::Circuit;
+use crate::failure::Failure;
 
 pub(super) fn show(targets: &[Target], options: &Options) -> Result<String, Failure> {
     let mut rows = Vec::new();

@@ -4,7 +4,9 @@ use std::io::{self, Write};
 
 use serde::de::DeserializeOwned;
 
-use crate::daemon::{Client, Failure, Files, Request};
+use crate::api::{Client, Request};
+use crate::config::Files;
+use crate::failure::Failure;
 use crate::netdev::{LinkInfo, Netlink};
 
 /// A link in this namespace, with or without a daemon.

@@ -1,6 +1,6 @@
 //! The words of a command line, and the small parts that several commands share.
 
-use crate::daemon::Failure;
+use crate::failure::Failure;
 
 pub(super) fn mistake(what: impl std::fmt::Display) -> Failure {
     Failure::mistake(format!("{what}; see `ibtun help`"))

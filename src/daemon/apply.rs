@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 
 use super::beacon::Beacon;
 use super::run::Daemon;
-use super::{Failure, Saved, config, keys};
+use crate::config::{self, Saved, keys};
 use crate::control::Membership;
 use crate::datapath::{Order, Tuning};
 use crate::fabric::System;
+use crate::failure::Failure;
 
 impl<F: System> Daemon<F> {
     /// Tells the state machine, the workers and the log of the current settings.
@@ -35,7 +36,7 @@ impl<F: System> Daemon<F> {
         let Some(path) = file.or(self.saved.config.as_deref()) else {
             return Ok(self.saved.clone());
         };
-        let file = config::read(path)?;
+        let file = config::file::read(path)?;
         if file.netns.is_some() && file.netns != self.saved.netns {
             return Err(Failure::refused(
                 "`netns` cannot change; delete the link and add it again",

@@ -5,12 +5,13 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use super::events::Event;
 use super::run::Daemon;
-use super::server::Answer;
-use super::{Changes, Failure, Request, threads};
+use super::threads;
+use crate::api::{Answer, Event, Request};
+use crate::config::Changes;
 use crate::control::NeighbourError;
 use crate::fabric::{System, check_local};
+use crate::failure::Failure;
 
 /// A ping ends before its client gives up.
 const LONGEST_PING: Duration = Duration::from_secs(8);

@@ -7,7 +7,8 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::{Failure, Files, Saved};
+use crate::config::{Files, Saved};
+use crate::failure::Failure;
 use crate::netdev::{LinkInfo, Monitor, Namespace, Netlink, Tun};
 use crate::packet::Offloads;
 

@@ -2,10 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use super::Alarm;
 use super::beacon::Beacon;
 use super::run::{Daemon, End, PATROL};
 use super::service::Service;
+use crate::engine::Alarm;
 use crate::fabric::{OpenError, System, check_local};
 
 /// How often a namespace's name is looked for.

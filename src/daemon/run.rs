@@ -9,14 +9,15 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::beacon::Beacon;
-use super::events::Change;
 use super::interface::Interface;
 use super::logging::Log;
-use super::server::Server;
 use super::service::Service;
+use super::start::Mode;
 use super::threads::Running;
-use super::{Alarm, Mode, Saved};
+use crate::api::{Change, Server};
+use crate::config::Saved;
 use crate::control::Link;
+use crate::engine::Alarm;
 use crate::fabric::{OpenError, System};
 use crate::mail::Bell;
 use crate::netdev::Monitor;

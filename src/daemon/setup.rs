@@ -11,11 +11,14 @@ use super::beacon::Beacon;
 use super::interface::Interface;
 use super::logging::Log;
 use super::run::{Daemon, PATROL};
-use super::server::Server;
 use super::service::Service;
+use super::start;
+use super::start::Mode;
 use super::threads::Running;
-use super::{Failure, Mode, Saved, files, keys, start};
+use crate::api::Server;
+use crate::config::{Saved, keys};
 use crate::fabric::{OpenError, System};
+use crate::failure::Failure;
 use crate::mail::{Bell, mailbox};
 use crate::netdev::{Mirror, Monitor};
 
@@ -92,7 +95,8 @@ impl<F: System> Daemon<F> {
             other => other?,
         }
         let socket = self.interface.files.socket();
-        self.server = Some(Server::bind(&socket).map_err(files::cannot("listen at", &socket))?);
+        self.server =
+            Some(Server::bind(&socket).map_err(Failure::cannot_use("listen at", &socket))?);
         let detach = matches!(mode, Mode::Background { .. })
             .then(|| start::prepare_to_detach(&self.interface.files));
         let detach = detach.transpose()?;

@@ -7,12 +7,13 @@ use std::process::{Command, Stdio};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use super::files::{self, DIRECTORY_VARIABLE};
 use super::interface::Interface;
 use super::run::Daemon;
-use super::{Changes, Failure, Files, Saved, Settings, config, threads};
+use super::threads;
+use crate::config::{self, Changes, DIRECTORY_VARIABLE, Files, Saved, Settings};
 use crate::fabric::System;
 use crate::fabric::tcp::Tcp;
+use crate::failure::Failure;
 use crate::netdev::Namespace;
 
 /// How one ibtun process tells the next which [`Mode`] it is in.
@@ -82,7 +83,7 @@ impl Launch {
             let _ = rustix::process::setsid();
         }
 
-        let file = self.config.as_deref().map(config::read).transpose()?;
+        let file = self.config.as_deref().map(config::file::read).transpose()?;
         let netns = self.netns.clone().or(file.as_ref().and_then(|file| file.netns.clone()));
         if let Some(which) = netns.as_deref().filter(|_| mode == Mode::Foreground) {
             // It may yet be made, so a service manager is to try again.
@@ -115,7 +116,7 @@ impl Launch {
                 old.ok_or_else(|| Failure::mistake(format!("the device {name} is gone")))
             }
             (None, Some(Saved { config: Some(path), .. })) if self.changes.is_empty() => {
-                config::read(&path)
+                config::file::read(&path)
             }
             (None, old) => {
                 let old = old.unwrap_or_else(|| Saved::new(Settings::default()));
@@ -189,7 +190,7 @@ fn serve<F: System>(interface: Interface, saved: Saved, mode: Mode) -> Result<()
 /// Opens the log of a daemon in the background. Calling the result tells `link add` that all is well.
 pub(super) fn prepare_to_detach(files: &Files) -> Result<impl FnOnce() + use<>, Failure> {
     let log = std::fs::File::options().create(true).append(true).open(files.log());
-    let log = log.map_err(files::cannot("write", &files.log()))?;
+    let log = log.map_err(Failure::cannot_use("write", &files.log()))?;
     Ok(move || {
         // The link is up and running, whether or not anyone still waits to hear so.
         let _ = std::env::set_current_dir("/");

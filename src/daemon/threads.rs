@@ -7,10 +7,11 @@ use std::thread::{self, JoinHandle};
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use super::settings::cpu_list;
-use super::{Engine, Failure, Settings, reaper};
+use crate::config::{Settings, cpu_list};
 use crate::datapath::{Buffers, Order};
+use crate::engine::{Engine, ReaperThreads};
 use crate::fabric::{OpenError, System};
+use crate::failure::Failure;
 use crate::mail::Bell;
 use crate::netdev::Tun;
 
@@ -32,7 +33,7 @@ impl<F: System> Running<F> {
         let cpus = placement(settings, fabric.device())
             .map_err(OpenError::during("run on these `cpus`"))?;
 
-        let engine = Engine::new(fabric, MAX_RINGS, Box::new(reaper::Threads::default()), waker);
+        let engine = Engine::new(fabric, MAX_RINGS, Box::new(ReaperThreads::default()), waker);
         let mut running = Self { engine, workers: Vec::new() };
         for ((queue, device), buffers) in queues.into_iter().zip(tun.queues()).zip(buffers) {
             let spawned = Bell::new().and_then(|bell| {

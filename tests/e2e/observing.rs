@@ -149,7 +149,7 @@ fn a_closed_pipe_is_no_error_and_the_shell_completes_every_word_of_the_help() {
     let (offered, help) = (complete("ibtun link add a ''"), a.ibtun("link help"));
     let manual = include_str!("../../docs/commands.md");
     let page = include_str!("../../packaging/ibtun.8").replace("\\-", "-");
-    for name in ibtun::daemon::Settings::names() {
+    for name in ibtun::config::Settings::names() {
         assert!(offered.split_whitespace().any(|word| word == name), "{name} in {offered}");
         assert!(
             help.contains(&format!("    {name} "))

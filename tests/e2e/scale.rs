@@ -119,7 +119,7 @@ fn visit(a: &Node<'_>, first: u16) -> (u64, u64) {
     let (lab, before, ask) = (a.lab, a.memory(), a.hotline());
     for port in first..first + PEERS {
         let endpoint = SocketAddr::from(([198, 51, 100, 1], port)).into();
-        ask(&ibtun::daemon::Request::AddNeighbour {
+        ask(&ibtun::api::Request::AddNeighbour {
             address: address(port).into(),
             endpoint,
             replace: false,

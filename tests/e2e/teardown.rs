@@ -1,6 +1,6 @@
 //! Rings destroyed under load.
 
-use ibtun::daemon::Request;
+use ibtun::api::Request;
 use serde_json::{Value, json};
 
 use crate::lab::{Lab, Node, Probe, eventually, fabric, setting, until};

@@ -193,7 +193,7 @@ fn packets_that_wait_for_dead_peers_do_not_keep_a_live_one_from_connecting() {
     for n in 100..240 {
         let address = [10, 9, 0, n].into();
         let endpoint = format!("198.51.100.2:{}", 5000 + u16::from(n)).parse().unwrap();
-        ask(&ibtun::daemon::Request::AddNeighbour { address, endpoint, replace: false });
+        ask(&ibtun::api::Request::AddNeighbour { address, endpoint, replace: false });
         sender.send_to(&vec![0; 65_000], (address, 9)).unwrap();
     }
     until("no room to wait", || a.count("drops", "wait_full") > 0);

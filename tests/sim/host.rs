@@ -9,8 +9,8 @@ use std::task::Wake;
 use std::time::{Duration, Instant};
 
 use ibtun::control::{Config, Link, Membership, PeerError};
-use ibtun::daemon::Engine;
 use ibtun::datapath::{Buffers, Device, Step, Worker};
+use ibtun::engine::Engine;
 use ibtun::fabric::{Fault, Memory};
 use ibtun::packet::VIRTIO_HEADER;
 use ibtun::ring::ReceiveSlots;

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use ibtun::daemon::Job;
+use ibtun::engine::Job;
 use ibtun::fabric::{Circuit, ConnId, Event, Fault};
 use ibtun::ring::WrId;
 use ibtun::wire::{MESSAGE_HEADER, count_frames};

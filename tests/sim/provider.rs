@@ -4,7 +4,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use ibtun::daemon::{Job, Reaper};
+use ibtun::engine::{Job, Reaper};
 use ibtun::fabric::{Completion, Completions, ConnId, Event, Fabric, Fault, Queue, Terms};
 use ibtun::pool::Buffer;
 use ibtun::ring::{QueuePair, ReceiveSlots, Request};

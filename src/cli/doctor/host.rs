@@ -9,8 +9,9 @@ use rustix::thread::{CapabilitySet, capabilities};
 
 use super::{Report, Status, quoted};
 use crate::cli::target::netlink;
-use crate::daemon::{Failure, Settings};
+use crate::config::Settings;
 use crate::fabric::locked_kibibytes;
+use crate::failure::Failure;
 use crate::netdev::LinkInfo;
 
 /// RoCE's largest packet, of 4096 bytes, with its headers.

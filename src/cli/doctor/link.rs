@@ -4,10 +4,11 @@ use std::path::Path;
 
 use super::peers::Patient;
 use super::{Report, Status, host, quoted};
+use crate::api::{Client, LinkStatus, Request};
 use crate::cli::target::netlink;
 use crate::cli::{Options, Target};
-use crate::daemon::status::LinkStatus;
-use crate::daemon::{Client, Failure, Request, Saved, Settings, config, keys};
+use crate::config::{self, Saved, Settings, keys};
+use crate::failure::Failure;
 use crate::netdev::Namespace;
 
 pub(super) fn examine(
@@ -78,7 +79,7 @@ pub(super) fn examine(
 
 /// Those that the next start will read. An error in one names its own cure.
 fn files(report: &mut Report, file: Option<&Path>, settings: &Settings) {
-    let read = file.map(config::read).transpose().and_then(|file| {
+    let read = file.map(config::file::read).transpose().and_then(|file| {
         let key_file = file.map_or(settings.key_file.clone(), |it| it.settings.key_file);
         key_file.as_deref().map(keys::load).transpose()
     });

@@ -13,7 +13,8 @@ use serde_json::json;
 
 use super::output::{Row, render, word};
 use super::{Options, Target};
-use crate::daemon::{Failure, Settings};
+use crate::config::Settings;
+use crate::failure::Failure;
 use crate::netdev::Namespace;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]

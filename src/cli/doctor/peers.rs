@@ -6,10 +6,11 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use super::{Report, Status, other_fabric, quoted};
+use crate::api::{LinkStatus, PeerStatus, Pong, Request, unix_seconds};
 use crate::cli::Target;
+use crate::config::Settings;
 use crate::control::PeerState;
-use crate::daemon::status::{LinkStatus, PeerStatus, Pong, unix_seconds};
-use crate::daemon::{Failure, Request, Settings};
+use crate::failure::Failure;
 use crate::netdev::{LinkInfo, Namespace};
 
 /// How many peers are tried at once.

@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
-use ibtun::daemon::Request;
+use ibtun::api::Request;
 use ibtun::netdev::Namespace;
 use serde_json::Value;
 

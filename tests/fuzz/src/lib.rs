@@ -3,8 +3,9 @@
 use std::path::Path;
 use std::time::Instant;
 
+use ibtun::api::Request;
+use ibtun::config::{self, Settings};
 use ibtun::control::{Action, Link, Membership};
-use ibtun::daemon::{Request, Settings, config};
 use ibtun::fabric::{ConnId, Event};
 use ibtun::packet::{self, Complaint, Offload, VIRTIO_HEADER};
 use ibtun::wire::{self, Datagram, FRAME_HEADER, Hello, Reply, Tag};
@@ -196,9 +197,9 @@ fn icmp(bytes: &[u8]) {
 
 /// A file gives one line of error, or a link that prints as a file that means the same.
 fn config_file(bytes: &[u8]) {
-    let read = |text: &str| config::parse(text, Path::new("/a.toml"));
+    let read = |text: &str| config::file::parse(text, Path::new("/a.toml"));
     match read(&String::from_utf8_lossy(bytes)) {
-        Ok(saved) => assert_eq!(read(&config::write(&saved).unwrap()), Ok(saved)),
+        Ok(saved) => assert_eq!(read(&config::file::write(&saved).unwrap()), Ok(saved)),
         Err(failure) => assert!(!failure.message.contains('\n'), "{failure}"),
     }
 }

@@ -10,15 +10,17 @@ use std::time::Instant;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::{Changes, Failure, Settings};
+use super::{Changes, Settings};
 use crate::control::Link;
+use crate::failure::Failure;
 
 const FORMAT: u32 = 1;
 
 /// What a daemon needs in order to take a device over.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Saved {
-    pub(super) format: u32,
+    /// The version of this format.
+    pub format: u32,
     /// The link's settings.
     pub settings: Settings,
     /// Its permanent neighbours.
@@ -33,7 +35,8 @@ pub struct Saved {
 }
 
 impl Saved {
-    pub(super) fn new(settings: Settings) -> Self {
+    /// A link with these settings and nothing else.
+    pub fn new(settings: Settings) -> Self {
         let (neighbours, routes) = Default::default();
         Self { format: FORMAT, settings, neighbours, routes, netns: None, config: None }
     }
@@ -50,7 +53,7 @@ impl Saved {
     }
 
     /// A state machine with these settings and neighbours, if they suit each other.
-    pub(super) fn link(&self, seed: u128) -> Result<Link, Failure> {
+    pub fn link(&self, seed: u128) -> Result<Link, Failure> {
         let (mut link, now) = (Link::new(self.settings.config(), seed), Instant::now());
         for (&address, &endpoint) in &self.neighbours {
             link.set_neighbour(address, Some(endpoint), now).map_err(|_| {
@@ -64,11 +67,7 @@ impl Saved {
     }
 
     /// Adds, replaces or deletes a neighbour, and returns its old endpoint.
-    pub(super) fn set_neighbour(
-        &mut self,
-        address: IpAddr,
-        to: Option<SocketAddr>,
-    ) -> Option<SocketAddr> {
+    pub fn set_neighbour(&mut self, address: IpAddr, to: Option<SocketAddr>) -> Option<SocketAddr> {
         match to {
             Some(endpoint) => self.neighbours.insert(address, endpoint),
             None => self.neighbours.remove(&address),
@@ -76,7 +75,7 @@ impl Saved {
     }
 
     /// With these changes to its settings, if it would still pass as a config file.
-    pub(super) fn changed(&self, changes: &Changes) -> Result<Self, Failure> {
+    pub fn changed(&self, changes: &Changes) -> Result<Self, Failure> {
         let new = Self { settings: self.settings.changed(changes)?, ..self.clone() };
         let mut neighbours = new.neighbours.iter();
         neighbours
@@ -104,7 +103,7 @@ impl Saved {
     }
 
     /// Catches an address inside the link that is given for one underneath, or for a peer's.
-    pub(super) fn check_for_mix_up(&self, address: IpAddr, underlay: IpAddr) -> Result<(), String> {
+    pub fn check_for_mix_up(&self, address: IpAddr, underlay: IpAddr) -> Result<(), String> {
         let own = &self.settings.address;
         if own.iter().any(|net| net.addr() == address) {
             return Err(format!("{address} is this link's own address; give the peer's"));

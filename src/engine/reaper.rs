@@ -17,7 +17,7 @@ pub trait Reaper {
 
 /// Starts a thread for each job, up to a limit. A thread ends when no job waits.
 #[derive(Default)]
-pub(super) struct Threads(Arc<Mutex<Backlog>>);
+pub struct ReaperThreads(Arc<Mutex<Backlog>>);
 
 #[derive(Default)]
 struct Backlog {
@@ -38,7 +38,7 @@ fn work(backlog: &Mutex<Backlog>) {
     }
 }
 
-impl Reaper for Threads {
+impl Reaper for ReaperThreads {
     fn submit(&mut self, job: Job) {
         let mut locked = lock(&self.0);
         locked.jobs.push_back(job);

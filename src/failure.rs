@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::io;
 use std::net::IpAddr;
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
@@ -52,6 +53,11 @@ impl Failure {
             )),
             _ => Self::refused(format!("cannot {step}: {error}")),
         }
+    }
+
+    /// For `map_err`: the system has refused to do this with a file.
+    pub fn cannot_use(verb: &str, path: &Path) -> impl Fn(io::Error) -> Self + use<> {
+        Self::cannot(format!("{verb} {path:?}"))
     }
 
     /// For `map_err`: this namespace cannot be opened or entered.

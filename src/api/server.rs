@@ -12,8 +12,8 @@ use rustix::event::{PollFd, PollFlags};
 use serde_json::Value;
 
 use super::events::{Change, Event};
-use super::protocol::PATIENCE;
-use super::{Failure, Request};
+use super::request::{PATIENCE, Request};
+use crate::failure::Failure;
 use crate::netdev::peer_credentials;
 
 /// One more client than this replaces the oldest that may not change the link.
@@ -25,7 +25,8 @@ const MAX_BACKLOG: usize = 1 << 20;
 const SLICE: Duration = Duration::from_millis(20);
 
 /// What the daemon makes of a request.
-pub(super) enum Answer {
+pub enum Answer {
+    /// This is the answer.
     Now(Value),
     /// [`Server::conclude`] will give it.
     Later,
@@ -50,7 +51,8 @@ struct Session {
     unwritten: Vec<u8>,
 }
 
-pub(super) struct Server {
+/// The listener and its clients.
+pub struct Server {
     listener: UnixListener,
     sessions: Vec<Session>,
     tickets: u64,
@@ -60,7 +62,7 @@ pub(super) struct Server {
 
 impl Server {
     /// Listens at `path`, in place of any socket that a dead daemon left. Anyone may connect.
-    pub(super) fn bind(path: &Path) -> io::Result<Self> {
+    pub fn bind(path: &Path) -> io::Result<Self> {
         let _ = fs::remove_file(path);
         let listener = UnixListener::bind(path)?;
         fs::set_permissions(path, Permissions::from_mode(0o666))?;
@@ -69,7 +71,7 @@ impl Server {
     }
 
     /// Takes new clients, and has `answer` answer the requests that are complete.
-    pub(super) fn serve(
+    pub fn serve(
         &mut self,
         now: Instant,
         mut answer: impl FnMut(Request, u64) -> Result<Answer, Failure>,
@@ -99,14 +101,14 @@ impl Server {
     }
 
     /// Gives an answer that was put off, if its client is still there.
-    pub(super) fn conclude(&mut self, ticket: u64, answer: Value) {
+    pub fn conclude(&mut self, ticket: u64, answer: Value) {
         if let Some(session) = self.sessions.iter_mut().find(|session| session.ticket == ticket) {
             session.answer(&Ok(answer));
         }
     }
 
     /// Tells every monitor.
-    pub(super) fn publish(&mut self, dev: &str, change: Change) {
+    pub fn publish(&mut self, dev: &str, change: Change) {
         let event = Event::now(dev, change);
         for session in &mut self.sessions {
             match &mut session.stage {
@@ -120,7 +122,7 @@ impl Server {
     }
 
     /// Writes the answers and events. Call it once what they promise is true.
-    pub(super) fn flush(&mut self) {
+    pub fn flush(&mut self) {
         self.sessions.retain_mut(|session| {
             if session.unwritten.is_empty() {
                 return true;
@@ -143,7 +145,7 @@ impl Server {
     }
 
     /// What to wait for. Answers are left out while they are held back.
-    pub(super) fn sources(&self, flushing: bool) -> impl Iterator<Item = PollFd<'_>> {
+    pub fn sources(&self, flushing: bool) -> impl Iterator<Item = PollFd<'_>> {
         let sessions = self.sessions.iter().filter_map(move |session| {
             let mut flags = PollFlags::empty();
             flags.set(
@@ -157,7 +159,8 @@ impl Server {
             .chain(self.rests_until.is_none().then(|| PollFd::new(&self.listener, PollFlags::IN)))
     }
 
-    pub(super) fn deadline(&self) -> Option<Instant> {
+    /// When a client will have had its time.
+    pub fn deadline(&self) -> Option<Instant> {
         self.sessions.iter().filter_map(|session| session.deadline).chain(self.rests_until).min()
     }
 }

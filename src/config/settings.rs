@@ -11,9 +11,10 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{Endpoint, Failure};
+use super::Endpoint;
 use crate::control::Config;
 use crate::datapath::Buffers;
+use crate::failure::Failure;
 use crate::packet::{IPV6_MIN_MTU, is_unicast};
 use crate::wire::BUFFER_SIZE;
 
@@ -330,7 +331,7 @@ fn file(word: &str) -> Result<PathBuf, String> {
 }
 
 /// CPUs as the kernel lists them.
-pub(super) fn cpu_list(word: &str) -> Result<Vec<usize>, String> {
+pub fn cpu_list(word: &str) -> Result<Vec<usize>, String> {
     let cpu = |word: &str| word.parse().ok().filter(|&cpu| cpu < rustix::thread::CpuSet::MAX_CPU);
     let ranges = word.split(',').map(|range| {
         let (first, last) = range.split_once('-').unwrap_or((range, range));

@@ -3,7 +3,8 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use super::{Failure, files};
+use super::text;
+use crate::failure::Failure;
 use crate::wire::Key;
 
 const MAX_KEYS: usize = 16;
@@ -12,7 +13,7 @@ const SHORTEST: usize = 16;
 
 /// The keys in a file that only its owner can read.
 pub fn load(path: &Path) -> Result<Vec<Key>, Failure> {
-    let (text, metadata) = files::read_text(path)?;
+    let (text, metadata) = text::read_text(path)?;
     if metadata.mode() & 0o077 != 0 {
         return Err(Failure::mistake(format!(
             "the key file {path:?} is open to other users; run `chmod 600` on it"

@@ -2,18 +2,17 @@
 //!
 //! They are named by namespace and interface index, which unlike the name cannot change.
 
-use std::fs::{self, DirBuilder, File, Metadata, OpenOptions, TryLockError};
+use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use super::{Failure, Saved};
+use super::Saved;
+use crate::failure::Failure;
 use crate::netdev::Netlink;
 
 /// The environment variable that moves the directory.
-pub(super) const DIRECTORY_VARIABLE: &str = "IBTUN_RUNTIME_DIR";
-/// The most that a config or key file may hold.
-const MAX_TEXT: u64 = 16 << 20;
+pub const DIRECTORY_VARIABLE: &str = "IBTUN_RUNTIME_DIR";
 
 /// The files of one link, whether or not they exist.
 #[derive(Clone, Debug)]
@@ -41,7 +40,7 @@ impl Files {
         let template = Self::of(netlink, 0)?;
         let entries = match fs::read_dir(&template.directory) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
-            other => other.map_err(cannot("read", &template.directory))?,
+            other => other.map_err(Failure::cannot_use("read", &template.directory))?,
         };
         let prefix = format!("{}-", template.namespace);
         let index = |name: &str| name.strip_prefix(&prefix)?.strip_suffix(".json")?.parse().ok();
@@ -52,7 +51,7 @@ impl Files {
     }
 
     /// Removes the files of devices that were deleted while they had no daemon.
-    pub(super) fn sweep(netlink: &Netlink) {
+    pub fn sweep(netlink: &Netlink) {
         for files in Self::all(netlink).unwrap_or_default() {
             if let Ok(None) = netlink.link(files.index)
                 && let Ok(Some(_lock)) = files.lock()
@@ -62,7 +61,8 @@ impl Files {
         }
     }
 
-    pub(super) fn directory(&self) -> &Path {
+    /// Where they are.
+    pub fn directory(&self) -> &Path {
         &self.directory
     }
 
@@ -88,14 +88,14 @@ impl Files {
     /// Takes the lock that a daemon holds for life. `None` if one does.
     pub fn lock(&self) -> Result<Option<File>, Failure> {
         let made = DirBuilder::new().recursive(true).mode(0o755).create(&self.directory);
-        made.map_err(cannot("create", &self.directory))?;
+        made.map_err(Failure::cannot_use("create", &self.directory))?;
         let path = self.path("lock");
         let file = OpenOptions::new().create(true).append(true).mode(0o600).open(&path);
-        let file = file.map_err(cannot("create", &path))?;
+        let file = file.map_err(Failure::cannot_use("create", &path))?;
         match file.try_lock() {
             Ok(()) => Ok(Some(file)),
             Err(TryLockError::WouldBlock) => Ok(None),
-            Err(TryLockError::Error(error)) => Err(cannot("lock", &path)(error)),
+            Err(TryLockError::Error(error)) => Err(Failure::cannot_use("lock", &path)(error)),
         }
     }
 
@@ -110,13 +110,13 @@ impl Files {
     }
 
     /// Replaces the saved state in one step. It is of no use after a reboot, so it is not synced.
-    pub(super) fn save(&self, saved: &Saved) -> Result<(), Failure> {
+    pub fn save(&self, saved: &Saved) -> Result<(), Failure> {
         let (draft, path) = (self.path("new"), self.path("json"));
         let write = || {
             File::create(&draft)?.write_all(&serde_json::to_vec_pretty(saved)?)?;
             fs::rename(&draft, &path)
         };
-        write().map_err(cannot("write", &path))
+        write().map_err(Failure::cannot_use("write", &path))
     }
 
     /// Removes them all. The caller holds the lock.
@@ -125,36 +125,5 @@ impl Files {
             // Most often it was never there.
             let _ = fs::remove_file(self.path(extension));
         }
-    }
-}
-
-pub(super) fn cannot(verb: &str, path: &Path) -> impl Fn(io::Error) -> Failure + use<> {
-    Failure::cannot(format!("{verb} {path:?}"))
-}
-
-/// Reads a file that the user has named.
-pub(super) fn read_text(path: &Path) -> Result<(String, Metadata), Failure> {
-    let read = || {
-        let metadata = fs::metadata(path)?;
-        // A pipe could hold the daemon up for ever.
-        if !metadata.is_file() || metadata.len() > MAX_TEXT {
-            return Err(io::Error::other("it is not a regular file of up to 16 MiB"));
-        }
-        Ok((fs::read_to_string(path)?, metadata))
-    };
-    read().map_err(|error| unreadable(path, &error))
-}
-
-pub(super) fn unreadable(path: &Path, error: &io::Error) -> Failure {
-    match error.kind() {
-        // A service has no capability that overrides a file's mode.
-        io::ErrorKind::PermissionDenied if rustix::process::geteuid().is_root() => {
-            Failure::mistake(format!("no permission to read {path:?}; make root its owner"))
-        }
-        io::ErrorKind::PermissionDenied => cannot("read", path)(error.kind().into()),
-        io::ErrorKind::InvalidData => {
-            Failure::mistake(format!("{path:?} is not UTF-8 text; save it as such"))
-        }
-        _ => Failure::mistake(format!("cannot read {path:?}: {error}")),
     }
 }

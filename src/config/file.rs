@@ -9,16 +9,17 @@ use ipnet::IpNet;
 use toml::Spanned;
 use toml::de::{DeString, DeTable, DeValue};
 
-use super::{Changes, Endpoint, Failure, Saved, Settings, files};
+use super::{Changes, Endpoint, Saved, Settings, text};
 use crate::control::Link;
+use crate::failure::Failure;
 use crate::packet::is_unicast;
 
 type Entry<'a> = (&'a Spanned<DeString<'a>>, &'a Spanned<DeValue<'a>>);
 
 /// Reads and checks a file.
 pub fn read(path: &Path) -> Result<Saved, Failure> {
-    let absolute = std::path::absolute(path).map_err(|error| files::unreadable(path, &error))?;
-    parse(&files::read_text(path)?.0, &absolute)
+    let absolute = std::path::absolute(path).map_err(|error| text::unreadable(path, &error))?;
+    parse(&text::read_text(path)?.0, &absolute)
 }
 
 /// Checks the text of the file at `path`.

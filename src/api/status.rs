@@ -1,0 +1,106 @@
+//! What a daemon tells about its link and its peers. The names are the JSON keys.
+#![expect(missing_docs, reason = "the command reference has them")]
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::config::Settings;
+use crate::control::{PeerError, PeerState};
+use crate::fabric::Circuit;
+use crate::wire::{Refusal, Welcome};
+
+/// Named numbers, in the order in which they are shown.
+pub type Numbers = Map<String, Value>;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct LinkStatus {
+    pub pid: u32,
+    pub settings: Settings,
+    pub config: Option<PathBuf>,
+    pub rdma_device: Option<String>,
+    pub locked_bytes: u64,
+    /// Why the link has no carrier.
+    pub waiting_for: Option<String>,
+    /// Groups of counters, by name.
+    pub counters: Vec<(String, Numbers)>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct PeerStatus {
+    pub endpoint: SocketAddr,
+    pub state: PeerState,
+    /// For how many seconds its oldest ring has been open.
+    pub age: Option<u64>,
+    /// The slots of its rings: how many are in use, and how many there are.
+    pub fill: (u64, u64),
+    pub mtu: Option<u32>,
+    pub version: Option<u8>,
+    pub last_error: Option<LastError>,
+    pub counters: Numbers,
+    pub rdma_device: Option<String>,
+    pub outbound: Vec<Outbound>,
+    pub inbound: Vec<Inbound>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct LastError {
+    pub code: String,
+    pub message: String,
+    /// In seconds since 1970.
+    pub time: u64,
+}
+
+impl LastError {
+    pub fn new(fault: &PeerError, age: Duration) -> Self {
+        let time = SystemTime::now().checked_sub(age).map_or(0, unix_seconds);
+        Self { code: fault.code().into(), message: fault.to_string(), time }
+    }
+}
+
+/// How a trial handshake has ended.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Pong {
+    pub endpoint: SocketAddr,
+    /// The version and the peer's MTU.
+    pub outcome: Result<(u8, u32), LastError>,
+    /// The peer's network, if that was its reason to refuse.
+    pub network_id: Option<u32>,
+}
+
+impl Pong {
+    pub fn new(endpoint: SocketAddr, outcome: Result<Welcome, PeerError>) -> Self {
+        let network_id = match outcome {
+            Err(PeerError::Refused(Refusal::NetworkId(theirs))) => Some(theirs),
+            _ => None,
+        };
+        let outcome = outcome.map(|welcome| (welcome.version, welcome.mtu));
+        let outcome = outcome.map_err(|fault| LastError::new(&fault, Duration::ZERO));
+        Self { endpoint, outcome, network_id }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Outbound {
+    pub queue: usize,
+    pub ring: u16,
+    pub generation: u64,
+    pub fill: u64,
+    #[serde(flatten)]
+    pub circuit: Option<Circuit>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Inbound {
+    pub queue: usize,
+    #[serde(flatten)]
+    pub circuit: Option<Circuit>,
+}
+
+/// A time in seconds since 1970.
+pub fn unix_seconds(time: SystemTime) -> u64 {
+    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
+}

@@ -1,0 +1,15 @@
+//! What a user says about a link: settings, the config file, keys and saved state. Nothing here
+//! has a socket or a thread.
+
+mod endpoint;
+pub mod file;
+pub mod keys;
+mod runtime;
+mod saved;
+mod settings;
+mod text;
+
+pub use endpoint::Endpoint;
+pub use runtime::{DIRECTORY_VARIABLE, Files};
+pub use saved::Saved;
+pub use settings::{Changes, Settings, cpu_list};
