@@ -9,10 +9,10 @@ use super::run::Daemon;
 use crate::config::{self, Saved, keys};
 use crate::control::Membership;
 use crate::datapath::{Order, Tuning};
-use crate::fabric::System;
+use crate::fabric::HostFabric;
 use crate::failure::Failure;
 
-impl<F: System> Daemon<F> {
+impl<F: HostFabric> Daemon<F> {
     /// Tells the state machine, the workers and the log of the current settings.
     pub(super) fn spread_settings(&mut self, now: Instant) {
         let settings = &self.saved.settings;

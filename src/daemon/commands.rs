@@ -10,7 +10,7 @@ use super::threads;
 use crate::api::{Answer, Event, Request};
 use crate::config::Changes;
 use crate::control::NeighbourError;
-use crate::fabric::{System, check_local};
+use crate::fabric::{HostFabric, check_local};
 use crate::failure::Failure;
 
 /// A ping ends before its client gives up.
@@ -25,7 +25,7 @@ impl From<NeighbourError> for Failure {
     }
 }
 
-impl<F: System> Daemon<F> {
+impl<F: HostFabric> Daemon<F> {
     pub(super) fn answer(
         &mut self,
         request: Request,

@@ -5,13 +5,13 @@ use serde_json::json;
 use super::run::Daemon;
 use crate::api::{Change, Pong};
 use crate::control::{NeighbourView, Notice};
-use crate::fabric::System;
+use crate::fabric::HostFabric;
 
 fn neigh(NeighbourView { dst, lladdr, state }: NeighbourView, deleted: bool) -> Change {
     Change::Neigh { dst, lladdr, state: [state], deleted }
 }
 
-impl<F: System> Daemon<F> {
+impl<F: HostFabric> Daemon<F> {
     pub(super) fn link_event(&self) -> Change {
         let state = match (self.interface.info.is_up(), self.carrier) {
             (false, _) => "DOWN",

@@ -6,12 +6,12 @@ use super::beacon::Beacon;
 use super::run::{Daemon, End, PATROL};
 use super::service::Service;
 use crate::engine::Alarm;
-use crate::fabric::{OpenError, System, check_local};
+use crate::fabric::{HostFabric, OpenError, check_local};
 
 /// How often a namespace's name is looked for.
 const QUIET_PATROL: Duration = Duration::from_secs(2);
 
-impl<F: System> Daemon<F> {
+impl<F: HostFabric> Daemon<F> {
     pub(super) fn follow_kernel(&mut self, now: Instant) -> Result<(), End> {
         if let Some(routes) = self.routes.try_iter().last() {
             self.link.set_routes(routes, now);

@@ -18,7 +18,7 @@ use crate::api::{Change, Server};
 use crate::config::Saved;
 use crate::control::Link;
 use crate::engine::Alarm;
-use crate::fabric::{OpenError, System};
+use crate::fabric::{HostFabric, OpenError};
 use crate::mail::Bell;
 use crate::netdev::Monitor;
 use crate::routes::Routes;
@@ -44,7 +44,7 @@ impl From<Alarm> for End {
 }
 
 /// One link, and all that its daemon holds for it.
-pub(super) struct Daemon<F: System> {
+pub(super) struct Daemon<F: HostFabric> {
     /// First, so that the port is free by the time that the lock is.
     pub(super) running: Option<Running<F>>,
     pub(super) beacon: Option<Beacon>,
@@ -76,7 +76,7 @@ pub(super) struct Daemon<F: System> {
     pub(super) next_patrol: Instant,
 }
 
-impl<F: System> Daemon<F> {
+impl<F: HostFabric> Daemon<F> {
     /// Runs until the link is to end, or to be taken over by a new program in this mode.
     pub(super) fn run(&mut self) -> Option<Mode> {
         let _span = tracing::error_span!("link", name = %self.interface.info.name).entered();

@@ -17,12 +17,12 @@ use super::start::Mode;
 use super::threads::Running;
 use crate::api::Server;
 use crate::config::{Saved, keys};
-use crate::fabric::{OpenError, System};
+use crate::fabric::{HostFabric, OpenError};
 use crate::failure::Failure;
 use crate::mail::{Bell, mailbox};
 use crate::netdev::{Mirror, Monitor};
 
-impl<F: System> Daemon<F> {
+impl<F: HostFabric> Daemon<F> {
     /// Does all that can fail. Until it has, a new device would go with the process.
     pub(super) fn start(interface: Interface, saved: Saved, mode: Mode) -> Result<Self, Failure> {
         let sources = || {

@@ -11,7 +11,7 @@ use super::interface::Interface;
 use super::run::Daemon;
 use super::threads;
 use crate::config::{self, Changes, DIRECTORY_VARIABLE, Files, Saved, Settings};
-use crate::fabric::System;
+use crate::fabric::HostFabric;
 use crate::fabric::tcp::Tcp;
 use crate::failure::Failure;
 use crate::netdev::Namespace;
@@ -165,7 +165,7 @@ impl Launch {
 
 /// Runs a daemon, and then replaces this process if another is to take the interface over. Only so
 /// does librdmacm let go of a device, and until it does, the device's removal hangs.
-fn serve<F: System>(interface: Interface, saved: Saved, mode: Mode) -> Result<(), Failure> {
+fn serve<F: HostFabric>(interface: Interface, saved: Saved, mode: Mode) -> Result<(), Failure> {
     // Where the program was installed, and where an upgrade puts the next.
     let installed = std::env::var_os(PROGRAM_VARIABLE).map(PathBuf::from);
     let installed = installed.or_else(|| std::env::current_exe().ok()).unwrap_or_default();

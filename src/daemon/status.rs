@@ -7,14 +7,14 @@ use crate::api::{Inbound, LastError, LinkStatus, Numbers, Outbound, PeerStatus};
 use crate::control::{Peer, PeerState};
 use crate::counter::Counter;
 use crate::datapath::{Buffers, Counters, Loss, Traffic};
-use crate::fabric::System;
+use crate::fabric::HostFabric;
 use crate::ring::Ledger;
 
 fn numbers<'a>(pairs: impl IntoIterator<Item = (&'a str, u64)>) -> Numbers {
     pairs.into_iter().map(|(name, value)| (name.into(), value.into())).collect()
 }
 
-impl<F: System> Daemon<F> {
+impl<F: HostFabric> Daemon<F> {
     pub(super) fn rdma_device(&self) -> Option<String> {
         self.running.as_ref()?.engine.fabric.device().map(String::from)
     }

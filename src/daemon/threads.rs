@@ -10,7 +10,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use crate::config::{Settings, cpu_list};
 use crate::datapath::{Buffers, Order};
 use crate::engine::{Engine, ReaperThreads};
-use crate::fabric::{OpenError, System};
+use crate::fabric::{HostFabric, OpenError};
 use crate::failure::Failure;
 use crate::mail::Bell;
 use crate::netdev::Tun;
@@ -18,12 +18,12 @@ use crate::netdev::Tun;
 /// Room for a ring to each peer, and for as many again that are being destroyed.
 const MAX_RINGS: u16 = 16384;
 
-pub(super) struct Running<F: System> {
+pub(super) struct Running<F: HostFabric> {
     pub(super) engine: Engine<F>,
     workers: Vec<JoinHandle<()>>,
 }
 
-impl<F: System> Running<F> {
+impl<F: HostFabric> Running<F> {
     pub(super) fn start(settings: &Settings, tun: &Tun, waker: Waker) -> Result<Self, OpenError> {
         let buffers = tun.queues().iter().map(|_| Buffers::new(settings.txring, settings.rxring));
         let buffers = buffers.collect::<io::Result<Vec<_>>>();
@@ -89,7 +89,7 @@ fn placement(settings: &Settings, device: Option<&str>) -> io::Result<Option<Cpu
     }
 }
 
-impl<F: System> Drop for Running<F> {
+impl<F: HostFabric> Drop for Running<F> {
     fn drop(&mut self) {
         self.engine.order_all(|| Order::Stop);
         for worker in self.workers.drain(..) {

@@ -5,7 +5,7 @@ use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
 use ibtun::fabric::tcp::Tcp;
-use ibtun::fabric::{Completion, Completions, ConnId, Event, Memory, Queue, System, Terms};
+use ibtun::fabric::{Completion, Completions, ConnId, Event, HostFabric, Memory, Queue, Terms};
 use ibtun::netdev::Namespace;
 use ibtun::packet::{Checksum, Offload};
 use ibtun::pool::{Buffer, Region};
@@ -17,14 +17,14 @@ use crate::lab::{Lab, eventually, fabric, is_helper, until};
 pub const TERMS: Terms = Terms { queue: 0, depth: 4, tos: 0, timeout: Duration::from_secs(30) };
 
 /// One end of a connection, with no daemon around it.
-pub struct End<F: System> {
+pub struct End<F: HostFabric> {
     pub fabric: F,
     pub queue: F::Queue,
     pub address: SocketAddr,
     pub buffers: Vec<Buffer>,
 }
 
-impl<F: System> End<F> {
+impl<F: HostFabric> End<F> {
     pub fn open(port: u16) -> Self {
         let (transmit, buffers) = Region::carve(4, 1 << 17).unwrap();
         let (receive, mut receives) = Region::carve(4, 64).unwrap();
@@ -72,7 +72,7 @@ impl<F: System> End<F> {
     }
 }
 
-fn misbehave<F: System>() {
+fn misbehave<F: HostFabric>() {
     let mut end = End::<F>::open(9);
     let (mut connection, reply) = end.connect(0, ([198, 51, 100, 1], 4755).into(), || ());
     let tag = Reply::parse(&reply).unwrap().0.unwrap().tag.emit();

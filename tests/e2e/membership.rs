@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use ibtun::fabric::tcp::Tcp;
-use ibtun::fabric::{ConnId, Event, System};
+use ibtun::fabric::{ConnId, Event, HostFabric};
 use ibtun::wire::{Hello, Key, Refusal, Reply};
 
 use crate::impostor::{End, TERMS};
@@ -43,7 +43,7 @@ fn an_outsider_of_any_kind_gets_no_packet_in_and_both_ends_say_why() {
 }
 
 /// Plays a member that connects, and then somebody who has recorded that.
-fn replay<F: System>() {
+fn replay<F: HostFabric>() {
     let (mut end, link) = (End::<F>::open(9), SocketAddr::from(([198, 51, 100, 1], 4755)));
     let mut attempts = 0..;
     let mut present = |end: &mut End<F>, hello: Hello| {

@@ -3,7 +3,7 @@
 use std::net::{Ipv4Addr, SocketAddr};
 
 use ibtun::fabric::tcp::Tcp;
-use ibtun::fabric::{Completion, Completions, ConnId, Event, Queue, System};
+use ibtun::fabric::{Completion, Completions, ConnId, Event, HostFabric, Queue};
 use ibtun::packet::Offload;
 use ibtun::wire::{FIRST_PACKET, Hello, Reply, Tag, Welcome, frame_header};
 
@@ -27,7 +27,7 @@ pub fn ping(tag: Tag, port: u16) -> Vec<u8> {
 }
 
 /// All connect at once and ping. Each takes the link's connection, and waits for the answer.
-fn play<F: System>() {
+fn play<F: HostFabric>() {
     let most = rustix::process::getrlimit(rustix::process::Resource::Nofile).maximum;
     let limit = rustix::process::Rlimit { current: most, maximum: most };
     rustix::process::setrlimit(rustix::process::Resource::Nofile, limit).unwrap();

@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 
 use crate::datapath::Buffers;
 use crate::fabric::tcp::Tcp;
-use crate::fabric::{ConnId, Event, System, Terms};
+use crate::fabric::{ConnId, Event, HostFabric, Terms};
 use crate::wire::Reply;
 
 const PATIENCE: Duration = Duration::from_secs(2);
 
 /// Whether an ibtun there refuses an empty request, as any would.
-fn answers<F: System>(local: IpAddr, endpoint: SocketAddr) -> Option<()> {
+fn answers<F: HostFabric>(local: IpAddr, endpoint: SocketAddr) -> Option<()> {
     let memory = Buffers::new(2, 2).ok()?.memory;
     let (mut fabric, _queues) = F::open(SocketAddr::new(local, 0), &[memory]).ok()?;
     let terms = Terms { queue: 0, depth: 2, tos: 0, timeout: PATIENCE };

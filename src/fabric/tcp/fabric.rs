@@ -13,15 +13,17 @@ use socket2::{Domain, SockRef, Socket, Type};
 use super::queue::Handover;
 use super::stream::progress;
 use super::{Connection, TcpQueue};
-use crate::fabric::{ConnId, Event, Fabric, Fault, Memory, OpenError, System, Terms, check_local};
+use crate::fabric::{
+    ConnId, Event, Fabric, Fault, HostFabric, Memory, OpenError, Terms, check_local,
+};
 use crate::ring::QueuePair;
 
 const LISTENER: ConnId = ConnId(0);
 const BACKLOG: i32 = 4096;
-const HANDSHAKE: usize = 64;
+const HANDSHAKE_BYTES: usize = 64;
 const ACCEPTED: u8 = 1;
 
-enum Stage {
+enum Handshake {
     /// Outbound, with the request to send once connected.
     Connecting(Vec<u8>),
     /// Waiting for the rest of a reply, or of a request from this address.
@@ -35,14 +37,14 @@ pub struct Tcp {
     /// Each socket is in it for one event at a time, and stays after it is taken.
     epoll: OwnedFd,
     listener: TcpListener,
-    held: BTreeMap<ConnId, (Connection, Stage)>,
+    held: BTreeMap<ConnId, (Connection, Handshake)>,
     queues: Vec<Handover>,
     news: Vec<Event>,
     local: IpAddr,
     arrivals: u64,
 }
 
-impl System for Tcp {
+impl HostFabric for Tcp {
     type Queue = TcpQueue;
 
     fn open(local: SocketAddr, memory: &[Memory]) -> Result<(Self, Vec<TcpQueue>), OpenError> {
@@ -92,14 +94,14 @@ fn tune(socket: &Socket, local: IpAddr, terms: Terms) -> io::Result<()> {
 /// Writes one step of the handshake, for which a new socket always has room.
 fn say(mut socket: &TcpStream, parts: &[&[u8]]) -> io::Result<()> {
     let mut padded = parts.concat();
-    padded.resize(HANDSHAKE, 0);
+    padded.resize(HANDSHAKE_BYTES, 0);
     socket.write_all(&padded)
 }
 
 impl Tcp {
-    fn hold(&mut self, id: ConnId, socket: TcpStream, stage: Stage) -> io::Result<()> {
-        epoll::add(&self.epoll, &socket, EventData::new_u64(id.0), interest(&stage))?;
-        self.held.insert(id, (Connection::new(socket), stage));
+    fn hold(&mut self, id: ConnId, socket: TcpStream, handshake: Handshake) -> io::Result<()> {
+        epoll::add(&self.epoll, &socket, EventData::new_u64(id.0), interest(&handshake))?;
+        self.held.insert(id, (Connection::new(socket), handshake));
         Ok(())
     }
 
@@ -111,28 +113,28 @@ impl Tcp {
         let id = ConnId::inbound(self.arrivals);
         self.arrivals += 1;
         socket.set_nonblocking(true)?;
-        self.hold(id, socket, Stage::Reading(Vec::new(), Some(from.ip())))?;
+        self.hold(id, socket, Handshake::Reading(Vec::new(), Some(from.ip())))?;
         Ok(Event::Arrived(id))
     }
 
     /// Takes the next step on a socket that epoll has reported.
     fn advance(&mut self, id: ConnId) -> io::Result<Option<Event>> {
-        let (connection, stage) = self.held.get_mut(&id).ok_or(io::ErrorKind::BrokenPipe)?;
-        let mut socket = &*connection.socket;
+        let (connection, handshake) = self.held.get_mut(&id).ok_or(io::ErrorKind::BrokenPipe)?;
+        let mut socket = &**connection.socket();
         if let Some(error) = socket.take_error()? {
             return Err(error);
         }
         let mut event = None;
-        match stage {
-            Stage::Connecting(request) => {
+        match handshake {
+            Handshake::Connecting(request) => {
                 say(socket, &[request])?;
-                *stage = Stage::Reading(Vec::new(), None);
+                *handshake = Handshake::Reading(Vec::new(), None);
             }
-            Stage::Reading(so_far, from) => {
-                let mut more = vec![0; HANDSHAKE - so_far.len()];
+            Handshake::Reading(so_far, from) => {
+                let mut more = vec![0; HANDSHAKE_BYTES - so_far.len()];
                 let count = progress(socket.read(&mut more))?;
                 so_far.extend(more.iter().take(count));
-                if so_far.len() == HANDSHAKE {
+                if so_far.len() == HANDSHAKE_BYTES {
                     event = Some(match *from {
                         Some(from) => Event::Request(id, from, std::mem::take(so_far)),
                         None if so_far.remove(0) == ACCEPTED => {
@@ -140,22 +142,22 @@ impl Tcp {
                         }
                         None => Event::Refused(id, std::mem::take(so_far)),
                     });
-                    *stage = Stage::Done;
+                    *handshake = Handshake::Done;
                 }
             }
-            Stage::Done => return Err(io::ErrorKind::BrokenPipe.into()),
+            Handshake::Done => return Err(io::ErrorKind::BrokenPipe.into()),
         }
-        epoll::modify(&self.epoll, socket, EventData::new_u64(id.0), interest(stage))?;
+        epoll::modify(&self.epoll, socket, EventData::new_u64(id.0), interest(handshake))?;
         Ok(event)
     }
 }
 
-fn interest(stage: &Stage) -> EventFlags {
+fn interest(handshake: &Handshake) -> EventFlags {
     EventFlags::ONESHOT
-        | match stage {
-            Stage::Connecting(_) => EventFlags::OUT,
-            Stage::Reading(..) => EventFlags::IN,
-            Stage::Done => EventFlags::RDHUP,
+        | match handshake {
+            Handshake::Connecting(_) => EventFlags::OUT,
+            Handshake::Reading(..) => EventFlags::IN,
+            Handshake::Done => EventFlags::RDHUP,
         }
 }
 
@@ -175,14 +177,15 @@ impl Fabric for Tcp {
             socket.bind(&SocketAddr::new(self.local, 0).into())?;
             match socket.connect(&to.into()) {
                 Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
-                _ => self.hold(id, socket.into(), Stage::Connecting(request)),
+                _ => self.hold(id, socket.into(), Handshake::Connecting(request)),
             }
         });
         started.map_err(Fault::during("connect"))
     }
 
     fn accept(&mut self, id: ConnId, reply: &[u8], terms: Terms) -> Result<(), Fault> {
-        let (Connection { socket, .. }, _) = self.held.get(&id).ok_or(Fault::Closed)?;
+        let (connection, _) = self.held.get(&id).ok_or(Fault::Closed)?;
+        let socket = connection.socket();
         let queue = self.queues.get(terms.queue).ok_or(Fault::Closed)?;
         tune(&SockRef::from(&**socket), self.local, terms)
             .and_then(|()| say(socket, &[&[ACCEPTED], reply]))
@@ -195,7 +198,7 @@ impl Fabric for Tcp {
     fn reject(&mut self, id: ConnId, reply: &[u8]) {
         if let Some((connection, _)) = self.held.remove(&id) {
             // A peer that has gone needs no answer.
-            let _ = say(&connection.socket, &[&[0], reply]);
+            let _ = say(connection.socket(), &[&[0], reply]);
         }
     }
 

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::mem::MaybeUninit;
-use std::net::{Shutdown, TcpStream};
+use std::net::TcpStream;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, mpsc};
 
@@ -79,14 +79,12 @@ impl TcpQueue {
                     }
                 }
                 Err(_) => {
-                    // The control thread learns of it from the shutdown.
-                    let _ = epoll::delete(&self.epoll, &reader.socket);
-                    let _ = reader.socket.shutdown(Shutdown::Both);
-                    if let Some(buffer) = reader.partial.take() {
+                    // The rail's thread learns of it from the shutdown.
+                    let _ = epoll::delete(&self.epoll, reader.socket());
+                    if let Some(buffer) = self.readers.remove(&id).and_then(Reader::close) {
                         self.posted -= 1;
                         out.push(Completion::Flushed(buffer));
                     }
-                    self.readers.remove(&id);
                     return true;
                 }
             }
@@ -106,7 +104,7 @@ impl Queue for TcpQueue {
         let taken = connection.write(chain)?;
         self.sent.extend(chain.iter().take(taken).next_back().map(|send| send.wr_id));
         if let Some(untaken) = chain.get(taken) {
-            let (socket, key) = (&connection.socket, EventData::new_u64(untaken.wr_id.0));
+            let (socket, key) = (connection.socket(), EventData::new_u64(untaken.wr_id.0));
             let once = EventFlags::OUT | EventFlags::ONESHOT;
             match epoll::modify(&self.epoll, socket, key, once) {
                 Err(rustix::io::Errno::NOENT) => epoll::add(&self.epoll, socket, key, once),

@@ -13,13 +13,18 @@ const PREFIX: usize = 4;
 
 /// A socket, and how much of its next message has been written.
 pub struct Connection {
-    pub(super) socket: Arc<TcpStream>,
+    socket: Arc<TcpStream>,
     written: usize,
 }
 
 impl Connection {
     pub(super) fn new(socket: TcpStream) -> Self {
         Self { socket: Arc::new(socket), written: 0 }
+    }
+
+    #[inline]
+    pub(super) fn socket(&self) -> &Arc<TcpStream> {
+        &self.socket
     }
 
     /// Writes what the socket has room for, and says how many messages that finished.
@@ -61,11 +66,11 @@ impl QueuePair for Connection {
 
 /// The reading end of a connection.
 pub(super) struct Reader {
-    pub(super) socket: Arc<TcpStream>,
+    socket: Arc<TcpStream>,
     prefix: [u8; PREFIX],
     prefix_read: usize,
     /// The message so far.
-    pub(super) partial: Option<Buffer>,
+    partial: Option<Buffer>,
     /// The same, while its buffer is lent to a connection that has more to say.
     spilled: Vec<u8>,
 }
@@ -103,6 +108,17 @@ impl Reader {
         let Some(beyond) = have.checked_sub(len) else { return Ok(None) };
         (self.prefix, self.prefix_read) = (next, beyond);
         Ok(self.partial.take())
+    }
+
+    pub(super) fn socket(&self) -> &TcpStream {
+        &self.socket
+    }
+
+    /// Shuts the connection down, and gives back the buffer of a half-read message.
+    pub(super) fn close(self) -> Option<Buffer> {
+        // This fails only if the connection has ended already.
+        let _ = self.socket.shutdown(Shutdown::Both);
+        self.partial
     }
 
     /// Whether the last read showed that another message has begun.

@@ -13,7 +13,7 @@ use rdma_sys::{
 };
 use socket2::SockAddr;
 
-use super::{done, made, released, set_nonblocking};
+use super::calls::{done, made, released, set_nonblocking};
 use crate::fabric::ConnId;
 
 /// The kernel's own limit on each step of resolving. The link's deadline is what counts.
@@ -34,12 +34,12 @@ unsafe impl Sync for Channel {}
 
 /// A copy of an event that has been acknowledged.
 pub(super) struct CmEvent {
-    pub(super) kind: kind::Type,
-    pub(super) status: c_int,
-    pub(super) context: ConnId,
-    pub(super) data: Vec<u8>,
+    pub kind: kind::Type,
+    pub status: c_int,
+    pub context: ConnId,
+    pub data: Vec<u8>,
     /// The id that a connect request brings.
-    pub(super) newcomer: Option<CmId>,
+    pub newcomer: Option<CmId>,
 }
 
 impl Channel {

@@ -19,9 +19,9 @@ const SOFTWARE_RNR_TIMER: u8 = 27;
 /// One end of a reliable connection, at any stage of its making.
 pub struct Connection {
     // First, so that it is destroyed before the id.
-    pub(super) qp: Option<Qp>,
-    pub(super) id: CmId,
-    pub(super) circuit: Option<Circuit>,
+    qp: Option<Qp>,
+    id: CmId,
+    circuit: Option<Circuit>,
 }
 
 impl Connection {
@@ -29,22 +29,42 @@ impl Connection {
         Self { qp: None, id, circuit: None }
     }
 
+    pub(super) fn id(&self) -> &CmId {
+        &self.id
+    }
+
+    #[inline]
+    pub(super) fn qp(&mut self) -> io::Result<&mut Qp> {
+        self.qp.as_mut().ok_or(io::ErrorKind::NotConnected.into())
+    }
+
+    /// What it is known by, once it is joined.
+    pub(super) fn circuit(&self) -> Option<Circuit> {
+        self.circuit
+    }
+
+    /// Takes a new QP, and initialises it.
+    pub(super) fn set_qp(&mut self, qp: Qp) -> io::Result<()> {
+        self.qp = Some(qp);
+        self.initialise()
+    }
+
     /// Moves the QP to its first state, with what the connection manager knows by now.
     pub(super) fn initialise(&mut self) -> io::Result<()> {
         let (mut attr, mask) = self.id.attributes(IBV_QPS_INIT)?;
         attr.qp_access_flags = 0;
-        self.qp.as_mut().ok_or(io::ErrorKind::NotConnected)?.modify(&mut attr, mask)
+        self.qp()?.modify(&mut attr, mask)
     }
 
     /// Joins the QP to the peer's, once the connection manager knows that one.
     pub(super) fn join(&mut self, device: &Device, timeout: Duration) -> io::Result<()> {
         let qp = self.qp.as_mut().ok_or(io::ErrorKind::NotConnected)?;
         let (mut attr, mask) = self.id.attributes(IBV_QPS_RTR)?;
-        attr.min_rnr_timer = if device.is_software { SOFTWARE_RNR_TIMER } else { RNR_TIMER };
+        attr.min_rnr_timer = if device.is_software() { SOFTWARE_RNR_TIMER } else { RNR_TIMER };
         attr.max_dest_rd_atomic = 0;
         qp.modify(&mut attr, mask)?;
         let path_mtu = 128_u32.checked_shl(attr.path_mtu).unwrap_or(0);
-        self.circuit = Some(Circuit { qp: qp.number, remote_qp: attr.dest_qp_num, path_mtu });
+        self.circuit = Some(Circuit { qp: qp.number(), remote_qp: attr.dest_qp_num, path_mtu });
 
         let (mut attr, mask) = self.id.attributes(IBV_QPS_RTS)?;
         attr.timeout = ack_timeout(timeout);

@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use rdma_sys::{ibv_comp_channel, ibv_cq, ibv_wc, ibv_wc_status};
 
+use super::calls::{done, made, released, set_nonblocking};
 use super::device::Device;
-use super::{done, made, released, set_nonblocking};
 use crate::fabric::BATCH;
 use crate::ring::WrId;
 
@@ -27,7 +27,7 @@ impl Drop for Channel {
 }
 
 pub(super) struct Cq {
-    pub(super) raw: NonNull<ibv_cq>,
+    raw: NonNull<ibv_cq>,
     channel: Channel,
 }
 
@@ -40,7 +40,7 @@ impl Cq {
     pub(super) fn new(device: &Arc<Device>, entries: usize, vector: usize) -> io::Result<Self> {
         let entries = c_int::try_from(entries).map_err(io::Error::other)?;
         let vector = c_int::try_from(vector % device.completion_vectors());
-        let (context, vector) = (device.context.as_ptr(), vector.map_err(io::Error::other)?);
+        let (context, vector) = (device.context().as_ptr(), vector.map_err(io::Error::other)?);
         // SAFETY: the context is open.
         let raw = made(unsafe { rdma_sys::ibv_create_comp_channel(context) })?;
         let channel = Channel { raw, _device: Arc::clone(device) };
@@ -51,6 +51,10 @@ impl Cq {
         let cq = Self { raw, channel };
         set_nonblocking(cq.as_fd())?;
         Ok(cq)
+    }
+
+    pub(super) fn as_ptr(&self) -> *mut ibv_cq {
+        self.raw.as_ptr()
     }
 
     /// Gives up to [`BATCH`] completions to `each`: a length, or the device's words for an error.

@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use rdma_sys::{ibv_async_event, ibv_context, ibv_event_type, ibv_mr, ibv_pd, ibv_sge};
 
+use super::calls::{done, made, released, set_nonblocking};
 use super::cm::CmId;
-use super::{done, made, released, set_nonblocking};
 use crate::fabric::ConnId;
 use crate::pool::{Buffer, Region};
 
@@ -18,11 +18,10 @@ use crate::pool::{Buffer, Region};
 const NO_VENDOR: u32 = 0xff_ffff;
 
 pub(super) struct Device {
-    pub(super) context: NonNull<ibv_context>,
-    pub(super) pd: NonNull<ibv_pd>,
-    pub(super) name: String,
-    /// Whether it is Soft-RoCE.
-    pub(super) is_software: bool,
+    context: NonNull<ibv_context>,
+    pd: NonNull<ibv_pd>,
+    name: String,
+    is_software: bool,
     port: u8,
     /// The context belongs to librdmacm, which keeps it for as long as an id is bound to it.
     _anchor: CmId,
@@ -62,6 +61,23 @@ impl Device {
         let device = Self { context, pd, name, is_software, port, _anchor: anchor };
         set_nonblocking(device.as_fd())?;
         Ok(Arc::new(device))
+    }
+
+    pub(super) fn context(&self) -> NonNull<ibv_context> {
+        self.context
+    }
+
+    pub(super) fn protection_domain(&self) -> *mut ibv_pd {
+        self.pd.as_ptr()
+    }
+
+    pub(super) fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Whether it is Soft-RoCE.
+    pub(super) fn is_software(&self) -> bool {
+        self.is_software
     }
 
     pub(super) fn completion_vectors(&self) -> usize {

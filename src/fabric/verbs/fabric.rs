@@ -17,7 +17,8 @@ use super::queue::Shared;
 use super::srq::Srq;
 use super::{Connection, VerbsQueue};
 use crate::fabric::{
-    ConnId, Event, Fabric, Fault, Memory, OpenError, System, Terms, check_local, locked_kibibytes,
+    ConnId, Event, Fabric, Fault, HostFabric, Memory, OpenError, Terms, check_local,
+    locked_kibibytes,
 };
 use crate::ring::QueuePair;
 
@@ -41,7 +42,7 @@ pub struct Verbs {
     carrier_is_news: bool,
 }
 
-impl System for Verbs {
+impl HostFabric for Verbs {
     type Queue = VerbsQueue;
 
     fn open(local: SocketAddr, memory: &[Memory]) -> Result<(Self, Vec<VerbsQueue>), OpenError> {
@@ -81,7 +82,7 @@ impl System for Verbs {
             _listener: listener,
             held: BTreeMap::new(),
             dialling: BTreeMap::new(),
-            queues: queues.iter().map(|queue| Arc::clone(&queue.shared)).collect(),
+            queues: queues.iter().map(VerbsQueue::shared).collect(),
             device,
             channel,
             local: local.ip(),
@@ -96,7 +97,7 @@ impl System for Verbs {
     }
 
     fn device(&self) -> Option<&str> {
-        Some(&self.device.name)
+        Some(self.device.name())
     }
 }
 
@@ -113,10 +114,10 @@ fn unregistered(error: io::Error, memory: &[Memory]) -> OpenError {
 
 impl Verbs {
     /// Gives a held connection its QP, and returns the QP's number.
-    fn equip(&mut self, id: ConnId, terms: Terms, receives: bool) -> io::Result<u32> {
+    fn create_qp(&mut self, id: ConnId, terms: Terms, receives: bool) -> io::Result<u32> {
         let connection = self.held.get_mut(&id).ok_or(io::ErrorKind::NotConnected)?;
         let queue = self.queues.get(terms.queue).ok_or(io::ErrorKind::InvalidInput)?;
-        if connection.id.device().map(|(context, _)| context) != Some(self.device.context) {
+        if connection.id().device().map(|(context, _)| context) != Some(self.device.context()) {
             return Err(io::ErrorKind::NetworkUnreachable.into());
         }
         let role = if receives {
@@ -124,8 +125,9 @@ impl Verbs {
         } else {
             Role::Sender { depth: terms.depth }
         };
-        let number = connection.qp.insert(Qp::new(&self.device, &queue.cq, id, role)?).number;
-        connection.initialise().map(|()| number)
+        let qp = Qp::new(&self.device, queue.cq(), id, role)?;
+        let number = qp.number();
+        connection.set_qp(qp).map(|()| number)
     }
 
     /// Takes the next step in opening an outbound connection.
@@ -134,7 +136,7 @@ impl Verbs {
         let Some(&(_, terms)) = self.dialling.get(&id) else { return Ok(None) };
         let qp = match event.kind {
             kind::RDMA_CM_EVENT_ROUTE_RESOLVED => {
-                self.equip(id, terms, false).map_err(Fault::during("make a queue pair"))?
+                self.create_qp(id, terms, false).map_err(Fault::during("make a queue pair"))?
             }
             _ => 0,
         };
@@ -145,10 +147,10 @@ impl Verbs {
         };
         match event.kind {
             kind::RDMA_CM_EVENT_ADDR_RESOLVED => {
-                connection.id.resolve_route().map_err(Fault::during("find a route"))?;
+                connection.id().resolve_route().map_err(Fault::during("find a route"))?;
             }
             kind::RDMA_CM_EVENT_ROUTE_RESOLVED => {
-                connection.id.connect(qp, request).map_err(Fault::during("connect"))?;
+                connection.id().connect(qp, request).map_err(Fault::during("connect"))?;
             }
             _ => {
                 // The reply may have changed the partition key.
@@ -156,9 +158,9 @@ impl Verbs {
                     .initialise()
                     .and_then(|()| connection.join(&self.device, terms.timeout))
                     .map_err(Fault::during("ready a queue pair"))?;
-                connection.id.establish().map_err(Fault::during("end the handshake"))?;
+                connection.id().establish().map_err(Fault::during("end the handshake"))?;
                 self.dialling.remove(&id);
-                return Ok(Some(Event::Established(id, event.data, connection.circuit)));
+                return Ok(Some(Event::Established(id, event.data, connection.circuit())));
             }
         }
         Ok(None)
@@ -181,7 +183,7 @@ impl Verbs {
                 Err(fault) => fault,
             },
             kind::RDMA_CM_EVENT_ESTABLISHED => {
-                return Some(Event::Established(id, Vec::new(), self.held.get(&id)?.circuit));
+                return Some(Event::Established(id, Vec::new(), self.held.get(&id)?.circuit()));
             }
             kind::RDMA_CM_EVENT_REJECTED => match event.status {
                 CONSUMER_DEFINED => return Some(Event::Refused(id, event.data)),
@@ -207,7 +209,7 @@ impl Verbs {
     fn on_device_event(&mut self, event: &DeviceEvent) -> Option<Event> {
         match *event {
             DeviceEvent::FirstMessage(id) => {
-                self.held.get(&id)?.id.notify_established();
+                self.held.get(&id)?.id().notify_established();
                 None
             }
             DeviceEvent::LastReceive(id) => Some(Event::Flushed(id)),
@@ -240,16 +242,16 @@ impl Fabric for Verbs {
     }
 
     fn accept(&mut self, id: ConnId, reply: &[u8], terms: Terms) -> Result<(), Fault> {
-        let qp = self.equip(id, terms, true).map_err(Fault::during("make a queue pair"))?;
+        let qp = self.create_qp(id, terms, true).map_err(Fault::during("make a queue pair"))?;
         let connection = self.held.get_mut(&id).ok_or(Fault::Closed)?;
         connection
             .join(&self.device, terms.timeout)
             .map_err(Fault::during("ready a queue pair"))?;
-        connection.id.accept(qp, reply).map_err(Fault::during("accept"))
+        connection.id().accept(qp, reply).map_err(Fault::during("accept"))
     }
 
     fn reject(&mut self, id: ConnId, reply: &[u8]) {
-        if let Some(Err(error)) = self.held.remove(&id).map(|held| held.id.reject(reply)) {
+        if let Some(Err(error)) = self.held.remove(&id).map(|held| held.id().reject(reply)) {
             tracing::debug!("cannot reject a request: {error}");
         }
     }

@@ -11,10 +11,10 @@ use rdma_sys::{
     ibv_send_flags, ibv_send_wr, ibv_wr_opcode,
 };
 
+use super::calls::{done, made};
 use super::cq::Cq;
 use super::device::{Device, Registration};
 use super::srq::Srq;
-use super::{done, made};
 use crate::fabric::ConnId;
 use crate::pool::Buffer;
 use crate::ring::{MAX_CHAIN, Request};
@@ -28,7 +28,7 @@ pub(super) enum Role {
 pub(super) struct Qp {
     /// Null once it is destroyed.
     raw: *mut ibv_qp,
-    pub(super) number: u32,
+    number: u32,
     /// Whether it has left the reset state, from which it cannot go to the error state.
     started: bool,
     _role: Role,
@@ -42,12 +42,12 @@ impl Qp {
     pub(super) fn new(device: &Device, cq: &Arc<Cq>, name: ConnId, role: Role) -> io::Result<Self> {
         let (depth, srq) = match &role {
             Role::Sender { depth } => (*depth, ptr::null_mut()),
-            Role::Receiver(srq) => (1, srq.raw.as_ptr()),
+            Role::Receiver(srq) => (1, srq.as_ptr()),
         };
         let mut init = ibv_qp_init_attr {
             qp_context: name.0 as *mut c_void,
-            send_cq: cq.raw.as_ptr(),
-            recv_cq: cq.raw.as_ptr(),
+            send_cq: cq.as_ptr(),
+            recv_cq: cq.as_ptr(),
             srq,
             cap: ibv_qp_cap {
                 max_send_wr: depth.into(),
@@ -60,10 +60,15 @@ impl Qp {
             sq_sig_all: 0,
         };
         // SAFETY: we hold the queues, and through them the domain, until the QP is destroyed.
-        let raw = made(unsafe { rdma_sys::ibv_create_qp(device.pd.as_ptr(), &raw mut init) })?;
+        let raw =
+            made(unsafe { rdma_sys::ibv_create_qp(device.protection_domain(), &raw mut init) })?;
         // SAFETY: it was just made.
         let number = unsafe { raw.as_ref().qp_num };
         Ok(Self { raw: raw.as_ptr(), number, started: false, _role: role, _cq: Arc::clone(cq) })
+    }
+
+    pub(super) fn number(&self) -> u32 {
+        self.number
     }
 
     #[inline]

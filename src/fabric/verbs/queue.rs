@@ -16,12 +16,16 @@ use crate::ring::{ReceiveSlots, Request};
 
 /// What the control thread needs of a queue in order to make QPs on it.
 pub(super) struct Shared {
-    pub(super) cq: Arc<Cq>,
+    cq: Arc<Cq>,
     /// Locked only to accept a connection and to rebuild.
     srq: Mutex<Arc<Srq>>,
 }
 
 impl Shared {
+    pub(super) fn cq(&self) -> &Arc<Cq> {
+        &self.cq
+    }
+
     pub(super) fn srq(&self) -> Arc<Srq> {
         Arc::clone(&self.srq.lock().unwrap_or_else(PoisonError::into_inner))
     }
@@ -29,7 +33,7 @@ impl Shared {
 
 /// A completion queue, and a shared receive queue with the buffers that are posted to it.
 pub struct VerbsQueue {
-    pub(super) shared: Arc<Shared>,
+    shared: Arc<Shared>,
     srq: Arc<Srq>,
     slots: ReceiveSlots<Buffer>,
     depth: u16,
@@ -50,6 +54,10 @@ impl VerbsQueue {
         let shared = Arc::new(Shared { cq: Arc::new(cq), srq: Mutex::new(Arc::clone(&srq)) });
         Self { shared, srq, slots: ReceiveSlots::new(depth), depth, transmit, device, armed: false }
     }
+
+    pub(super) fn shared(&self) -> Arc<Shared> {
+        Arc::clone(&self.shared)
+    }
 }
 
 impl Queue for VerbsQueue {
@@ -61,7 +69,7 @@ impl Queue for VerbsQueue {
         connection: &mut Connection,
         chain: &[Request<'_, Buffer>],
     ) -> io::Result<usize> {
-        connection.qp.as_mut().ok_or(io::ErrorKind::NotConnected)?.post(&self.transmit, chain)
+        connection.qp()?.post(&self.transmit, chain)
     }
 
     #[inline]
@@ -71,7 +79,7 @@ impl Queue for VerbsQueue {
             while !chain.is_full()
                 && let Some(buffer) = buffers.pop()
             {
-                let entry = self.srq.memory.describe(&buffer, buffer.capacity());
+                let entry = self.srq.memory().describe(&buffer, buffer.capacity());
                 match self.slots.map(buffer) {
                     Ok(wr_id) => chain.push((wr_id, entry)),
                     Err(buffer) => {
@@ -111,7 +119,7 @@ impl Queue for VerbsQueue {
     }
 
     fn rebuild(&mut self, buffers: &mut Vec<Buffer>) -> io::Result<()> {
-        let new = Arc::new(Srq::new(&self.device, Arc::clone(&self.srq.memory), self.depth)?);
+        let new = Arc::new(Srq::new(&self.device, Arc::clone(self.srq.memory()), self.depth)?);
         *self.shared.srq.lock().unwrap_or_else(PoisonError::into_inner) = Arc::clone(&new);
         let old = std::mem::replace(&mut self.srq, new);
         Arc::into_inner(old).ok_or(io::ErrorKind::ResourceBusy)?.destroy()?;

@@ -7,15 +7,15 @@ use std::sync::Arc;
 use arrayvec::ArrayVec;
 use rdma_sys::{ibv_recv_wr, ibv_sge, ibv_srq, ibv_srq_attr, ibv_srq_init_attr};
 
+use super::calls::{done, made, released};
 use super::device::{Device, Registration};
-use super::{done, made, released};
 use crate::fabric::BATCH;
 use crate::ring::WrId;
 
 pub(super) struct Srq {
-    pub(super) raw: NonNull<ibv_srq>,
+    raw: NonNull<ibv_srq>,
     /// What the device writes to stays mapped for as long as this queue or a QP on it exists.
-    pub(super) memory: Arc<Registration>,
+    memory: Arc<Registration>,
 }
 
 // SAFETY: libibverbs is thread-safe.
@@ -28,8 +28,18 @@ impl Srq {
         let attr = ibv_srq_attr { max_wr: depth.into(), max_sge: 1, srq_limit: 0 };
         let mut init = ibv_srq_init_attr { srq_context: ptr::null_mut(), attr };
         // SAFETY: the domain is alive, and `memory` keeps it so.
-        let raw = made(unsafe { rdma_sys::ibv_create_srq(device.pd.as_ptr(), &raw mut init) })?;
+        let raw =
+            made(unsafe { rdma_sys::ibv_create_srq(device.protection_domain(), &raw mut init) })?;
         Ok(Self { raw, memory })
+    }
+
+    pub(super) fn as_ptr(&self) -> *mut ibv_srq {
+        self.raw.as_ptr()
+    }
+
+    #[inline]
+    pub(super) fn memory(&self) -> &Arc<Registration> {
+        &self.memory
     }
 
     /// Posts a chain. An error comes with the number of requests that were taken before it.

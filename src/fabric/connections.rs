@@ -1,0 +1,103 @@
+//! The side of a fabric that opens and closes connections.
+
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use super::Fault;
+use crate::ring::QueuePair;
+
+/// The name of a connection, or of an attempt at one. It is never a pointer, and never used twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ConnId(pub u64);
+
+impl ConnId {
+    /// The `n`th that the link opens.
+    pub fn outbound(n: u64) -> Self {
+        Self(n * 2 + 2)
+    }
+
+    /// The `n`th that arrives.
+    pub fn inbound(n: u64) -> Self {
+        Self(n * 2 + 1)
+    }
+
+    /// Whether it is one that arrived.
+    pub fn is_inbound(self) -> bool {
+        self.0 % 2 == 1
+    }
+}
+
+/// How to set up one connection.
+#[derive(Clone, Copy, Debug)]
+pub struct Terms {
+    /// The queue on which it completes.
+    pub queue: usize,
+    /// The most sends that are outstanding on it.
+    pub depth: u16,
+    /// Its traffic class.
+    pub tos: u8,
+    /// How long the peer may be silent.
+    pub timeout: Duration,
+}
+
+/// What RDMA tools know a connection by. For display only.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Circuit {
+    /// Our QP number.
+    pub qp: u32,
+    /// The peer's.
+    pub remote_qp: u32,
+    /// The payload bytes in one RDMA packet.
+    pub path_mtu: u32,
+}
+
+/// News for the control thread. Any of these may come for any connection in any state.
+#[derive(Debug)]
+pub enum Event {
+    /// Someone has connected and has yet to say who they are.
+    Arrived(ConnId),
+    /// Someone at this address asks, with these bytes, to be accepted.
+    Request(ConnId, IpAddr, Vec<u8>),
+    /// The handshake is over. On an outbound connection, the bytes are the peer's reply.
+    Established(ConnId, Vec<u8>, Option<Circuit>),
+    /// The peer said no, with these bytes.
+    Refused(ConnId, Vec<u8>),
+    /// The connection has failed or was closed.
+    Failed(ConnId, Fault),
+    /// A halted inbound connection will take no more receive buffers.
+    Flushed(ConnId),
+    /// The port has gone up or down.
+    Carrier(bool),
+    /// The device is gone or beyond use.
+    DeviceLost,
+}
+
+/// Opens and closes connections. No method blocks.
+pub trait Fabric {
+    /// One connection, with all that must be destroyed along with it.
+    type Connection: QueuePair + Send + 'static;
+
+    /// Starts to connect. Whatever the outcome, the caller ends by [taking](Self::take) it.
+    fn connect(
+        &mut self,
+        id: ConnId,
+        to: SocketAddr,
+        request: Vec<u8>,
+        terms: Terms,
+    ) -> Result<(), Fault>;
+
+    /// Says yes to a request. Messages may complete on the queue before this returns.
+    fn accept(&mut self, id: ConnId, reply: &[u8], terms: Terms) -> Result<(), Fault>;
+
+    /// Says no to one that was never accepted, and forgets it.
+    fn reject(&mut self, id: ConnId, reply: &[u8]);
+
+    /// Halts an accepted connection. [`Event::Flushed`] usually follows.
+    fn halt(&mut self, id: ConnId);
+
+    /// Gives up a connection, to a ring or a reaper. Events for it may still come.
+    fn take(&mut self, id: ConnId) -> Option<Self::Connection>;
+
+    /// The next event, if there is one.
+    fn event(&mut self) -> Option<Event>;
+}

@@ -1,0 +1,41 @@
+//! The fabrics that a host provides, as opposed to one in a test.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::os::fd::BorrowedFd;
+
+use super::{Fabric, Memory, Notify, OpenError, Queue};
+
+/// A fabric that the operating system provides.
+pub trait HostFabric: Fabric + Sized {
+    /// A worker's side of it.
+    type Queue: Queue<Connection = Self::Connection> + Notify + Send + 'static;
+
+    /// Listens at `local`, and makes a queue for each `memory`. The first event is the carrier.
+    fn open(local: SocketAddr, memory: &[Memory]) -> Result<(Self, Vec<Self::Queue>), OpenError>;
+
+    /// The descriptors that are readable while there are events.
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>>;
+
+    /// The RDMA device's name.
+    fn device(&self) -> Option<&str>;
+}
+
+/// The locked-memory limit that buffers of this size need. Hardware also locks its queues, and this
+/// allows for a few hundred connections.
+pub fn locked_kibibytes(bytes: u64) -> u64 {
+    bytes.div_ceil(1024) + 4096
+}
+
+/// Checks that this host has `address`.
+pub fn check_local(address: IpAddr) -> Result<(), OpenError> {
+    let probe = SocketAddr::new(address, 0);
+    let socket = UdpSocket::bind(probe).map_err(|error| OpenError::from_bind(probe, error))?;
+    // A broadcast address can be bound too, but not connected to. Nothing is sent.
+    match socket.connect((address, 9)) {
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+            Err(OpenError::NotLocal(address))
+        }
+        _ => Ok(()),
+    }
+}
