@@ -4,8 +4,9 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, mpsc};
 use std::task::{Wake, Waker};
+use std::time::Instant;
 
-use rustix::event::{EventfdFlags, eventfd};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 /// A descriptor that is readable from a wake-up until it is silenced.
 pub struct Bell(OwnedFd);
@@ -61,4 +62,15 @@ impl<T> Clone for Post<T> {
     fn clone(&self) -> Self {
         Self { sender: self.sender.clone(), waker: self.waker.clone() }
     }
+}
+
+/// What to give [`sleep`] in order to wait until one of these can be read.
+pub fn readable<'a>(descriptors: impl IntoIterator<Item = BorrowedFd<'a>>) -> Vec<PollFd<'a>> {
+    descriptors.into_iter().map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect()
+}
+
+/// Sleeps until a source is ready or the deadline has come. It may also return for no reason.
+pub fn sleep(sources: &mut [PollFd<'_>], deadline: Option<Instant>) {
+    let timeout = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+    let _ = poll(sources, timeout.and_then(|timeout| Timespec::try_from(timeout).ok()).as_ref());
 }

@@ -8,12 +8,12 @@ use std::sync::{Arc, mpsc};
 use std::task::Waker;
 use std::time::Instant;
 
-use ibtun::datapath::{Buffers, Device, Order, PeerId, Worker};
+use ibtun::datapath::{Attachment, Device, Mail, Order, PeerId, SendBuffers, Worker};
 use ibtun::fabric::{Completion, Completions, Queue};
 use ibtun::packet::VIRTIO_HEADER;
-use ibtun::pool::Buffer;
+use ibtun::pool::{Buffer, Region};
 use ibtun::ring::{self, Request, WrId};
-use ibtun::wire::Tag;
+use ibtun::wire::{BUFFER_SIZE, Tag};
 
 pub fn address(n: u32) -> IpAddr {
     Ipv4Addr::from(0x0a00_0001 + n).into()
@@ -96,7 +96,7 @@ impl Queue for Mirror {
 pub fn worker(peers: u32, len: usize, group: bool) -> impl FnMut(usize) -> usize {
     let (keeper, driver) = ring::table(1024);
     let (orders, mail) = mpsc::channel();
-    let give = |order| orders.send(order).unwrap();
+    let give = |order| orders.send(Mail::Order(order)).unwrap();
     for n in 0..peers {
         let peer = PeerId(n.into());
         give(Order::AddPeer(peer, address(n), Arc::default()));
@@ -107,10 +107,12 @@ pub fn worker(peers: u32, len: usize, group: bool) -> impl FnMut(usize) -> usize
     let to = |n| if group { [224, 0, 0, 1].into() } else { address(n) };
     let (tally, packets) =
         (Rc::<Tally>::default(), (0..peers).map(|n| packet(to(n), len)).collect());
-    let parts =
-        (Mirror::default(), Tap(packets, 0, Rc::clone(&tally)), Buffers::new(128, 256).unwrap());
+    let receive = Region::carve(256, BUFFER_SIZE).unwrap().1;
+    orders.send(Mail::Attach(Box::new(Attachment { queue: Mirror::default(), receive }))).unwrap();
+    let (device, buffers) = (Tap(packets, 0, Rc::clone(&tally)), SendBuffers::new(128).unwrap());
     let reports = ibtun::mail::mailbox(Waker::noop().clone()).0;
-    let (mut worker, now) = (Worker::new(0, parts, driver, mail, reports), Instant::now());
+    let (mut worker, now) =
+        (Worker::new(0, device, buffers, driver, mail, reports), Instant::now());
     move |packets| {
         tally.to_give.set(packets);
         worker.step(now);

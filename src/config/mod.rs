@@ -12,4 +12,4 @@ mod text;
 pub use endpoint::Endpoint;
 pub use runtime::{DIRECTORY_VARIABLE, Files};
 pub use saved::Saved;
-pub use settings::{Changes, Settings, cpu_list};
+pub use settings::{Changes, Settings};

@@ -13,7 +13,8 @@ use serde_json::{Map, Value};
 
 use super::Endpoint;
 use crate::control::Config;
-use crate::datapath::Buffers;
+use crate::datapath::SendBuffers;
+use crate::engine::Cpus;
 use crate::failure::Failure;
 use crate::packet::{IPV6_MIN_MTU, is_unicast};
 use crate::wire::BUFFER_SIZE;
@@ -40,7 +41,7 @@ pub struct Settings {
     pub rxring: u16,
     pub offload: bool,
     pub busy_poll: u32,
-    pub cpus: Option<String>,
+    pub cpus: Option<Cpus>,
     pub tos: u8,
     pub peer_timeout: u32,
     pub network_id: u32,
@@ -66,7 +67,7 @@ const SETTERS: [(&str, Setter); 19] = [
     ("offload", |s, word| switch(word).map(|value| s.offload = value)),
     ("busy-poll", |s, word| number(word, 0..=1_000_000).map(|value| s.busy_poll = value)),
     ("cpus", |s, word| {
-        unless_none(word, |word| cpu_list(word).map(|_| word.into())).map(|value| s.cpus = value)
+        unless_none(word, |word| Ok(word.parse::<Cpus>()?)).map(|value| s.cpus = value)
     }),
     ("tos", |s, word| number(word, 0..=u8::MAX).map(|value| s.tos = value)),
     ("peer-timeout", |s, word| number(word, 1..=3600).map(|value| s.peer_timeout = value)),
@@ -192,7 +193,7 @@ impl Settings {
 
     /// The size of all of the link's buffers.
     pub fn buffer_bytes(&self) -> u64 {
-        let each = u64::from(Buffers::sends(self.txring)) + u64::from(self.rxring);
+        let each = u64::from(SendBuffers::count(self.txring)) + u64::from(self.rxring);
         u64::from(self.queues) * each * BUFFER_SIZE as u64
     }
 
@@ -328,17 +329,6 @@ fn seed(word: &str) -> Result<Endpoint, String> {
 fn file(word: &str) -> Result<PathBuf, String> {
     let path = std::path::absolute(word).ok().filter(|path| path.to_str().is_some());
     path.ok_or_else(|| "the path of a file".into())
-}
-
-/// CPUs as the kernel lists them.
-pub fn cpu_list(word: &str) -> Result<Vec<usize>, String> {
-    let cpu = |word: &str| word.parse().ok().filter(|&cpu| cpu < rustix::thread::CpuSet::MAX_CPU);
-    let ranges = word.split(',').map(|range| {
-        let (first, last) = range.split_once('-').unwrap_or((range, range));
-        Some(cpu(first)?..=cpu(last)?).filter(|range| !range.is_empty())
-    });
-    let ranges: Option<Vec<_>> = ranges.collect();
-    Ok(ranges.ok_or("a list of CPUs, like 0-3,8")?.into_iter().flatten().collect())
 }
 
 #[cfg(test)]

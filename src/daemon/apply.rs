@@ -28,7 +28,7 @@ impl<F: HostFabric> Daemon<F> {
             busy_poll: Duration::from_micros(settings.busy_poll.into()),
             underlay: self.interface.namespace.is_current().then_some(settings.local),
         };
-        self.running.iter().for_each(|it| it.engine.order_all(|| Order::Configure(tuning)));
+        self.engine.workers().order_all(|| Order::Configure(tuning));
     }
 
     /// What this file says, or else the link's own. A link that has none stays as it is.

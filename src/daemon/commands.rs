@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
+use super::limits;
 use super::run::Daemon;
-use super::threads;
 use crate::api::{Answer, Event, Request};
 use crate::config::Changes;
 use crate::control::NeighbourError;
@@ -118,7 +118,7 @@ impl<F: HostFabric> Daemon<F> {
         let new =
             if changes.is_empty() { self.reread(None)? } else { self.saved.changed(changes)? };
         new.link(0)?;
-        threads::check(&new.settings)?;
+        limits::check(&new.settings)?;
         if new.settings.local != self.saved.settings.local {
             check_local(new.settings.local).map_err(Failure::refused)?;
         }

@@ -4,8 +4,6 @@ use std::time::{Duration, Instant};
 
 use super::beacon::Beacon;
 use super::run::{Daemon, End, PATROL};
-use super::service::Service;
-use crate::engine::Alarm;
 use crate::fabric::{HostFabric, OpenError, check_local};
 
 /// How often a namespace's name is looked for.
@@ -19,8 +17,9 @@ impl<F: HostFabric> Daemon<F> {
         let underlay = self.underlay.deleted(self.saved.settings.local);
         // An RDMA listener stays with the device that had the address, wherever that comes back,
         // and so does a place in a multicast group.
-        if underlay.it && self.rdma_device().is_some() {
-            return Err(End::Fault(Alarm::AddressLost));
+        if underlay.it {
+            self.engine.rail_mut().stop();
+            self.has_address = false;
         }
         if underlay.it || underlay.gap {
             self.beacon = None;
@@ -59,14 +58,14 @@ impl<F: HostFabric> Daemon<F> {
 
     /// When something must be looked at that no descriptor tells of.
     pub(super) fn next_patrol(&self) -> Option<Instant> {
-        let patrols = self.running.is_none()
+        let patrols = !self.engine.rail().is_running()
             || self.address_checks > 0
             || self.interface.namespace.is_anchored();
         patrols.then_some(self.next_patrol)
     }
 
     fn patrol(&mut self, now: Instant) -> Result<(), End> {
-        let is_waiting = self.running.is_none() || self.address_checks > 1;
+        let is_waiting = !self.engine.rail().is_running() || self.address_checks > 1;
         self.next_patrol = now + if is_waiting { PATROL } else { QUIET_PATROL };
         if self.interface.namespace.is_abandoned() {
             return Err(End::Deleted("namespace"));
@@ -75,11 +74,7 @@ impl<F: HostFabric> Daemon<F> {
         if self.address_checks > 0 {
             self.address_checks -= 1;
             self.has_address = !matches!(check_local(settings.local), Err(OpenError::NotLocal(_)));
-            if settings.discover
-                && self.has_address
-                && self.running.is_some()
-                && self.beacon.is_none()
-            {
+            if settings.discover && self.has_address && self.beacon.is_none() {
                 let opened = Beacon::open(settings.endpoint());
                 self.beacon = opened
                     .inspect(Beacon::warn)
@@ -87,18 +82,9 @@ impl<F: HostFabric> Daemon<F> {
                     .ok();
             }
         }
-        if self.running.is_none() {
-            match self.open_fabric().map_err(|error| error.to_string()) {
-                Ok(()) => {
-                    self.spread_settings(now);
-                    self.announce();
-                }
-                Err(absence) if self.absence.as_ref() == Some(&absence) => {}
-                Err(absence) => {
-                    tracing::warn!("waiting: {absence}");
-                    Service::report(Some(self.absence.insert(absence)));
-                }
-            }
+        if self.absence.is_some() || !self.engine.rail().is_running() {
+            self.absence = self.prepare_rail().err().map(|error| error.to_string());
+            self.spread_settings(now);
         }
         Ok(())
     }

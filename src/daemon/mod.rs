@@ -6,12 +6,12 @@ mod commands;
 mod events;
 mod interface;
 mod kernel;
+mod limits;
 mod logging;
 mod run;
 mod service;
 mod setup;
 mod start;
 mod status;
-mod threads;
 
 pub use start::Launch;

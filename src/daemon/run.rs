@@ -13,11 +13,10 @@ use super::interface::Interface;
 use super::logging::Log;
 use super::service::Service;
 use super::start::Mode;
-use super::threads::Running;
 use crate::api::{Change, Server};
 use crate::config::Saved;
 use crate::control::Link;
-use crate::engine::Alarm;
+use crate::engine::{Alarm, Engine, Threads};
 use crate::fabric::{HostFabric, OpenError};
 use crate::mail::Bell;
 use crate::netdev::Monitor;
@@ -46,7 +45,8 @@ impl From<Alarm> for End {
 /// One link, and all that its daemon holds for it.
 pub(super) struct Daemon<F: HostFabric> {
     /// First, so that the port is free by the time that the lock is.
-    pub(super) running: Option<Running<F>>,
+    pub(super) engine: Engine<F::Queue>,
+    pub(super) _threads: Threads,
     pub(super) beacon: Option<Beacon>,
     pub(super) link: Link,
     pub(super) saved: Saved,
@@ -82,7 +82,7 @@ impl<F: HostFabric> Daemon<F> {
         let _span = tracing::error_span!("link", name = %self.interface.info.name).entered();
         match &self.absence {
             Some(absence) => tracing::warn!("waiting: {absence}"),
-            None if self.running.is_some() => self.announce(),
+            None if self.engine.rail().is_running() => self.announce(),
             None => {}
         }
         let end = loop {
@@ -110,13 +110,18 @@ impl<F: HostFabric> Daemon<F> {
 
     /// Why the link has no carrier, if it has none.
     pub(super) fn waiting_for(&self) -> Option<String> {
-        match &self.running {
-            None => self.absence.clone(),
-            Some(_) if !self.has_address => {
+        let rail = self.engine.rail();
+        match rail.error() {
+            _ if self.absence.is_some() => self.absence.clone(),
+            _ if !self.has_address => {
                 Some(OpenError::NotLocal(self.saved.settings.local).to_string())
             }
-            Some(running) if running.engine.carrier => None,
-            Some(_) => Some("the RDMA device's port is down; see `rdma link`".into()),
+            Some(error) => Some(error.to_string()),
+            None if rail.has_carrier() => None,
+            None if rail.is_running() => {
+                Some("the RDMA device's port is down; see `rdma link`".into())
+            }
+            None => Some("it is starting".into()),
         }
     }
 
@@ -161,13 +166,9 @@ impl<F: HostFabric> Daemon<F> {
     /// Runs the engine, and keeps the carrier and the state machine in step with it.
     fn drive(&mut self, now: Instant) -> Result<(), Alarm> {
         loop {
-            self.link.set_up(self.interface.info.is_up() && self.carrier == Some(true), now);
-            match &mut self.running {
-                Some(running) => running.engine.turn(&mut self.link, now)?,
-                None => while self.link.action().is_some() {},
-            }
-            let carrier =
-                self.has_address && self.running.as_ref().is_some_and(|it| it.engine.carrier);
+            self.engine.set_up(&mut self.link, self.interface.info.is_up(), now);
+            self.engine.turn(&mut self.link, now)?;
+            let carrier = self.engine.rail().has_carrier();
             match self.carrier.replace(carrier) {
                 Some(was) if was == carrier => return Ok(()),
                 Some(_) if carrier => tracing::info!("carrier is on"),
@@ -188,7 +189,7 @@ impl<F: HostFabric> Daemon<F> {
     /// Gives memory back, each time that half of many connections have gone.
     fn trim(&mut self) {
         let (outbound, inbound) = self.link.connections();
-        let count = outbound + inbound + self.running.as_ref().map_or(0, |it| it.engine.closing());
+        let count = outbound + inbound + self.engine.rail().closing();
         self.busiest = self.busiest.max(count);
         if self.busiest >= 2 * count + 16 {
             self.busiest = count;
@@ -201,16 +202,14 @@ impl<F: HostFabric> Daemon<F> {
     }
 
     fn is_halting(&self) -> bool {
-        self.running.as_ref().is_some_and(|running| running.engine.is_halting())
+        !self.engine.rail().has_halted(self.engine.rail().halts_ordered())
     }
 
     /// Sleeps until there is something to do, and no later than `limit`.
     fn sleep(&self, limit: Option<Instant>) {
         let now = Instant::now();
-        let engine = self.running.as_ref().map(|running| &running.engine);
-        let mut descriptors = engine.map(|engine| engine.fabric.descriptors()).unwrap_or_default();
-        descriptors.push(self.bell.as_fd());
-        let mut deadlines = vec![limit, engine.and_then(|engine| engine.deadline(&self.link, now))];
+        let mut descriptors = vec![self.bell.as_fd()];
+        let mut deadlines = vec![limit, self.engine.deadline(&self.link, now)];
         let mut sources = Vec::new();
         if let Some(server) = &self.server {
             descriptors.extend([
@@ -234,14 +233,14 @@ impl<F: HostFabric> Daemon<F> {
     /// Tells the peers, so that they need not wait for a timeout.
     fn close_connections(&mut self) {
         let deadline = Instant::now() + FAREWELL;
-        self.link.set_up(false, Instant::now());
-        while let Some(Running { engine, .. }) = &mut self.running {
+        self.engine.set_up(&mut self.link, false, Instant::now());
+        loop {
             self.bell.silence();
             let now = Instant::now();
-            let lost = matches!(engine.turn(&mut self.link, now), Err(Alarm::FabricLost));
+            let lost = self.engine.turn(&mut self.link, now) == Err(Alarm::RdmaDeviceHeld);
             if lost
                 || now >= deadline
-                || (engine.closing() == 0 && self.link.connections() == (0, 0))
+                || (self.engine.rail().closing() == 0 && self.link.connections() == (0, 0))
             {
                 break;
             }

@@ -1,6 +1,7 @@
 //! From a claimed interface to a daemon that is ready for its loop.
 
 use std::io;
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Instant;
@@ -14,12 +15,12 @@ use super::run::{Daemon, PATROL};
 use super::service::Service;
 use super::start;
 use super::start::Mode;
-use super::threads::Running;
 use crate::api::Server;
-use crate::config::{Saved, keys};
-use crate::fabric::{HostFabric, OpenError};
+use crate::config::{Saved, Settings, keys};
+use crate::engine::{Layout, Threads};
+use crate::fabric::{HostFabric, OpenError, check_local};
 use crate::failure::Failure;
-use crate::mail::{Bell, mailbox};
+use crate::mail::{self, Bell, mailbox};
 use crate::netdev::{Mirror, Monitor};
 
 impl<F: HostFabric> Daemon<F> {
@@ -44,8 +45,18 @@ impl<F: HostFabric> Daemon<F> {
             other => other?.unwrap_or_default(),
         };
         let now = Instant::now();
+        let Settings { txring, rxring, .. } = saved.settings;
+        let layout = Layout {
+            local: saved.settings.endpoint(),
+            txring,
+            rxring,
+            cpus: saved.settings.cpus.clone(),
+        };
+        let (engine, threads) = Threads::start::<F>(layout, interface.tun.queues(), &bell)
+            .map_err(Failure::cannot("start the workers"))?;
         let mut daemon = Self {
-            running: None,
+            engine,
+            _threads: threads,
             beacon: None,
             link: saved.link(u128::from_ne_bytes(keys::random()?))?,
             keys,
@@ -75,15 +86,25 @@ impl<F: HostFabric> Daemon<F> {
     fn finish_start(&mut self, mode: Mode, now: Instant) -> Result<(), Failure> {
         // One that resumes must not open the RDMA device while that is still being removed.
         if mode != Mode::Resumed {
-            match self.open_fabric() {
-                // After a restart, nobody would be left to take the setting back.
-                Err(error)
-                    if mode == Mode::Restarted
-                        || (mode == Mode::Foreground && error.is_absence()) =>
-                {
-                    self.absence = Some(error.to_string());
-                }
-                other => other.map_err(Failure::refused)?,
+            let prepared = self.prepare_rail();
+            while prepared.is_ok()
+                && !self.engine.rail().is_running()
+                && self.engine.rail().error().is_none()
+            {
+                self.bell.silence();
+                self.engine.turn(&mut self.link, now).map_err(Failure::refused)?;
+                mail::sleep(
+                    &mut mail::readable([self.bell.as_fd()]),
+                    Some(Instant::now() + std::time::Duration::from_millis(10)),
+                );
+            }
+            self.absence = prepared.as_ref().err().map(ToString::to_string);
+            // After a restart, nobody would be left to take the setting back.
+            if let Some(error) = prepared.as_ref().err().or(self.engine.rail().error())
+                && mode != Mode::Restarted
+                && !(mode == Mode::Foreground && error.is_absence())
+            {
+                return Err(Failure::refused(error));
             }
         }
         match self.interface.configure(&self.saved) {
@@ -117,16 +138,18 @@ impl<F: HostFabric> Daemon<F> {
         Ok(())
     }
 
-    pub(super) fn open_fabric(&mut self) -> Result<(), OpenError> {
-        let (settings, waker) = (&self.saved.settings, Arc::clone(&self.bell).into());
+    pub(super) fn prepare_rail(&mut self) -> Result<(), OpenError> {
+        let settings = &self.saved.settings;
         if let Some(path) = settings.key_file.as_ref().filter(|_| self.keys.is_empty()) {
             let keys = keys::load(path).map_err(io::Error::other);
             self.keys = keys.map_err(OpenError::during("start without keys"))?;
         }
-        let running = Running::start(settings, &self.interface.tun, waker)?;
-        self.beacon = settings.discover.then(|| Beacon::open(settings.endpoint())).transpose()?;
-        (self.running, self.absence, self.has_address) = (Some(running), None, true);
-        self.link.brief_workers();
+        check_local(settings.local)?;
+        if settings.discover && self.beacon.is_none() {
+            self.beacon = Some(Beacon::open(settings.endpoint())?);
+        }
+        self.has_address = true;
+        self.engine.rail_mut().start();
         Ok(())
     }
 }

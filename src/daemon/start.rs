@@ -8,8 +8,8 @@ use std::process::{Command, Stdio};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::interface::Interface;
+use super::limits;
 use super::run::Daemon;
-use super::threads;
 use crate::config::{self, Changes, DIRECTORY_VARIABLE, Files, Saved, Settings};
 use crate::fabric::HostFabric;
 use crate::fabric::tcp::Tcp;
@@ -93,7 +93,7 @@ impl Launch {
         let (interface, saved) = Interface::claim(&self.name, netns.as_deref(), |old| {
             let mut new = self.plan(file, old, mode)?;
             if !mode.is_successor() {
-                threads::check(&new.settings)?;
+                limits::check(&new.settings)?;
                 new.netns.clone_from(&netns);
             }
             Ok(new)

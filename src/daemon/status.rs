@@ -6,7 +6,7 @@ use super::run::Daemon;
 use crate::api::{Inbound, LastError, LinkStatus, Numbers, Outbound, PeerStatus};
 use crate::control::{Peer, PeerState};
 use crate::counter::Counter;
-use crate::datapath::{Buffers, Counters, Loss, Traffic};
+use crate::datapath::{Counters, Loss, SendBuffers, Traffic};
 use crate::fabric::HostFabric;
 use crate::ring::Ledger;
 
@@ -16,19 +16,18 @@ fn numbers<'a>(pairs: impl IntoIterator<Item = (&'a str, u64)>) -> Numbers {
 
 impl<F: HostFabric> Daemon<F> {
     pub(super) fn rdma_device(&self) -> Option<String> {
-        self.running.as_ref()?.engine.fabric.device().map(String::from)
+        self.engine.rail().device().map(String::from)
     }
 
     pub(super) fn link_status(&self, now: Instant) -> LinkStatus {
-        let books: Vec<_> =
-            self.running.iter().flat_map(|running| running.engine.books()).collect();
+        let books: Vec<_> = self.engine.workers().books().collect();
         let slots = |read: fn(&Ledger) -> u64| books.iter().map(|(ledger, _)| read(ledger)).sum();
         let sum =
             |read: fn(&Counters) -> &Counter| books.iter().map(|(_, it)| read(it).get()).sum();
         let dropped = |reason| books.iter().map(|(_, counters)| counters.dropped(reason)).sum();
-        let tx_total = books.len() as u64 * u64::from(Buffers::sends(self.saved.settings.txring));
-        let rx_total = books.len() as u64 * u64::from(self.saved.settings.rxring);
-        let closing = self.running.as_ref().map_or(0, |running| running.engine.closing());
+        let tx_total =
+            books.len() as u64 * u64::from(SendBuffers::count(self.saved.settings.txring));
+        let closing = self.engine.rail().closing();
         let (outbound, inbound) = self.link.connections();
 
         let tx_slots = numbers([
@@ -46,7 +45,7 @@ impl<F: HostFabric> Daemon<F> {
         let buffers = numbers([
             ("tx_total", tx_total),
             ("tx_free", sum(|it| &it.tx_free)),
-            ("rx_total", rx_total),
+            ("rx_total", sum(|it| &it.rx_total)),
             ("rx_posted", sum(|it| &it.rx_posted)),
             ("rx_lost", sum(|it| &it.rx_lost)),
             ("rx_rebuilds", sum(|it| &it.rx_rebuilds)),
@@ -65,7 +64,7 @@ impl<F: HostFabric> Daemon<F> {
             ("peers", self.link.peers().count() as u64),
             ("routes", self.link.routes() as u64),
         ]);
-        let refusals = serde_json::json!(self.link.refusals).as_object().cloned();
+        let refusals = serde_json::json!(self.link.refusals()).as_object().cloned();
         let counters = [
             ("tx_slots", tx_slots),
             ("stale_completions", stale_completions),
@@ -109,7 +108,7 @@ impl<F: HostFabric> Daemon<F> {
         let sum =
             |read: fn(&Traffic) -> &Counter| peer.traffic.iter().map(|it| read(it).get()).sum();
         let outbound = peer.rings().filter_map(|view| {
-            let progress = self.running.as_ref()?.engine.progress(view.queue, view.ring)?;
+            let progress = self.engine.workers().progress(view.queue, view.ring)?;
             let (generation, fill) = (progress.head, progress.fill());
             let (queue, ring, circuit) = (view.queue, view.ring.index(), view.circuit);
             Some(Outbound { queue, ring, generation, fill, circuit })

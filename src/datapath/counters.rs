@@ -65,7 +65,9 @@ pub struct Counters {
     drops: [Counter; Loss::ALL.len()],
     /// Transmit buffers in the pool, or ready for the next read.
     pub tx_free: Counter,
-    /// Receive buffers that the fabric holds.
+    /// Receive buffers in all.
+    pub rx_total: Counter,
+    /// Those that the fabric holds.
     pub rx_posted: Counter,
     /// Those of them that seem to have gone down with a connection.
     pub rx_lost: Counter,

@@ -3,6 +3,8 @@
 //! It takes no lock and allocates nothing for a packet on an open connection. It decides no
 //! lifetimes either: it takes [`Order`]s from the control thread and sends it [`Report`]s.
 
+mod attachment;
+mod buffers;
 mod complaints;
 mod counters;
 mod group;
@@ -24,11 +26,13 @@ use std::io;
 
 use crate::netdev::TunQueue;
 
+pub use attachment::Attachment;
+pub use buffers::SendBuffers;
 pub use counters::{Counters, Loss, Traffic};
 pub use next_hop::{Hop, NextHops};
-pub use orders::{Order, PeerId, Report, Tuning};
+pub use orders::{Mail, Order, PeerId, Report, Tuning};
 pub use receive::MAX_LINK_LOCAL;
-pub use worker::{Buffers, Step, Worker};
+pub use worker::{Step, Worker};
 
 /// One queue of a network device. Each packet has a virtio-net header before it.
 pub trait Device {

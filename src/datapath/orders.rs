@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Loss, Traffic};
-use crate::fabric::{ConnId, Fault};
+use super::{Attachment, Loss, Traffic};
+use crate::fabric::{ConnId, Fault, Queue};
 use crate::packet::Offloads;
 use crate::pool::Buffer;
 use crate::ring::{Killed, RingId};
@@ -31,6 +31,18 @@ pub struct Tuning {
 }
 
 /// From the control thread to a worker.
+pub enum Mail<Q> {
+    /// Something that the state machine has decided.
+    Order(Order),
+    /// The rail has started: use this queue.
+    Attach(Box<Attachment<Q>>),
+    /// The rail is stopping, and has no connection left: give its queue back.
+    Detach,
+    /// Return from the loop.
+    Stop,
+}
+
+/// What a worker is to do or to know, whichever queue it has.
 #[derive(Debug)]
 pub enum Order {
     /// There is a new peer, at this underlay address, whose traffic is counted here.
@@ -70,13 +82,11 @@ pub enum Order {
     Alert,
     /// Go by this from now on.
     Configure(Tuning),
-    /// Return from the loop.
-    Stop,
 }
 
 /// From a worker to the control thread. Each awaits its answer, or is limited for each connection,
 /// so that neither mailbox can grow with the traffic.
-pub enum Report<C> {
+pub enum Report<Q: Queue> {
     /// Packets wait for this peer.
     Wanted(PeerId),
     /// Packets wait to learn who has this address.
@@ -84,7 +94,7 @@ pub enum Report<C> {
     /// A packet from this peer came from this link-local address.
     Heard(PeerId, IpAddr),
     /// The worker has killed a ring, for a fault or to retire it. The control thread does the rest.
-    Killed(Killed<C, Buffer>, Option<Fault>),
+    Killed(Killed<Q::Connection, Buffer>, Option<Fault>),
     /// The answer to [`Order::Drain`].
     Drained(ConnId),
     /// Receive buffers have been lost, and the queue should be rebuilt.
@@ -95,6 +105,8 @@ pub enum Report<C> {
     Sending,
     /// The network device has been deleted.
     DeviceGone,
-    /// The queue is beyond use, and the worker has stopped.
+    /// The queue is beyond use, and the worker goes on without it.
     Broken(io::Error),
+    /// The answer to [`Mail::Detach`].
+    Detached(Option<Box<Q>>),
 }

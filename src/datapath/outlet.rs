@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::attachment::RailQueue;
 use super::group::Cursor;
 use super::waiting::Waiting;
 use super::worker::Shared;
@@ -91,7 +92,7 @@ impl Outlet {
         }
     }
 
-    pub(super) fn ask<C>(&mut self, id: PeerId, shared: &Shared<C>) {
+    pub(super) fn ask<Q: Queue>(&mut self, id: PeerId, shared: &Shared<Q>) {
         if !matches!(std::mem::replace(&mut self.path, Path::Asked), Path::Asked) {
             shared.report(Report::Wanted(id));
         }
@@ -103,8 +104,8 @@ impl Outlet {
     pub(super) fn post<Q: Queue>(
         &mut self,
         guard: &mut Guard<'_, Q::Connection, Buffer>,
-        queue: &mut Q,
-        shared: &Shared<Q::Connection>,
+        queue: &mut RailQueue<Q>,
+        shared: &Shared<Q>,
         now: Instant,
     ) -> Option<bool> {
         let ring = guard.ring(self.ring()?)?;
@@ -128,8 +129,8 @@ impl Outlet {
 #[inline]
 pub(super) fn post<Q: Queue>(
     ring: Live<'_, Q::Connection, Buffer>,
-    queue: &mut Q,
-    shared: &Shared<Q::Connection>,
+    queue: &mut RailQueue<Q>,
+    shared: &Shared<Q>,
 ) -> bool {
     let Err((error, killed)) = ring.post(|connection, chain| queue.post_send(connection, chain))
     else {

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 
+use super::attachment::RailQueue;
 use super::group::Group;
 use super::outlet::{Outlet, Path, count_sent};
 use super::waiting::Budget;
@@ -41,12 +42,12 @@ impl Outlets {
 
     /// Maps, copies or drops the frame in `landing`. False if it is left there for later.
     #[inline]
-    pub(super) fn place<C>(
+    pub(super) fn place<Q: Queue>(
         &mut self,
         (id, landing): (PeerId, &mut Buffer),
         may_pause: bool,
-        guard: &mut Guard<'_, C, Buffer>,
-        shared: &Shared<C>,
+        guard: &mut Guard<'_, Q::Connection, Buffer>,
+        shared: &Shared<Q>,
     ) -> bool {
         let frame = landing.get(MESSAGE_HEADER..).unwrap_or_default();
         let len = frame.len();
@@ -73,7 +74,7 @@ impl Outlets {
     }
 
     /// Keeps a frame until the peer's ring can take it.
-    pub(super) fn keep<C>(&mut self, id: PeerId, frame: &[u8], shared: &Shared<C>) {
+    pub(super) fn keep<Q: Queue>(&mut self, id: PeerId, frame: &[u8], shared: &Shared<Q>) {
         let Some(peer) = self.peers.get_mut(&id) else {
             return shared.counters.lose(Loss::NoNeighbour, 1, None);
         };
@@ -85,7 +86,7 @@ impl Outlets {
     }
 
     /// Keeps a frame until every peer has had it.
-    pub(super) fn broadcast<C>(&mut self, frame: &[u8], shared: &Shared<C>) {
+    pub(super) fn broadcast<Q: Queue>(&mut self, frame: &[u8], shared: &Shared<Q>) {
         if self.peers.is_empty() {
             return shared.counters.lose(Loss::Multicast, 1, None);
         }
@@ -105,8 +106,8 @@ impl Outlets {
     pub(super) fn post<Q: Queue>(
         &mut self,
         guard: &mut Guard<'_, Q::Connection, Buffer>,
-        queue: &mut Q,
-        shared: &Shared<Q::Connection>,
+        queue: &mut RailQueue<Q>,
+        shared: &Shared<Q>,
         now: Instant,
     ) -> bool {
         let Self { pool, peers, listed, waiting, group, .. } = self;
@@ -146,12 +147,12 @@ impl Outlets {
 
     /// Handles a send completion.
     #[inline]
-    pub(super) fn complete<C>(
+    pub(super) fn complete<Q: Queue>(
         &mut self,
-        guard: &mut Guard<'_, C, Buffer>,
+        guard: &mut Guard<'_, Q::Connection, Buffer>,
         wr_id: WrId,
         outcome: Result<(), &'static str>,
-        shared: &Shared<C>,
+        shared: &Shared<Q>,
     ) {
         let handled = guard.handle_tx_wc(wr_id, outcome.is_ok(), |buffer| self.pool.put(buffer));
         let Handled::Failed(buffer, killed) = handled else { return };
@@ -164,11 +165,11 @@ impl Outlets {
         }
     }
 
-    pub(super) fn count_unconfirmed<C>(
+    pub(super) fn count_unconfirmed<Q: Queue>(
         &self,
         peer: Option<PeerId>,
         message: &Buffer,
-        shared: &Shared<C>,
+        shared: &Shared<Q>,
     ) {
         let packets = wire::count_frames(message.get(MESSAGE_HEADER..).unwrap_or_default());
         let traffic = peer.and_then(|id| self.peers.get(&id)).map(|peer| &*peer.traffic);
@@ -179,7 +180,7 @@ impl Outlets {
         self.peers.insert(id, Box::new(Outlet::new(traffic, self.group.end())));
     }
 
-    pub(super) fn remove<C>(&mut self, id: PeerId, shared: &Shared<C>) {
+    pub(super) fn remove<Q: Queue>(&mut self, id: PeerId, shared: &Shared<Q>) {
         self.give_up(id, Loss::NoNeighbour, shared, |_| ());
         self.peers.remove(&id);
     }
@@ -198,11 +199,11 @@ impl Outlets {
     }
 
     /// Drops what waits for a peer, and shows each of its own frames to `lost`.
-    pub(super) fn give_up<C>(
+    pub(super) fn give_up<Q: Queue>(
         &mut self,
         id: PeerId,
         reason: Loss,
-        shared: &Shared<C>,
+        shared: &Shared<Q>,
         mut lost: impl FnMut(&[u8]),
     ) {
         let Some(peer) = self.peers.get_mut(&id) else { return };

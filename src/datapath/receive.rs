@@ -7,6 +7,7 @@ use std::sync::Arc;
 use arrayvec::ArrayVec;
 use rustc_hash::FxHashMap;
 
+use super::attachment::RailQueue;
 use super::complaints::{Oversize, Share};
 use super::worker::Shared;
 use super::{Counters, Device, Loss, PeerId, Report, Traffic};
@@ -44,11 +45,11 @@ pub(super) struct Receiver {
 }
 
 impl Receiver {
-    pub(super) fn new(buffers: Vec<Buffer>) -> Self {
+    pub(super) fn new() -> Self {
         Self {
             connections: FxHashMap::default(),
-            depth: buffers.len(),
-            free: buffers,
+            depth: 0,
+            free: Vec::new(),
             offloads: Offloads::None,
             mtu: u16::MAX,
             scratch: Vec::with_capacity(BUFFER_SIZE),
@@ -57,14 +58,25 @@ impl Receiver {
         }
     }
 
+    /// Starts afresh, with the buffers of a new queue or with none.
+    pub(super) fn reset(&mut self, buffers: Vec<Buffer>, counters: &Counters) {
+        counters.rx_total.set(buffers.len() as u64);
+        counters.rx_posted.set(0);
+        counters.rx_lost.set(0);
+        self.depth = buffers.len();
+        self.free = buffers;
+        self.unaudited = 0;
+        self.leak_reported = false;
+    }
+
     /// Delivers the packets of one message. `bounce` says whether to refuse one that is too big.
     #[inline]
     pub(super) fn receive<Q: Queue>(
         &mut self,
         mut message: Buffer,
-        queue: &Q,
+        queue: &RailQueue<Q>,
         device: &mut impl Device,
-        shared: &Shared<Q::Connection>,
+        shared: &Shared<Q>,
         bounce: impl FnMut(Oversize<'_>) -> bool,
     ) {
         self.deliver(&mut message, device, shared, bounce);
@@ -75,11 +87,11 @@ impl Receiver {
     }
 
     #[inline]
-    fn deliver<C>(
+    fn deliver<Q: Queue>(
         &mut self,
         message: &mut [u8],
         device: &mut impl Device,
-        shared: &Shared<C>,
+        shared: &Shared<Q>,
         mut bounce: impl FnMut(Oversize<'_>) -> bool,
     ) {
         let counters = &*shared.counters;
@@ -164,7 +176,7 @@ impl Receiver {
     }
 
     /// Forgets a connection that is halted and drained.
-    pub(super) fn forget<Q: Queue>(&mut self, tag: Tag, queue: &Q, shared: &Shared<Q::Connection>) {
+    pub(super) fn forget<Q: Queue>(&mut self, tag: Tag, queue: &RailQueue<Q>, shared: &Shared<Q>) {
         self.connections.remove(&tag);
         self.connections.shrink_to(4 * self.connections.len());
         self.unaudited += 1;
@@ -175,7 +187,7 @@ impl Receiver {
     ///
     /// A rebuild interrupts every connection on the queue, so it is asked for only when there is
     /// none, when half of the buffers are gone, or when no message might ever show that they are.
-    fn audit<Q: Queue>(&mut self, queue: &Q, shared: &Shared<Q::Connection>) {
+    fn audit<Q: Queue>(&mut self, queue: &RailQueue<Q>, shared: &Shared<Q>) {
         let Some(overtaken) = queue.overtaken() else { return };
         let lost = overtaken.saturating_sub(self.connections.len());
         shared.counters.rx_lost.set(lost as u64);

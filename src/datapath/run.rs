@@ -4,11 +4,11 @@ use std::io;
 use std::os::fd::AsFd;
 use std::time::Instant;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::{PollFd, PollFlags};
 
-use super::{Device, Report, Step, Worker};
+use super::{Device, Step, Worker};
 use crate::fabric::{Notify, Queue};
-use crate::mail::Bell;
+use crate::mail::{self, Bell};
 
 impl<Q: Queue + Notify, D: Device + AsFd> Worker<Q, D> {
     /// Works until told to stop. `bell` rings for each order.
@@ -22,7 +22,7 @@ impl<Q: Queue + Notify, D: Device + AsFd> Worker<Q, D> {
                 Step::Idle(_) if now - last_busy < self.busy_poll => std::thread::yield_now(),
                 Step::Idle(until) => {
                     if let Err(error) = self.sleep(bell, until) {
-                        return self.shared.report(Report::Broken(error));
+                        self.give_up_queue(error);
                     }
                 }
                 Step::Stop => return,
@@ -31,25 +31,25 @@ impl<Q: Queue + Notify, D: Device + AsFd> Worker<Q, D> {
     }
 
     fn sleep(&mut self, bell: &Bell, until: Option<Instant>) -> io::Result<()> {
-        if self.queue.arm()? {
+        let is_reading = self.is_reading();
+        let mut queue = self.queue.working();
+        if let Some(queue) = &mut queue
+            && queue.arm()?
+        {
             return Ok(());
         }
-        let timeout = until.map(|until| until.saturating_duration_since(Instant::now()));
-        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-        let sources = [bell.as_fd(), self.queue.as_fd(), self.device.as_fd()];
+        // The bell stands in for what is not to be watched.
+        let completions = queue.as_ref().map_or(bell.as_fd(), |queue| queue.as_fd());
+        let packets = if is_reading { self.device.as_fd() } else { bell.as_fd() };
+        let sources = [bell.as_fd(), completions, packets];
         let mut sources = sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-        let [always @ .., _] = &mut sources;
-        let watched: &mut [_] = if self.is_reading() { &mut sources } else { always };
-        match poll(watched, timeout.as_ref()) {
-            Ok(_) | Err(rustix::io::Errno::INTR) => {}
-            Err(error) => return Err(error.into()),
-        }
+        mail::sleep(&mut sources, until);
         let [rang, completed, _] = sources.map(|source| !source.revents().is_empty());
         if rang {
             bell.silence();
         }
-        if completed {
-            self.queue.acknowledge();
+        if let Some(queue) = queue.filter(|_| completed) {
+            queue.acknowledge();
         }
         Ok(())
     }

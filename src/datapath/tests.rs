@@ -8,7 +8,7 @@ use std::sync::{Arc, mpsc};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use super::{Buffers, Device, Order, PeerId, Worker};
+use super::{Attachment, Device, Mail, Order, PeerId, SendBuffers, Worker};
 use crate::fabric::{Completions, Queue};
 use crate::packet::VIRTIO_HEADER;
 use crate::pool::Buffer;
@@ -65,15 +65,19 @@ impl Queue for Void {
 /// these peers, and says how many sends came of that.
 fn worker() -> impl FnMut(u64, &[u8]) -> usize {
     let ((keeper, driver), (orders, mail)) = (ring::table(PEERS.into()), mpsc::channel());
+    let give = |order| orders.send(Mail::Order(order)).unwrap();
     for n in 0..PEERS {
         let (peer, address) = (PeerId(n.into()), [10, 0, 0, n].into());
-        orders.send(Order::AddPeer(peer, [192, 0, 2, n].into(), Arc::default())).unwrap();
-        orders.send(Order::Neighbour(address, Some(peer))).unwrap();
-        orders.send(Order::Connected(peer, keeper.open((), 128).unwrap(), Tag(0))).unwrap();
+        give(Order::AddPeer(peer, [192, 0, 2, n].into(), Arc::default()));
+        give(Order::Neighbour(address, Some(peer)));
+        give(Order::Connected(peer, keeper.open((), 128).unwrap(), Tag(0)));
     }
     let (void, reports) = (Void::default(), crate::mail::mailbox(Waker::noop().clone()).0);
-    let parts = (void.clone(), void.clone(), Buffers::new(128, 16).unwrap());
-    let (mut worker, mut now) = (Worker::new(0, parts, driver, mail, reports), Instant::now());
+    let attachment = Attachment { queue: void.clone(), receive: Vec::new() };
+    orders.send(Mail::Attach(Box::new(attachment))).unwrap();
+    let buffers = SendBuffers::new(128).unwrap();
+    let (mut worker, mut now) =
+        (Worker::new(0, void.clone(), buffers, driver, mail, reports), Instant::now());
     move |milliseconds, peers| {
         now += Duration::from_millis(milliseconds);
         void.unread.borrow_mut().extend(peers);

@@ -3,6 +3,7 @@
 use std::io;
 use std::time::Instant;
 
+use super::attachment::RailQueue;
 use super::outlet::fill;
 use super::outlets::Outlets;
 use super::pause::PauseBudget;
@@ -41,9 +42,9 @@ impl Transmitter {
     pub(super) fn run<Q: Queue>(
         &mut self,
         guard: &mut Guard<'_, Q::Connection, Buffer>,
-        queue: &mut Q,
+        queue: &mut RailQueue<Q>,
         device: &mut impl Device,
-        shared: &Shared<Q::Connection>,
+        shared: &Shared<Q>,
         now: Instant,
     ) -> bool {
         // Frames that have waited go first, and may let a paused one follow.
@@ -106,11 +107,11 @@ impl Transmitter {
 
     /// Places the frame that has landed, or pauses for it.
     #[inline]
-    fn send<C>(
+    fn send<Q: Queue>(
         &mut self,
         hop: Hop,
-        guard: &mut Guard<'_, C, Buffer>,
-        shared: &Shared<C>,
+        guard: &mut Guard<'_, Q::Connection, Buffer>,
+        shared: &Shared<Q>,
         now: Instant,
     ) {
         let frame = self.landing.get(MESSAGE_HEADER..).unwrap_or_default();

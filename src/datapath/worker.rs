@@ -5,55 +5,29 @@ use std::io;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
+use super::attachment::RailQueue;
 use super::complaints::Complaints;
 use super::receive::Receiver;
 use super::transmit::Transmitter;
-use super::{Counters, Device, Loss, Order, Report, Tuning, outlet};
-use crate::fabric::{Completion, Completions, ConnId, Memory, Queue};
+use super::{Counters, Device, Loss, Mail, Order, Report, SendBuffers, Tuning, outlet};
+use crate::fabric::{Completion, Completions, ConnId, Queue};
 use crate::mail::Post;
-use crate::pool::{Buffer, Pool, Region};
+use crate::pool::Buffer;
 use crate::ring::Driver;
-use crate::wire::{BUFFER_SIZE, Tag};
+use crate::wire::Tag;
 
 /// How soon a receive queue that refused buffers is tried again.
 const REPOST_DELAY: Duration = Duration::from_millis(10);
 
-/// All of a worker's buffers.
-pub struct Buffers {
-    /// What the fabric must register.
-    pub memory: Memory,
-    pool: Pool,
-    landing: Buffer,
-    receive: Vec<Buffer>,
-}
-
-impl Buffers {
-    /// How many transmit buffers go with rings of `txring` slots: one to read into, and a pool of
-    /// which a full ring takes a little over half. With the defaults, a queue then stays under 32 MiB.
-    pub fn sends(txring: u16) -> u16 {
-        (txring.saturating_mul(2) - txring / 8).max(16).saturating_add(1)
-    }
-
-    /// Maps the buffers for rings of these sizes.
-    pub fn new(txring: u16, rxring: u16) -> io::Result<Self> {
-        let sends = Self::sends(txring);
-        let (transmit, mut pool) = Region::carve(sends.into(), BUFFER_SIZE)?;
-        let (region, receive) = Region::carve(rxring.into(), BUFFER_SIZE)?;
-        let landing = pool.pop().ok_or(io::ErrorKind::OutOfMemory)?;
-        let memory = Memory { transmit, receive: region, sends, receives: rxring };
-        Ok(Self { memory, pool: Pool::new(pool), landing, receive })
-    }
-}
-
 /// A worker's ties to the control thread.
-pub(super) struct Shared<C> {
+pub(super) struct Shared<Q: Queue> {
     index: usize,
-    reports: Post<(usize, Report<C>)>,
+    reports: Post<(usize, Report<Q>)>,
     pub(super) counters: Arc<Counters>,
 }
 
-impl<C> Shared<C> {
-    pub(super) fn report(&self, report: Report<C>) {
+impl<Q: Queue> Shared<Q> {
+    pub(super) fn report(&self, report: Report<Q>) {
         self.reports.send((self.index, report));
     }
 }
@@ -73,26 +47,28 @@ pub enum Step {
     Busy,
     /// Nothing is left until a packet, a completion, an order or this time comes.
     Idle(Option<Instant>),
-    /// The worker has been told to stop, or cannot go on.
+    /// The worker has been told to stop.
     Stop,
 }
 
 /// The state of one worker thread.
 pub struct Worker<Q: Queue, D> {
-    pub(super) queue: Q,
+    pub(super) queue: RailQueue<Q>,
     pub(super) device: D,
     transmitter: Transmitter,
-    pub(super) shared: Shared<Q::Connection>,
+    pub(super) shared: Shared<Q>,
     pub(super) busy_poll: Duration,
     alert: bool,
     receiver: Receiver,
     complaints: Complaints,
     driver: Driver<Q::Connection, Buffer>,
-    orders: mpsc::Receiver<Order>,
+    orders: mpsc::Receiver<Mail<Q>>,
     completions: Completions,
     /// How many completions have been polled, and how many the queue can hold.
     polled: usize,
     credits: usize,
+    /// How many transmit buffers it has in all.
+    sends: usize,
     /// Each with the value of `polled` by which the queue has been emptied even if it never was
     /// empty.
     deferred: VecDeque<(usize, AfterDrain)>,
@@ -102,25 +78,28 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
     /// Makes worker number `index`.
     pub fn new(
         index: usize,
-        (queue, device, buffers): (Q, D, Buffers),
+        device: D,
+        buffers: SendBuffers,
         driver: Driver<Q::Connection, Buffer>,
-        orders: mpsc::Receiver<Order>,
-        reports: Post<(usize, Report<Q::Connection>)>,
+        orders: mpsc::Receiver<Mail<Q>>,
+        reports: Post<(usize, Report<Q>)>,
     ) -> Self {
+        let (pool, landing) = buffers.split();
         Self {
-            queue,
+            sends: pool.free() + 1,
+            queue: RailQueue::Detached,
             device,
-            transmitter: Transmitter::new(buffers.pool, buffers.landing),
+            transmitter: Transmitter::new(pool, landing),
             shared: Shared { index, reports, counters: Arc::default() },
             busy_poll: Duration::ZERO,
             alert: false,
-            receiver: Receiver::new(buffers.receive),
+            receiver: Receiver::new(),
             complaints: Complaints::default(),
             driver,
             orders,
             completions: Completions::new(),
             polled: 0,
-            credits: buffers.memory.credits(),
+            credits: 0,
             deferred: VecDeque::new(),
         }
     }
@@ -138,9 +117,14 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
     /// Does one round. It never blocks, and holds the guard only within.
     pub fn step(&mut self, now: Instant) -> Step {
         self.round(now).unwrap_or_else(|error| {
-            self.shared.report(Report::Broken(error));
-            Step::Stop
+            self.give_up_queue(error);
+            Step::Busy
         })
+    }
+
+    pub(super) fn give_up_queue(&mut self, error: io::Error) {
+        self.queue.mark_broken();
+        self.shared.report(Report::Broken(error));
     }
 
     fn round(&mut self, now: Instant) -> io::Result<Step> {
@@ -151,9 +135,21 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
 
         // After the poll: a connection is admitted before it is accepted, so by now the order is
         // here for every message that was polled.
-        while let Ok(order) = self.orders.try_recv() {
-            if !self.obey(order, now) {
-                return Ok(Step::Stop);
+        while let Ok(mail) = self.orders.try_recv() {
+            match mail {
+                Mail::Order(order) => self.obey(order, now),
+                Mail::Attach(attachment) => {
+                    self.credits = self.sends + attachment.receive.len();
+                    self.receiver.reset(attachment.receive, &self.shared.counters);
+                    self.queue = RailQueue::Working(attachment.queue);
+                }
+                Mail::Detach => {
+                    // What was polled above is of connections that have been destroyed.
+                    self.completions.clear();
+                    self.receiver.reset(Vec::new(), &self.shared.counters);
+                    self.shared.report(Report::Detached(self.queue.detach().map(Box::new)));
+                }
+                Mail::Stop => return Ok(Step::Stop),
             }
             busy = true;
         }
@@ -209,8 +205,7 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
         Ok(if busy { Step::Busy } else { Step::Idle(wake) })
     }
 
-    /// False for the order to stop.
-    fn obey(&mut self, order: Order, now: Instant) -> bool {
+    fn obey(&mut self, order: Order, now: Instant) {
         let Self { transmitter, receiver, complaints, device, shared, .. } = self;
         let Transmitter { outlets, hops, unresolved, .. } = transmitter;
         let mut defer = |work| self.deferred.push_back((self.polled + self.credits, work));
@@ -255,9 +250,7 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
                 (receiver.offloads, receiver.mtu) = (offloads, mtu);
                 (self.busy_poll, hops.underlay) = (busy_poll, underlay);
             }
-            Order::Stop => return false,
         }
-        true
     }
 
     fn finish(&mut self, work: AfterDrain) -> io::Result<()> {
@@ -270,8 +263,10 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
                 self.shared.report(Report::Drained(connection));
             }
             AfterDrain::Rebuild => {
-                self.receiver.rebuild(&mut self.queue, &self.shared.counters)?;
+                // If this fails the rail starts again, with a new queue.
+                let rebuilt = self.receiver.rebuild(&mut self.queue, &self.shared.counters);
                 self.shared.report(Report::Rebuilt);
+                rebuilt?;
             }
         }
         Ok(())

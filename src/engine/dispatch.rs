@@ -1,138 +1,152 @@
-//! Carries out what the state machine decides, and brings it the news. It never blocks, and works
-//! on any fabric.
+//! Takes the state machine's actions to the workers and the rail, and brings it their news. It
+//! never blocks, and works on any fabric.
 
-use std::io;
-use std::sync::{Arc, mpsc};
+use std::sync::mpsc;
 use std::task::Waker;
 use std::time::Instant;
 
-use rustc_hash::FxHashMap;
-
-use super::Reaper;
-use super::teardown::{Reaped, Teardown};
+use super::messages::{Command, Destroyed, News};
+use super::rail::Need;
+use super::{Connector, Opener, Rail, Reaper, Workers};
 use crate::control::{Action, Link, PathId};
-use crate::datapath::{Buffers, Counters, Device, Order, PeerId, Report, Worker};
-use crate::fabric::{ConnId, Event, Fabric, Fault, Queue};
-use crate::mail::{Post, mailbox};
+use crate::datapath::{Order, Report};
+use crate::fabric::{ConnId, Event, Fault, Queue};
+use crate::mail::mailbox;
 use crate::pool::Buffer;
-use crate::ring::{self, Keeper, Killed, Ledger, Progress, RingId};
+use crate::ring::Killed;
 
-/// The most fabric events in one turn, so that a flood of them cannot keep commands waiting.
-const EVENTS_PER_TURN: usize = 256;
+/// The most messages from each mailbox in one turn, so that a flood cannot keep the rest waiting.
+const MESSAGES_PER_TURN: usize = 128;
 
 /// Why an engine cannot go on.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Alarm {
     /// The network device has been deleted.
     #[error("the device is gone")]
     DeviceGone,
-    /// The RDMA device has.
-    #[error("the RDMA device is gone or has failed")]
-    FabricLost,
-    /// The address by which the RDMA device was found has.
-    #[error("the `local` address is gone")]
-    AddressLost,
-    /// A worker's queue has failed.
-    #[error("a queue has failed: {0}")]
-    Broken(io::Error),
+    /// The RDMA device is being removed, and only the end of this process lets go of it.
+    #[error("the last RDMA device is being removed")]
+    RdmaDeviceHeld,
+    /// The rail cannot be stopped.
+    #[error("the connections on the old RDMA device cannot be destroyed")]
+    Undestroyable,
 }
 
-/// The control thread's hold on one worker.
-struct Hand<C> {
-    keeper: Keeper<C, Buffer>,
-    owners: FxHashMap<RingId, PeerId>,
-    orders: Post<Order>,
-    counters: Arc<Counters>,
+/// A link's workers and its rail.
+pub struct Engine<Q: Queue> {
+    workers: Workers<Q>,
+    rail: Rail<Q>,
+    news: mpsc::Receiver<News<Q>>,
+    /// The outbound connection whose event is being dealt with.
+    established: Option<(ConnId, Q::Connection)>,
+    /// Whether the link is to be up while the rail has carrier.
+    is_up: bool,
+    messages_are_left: bool,
 }
 
-type Reports<C> = (usize, Report<C>);
-
-/// A fabric, the workers on it, and the teardowns under way.
-pub struct Engine<F: Fabric> {
-    hands: Vec<Hand<F::Connection>>,
-    post: Post<Reports<F::Connection>>,
-    reports: mpsc::Receiver<Reports<F::Connection>>,
-    teardown: Teardown<F::Connection>,
-    max_rings: u16,
-    events_left: bool,
-    /// Whether the fabric's port is up.
-    pub carrier: bool,
-    /// The fabric.
-    pub fabric: F,
-}
-
-impl<F: Fabric> Engine<F> {
-    /// An engine with no workers yet. `waker` is woken when [`Self::turn`] has work.
-    ///
-    /// `max_rings` bounds each worker's rings, dying ones included, and the teardowns under way.
-    pub fn new(fabric: F, max_rings: u16, reaper: Box<dyn Reaper>, waker: Waker) -> Self {
-        let (post, reports) = mailbox(waker.clone());
-        let teardown = Teardown::new(reaper, waker);
-        Self {
-            hands: Vec::new(),
-            post,
-            reports,
-            teardown,
-            max_rings,
-            events_left: true,
-            carrier: false,
-            fabric,
-        }
+impl<Q: Queue> Engine<Q> {
+    /// An engine whose rail is stopped, and the connector for the rail's thread to run. Each has
+    /// its waker woken when it needs a turn.
+    pub fn new<O: Opener<Queue = Q>>(
+        workers: Workers<Q>,
+        opener: O,
+        reaper: Box<dyn Reaper>,
+        engine_waker: Waker,
+        connector_waker: Waker,
+    ) -> (Self, Connector<O>) {
+        let (news_post, news) = mailbox(engine_waker);
+        let (command_post, commands) = mailbox(connector_waker.clone());
+        let engine = Self {
+            workers,
+            rail: Rail::new(command_post),
+            news,
+            established: None,
+            is_up: false,
+            messages_are_left: false,
+        };
+        (engine, Connector::new(opener, reaper, commands, news_post, connector_waker))
     }
 
-    /// Makes the next worker, for the caller to run. `waker` is woken for each of its orders.
-    pub fn hire<Q, D>(&mut self, parts: (Q, D, Buffers), waker: Waker) -> Worker<Q, D>
-    where
-        Q: Queue<Connection = F::Connection>,
-        D: Device,
-    {
-        let (keeper, driver) = ring::table(self.max_rings);
-        let (orders, mail) = mailbox(waker);
-        let worker = Worker::new(self.hands.len(), parts, driver, mail, self.post.clone());
-        let (owners, counters) = (FxHashMap::default(), worker.counters());
-        self.hands.push(Hand { keeper, owners, orders, counters });
-        worker
+    /// The workers.
+    pub fn workers(&self) -> &Workers<Q> {
+        &self.workers
     }
 
-    /// Does all that is due.
+    /// The rail.
+    pub fn rail(&self) -> &Rail<Q> {
+        &self.rail
+    }
+
+    /// The same, to start or stop it. A turn must follow.
+    pub fn rail_mut(&mut self) -> &mut Rail<Q> {
+        &mut self.rail
+    }
+
+    /// Says whether the link is to be up. It is so only while the rail has carrier too.
+    pub fn set_up(&mut self, link: &mut Link, is_up: bool, now: Instant) {
+        self.is_up = is_up;
+        self.follow_rail(link, now);
+    }
+
+    /// Does what is due, up to a bound.
     pub fn turn(&mut self, link: &mut Link, now: Instant) -> Result<(), Alarm> {
+        self.follow_rail(link, now);
+        let (mut reports, mut news, mut events) = (0, 0, 0);
+        while reports < MESSAGES_PER_TURN
+            && let Some((queue, report)) = self.workers.report()
+        {
+            reports += 1;
+            self.take_report(link, queue, report, now)?;
+            self.follow_rail(link, now);
+        }
+        while news < MESSAGES_PER_TURN
+            && let Ok(item) = self.news.try_recv()
+        {
+            news += 1;
+            events += usize::from(matches!(item, News::Event(..)));
+            self.take_news(link, item, now)?;
+            self.follow_rail(link, now);
+        }
+        self.messages_are_left = reports.max(news) == MESSAGES_PER_TURN;
+        if events > 0 {
+            self.rail.send(Command::Acknowledge(events));
+        }
+        link.advance(now, |queue, ring| self.workers.progress(queue, ring));
         self.act(link, now);
-        while let Ok((queue, report)) = self.reports.try_recv() {
-            self.hear(link, queue, report, now)?;
+        self.advance_rail(link, now)
+    }
+
+    /// When the next turn is due, if nothing wakes it before.
+    pub fn deadline(&self, link: &Link, now: Instant) -> Option<Instant> {
+        let due = [self.messages_are_left.then_some(now), self.rail.deadline(now), link.deadline()];
+        due.into_iter().flatten().min()
+    }
+
+    /// Keeps the link down while the rail has no carrier, and carries out its actions.
+    fn follow_rail(&mut self, link: &mut Link, now: Instant) {
+        link.set_up(self.is_up && self.rail.has_carrier(), now);
+        self.act(link, now);
+    }
+
+    fn advance_rail(&mut self, link: &mut Link, now: Instant) -> Result<(), Alarm> {
+        if self.rail.has_begun_to_close() {
+            link.abandon_handshakes(now);
             self.act(link, now);
         }
-        self.events_left = true;
-        for _ in 0..EVENTS_PER_TURN {
-            match self.fabric.event() {
-                Some(Event::DeviceLost) => return Err(Alarm::FabricLost),
-                Some(Event::Carrier(carrier)) => self.carrier = carrier,
-                Some(event) => link.event(event, now),
-                None => {
-                    self.events_left = false;
-                    break;
-                }
-            }
-            self.act(link, now);
+        let (outbound, inbound) = link.connections();
+        match self.rail.advance(outbound + inbound, self.workers.count(), now) {
+            Need::Nothing => {}
+            Need::Queues => self.workers.detach(),
+            Need::NewProcess => return Err(Alarm::Undestroyable),
         }
-        self.teardown.advance(now);
-        while let Some(reaped) = self.teardown.reaped(now) {
-            match reaped {
-                Reaped::Ring(path, buffers) => {
-                    self.order(path.queue, Order::Reclaimed(path.peer, buffers));
-                }
-                Reaped::Connection(id) => link.destroyed(id, now),
-            }
-        }
-        link.advance(now, |queue, ring| self.progress(queue, ring));
-        self.act(link, now);
         Ok(())
     }
 
-    fn hear(
+    fn take_report(
         &mut self,
         link: &mut Link,
         queue: usize,
-        report: Report<F::Connection>,
+        report: Report<Q>,
         now: Instant,
     ) -> Result<(), Alarm> {
         match report {
@@ -141,109 +155,124 @@ impl<F: Fabric> Engine<F> {
             Report::Heard(peer, address) => link.heard(peer, address, now),
             Report::Killed(killed, fault) => {
                 let ring = killed.id();
-                link.ring_died(self.bury(queue, killed), ring, fault, now);
+                let path = self.destroy_ring(queue, killed);
+                link.ring_died(path, ring, fault, now);
             }
             Report::Drained(id) => link.drained(id),
             Report::Leaking => link.leaking(queue, now),
             Report::Rebuilt => link.rebuilt(queue),
             Report::Sending => link.start_ticking(now),
             Report::DeviceGone => return Err(Alarm::DeviceGone),
-            Report::Broken(error) => return Err(Alarm::Broken(error)),
+            Report::Broken(error) => {
+                tracing::warn!("a queue has failed: {error}");
+                self.rail.fail(now);
+            }
+            Report::Detached(queue) => self.rail.detached(queue.map(|queue| *queue)),
         }
         Ok(())
     }
 
+    fn take_news(&mut self, link: &mut Link, news: News<Q>, now: Instant) -> Result<(), Alarm> {
+        match news {
+            News::Started { device, port_is_up, queues } => {
+                self.workers.attach(queues);
+                self.rail.started(device, port_is_up);
+            }
+            News::NotStarted(error) => self.rail.not_started(error, now),
+            News::Stopped => self.rail.stopped(),
+            News::Event(event, connection) => self.take_event(link, event, connection, now),
+            News::Halted(count) => self.rail.halted(count),
+            News::Destroyed(Destroyed::Ring(path, buffers)) => {
+                self.rail.destroyed();
+                self.workers.order(path.queue, Order::Reclaimed(path.peer, buffers));
+            }
+            News::Destroyed(Destroyed::Connection(id)) => {
+                self.rail.destroyed();
+                link.destroyed(id, now);
+            }
+            News::DeviceHeld => return Err(Alarm::RdmaDeviceHeld),
+        }
+        Ok(())
+    }
+
+    fn take_event(
+        &mut self,
+        link: &mut Link,
+        event: Event,
+        connection: Option<Q::Connection>,
+        now: Instant,
+    ) {
+        match event {
+            Event::Carrier(is_up) => self.rail.set_port(is_up),
+            Event::DeviceLost => {
+                tracing::warn!("the RDMA device is gone or has failed");
+                self.rail.fail(now);
+            }
+            // The fabric closes it as it stops.
+            Event::Arrived(_) | Event::Request(..) if !self.rail.is_running() => {}
+            Event::Established(id, ..) => {
+                self.established = connection.map(|connection| (id, connection));
+                link.event(event, now);
+                self.act(link, now);
+                // The link had given it up while the event was on its way.
+                if let Some((id, connection)) = self.established.take() {
+                    self.rail.destroy(id, Some(connection));
+                }
+            }
+            event => link.event(event, now),
+        }
+    }
+
     fn act(&mut self, link: &mut Link, now: Instant) {
         while let Some(action) = link.action() {
-            // The fabric may have news of it that no descriptor announces.
-            self.events_left |= matches!(action, Action::Accept(..) | Action::Halt(_));
-            let mut attempt = |id, outcome: Result<(), Fault>| {
-                if let Err(fault) = outcome {
-                    link.event(Event::Failed(id, fault), now);
-                }
-            };
             match action {
-                Action::Connect(id, ..) if self.teardown.len() >= self.max_rings.into() => {
-                    attempt(id, Err(Fault::Limit));
+                Action::Connect(id, ..) if self.rail.closing() >= self.workers.max_rings() => {
+                    link.event(Event::Failed(id, Fault::Limit), now);
                 }
                 Action::Connect(id, to, request, terms) => {
-                    attempt(id, self.fabric.connect(id, to, request, terms));
+                    self.rail.send(Command::Connect { id, to, request, terms });
                 }
                 Action::Accept(id, reply, terms) => {
-                    attempt(id, self.fabric.accept(id, &reply, terms));
+                    self.rail.send(Command::Accept { id, reply, terms });
                 }
-                Action::Reject(id, reply) => self.fabric.reject(id, &reply),
-                Action::Open(id, path, depth) => link.opened(path, self.open(id, path, depth), now),
+                Action::Reject(id, reply) => self.rail.send(Command::Reject { id, reply }),
+                Action::Open(id, path, depth) => self.open_ring(link, id, path, depth, now),
                 Action::Kill(queue, ring) => {
-                    if let Some(killed) =
-                        self.hands.get(queue).and_then(|hand| hand.keeper.kill(ring))
-                    {
-                        self.bury(queue, killed);
+                    if let Some(killed) = self.workers.kill(queue, ring) {
+                        self.destroy_ring(queue, killed);
                     }
                 }
-                Action::Halt(id) => self.fabric.halt(id),
-                Action::Destroy(id) => match self.fabric.take(id) {
-                    Some(connection) => self.teardown.connection(id, connection),
-                    None => link.destroyed(id, now),
-                },
-                Action::Order(queue, order) => self.order(queue, order),
+                Action::Halt(id) => self.rail.halt(id),
+                Action::Destroy(id) => {
+                    let connection = self.take_established(id);
+                    self.rail.destroy(id, connection);
+                }
+                Action::Order(queue, order) => self.workers.order(queue, order),
             }
         }
     }
 
-    fn open(&mut self, id: ConnId, path: PathId, depth: u16) -> Option<RingId> {
-        let hand = self.hands.get_mut(path.queue)?;
-        let opened = hand.keeper.open(self.fabric.take(id)?, depth);
-        let ring = opened.map_err(|connection| self.teardown.connection(id, connection)).ok()?;
-        hand.owners.insert(ring, path.peer);
-        Some(ring)
+    fn take_established(&mut self, id: ConnId) -> Option<Q::Connection> {
+        self.established.take_if(|(held, _)| *held == id).map(|(_, connection)| connection)
+    }
+
+    fn open_ring(&mut self, link: &mut Link, id: ConnId, path: PathId, depth: u16, now: Instant) {
+        let connection = self.take_established(id);
+        let ring = match connection.map(|it| self.workers.open_ring(path, it, depth)) {
+            Some(Ok(ring)) => Some(ring),
+            Some(Err(connection)) => {
+                self.established = Some((id, connection));
+                None
+            }
+            None => None,
+        };
+        link.opened(path, ring, now);
     }
 
     /// Starts the rest of a ring's teardown, and says whose it was.
-    fn bury(&mut self, queue: usize, killed: Killed<F::Connection, Buffer>) -> PathId {
-        let owner = self.hands.get_mut(queue).and_then(|hand| {
-            hand.owners.shrink_to(4 * hand.owners.len());
-            hand.owners.remove(&killed.id())
-        });
-        let path = PathId { peer: owner.unwrap_or(PeerId(0)), queue };
-        self.teardown.ring(path, killed);
+    fn destroy_ring(&mut self, queue: usize, killed: Killed<Q::Connection, Buffer>) -> PathId {
+        let path = self.workers.forget(queue, killed.id());
+        self.rail.destroy_ring(path, killed);
         path
-    }
-
-    fn order(&self, queue: usize, order: Order) {
-        if let Some(hand) = self.hands.get(queue) {
-            hand.orders.send(order);
-        }
-    }
-
-    /// Gives every worker an order.
-    pub fn order_all(&self, order: impl Fn() -> Order) {
-        self.hands.iter().for_each(|hand| hand.orders.send(order()));
-    }
-
-    /// When the next turn is due, if nothing wakes it before.
-    pub fn deadline(&self, link: &Link, now: Instant) -> Option<Instant> {
-        let due = [self.events_left.then_some(now), self.teardown.deadline(now), link.deadline()];
-        due.into_iter().flatten().min()
-    }
-
-    /// Whether a killed ring has yet to be halted.
-    pub fn is_halting(&self) -> bool {
-        self.teardown.is_halting()
-    }
-
-    /// How many rings and connections are on their way out.
-    pub fn closing(&self) -> usize {
-        self.teardown.len()
-    }
-
-    /// A living ring's cursors.
-    pub fn progress(&self, queue: usize, ring: RingId) -> Option<Progress> {
-        self.hands.get(queue)?.keeper.progress(ring)
-    }
-
-    /// Each worker's books and counters.
-    pub fn books(&self) -> impl Iterator<Item = (Ledger, &Counters)> {
-        self.hands.iter().map(|hand| (hand.keeper.ledger(), &*hand.counters))
     }
 }

@@ -9,15 +9,15 @@ const MAX_THREADS: usize = 64;
 /// A call that may block.
 pub type Job = Box<dyn FnOnce() + Send>;
 
-/// Has jobs done away from the control thread.
-pub trait Reaper {
+/// Has jobs done away from the rail's thread.
+pub trait Reaper: Send {
     /// Sees to it that `job` runs, sooner or later.
     fn submit(&mut self, job: Job);
 }
 
 /// Starts a thread for each job, up to a limit. A thread ends when no job waits.
 #[derive(Default)]
-pub struct ReaperThreads(Arc<Mutex<Backlog>>);
+pub(super) struct ReaperThreads(Arc<Mutex<Backlog>>);
 
 #[derive(Default)]
 struct Backlog {

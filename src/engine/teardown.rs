@@ -7,6 +7,7 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use super::Reaper;
+use super::messages::Destroyed;
 use crate::control::PathId;
 use crate::fabric::ConnId;
 use crate::mail::{Post, mailbox};
@@ -19,29 +20,23 @@ const RETRY: Duration = Duration::from_secs(1);
 const WARN_EVERY: Duration = Duration::from_mins(1);
 
 /// What is halted, and waits for a reaper.
-enum Doomed<C> {
+enum ToDestroy<C> {
     Ring(PathId, Halted<C, Buffer>),
     Connection(ConnId, C),
 }
 
-/// What a reaper has finished with.
-pub(super) enum Reaped {
-    Ring(PathId, Vec<Buffer>),
-    Connection(ConnId),
-}
+type Outcome<C> = Result<Destroyed, (ToDestroy<C>, io::Error)>;
 
-type Outcome<C> = Result<Reaped, (Doomed<C>, io::Error)>;
-
-impl<C: QueuePair> Doomed<C> {
+impl<C: QueuePair> ToDestroy<C> {
     /// Steps 4 and 5.
     fn destroy(self) -> Outcome<C> {
         match self {
             Self::Ring(path, ring) => match ring.destroy() {
-                Ok(destroyed) => Ok(Reaped::Ring(path, destroyed.unmap())),
+                Ok(destroyed) => Ok(Destroyed::Ring(path, destroyed.unmap())),
                 Err((ring, error)) => Err((Self::Ring(path, ring), error)),
             },
             Self::Connection(id, connection) => match connection.destroy() {
-                Ok(()) => Ok(Reaped::Connection(id)),
+                Ok(()) => Ok(Destroyed::Connection(id)),
                 Err((connection, error)) => Err((Self::Connection(id, connection), error)),
             },
         }
@@ -51,10 +46,9 @@ impl<C: QueuePair> Doomed<C> {
 pub(super) struct Teardown<C> {
     in_grace: Vec<(PathId, Killed<C, Buffer>)>,
     /// Those whose destroy failed, with the time of the next try.
-    stuck: VecDeque<(Instant, Doomed<C>)>,
+    retries: VecDeque<(Instant, ToDestroy<C>)>,
     warned: Option<Instant>,
     reaper: Box<dyn Reaper>,
-    reaping: usize,
     post: Post<Outcome<C>>,
     outcomes: mpsc::Receiver<Outcome<C>>,
 }
@@ -64,10 +58,9 @@ impl<C: QueuePair + Send + 'static> Teardown<C> {
         let (post, outcomes) = mailbox(waker);
         Self {
             in_grace: Vec::new(),
-            stuck: VecDeque::new(),
+            retries: VecDeque::new(),
             warned: None,
             reaper,
-            reaping: 0,
             post,
             outcomes,
         }
@@ -76,20 +69,19 @@ impl<C: QueuePair + Send + 'static> Teardown<C> {
     /// Takes over a ring after step 1.
     pub(super) fn ring(&mut self, path: PathId, killed: Killed<C, Buffer>) {
         match killed.halt() {
-            Ok(halted) => self.reap(Doomed::Ring(path, halted)),
+            Ok(halted) => self.reap(ToDestroy::Ring(path, halted)),
             Err(killed) => self.in_grace.push((path, killed)),
         }
     }
 
     pub(super) fn connection(&mut self, id: ConnId, mut connection: C) {
         connection.halt();
-        self.reap(Doomed::Connection(id, connection));
+        self.reap(ToDestroy::Connection(id, connection));
     }
 
-    fn reap(&mut self, doomed: Doomed<C>) {
+    fn reap(&mut self, halted: ToDestroy<C>) {
         let post = self.post.clone();
-        self.reaping += 1;
-        self.reaper.submit(Box::new(move || post.send(doomed.destroy())));
+        self.reaper.submit(Box::new(move || post.send(halted.destroy())));
     }
 
     /// Polls the grace periods, and tries again what is due.
@@ -97,26 +89,25 @@ impl<C: QueuePair + Send + 'static> Teardown<C> {
         for (path, killed) in std::mem::take(&mut self.in_grace) {
             self.ring(path, killed);
         }
-        while self.stuck.front().is_some_and(|(at, _)| *at <= now)
-            && let Some((_, doomed)) = self.stuck.pop_front()
+        while self.retries.front().is_some_and(|(at, _)| *at <= now)
+            && let Some((_, halted)) = self.retries.pop_front()
         {
-            self.reap(doomed);
+            self.reap(halted);
         }
     }
 
     /// The next thing that a reaper has finished with.
-    pub(super) fn reaped(&mut self, now: Instant) -> Option<Reaped> {
+    pub(super) fn destroyed(&mut self, now: Instant) -> Option<Destroyed> {
         loop {
             let outcome = self.outcomes.try_recv().ok()?;
-            self.reaping -= 1;
             match outcome {
-                Ok(reaped) => return Some(reaped),
-                Err((doomed, error)) => {
+                Ok(destroyed) => return Some(destroyed),
+                Err((halted, error)) => {
                     if self.warned.is_none_or(|then| now - then >= WARN_EVERY) {
                         self.warned = Some(now);
                         tracing::warn!("cannot destroy a queue pair, and will try again: {error}");
                     }
-                    self.stuck.push_back((now + RETRY, doomed));
+                    self.retries.push_back((now + RETRY, halted));
                 }
             }
         }
@@ -127,12 +118,7 @@ impl<C: QueuePair + Send + 'static> Teardown<C> {
         !self.in_grace.is_empty()
     }
 
-    /// How many rings and connections are on their way out.
-    pub(super) fn len(&self) -> usize {
-        self.in_grace.len() + self.reaping + self.stuck.len()
-    }
-
     pub(super) fn deadline(&self, now: Instant) -> Option<Instant> {
-        self.is_halting().then(|| now + GRACE_POLL).or(self.stuck.front().map(|(at, _)| *at))
+        self.is_halting().then(|| now + GRACE_POLL).or(self.retries.front().map(|(at, _)| *at))
     }
 }

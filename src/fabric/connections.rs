@@ -1,7 +1,7 @@
 //! The side of a fabric that opens and closes connections.
 
 use std::net::{IpAddr, SocketAddr};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::Fault;
 use crate::ring::QueuePair;
@@ -51,7 +51,7 @@ pub struct Circuit {
     pub path_mtu: u32,
 }
 
-/// News for the control thread. Any of these may come for any connection in any state.
+/// News from a fabric. Any of these may come for any connection in any state.
 #[derive(Debug)]
 pub enum Event {
     /// Someone has connected and has yet to say who they are.
@@ -72,7 +72,7 @@ pub enum Event {
     DeviceLost,
 }
 
-/// Opens and closes connections. No method blocks.
+/// Opens and closes connections. No method waits for a peer.
 pub trait Fabric {
     /// One connection, with all that must be destroyed along with it.
     type Connection: QueuePair + Send + 'static;
@@ -100,4 +100,9 @@ pub trait Fabric {
 
     /// The next event, if there is one.
     fn event(&mut self) -> Option<Event>;
+
+    /// When to ask for an event even if no descriptor says so.
+    fn deadline(&self) -> Option<Instant> {
+        None
+    }
 }

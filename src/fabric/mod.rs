@@ -1,6 +1,6 @@
 //! What carries messages between peers, behind traits that are shaped like verbs.
 //!
-//! The control thread holds the [`Fabric`], and each worker one [`Queue`].
+//! A rail's thread holds the [`Fabric`], and each worker one [`Queue`].
 
 mod connections;
 mod error;

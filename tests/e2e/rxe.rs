@@ -1,6 +1,6 @@
 //! What only Soft-RoCE can show.
 
-use ibtun::datapath::Buffers;
+use ibtun::datapath::SendBuffers;
 use ibtun::fabric::verbs::{Connection, Verbs};
 use ibtun::fabric::{Completion, Completions, Event, Fabric, Notify, Queue};
 use ibtun::pool::Buffer;
@@ -80,7 +80,7 @@ fn a_low_locked_memory_limit_is_named_with_a_cure_that_works() {
     let site = lab.site(1);
     let limited =
         |kib: &str| format!("ulimit -l {kib}; setpriv --bounding-set -ipc_lock {}", site.add(""));
-    let pools = 2 * (usize::from(Buffers::sends(128)) + 256) * ibtun::wire::BUFFER_SIZE;
+    let pools = 2 * (usize::from(SendBuffers::count(128)) + 256) * ibtun::wire::BUFFER_SIZE;
     let needed = (pools.div_ceil(1024) + 4096).to_string();
     let cure = format!("ulimit -l {needed}");
     fails_cleanly(&site, &limited("8192"), 2, &["limit is 8192 KiB", &cure]);

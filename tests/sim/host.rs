@@ -1,6 +1,6 @@
 //! One host: the shipped control logic and workers, each of which runs only when it was woken.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -9,17 +9,16 @@ use std::task::Wake;
 use std::time::{Duration, Instant};
 
 use ibtun::control::{Config, Link, Membership, PeerError};
-use ibtun::datapath::{Buffers, Device, Step, Worker};
-use ibtun::engine::Engine;
-use ibtun::fabric::{Fault, Memory};
+use ibtun::datapath::{Device, SendBuffers, Step, Worker};
+use ibtun::engine::{Connector, Engine, Workers};
+use ibtun::fabric::Fault;
 use ibtun::packet::VIRTIO_HEADER;
-use ibtun::ring::ReceiveSlots;
 use ibtun::routes::{Route, Routes, Way};
 use ibtun::wire::Key;
 
 use crate::net::{HOSTS, HostState, QueueState, endpoint, net};
 use crate::packets::inner_address;
-use crate::provider::{Port, SimQueue};
+use crate::provider::{Port, SimOpener, SimQueue};
 
 #[derive(Default)]
 pub struct Flag(AtomicBool);
@@ -33,13 +32,18 @@ impl Wake for Flag {
 pub struct Control {
     host: usize,
     pub link: Link,
-    pub engine: Engine<Port>,
+    pub engine: Engine<SimQueue>,
     woken: Arc<Flag>,
     due: Option<Instant>,
     epoch: Instant,
 }
 
 impl Control {
+    pub fn set_up(&mut self, is_up: bool) {
+        self.engine.set_up(&mut self.link, is_up, self.epoch + net(|net| net.now));
+        self.turn();
+    }
+
     pub fn turn(&mut self) {
         let now = self.epoch + net(|net| net.now);
         self.woken.0.store(false, Relaxed);
@@ -59,7 +63,7 @@ impl Control {
 struct Tun {
     host: usize,
     index: usize,
-    control: Rc<RefCell<Control>>,
+    control: Rc<OnceCell<Rc<RefCell<Control>>>>,
 }
 
 impl Tun {
@@ -67,7 +71,7 @@ impl Tun {
         if !net(|net| net.fault("turn inside a guard", 0.02)) {
             return;
         }
-        let mut control = self.control.borrow_mut();
+        let mut control = self.control.get().unwrap().borrow_mut();
         if let Some(peer) = net(|net| net.random.bool().then(|| net.random.usize(..HOSTS))) {
             let now = control.epoch + net(|net| net.now);
             control.link.reset_peer(endpoint(peer), now);
@@ -105,11 +109,24 @@ impl Device for Tun {
     }
 }
 
-struct Thread {
+struct WorkerThread {
     worker: Worker<SimQueue, Tun>,
     woken: Arc<Flag>,
     last: Step,
-    _memory: Memory,
+}
+
+struct RailThread {
+    connector: Connector<SimOpener>,
+    woken: Arc<Flag>,
+    due: Option<Instant>,
+}
+
+/// One of a host's threads.
+#[derive(Clone, Copy, Debug, Hash)]
+pub enum Thread {
+    Control,
+    Rail,
+    Worker(usize),
 }
 
 #[derive(Clone, Copy)]
@@ -152,7 +169,8 @@ pub struct Host {
     pub index: usize,
     pub shape: Shape,
     pub control: Rc<RefCell<Control>>,
-    threads: Vec<Thread>,
+    workers: Vec<WorkerThread>,
+    rail: RailThread,
     /// None of its threads runs before this.
     pub stalled_until: Instant,
 }
@@ -172,32 +190,43 @@ impl Host {
         link.set_routes(Arc::new(Routes::new(vec![own])), now);
         link.set_membership(shape.custom.membership(0), now);
         shape.custom.introduce(index, &mut link, now);
-        link.set_up(true, now);
-        let reaper = Box::new(Port(index));
-        let engine = Engine::new(Port(index), shape.max_rings, reaper, Arc::clone(&woken).into());
-        let control =
-            Rc::new(RefCell::new(Control { host: index, link, engine, woken, due: None, epoch }));
 
-        let threads = (0..shape.config.queues.into()).map(|queue| {
-            let buffers = Buffers::new(shape.config.txring, shape.rxring).unwrap();
-            let (memory, woken) = (buffers.memory.clone(), Arc::<Flag>::default());
-            let state = QueueState { credits: memory.credits(), ..QueueState::default() };
-            net(|net| net.hosts[index].queues.push(state));
-            let parts = (
-                SimQueue { host: index, index: queue, slots: ReceiveSlots::new(shape.rxring) },
-                Tun { host: index, index: queue, control: Rc::clone(&control) },
-                buffers,
-            );
-            let worker = control.borrow_mut().engine.hire(parts, Arc::clone(&woken).into());
-            Thread { worker, woken, last: Step::Busy, _memory: memory }
-        });
-        let threads = threads.collect();
-        control.borrow_mut().turn();
-        Self { index, shape, control, threads, stalled_until: now }
+        let mut handles = Workers::new(shape.max_rings, Arc::clone(&woken).into());
+        let (slot, mut workers) = (Rc::new(OnceCell::new()), Vec::new());
+        for queue in 0..shape.config.queues.into() {
+            let credits = usize::from(SendBuffers::count(shape.config.txring) + shape.rxring);
+            net(|net| {
+                net.hosts[index].queues.push(QueueState { credits, ..QueueState::default() });
+            });
+            let tun = Tun { host: index, index: queue, control: Rc::clone(&slot) };
+            let (buffers, woken) =
+                (SendBuffers::new(shape.config.txring).unwrap(), Arc::<Flag>::default());
+            let worker = handles.add(tun, buffers, Arc::clone(&woken).into());
+            workers.push(WorkerThread { worker, woken, last: Step::Busy });
+        }
+        let opener = SimOpener { host: index, queues: workers.len(), rxring: shape.rxring };
+        let rail_woken = Arc::<Flag>::default();
+        let (mut engine, connector) = Engine::new(
+            handles,
+            opener,
+            Box::new(Port(index)),
+            Arc::clone(&woken).into(),
+            Arc::clone(&rail_woken).into(),
+        );
+        engine.rail_mut().start();
+        let control = Control { host: index, link, engine, woken, due: None, epoch };
+        let control = Rc::clone(slot.get_or_init(|| Rc::new(RefCell::new(control))));
+        control.borrow_mut().set_up(true);
+        let rail = RailThread { connector, woken: rail_woken, due: None };
+        let mut host = Self { index, shape, control, workers, rail, stalled_until: now };
+        // A link is ready only once its rail runs.
+        host.run(Thread::Rail, now);
+        host.run(Thread::Control, now);
+        host
     }
 
-    /// When each thread can next run, if nothing else happens: `None` is the control thread.
-    pub fn ready(&self, now: Instant, mut each: impl FnMut(Option<usize>, Instant)) {
+    /// When each thread can next run, if nothing else happens.
+    pub fn ready(&self, now: Instant, mut each: impl FnMut(Thread, Instant)) {
         let mut offer = |thread, woken: bool, due: Option<Instant>| {
             if let Some(at) = woken.then_some(now).or(due) {
                 each(thread, at.max(self.stalled_until));
@@ -205,31 +234,38 @@ impl Host {
         };
         net(|net| {
             let (control, state) = (self.control.borrow(), &net.hosts[self.index]);
-            offer(
-                None,
-                control.woken.0.load(Relaxed)
-                    || !(state.events.is_empty() && state.datagrams.is_empty()),
-                control.due,
-            );
-            for (index, (thread, queue)) in self.threads.iter().zip(&state.queues).enumerate() {
+            let woken = control.woken.0.load(Relaxed) || !state.datagrams.is_empty();
+            offer(Thread::Control, woken, control.due);
+            let has_event =
+                self.rail.connector.watched_fabric().is_some() && !state.events.is_empty();
+            offer(Thread::Rail, self.rail.woken.0.load(Relaxed) || has_event, self.rail.due);
+            for (index, (thread, queue)) in self.workers.iter().zip(&state.queues).enumerate() {
                 let woken = thread.woken.0.load(Relaxed)
                     || !(queue.cq.is_empty() && queue.untaken.is_empty())
                     || (thread.worker.is_reading() && !queue.tun.is_empty());
                 match thread.last {
-                    Step::Idle(until) => offer(Some(index), woken, until),
-                    Step::Busy => offer(Some(index), true, None),
+                    Step::Idle(until) => offer(Thread::Worker(index), woken, until),
+                    Step::Busy => offer(Thread::Worker(index), true, None),
                     Step::Stop => panic!("a worker has stopped"),
                 }
             }
         });
     }
 
-    pub fn run(&mut self, thread: Option<usize>, now: Instant) {
-        let Some(thread) = thread.map(|index| &mut self.threads[index]) else {
-            return self.control.borrow_mut().turn();
-        };
-        thread.woken.0.store(false, Relaxed);
-        thread.last = thread.worker.step(now);
+    pub fn run(&mut self, thread: Thread, now: Instant) {
+        match thread {
+            Thread::Control => self.control.borrow_mut().turn(),
+            Thread::Rail => {
+                self.rail.woken.0.store(false, Relaxed);
+                assert!(self.rail.connector.turn(now));
+                self.rail.due = self.rail.connector.deadline(now);
+            }
+            Thread::Worker(index) => {
+                let thread = &mut self.workers[index];
+                thread.woken.0.store(false, Relaxed);
+                thread.last = thread.worker.step(now);
+            }
+        }
     }
 
     /// Notes the defences that have acted, for the test that all of them do.
@@ -246,8 +282,8 @@ impl Host {
     /// Invariants 1, 3 and 8. The network checks the others as it goes.
     pub fn check(&self) {
         let control = self.control.borrow();
-        let sends = u64::from(Buffers::sends(self.shape.config.txring));
-        for (queue, (ledger, counters)) in control.engine.books().enumerate() {
+        let sends = u64::from(SendBuffers::count(self.shape.config.txring));
+        for (queue, (ledger, counters)) in control.engine.workers().books().enumerate() {
             assert!(ledger.balances() && ledger.in_flight < sends, "{ledger:?}");
             let ghosts = net(|net| net.hosts[self.index].queues[queue].ghosts_polled);
             let stale = ledger.dead_ring + ledger.old_generation + ledger.invalid;
@@ -255,7 +291,7 @@ impl Host {
             assert!(counters.waiting.get() <= (HOSTS as u64 - 1) * (1 << 20) + (4 << 20));
         }
         let (outbound, inbound) = control.link.connections();
-        assert!(outbound <= 5 * (HOSTS - 1) * self.threads.len() && inbound <= 256);
+        assert!(outbound <= 5 * (HOSTS - 1) * self.workers.len() && inbound <= 256);
     }
 }
 

@@ -4,10 +4,14 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use ibtun::engine::{Job, Reaper};
-use ibtun::fabric::{Completion, Completions, ConnId, Event, Fabric, Fault, Queue, Terms};
-use ibtun::pool::Buffer;
+use ibtun::datapath::Attachment;
+use ibtun::engine::{Job, Opened, Opener, Reaper};
+use ibtun::fabric::{
+    Completion, Completions, ConnId, Event, Fabric, Fault, OpenError, Queue, Terms,
+};
+use ibtun::pool::{Buffer, Region};
 use ibtun::ring::{QueuePair, ReceiveSlots, Request};
+use ibtun::wire::BUFFER_SIZE;
 
 use crate::net::{HOSTS, Qp, QpId, QpState, Send, Task, endpoint, net};
 
@@ -45,6 +49,26 @@ impl Reaper for Port {
                 net.soon(task);
             }
         });
+    }
+}
+
+pub struct SimOpener {
+    pub host: usize,
+    pub queues: usize,
+    pub rxring: u16,
+}
+
+impl Opener for SimOpener {
+    type Fabric = Port;
+    type Queue = SimQueue;
+
+    fn open(&mut self) -> Result<Opened<Port, SimQueue>, OpenError> {
+        let attachment = |index| Attachment {
+            queue: SimQueue { host: self.host, index, slots: ReceiveSlots::new(self.rxring) },
+            receive: Region::carve(self.rxring.into(), BUFFER_SIZE).unwrap().1,
+        };
+        let queues = (0..self.queues).map(attachment).collect();
+        Ok(Opened { fabric: Port(self.host), device: None, port_is_up: true, queues })
     }
 }
 

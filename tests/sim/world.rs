@@ -5,7 +5,7 @@ use std::hash::BuildHasher;
 use std::time::{Duration, Instant};
 
 use ibtun::control::Link;
-use ibtun::datapath::{Buffers, Loss};
+use ibtun::datapath::{Loss, SendBuffers};
 use ibtun::fabric::{ConnId, Event, Fault};
 use ibtun::ring::{Kind, WrId};
 use ibtun::wire::Hello;
@@ -119,7 +119,7 @@ impl World {
                 net(|net| net.now = next - self.epoch);
                 continue;
             };
-            self.note(format_args!("host and worker {who:?}"));
+            self.note(format_args!("host and thread {who:?}"));
             if let Some((host, thread)) = who {
                 self.hosts[host].run(thread, now);
                 self.hosts[host].check();
@@ -174,6 +174,10 @@ impl World {
         control.turn();
     }
 
+    fn set_up(&self, host: usize, is_up: bool) {
+        self.hosts[host].control.borrow_mut().set_up(is_up);
+    }
+
     fn harm(&mut self, isolated: bool) {
         let host = if isolated { HOSTS - 1 } else { self.random.usize(..HOSTS) };
         let other = (host + self.random.usize(1..HOSTS)) % HOSTS;
@@ -181,10 +185,10 @@ impl World {
         self.note(format_args!("harm {kind} to host {host}, mending: {mend}"));
         match kind {
             0 | 1 => self.command(host, |link, now| _ = link.reset_peer(endpoint(other), now)),
-            2 => self.command(host, |link, now| {
-                link.set_up(false, now);
-                link.set_up(mend, now);
-            }),
+            2 => {
+                self.set_up(host, false);
+                self.set_up(host, mend);
+            }
             3 if self.custom.discover => self.command(host, Link::flush_neighbours),
             3 => self.command(host, |link, now| {
                 link.set_neighbour(inner_address(other), None, now).unwrap();
@@ -251,10 +255,8 @@ impl World {
     fn mend(&mut self, host: usize) {
         net(|net| net.hosts[host].unplugged = false);
         self.hosts[host].stalled_until = self.now();
-        self.command(host, |link, now| {
-            link.set_up(true, now);
-            self.custom.introduce(host, link, now);
-        });
+        self.set_up(host, true);
+        self.command(host, |link, now| self.custom.introduce(host, link, now));
     }
 
     /// Stops the faults, and says how long it takes until a new packet of every flow has arrived.
@@ -278,7 +280,7 @@ impl World {
     fn tally(&self, host: usize) {
         let control = self.hosts[host].control.borrow();
         net(|net| {
-            for (ledger, counters) in control.engine.books() {
+            for (ledger, counters) in control.engine.workers().books() {
                 net.meet("dead_ring", ledger.dead_ring);
                 net.meet("old_generation", ledger.old_generation);
                 net.meet("invalid", ledger.invalid);
@@ -304,19 +306,22 @@ impl World {
                 .iter()
                 .for_each(|it| assert_eq!(it.control.borrow().link.connections(), (0, 0)));
         }
-        (0..HOSTS).for_each(|host| self.command(host, |link, now| link.set_up(false, now)));
+        (0..HOSTS).for_each(|host| self.set_up(host, false));
         self.pass(RECOVERY);
 
         for host in &self.hosts {
             self.tally(host.index);
             host.ready(self.now(), |thread, _| panic!("thread {thread:?} is not at rest"));
             let control = host.control.borrow();
-            assert_eq!((control.link.connections(), control.engine.closing()), ((0, 0), 0));
-            for (queue, (ledger, counters)) in control.engine.books().enumerate() {
+            assert_eq!((control.link.connections(), control.engine.rail().closing()), ((0, 0), 0));
+            for (queue, (ledger, counters)) in control.engine.workers().books().enumerate() {
                 let posted = net(|net| net.hosts[host.index].queues[queue].srq.len());
                 let pools = (counters.tx_free.get(), posted, counters.waiting.get());
-                let full =
-                    (Buffers::sends(host.shape.config.txring).into(), host.shape.rxring.into(), 0);
+                let full = (
+                    SendBuffers::count(host.shape.config.txring).into(),
+                    host.shape.rxring.into(),
+                    0,
+                );
                 assert_eq!(
                     (ledger.in_flight, pools),
                     (0, full),

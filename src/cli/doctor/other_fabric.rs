@@ -3,16 +3,17 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use crate::datapath::Buffers;
 use crate::fabric::tcp::Tcp;
-use crate::fabric::{ConnId, Event, HostFabric, Terms};
+use crate::fabric::{ConnId, Event, HostFabric, Memory, Terms};
+use crate::pool::Region;
 use crate::wire::Reply;
 
 const PATIENCE: Duration = Duration::from_secs(2);
 
 /// Whether an ibtun there refuses an empty request, as any would.
 fn answers<F: HostFabric>(local: IpAddr, endpoint: SocketAddr) -> Option<()> {
-    let memory = Buffers::new(2, 2).ok()?.memory;
+    let (region, _) = Region::carve(1, 64).ok()?;
+    let memory = Memory { transmit: region.clone(), receive: region, sends: 2, receives: 1 };
     let (mut fabric, _queues) = F::open(SocketAddr::new(local, 0), &[memory]).ok()?;
     let terms = Terms { queue: 0, depth: 2, tos: 0, timeout: PATIENCE };
     fabric.connect(ConnId::outbound(0), endpoint, vec![0], terms).ok()?;

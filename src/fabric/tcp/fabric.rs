@@ -1,4 +1,4 @@
-//! The control thread's side of the TCP fabric: listening, connecting and the handshake.
+//! The rail thread's side of the TCP fabric: listening, connecting and the handshake.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
@@ -65,7 +65,7 @@ impl HostFabric for Tcp {
             Ok((epoll, queues))
         };
         let (epoll, (queues, workers)) = rest().map_err(OpenError::during("watch sockets"))?;
-        let (held, news) = (BTreeMap::new(), vec![Event::Carrier(true)]);
+        let (held, news) = (BTreeMap::new(), Vec::new());
         Ok((Self { epoll, listener, held, queues, news, local: local.ip(), arrivals: 0 }, workers))
     }
 

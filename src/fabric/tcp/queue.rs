@@ -22,7 +22,7 @@ const MESSAGES: usize = 4;
 /// The room that this leaves for sends.
 const SENDS: usize = BATCH - SOCKETS * MESSAGES;
 
-/// The control thread's way to give a queue an accepted socket.
+/// The rail thread's way to give a queue an accepted socket.
 pub(super) struct Handover {
     sockets: mpsc::Sender<(ConnId, Arc<TcpStream>)>,
     epoll: Arc<OwnedFd>,

@@ -14,6 +14,7 @@ use rdma_sys::{
 use socket2::SockAddr;
 
 use super::calls::{done, made, released, set_nonblocking};
+use super::opened;
 use crate::fabric::ConnId;
 
 /// The kernel's own limit on each step of resolving. The link's deadline is what counts.
@@ -136,7 +137,12 @@ impl CmId {
     pub(super) fn bind(&self, local: SocketAddr) -> io::Result<()> {
         let local = SockAddr::from(local);
         // SAFETY: the id is alive, and the address is only read.
-        done(unsafe { rdma_sys::rdma_bind_addr(self.raw.as_ptr(), local.as_ptr() as *mut _) })
+        done(unsafe { rdma_sys::rdma_bind_addr(self.raw.as_ptr(), local.as_ptr() as *mut _) })?;
+        if let Some((context, _)) = self.device() {
+            // SAFETY: the context is open while the id is bound to it.
+            unsafe { opened::note(context) };
+        }
+        Ok(())
     }
 
     pub(super) fn listen(&self) -> io::Result<()> {

@@ -1,4 +1,4 @@
-//! The control thread's side of the RDMA fabric: listening, connecting and events.
+//! The rail thread's side of the RDMA fabric: listening, connecting and events.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -15,7 +15,7 @@ use super::device::{Access, Device, DeviceEvent, Registration};
 use super::qp::{Qp, Role};
 use super::queue::Shared;
 use super::srq::Srq;
-use super::{Connection, VerbsQueue};
+use super::{Connection, VerbsQueue, opened};
 use crate::fabric::{
     ConnId, Event, Fabric, Fault, HostFabric, Memory, OpenError, Terms, check_local,
     locked_kibibytes,
@@ -39,7 +39,6 @@ pub struct Verbs {
     channel: Arc<Channel>,
     local: IpAddr,
     arrivals: u64,
-    carrier_is_news: bool,
 }
 
 impl HostFabric for Verbs {
@@ -87,7 +86,6 @@ impl HostFabric for Verbs {
             channel,
             local: local.ip(),
             arrivals: 0,
-            carrier_is_news: true,
         };
         Ok((fabric, queues))
     }
@@ -98,6 +96,18 @@ impl HostFabric for Verbs {
 
     fn device(&self) -> Option<&str> {
         Some(self.device.name())
+    }
+
+    fn port_is_up(&self) -> bool {
+        self.device.port_is_active()
+    }
+
+    fn open_devices() -> usize {
+        opened::count()
+    }
+
+    fn close_removed_devices() -> bool {
+        opened::close_removed()
     }
 }
 
@@ -268,9 +278,6 @@ impl Fabric for Verbs {
     }
 
     fn event(&mut self) -> Option<Event> {
-        if std::mem::take(&mut self.carrier_is_news) {
-            return Some(Event::Carrier(self.device.port_is_active()));
-        }
         let is_empty = |error: &io::Error| error.kind() == io::ErrorKind::WouldBlock;
         loop {
             let news = match self.channel.event() {

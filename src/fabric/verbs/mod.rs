@@ -11,6 +11,7 @@ mod connection;
 mod cq;
 mod device;
 mod fabric;
+mod opened;
 mod qp;
 mod queue;
 mod srq;

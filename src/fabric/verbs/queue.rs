@@ -14,7 +14,7 @@ use crate::fabric::{BATCH, Completion, Completions, Notify, Queue};
 use crate::pool::Buffer;
 use crate::ring::{ReceiveSlots, Request};
 
-/// What the control thread needs of a queue in order to make QPs on it.
+/// What the rail's thread needs of a queue in order to make QPs on it.
 pub(super) struct Shared {
     cq: Arc<Cq>,
     /// Locked only to accept a connection and to rebuild.

@@ -1,0 +1,199 @@
+//! The work of a rail's thread: it opens the fabric, and makes and halts connections on it.
+//!
+//! On hardware each of those calls is a firmware command of up to milliseconds, which is why they
+//! are not the control thread's.
+
+use std::sync::mpsc::{self, TryRecvError};
+use std::task::Waker;
+use std::time::Instant;
+
+use super::Reaper;
+use super::messages::{Command, Destroyed, News};
+use super::teardown::Teardown;
+use crate::datapath::Attachment;
+use crate::fabric::{ConnId, Event, Fabric, Fault, OpenError, Queue};
+use crate::mail::Post;
+
+/// The most commands in one turn, so that the fabric's events get their turn too.
+const COMMANDS_PER_TURN: usize = 32;
+/// The most events that the control thread may be behind. Further ones wait in the kernel.
+const EVENT_WINDOW: usize = 256;
+
+/// A way to open one rail's fabric, as often as the rail starts.
+pub trait Opener {
+    /// What it opens.
+    type Fabric: Fabric;
+    /// A worker's side of that.
+    type Queue: Queue<Connection = <Self::Fabric as Fabric>::Connection>;
+
+    /// Opens it. This may take long.
+    fn open(&mut self) -> Result<Opened<Self::Fabric, Self::Queue>, OpenError>;
+}
+
+/// A fabric that has just been opened.
+pub struct Opened<F, Q> {
+    /// The fabric.
+    pub fabric: F,
+    /// The name of its RDMA device.
+    pub device: Option<String>,
+    /// Whether its port is up.
+    pub port_is_up: bool,
+    /// One for each worker.
+    pub queues: Vec<Attachment<Q>>,
+}
+
+/// A rail's fabric, and the teardowns on it.
+pub struct Connector<O: Opener> {
+    opener: O,
+    fabric: Option<O::Fabric>,
+    /// Whether the fabric has lost its device. It has no more events then.
+    is_lost: bool,
+    teardown: Teardown<<O::Fabric as Fabric>::Connection>,
+    commands: mpsc::Receiver<Command<O::Queue>>,
+    commands_are_left: bool,
+    news: Post<News<O::Queue>>,
+    unacknowledged: usize,
+    /// How many commands to halt have come, and how many the control thread has heard the end of.
+    halts: u64,
+    halts_confirmed: u64,
+}
+
+impl<O: Opener> Connector<O> {
+    pub(super) fn new(
+        opener: O,
+        reaper: Box<dyn Reaper>,
+        commands: mpsc::Receiver<Command<O::Queue>>,
+        news: Post<News<O::Queue>>,
+        waker: Waker,
+    ) -> Self {
+        Self {
+            opener,
+            fabric: None,
+            is_lost: false,
+            teardown: Teardown::new(reaper, waker),
+            commands,
+            commands_are_left: false,
+            news,
+            unacknowledged: 0,
+            halts: 0,
+            halts_confirmed: 0,
+        }
+    }
+
+    /// Does what is due. False once the engine is gone.
+    pub fn turn(&mut self, now: Instant) -> bool {
+        self.commands_are_left = true;
+        for _ in 0..COMMANDS_PER_TURN {
+            match self.commands.try_recv() {
+                Ok(command) => self.obey(command),
+                Err(TryRecvError::Disconnected) => return false,
+                Err(TryRecvError::Empty) => {
+                    self.commands_are_left = false;
+                    break;
+                }
+            }
+        }
+        self.pass_on_events();
+        self.teardown.advance(now);
+        if self.halts_confirmed < self.halts && !self.teardown.is_halting() {
+            self.halts_confirmed = self.halts;
+            self.news.send(News::Halted(self.halts));
+        }
+        while let Some(destroyed) = self.teardown.destroyed(now) {
+            self.news.send(News::Destroyed(destroyed));
+        }
+        true
+    }
+
+    /// The fabric, while an event on it is a reason for a turn.
+    pub fn watched_fabric(&self) -> Option<&O::Fabric> {
+        self.fabric.as_ref().filter(|_| !self.is_lost && self.unacknowledged < EVENT_WINDOW)
+    }
+
+    /// When the next turn is due, if nothing wakes it before.
+    pub fn deadline(&self, now: Instant) -> Option<Instant> {
+        let fabric = self.watched_fabric().and_then(Fabric::deadline);
+        let due = [self.commands_are_left.then_some(now), self.teardown.deadline(now), fabric];
+        due.into_iter().flatten().min()
+    }
+
+    /// Whether it would hear of its device's removal.
+    pub(super) fn is_listening(&self) -> bool {
+        self.fabric.is_some() && !self.is_lost
+    }
+
+    pub(super) fn report_held_device(&self) {
+        self.news.send(News::DeviceHeld);
+    }
+
+    fn obey(&mut self, command: Command<O::Queue>) {
+        match command {
+            Command::Start => self.start(),
+            Command::Stop(queues) => {
+                drop(queues);
+                self.fabric = None;
+                self.news.send(News::Stopped);
+            }
+            Command::Connect { id, to, request, terms } => {
+                self.attempt(id, |fabric| fabric.connect(id, to, request, terms));
+            }
+            Command::Accept { id, reply, terms } => {
+                self.attempt(id, |fabric| fabric.accept(id, &reply, terms));
+            }
+            Command::Reject { id, reply } => {
+                if let Some(fabric) = &mut self.fabric {
+                    fabric.reject(id, &reply);
+                }
+            }
+            Command::Halt(id) => {
+                self.halts += 1;
+                if let Some(fabric) = &mut self.fabric {
+                    fabric.halt(id);
+                }
+            }
+            Command::Destroy(id, given) => match given.or_else(|| self.fabric.as_mut()?.take(id)) {
+                Some(connection) => self.teardown.connection(id, connection),
+                None => self.news.send(News::Destroyed(Destroyed::Connection(id))),
+            },
+            Command::DestroyRing(path, killed) => {
+                self.halts += 1;
+                self.teardown.ring(path, killed);
+            }
+            Command::Acknowledge(events) => self.unacknowledged -= events,
+        }
+    }
+
+    fn start(&mut self) {
+        match self.opener.open() {
+            Ok(Opened { fabric, device, port_is_up, queues }) => {
+                self.fabric = Some(fabric);
+                self.is_lost = false;
+                self.news.send(News::Started { device, port_is_up, queues });
+            }
+            Err(error) => self.news.send(News::NotStarted(error)),
+        }
+    }
+
+    /// Makes a call for one connection. Its failure is an event like any other.
+    fn attempt(&mut self, id: ConnId, call: impl FnOnce(&mut O::Fabric) -> Result<(), Fault>) {
+        if let Err(fault) = self.fabric.as_mut().ok_or(Fault::Unreachable).and_then(call) {
+            self.unacknowledged += 1;
+            self.news.send(News::Event(Event::Failed(id, fault), None));
+        }
+    }
+
+    fn pass_on_events(&mut self) {
+        while self.watched_fabric().is_some()
+            && let Some(fabric) = &mut self.fabric
+            && let Some(event) = fabric.event()
+        {
+            let connection = match event {
+                Event::Established(id, ..) if !id.is_inbound() => fabric.take(id),
+                _ => None,
+            };
+            self.is_lost = matches!(event, Event::DeviceLost);
+            self.unacknowledged += 1;
+            self.news.send(News::Event(event, connection));
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! What the control thread and a rail's thread say to each other.
+
+use std::net::SocketAddr;
+
+use crate::control::PathId;
+use crate::datapath::Attachment;
+use crate::fabric::{ConnId, Event, OpenError, Queue, Terms};
+use crate::pool::Buffer;
+use crate::ring::Killed;
+
+/// From the control thread. They are carried out in order.
+pub(super) enum Command<Q: Queue> {
+    /// Open the fabric. The answer is [`News::Started`] or [`News::NotStarted`].
+    Start,
+    /// Close it, with the queues that the workers have given back. The answer is [`News::Stopped`].
+    Stop(Vec<Q>),
+    Connect {
+        id: ConnId,
+        to: SocketAddr,
+        request: Vec<u8>,
+        terms: Terms,
+    },
+    Accept {
+        id: ConnId,
+        reply: Vec<u8>,
+        terms: Terms,
+    },
+    Reject {
+        id: ConnId,
+        reply: Vec<u8>,
+    },
+    /// Halt an inbound connection.
+    Halt(ConnId),
+    /// Destroy a connection that has no ring: this one, or else the one that the fabric holds.
+    Destroy(ConnId, Option<Q::Connection>),
+    /// Take a ring through the rest of `destroy`.
+    DestroyRing(PathId, Killed<Q::Connection, Buffer>),
+    /// So many more of the fabric's events have been dealt with.
+    Acknowledge(usize),
+}
+
+/// From a rail's thread.
+pub(super) enum News<Q: Queue> {
+    Started {
+        device: Option<String>,
+        port_is_up: bool,
+        queues: Vec<Attachment<Q>>,
+    },
+    NotStarted(OpenError),
+    Stopped,
+    /// An outbound connection comes with the event that it is established.
+    Event(Event, Option<Q::Connection>),
+    /// So many [`Command::Halt`]s and [`Command::DestroyRing`]s have halted their QP, in all.
+    Halted(u64),
+    Destroyed(Destroyed),
+    /// The process holds an RDMA device that is being removed, and cannot let go of it.
+    DeviceHeld,
+}
+
+/// What a reaper has finished with.
+pub(super) enum Destroyed {
+    /// With the buffers that were still mapped.
+    Ring(PathId, Vec<Buffer>),
+    Connection(ConnId),
+}

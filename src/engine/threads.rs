@@ -1,0 +1,169 @@
+//! An engine on one of the host's fabrics, with a thread for each worker and one for the rail.
+
+use std::io;
+use std::marker::PhantomData;
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::sync::{Arc, mpsc};
+use std::task::Wake;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use rustix::process::Pid;
+use rustix::thread::{gettid, sched_setaffinity};
+
+use super::reaper::ReaperThreads;
+use super::{Connector, Cpus, Engine, Opened, Opener, Workers};
+use crate::datapath::{Attachment, SendBuffers};
+use crate::fabric::{HostFabric, Memory, OpenError};
+use crate::mail::{self, Bell};
+use crate::netdev::TunQueue;
+use crate::pool::Region;
+use crate::wire::BUFFER_SIZE;
+
+/// Room for a ring to each peer, and for as many again that are being destroyed.
+const MAX_RINGS: u16 = 16384;
+/// How often open RDMA devices on which the rail does not listen are checked for their removal.
+const DEVICE_CHECK: Duration = Duration::from_millis(500);
+
+/// The settings that an engine is built for.
+pub struct Layout {
+    /// Where the rail listens.
+    pub local: SocketAddr,
+    /// The slots in a ring.
+    pub txring: u16,
+    /// The receive buffers of a worker.
+    pub rxring: u16,
+    /// Where the workers run, unless that is left to the RDMA device.
+    pub cpus: Option<Cpus>,
+}
+
+/// The threads of an engine. Dropping this waits for them, so the engine must be dropped first.
+pub struct Threads {
+    workers: Vec<JoinHandle<()>>,
+    rail: Option<(JoinHandle<()>, Arc<Bell>)>,
+}
+
+impl Threads {
+    /// Starts a worker for each queue of the device. The rail is stopped. `bell` rings when the
+    /// engine needs a turn.
+    pub fn start<F: HostFabric>(
+        layout: Layout,
+        queues: &[TunQueue],
+        bell: &Arc<Bell>,
+    ) -> io::Result<(Engine<F::Queue>, Self)> {
+        // In this order, so that after a failure the workers are told to stop before the wait.
+        let mut threads = Self { workers: Vec::new(), rail: None };
+        let mut workers = Workers::new(MAX_RINGS, Arc::clone(bell).into());
+        let (mut transmit, (id_post, ids)) = (Vec::new(), mpsc::channel());
+        for (index, queue) in queues.iter().enumerate() {
+            let (buffers, bell) = (SendBuffers::new(layout.txring)?, Bell::new()?);
+            transmit.push(buffers.region());
+            let mut worker = workers.add(queue.clone(), buffers, Arc::clone(&bell).into());
+            let id_post = id_post.clone();
+            let work = move || {
+                let _ = id_post.send(gettid());
+                worker.run(&bell);
+            };
+            let thread = thread::Builder::new().name(format!("ibtun-queue{index}"));
+            threads.workers.push(thread.spawn(work)?);
+        }
+        let worker_ids = ids.iter().take(queues.len()).collect();
+        let opener = HostOpener::<F> { layout, transmit, worker_ids, fabric: PhantomData };
+        opener.place_workers(None);
+
+        let rail_bell = Bell::new()?;
+        let (engine, connector) = Engine::new(
+            workers,
+            opener,
+            Box::new(ReaperThreads::default()),
+            Arc::clone(bell).into(),
+            Arc::clone(&rail_bell).into(),
+        );
+        let bell = Arc::clone(&rail_bell);
+        let thread = thread::Builder::new().name("ibtun-rail".into());
+        threads.rail = Some((thread.spawn(move || run_rail(connector, &bell))?, rail_bell));
+        Ok((engine, threads))
+    }
+}
+
+impl Drop for Threads {
+    fn drop(&mut self) {
+        let rail = self.rail.take().map(|(thread, bell)| {
+            bell.wake();
+            thread
+        });
+        for thread in self.workers.drain(..).chain(rail) {
+            // A thread that panicked has said so itself.
+            let _ = thread.join();
+        }
+    }
+}
+
+struct HostOpener<F> {
+    layout: Layout,
+    /// Each worker's transmit buffers, which outlast the rail.
+    transmit: Vec<Arc<Region>>,
+    worker_ids: Vec<Pid>,
+    fabric: PhantomData<fn() -> F>,
+}
+
+impl<F> HostOpener<F> {
+    fn place_workers(&self, device: Option<&str>) {
+        let cpus = self.layout.cpus.clone().or_else(|| Cpus::near(device?));
+        let Some(cpus) = cpus.as_ref().and_then(Cpus::usable) else { return };
+        for &id in &self.worker_ids {
+            // A worker that is elsewhere is only slower.
+            let _ = sched_setaffinity(Some(id), &cpus);
+        }
+    }
+}
+
+impl<F: HostFabric> Opener for HostOpener<F> {
+    type Fabric = F;
+    type Queue = F::Queue;
+
+    fn open(&mut self) -> Result<Opened<F, F::Queue>, OpenError> {
+        let Layout { local, txring, rxring, .. } = self.layout;
+        let (mut memory, mut buffers) = (Vec::new(), Vec::new());
+        for transmit in &self.transmit {
+            let (receive, carved) = Region::carve(rxring.into(), BUFFER_SIZE)
+                .map_err(OpenError::during("map buffers for rings this large"))?;
+            let (transmit, sends) = (Arc::clone(transmit), SendBuffers::count(txring));
+            memory.push(Memory { transmit, receive, sends, receives: rxring });
+            buffers.push(carved);
+        }
+        let (fabric, queues) = F::open(local, &memory)?;
+        self.place_workers(fabric.device());
+        let queues = queues.into_iter().zip(buffers);
+        Ok(Opened {
+            device: fabric.device().map(String::from),
+            port_is_up: fabric.port_is_up(),
+            queues: queues.map(|(queue, receive)| Attachment { queue, receive }).collect(),
+            fabric,
+        })
+    }
+}
+
+fn run_rail<F: HostFabric>(mut connector: Connector<HostOpener<F>>, bell: &Bell) {
+    let mut next_check = Instant::now();
+    loop {
+        bell.silence();
+        if !connector.turn(Instant::now()) {
+            return;
+        }
+        // The removal of a device hangs for as long as it is open, and only a listener hears of it.
+        let now = Instant::now();
+        let must_check = F::open_devices() > usize::from(connector.is_listening());
+        if must_check && next_check <= now {
+            next_check = now + DEVICE_CHECK;
+            if !F::close_removed_devices() {
+                connector.report_held_device();
+            }
+        }
+        let mut descriptors = connector.watched_fabric().map(F::descriptors).unwrap_or_default();
+        descriptors.push(bell.as_fd());
+        let deadlines = [connector.deadline(now), must_check.then_some(next_check)];
+        mail::sleep(&mut mail::readable(descriptors), deadlines.into_iter().flatten().min());
+    }
+}
