@@ -125,3 +125,19 @@ fn deleting_the_namespace_ends_the_daemon() {
     until("the daemon to end", || !lab.sh.is_running(pid));
     assert_eq!(lab.sh.run("ls \"$IBTUN_RUNTIME_DIR\""), "");
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_connection_that_came_while_descriptors_ran_out_is_taken_once_there_are_some() {
+    let lab = Lab::new();
+    // Only TCP needs a descriptor for each connection. The sender makes a single attempt.
+    let [a, b] = lab.mesh(["fabric tcp peer-timeout 3600 queues 1"; 2]);
+    let pid = b.pid();
+    let limit = |count: u32| lab.sh.run(&format!("prlimit --pid {pid} --nofile={count}:"));
+    limit(16);
+    a.tries("ping -c 1 -W 0.1 10.9.0.2");
+    let backlog = format!("{} ss -Hltn src 198.51.100.2:4755 | awk '{{ print $2 }}'", lab.under);
+    until("the backlog", || lab.sh.run(&backlog) == "1\n");
+    limit(1024);
+    until("the connection", || a.peer(2)["state"] == "CONNECTED");
+}

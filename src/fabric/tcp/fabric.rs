@@ -5,6 +5,7 @@ use std::io::{self, Read, Write};
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
 
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -20,6 +21,8 @@ use crate::ring::QueuePair;
 
 const LISTENER: ConnId = ConnId(0);
 const BACKLOG: i32 = 4096;
+/// How soon the listener is tried again after an error, such as a lack of descriptors.
+const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 const HANDSHAKE_BYTES: usize = 64;
 const ACCEPTED: u8 = 1;
 
@@ -42,6 +45,7 @@ pub struct Tcp {
     news: Vec<Event>,
     local: IpAddr,
     arrivals: u64,
+    accept_again: Option<Instant>,
 }
 
 impl HostFabric for Tcp {
@@ -66,7 +70,19 @@ impl HostFabric for Tcp {
         };
         let (epoll, (queues, workers)) = rest().map_err(OpenError::during("watch sockets"))?;
         let (held, news) = (BTreeMap::new(), Vec::new());
-        Ok((Self { epoll, listener, held, queues, news, local: local.ip(), arrivals: 0 }, workers))
+        Ok((
+            Self {
+                epoll,
+                listener,
+                held,
+                queues,
+                news,
+                local: local.ip(),
+                arrivals: 0,
+                accept_again: None,
+            },
+            workers,
+        ))
     }
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
@@ -103,6 +119,15 @@ impl Tcp {
         epoll::add(&self.epoll, &socket, EventData::new_u64(id.0), interest(&handshake))?;
         self.held.insert(id, (Connection::new(socket), handshake));
         Ok(())
+    }
+
+    fn next_arrival(&mut self) -> Option<Event> {
+        let arrival = self.arrive();
+        // No edge comes for those who are waiting already.
+        if arrival.as_ref().is_err_and(|error| error.kind() != io::ErrorKind::WouldBlock) {
+            self.accept_again = Some(Instant::now() + ACCEPT_RETRY);
+        }
+        arrival.ok()
     }
 
     fn arrive(&mut self) -> io::Result<Event> {
@@ -213,7 +238,15 @@ impl Fabric for Tcp {
         self.held.remove(&id).map(|(connection, _)| connection)
     }
 
+    fn deadline(&self) -> Option<Instant> {
+        self.accept_again
+    }
+
     fn event(&mut self) -> Option<Event> {
+        if self.accept_again.take_if(|at| *at <= Instant::now()).is_some() {
+            let arrival = self.next_arrival();
+            self.news.extend(arrival);
+        }
         loop {
             if let Some(event) = self.news.pop() {
                 return Some(event);
@@ -222,7 +255,7 @@ impl Fabric for Tcp {
             let (events, _) =
                 epoll::wait(&self.epoll, &mut events, Some(&Timespec::default())).ok()?;
             let event = match ConnId(events.first()?.data.u64()) {
-                LISTENER => self.arrive().ok(),
+                LISTENER => self.next_arrival(),
                 id => self.advance(id).unwrap_or_else(|error| {
                     Some(Event::Failed(id, Fault::during("connect")(error)))
                 }),
