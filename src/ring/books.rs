@@ -1,8 +1,8 @@
 //! What became of every slot and every stale completion.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
-use super::Stale;
+use super::wr_id::Stale;
 use crate::counter::Counter;
 
 /// A reading of a table's counters. Each is counted on its own, so their sum is a real check.
@@ -33,25 +33,62 @@ impl Ledger {
     }
 }
 
+/// Only the driver writes a `Counter`. Any thread that destroys a ring may write the atomics.
+/// All are statistics, and order no other memory.
 #[derive(Default)]
 pub(super) struct Books {
-    pub(super) posted: Counter,
-    pub(super) completed: Counter,
-    pub(super) failed: Counter,
-    /// The driver writes the others; this one any destroying thread may.
-    pub(super) reclaimed: AtomicU64,
+    posted: Counter,
+    completed: Counter,
+    failed: Counter,
+    reclaimed: AtomicU64,
     dead_ring: Counter,
     old_generation: Counter,
     invalid: Counter,
+    /// Rings with a mapped slot.
+    busy_rings: AtomicUsize,
 }
 
 impl Books {
-    pub(super) fn count(&self, cause: Stale) {
+    #[inline]
+    pub(super) fn count_posted(&self) {
+        self.posted.add(1);
+    }
+
+    #[inline]
+    pub(super) fn count_completed(&self, slots: u64) {
+        self.completed.add(slots);
+    }
+
+    #[inline]
+    pub(super) fn count_failed(&self) {
+        self.failed.add(1);
+    }
+
+    pub(super) fn count_reclaimed(&self, slots: u64) {
+        self.reclaimed.fetch_add(slots, Relaxed);
+    }
+
+    pub(super) fn count_stale(&self, cause: Stale) {
         match cause {
             Stale::DeadRing => self.dead_ring.add(1),
             Stale::OldGeneration => self.old_generation.add(1),
             Stale::Invalid => self.invalid.add(1),
         }
+    }
+
+    #[inline]
+    pub(super) fn add_busy_ring(&self) {
+        self.busy_rings.fetch_add(1, Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn remove_busy_ring(&self) {
+        self.busy_rings.fetch_sub(1, Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn busy_rings(&self) -> usize {
+        self.busy_rings.load(Relaxed)
     }
 
     pub(super) fn ledger(&self, in_flight: u64) -> Ledger {

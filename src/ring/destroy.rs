@@ -4,11 +4,9 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
-use super::RingId;
 use super::slots::Slots;
-use super::table::{Ring, Table};
+use super::table::{RingId, Table};
 use crate::rcu::GracePeriod;
 
 /// What teardown needs from the queue pair behind a ring.
@@ -41,7 +39,9 @@ pub struct Killed<Q, B> {
 pub struct Halted<Q, B> {
     table: Arc<Table<Q, B>>,
     index: u16,
-    ring: Ring<Q, B>,
+    // Before the slots, so that a ring which is merely dropped loses its queue before its buffers.
+    queue: Q,
+    slots: Slots<B>,
 }
 
 /// A ring that neither a guard nor the device can reach.
@@ -55,8 +55,8 @@ pub struct Destroyed<Q, B> {
 impl<Q, B> Killed<Q, B> {
     /// Step 1: kill the token. Guards entered from now on stay out of the ring.
     pub(super) fn kill(table: &Arc<Table<Q, B>>, id: RingId) -> Option<Self> {
-        let won = table.entry(id.index)?.token.kill(id.life);
-        won.then(|| Self { table: Arc::clone(table), id, grace: table.watcher.begin() })
+        let won = table.entry(id.index())?.token().kill(id.life());
+        won.then(|| Self { table: Arc::clone(table), id, grace: table.begin_grace_period() })
     }
 
     /// The ring that was killed.
@@ -72,14 +72,14 @@ impl<Q: QueuePair, B> Killed<Q, B> {
         if !self.grace.has_elapsed() {
             return Err(self);
         }
-        let ring = self.table.entry(self.id.index).and_then(|entry| {
+        let ring = self.table.entry(self.id.index()).and_then(|entry| {
             // SAFETY: the guard that may have seen the token alive is gone, later ones see it
-            // dead, and only the winner of the kill gets here; see `Entry::ring`.
-            entry.ring.with_mut(|cell| unsafe { (*cell).take() })
+            // dead, and only the winner of the kill gets here; see `Entry`.
+            unsafe { entry.take_ring() }
         });
-        let Some(mut ring) = ring else { return Err(self) };
-        ring.queue.halt();
-        Ok(Halted { table: self.table, index: self.id.index, ring: *ring })
+        let Some((mut queue, slots)) = ring else { return Err(self) };
+        queue.halt();
+        Ok(Halted { table: self.table, index: self.id.index(), queue, slots })
     }
 }
 
@@ -87,10 +87,10 @@ impl<Q: QueuePair, B> Halted<Q, B> {
     /// Step 4: destroy the queue, on a thread that may block for seconds. If that fails, the
     /// buffers stay held back, and the caller tries again later.
     pub fn destroy(self) -> Result<Destroyed<Q, B>, (Self, io::Error)> {
-        let Self { table, index, ring: Ring { queue, slots } } = self;
+        let Self { table, index, queue, slots } = self;
         match queue.destroy() {
             Ok(()) => Ok(Destroyed { table, index, slots }),
-            Err((queue, error)) => Err((Self { table, index, ring: Ring { queue, slots } }, error)),
+            Err((queue, error)) => Err((Self { table, index, queue, slots }, error)),
         }
     }
 }
@@ -101,15 +101,8 @@ impl<Q, B> Destroyed<Q, B> {
     /// Each may yet have a completion in the completion queue. That is harmless to the rings, but
     /// it takes up room: drain the queue before posting these buffers again.
     pub fn unmap(mut self) -> Vec<B> {
-        let buffers: Vec<B> = std::iter::from_fn(|| self.slots.unmap()).collect();
-        if !buffers.is_empty() {
-            self.table.books.reclaimed.fetch_add(buffers.len() as u64, Relaxed);
-            self.table.busy.fetch_sub(1, Relaxed);
-        }
-        if let Some(entry) = self.table.entry(self.index) {
-            entry.tail.set(self.slots.tail);
-        }
-        self.table.vacant().push(self.index);
+        let buffers = self.table.reclaim(self.index, &mut self.slots);
+        self.table.vacate(self.index);
         buffers
     }
 }

@@ -2,10 +2,12 @@
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
-use super::table::{Entry, Ring, Table};
-use super::{Killed, Kind, Progress, Request, RingId, Stale, WrId};
+use super::destroy::Killed;
+use super::entry::Entry;
+use super::slots::{Progress, Request, Slots};
+use super::table::{RingId, Table};
+use super::wr_id::{Kind, Stale, WrId};
 use crate::rcu;
 
 /// The handle of the one thread that posts to a table's rings and polls their completions.
@@ -62,7 +64,7 @@ impl<Q, B> Guard<'_, Q, B> {
             Some(Kind::Send) => self.living(wr_id.index()),
             _ => Err(Stale::Invalid),
         };
-        let checked = found.and_then(|live| Ok((live.ring.slots.position(wr_id)?, live)));
+        let checked = found.and_then(|live| Ok((live.slots.position(wr_id)?, live)));
         let (earlier, mut live) = match checked {
             Ok(checked) => checked,
             Err(cause) => return Handled::Stale(self.count(cause)),
@@ -70,44 +72,43 @@ impl<Q, B> Guard<'_, Q, B> {
 
         // A queue completes in order, so the unsignalled sends before this one have succeeded.
         let succeeded = earlier + u64::from(success);
-        live.ring.slots.unmap_many(succeeded, unmap);
-        live.table.books.completed.add(succeeded);
-        let failed = if success { None } else { live.ring.slots.unmap() };
+        live.slots.unmap_many(succeeded, unmap);
+        live.table.books().count_completed(succeeded);
+        let failed = if success { None } else { live.slots.unmap() };
         live.publish_tail();
 
         let Some(buffer) = failed else { return Handled::Completed(live.id) };
-        live.table.books.failed.add(1);
+        live.table.books().count_failed();
         Handled::Failed(buffer, live.kill())
     }
 
     /// Counts a stale completion that the caller found out by itself, such as a receive.
     pub fn count(&mut self, cause: Stale) -> Stale {
-        self.table.books.count(cause);
+        self.table.books().count_stale(cause);
         cause
     }
 
     /// How many of the table's rings, dying ones included, have a mapped slot.
     pub fn busy_rings(&self) -> usize {
-        self.table.busy.load(Relaxed)
+        self.table.books().busy_rings()
     }
 
     /// The ring, if that life of it has not been killed.
     #[inline]
     pub fn ring(&mut self, id: RingId) -> Option<Live<'_, Q, B>> {
-        self.living(id.index).ok().filter(|live| live.id.life == id.life)
+        self.living(id.index()).ok().filter(|live| live.id.life() == id.life())
     }
 
     /// The ring that lives at `index` now.
     #[inline]
     pub fn living(&mut self, index: u16) -> Result<Live<'_, Q, B>, Stale> {
         let entry = self.table.entry(index).ok_or(Stale::Invalid)?;
-        let life = entry.token.life().ok_or(Stale::DeadRing)?;
+        let life = entry.token().life().ok_or(Stale::DeadRing)?;
         // SAFETY: this guard saw the token alive, so the ring is the driver's until the guard is
-        // dropped; see `Entry::ring`. The result borrows the guard mutably, so it is unique and
+        // dropped; see `Entry`. The result borrows the guard mutably, so it is unique and
         // cannot outlive it.
-        let ring = entry.ring.with_mut(|cell| unsafe { (*cell).as_deref_mut() });
-        let ring = ring.ok_or(Stale::DeadRing)?;
-        Ok(Live { id: RingId { index, life }, table: self.table, entry, ring })
+        let (queue, slots) = unsafe { entry.borrow_ring() }.ok_or(Stale::DeadRing)?;
+        Ok(Live { id: RingId::new(index, life), table: self.table, entry, queue, slots })
     }
 }
 
@@ -125,19 +126,20 @@ pub struct Live<'a, Q, B> {
     id: RingId,
     table: &'a Arc<Table<Q, B>>,
     entry: &'a Entry<Q, B>,
-    ring: &'a mut Ring<Q, B>,
+    queue: &'a mut Q,
+    slots: &'a mut Slots<B>,
 }
 
 impl<Q, B> Live<'_, Q, B> {
     /// Gives a buffer to the next slot, or back to the caller if the ring is full.
     #[inline]
     pub fn map(&mut self, buffer: B) -> Result<WrId, B> {
-        let wr_id = self.ring.slots.map(buffer)?;
+        let wr_id = self.slots.map(buffer)?;
         let Progress { head, tail } = self.progress();
-        self.table.books.posted.add(1);
-        self.entry.head.set(head);
+        self.table.books().count_posted();
+        self.entry.publish_head(head);
         if head - tail == 1 {
-            self.table.busy.fetch_add(1, Relaxed);
+            self.table.books().add_busy_ring();
         }
         Ok(wr_id)
     }
@@ -145,7 +147,7 @@ impl<Q, B> Live<'_, Q, B> {
     /// The buffer that was mapped last, for adding to, unless the queue has seen it.
     #[inline]
     pub fn newest_unposted(&mut self) -> Option<&mut B> {
-        self.ring.slots.newest_unposted()
+        self.slots.newest_unposted()
     }
 
     /// Hands the unposted slots to `post` in chains. It returns how many of a chain the queue
@@ -157,8 +159,8 @@ impl<Q, B> Live<'_, Q, B> {
         self,
         mut post: impl FnMut(&mut Q, &[Request<'_, B>]) -> Result<usize, E>,
     ) -> Result<(), (E, Option<Killed<Q, B>>)> {
-        let Ring { queue, slots } = &mut *self.ring;
-        slots.post(|chain| post(queue, chain)).map_err(|error| (error, self.kill()))
+        let posted = self.slots.post(|chain| post(self.queue, chain));
+        posted.map_err(|error| (error, self.kill()))
     }
 
     /// Step 1 of `destroy`. `None` if someone else has killed the ring and owns its teardown.
@@ -169,32 +171,32 @@ impl<Q, B> Live<'_, Q, B> {
     /// How many slots are mapped.
     #[inline]
     pub fn fill(&self) -> usize {
-        self.ring.slots.len()
+        self.slots.len()
     }
 
     /// Its cursors.
     #[inline]
     pub fn progress(&self) -> Progress {
-        Progress { head: self.ring.slots.head, tail: self.ring.slots.tail }
+        self.slots.progress()
     }
 
     /// Whether every slot is mapped.
     #[inline]
     pub fn is_full(&self) -> bool {
-        self.ring.slots.is_full()
+        self.slots.is_full()
     }
 
     /// How many of the table's rings, dying ones included, have a mapped slot.
     #[inline]
     pub fn busy_rings(&self) -> usize {
-        self.table.busy.load(Relaxed)
+        self.table.books().busy_rings()
     }
 
     #[inline]
     fn publish_tail(&mut self) {
-        self.entry.tail.set(self.ring.slots.tail);
+        self.entry.publish_tail(self.progress().tail);
         if self.fill() == 0 {
-            self.table.busy.fetch_sub(1, Relaxed);
+            self.table.books().remove_busy_ring();
         }
     }
 }

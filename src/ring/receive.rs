@@ -1,7 +1,6 @@
 //! The buffers on a shared receive queue, under generation tags of their own.
 
-use super::wr_id::FIRST_GENERATION;
-use super::{Kind, Stale, WrId};
+use super::wr_id::{FIRST_GENERATION, Kind, Stale, WrId};
 
 /// Holds each receive buffer from its post to its completion, in whatever order those come.
 pub struct ReceiveSlots<B> {

@@ -2,7 +2,7 @@
 
 use arrayvec::ArrayVec;
 
-use super::{Kind, Stale, WrId};
+use super::wr_id::{Kind, Stale, WrId};
 
 /// The most requests that are posted in one call.
 pub const MAX_CHAIN: usize = 32;
@@ -21,6 +21,22 @@ pub struct Request<'a, B> {
     pub signalled: bool,
 }
 
+/// How far a ring has come, for a watchdog. Both numbers only grow.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Progress {
+    /// The generation of the next slot to be mapped.
+    pub head: u64,
+    /// The generation of the next slot to be unmapped.
+    pub tail: u64,
+}
+
+impl Progress {
+    /// How many slots are mapped.
+    pub fn fill(self) -> u64 {
+        self.head.saturating_sub(self.tail)
+    }
+}
+
 struct Slot<B> {
     /// The generation tag, with the ring's index.
     tag: WrId,
@@ -37,10 +53,10 @@ struct Slot<B> {
 pub(super) struct Slots<B> {
     ring: Box<[Option<Slot<B>>]>,
     index: u16,
-    pub(super) tail: u64,
+    tail: u64,
     posted: u64,
     offered: u64,
-    pub(super) head: u64,
+    head: u64,
 }
 
 /// A generation's place in a ring, whose length is a power of two.
@@ -65,6 +81,11 @@ impl<B> Slots<B> {
     pub(super) fn new(index: u16, depth: u16, first: u64) -> Self {
         let ring = (0..usize::from(depth).next_power_of_two()).map(|_| None).collect();
         Self { ring, index, tail: first, posted: first, offered: first, head: first }
+    }
+
+    #[inline]
+    pub(super) fn progress(&self) -> Progress {
+        Progress { head: self.head, tail: self.tail }
     }
 
     #[inline]
@@ -115,7 +136,9 @@ impl<B> Slots<B> {
                     break;
                 }
             }
-            chain.last_mut().into_iter().for_each(|last| last.signalled = true);
+            if let Some(last) = chain.last_mut() {
+                last.signalled = true;
+            }
             let taken = post(&chain)?.min(chain.len());
             drop(chain);
             self.posted += taken as u64;

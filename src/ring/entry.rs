@@ -1,0 +1,96 @@
+//! What a table keeps for one index: a token, and the ring that the token protects.
+#![allow(unsafe_code)]
+
+use super::slots::{Progress, Slots};
+use super::token::Token;
+use super::wr_id::FIRST_GENERATION;
+use crate::counter::Counter;
+use crate::sync::UnsafeCell;
+
+struct Ring<Q, B> {
+    // First, so that a ring which is merely dropped also loses its queue before its buffers.
+    queue: Q,
+    slots: Slots<B>,
+}
+
+/// One thread at a time owns the ring of an entry:
+///
+/// | From | Until | Owner |
+/// |---|---|---|
+/// | leaving the vacant list | the token is alive | `Keeper::open` |
+/// | the token is alive | the grace period after the kill | the driver, in a guard that saw it alive |
+/// | that grace period's end | rejoining the vacant list | the one `Killed` |
+pub(super) struct Entry<Q, B> {
+    token: Token,
+    /// Copies of the ring's cursors. They outlast it, and the next life counts on from them.
+    head: Counter,
+    tail: Counter,
+    ring: UnsafeCell<Option<Box<Ring<Q, B>>>>,
+}
+
+// SAFETY: the table above gives the ring to one thread at a time, so it is only ever sent.
+unsafe impl<Q: Send, B: Send> Sync for Entry<Q, B> {}
+
+impl<Q, B> Entry<Q, B> {
+    pub(super) fn vacant() -> Self {
+        let (head, tail) = (Counter::default(), Counter::default());
+        head.set(FIRST_GENERATION);
+        tail.set(FIRST_GENERATION);
+        Self { token: Token::dead(), head, tail, ring: UnsafeCell::new(None) }
+    }
+
+    #[inline]
+    pub(super) fn token(&self) -> &Token {
+        &self.token
+    }
+
+    /// The cursors as the ring's owner last published them.
+    pub(super) fn progress(&self) -> Progress {
+        Progress { head: self.head.get(), tail: self.tail.get() }
+    }
+
+    #[inline]
+    pub(super) fn publish_head(&self, head: u64) {
+        self.head.set(head);
+    }
+
+    #[inline]
+    pub(super) fn publish_tail(&self, tail: u64) {
+        self.tail.set(tail);
+    }
+
+    /// Puts a new ring in.
+    ///
+    /// # Safety
+    ///
+    /// The caller is the owner that the table above names.
+    pub(super) unsafe fn put_ring(&self, queue: Q, slots: Slots<B>) {
+        let ring = Box::new(Ring { queue, slots });
+        // SAFETY: no one but the owner touches the cell.
+        self.ring.with_mut(|cell| unsafe { *cell = Some(ring) });
+    }
+
+    /// Lends the ring.
+    ///
+    /// # Safety
+    ///
+    /// The caller is the owner for as long as the result lives, and borrows it only once at a time.
+    #[inline]
+    #[expect(clippy::mut_from_ref, reason = "the caller vouches that it is unique")]
+    pub(super) unsafe fn borrow_ring(&self) -> Option<(&mut Q, &mut Slots<B>)> {
+        // SAFETY: no one but the owner touches the cell, and it holds no other reference.
+        let ring = self.ring.with_mut(|cell| unsafe { (*cell).as_deref_mut() })?;
+        Some((&mut ring.queue, &mut ring.slots))
+    }
+
+    /// Takes the ring out.
+    ///
+    /// # Safety
+    ///
+    /// The caller is the owner.
+    pub(super) unsafe fn take_ring(&self) -> Option<(Q, Slots<B>)> {
+        // SAFETY: no one but the owner touches the cell.
+        let ring = self.ring.with_mut(|cell| unsafe { (*cell).take() })?;
+        Some((ring.queue, ring.slots))
+    }
+}
