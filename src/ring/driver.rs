@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::destroy::Killed;
 use super::entry::Entry;
-use super::slots::{Progress, Request, Slots};
+use super::slots::{Chain, Progress, Request, Slots};
 use super::table::{RingId, Table};
 use super::wr_id::{Kind, Stale, WrId};
 use crate::rcu;
@@ -158,6 +158,15 @@ impl<Q, B> Live<'_, Q, B> {
     pub fn post<E>(
         self,
         mut post: impl FnMut(&mut Q, &[Request<'_, B>]) -> Result<usize, E>,
+    ) -> Result<(), (E, Option<Killed<Q, B>>)> {
+        self.post_chains(|queue, chain| post(queue, &chain))
+    }
+
+    /// The same as [`Self::post`], for a queue that takes only what a ring has made.
+    #[inline]
+    pub fn post_chains<E>(
+        self,
+        mut post: impl FnMut(&mut Q, Chain<'_, B>) -> Result<usize, E>,
     ) -> Result<(), (E, Option<Killed<Q, B>>)> {
         let posted = self.slots.post(|chain| post(self.queue, chain));
         posted.map_err(|error| (error, self.kill()))

@@ -73,6 +73,6 @@ pub use destroy::{Destroyed, Halted, Killed, QueuePair};
 pub use driver::{Driver, Guard, Handled, Live};
 pub use keeper::{Keeper, table};
 pub use receive::ReceiveSlots;
-pub use slots::{MAX_CHAIN, Progress, Request};
+pub use slots::{Chain, MAX_CHAIN, Progress, Request};
 pub use table::RingId;
 pub use wr_id::{Kind, Stale, WrId};

@@ -1,5 +1,7 @@
 //! The slots of one transmit ring, as seen by the one thread that may touch them.
 
+use std::ops::Deref;
+
 use arrayvec::ArrayVec;
 
 use super::wr_id::{Kind, Stale, WrId};
@@ -19,6 +21,29 @@ pub struct Request<'a, B> {
     pub buffer: &'a B,
     /// Whether it must complete visibly. The last of a chain always must.
     pub signalled: bool,
+}
+
+/// Requests that a ring has made, for posting with one call. It dereferences to them.
+///
+/// Anyone can build a [`Request`], but only a ring can build this. A safe function that posts to
+/// a device should therefore take one: each buffer in it is mapped, and each `wr_id` is that of a
+/// send. A send under the `wr_id` of a receive would complete as that receive, and so free a
+/// buffer that the device may still write.
+///
+/// ```compile_fail,E0423
+/// use ibtun::ring::{Chain, Request, WrId};
+/// let forged = Chain(&[Request { wr_id: WrId(0), buffer: &(), signalled: true }]);
+/// ```
+#[derive(Debug)]
+pub struct Chain<'a, B>(&'a [Request<'a, B>]);
+
+impl<'a, B> Deref for Chain<'a, B> {
+    type Target = [Request<'a, B>];
+
+    #[inline]
+    fn deref(&self) -> &Self::Target {
+        self.0
+    }
 }
 
 /// How far a ring has come, for a watchdog. Both numbers only grow.
@@ -122,7 +147,7 @@ impl<B> Slots<B> {
     #[inline]
     pub(super) fn post<E>(
         &mut self,
-        mut post: impl FnMut(&[Request<'_, B>]) -> Result<usize, E>,
+        mut post: impl FnMut(Chain<'_, B>) -> Result<usize, E>,
     ) -> Result<(), E> {
         while self.posted < self.head {
             let end = self.head.min(self.posted + MAX_CHAIN as u64);
@@ -139,7 +164,7 @@ impl<B> Slots<B> {
             if let Some(last) = chain.last_mut() {
                 last.signalled = true;
             }
-            let taken = post(&chain)?.min(chain.len());
+            let taken = post(Chain(&chain))?.min(chain.len());
             drop(chain);
             self.posted += taken as u64;
             if self.posted < end {
