@@ -14,6 +14,11 @@ pub const IPV6_MIN_MTU: usize = 1280;
 const QUOTE_V4: usize = 576 - 28;
 const QUOTE_V6: usize = IPV6_MIN_MTU - 48;
 
+/// Destination unreachable, source quench, redirect, time exceeded and parameter problem.
+const ICMPV4_ERRORS: [u8; 5] = [3, 4, 5, 11, 12];
+/// All types below this one are errors.
+const FIRST_ICMPV6_QUERY: u8 = 128;
+
 /// What is wrong.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Complaint {
@@ -31,21 +36,30 @@ pub fn too_big(packet: &[u8], offload: Offload, mtu: u16) -> Option<Complaint> {
         return None;
     }
     let mtu = match Ipv4HeaderSlice::from_slice(packet) {
-        Ok(header) => header.dont_fragment().then_some(usize::from(mtu))?,
+        Ok(header) if header.dont_fragment() => usize::from(mtu),
+        Ok(_) => return None,
         Err(_) => IPV6_MIN_MTU.max(mtu.into()),
     };
-    let segment = offload.segments.map(|segments| {
-        let start = offload.checksum.map_or(0, |checksum| checksum.start.into());
-        let tcp = || TcpHeaderSlice::from_slice(packet.get(start..)?).ok();
-        let transport = match segments.protocol {
-            Protocol::Udp => UdpHeader::LEN,
-            _ => tcp().map_or(0, |header| header.slice().len()),
-        };
-        start + transport + usize::from(segments.size.get())
-    });
-    let fits = segment.is_some_and(|len| len <= mtu) || packet.len() <= mtu;
-    let is_for_one = || addresses(packet).is_ok_and(|(_, destination)| is_unicast(destination));
-    (!fits && is_for_one()).then(|| Complaint::TooBig(mtu.try_into().unwrap_or(u16::MAX)))
+    if longest_segment(packet, offload) <= mtu {
+        return None;
+    }
+    let (_, destination) = addresses(packet).ok()?;
+    is_unicast(destination).then(|| Complaint::TooBig(mtu.try_into().unwrap_or(u16::MAX)))
+}
+
+/// The length of a packet's longest segment, with its headers. A plain packet is its only segment.
+#[inline]
+fn longest_segment(packet: &[u8], offload: Offload) -> usize {
+    let Some(segments) = offload.segments else { return packet.len() };
+    let network_header = offload.checksum.map_or(0, |checksum| checksum.start.into());
+    let transport_header = match segments.protocol {
+        Protocol::Udp => UdpHeader::LEN,
+        Protocol::Tcp4 | Protocol::Tcp6 => {
+            let transport = packet.get(network_header..).unwrap_or_default();
+            TcpHeaderSlice::from_slice(transport).map_or(0, |header| header.slice().len())
+        }
+    };
+    packet.len().min(network_header + transport_header + usize::from(segments.size.get()))
 }
 
 /// Builds the error for a packet, unless the packet is of a kind that gets none.
@@ -58,8 +72,8 @@ pub fn complain(packet: &[u8], complaint: Complaint) -> Option<ArrayVec<u8, IPV6
     let payload = ip.payload();
     let is_error = match (payload.ip_number, payload.payload.first()) {
         _ if payload.fragmented => false,
-        (IpNumber::ICMP, Some(kind)) => matches!(kind, 3 | 4 | 5 | 11 | 12),
-        (IpNumber::IPV6_ICMP, Some(&kind)) => kind < 128,
+        (IpNumber::ICMP, Some(kind)) => ICMPV4_ERRORS.contains(kind),
+        (IpNumber::IPV6_ICMP, Some(&kind)) => kind < FIRST_ICMPV6_QUERY,
         _ => false,
     };
     if is_error || !is_unicast(source) || !is_unicast(destination) {

@@ -61,47 +61,88 @@ pub struct Offload {
     pub segments: Option<Segments>,
 }
 
-impl Offload {
-    /// Checks virtio's `flags` and `gso_type`, and its `gso_size`, `csum_start` and `csum_offset`.
+/// An [`Offload`] as a TUN device or a peer states it, not yet checked. The names are virtio's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct OffloadFields {
+    /// Whether the checksum is unfinished.
+    pub flags: u8,
+    /// The [`Protocol`] of a super-packet with the ECN bit, or zero for a plain packet.
+    pub gso_type: u8,
+    /// See [`Segments::size`].
+    pub gso_size: u16,
+    /// See [`Checksum::start`].
+    pub csum_start: u16,
+    /// See [`Checksum::offset`].
+    pub csum_offset: u16,
+}
+
+impl OffloadFields {
+    /// What they mean, unless they name an unknown protocol or empty segments.
     #[inline]
-    pub fn from_fields(flags: u8, kind: u8, words: [u16; 3]) -> Result<Self, Malformed> {
-        let [size, start, offset] = words;
-        let checksum = (flags & NEEDS_CHECKSUM != 0).then_some(Checksum { start, offset });
-        let protocol = match kind & !ECN {
-            0 => return Ok(Self { checksum, segments: None }),
+    pub fn check(self) -> Result<Offload, Malformed> {
+        let checksum = Checksum { start: self.csum_start, offset: self.csum_offset };
+        let checksum = (self.flags & NEEDS_CHECKSUM != 0).then_some(checksum);
+        let protocol = match self.gso_type & !ECN {
+            0 => return Ok(Offload { checksum, segments: None }),
             1 => Protocol::Tcp4,
             4 => Protocol::Tcp6,
             5 => Protocol::Udp,
             _ => return Err(Malformed),
         };
-        let size = NonZeroU16::new(size).ok_or(Malformed)?;
-        Ok(Self { checksum, segments: Some(Segments { protocol, ecn: kind & ECN != 0, size }) })
+        let ecn = self.gso_type & ECN != 0;
+        let size = NonZeroU16::new(self.gso_size).ok_or(Malformed)?;
+        Ok(Offload { checksum, segments: Some(Segments { protocol, ecn, size }) })
+    }
+}
+
+impl Offload {
+    /// [`OffloadFields::check`], for fields that are given in the order of the header.
+    pub fn from_fields(flags: u8, gso_type: u8, words: [u16; 3]) -> Result<Self, Malformed> {
+        let [gso_size, csum_start, csum_offset] = words;
+        OffloadFields { flags, gso_type, gso_size, csum_start, csum_offset }.check()
     }
 
-    /// The inverse of [`Self::from_fields`].
+    /// The fields that state it.
     #[inline]
-    pub fn to_fields(self) -> (u8, u8, [u16; 3]) {
-        let (flags, start, offset) =
-            self.checksum.map_or((0, 0, 0), |sum| (NEEDS_CHECKSUM, sum.start, sum.offset));
-        let (kind, size) = self.segments.map_or((0, 0), |Segments { protocol, ecn, size }| {
-            (protocol as u8 | if ecn { ECN } else { 0 }, size.get())
-        });
-        (flags, kind, [size, start, offset])
+    pub fn to_fields(self) -> OffloadFields {
+        let mut fields = OffloadFields::default();
+        if let Some(Checksum { start, offset }) = self.checksum {
+            fields.flags = NEEDS_CHECKSUM;
+            fields.csum_start = start;
+            fields.csum_offset = offset;
+        }
+        if let Some(Segments { protocol, ecn, size }) = self.segments {
+            fields.gso_type = protocol as u8 | if ecn { ECN } else { 0 };
+            fields.gso_size = size.get();
+        }
+        fields
     }
 
     /// Reads the header that a TUN device put before a packet.
     #[inline]
     pub fn parse(header: [u8; VIRTIO_HEADER]) -> Result<Self, Malformed> {
-        let [flags, kind, _, _, s0, s1, c0, c1, o0, o1] = header;
-        Self::from_fields(flags, kind, [[s0, s1], [c0, c1], [o0, o1]].map(u16::from_ne_bytes))
+        let fields = OffloadFields {
+            flags: header[0],
+            gso_type: header[1],
+            gso_size: u16::from_ne_bytes([header[4], header[5]]),
+            csum_start: u16::from_ne_bytes([header[6], header[7]]),
+            csum_offset: u16::from_ne_bytes([header[8], header[9]]),
+        };
+        fields.check()
     }
 
-    /// The header to write before a packet. `hdr_len` is only a hint, and is left to the kernel.
+    /// The header to write before a packet. Bytes 2 and 3 are `hdr_len`, which is only a hint, and
+    /// is left to the kernel.
     #[inline]
     pub fn emit(self) -> [u8; VIRTIO_HEADER] {
-        let (flags, kind, words) = self.to_fields();
-        let [[s0, s1], [c0, c1], [o0, o1]] = words.map(u16::to_ne_bytes);
-        [flags, kind, 0, 0, s0, s1, c0, c1, o0, o1]
+        let fields = self.to_fields();
+        let mut header = [0; VIRTIO_HEADER];
+        header[0] = fields.flags;
+        header[1] = fields.gso_type;
+        header[4..6].copy_from_slice(&fields.gso_size.to_ne_bytes());
+        header[6..8].copy_from_slice(&fields.csum_start.to_ne_bytes());
+        header[8..10].copy_from_slice(&fields.csum_offset.to_ne_bytes());
+        header
     }
 
     /// Whether a device with these offloads takes the packet as it is.

@@ -81,11 +81,10 @@ impl Transport {
             !Sum16BitWords::new().add_slice(words.as_flattened()).ones_complement().to_be()
         };
         match self {
-            Self::Udp(udp) => put(
-                out,
-                0,
-                &UdpHeader { length, checksum: resized(udp.checksum), ..*udp }.to_bytes(),
-            ),
+            Self::Udp(udp) => {
+                let header = UdpHeader { length, checksum: resized(udp.checksum), ..*udp };
+                put(out, 0, &header.to_bytes())
+            }
             Self::Tcp(tcp) => {
                 let before = u32::try_from(before).map_err(|_| Malformed)?;
                 let header = TcpHeader {

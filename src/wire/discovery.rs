@@ -5,10 +5,10 @@
 //! │ IBTD │ version │ kind │ purpose │ zero │ network id │ edition │ nonce │ MAC │ body
 //! ```
 
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 
-use super::key::{address_bytes, endpoint_bytes};
-use super::{Key, Mac, Nonce, Refusal, take};
+use super::field::{address_bytes, endpoint_bytes, parse_address, parse_endpoint, take};
+use super::{Key, Mac, Nonce, Refusal};
 use crate::packet::Malformed;
 
 const MAGIC: [u8; 4] = *b"IBTD";
@@ -44,6 +44,47 @@ pub enum Say {
     No(Refusal),
 }
 
+impl Say {
+    fn kind(&self) -> u8 {
+        match self {
+            Self::Ask(_) => 1,
+            Self::Have(_) => 2,
+            Self::Members(_) => 3,
+            Self::No(_) => 4,
+        }
+    }
+
+    /// Reads the body of a datagram from the network `network_id`.
+    fn parse(kind: u8, body: &[u8], network_id: u32) -> Result<Self, Malformed> {
+        match kind {
+            1 => Ok(Self::Ask(body.first_chunk().map(parse_address))),
+            2 => Ok(Self::Have(parse_list(body, parse_address))),
+            3 => Ok(Self::Members(parse_list(body, parse_endpoint))),
+            4 => {
+                let verdict = *body.first().ok_or(Malformed)?;
+                Ok(Self::No(Refusal::from_verdict(verdict, network_id)))
+            }
+            _ => Err(Malformed),
+        }
+    }
+
+    fn emit(&self) -> Vec<u8> {
+        match self {
+            Self::Ask(None) => Vec::new(),
+            Self::Ask(Some(address)) => address_bytes(*address).to_vec(),
+            Self::Have(addresses) => addresses.iter().copied().flat_map(address_bytes).collect(),
+            Self::Members(members) => members.iter().copied().flat_map(endpoint_bytes).collect(),
+            Self::No(refusal) => vec![refusal.verdict()],
+        }
+    }
+}
+
+/// Reads up to [`MAX_LISTED`] items of `N` bytes each, and ignores what follows them.
+fn parse_list<const N: usize, T>(body: &[u8], parse_item: fn(&[u8; N]) -> T) -> Vec<T> {
+    let (items, _) = body.as_chunks();
+    items.iter().take(MAX_LISTED).map(parse_item).collect()
+}
+
 /// One datagram.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Datagram {
@@ -64,60 +105,54 @@ impl Datagram {
     pub fn parse(bytes: &[u8]) -> Result<Self, Malformed> {
         let mut rest = bytes.strip_prefix(&MAGIC).ok_or(Malformed)?;
         let [VERSION, kind, purpose, _] = take(&mut rest)? else { return Err(Malformed) };
-        let purposes = [Purpose::Direct, Purpose::Group, Purpose::Seed, Purpose::Return];
-        let purpose = *purposes.get(usize::from(purpose)).ok_or(Malformed)?;
-        let network_id = u32::from_be_bytes(take(&mut rest)?);
-        let edition = u32::from_be_bytes(take(&mut rest)?);
-        let (nonce, _): (_, Mac) = (Nonce::take(&mut rest)?, take(&mut rest)?);
-        let address = |bytes: &[u8; 16]| Ipv6Addr::from(*bytes).to_canonical();
-        let endpoint = |[bytes @ .., high, low]: &[u8; 18]| {
-            SocketAddr::new(address(bytes), u16::from_be_bytes([*high, *low]))
-        };
-        let say = match kind {
-            1 => Say::Ask(rest.first_chunk().map(address)),
-            2 => Say::Have(rest.as_chunks().0.iter().take(MAX_LISTED).map(address).collect()),
-            3 => Say::Members(rest.as_chunks().0.iter().take(MAX_LISTED).map(endpoint).collect()),
-            4 => Say::No(Refusal::from_verdict(*rest.first().ok_or(Malformed)?, network_id)),
+        let purpose = match purpose {
+            0 => Purpose::Direct,
+            1 => Purpose::Group,
+            2 => Purpose::Seed,
+            3 => Purpose::Return,
             _ => return Err(Malformed),
         };
+        let network_id = u32::from_be_bytes(take(&mut rest)?);
+        let edition = u32::from_be_bytes(take(&mut rest)?);
+        let nonce = Nonce::take(&mut rest)?;
+        let _mac: Mac = take(&mut rest)?;
+        let say = Say::parse(kind, rest, network_id)?;
         Ok(Self { purpose, network_id, edition, nonce, say })
     }
 
     /// Writes one that is to be sent from `source`.
     pub fn emit(&self, source: SocketAddr, key: Option<&Key>) -> Vec<u8> {
-        let (kind, body): (u8, Vec<u8>) = match &self.say {
-            Say::Ask(target) => (1, target.iter().copied().flat_map(address_bytes).collect()),
-            Say::Have(addresses) => {
-                (2, addresses.iter().copied().flat_map(address_bytes).collect())
-            }
-            Say::Members(members) => {
-                (3, members.iter().copied().flat_map(endpoint_bytes).collect())
-            }
-            Say::No(refusal) => (4, vec![refusal.verdict()]),
-        };
-        let fields = [
-            MAGIC,
-            [VERSION, kind, self.purpose as u8, 0],
-            self.network_id.to_be_bytes(),
-            self.edition.to_be_bytes(),
+        let fields: [&[u8]; _] = [
+            &MAGIC,
+            &[VERSION, self.say.kind(), self.purpose as u8, 0],
+            &self.network_id.to_be_bytes(),
+            &self.edition.to_be_bytes(),
+            &self.nonce.emit(),
         ];
-        let head = [fields.as_flattened(), &self.nonce.emit()].concat();
-        let mac = key.map(|key| key.sign(&[&head, &endpoint_bytes(source), &body]));
-        [&head[..], &mac.unwrap_or_default(), &body].concat()
+        let head = fields.concat();
+        let body = self.say.emit();
+        let mac = match key {
+            Some(key) => key.sign(&[&head, &endpoint_bytes(source), &body]),
+            None => Mac::default(),
+        };
+        [&head[..], &mac, &body].concat()
     }
 
     /// Whether these bytes were signed at `source` with this key, or for `None` not at all.
     pub fn is_signed(bytes: &[u8], source: SocketAddr, key: Option<&Key>) -> bool {
         let Some((head, rest)) = bytes.split_at_checked(HEAD) else { return false };
-        rest.split_first_chunk().is_some_and(|(mac, body)| match key {
+        let Some((mac, body)) = rest.split_first_chunk() else { return false };
+        match key {
             Some(key) => key.verifies(&[head, &endpoint_bytes(source), body], mac),
             None => *mac == Mac::default(),
-        })
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::net::Ipv6Addr;
+
     use super::*;
 
     const SOURCE: SocketAddr = SocketAddr::new(IpAddr::V6(Ipv6Addr::LOCALHOST), 4755);

@@ -5,8 +5,8 @@
 
 use std::net::SocketAddr;
 
-use super::key::endpoint_bytes;
-use super::{Key, Mac, Nonce, take};
+use super::field::{endpoint_bytes, take};
+use super::{Key, Mac, Nonce, Tag};
 use crate::packet::Malformed;
 
 /// The newest version of the protocol that this build speaks.
@@ -185,7 +185,7 @@ pub struct Welcome {
     /// The version that the connection speaks.
     pub version: u8,
     /// What each message must begin with.
-    pub tag: super::Tag,
+    pub tag: Tag,
     /// The MTU of the receiver's device.
     pub mtu: u32,
     /// Zeros, or the MAC of this reply, with those zeros, and of the request.
@@ -227,7 +227,7 @@ impl Reply {
         let mtu = u32::from_be_bytes(take(&mut rest)?);
         Ok(Self(match verdict {
             0 if (OLDEST_VERSION..=VERSION).contains(&version) => {
-                Ok(Welcome { version, tag: super::Tag(detail), mtu, mac: take(&mut rest)? })
+                Ok(Welcome { version, tag: Tag(detail), mtu, mac: take(&mut rest)? })
             }
             0 => Err(Refusal::Version),
             7 => Err(Refusal::Challenge(Nonce::take(&mut rest)?)),
@@ -237,23 +237,47 @@ impl Reply {
 
     /// Writes a reply.
     pub fn emit(&self) -> Vec<u8> {
-        let (detail, last) = match self.0 {
-            Ok(welcome) => (welcome.tag.0, welcome.mac),
-            Err(Refusal::NetworkId(ours)) => (ours, [0; 16]),
-            Err(Refusal::Challenge(nonce)) => (0, nonce.emit()),
-            Err(_) => (0, [0; 16]),
+        let fields = match self.0 {
+            Ok(Welcome { version, tag, mtu, mac }) => {
+                ReplyFields { version, verdict: 0, detail: tag.0, mtu, mac_or_nonce: mac }
+            }
+            Err(refusal) => ReplyFields::refusing(refusal),
         };
-        let verdict = self.0.map_or_else(Refusal::verdict, |_| 0);
-        let (version, mtu) = self.0.map_or((VERSION, 0), |welcome| (welcome.version, welcome.mtu));
-        let fields = [MAGIC, [version, verdict, 0, 0], detail.to_be_bytes(), mtu.to_be_bytes()];
-        [fields.as_flattened(), &last].concat()
+        let fields: [&[u8]; _] = [
+            &MAGIC,
+            &[fields.version, fields.verdict, 0, 0],
+            &fields.detail.to_be_bytes(),
+            &fields.mtu.to_be_bytes(),
+            &fields.mac_or_nonce,
+        ];
+        fields.concat()
+    }
+}
+
+/// What a welcome and a refusal both come down to.
+#[derive(Default)]
+struct ReplyFields {
+    version: u8,
+    verdict: u8,
+    detail: u32,
+    mtu: u32,
+    mac_or_nonce: [u8; 16],
+}
+
+impl ReplyFields {
+    fn refusing(refusal: Refusal) -> Self {
+        let plain = Self { version: VERSION, verdict: refusal.verdict(), ..Self::default() };
+        match refusal {
+            Refusal::NetworkId(ours) => Self { detail: ours, ..plain },
+            Refusal::Challenge(nonce) => Self { mac_or_nonce: nonce.emit(), ..plain },
+            _ => plain,
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::wire::Tag;
 
     const HELLO: &[u8] = b"IBTN\x01\x01\x12\x93\0\0\0\x07\0\0\xff\xf0\0\x02\
         \0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0";

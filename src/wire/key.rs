@@ -1,15 +1,17 @@
 //! Shared secrets, and the proofs that are made with them.
 
-use std::net::{IpAddr, SocketAddr};
+use super::field::take;
+use crate::packet::Malformed;
 
 /// The first half of a keyed BLAKE3 hash. Zeros stand for none.
 pub type Mac = [u8; 16];
 
-/// A challenge: when it was issued, by its issuer's clock, and bits that only its issuer can tell.
+/// A challenge.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[expect(missing_docs, reason = "they are described above")]
 pub struct Nonce {
+    /// When it was issued, by its issuer's clock.
     pub stamp: u64,
+    /// Bits that only its issuer can tell.
     pub check: u64,
 }
 
@@ -18,9 +20,10 @@ impl Nonce {
         (u128::from(self.stamp) << 64 | u128::from(self.check)).to_be_bytes()
     }
 
-    pub(super) fn take(bytes: &mut &[u8]) -> Result<Self, crate::packet::Malformed> {
-        let stamp = u64::from_be_bytes(super::take(bytes)?);
-        Ok(Self { stamp, check: u64::from_be_bytes(super::take(bytes)?) })
+    pub(super) fn take(bytes: &mut &[u8]) -> Result<Self, Malformed> {
+        let stamp = u64::from_be_bytes(take(bytes)?);
+        let check = u64::from_be_bytes(take(bytes)?);
+        Ok(Self { stamp, check })
     }
 }
 
@@ -37,7 +40,9 @@ impl Key {
     /// Signs parts whose lengths, but for the last, follow from the first.
     pub fn sign(&self, parts: &[&[u8]]) -> Mac {
         let mut hasher = blake3::Hasher::new_keyed(&self.0);
-        parts.iter().for_each(|part| _ = hasher.update(part));
+        for part in parts {
+            hasher.update(part);
+        }
         let mut mac = Mac::default();
         hasher.finalize_xof().fill(&mut mac);
         mac
@@ -53,17 +58,4 @@ impl std::fmt::Debug for Key {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         out.write_str("Key")
     }
-}
-
-/// An address on the wire. IPv4 is mapped into IPv6.
-pub(super) fn address_bytes(address: IpAddr) -> [u8; 16] {
-    match address {
-        IpAddr::V4(v4) => v4.to_ipv6_mapped().octets(),
-        IpAddr::V6(v6) => v6.octets(),
-    }
-}
-
-/// An endpoint on the wire: its address, and then its port.
-pub(super) fn endpoint_bytes(endpoint: SocketAddr) -> Vec<u8> {
-    [&address_bytes(endpoint.ip())[..], &endpoint.port().to_be_bytes()].concat()
 }

@@ -10,7 +10,7 @@
 //! The headers of a single packet take 16 bytes, so one of MTU 65520 fills 64 KiB exactly and
 //! needs no extra RDMA packet.
 
-use crate::packet::{Malformed, Offload, VIRTIO_HEADER};
+use crate::packet::{Malformed, Offload, OffloadFields, VIRTIO_HEADER};
 
 /// The bytes before the first frame.
 pub const MESSAGE_HEADER: usize = 4;
@@ -48,17 +48,25 @@ impl Tag {
 /// The header for a packet of `len` bytes.
 #[inline]
 pub fn frame_header(len: usize, offload: Offload) -> [u8; FRAME_HEADER] {
-    let [l0, l1, l2, l3] = u32::try_from(len).unwrap_or(u32::MAX).to_be_bytes();
-    let (flags, kind, words) = offload.to_fields();
-    let [[s0, s1], [c0, c1], [o0, o1]] = words.map(u16::to_be_bytes);
-    [l0, l1, l2, l3, flags, kind, s0, s1, c0, c1, o0, o1]
+    let fields = offload.to_fields();
+    let mut header = [0; FRAME_HEADER];
+    header[0..4].copy_from_slice(&u32::try_from(len).unwrap_or(u32::MAX).to_be_bytes());
+    header[4] = fields.flags;
+    header[5] = fields.gso_type;
+    header[6..8].copy_from_slice(&fields.gso_size.to_be_bytes());
+    header[8..10].copy_from_slice(&fields.csum_start.to_be_bytes());
+    header[10..12].copy_from_slice(&fields.csum_offset.to_be_bytes());
+    header
 }
 
 /// The first frame, header included, if it is whole.
 #[inline]
 pub fn first_frame(frames: &[u8]) -> Option<&[u8]> {
     let len = usize::try_from(u32::from_be_bytes(*frames.first_chunk()?)).ok()?;
-    frames.get(..FRAME_HEADER + Some(len).filter(|len| (1..=MAX_PACKET).contains(len))?)
+    if !(1..=MAX_PACKET).contains(&len) {
+        return None;
+    }
+    frames.get(..FRAME_HEADER + len)
 }
 
 /// How many whole frames there are.
@@ -86,10 +94,15 @@ pub struct Frame<'a> {
 pub fn take_frame<'a>(frames: &mut &'a mut [u8]) -> Result<Frame<'a>, Malformed> {
     let len = first_frame(frames).ok_or(Malformed)?.len();
     let frame = frames.split_off_mut(..len).ok_or(Malformed)?;
-    let [_, _, _, _, flags, kind, s0, s1, c0, c1, o0, o1] =
-        *frame.first_chunk().ok_or(Malformed)?;
-    let words = [[s0, s1], [c0, c1], [o0, o1]].map(u16::from_be_bytes);
-    let offload = Offload::from_fields(flags, kind, words)?;
+    let header: &[u8; FRAME_HEADER] = frame.first_chunk().ok_or(Malformed)?;
+    let fields = OffloadFields {
+        flags: header[4],
+        gso_type: header[5],
+        gso_size: u16::from_be_bytes([header[6], header[7]]),
+        csum_start: u16::from_be_bytes([header[8], header[9]]),
+        csum_offset: u16::from_be_bytes([header[10], header[11]]),
+    };
+    let offload = fields.check()?;
     Ok(Frame { offload, bytes: frame.get_mut(FRAME_HEADER - VIRTIO_HEADER..).ok_or(Malformed)? })
 }
 
