@@ -77,7 +77,8 @@ struct Slot<B> {
 /// ```
 pub(super) struct Slots<B> {
     ring: Box<[Option<Slot<B>>]>,
-    index: u16,
+    /// What every tag of this ring has: its kind and index, with a generation of zero.
+    blank_tag: WrId,
     tail: u64,
     posted: u64,
     offered: u64,
@@ -105,7 +106,8 @@ fn at_mut<T>(ring: &mut [T], generation: u64) -> Option<&mut T> {
 impl<B> Slots<B> {
     pub(super) fn new(index: u16, depth: u16, first: u64) -> Self {
         let ring = (0..usize::from(depth).next_power_of_two()).map(|_| None).collect();
-        Self { ring, index, tail: first, posted: first, offered: first, head: first }
+        let blank_tag = WrId::new(Kind::Send, index, 0);
+        Self { ring, blank_tag, tail: first, posted: first, offered: first, head: first }
     }
 
     #[inline]
@@ -128,7 +130,7 @@ impl<B> Slots<B> {
         let Some(vacant @ None) = at_mut(&mut self.ring, self.head) else {
             return Err(buffer);
         };
-        let tag = WrId::new(Kind::Send, self.index, self.head);
+        let tag = self.blank_tag.stamped(self.head);
         *vacant = Some(Slot { tag, buffer });
         self.head += 1;
         Ok(tag)

@@ -59,6 +59,12 @@ impl WrId {
         self.0 & GENERATION_MASK
     }
 
+    /// Fills in the generation, which must have been zero.
+    #[inline]
+    pub(super) fn stamped(self, generation: u64) -> Self {
+        Self(self.0 | generation & GENERATION_MASK)
+    }
+
     /// Whether this generation comes before `other`, across the wrap too.
     pub(super) fn precedes(self, other: u64) -> bool {
         self.generation().wrapping_sub(other) & GENERATION_MASK > GENERATION_MASK / 2
