@@ -65,11 +65,13 @@ build_ibtun() {
     [[ -x $ibtun ]]
 }
 
-# Builds the test or benchmark that these cargo options select, and prints its path.
+# Builds the test or benchmark that these cargo options select, and prints its path. The profile
+# is `checked`, unless $harness_profile names another.
 build_harness() {
     need_to_build
     need jq
-    cargo build --locked --profile checked "$@" --message-format json-render-diagnostics |
+    cargo build --locked --profile "${harness_profile:-checked}" "$@" \
+        --message-format json-render-diagnostics |
         jq -r 'select(.executable and .target.kind != ["bin"]) | .executable' | grep .
 }
 
