@@ -20,6 +20,12 @@ impl<const BURST: u32, const MILLISECONDS: u64> Throttle<BURST, MILLISECONDS> {
         }
         allowed
     }
+
+    /// From when on it allows one more. `None` stands for any time.
+    pub fn next_allowed(&self) -> Option<Instant> {
+        let interval = Duration::from_millis(MILLISECONDS);
+        (self.paid_until? + interval).checked_sub(interval * BURST)
+    }
 }
 
 #[cfg(test)]
@@ -31,5 +37,6 @@ mod tests {
         let (mut throttle, start) = (Throttle::<10, 5000>::default(), Instant::now());
         let lines = (0..=60_000).filter(|&ms| throttle.allows(start + Duration::from_millis(ms)));
         assert_eq!(lines.count(), 10 + 12);
+        assert_eq!(throttle.next_allowed(), Some(start + Duration::from_secs(65)));
     }
 }

@@ -1,312 +1,375 @@
-//! Connections that we receive on: who may connect, and the order of their teardown.
+//! Connections that we receive on: their handshake deadline, and the order of their teardown.
 //!
 //! A shared receive queue loses buffers unless a connection is halted, reports its last receive,
 //! has its completions drained and only then is destroyed.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::BuildHasher;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{Action, Link, PathId, Peer};
-use crate::datapath::{Order, PeerId};
+use super::action::{Action, Notice};
+use super::admission::{KeyId, Request};
+use super::context::Context;
+use super::deadlines::{Deadlines, earliest};
+use super::outbox::Outbox;
+use super::peer::Peer;
+use super::sweep::Sweep;
+use super::watchdog::IdleTimer;
+use crate::datapath::{Order, PeerId, Traffic};
 use crate::fabric::{Circuit, ConnId};
-use crate::wire::{Hello, Key, Mac, Purpose, Refusal, Reply, Tag, Welcome};
+use crate::wire::{Mac, Refusal, Reply, Tag, Welcome};
 
 /// The most connections that have yet to say who they are. One more replaces the oldest.
-pub(super) const MAX_STRANGERS: usize = 1024;
+pub const MAX_STRANGERS: usize = 1024;
 /// The most connections from one peer, closing ones included.
-pub(super) const MAX_PER_PEER: usize = 256;
+pub const MAX_PER_PEER: usize = 256;
 /// Some providers never report the last receive.
 const FLUSH_WAIT: Duration = Duration::from_secs(1);
-/// Later than a sender closes an idle ring, so that this ends only those whose sender is gone.
-pub(super) const IDLE: Duration = Duration::from_mins(5);
 
-#[derive(Clone, Copy)]
-enum Stage {
-    Accepted {
-        deadline: Instant,
-    },
-    /// `since` is when the peer's packet count was first seen as it was last.
+/// The states, in the order in which a connection goes through them.
+enum InboundState {
+    /// It has until its timer to finish the handshake.
+    Accepted,
     Established {
         circuit: Option<Circuit>,
-        seen: u64,
-        since: Instant,
+        idle: IdleTimer,
     },
-    Halted {
-        deadline: Instant,
-    },
+    /// It has until its timer to report its last receive.
+    Halted,
     Draining,
     Destroying,
 }
 
-struct Inbound {
+struct Connection {
     peer: PeerId,
-    /// The sender's queue, and ours.
-    lane: u16,
+    endpoint: SocketAddr,
+    sender_queue: u16,
+    /// Our worker, and its counters for the peer.
     queue: usize,
+    traffic: Arc<Traffic>,
     tag: Tag,
-    /// The key that it proved.
-    key: Option<Key>,
-    stage: Stage,
+    proved: KeyId,
+    state: InboundState,
 }
 
-pub(super) struct Inbounds {
-    strangers: BTreeMap<ConnId, Instant>,
-    admitted: BTreeMap<ConnId, Inbound>,
+impl Connection {
+    fn notice(&self, open: bool) -> Notice {
+        Notice::Connection { endpoint: self.endpoint, inbound: true, queue: self.queue, open }
+    }
+}
+
+pub struct Inbound {
+    /// The connections that have yet to say who they are, each with the time by which it must.
+    strangers: Deadlines<ConnId>,
+    admitted: BTreeMap<ConnId, Connection>,
+    /// Each peer's connections, closing ones included, oldest first.
+    by_peer: BTreeMap<PeerId, Vec<ConnId>>,
+    by_queue: BTreeMap<usize, BTreeSet<ConnId>>,
+    timers: Deadlines<ConnId>,
     tags: BTreeSet<u32>,
-    next_tag: u32,
-    /// Queues that take no connection until they are rebuilt, and whether that has been ordered.
-    rebuilding: BTreeMap<usize, bool>,
+    last_tag: u32,
+    /// Queues that take no connection until they are rebuilt. The sweep closes those that they have.
+    rebuilding: BTreeMap<usize, Sweep<ConnId>>,
+    idle_check: Sweep<ConnId>,
 }
 
-impl Inbounds {
-    pub(super) fn new(first_tag: u32) -> Self {
+impl Inbound {
+    pub fn new(last_tag: u32) -> Self {
         Self {
-            strangers: BTreeMap::new(),
+            strangers: Deadlines::default(),
             admitted: BTreeMap::new(),
+            by_peer: BTreeMap::new(),
+            by_queue: BTreeMap::new(),
+            timers: Deadlines::default(),
             tags: BTreeSet::new(),
-            next_tag: first_tag,
+            last_tag,
             rebuilding: BTreeMap::new(),
+            idle_check: Sweep::default(),
         }
     }
 
-    pub(super) fn len(&self) -> usize {
+    /// How many connections there are, in any state.
+    pub fn len(&self) -> usize {
         self.strangers.len() + self.admitted.len()
     }
 
-    /// Whether none has a deadline but the idle timeout.
-    pub(super) fn is_quiet(&self) -> bool {
-        let is_quiet = |each: &Inbound| matches!(each.stage, Stage::Established { .. });
-        self.strangers.is_empty() && self.admitted.values().all(is_quiet)
+    /// The peer of a connection that has been admitted.
+    pub fn peer_of(&self, id: ConnId) -> Option<PeerId> {
+        Some(self.admitted.get(&id)?.peer)
     }
 
-    pub(super) fn is_newcomer(&self, id: ConnId) -> bool {
-        id.is_inbound() && !self.admitted.contains_key(&id)
+    pub fn has_peer(&self, peer: PeerId) -> bool {
+        self.by_peer.contains_key(&peer)
     }
 
-    fn new_tag(&mut self) -> Tag {
-        loop {
-            self.next_tag = self.next_tag.wrapping_add(1);
-            if self.tags.insert(self.next_tag) {
-                return Tag(self.next_tag);
-            }
-        }
+    fn of_peer(&self, peer: PeerId) -> impl Iterator<Item = (ConnId, &Connection)> {
+        let ids = self.by_peer.get(&peer).into_iter().flatten();
+        ids.filter_map(|id| Some((*id, self.admitted.get(id)?)))
     }
 
-    /// The connections that came from this queue of the peer.
-    fn lane(&self, peer: &Peer, lane: u16) -> impl Iterator<Item = (ConnId, Tag)> {
-        let known = peer.inbound.iter().filter_map(|id| Some((*id, self.admitted.get(id)?)));
-        known.filter(move |(_, each)| each.lane == lane).map(|(id, each)| (id, each.tag))
-    }
-}
-
-impl Link {
-    /// A peer's established connections to us: our queue, and the QP.
-    pub fn inbound_of(&self, peer: &Peer) -> impl Iterator<Item = (usize, Option<Circuit>)> {
-        peer.inbound.iter().filter_map(|id| match *self.inbound.admitted.get(id)? {
-            Inbound { queue, stage: Stage::Established { circuit, .. }, .. } => {
-                Some((queue, circuit))
-            }
+    /// A peer's established connections: our queue, and the QP.
+    pub fn established_of(&self, peer: PeerId) -> impl Iterator<Item = (usize, Option<Circuit>)> {
+        self.of_peer(peer).filter_map(|(_, connection)| match connection.state {
+            InboundState::Established { circuit, .. } => Some((connection.queue, circuit)),
             _ => None,
         })
     }
 
-    pub(super) fn arrived(&mut self, id: ConnId, now: Instant) {
-        self.inbound.strangers.insert(id, now + self.config.peer_timeout);
-        if self.inbound.strangers.len() > MAX_STRANGERS
-            && let Some((oldest, _)) = self.inbound.strangers.pop_first()
+    /// Someone has connected, and has yet to say who they are.
+    pub fn arrived(&mut self, id: ConnId, cx: &mut Context, now: Instant) {
+        self.strangers.set(id, now + cx.config.peer_timeout);
+        if self.strangers.len() > MAX_STRANGERS
+            && let Some(oldest) = self.strangers.lowest_key()
         {
-            self.refuse(oldest, Refusal::Busy);
-        }
-        self.start_ticking(now);
-    }
-
-    pub(super) fn requested(&mut self, id: ConnId, from: IpAddr, request: &[u8], now: Instant) {
-        self.inbound.strangers.remove(&id);
-        let Ok(hello) = Hello::parse(request) else { return self.refuse(id, Refusal::Version) };
-        let endpoint = SocketAddr::new(from.to_canonical(), hello.port);
-        if let Err(refusal) = self.admit(id, endpoint, hello, now) {
-            self.note_refusal(endpoint, refusal, hello.network_id, now);
-            self.refuse(id, refusal);
+            self.refuse(oldest, Refusal::Busy, &mut cx.outbox);
         }
     }
 
-    pub(super) fn refuse_strangers(&mut self, now: Instant) {
-        while let Some(&id) = self.inbound.strangers.keys().next() {
-            self.close_inbound(id, now);
+    /// Rejects a connection that has not been admitted.
+    pub fn refuse(&mut self, id: ConnId, refusal: Refusal, outbox: &mut Outbox) {
+        self.strangers.cancel(id);
+        outbox.act(Action::Reject(id, Reply(Err(refusal)).emit()));
+    }
+
+    pub fn refuse_strangers(&mut self, outbox: &mut Outbox) {
+        while let Some(id) = self.strangers.lowest_key() {
+            self.refuse(id, Refusal::Busy, outbox);
         }
     }
 
-    fn refuse(&mut self, id: ConnId, refusal: Refusal) {
-        self.actions.push_back(Action::Reject(id, Reply(Err(refusal)).emit()));
+    /// The worker that is to receive on a connection. One queue of a sender always meets the same
+    /// worker, which can therefore order its connections.
+    pub fn choose_queue(&self, request: &Request, queues: u16) -> Result<usize, Refusal> {
+        let [first, ..] = rustc_hash::FxBuildHasher.hash_one(request.endpoint).to_le_bytes();
+        let queue =
+            (usize::from(first) + usize::from(request.hello.queue)) % usize::from(queues.max(1));
+        if self.rebuilding.contains_key(&queue) { Err(Refusal::Busy) } else { Ok(queue) }
     }
 
-    fn admit(
+    /// Tells the worker of a connection, and then accepts it.
+    pub fn admit(
         &mut self,
         id: ConnId,
-        endpoint: SocketAddr,
-        hello: Hello,
+        request: &Request,
+        peer: &mut Peer,
+        queue: usize,
+        cx: &mut Context,
         now: Instant,
     ) -> Result<(), Refusal> {
-        let (version, key) = self.judge_hello(endpoint, &hello, now)?;
-        if !self.up {
-            return Err(Refusal::Down);
-        }
-        // One queue of a sender always meets the same worker, which can therefore order its
-        // connections.
-        let first = rustc_hash::FxBuildHasher.hash_one(endpoint).to_le_bytes()[0];
-        let queue = (usize::from(first) + usize::from(hello.queue))
-            % usize::from(self.config.queues.max(1));
-        if self.inbound.rebuilding.contains_key(&queue) {
+        let Request { endpoint, hello, version, credential } = *request;
+        if self.by_peer.get(&peer.id()).is_some_and(|ids| ids.len() >= MAX_PER_PEER) {
             return Err(Refusal::Busy);
         }
-        let peer_id = self.peer_at(endpoint).map_err(|_| Refusal::Busy)?;
-        let peer = self.peers.get_mut(&peer_id).filter(|peer| peer.inbound.len() < MAX_PER_PEER);
-        let peer = peer.ok_or(Refusal::Busy)?;
         let traffic = Arc::clone(peer.traffic.get(queue).ok_or(Refusal::Busy)?);
-
-        let tag = self.inbound.new_tag();
-        let replaces = self.inbound.lane(peer, hello.queue).map(|(_, tag)| tag).collect();
-        let stage = Stage::Accepted { deadline: now + self.config.peer_timeout };
-        let inbound = Inbound { peer: peer_id, lane: hello.queue, queue, tag, key, stage };
-        self.inbound.admitted.insert(id, inbound);
-        peer.inbound.push(id);
+        let tag = self.new_tag();
+        let older = self.of_peer(peer.id()).filter(|(_, old)| old.sender_queue == hello.queue);
+        let replaces = older.map(|(_, old)| old.tag).collect();
+        let connection = Connection {
+            peer: peer.id(),
+            endpoint,
+            sender_queue: hello.queue,
+            queue,
+            traffic: Arc::clone(&traffic),
+            tag,
+            proved: credential.id,
+            state: InboundState::Accepted,
+        };
+        self.strangers.cancel(id);
+        self.admitted.insert(id, connection);
+        self.by_peer.entry(peer.id()).or_default().push(id);
+        self.by_queue.entry(queue).or_default().insert(id);
+        self.timers.set(id, now + cx.config.peer_timeout);
         peer.terms = Some((version, hello.mtu));
-        self.order(queue, Order::Admit { tag, peer: peer_id, traffic, replaces });
-        let welcome = Welcome { version, tag, mtu: self.config.mtu, mac: Mac::default() };
-        let reply = Reply(Ok(key.map_or(welcome, |key| welcome.signed(&key, &hello)))).emit();
-        self.actions.push_back(Action::Accept(id, reply, self.config.terms(queue)));
-        self.start_ticking(now);
-        // It knows us and we do not know it, so we have probably been restarted.
-        if self.discovers() && self.member_at(endpoint).is_none() {
-            self.ask(Some(endpoint), Purpose::Seed, None, now);
+
+        let mut welcome = Welcome { version, tag, mtu: cx.config.mtu, mac: Mac::default() };
+        if let Some(key) = credential.key {
+            welcome = welcome.signed(&key, &hello);
         }
+        cx.outbox.order(queue, Order::Admit { tag, peer: peer.id(), traffic, replaces });
+        cx.outbox.act(Action::Accept(id, Reply(Ok(welcome)).emit(), cx.config.terms(queue)));
         Ok(())
     }
 
-    pub(super) fn established(&mut self, id: ConnId, circuit: Option<Circuit>, now: Instant) {
-        let Some(inbound) = self.inbound.admitted.get_mut(&id) else { return };
-        let Stage::Accepted { .. } = inbound.stage else { return };
-        inbound.stage = Stage::Established { circuit, seen: 0, since: now };
-        let (peer_id, lane, queue) = (inbound.peer, inbound.lane, inbound.queue);
-        self.tell(PathId { peer: peer_id, queue }, true, true);
-        let Some(peer) = self.peers.get(&peer_id) else { return };
-        let older = self.inbound.lane(peer, lane).map(|(id, _)| id).take_while(|&old| old != id);
-        older.collect::<Vec<_>>().into_iter().for_each(|old| self.close_inbound(old, now));
-        // It is plainly there, and is about to need answers.
-        self.hasten(peer_id, now);
-    }
-
-    pub(super) fn close_inbound_of(&mut self, peer: PeerId, now: Instant) {
-        let ids = self.peers.get(&peer).map(|peer| peer.inbound.clone()).unwrap_or_default();
-        ids.into_iter().for_each(|id| self.close_inbound(id, now));
-    }
-
-    /// Closes the connections that did not prove one of the keys that we have now.
-    pub(super) fn close_unproved(&mut self, now: Instant) {
-        let keys = &self.membership.keys;
-        let counts = |key: Option<Key>| key.map_or(keys.is_empty(), |key| keys.contains(&key));
-        let void = self.inbound.admitted.iter().filter(|(_, each)| !counts(each.key));
-        let void: Vec<_> = void.map(|(&id, _)| id).collect();
-        void.into_iter().for_each(|id| self.close_inbound(id, now));
-    }
-
-    pub(super) fn close_inbound(&mut self, id: ConnId, now: Instant) {
-        if self.inbound.strangers.remove(&id).is_some() {
-            return self.refuse(id, Refusal::Busy);
-        }
-        let Some(inbound) = self.inbound.admitted.get_mut(&id) else { return };
-        if let was @ (Stage::Accepted { .. } | Stage::Established { .. }) = inbound.stage {
-            inbound.stage = Stage::Halted { deadline: now + FLUSH_WAIT };
-            self.actions.push_back(Action::Halt(id));
-            if let Stage::Established { .. } = was {
-                let path = PathId { peer: inbound.peer, queue: inbound.queue };
-                self.tell(path, true, false);
+    fn new_tag(&mut self) -> Tag {
+        loop {
+            self.last_tag = self.last_tag.wrapping_add(1);
+            if self.tags.insert(self.last_tag) {
+                return Tag(self.last_tag);
             }
-            self.start_ticking(now);
         }
+    }
+
+    /// The handshake is over, so this connection replaces the older ones from the same queue of its
+    /// peer. Returns the peer, unless the connection was not waiting for this.
+    pub fn established(
+        &mut self,
+        id: ConnId,
+        circuit: Option<Circuit>,
+        outbox: &mut Outbox,
+        now: Instant,
+    ) -> Option<PeerId> {
+        let connection = self.admitted.get_mut(&id)?;
+        let InboundState::Accepted = connection.state else { return None };
+        connection.state = InboundState::Established { circuit, idle: IdleTimer::new(now) };
+        self.timers.cancel(id);
+        outbox.notify(connection.notice(true));
+        let Connection { peer, sender_queue, .. } = *connection;
+        let older = self.of_peer(peer).take_while(|&(other, _)| other != id);
+        let replaced = older.filter(|(_, old)| old.sender_queue == sender_queue);
+        for old in replaced.map(|(old, _)| old).collect::<Vec<_>>() {
+            self.close(old, outbox, now);
+        }
+        Some(peer)
+    }
+
+    pub fn close_peer(&mut self, peer: PeerId, outbox: &mut Outbox, now: Instant) {
+        for id in self.by_peer.get(&peer).cloned().unwrap_or_default() {
+            self.close(id, outbox, now);
+        }
+    }
+
+    /// Closes those of a peer's connections whose key has been taken away.
+    pub fn close_revoked(&mut self, peer: PeerId, cx: &mut Context, now: Instant) {
+        let revoked =
+            self.of_peer(peer).filter(|(_, each)| !cx.admission.still_accepts(each.proved));
+        for id in revoked.map(|(id, _)| id).collect::<Vec<_>>() {
+            self.close(id, &mut cx.outbox, now);
+        }
+    }
+
+    /// Begins a connection's teardown, unless that has begun.
+    pub fn close(&mut self, id: ConnId, outbox: &mut Outbox, now: Instant) {
+        if self.strangers.cancel(id) {
+            return self.refuse(id, Refusal::Busy, outbox);
+        }
+        let Some(connection) = self.admitted.get_mut(&id) else { return };
+        match connection.state {
+            InboundState::Accepted => {}
+            InboundState::Established { .. } => outbox.notify(connection.notice(false)),
+            InboundState::Halted | InboundState::Draining | InboundState::Destroying => return,
+        }
+        connection.state = InboundState::Halted;
+        self.timers.set(id, now + FLUSH_WAIT);
+        outbox.act(Action::Halt(id));
     }
 
     /// The connection is in the error state, by our doing or its own, and has let go of the queue.
-    pub(super) fn flushed(&mut self, id: ConnId, now: Instant) {
-        if self.inbound.admitted.contains_key(&id) {
-            self.close_inbound(id, now);
+    pub fn flushed(&mut self, id: ConnId, outbox: &mut Outbox, now: Instant) {
+        if self.admitted.contains_key(&id) {
+            self.close(id, outbox, now);
         }
-        let inbound = self.inbound.admitted.get_mut(&id);
-        let Some(inbound @ Inbound { stage: Stage::Halted { .. }, .. }) = inbound else { return };
-        inbound.stage = Stage::Draining;
-        self.actions.push_back(Action::Order(inbound.queue, Order::Drain(id, inbound.tag)));
+        if let Some(connection) = self.admitted.get_mut(&id)
+            && let InboundState::Halted = connection.state
+        {
+            connection.state = InboundState::Draining;
+            self.timers.cancel(id);
+            outbox.order(connection.queue, Order::Drain(id, connection.tag));
+        }
     }
 
     /// The worker has seen the last of a connection's completions.
-    pub fn drained(&mut self, id: ConnId) {
-        if let Some(inbound) = self.inbound.admitted.get_mut(&id) {
-            inbound.stage = Stage::Destroying;
-            self.actions.push_back(Action::Destroy(id));
+    pub fn drained(&mut self, id: ConnId, outbox: &mut Outbox) {
+        if let Some(connection) = self.admitted.get_mut(&id) {
+            connection.state = InboundState::Destroying;
+            outbox.act(Action::Destroy(id));
         }
     }
 
-    /// The answer to [`Action::Destroy`].
-    pub fn destroyed(&mut self, id: ConnId, now: Instant) {
-        let Some(inbound) = self.inbound.admitted.remove(&id) else { return };
-        self.inbound.tags.remove(&inbound.tag.0);
-        self.peers.entry(inbound.peer).and_modify(|peer| {
-            peer.inbound.retain(|&each| each != id);
-            // Left in place, each would pin a page that was its connection's.
-            peer.inbound.shrink_to_fit();
-        });
-        self.review(inbound.peer, now);
-        self.rebuild_if_unused(inbound.queue);
+    /// Forgets a connection, and returns its peer.
+    pub fn destroyed(&mut self, id: ConnId, outbox: &mut Outbox) -> Option<PeerId> {
+        let Connection { peer, queue, tag, .. } = self.admitted.remove(&id)?;
+        self.timers.cancel(id);
+        self.tags.remove(&tag.0);
+        if let Some(ids) = self.by_peer.get_mut(&peer) {
+            ids.retain(|&other| other != id);
+            if ids.is_empty() {
+                self.by_peer.remove(&peer);
+            }
+        }
+        if let Some(ids) = self.by_queue.get_mut(&queue) {
+            ids.remove(&id);
+            if ids.is_empty() {
+                self.by_queue.remove(&queue);
+                self.rebuild_if_unused(queue, outbox);
+            }
+        }
+        Some(peer)
     }
 
-    /// A worker's receive queue has lost buffers: close what uses it, then have it rebuilt.
-    pub fn leaking(&mut self, queue: usize, now: Instant) {
-        self.inbound.rebuilding.entry(queue).or_insert(false);
-        let users = self.inbound.admitted.iter().filter(|(_, each)| each.queue == queue);
-        let users: Vec<_> = users.map(|(&id, _)| id).collect();
-        users.into_iter().for_each(|id| self.close_inbound(id, now));
-        self.rebuild_if_unused(queue);
+    /// A worker's receive queue has lost buffers: closes what uses it, and then has it rebuilt.
+    pub fn leaking(&mut self, queue: usize, outbox: &mut Outbox, now: Instant) {
+        if !self.rebuilding.contains_key(&queue) {
+            self.rebuilding.entry(queue).or_default().start(now);
+            self.rebuild_if_unused(queue, outbox);
+            self.close_for_rebuild(outbox, now);
+        }
     }
 
-    fn rebuild_if_unused(&mut self, queue: usize) {
-        if let Some(ordered @ false) = self.inbound.rebuilding.get_mut(&queue)
-            && self.inbound.admitted.values().all(|each| each.queue != queue)
-        {
-            *ordered = true;
-            self.order(queue, Order::Rebuild);
+    /// A queue that is to be rebuilt takes no connection, so it becomes unused only once.
+    fn rebuild_if_unused(&self, queue: usize, outbox: &mut Outbox) {
+        if self.rebuilding.contains_key(&queue) && !self.by_queue.contains_key(&queue) {
+            outbox.order(queue, Order::Rebuild);
+        }
+    }
+
+    fn close_for_rebuild(&mut self, outbox: &mut Outbox, now: Instant) {
+        let slice = outbox.slice();
+        while outbox.may_visit(slice) {
+            let next = self.rebuilding.iter_mut().find_map(|(queue, sweep)| {
+                sweep.next(|range| self.by_queue.get(queue)?.range(range).next().copied())
+            });
+            let Some(id) = next else { return };
+            self.close(id, outbox, now);
         }
     }
 
     /// A worker's receive queue is new.
     pub fn rebuilt(&mut self, queue: usize) {
-        self.inbound.rebuilding.remove(&queue);
+        self.rebuilding.remove(&queue);
     }
 
-    /// The handshake deadline, the wait for the last receive, and the idle timeout.
-    pub(super) fn watch_inbound(&mut self, now: Instant) {
-        let late = self.inbound.strangers.iter().filter(|&(_, &deadline)| deadline <= now);
-        let mut expired: Vec<_> = late.map(|(&id, _)| id).collect();
-        let mut unflushed = Vec::new();
-        for (&id, inbound) in &mut self.inbound.admitted {
-            match &mut inbound.stage {
-                Stage::Accepted { deadline } if *deadline <= now => expired.push(id),
-                Stage::Halted { deadline } if *deadline <= now => unflushed.push(id),
-                Stage::Established { seen, since, .. } => {
-                    let peer = self.peers.get(&inbound.peer);
-                    let traffic = peer.and_then(|peer| peer.traffic.get(inbound.queue));
-                    let packets = traffic.map_or(0, |traffic| traffic.rx_packets.get());
-                    if packets != *seen {
-                        (*seen, *since) = (packets, now);
-                    } else if now - *since >= IDLE {
-                        expired.push(id);
-                    }
+    /// Does a slice each of the timers that are due and of the closing of queues.
+    pub fn advance(&mut self, outbox: &mut Outbox, now: Instant) {
+        let slice = outbox.slice();
+        while outbox.may_visit(slice) {
+            if let Some(id) = self.timers.pop_due(now) {
+                match self.admitted.get(&id).map(|connection| &connection.state) {
+                    Some(InboundState::Halted) => self.flushed(id, outbox, now),
+                    _ => self.close(id, outbox, now),
                 }
-                _ => {}
+            } else if let Some(id) = self.strangers.pop_due(now) {
+                self.refuse(id, Refusal::Busy, outbox);
+            } else {
+                break;
             }
         }
-        expired.into_iter().for_each(|id| self.close_inbound(id, now));
-        unflushed.into_iter().for_each(|id| self.flushed(id, now));
+        self.close_for_rebuild(outbox, now);
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        let closing = self.rebuilding.values().find_map(Sweep::deadline);
+        earliest([self.strangers.next(), self.timers.next(), closing])
+    }
+
+    pub fn begin_idle_round(&mut self, now: Instant) {
+        self.idle_check.start(now);
+    }
+
+    /// Checks a slice of the connections for the idle timeout. True if the round is over.
+    pub fn check_idle(&mut self, outbox: &mut Outbox, now: Instant) -> bool {
+        let slice = outbox.slice();
+        while outbox.may_visit(slice) {
+            let first_in = |range| self.admitted.range(range).next().map(|(&id, _)| id);
+            let Some(id) = self.idle_check.next(first_in) else { return true };
+            if let Some(connection) = self.admitted.get_mut(&id)
+                && let InboundState::Established { idle, .. } = &mut connection.state
+                && idle.has_expired(connection.traffic.rx_packets.get(), now)
+            {
+                self.close(id, outbox, now);
+            }
+        }
+        false
     }
 }

@@ -1,63 +1,50 @@
-//! The link: its tables, its timers, and where each event goes.
+//! The link: which part each command and event goes to, and the lives of peers, in which every part
+//! has a share.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use super::PeerError;
+use super::action::{Action, Notice, PathId};
+use super::admission::{Admission, Membership, read_rejection};
+use super::changes::Change;
+use super::config::Config;
+use super::context::Context;
+use super::deadlines::earliest;
 use super::discovery::Discovery;
-use super::inbound::Inbounds;
-use super::neighbours::Neighbour;
+use super::error_log::{ErrorLog, Refusals};
+use super::inbound::Inbound;
+use super::neighbour::{
+    NeighbourError, NeighbourState, NeighbourView, check_endpoint, check_neighbour,
+};
+use super::neighbours::Neighbours;
 use super::nonces::Nonces;
-use super::ping::Ping;
-use super::{Action, Config, Membership, Notice, PathId, Peer, Refusals};
+use super::outbound::Outbound;
+use super::outbox::Outbox;
+use super::peer::Peer;
+use super::peer_error::PeerError;
+use super::peers::Peers;
+use super::ping::{Ping, Pings};
+use super::watchdog::Ticker;
 use crate::datapath::{Order, PeerId};
-use crate::fabric::{ConnId, Event, Fault};
+use crate::fabric::{Circuit, ConnId, Event, Fault};
 use crate::ring::{Progress, RingId};
 use crate::routes::Routes;
-use crate::throttle::Throttle;
-use crate::wire::Reply;
-
-/// How often deadlines and rings are looked at, while there are any.
-const TICK: Duration = Duration::from_millis(500);
-/// The same, while nothing is under way. A worker then tells when a ring has work.
-const QUIET_TICK: Duration = Duration::from_secs(30);
-
-/// A fault that recurs within this is not news.
-const RECURRING: Duration = Duration::from_mins(1);
+use crate::wire::{Hello, Refusal};
 
 /// One link's neighbours, peers and connections.
 pub struct Link {
-    pub(super) config: Config,
-    pub(super) up: bool,
-    pub(super) membership: Membership,
-    pub(super) nonces: Nonces,
-    pub(super) discovery: Discovery,
-    pub(super) routes: Arc<Routes>,
-    pub(super) neighbours: BTreeMap<IpAddr, Neighbour>,
-    pub(super) outsiders: BTreeMap<SocketAddr, (PeerError, Instant)>,
-    /// How often it has said no.
-    pub refusals: Refusals,
-    pub(super) pings: BTreeMap<ConnId, Ping>,
-    pub(super) endpoints: BTreeMap<SocketAddr, PeerId>,
-    pub(super) peers: BTreeMap<PeerId, Box<Peer>>,
-    pub(super) outbound: BTreeMap<ConnId, PathId>,
-    /// Attempts that were given up early, and when they are closed.
-    pub(super) overdue: BTreeMap<ConnId, (PathId, Instant)>,
-    pub(super) inbound: Inbounds,
-    /// Paths that are wanted and backing off.
-    pub(super) retries: BTreeSet<(Instant, PathId)>,
-    /// The source of names for peers and outbound connections.
-    pub(super) serial: u64,
-    pub(super) random: fastrand::Rng,
-    log: Throttle<10, 5000>,
-    pub(super) actions: VecDeque<Action>,
-    pub(super) outbox: VecDeque<(Option<SocketAddr>, Vec<u8>)>,
-    pub(super) notices: VecDeque<Notice>,
-    next_tick: Option<Instant>,
+    cx: Context,
+    peers: Peers,
+    neighbours: Neighbours,
+    discovery: Discovery,
+    outbound: Outbound,
+    inbound: Inbound,
+    pings: Pings,
+    ticker: Ticker,
 }
 
+/// What the link has to say, and what it shows.
 impl Link {
     /// A link that is down and has no neighbours. The seed decides its nonces, jitter and tags,
     /// and nobody else may know it.
@@ -65,212 +52,578 @@ impl Link {
         let nonces = Nonces::new(seed);
         let mut random = fastrand::Rng::with_seed(nonces.at(0).check);
         Self {
-            config,
-            up: false,
-            membership: Membership::default(),
-            nonces,
+            peers: Peers::default(),
+            neighbours: Neighbours::default(),
             discovery: Discovery::new(random.u32(..)),
-            routes: Arc::default(),
-            neighbours: BTreeMap::new(),
-            outsiders: BTreeMap::new(),
-            refusals: Refusals::default(),
-            pings: BTreeMap::new(),
-            endpoints: BTreeMap::new(),
-            peers: BTreeMap::new(),
-            outbound: BTreeMap::new(),
-            overdue: BTreeMap::new(),
-            inbound: Inbounds::new(random.u32(..)),
-            retries: BTreeSet::new(),
-            serial: 0,
-            random,
-            log: Throttle::default(),
-            actions: VecDeque::new(),
-            outbox: VecDeque::new(),
-            notices: VecDeque::new(),
-            next_tick: None,
+            outbound: Outbound::default(),
+            inbound: Inbound::new(random.u32(..)),
+            pings: Pings::default(),
+            ticker: Ticker::default(),
+            cx: Context {
+                config,
+                up: false,
+                admission: Admission::new(config.local, nonces),
+                errors: ErrorLog::default(),
+                outbox: Outbox::new(config.queues),
+                random,
+            },
         }
     }
 
     /// The next thing to do.
     pub fn action(&mut self) -> Option<Action> {
-        next(&mut self.actions)
+        self.cx.outbox.next_action()
     }
 
     /// The next thing to tell.
     pub fn notice(&mut self) -> Option<Notice> {
-        next(&mut self.notices)
+        self.cx.outbox.next_notice()
+    }
+
+    /// The next datagram to send, and its endpoint, or `None` for the group.
+    pub fn outgoing(&mut self) -> Option<(Option<SocketAddr>, Vec<u8>)> {
+        self.cx.outbox.next_datagram()
+    }
+
+    /// Whether work that a command has started has yet to be turned into actions.
+    /// [`Self::advance`] does that.
+    pub fn is_settling(&self) -> bool {
+        self.peers.is_catching_up() || self.neighbours.is_purging()
     }
 
     /// How many prefixes are routed through it.
     pub fn routes(&self) -> usize {
-        self.routes.count()
+        self.discovery.routes().count()
     }
 
     /// How often it has said no.
     pub fn refusals(&self) -> Refusals {
-        self.refusals
+        self.cx.errors.refusals()
     }
 
-    /// Whether work that a command has started has yet to be turned into actions.
-    pub fn is_settling(&self) -> bool {
-        false
+    /// How many connections it has, in any state: outbound, and inbound.
+    pub fn connections(&self) -> (usize, usize) {
+        (self.outbound.len() + self.pings.len(), self.inbound.len())
     }
 
-    /// The rail is about to stop: refuses every connection that has not said who it is, and ends
-    /// every ping with an error.
-    pub fn abandon_handshakes(&mut self, now: Instant) {
-        self.refuse_strangers(now);
-        while let Some(&id) = self.pings.keys().next() {
-            self.end_ping(id, Err(PeerError::Abandoned), now);
-        }
+    /// How many neighbours have a peer.
+    pub fn neighbour_count(&self) -> usize {
+        self.neighbours.len()
     }
 
+    /// Every neighbour in order, and then the addresses that are being asked for.
+    pub fn neighbours(&self, now: Instant) -> impl Iterator<Item = NeighbourView> {
+        let incomplete =
+            |dst| NeighbourView { dst, lladdr: None, state: NeighbourState::Incomplete };
+        self.neighbours.views(now).chain(self.discovery.unresolved().map(incomplete))
+    }
+
+    /// One neighbour.
+    pub fn neighbour(&self, dst: IpAddr, now: Instant) -> Option<NeighbourView> {
+        self.neighbours.view(dst, now)
+    }
+
+    /// How many peers there are.
+    pub fn peer_count(&self) -> usize {
+        self.peers.len()
+    }
+
+    /// Every peer, in the order of their endpoints.
+    pub fn peers(&self) -> impl Iterator<Item = &Peer> {
+        self.peers.iter()
+    }
+
+    /// A peer's established connections to us: our queue, and the QP.
+    pub fn inbound_of(&self, peer: &Peer) -> impl Iterator<Item = (usize, Option<Circuit>)> {
+        self.inbound.established_of(peer.id())
+    }
+
+    /// The endpoints that have lately refused or been refused, and are not peers.
+    pub fn outsiders(
+        &self,
+        now: Instant,
+    ) -> impl Iterator<Item = (SocketAddr, &(PeerError, Instant))> {
+        self.cx.errors.outsiders(now)
+    }
+
+    /// How much work it has done so far.
+    #[cfg(test)]
+    pub(super) fn work(&self) -> u64 {
+        self.cx.outbox.work()
+    }
+}
+
+/// Commands.
+impl Link {
     /// Takes new settings, for connections made from now on. A new network id ends the others.
     pub fn configure(&mut self, config: Config, now: Instant) {
-        let (local, queues) = (self.config.local, self.config.queues);
-        let old = std::mem::replace(&mut self.config, Config { local, queues, ..config });
+        let old = self.cx.config;
+        self.cx.config = Config { local: old.local, queues: old.queues, ..config };
         if old.network_id != config.network_id {
-            self.close_all(now);
+            self.disconnect_all(now);
         }
     }
 
     /// Follows the device: it is up if it is administratively so and has carrier.
     pub fn set_up(&mut self, up: bool, now: Instant) {
-        match (std::mem::replace(&mut self.up, up), up) {
-            (true, false) => self.close_all(now),
-            (false, true) => self.announce(now),
-            _ => {}
+        let was_up = std::mem::replace(&mut self.cx.up, up);
+        if was_up && !up {
+            self.disconnect_all(now);
+        } else if up && !was_up {
+            self.discovery.restart(&self.cx, now);
         }
     }
 
-    fn close_all(&mut self, now: Instant) {
-        for peer in self.peers.keys().copied().collect::<Vec<_>>() {
-            self.reset_paths(peer, now);
-            self.close_inbound_of(peer, now);
+    fn disconnect_all(&mut self, now: Instant) {
+        for change in [Change::Disconnect, Change::ForgetMembers, Change::FlushNeighbours] {
+            self.peers.change_all(change, now);
         }
-        self.forget_members(now);
-        self.announce(now);
+        self.discovery.restart(&self.cx, now);
+        self.apply_changes(now);
+    }
+
+    /// The rail is about to stop: refuses every connection that has not said who it is, and ends
+    /// every ping with an error.
+    pub fn abandon_handshakes(&mut self, now: Instant) {
+        self.inbound.refuse_strangers(&mut self.cx.outbox);
+        self.pings.abandon(&mut self.cx, now);
+    }
+
+    /// Takes new settings, and puts out those who no longer belong.
+    pub fn set_membership(&mut self, membership: Membership, now: Instant) {
+        let Some(difference) = self.cx.admission.set_membership(membership) else { return };
+        self.peers.change_all(Change::Membership, now);
+        if difference.own_key_changed {
+            self.peers.change_all(Change::OwnKey, now);
+        }
+        if difference.voids_members {
+            self.peers.change_all(Change::ForgetMembers, now);
+            self.peers.change_all(Change::FlushNeighbours, now);
+        }
+        self.discovery.restart(&self.cx, now);
+        self.apply_changes(now);
+    }
+
+    /// Takes the kernel's routes, and with them the link's own addresses.
+    pub fn set_routes(&mut self, routes: Arc<Routes>, now: Instant) {
+        self.cx.outbox.order_all(|| Order::Routes(Arc::clone(&routes)));
+        self.discovery.set_routes(routes, &self.cx, now);
+    }
+
+    /// Adds or replaces a permanent neighbour, or deletes one of any kind.
+    pub fn set_neighbour(
+        &mut self,
+        address: IpAddr,
+        endpoint: Option<SocketAddr>,
+        now: Instant,
+    ) -> Result<(), NeighbourError> {
+        let old_peer = if let Some(endpoint) = endpoint {
+            check_neighbour(self.cx.config.local, address, endpoint)?;
+            self.neighbours.check_room(address, &mut self.cx)?;
+            let id = self.find_or_add_peer(endpoint)?;
+            self.discovery.stop_resolving(address);
+            let Some(peer) = self.peers.get(id) else { return Ok(()) };
+            self.neighbours.set_permanent(address, peer, &mut self.cx.outbox, now)
+        } else {
+            self.neighbours.delete(address, &mut self.cx.outbox, now)
+        };
+        if let Some(old_peer) = old_peer {
+            self.remove_peer_if_unused(old_peer, now);
+        }
+        Ok(())
+    }
+
+    /// Deletes the neighbours that were learnt.
+    pub fn flush_neighbours(&mut self, now: Instant) {
+        self.peers.change_all(Change::FlushNeighbours, now);
+        self.apply_changes(now);
+    }
+
+    /// Destroys a peer's rings. False if there is no such peer.
+    pub fn reset_peer(&mut self, endpoint: SocketAddr, now: Instant) -> bool {
+        let peer = self.peers.id_at(endpoint).and_then(|id| self.peers.get_mut(id));
+        let Some(peer) = peer else { return false };
+        self.outbound.reset_peer(peer, &mut self.cx, now);
+        true
+    }
+
+    /// Tries the handshake with any endpoint. A [`Notice::Pinged`] with the ticket follows.
+    pub fn ping(
+        &mut self,
+        endpoint: SocketAddr,
+        ticket: u64,
+        deadline: Instant,
+        now: Instant,
+    ) -> Result<(), NeighbourError> {
+        check_endpoint(self.cx.config.local, endpoint)?;
+        self.pings.start(Ping { ticket, endpoint, deadline }, &mut self.cx, now);
+        Ok(())
+    }
+}
+
+/// News from the workers.
+impl Link {
+    /// A worker has packets for a peer, and no living ring.
+    pub fn wanted(&mut self, id: PathId, now: Instant) {
+        self.catch_up(id.peer, now);
+        if let Some(peer) = self.peers.get_mut(id.peer) {
+            self.outbound.wanted(peer, id, &mut self.cx, now);
+        }
+    }
+
+    /// A worker has packets for an address that it does not know.
+    pub fn unresolved(&mut self, address: IpAddr, now: Instant) {
+        self.discovery.resolve(address, &self.peers, &mut self.neighbours, &mut self.cx, now);
+    }
+
+    /// A packet from a peer had this link-local source.
+    pub fn heard(&mut self, id: PeerId, address: IpAddr, now: Instant) {
+        self.catch_up(id, now);
+        if let Some(peer) = self.peers.get(id) {
+            self.discovery.heard_link_local(peer, address, &mut self.neighbours, &mut self.cx, now);
+        }
+    }
+
+    /// A worker has killed a ring, for a fault or because it was retired.
+    pub fn ring_died(&mut self, id: PathId, ring: RingId, fault: Option<Fault>, now: Instant) {
+        if let Some(peer) = self.peers.get_mut(id.peer) {
+            self.outbound.ring_died(peer, id, ring, fault, &mut self.cx, now);
+        }
+    }
+
+    /// A ring has work, so the watchdog must run.
+    pub fn start_ticking(&mut self, now: Instant) {
+        self.ticker.tick_soon(now);
+    }
+
+    /// A worker has seen the last of a connection's completions.
+    pub fn drained(&mut self, id: ConnId) {
+        self.inbound.drained(id, &mut self.cx.outbox);
+    }
+
+    /// A worker's receive queue has lost buffers: closes what uses it, and then has it rebuilt.
+    pub fn leaking(&mut self, queue: usize, now: Instant) {
+        self.inbound.leaking(queue, &mut self.cx.outbox, now);
+    }
+
+    /// A worker's receive queue is new.
+    pub fn rebuilt(&mut self, queue: usize) {
+        self.inbound.rebuilt(queue);
+    }
+}
+
+/// News from the network, and the answers to actions.
+impl Link {
+    /// Takes a discovery datagram, which may be any bytes from anyone.
+    pub fn datagram(&mut self, from: SocketAddr, bytes: &[u8], now: Instant) {
+        self.catch_up_at(from, now);
+        let answer = self.discovery.receive(
+            from,
+            bytes,
+            &mut self.peers,
+            &self.neighbours,
+            &mut self.cx,
+            now,
+        );
+        if let Some(answer) = answer
+            && let Ok(id) = self.find_or_add_peer(from)
+            && let Some(peer) = self.peers.get_mut(id)
+            && self.discovery.take_answer(peer, &answer, &mut self.neighbours, &mut self.cx, now)
+        {
+            self.outbound.heard_from(peer, &mut self.cx, now);
+        }
     }
 
     /// Takes news from the fabric, other than of its device.
     pub fn event(&mut self, event: Event, now: Instant) {
         match event {
             // To refuse a connection that is in use would destroy it out of turn.
-            Event::Arrived(id) | Event::Request(id, ..) if !self.inbound.is_newcomer(id) => {}
-            Event::Arrived(id) => self.arrived(id, now),
+            Event::Arrived(id) | Event::Request(id, ..)
+                if !id.is_inbound() || self.inbound.peer_of(id).is_some() => {}
+            Event::Arrived(id) => self.inbound.arrived(id, &mut self.cx, now),
             Event::Request(id, from, request) => self.requested(id, from, &request, now),
-            Event::Established(id, ..) | Event::Refused(id, _)
-                if self.overdue.contains_key(&id) =>
-            {
-                self.answered_late(id, now);
+            Event::Established(id, _, circuit) if id.is_inbound() => {
+                self.inbound_established(id, circuit, now);
             }
-            Event::Established(id, reply, _) if self.pings.contains_key(&id) => {
-                let welcome =
-                    self.pings.get(&id).map(|ping| self.judge_welcome(&ping.hello, &reply));
-                welcome.into_iter().for_each(|welcome| self.end_ping(id, welcome, now));
+            Event::Refused(id, _) | Event::Failed(id, _) if id.is_inbound() => {
+                self.inbound.close(id, &mut self.cx.outbox, now);
             }
-            Event::Established(id, reply, circuit) => match self.outbound.get(&id) {
-                Some(&path) => self.answered(path, &reply, circuit, now),
-                None => self.established(id, circuit, now),
-            },
-            // A connection manager says no, with no reason, for a program that has just left.
-            Event::Refused(id, reply) if reply.iter().all(|&byte| byte == 0) => {
-                self.failed(id, Fault::Closed.into(), now);
+            Event::Established(id, ..) | Event::Refused(id, _) if self.outbound.is_overdue(id) => {
+                self.outbound.answered_late(id, &mut self.peers, &mut self.cx, now);
             }
-            Event::Refused(id, reply) => {
-                let refusal = Reply::parse(&reply).ok().and_then(|reply| reply.0.err());
-                self.failed(id, refusal.map_or(PeerError::Foreign, PeerError::Refused), now);
+            Event::Established(id, reply, circuit) => {
+                self.outbound_accepted(id, &reply, circuit, now);
             }
-            Event::Failed(id, fault) => self.failed(id, fault.into(), now),
-            Event::Flushed(id) => self.flushed(id, now),
+            Event::Refused(id, reply) => self.outbound_failed(id, read_rejection(&reply), now),
+            Event::Failed(id, fault) => self.outbound_failed(id, fault.into(), now),
+            Event::Flushed(id) => self.inbound.flushed(id, &mut self.cx.outbox, now),
             Event::Carrier(_) | Event::DeviceLost => {}
         }
     }
 
-    fn failed(&mut self, id: ConnId, fault: PeerError, now: Instant) {
-        match self.outbound.get(&id) {
-            Some(&path) => self.fail_path(path, fault, now),
-            None if id.is_inbound() => self.close_inbound(id, now),
-            None => self.end_ping(id, Err(fault), now),
-        }
-    }
-
-    /// When [`Self::advance`] is due.
-    pub fn deadline(&self) -> Option<Instant> {
-        let retry = self.retries.first().map(|&(at, _)| at);
-        [self.next_tick, retry, self.discovery.deadline()].into_iter().flatten().min()
-    }
-
-    /// Does what is due. `progress` reads a worker's ring.
-    pub fn advance(&mut self, now: Instant, progress: impl Fn(usize, RingId) -> Option<Progress>) {
-        while let Some(&(at, path)) = self.retries.first().filter(|&&(at, _)| at <= now) {
-            self.retries.remove(&(at, path));
-            self.dial(path, now);
-        }
-        self.advance_discovery(now);
-        if self.next_tick.take_if(|at| *at <= now).is_some() {
-            self.watch_outbound(now, progress);
-            self.watch_inbound(now);
-            self.watch_pings(now);
-            // The last ring of one may have closed.
-            let guests =
-                self.peers.iter().filter(|(_, it)| it.permanent == 0 && it.member.is_none());
-            let guests: Vec<_> = guests.map(|(&id, _)| id).collect();
-            guests.into_iter().for_each(|id| self.review(id, now));
-            if !(self.outbound_is_quiet() && self.inbound.is_quiet() && self.pings.is_empty()) {
-                self.start_ticking(now);
-            } else if self.connections() != (0, 0) {
-                self.next_tick = Some(now + QUIET_TICK);
-                self.order_all(|| Order::Alert);
-            }
-        }
-    }
-
-    /// How many connections it has, in any state: outbound, and inbound.
-    pub fn connections(&self) -> (usize, usize) {
-        (self.outbound.len() + self.overdue.len() + self.pings.len(), self.inbound.len())
-    }
-
-    /// Something is under way that must be watched.
-    pub fn start_ticking(&mut self, now: Instant) {
-        self.next_tick = Some(self.next_tick.map_or(now + TICK, |at| at.min(now + TICK)));
-    }
-
-    pub(super) fn order(&mut self, queue: usize, order: Order) {
-        self.actions.push_back(Action::Order(queue, order));
-    }
-
-    pub(super) fn order_all(&mut self, order: impl Fn() -> Order) {
-        (0..self.config.queues.into()).for_each(|queue| self.order(queue, order()));
-    }
-
-    /// Records a fault, and tells of it unless it is only recurring.
-    pub(super) fn blame(&mut self, endpoint: SocketAddr, fault: PeerError, now: Instant) {
-        let (code, words) = (fault.code(), fault.to_string());
-        let before = match self.endpoints.get(&endpoint).and_then(|id| self.peers.get_mut(id)) {
-            Some(peer) => peer.last_error.replace((fault, now)),
-            None => self.note_outsider(endpoint, fault, now),
+    fn requested(&mut self, id: ConnId, from: IpAddr, request: &[u8], now: Instant) {
+        let Ok(hello) = Hello::parse(request) else {
+            return self.inbound.refuse(id, Refusal::Version, &mut self.cx.outbox);
         };
-        if before.is_none_or(|(last, at)| last.code() != code || now - at >= RECURRING) {
-            if self.log.allows(now) {
-                tracing::warn!(peer = %endpoint, "{words}");
-            }
-            self.notices.push_back(Notice::Fault(endpoint, code, words));
+        let endpoint = SocketAddr::new(from.to_canonical(), hello.port);
+        self.catch_up_at(endpoint, now);
+        if let Err(refusal) = self.admit(id, endpoint, hello, now) {
+            let Context { errors, outbox, .. } = &mut self.cx;
+            errors.record_refusal(
+                self.peers.subject(endpoint),
+                refusal,
+                hello.network_id,
+                outbox,
+                now,
+            );
+            self.inbound.refuse(id, refusal, outbox);
         }
     }
 
-    /// Tells that a connection has opened or closed.
-    pub(super) fn tell(&mut self, PathId { peer, queue }: PathId, inbound: bool, open: bool) {
-        let Some(endpoint) = self.peers.get(&peer).map(|peer| peer.endpoint) else { return };
-        tracing::debug!(peer = %endpoint, queue, inbound, "{}", if open { "connected" } else { "closed" });
-        self.notices.push_back(Notice::Connection { endpoint, inbound, queue, open });
+    fn admit(
+        &mut self,
+        id: ConnId,
+        endpoint: SocketAddr,
+        hello: Hello,
+        now: Instant,
+    ) -> Result<(), Refusal> {
+        let is_listed = self.neighbours.is_listed(endpoint);
+        let request =
+            self.cx.admission.check_hello(&self.cx.config, endpoint, is_listed, hello, now)?;
+        if !self.cx.up {
+            return Err(Refusal::Down);
+        }
+        let queue = self.inbound.choose_queue(&request, self.cx.config.queues)?;
+        let peer = self.find_or_add_peer(endpoint).ok().and_then(|id| self.peers.get_mut(id));
+        self.inbound.admit(id, &request, peer.ok_or(Refusal::Busy)?, queue, &mut self.cx, now)?;
+        self.discovery.peer_connected(endpoint, &mut self.cx, now);
+        Ok(())
+    }
+
+    fn inbound_established(&mut self, id: ConnId, circuit: Option<Circuit>, now: Instant) {
+        if let Some(peer) = self.inbound.peer_of(id) {
+            self.catch_up(peer, now);
+        }
+        let peer = self.inbound.established(id, circuit, &mut self.cx.outbox, now);
+        if let Some(peer) = peer.and_then(|id| self.peers.get_mut(id)) {
+            // It is plainly there, and is about to need answers.
+            peer.record_heard(now);
+            self.outbound.end_backoff(peer, &mut self.cx, now);
+            self.ticker.tick_soon(now);
+        }
+    }
+
+    fn outbound_accepted(
+        &mut self,
+        id: ConnId,
+        reply: &[u8],
+        circuit: Option<Circuit>,
+        now: Instant,
+    ) {
+        if self.pings.contains(id) {
+            self.pings.accepted(id, reply, &mut self.cx, now);
+        } else if let Some(path) = self.answered_path(id, now)
+            && let Some(peer) = self.peers.get_mut(path.peer)
+        {
+            self.outbound.accepted(peer, path, reply, circuit, &mut self.cx, now);
+        }
+    }
+
+    fn outbound_failed(&mut self, id: ConnId, error: PeerError, now: Instant) {
+        if self.pings.contains(id) {
+            self.pings.failed(id, error, &mut self.cx, now);
+        } else if let Some(path) = self.answered_path(id, now)
+            && let Some(peer) = self.peers.get_mut(path.peer)
+        {
+            self.outbound.failed(peer, path, error, &mut self.cx, now);
+        }
+    }
+
+    /// The path of a connection of which there is news, unless a change has ended the connection.
+    fn answered_path(&mut self, id: ConnId, now: Instant) -> Option<PathId> {
+        self.outbound.answered(id);
+        self.catch_up(self.outbound.path_of(id)?.peer, now);
+        self.outbound.path_of(id)
+    }
+
+    /// The answer to [`Action::Open`], which must come before any other news.
+    pub fn opened(&mut self, id: PathId, ring: Option<RingId>, now: Instant) {
+        let Some(peer) = self.peers.get_mut(id.peer) else { return };
+        if let Some(ring) = ring {
+            self.outbound.opened(peer, id, ring, &mut self.cx, now);
+            self.ticker.tick_soon(now);
+        } else {
+            self.outbound.failed(peer, id, Fault::Limit.into(), &mut self.cx, now);
+        }
+    }
+
+    /// The answer to [`Action::Destroy`].
+    pub fn destroyed(&mut self, id: ConnId, now: Instant) {
+        self.outbound.answered(id);
+        if let Some(peer) = self.inbound.destroyed(id, &mut self.cx.outbox) {
+            self.remove_peer_if_unused(peer, now);
+        }
     }
 }
 
-/// The oldest in a queue. An empty one gives back the room that a burst took.
-pub(super) fn next<T>(queue: &mut VecDeque<T>) -> Option<T> {
-    if queue.is_empty() {
-        queue.shrink_to(64);
+/// The passing of time.
+impl Link {
+    /// When [`Self::advance`] is due. While a job has slices left, that time has come already.
+    pub fn deadline(&self) -> Option<Instant> {
+        earliest([
+            self.peers.deadline(),
+            self.neighbours.deadline(),
+            self.outbound.deadline(),
+            self.inbound.deadline(),
+            self.pings.deadline(),
+            self.discovery.deadline(),
+            self.ticker.deadline(),
+        ])
     }
-    queue.pop_front()
+
+    /// Does one slice of each job that is due, so that none waits for another. `progress` reads a
+    /// worker's ring.
+    pub fn advance(&mut self, now: Instant, progress: impl Fn(usize, RingId) -> Option<Progress>) {
+        self.apply_changes(now);
+        self.neighbours.advance(&mut self.cx.outbox, now);
+        self.outbound.advance(&mut self.peers, &mut self.cx, now);
+        self.inbound.advance(&mut self.cx.outbox, now);
+        self.pings.advance(&mut self.cx, now);
+        self.discovery.advance_resolver(&mut self.cx, now);
+        // The roll call must not go by members that are about to be forgotten.
+        if !self.peers.is_catching_up() {
+            self.call_roll(now);
+        }
+        self.check_connections(progress, now);
+    }
+
+    fn call_roll(&mut self, now: Instant) {
+        self.discovery.advance_roll_call(&mut self.neighbours, &mut self.cx, now);
+        let slice = self.cx.outbox.slice();
+        while self.cx.outbox.may_visit(slice)
+            && let Some(id) = self.discovery.next_in_roll_call(&self.peers, now)
+        {
+            self.remove_peer_if_unused(id, now);
+            if let Some(peer) = self.peers.get(id) {
+                self.discovery.call_peer(peer.endpoint, &mut self.cx, now);
+            }
+        }
+    }
+
+    /// Does a slice of the round of the watchdog and the idle timeouts.
+    fn check_connections(
+        &mut self,
+        progress: impl Fn(usize, RingId) -> Option<Progress>,
+        now: Instant,
+    ) {
+        if self.ticker.begin_round(now) {
+            self.outbound.begin_watchdog_round(now);
+            self.inbound.begin_idle_round(now);
+        }
+        let round_is_over = self.ticker.is_in_round()
+            && self.outbound.check_rings(&mut self.peers, progress, &mut self.cx, now)
+            && self.inbound.check_idle(&mut self.cx.outbox, now)
+            && self.check_peers_that_lost_a_ring(now);
+        if !round_is_over {
+            return;
+        }
+        self.ticker.end_round();
+        if self.outbound.saw_work() {
+            self.ticker.tick_soon(now);
+        } else if self.connections() != (0, 0) {
+            self.ticker.tick_later(now);
+            self.cx.outbox.order_all(|| Order::Alert);
+        }
+    }
+
+    /// This waits for the tick, so that a peer outlasts a ring that is only being replaced. True if
+    /// none is left.
+    fn check_peers_that_lost_a_ring(&mut self, now: Instant) -> bool {
+        let slice = self.cx.outbox.slice();
+        while self.cx.outbox.may_visit(slice) {
+            let Some(id) = self.outbound.next_peer_that_lost_a_ring() else { return true };
+            self.remove_peer_if_unused(id, now);
+        }
+        false
+    }
+}
+
+/// The lives of peers.
+impl Link {
+    /// A new peer lasts only if the caller gives it a reason to.
+    fn find_or_add_peer(&mut self, endpoint: SocketAddr) -> Result<PeerId, NeighbourError> {
+        if let Some(id) = self.peers.id_at(endpoint) {
+            return Ok(id);
+        }
+        let id = self.peers.add(endpoint, &mut self.cx)?;
+        self.discovery.add_peer(endpoint);
+        Ok(id)
+    }
+
+    /// Removes a peer, unless it is listed, or may join and either is a member or is connected.
+    fn remove_peer_if_unused(&mut self, id: PeerId, now: Instant) {
+        let Some(peer) = self.peers.get_mut(id) else { return };
+        if self.neighbours.is_listed(peer.endpoint) {
+            return;
+        }
+        let is_present =
+            self.discovery.is_member(peer.endpoint) || self.inbound.has_peer(id) || peer.has_ring();
+        if is_present && self.cx.admission.may_join(peer.endpoint, false) {
+            return;
+        }
+        let outbox = &mut self.cx.outbox;
+        self.neighbours.purge(peer, &[], outbox, now);
+        self.outbound.close_peer(peer, outbox, now);
+        self.inbound.close_peer(id, outbox, now);
+        self.discovery.remove_peer(peer);
+        self.peers.remove(id, outbox);
+    }
+
+    /// Has a slice of the peers catch up.
+    fn apply_changes(&mut self, now: Instant) {
+        let slice = self.cx.outbox.slice();
+        while self.cx.outbox.may_visit(slice)
+            && let Some(id) = self.peers.next_to_catch_up()
+        {
+            self.catch_up(id, now);
+        }
+    }
+
+    fn catch_up_at(&mut self, endpoint: SocketAddr, now: Instant) {
+        if let Some(id) = self.peers.id_at(endpoint) {
+            self.catch_up(id, now);
+        }
+    }
+
+    /// Applies the changes that a peer has missed, which may remove it. This must come before
+    /// anything that gives it a connection or an address.
+    fn catch_up(&mut self, id: PeerId, now: Instant) {
+        let changes = self.peers.take_changes(id);
+        if changes.is_empty() {
+            return;
+        }
+        let Some(peer) = self.peers.get_mut(id) else { return };
+        let cx = &mut self.cx;
+        cx.outbox.count_paths();
+        for change in &changes {
+            match change {
+                Change::Disconnect => {
+                    self.outbound.reset_peer(peer, cx, now);
+                    self.inbound.close_peer(id, &mut cx.outbox, now);
+                }
+                Change::Membership => self.inbound.close_revoked(id, cx, now),
+                Change::OwnKey => self.outbound.retire_peer(peer, cx, now),
+                Change::ForgetMembers => self.discovery.forget_member(peer.endpoint),
+                Change::FlushNeighbours => self.neighbours.purge(peer, &[], &mut cx.outbox, now),
+            }
+        }
+        if changes != [Change::FlushNeighbours] {
+            self.remove_peer_if_unused(id, now);
+        }
+        if changes.contains(&Change::Membership)
+            && let Some(peer) = self.peers.get_mut(id)
+        {
+            self.outbound.end_backoff(peer, &mut self.cx, now);
+        }
+    }
 }

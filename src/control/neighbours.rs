@@ -1,273 +1,265 @@
-//! The neighbour table, and the lives of the peers that it points to.
+//! The neighbour table: which peer has each address. The workers' copies follow it.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
-
-use super::discovery::FRESH;
-use super::{Link, Notice, Peer};
+use super::action::Notice;
+use super::context::Context;
+use super::neighbour::{NeighbourError, NeighbourState, NeighbourView};
+use super::outbox::Outbox;
+use super::peer::Peer;
+use super::sweep::Remaining;
 use crate::datapath::{Order, PeerId};
 use crate::packet::is_unicast;
 
 /// The most neighbours on one link.
 pub const MAX_NEIGHBOURS: usize = 65536;
-/// The most peers.
-pub const MAX_PEERS: usize = 8192;
-
-/// Why a neighbour cannot be added.
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[expect(missing_docs, reason = "each message says it")]
-pub enum NeighbourError {
-    #[error("{0} is not the address of one host; give the peer's address inside the link")]
-    NotUnicast(IpAddr),
-    #[error("{0} is not the endpoint of one host; give the peer's `local` address and port")]
-    BadEndpoint(SocketAddr),
-    #[error("{0} is this link's own endpoint; give the peer's `local` address and port")]
-    Own(SocketAddr),
-    #[error("{0} cannot be reached from {1}; give both links `local` addresses of one IP version")]
-    Family(SocketAddr, IpAddr),
-    #[error("the link has {0} {1}, which is the limit; delete some first")]
-    Full(usize, &'static str),
-}
-
-/// How a neighbour stands, in the words of `ip`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "UPPERCASE")]
-pub enum NeighbourState {
-    /// It is listed.
-    Permanent,
-    /// It was learnt, and its peer has lately said so again.
-    Reachable,
-    /// It was learnt, and is still used.
-    Stale,
-    /// It is being asked for.
-    Incomplete,
-}
-
-/// One line of the table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct NeighbourView {
-    /// Its address inside the link.
-    pub dst: IpAddr,
-    /// Its peer.
-    pub lladdr: Option<SocketAddr>,
-    /// How it stands.
-    pub state: NeighbourState,
-}
+/// What was confirmed this recently has missed no roll call.
+pub const FRESH: Duration = Duration::from_secs(35);
 
 #[derive(Clone, Copy)]
-pub(super) struct Neighbour {
-    pub(super) peer: PeerId,
-    /// When its peer last said that it has the address. `None` if it is permanent.
-    pub(super) confirmed: Option<Instant>,
+struct Entry {
+    peer: PeerId,
+    /// `None` if it is permanent.
+    learnt: Option<Confirmation>,
 }
 
-/// Whether a link that listens on `local` could have this neighbour, if it had room for it.
-pub fn check_neighbour(
-    local: SocketAddr,
-    address: IpAddr,
+/// The last time that a peer said that it has an address.
+#[derive(Clone, Copy)]
+struct Confirmation {
+    at: Instant,
+    /// It is greater for each later one, even at the same instant.
+    serial: u64,
+}
+
+/// Orders the learnt entries by peer, and each peer's from the oldest to the newest.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct LearntKey {
+    peer: PeerId,
+    serial: u64,
+}
+
+/// A learnt entry, for the roll call to check.
+pub struct Learnt {
+    pub address: IpAddr,
+    pub endpoint: SocketAddr,
+    pub confirmed: Instant,
+}
+
+/// A peer that entries point to. It outlasts the peer until the last of them has been purged.
+struct Owner {
     endpoint: SocketAddr,
-) -> Result<(), NeighbourError> {
-    check_endpoint(local, endpoint)?;
-    if is_unicast(address) { Ok(()) } else { Err(NeighbourError::NotUnicast(address)) }
+    entries: usize,
 }
 
-/// Whether an endpoint can be that of a peer of the link that listens on `local`.
-pub(super) fn check_endpoint(
-    local: SocketAddr,
-    endpoint: SocketAddr,
-) -> Result<(), NeighbourError> {
-    if !is_unicast(endpoint.ip()) || endpoint.port() == 0 {
-        Err(NeighbourError::BadEndpoint(endpoint))
-    } else if endpoint == local {
-        Err(NeighbourError::Own(endpoint))
-    } else if endpoint.is_ipv4() != local.is_ipv4() {
-        Err(NeighbourError::Family(endpoint, local.ip()))
-    } else {
-        Ok(())
-    }
+/// The deletion of one peer's learnt entries, of which there may be too many for one call.
+struct Purge {
+    /// It deletes those with serials up to this.
+    last_serial: u64,
+    started: Instant,
 }
 
-impl Link {
-    /// How many neighbours have a peer.
-    pub fn neighbour_count(&self) -> usize {
-        self.neighbours.len()
+#[derive(Default)]
+pub struct Neighbours {
+    entries: BTreeMap<IpAddr, Entry>,
+    learnt: BTreeMap<LearntKey, IpAddr>,
+    last_serial: u64,
+    owners: BTreeMap<PeerId, Owner>,
+    /// How many permanent entries name each endpoint.
+    listed: BTreeMap<SocketAddr, usize>,
+    purges: BTreeMap<PeerId, Purge>,
+}
+
+impl Neighbours {
+    pub fn len(&self) -> usize {
+        self.entries.len()
     }
 
-    /// How many peers there are.
-    pub fn peer_count(&self) -> usize {
-        self.endpoints.len()
+    pub fn contains(&self, address: IpAddr) -> bool {
+        self.entries.contains_key(&address)
     }
 
-    /// Every neighbour in order, and then the addresses that are being asked for.
-    pub fn neighbours(&self, now: Instant) -> impl Iterator<Item = NeighbourView> {
-        let state = NeighbourState::Incomplete;
-        let asked =
-            self.discovery.asked().map(move |dst| NeighbourView { dst, lladdr: None, state });
-        self.neighbours.keys().filter_map(move |&dst| self.neighbour(dst, now)).chain(asked)
+    /// Whether a permanent entry names this endpoint.
+    pub fn is_listed(&self, endpoint: SocketAddr) -> bool {
+        self.listed.contains_key(&endpoint)
     }
 
-    /// One neighbour.
-    pub fn neighbour(&self, dst: IpAddr, now: Instant) -> Option<NeighbourView> {
-        let Neighbour { peer, confirmed } = self.neighbours.get(&dst)?;
-        let state = match confirmed {
+    pub fn views(&self, now: Instant) -> impl Iterator<Item = NeighbourView> {
+        self.entries.keys().filter_map(move |&address| self.view(address, now))
+    }
+
+    pub fn view(&self, address: IpAddr, now: Instant) -> Option<NeighbourView> {
+        let entry = self.entries.get(&address)?;
+        let state = match entry.learnt {
             None => NeighbourState::Permanent,
-            Some(at) if now - *at < FRESH => NeighbourState::Reachable,
+            Some(confirmation) if now - confirmation.at < FRESH => NeighbourState::Reachable,
             Some(_) => NeighbourState::Stale,
         };
-        Some(NeighbourView { dst, lladdr: Some(self.peers.get(peer)?.endpoint), state })
+        let endpoint = self.owners.get(&entry.peer)?.endpoint;
+        Some(NeighbourView { dst: address, lladdr: Some(endpoint), state })
     }
 
-    /// Every peer, in the order of their endpoints.
-    pub fn peers(&self) -> impl Iterator<Item = &Peer> {
-        self.endpoints.values().filter_map(|id| Some(&**self.peers.get(id)?))
-    }
-
-    /// Adds or replaces a permanent neighbour, or deletes one of any kind.
-    pub fn set_neighbour(
-        &mut self,
-        address: IpAddr,
-        endpoint: Option<SocketAddr>,
-        now: Instant,
-    ) -> Result<(), NeighbourError> {
-        let mut new = None;
-        if let Some(endpoint) = endpoint {
-            self.check_endpoint(endpoint)?;
-            self.check_address(address)?;
-            new = Some(Neighbour { peer: self.peer_at(endpoint)?, confirmed: None });
+    /// The endpoint from which an address was learnt, unless the entry is about to be purged.
+    pub fn learnt_from(&self, address: IpAddr) -> Option<SocketAddr> {
+        let entry = self.entries.get(&address)?;
+        let serial = entry.learnt?.serial;
+        if self.purges.get(&entry.peer).is_some_and(|purge| serial <= purge.last_serial) {
+            return None;
         }
-        if let Some(old) = self.point(address, new, now) {
-            self.review(old.peer, now);
-        }
-        Ok(())
+        Some(self.owners.get(&entry.peer)?.endpoint)
     }
 
-    /// Deletes the neighbours that were learnt.
-    pub fn flush_neighbours(&mut self, now: Instant) {
-        let learnt: Vec<_> = self.peers.values().flat_map(|peer| &peer.learnt).copied().collect();
-        learnt.into_iter().for_each(|address| _ = self.point(address, None, now));
+    pub fn first_learnt_in(&self, range: Remaining<LearntKey>) -> Option<LearntKey> {
+        self.learnt.range(range).next().map(|(&key, _)| key)
     }
 
-    /// Destroys a peer's rings. False if there is no such peer.
-    pub fn reset_peer(&mut self, endpoint: SocketAddr, now: Instant) -> bool {
-        self.endpoints.get(&endpoint).copied().map(|id| self.reset_paths(id, now)).is_some()
+    pub fn learnt(&self, key: LearntKey) -> Option<Learnt> {
+        let address = *self.learnt.get(&key)?;
+        let confirmed = self.entries.get(&address)?.learnt?.at;
+        Some(Learnt { address, endpoint: self.owners.get(&key.peer)?.endpoint, confirmed })
     }
 
-    /// Adds or confirms a learnt neighbour, unless the address has a permanent one.
-    pub(super) fn learn(&mut self, address: IpAddr, peer: PeerId, now: Instant) {
-        let is_permanent = self.neighbours.get(&address).is_some_and(|it| it.confirmed.is_none());
-        if !is_permanent && self.check_address(address).is_ok() {
-            self.point(address, Some(Neighbour { peer, confirmed: Some(now) }), now);
-        }
-    }
-
-    fn check_address(&mut self, address: IpAddr) -> Result<(), NeighbourError> {
-        if !is_unicast(address) {
-            return Err(NeighbourError::NotUnicast(address));
-        }
-        if self.neighbours.len() >= MAX_NEIGHBOURS && !self.neighbours.contains_key(&address) {
-            self.refusals.neighbours_full += 1;
+    /// Checks that the table can take an entry for this address, and counts a refusal if not.
+    pub fn check_room(&self, address: IpAddr, cx: &mut Context) -> Result<(), NeighbourError> {
+        if self.entries.len() >= MAX_NEIGHBOURS && !self.contains(address) {
+            cx.errors.count_neighbours_full();
             return Err(NeighbourError::Full(MAX_NEIGHBOURS, "neighbours"));
         }
         Ok(())
     }
 
-    /// The peer with this endpoint. A new one lasts only if it is given a reason to.
-    pub(super) fn peer_at(&mut self, endpoint: SocketAddr) -> Result<PeerId, NeighbourError> {
-        if let Some(&id) = self.endpoints.get(&endpoint) {
-            return Ok(id);
-        }
-        if self.peers.len() >= MAX_PEERS {
-            self.refusals.peers_full += 1;
-            return Err(NeighbourError::Full(MAX_PEERS, "peers"));
-        }
-        self.serial += 1;
-        let id = PeerId(self.serial);
-        self.endpoints.insert(endpoint, id);
-        self.peers.insert(id, Box::new(Peer::new(endpoint, self.config.queues)));
-        self.outsiders.remove(&endpoint);
-        self.introduce(id);
-        Ok(id)
-    }
-
-    fn introduce(&mut self, id: PeerId) {
-        let Some(peer) = self.peers.get(&id) else { return };
-        let order = |traffic| Order::AddPeer(id, peer.endpoint.ip(), Arc::clone(traffic));
-        let orders = peer.traffic.iter().map(order).enumerate();
-        self.actions.extend(orders.map(|(queue, order)| super::Action::Order(queue, order)));
-    }
-
-    /// Tells new workers of every peer, neighbour and route.
-    pub fn brief_workers(&mut self) {
-        self.actions.clear();
-        self.peers
-            .keys()
-            .copied()
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|id| self.introduce(id));
-        for (address, neighbour) in self.neighbours.clone() {
-            self.order_all(|| Order::Neighbour(address, Some(neighbour.peer)));
-        }
-        let routes = Arc::clone(&self.routes);
-        self.order_all(|| Order::Routes(Arc::clone(&routes)));
-    }
-
-    /// Changes one entry, and returns the old one.
-    pub(super) fn point(
+    /// Adds or replaces an entry for which there is room. Returns the peer that had the address.
+    pub fn set_permanent(
         &mut self,
         address: IpAddr,
-        new: Option<Neighbour>,
+        peer: &Peer,
+        outbox: &mut Outbox,
         now: Instant,
-    ) -> Option<Neighbour> {
-        let before = self.neighbour(address, now);
-        let old = match new {
-            Some(new) => self.neighbours.insert(address, new),
-            None => self.neighbours.remove(&address),
-        };
-        for (entry, joins) in [(old, false), (new, true)] {
-            let Some(Neighbour { peer, confirmed }) = entry else { continue };
-            self.peers.entry(peer).and_modify(|peer| match (confirmed, joins) {
-                (None, true) => peer.permanent += 1,
-                (None, false) => peer.permanent -= 1,
-                (Some(_), true) => _ = peer.learnt.insert(address),
-                (Some(_), false) => _ = peer.learnt.remove(&address),
-            });
-        }
-        let to = new.map(|new| new.peer);
-        if old.map(|old| old.peer) != to {
-            self.discovery.stop_asking(address);
-            self.order_all(|| Order::Neighbour(address, to));
-        }
-        match (before, self.neighbour(address, now)) {
-            (_, after @ Some(view)) if before != after => {
-                self.notices.push_back(Notice::Neighbour(view));
-            }
-            (Some(view), None) => self.notices.push_back(Notice::NeighbourDeleted(view)),
-            _ => {}
-        }
-        old
+    ) -> Option<PeerId> {
+        self.set(address, peer, None, outbox, now)
     }
 
-    /// Removes a peer, unless it is listed, or may join and either answers or is connected.
-    pub(super) fn review(&mut self, id: PeerId, now: Instant) {
-        let Some(peer) = self.peers.get(&id) else { return };
-        let is_present =
-            peer.member.is_some() || !peer.inbound.is_empty() || peer.rings().next().is_some();
-        if peer.permanent > 0 || (is_present && self.may_join(peer.endpoint)) {
-            return;
+    /// Adds or confirms a learnt entry. False if the address has a permanent one, or cannot be added.
+    pub fn learn(&mut self, address: IpAddr, peer: &Peer, cx: &mut Context, now: Instant) -> bool {
+        let is_permanent = self.entries.get(&address).is_some_and(|entry| entry.learnt.is_none());
+        if is_permanent || !is_unicast(address) || self.check_room(address, cx).is_err() {
+            return false;
         }
-        let endpoint = peer.endpoint;
-        self.endpoints.remove(&endpoint);
-        peer.learnt.clone().into_iter().for_each(|address| _ = self.point(address, None, now));
-        self.peers
-            .entry(id)
-            .and_modify(|peer| peer.paths.iter_mut().for_each(|it| it.wanted = None));
-        self.reset_paths(id, now);
-        self.close_inbound_of(id, now);
-        self.peers.remove(&id);
-        self.order_all(|| Order::RemovePeer(id, endpoint.ip()));
+        let confirmation = self.confirmation(now);
+        self.set(address, peer, Some(confirmation), &mut cx.outbox, now);
+        true
+    }
+
+    fn confirmation(&mut self, at: Instant) -> Confirmation {
+        self.last_serial += 1;
+        Confirmation { at, serial: self.last_serial }
+    }
+
+    fn set(
+        &mut self,
+        address: IpAddr,
+        peer: &Peer,
+        learnt: Option<Confirmation>,
+        outbox: &mut Outbox,
+        now: Instant,
+    ) -> Option<PeerId> {
+        let before = self.view(address, now);
+        let old_peer = self.take(address).map(|old| old.peer);
+        self.insert(address, Entry { peer: peer.id(), learnt }, peer.endpoint);
+        if old_peer != Some(peer.id()) {
+            outbox.order_all(|| Order::Neighbour(address, Some(peer.id())));
+        }
+        if let Some(after) = self.view(address, now).filter(|&after| Some(after) != before) {
+            outbox.notify(Notice::Neighbour(after));
+        }
+        old_peer
+    }
+
+    /// Deletes an entry of any kind, and returns its peer.
+    pub fn delete(&mut self, address: IpAddr, outbox: &mut Outbox, now: Instant) -> Option<PeerId> {
+        let before = self.view(address, now)?;
+        let old = self.take(address)?;
+        outbox.order_all(|| Order::Neighbour(address, None));
+        outbox.notify(Notice::NeighbourDeleted(before));
+        Some(old.peer)
+    }
+
+    /// Puts an entry for a new address into the table and its indexes.
+    fn insert(&mut self, address: IpAddr, entry: Entry, endpoint: SocketAddr) {
+        self.entries.insert(address, entry);
+        self.owners.entry(entry.peer).or_insert(Owner { endpoint, entries: 0 }).entries += 1;
+        if let Some(Confirmation { serial, .. }) = entry.learnt {
+            self.learnt.insert(LearntKey { peer: entry.peer, serial }, address);
+        } else {
+            *self.listed.entry(endpoint).or_default() += 1;
+        }
+    }
+
+    /// Takes an entry out of the table and its indexes.
+    fn take(&mut self, address: IpAddr) -> Option<Entry> {
+        let entry = self.entries.remove(&address)?;
+        let owner = self.owners.get_mut(&entry.peer)?;
+        let endpoint = owner.endpoint;
+        owner.entries -= 1;
+        if owner.entries == 0 {
+            self.owners.remove(&entry.peer);
+        }
+        if let Some(Confirmation { serial, .. }) = entry.learnt {
+            self.learnt.remove(&LearntKey { peer: entry.peer, serial });
+        } else if let Some(count) = self.listed.get_mut(&endpoint) {
+            *count -= 1;
+            if *count == 0 {
+                self.listed.remove(&endpoint);
+            }
+        }
+        Some(entry)
+    }
+
+    /// Deletes what has been learnt from a peer so far, except for the addresses in `keep`. What
+    /// does not fit into a slice is left to [`Self::advance`].
+    pub fn purge(&mut self, peer: &Peer, keep: &[IpAddr], outbox: &mut Outbox, now: Instant) {
+        let purge = Purge { last_serial: self.last_serial, started: now };
+        for &address in keep {
+            if self.learnt_from(address) == Some(peer.endpoint)
+                && let Some(old) = self.take(address)
+            {
+                let learnt = old.learnt.map(|confirmation| self.confirmation(confirmation.at));
+                self.insert(address, Entry { learnt, ..old }, peer.endpoint);
+            }
+        }
+        self.purges.insert(peer.id(), purge);
+        let slice = outbox.slice();
+        while outbox.may_visit(slice) && self.purge_one(peer.id(), outbox, now) {}
+    }
+
+    /// Deletes one entry of a peer's purge, or else ends the purge and returns false.
+    fn purge_one(&mut self, peer: PeerId, outbox: &mut Outbox, now: Instant) -> bool {
+        let Some(purge) = self.purges.get(&peer) else { return false };
+        let range = LearntKey { peer, serial: 0 }..=LearntKey { peer, serial: purge.last_serial };
+        let Some((_, &address)) = self.learnt.range(range).next() else {
+            self.purges.remove(&peer);
+            return false;
+        };
+        self.delete(address, outbox, now);
+        true
+    }
+
+    /// Does one slice of the purges that are left.
+    pub fn advance(&mut self, outbox: &mut Outbox, now: Instant) {
+        let slice = outbox.slice();
+        while let Some(&peer) = self.purges.keys().next()
+            && outbox.may_visit(slice)
+        {
+            self.purge_one(peer, outbox, now);
+        }
+    }
+
+    pub fn is_purging(&self) -> bool {
+        !self.purges.is_empty()
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.purges.values().next().map(|purge| purge.started)
     }
 }

@@ -1,259 +1,449 @@
-//! Connections that we send on: connect, back off, watch, close.
+//! Connections that we send on. This takes each path from state to state: back off, wait for a
+//! turn, make the handshake, open a ring, watch it, and close it.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use super::PeerError;
-use super::peer::{Path, Stage};
-use super::{Action, Link, PathId, RingView};
+use super::action::{Action, Notice, PathId};
+use super::context::Context;
+use super::deadlines::{Deadlines, earliest};
+use super::error_log::Subject;
+use super::outbox::Outbox;
+use super::overdue::Overdue;
+use super::pacing::Pacer;
+use super::path::{Accepted, Attempt, OpenRing, PathState, Queued, RingView};
+use super::peer::Peer;
+use super::peer_error::PeerError;
+use super::peers::Peers;
+use super::sweep::Sweep;
+use super::watchdog::{RingHealth, Watchdog};
 use crate::datapath::{Loss, Order, PeerId};
 use crate::fabric::{Circuit, ConnId, Fault};
 use crate::ring::{Progress, RingId};
 use crate::wire::{Nonce, Refusal};
 
-const FIRST_BACKOFF: Duration = Duration::from_millis(10);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
-/// A request to a peer that is away is not sent again for seconds, so it is a fresh one that
-/// notices its return. After its silence, attempts therefore follow this many times as quickly.
-const HASTE: u32 = 3;
-/// How long a ring may be unused.
-pub(super) const IDLE: Duration = Duration::from_mins(2);
+/// What one request of an attempt is made with. An attempt that is challenged makes a second.
+#[derive(Clone, Copy)]
+struct Dial {
+    challenge: Option<Nonce>,
+    follows_stall: bool,
+    queued_for: Duration,
+}
 
-impl Link {
-    fn path(&mut self, id: PathId) -> Option<&mut Path> {
-        self.peers.get_mut(&id.peer)?.paths.get_mut(id.queue)
+#[derive(Default)]
+pub struct Outbound {
+    /// The connection of each path that has one.
+    connections: BTreeMap<ConnId, PathId>,
+    /// By a path's state: the end of its back-off, when its packets are given up if it is still
+    /// queued, or its connect timeout.
+    timers: Deadlines<PathId>,
+    pacer: Pacer,
+    overdue: Overdue,
+    /// The watchdog's round, and whether that has met a ring with work.
+    watchdog: Sweep<ConnId>,
+    saw_work: bool,
+    /// Peers that have lost a ring, which may have been all that they were kept for.
+    lost_a_ring: BTreeSet<PeerId>,
+}
+
+impl Outbound {
+    /// How many connections there are, in any state.
+    pub fn len(&self) -> usize {
+        self.connections.len() + self.overdue.len()
+    }
+
+    pub fn path_of(&self, connection: ConnId) -> Option<PathId> {
+        self.connections.get(&connection).copied()
     }
 
     /// A worker has packets for a peer, and no living ring.
-    pub fn wanted(&mut self, id: PathId, now: Instant) {
-        let Some(path) = self.path(id) else { return };
-        path.wanted.get_or_insert(now);
-        self.dial(id, now);
+    pub fn wanted(&mut self, peer: &mut Peer, id: PathId, cx: &mut Context, now: Instant) {
+        let Some(path) = peer.path(id) else { return };
+        path.want(now);
+        self.schedule(peer, id, cx, now);
     }
 
-    /// Connects, if the path is wanted, closed and not backing off.
-    pub(super) fn dial(&mut self, id: PathId, now: Instant) {
-        self.dial_with(id, None, now);
+    /// Has a path that is closed and wanted connect, as soon as its back-off and the pacer allow.
+    fn schedule(&mut self, peer: &mut Peer, id: PathId, cx: &mut Context, now: Instant) {
+        let peer_is_alive = peer.is_alive(now);
+        let Some(path) = peer.path(id) else { return };
+        let PathState::Closed = path.state() else { return };
+        let Some(gives_up_at) = path.gives_up_at(cx.config.peer_timeout) else { return };
+        let priority = path.priority(peer_is_alive);
+        if !cx.up {
+            self.give_up(peer, id, Loss::LinkDown, &mut cx.outbox, now);
+        } else if let Some(end) = path.backoff().ends(now) {
+            path.enter(PathState::BackingOff);
+            self.timers.set(id, end);
+        } else if self.pacer.admits(priority, now) {
+            self.begin_attempt(peer, id, cx, now);
+        } else {
+            let ticket = path.ticket(&mut self.pacer);
+            let place = self.pacer.enqueue(id, priority, ticket, now);
+            path.enter(PathState::Queued(Box::new(Queued { place, since: now })));
+            self.timers.set(id, gives_up_at);
+        }
     }
 
-    /// The same, in answer to a challenge.
-    fn dial_with(&mut self, id: PathId, nonce: Option<Nonce>, now: Instant) {
-        let Some(peer) = self.peers.get_mut(&id.peer) else { return };
-        let Some(path) = peer.paths.get_mut(id.queue) else { return };
-        if path.wanted.is_none() || path.stage.is_some() {
-            return;
+    /// Schedules a path afresh, unless it has a connection.
+    fn reschedule(&mut self, peer: &mut Peer, id: PathId, cx: &mut Context, now: Instant) {
+        let Some(path) = peer.path(id) else { return };
+        if let PathState::BackingOff | PathState::Queued(_) = path.state() {
+            self.close(peer, id, &mut cx.outbox, now);
+            self.schedule(peer, id, cx, now);
         }
-        if !self.up {
-            path.wanted = None;
-            return self.order(id.queue, Order::GiveUp(id.peer, Loss::LinkDown));
+    }
+
+    /// The path has its turn.
+    fn begin_attempt(&mut self, peer: &mut Peer, id: PathId, cx: &mut Context, now: Instant) {
+        let Some(path) = peer.path(id) else { return };
+        let queued_for = match path.state() {
+            PathState::Queued(queued) => now - queued.since,
+            _ => Duration::ZERO,
+        };
+        let dial = Dial { challenge: None, follows_stall: path.record_attempt(), queued_for };
+        self.connect(peer, id, dial, cx, now);
+    }
+
+    fn connect(&mut self, peer: &mut Peer, id: PathId, dial: Dial, cx: &mut Context, now: Instant) {
+        if !cx.up {
+            return self.give_up(peer, id, Loss::LinkDown, &mut cx.outbox, now);
         }
-        if let Some(at) = path.not_before.filter(|&at| at > now) {
-            self.retries.insert((at, id));
-            return;
-        }
-        let deadline = now + self.config.peer_timeout / if path.hasty { HASTE } else { 1 };
+        let Dial { challenge, follows_stall, queued_for } = dial;
         let endpoint = peer.endpoint;
-        let hello = self.hello(endpoint, u16::try_from(id.queue).unwrap_or(0), nonce, now);
-        self.serial += 1;
-        let connection = ConnId::outbound(self.serial);
-        let Some(path) = self.path(id) else { return };
-        path.stage = Some(Box::new(Stage::Connecting { id: connection, deadline, hello }));
-        let terms = self.config.terms(id.queue);
-        self.actions.push_back(Action::Connect(connection, endpoint, hello.emit(), terms));
-        self.outbound.insert(connection, id);
-        self.start_ticking(now);
+        let Some(path) = peer.path(id) else { return };
+        let queue = u16::try_from(id.queue).unwrap_or(0);
+        let hello = cx.admission.hello(&cx.config, endpoint, queue, challenge, now);
+        let mut terms = cx.config.terms(id.queue);
+        terms.timeout = cx.config.silence_timeout(follows_stall);
+        let connection = cx.outbox.connect(endpoint, &hello, terms);
+        path.enter(PathState::Connecting(Box::new(Attempt { connection, hello, follows_stall })));
+        self.connections.insert(connection, id);
+        self.pacer.attempt_started(connection, now);
+        self.timers
+            .set(id, now + path.backoff().connect_timeout(cx.config.peer_timeout, queued_for));
     }
 
-    /// The peer has accepted.
-    pub(super) fn answered(
+    /// The fabric has news of a connection, whatever that says.
+    pub fn answered(&mut self, connection: ConnId) {
+        self.pacer.attempt_answered(connection);
+    }
+
+    /// The peer has accepted, with this reply.
+    pub fn accepted(
         &mut self,
+        peer: &mut Peer,
         id: PathId,
         reply: &[u8],
         circuit: Option<Circuit>,
+        cx: &mut Context,
         now: Instant,
     ) {
-        let stage = self.path(id).and_then(|path| path.stage());
-        let Some(Stage::Connecting { id: connection, hello, .. }) = stage else { return };
-        let welcome = match self.judge_welcome(&hello, reply) {
+        let Some(path) = peer.path(id) else { return };
+        let PathState::Connecting(attempt) = path.state() else { return };
+        let Attempt { connection, hello, follows_stall } = **attempt;
+        let welcome = match cx.admission.check_welcome(&hello, reply) {
             Ok(welcome) => welcome,
-            Err(fault) => return self.fail_path(id, fault, now),
+            Err(error) => return self.failed(peer, id, error, cx, now),
         };
-        let Some(peer) = self.peers.get_mut(&id.peer) else { return };
-        let Some(path) = peer.paths.get_mut(id.queue) else { return };
-        path.stage = Some(Box::new(Stage::Opening { id: connection, tag: welcome.tag, circuit }));
+        let accepted = Accepted { connection, tag: welcome.tag, circuit, follows_stall };
+        path.enter(PathState::Opening(Box::new(accepted)));
+        self.timers.cancel(id);
         peer.terms = Some((welcome.version, welcome.mtu));
-        self.actions.push_back(Action::Open(connection, id, self.config.txring));
+        cx.outbox.act(Action::Open(connection, id, cx.config.txring));
     }
 
-    /// The answer to [`Action::Open`], which must come before any other news.
-    pub fn opened(&mut self, id: PathId, ring: Option<RingId>, now: Instant) {
-        let Some(ring) = ring else { return self.fail_path(id, Fault::Limit.into(), now) };
-        let Some(peer) = self.peers.get_mut(&id.peer) else { return };
-        let Some(path) = peer.paths.get_mut(id.queue) else { return };
-        let Some(Stage::Opening { id: connection, tag, circuit }) = path.stage() else { return };
-        peer.reconnects += u64::from(path.was_open);
+    /// The connection has got its ring.
+    pub fn opened(
+        &mut self,
+        peer: &mut Peer,
+        id: PathId,
+        ring: RingId,
+        cx: &mut Context,
+        now: Instant,
+    ) {
+        let Some(path) = peer.path(id) else { return };
+        let PathState::Opening(accepted) = path.state() else { return };
+        let Accepted { connection, tag, circuit, follows_stall } = **accepted;
         let view = RingView { queue: id.queue, ring, circuit, opened: now };
-        let stage = Stage::Open { id: connection, view, seen: Progress::default(), since: now };
-        *path = Path { stage: Some(Box::new(stage)), was_open: true, ..Path::default() };
-        self.tell(id, false, true);
-        self.order(id.queue, Order::Connected(id.peer, ring, tag));
-        self.hasten(id.peer, now);
+        let open = OpenRing { connection, view, watchdog: Watchdog::new(now), follows_stall };
+        path.enter(PathState::Open(Box::new(open)));
+        let is_reconnect = path.record_success();
+        peer.reconnects += u64::from(is_reconnect);
+        cx.outbox.notify(ring_notice(peer, id, true));
+        cx.outbox.order(id.queue, Order::Connected(id.peer, ring, tag));
+        self.end_backoff(peer, cx, now);
     }
 
     /// A worker has killed a ring, for a fault or because it was retired.
-    pub fn ring_died(&mut self, id: PathId, ring: RingId, fault: Option<Fault>, now: Instant) {
-        let stage = self.path(id).and_then(|path| path.stage());
-        if matches!(stage, Some(Stage::Open { view, .. }) if view.ring == ring) {
-            match fault {
-                Some(fault) => self.fail_path(id, fault.into(), now),
-                None => self.close_path(id),
-            }
+    pub fn ring_died(
+        &mut self,
+        peer: &mut Peer,
+        id: PathId,
+        ring: RingId,
+        fault: Option<Fault>,
+        cx: &mut Context,
+        now: Instant,
+    ) {
+        let current = peer.path(id).and_then(|path| path.ring());
+        if current.is_none_or(|view| view.ring != ring) {
+            return;
         }
-    }
-
-    /// Has every ring finish and close, and starts every attempt again.
-    pub(super) fn retire_rings(&mut self, now: Instant) {
-        for id in self.outbound.values().copied().collect::<Vec<_>>() {
-            if let Some(Stage::Open { view, .. }) = self.path(id).and_then(|path| path.stage()) {
-                self.order(id.queue, Order::Retire(id.peer, view.ring));
-            } else {
-                self.close_path(id);
-                self.dial(id, now);
-            }
-        }
-    }
-
-    pub(super) fn fail_path(&mut self, id: PathId, fault: PeerError, now: Instant) {
-        let Some(peer) = self.peers.get_mut(&id.peer) else { return };
-        let Some(path) = peer.paths.get_mut(id.queue) else { return };
-        if let (
-            PeerError::Refused(Refusal::Challenge(nonce)),
-            Some(Stage::Connecting { hello, .. }),
-        ) = (&fault, path.stage())
-            && hello.awaits_challenge()
-        {
-            self.close_path(id);
-            return self.dial_with(id, Some(*nonce), now);
-        }
-        let endpoint = peer.endpoint;
-        // Waiting for the timeout was back-off enough.
-        let timed_out = matches!(fault, PeerError::Fabric(Fault::Timeout));
-        let longest = if timed_out { FIRST_BACKOFF } else { LONGEST_BACKOFF };
-        let silent = timed_out
-            || matches!(
-                fault,
-                PeerError::Stalled | PeerError::Fabric(Fault::Send(_) | Fault::Unreachable)
-            );
-        let (jitter, patience) = (0.5 + self.random.f64() / 2.0, self.config.peer_timeout);
-        self.blame(endpoint, fault, now);
-        self.close_path(id);
-        let Some(path) = self.path(id) else { return };
-        let backoff = FIRST_BACKOFF.saturating_mul(2_u32.saturating_pow(path.failures));
-        path.not_before = Some(now + backoff.min(longest).mul_f64(jitter));
-        (path.failures, path.hasty) = (path.failures.saturating_add(1), silent);
-        if path.wanted.take_if(|since| now - *since >= patience).is_some() {
-            self.order(id.queue, Order::GiveUp(id.peer, Loss::Unreachable));
-        }
-        self.dial(id, now);
-    }
-
-    fn close_path(&mut self, id: PathId) {
-        let Some(stage) = self.path(id).and_then(|path| path.stage.take()) else { return };
-        let connection = stage.connection();
-        self.outbound.remove(&connection);
-        if let Stage::Open { view, .. } = *stage {
-            self.actions.push_back(Action::Kill(id.queue, view.ring));
-            self.tell(id, false, false);
+        if let Some(fault) = fault {
+            self.failed(peer, id, fault.into(), cx, now);
         } else {
-            self.actions.push_back(Action::Destroy(connection));
+            self.close(peer, id, &mut cx.outbox, now);
+            self.schedule(peer, id, cx, now);
         }
+    }
+
+    /// A path's attempt or ring has failed.
+    pub fn failed(
+        &mut self,
+        peer: &mut Peer,
+        id: PathId,
+        error: PeerError,
+        cx: &mut Context,
+        now: Instant,
+    ) {
+        let Some(path) = peer.path(id) else { return };
+        if let PeerError::Refused(Refusal::Challenge(nonce)) = error
+            && let PathState::Connecting(attempt) = path.state()
+            && attempt.hello.awaits_challenge()
+        {
+            let follows_stall = attempt.follows_stall;
+            let dial = Dial { challenge: Some(nonce), follows_stall, queued_for: Duration::ZERO };
+            self.close(peer, id, &mut cx.outbox, now);
+            return self.connect(peer, id, dial, cx, now);
+        }
+        path.record_failure(&error, &mut cx.random, now);
+        let gives_up = path.gives_up_at(cx.config.peer_timeout).is_some_and(|at| at <= now);
+        cx.errors.record(Subject::Peer(peer), error, &mut cx.outbox, now);
+        if gives_up {
+            self.give_up(peer, id, Loss::Unreachable, &mut cx.outbox, now);
+        } else {
+            self.close(peer, id, &mut cx.outbox, now);
+            self.schedule(peer, id, cx, now);
+        }
+    }
+
+    /// Closes a path, and has its worker drop the packets that wait.
+    fn give_up(
+        &mut self,
+        peer: &mut Peer,
+        id: PathId,
+        loss: Loss,
+        outbox: &mut Outbox,
+        now: Instant,
+    ) {
+        self.close(peer, id, outbox, now);
+        if let Some(path) = peer.path(id) {
+            path.stop_wanting();
+            outbox.order(id.queue, Order::GiveUp(id.peer, loss));
+        }
+    }
+
+    /// Takes a path from any state to `Closed`. If it is still wanted, the caller must schedule it.
+    fn close(&mut self, peer: &mut Peer, id: PathId, outbox: &mut Outbox, now: Instant) {
+        let Some(path) = peer.path(id) else { return };
+        self.timers.cancel(id);
+        match path.enter(PathState::Closed) {
+            PathState::Closed | PathState::BackingOff => {}
+            PathState::Queued(queued) => self.pacer.dequeue(queued.place),
+            PathState::Connecting(attempt) => self.destroy(attempt.connection, outbox),
+            PathState::Opening(accepted) => self.destroy(accepted.connection, outbox),
+            PathState::Open(open) => {
+                self.connections.remove(&open.connection);
+                self.lost_a_ring.insert(id.peer);
+                peer.record_heard(now);
+                outbox.act(Action::Kill(id.queue, open.view.ring));
+                outbox.notify(ring_notice(peer, id, false));
+            }
+        }
+    }
+
+    fn destroy(&mut self, connection: ConnId, outbox: &mut Outbox) {
+        self.connections.remove(&connection);
+        outbox.act(Action::Destroy(connection));
+    }
+
+    /// Closes every path to a peer that is about to be removed.
+    pub fn close_peer(&mut self, peer: &mut Peer, outbox: &mut Outbox, now: Instant) {
+        for id in peer.path_ids() {
+            self.close(peer, id, outbox, now);
+        }
+        self.overdue.close_peer(peer.id(), outbox);
     }
 
     /// Closes every path to a peer, and starts afresh on those that are wanted.
-    pub(super) fn reset_paths(&mut self, peer: PeerId, now: Instant) {
-        for queue in 0..self.config.queues.into() {
-            self.close_path(PathId { peer, queue });
-        }
-        self.hasten(peer, now);
-    }
-
-    /// Gives up on an attempt. A hasty one stays open, to show if the peer is merely slow.
-    fn time_out(&mut self, id: PathId, now: Instant) {
-        let hasty = self.path(id).filter(|path| path.hasty);
-        if let Some(connection) =
-            hasty.and_then(|path| path.stage.take()).map(|stage| stage.connection())
-        {
-            self.outbound.remove(&connection);
-            self.overdue.insert(connection, (id, now + self.config.peer_timeout));
-        }
-        self.fail_path(id, Fault::Timeout.into(), now);
-    }
-
-    /// There is news of an attempt that was given up: the next must have more time.
-    pub(super) fn answered_late(&mut self, connection: ConnId, now: Instant) {
-        let Some((id, _)) = self.overdue.remove(&connection) else { return };
-        self.actions.push_back(Action::Destroy(connection));
-        let later = now + self.config.peer_timeout;
-        let Some(path) = self.path(id) else { return };
-        path.hasty = false;
-        if let Some(Stage::Connecting { deadline, .. }) = path.stage.as_deref_mut() {
-            *deadline = later;
-        }
-    }
-
-    fn close_overdue(&mut self, is_due: impl Fn(PathId, Instant) -> bool) {
-        let due = self.overdue.extract_if(.., |_, &mut (path, deadline)| is_due(path, deadline));
-        self.actions.extend(due.map(|(connection, _)| Action::Destroy(connection)));
-    }
-
-    /// Ends the back-off on every path to a peer.
-    pub(super) fn hasten(&mut self, peer: PeerId, now: Instant) {
-        self.close_overdue(|path, _| path.peer == peer);
-        for queue in 0..self.config.queues.into() {
-            let id = PathId { peer, queue };
-            let Some(path) = self.path(id) else { return };
-            (path.failures, path.hasty) = (0, false);
-            if let Some(at) = path.not_before.take() {
-                self.retries.remove(&(at, id));
+    pub fn reset_peer(&mut self, peer: &mut Peer, cx: &mut Context, now: Instant) {
+        self.close_peer(peer, &mut cx.outbox, now);
+        for id in peer.path_ids() {
+            if let Some(path) = peer.path(id) {
+                path.backoff_mut().reset();
             }
-            self.dial(id, now);
+            self.schedule(peer, id, cx, now);
         }
     }
 
-    /// Whether every outbound connection has a ring that was empty when last seen.
-    pub(super) fn outbound_is_quiet(&self) -> bool {
-        let stage = |id: &PathId| self.peers.get(&id.peer)?.paths.get(id.queue)?.stage();
-        let is_quiet = |id| matches!(stage(id), Some(Stage::Open { seen, .. }) if seen.fill() == 0);
-        self.overdue.is_empty() && self.outbound.values().all(is_quiet)
-    }
-
-    /// The connect deadline, the transmit watchdog and the idle timeout.
-    pub(super) fn watch_outbound(
-        &mut self,
-        now: Instant,
-        progress: impl Fn(usize, RingId) -> Option<Progress>,
-    ) {
-        let timeout = self.config.peer_timeout;
-        self.close_overdue(|_, deadline| deadline <= now);
-        for id in self.outbound.values().copied().collect::<Vec<_>>() {
-            match self.path(id).and_then(|path| path.stage.as_deref_mut()) {
-                Some(Stage::Connecting { deadline, .. }) if *deadline <= now => {
-                    self.time_out(id, now);
+    /// Has a peer's rings finish their work and close, and starts its attempts again.
+    pub fn retire_peer(&mut self, peer: &mut Peer, cx: &mut Context, now: Instant) {
+        for id in peer.path_ids() {
+            match peer.path(id).map(|path| path.state()) {
+                Some(PathState::Open(open)) => {
+                    cx.outbox.order(id.queue, Order::Retire(id.peer, open.view.ring));
                 }
-                Some(Stage::Open { view, seen, since, .. }) => {
-                    // If it is dead, its worker's report is on the way.
-                    let Some(current) = progress(id.queue, view.ring) else { continue };
-                    if current.tail != seen.tail || (seen.fill() == 0 && current.fill() > 0) {
-                        (*seen, *since) = (current, now);
-                    } else if current.fill() > 0 && now - *since >= timeout {
-                        self.fail_path(id, PeerError::Stalled, now);
-                    } else if current.fill() == 0 && now - *since >= IDLE {
-                        // Only the worker can know that no packet has come since.
-                        let order = Order::Retire(id.peer, view.ring);
-                        self.order(id.queue, order);
-                    }
+                Some(PathState::Connecting(_) | PathState::Opening(_)) => {
+                    self.close(peer, id, &mut cx.outbox, now);
+                    self.schedule(peer, id, cx, now);
                 }
                 _ => {}
             }
         }
     }
+
+    /// Ends the back-off on every path to a peer, as there is reason to think that it now answers.
+    pub fn end_backoff(&mut self, peer: &mut Peer, cx: &mut Context, now: Instant) {
+        self.overdue.close_peer(peer.id(), &mut cx.outbox);
+        for id in peer.path_ids() {
+            if let Some(path) = peer.path(id) {
+                path.backoff_mut().reset();
+            }
+            self.reschedule(peer, id, cx, now);
+        }
+    }
+
+    /// A peer has been heard from, so its paths move up in the pacer's queue.
+    pub fn heard_from(&mut self, peer: &mut Peer, cx: &mut Context, now: Instant) {
+        peer.record_heard(now);
+        for id in peer.path_ids() {
+            self.reschedule(peer, id, cx, now);
+        }
+    }
+
+    /// Whether a connection is an attempt that has timed out, and has been left open.
+    pub fn is_overdue(&self, connection: ConnId) -> bool {
+        self.overdue.contains(connection)
+    }
+
+    /// The peer has answered an overdue attempt, so the next must have more time.
+    pub fn answered_late(
+        &mut self,
+        connection: ConnId,
+        peers: &mut Peers,
+        cx: &mut Context,
+        now: Instant,
+    ) {
+        let Some(id) = self.overdue.close(connection, &mut cx.outbox) else { return };
+        let Some(peer) = peers.get_mut(id.peer) else { return };
+        let Some(path) = peer.path(id) else { return };
+        path.backoff_mut().record_late_answer();
+        if let PathState::Connecting(_) = path.state() {
+            self.timers.set(id, now + cx.config.peer_timeout);
+        }
+        self.heard_from(peer, cx, now);
+    }
+
+    /// Does a slice each of the timers that are due and of the attempts whose turn has come.
+    pub fn advance(&mut self, peers: &mut Peers, cx: &mut Context, now: Instant) {
+        self.overdue.advance(&mut cx.outbox, now);
+        let slice = cx.outbox.slice();
+        while cx.outbox.may_visit(slice)
+            && let Some(id) = self.pacer.next_turn(now)
+        {
+            if let Some(peer) = peers.get_mut(id.peer) {
+                self.begin_attempt(peer, id, cx, now);
+            }
+        }
+        let slice = cx.outbox.slice();
+        while cx.outbox.may_visit(slice)
+            && let Some(id) = self.timers.pop_due(now)
+        {
+            if let Some(peer) = peers.get_mut(id.peer) {
+                self.timer_expired(peer, id, cx, now);
+            }
+        }
+    }
+
+    fn timer_expired(&mut self, peer: &mut Peer, id: PathId, cx: &mut Context, now: Instant) {
+        let Some(path) = peer.path(id) else { return };
+        match path.state() {
+            PathState::BackingOff => self.reschedule(peer, id, cx, now),
+            PathState::Queued(_) => self.give_up(peer, id, Loss::Unreachable, &mut cx.outbox, now),
+            PathState::Connecting(attempt) => {
+                if path.backoff().attempts_are_short() {
+                    self.connections.remove(&attempt.connection);
+                    self.overdue.insert(attempt.connection, id, now + cx.config.peer_timeout);
+                    path.enter(PathState::Closed);
+                }
+                self.failed(peer, id, Fault::Timeout.into(), cx, now);
+            }
+            PathState::Closed | PathState::Opening(_) | PathState::Open(_) => {}
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        earliest([self.timers.next(), self.pacer.deadline(), self.overdue.deadline()])
+    }
+
+    pub fn begin_watchdog_round(&mut self, now: Instant) {
+        self.saw_work = false;
+        self.watchdog.start(now);
+    }
+
+    /// Checks a slice of the rings for a stall and for the idle timeout. True if the round is over.
+    pub fn check_rings(
+        &mut self,
+        peers: &mut Peers,
+        progress: impl Fn(usize, RingId) -> Option<Progress>,
+        cx: &mut Context,
+        now: Instant,
+    ) -> bool {
+        let slice = cx.outbox.slice();
+        while cx.outbox.may_visit(slice) {
+            let first_in = |range| self.connections.range(range).next().map(|(&key, _)| key);
+            let Some(connection) = self.watchdog.next(first_in) else { return true };
+            if let Some(id) = self.path_of(connection)
+                && let Some(peer) = peers.get_mut(id.peer)
+            {
+                self.check_ring(peer, id, &progress, cx, now);
+            }
+        }
+        false
+    }
+
+    fn check_ring(
+        &mut self,
+        peer: &mut Peer,
+        id: PathId,
+        progress: impl Fn(usize, RingId) -> Option<Progress>,
+        cx: &mut Context,
+        now: Instant,
+    ) {
+        let Some(open) = peer.path(id).and_then(|path| path.open_ring_mut()) else { return };
+        // If it is dead, its worker's report is on the way.
+        let Some(current) = progress(id.queue, open.view.ring) else { return };
+        let health =
+            open.watchdog.check(current, cx.config.silence_timeout(open.follows_stall), now);
+        self.saw_work |= open.watchdog.saw_work();
+        match health {
+            RingHealth::Fine => {}
+            RingHealth::Stalled => self.failed(peer, id, PeerError::Stalled, cx, now),
+            // Only the worker can know that no packet has come since.
+            RingHealth::Idle => cx.outbox.order(id.queue, Order::Retire(id.peer, open.view.ring)),
+        }
+    }
+
+    /// Whether the watchdog's last round met a ring with slots mapped.
+    pub fn saw_work(&self) -> bool {
+        self.saw_work
+    }
+
+    pub fn next_peer_that_lost_a_ring(&mut self) -> Option<PeerId> {
+        self.lost_a_ring.pop_first()
+    }
+}
+
+fn ring_notice(peer: &Peer, id: PathId, open: bool) -> Notice {
+    Notice::Connection { endpoint: peer.endpoint, inbound: false, queue: id.queue, open }
 }

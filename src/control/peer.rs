@@ -1,102 +1,16 @@
 //! What the link knows about one peer.
 
-use std::collections::BTreeSet;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use super::PeerError;
-use super::discovery::Member;
-use crate::datapath::Traffic;
-use crate::fabric::{Circuit, ConnId};
-use crate::ring::{Progress, RingId};
-use crate::wire::{Hello, Tag};
+use super::action::PathId;
+use super::path::{Path, RingView};
+use super::peer_error::PeerError;
+use crate::datapath::{PeerId, Traffic};
 
-/// Another link, for as long as it is listed, answers roll calls or is connected.
-pub struct Peer {
-    /// Where it listens.
-    pub endpoint: SocketAddr,
-    /// Its protocol version and MTU, as of the last handshake.
-    pub terms: Option<(u8, u32)>,
-    /// The last thing that went wrong with it.
-    pub last_error: Option<(PeerError, Instant)>,
-    /// How many rings were opened to it in place of earlier ones.
-    pub reconnects: u64,
-    /// Each worker's counters.
-    pub traffic: Vec<Arc<Traffic>>,
-    pub(super) paths: Vec<Path>,
-    /// Its connections to us, closing ones included, oldest first.
-    pub(super) inbound: Vec<ConnId>,
-    /// How many permanent neighbours name it, and the learnt ones that do.
-    pub(super) permanent: usize,
-    pub(super) learnt: BTreeSet<IpAddr>,
-    /// The link-local sources of its packets, oldest first.
-    pub(super) link_local: Vec<IpAddr>,
-    pub(super) member: Option<Member>,
-}
-
-/// One worker's connection to the peer, or the lack of one.
-#[derive(Default)]
-pub(super) struct Path {
-    /// `None` while it is closed, as most are.
-    pub(super) stage: Option<Box<Stage>>,
-    /// Since when the worker has been waiting for an answer.
-    pub(super) wanted: Option<Instant>,
-    /// Failures since the last handshake, and when the next attempt may start.
-    pub(super) failures: u32,
-    pub(super) not_before: Option<Instant>,
-    /// Whether the last failure was the peer's silence.
-    pub(super) hasty: bool,
-    pub(super) was_open: bool,
-}
-
-#[derive(Clone, Copy)]
-pub(super) enum Stage {
-    Connecting {
-        id: ConnId,
-        deadline: Instant,
-        hello: Hello,
-    },
-    /// Established, and about to get its ring.
-    Opening {
-        id: ConnId,
-        tag: Tag,
-        circuit: Option<Circuit>,
-    },
-    /// `since` is when the ring's cursors were first seen as they were last.
-    Open {
-        id: ConnId,
-        view: RingView,
-        seen: Progress,
-        since: Instant,
-    },
-}
-
-impl Path {
-    pub(super) fn stage(&self) -> Option<Stage> {
-        self.stage.as_deref().copied()
-    }
-}
-
-impl Stage {
-    pub(super) fn connection(self) -> ConnId {
-        let (Self::Connecting { id, .. } | Self::Opening { id, .. } | Self::Open { id, .. }) = self;
-        id
-    }
-}
-
-/// An open ring.
-#[derive(Clone, Copy, Debug)]
-pub struct RingView {
-    /// Its worker.
-    pub queue: usize,
-    /// Its name there.
-    pub ring: RingId,
-    /// Its QP.
-    pub circuit: Option<Circuit>,
-    /// When it was opened.
-    pub opened: Instant,
-}
+/// A peer that was heard from this recently is taken to be alive.
+const ALIVE: Duration = Duration::from_mins(1);
 
 /// How sending to a peer stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -114,41 +28,80 @@ pub enum PeerState {
     Refused,
 }
 
+/// Another link, for as long as it is listed, answers roll calls or is connected. The public fields
+/// are what `peer show` tells of it.
+pub struct Peer {
+    /// Where it listens.
+    pub endpoint: SocketAddr,
+    /// Its protocol version and MTU, as of the last handshake.
+    pub terms: Option<(u8, u32)>,
+    /// The last thing that went wrong with it.
+    pub last_error: Option<(PeerError, Instant)>,
+    /// How many rings were opened to it in place of earlier ones.
+    pub reconnects: u64,
+    /// Each worker's counters.
+    pub traffic: Vec<Arc<Traffic>>,
+    id: PeerId,
+    /// One for each worker.
+    paths: Vec<Path>,
+    last_heard: Option<Instant>,
+}
+
 impl Peer {
-    pub(super) fn new(endpoint: SocketAddr, queues: u16) -> Self {
+    pub(super) fn new(id: PeerId, endpoint: SocketAddr, queues: u16) -> Self {
         Self {
             endpoint,
             terms: None,
             last_error: None,
             reconnects: 0,
             traffic: (0..queues).map(|_| Arc::default()).collect(),
+            id,
             paths: (0..queues).map(|_| Path::default()).collect(),
-            inbound: Vec::new(),
-            permanent: 0,
-            learnt: BTreeSet::new(),
-            link_local: Vec::new(),
-            member: None,
+            last_heard: None,
         }
     }
 
     /// Its open rings.
     pub fn rings(&self) -> impl Iterator<Item = RingView> {
-        self.paths.iter().filter_map(|path| match path.stage()? {
-            Stage::Open { view, .. } => Some(view),
-            _ => None,
-        })
+        self.paths.iter().filter_map(Path::ring)
     }
 
     /// How sending to it stands.
     pub fn state(&self) -> PeerState {
-        if self.rings().next().is_some() {
+        if self.has_ring() {
             PeerState::Connected
-        } else if self.paths.iter().any(|path| path.failures > 0) {
+        } else if self.paths.iter().any(|path| path.backoff().has_failed()) {
             PeerState::Failed
-        } else if self.paths.iter().any(|path| path.wanted.is_some()) {
+        } else if self.paths.iter().any(Path::is_wanted) {
             PeerState::Connecting
         } else {
             PeerState::Idle
         }
+    }
+
+    pub(super) fn id(&self) -> PeerId {
+        self.id
+    }
+
+    pub(super) fn has_ring(&self) -> bool {
+        self.rings().next().is_some()
+    }
+
+    pub(super) fn path_ids(&self) -> impl Iterator<Item = PathId> + use<> {
+        let peer = self.id;
+        (0..self.paths.len()).map(move |queue| PathId { peer, queue })
+    }
+
+    pub(super) fn path(&mut self, id: PathId) -> Option<&mut Path> {
+        self.paths.get_mut(id.queue)
+    }
+
+    pub(super) fn record_heard(&mut self, now: Instant) {
+        self.last_heard = Some(now);
+    }
+
+    /// Whether there is reason to expect that it answers.
+    pub(super) fn is_alive(&self, now: Instant) -> bool {
+        self.last_heard.is_some_and(|at| now - at < ALIVE) || self.has_ring()
     }
 }

@@ -1,10 +1,13 @@
-//! A handshake that is made only to see how it ends.
+//! Pings: handshakes that are made only to see how they end.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::Instant;
 
-use super::PeerError;
-use super::{Action, Link, NeighbourError, Notice};
+use super::action::{Action, Notice};
+use super::context::Context;
+use super::deadlines::Deadlines;
+use super::peer_error::PeerError;
 use crate::fabric::{ConnId, Fault};
 use crate::wire::{Hello, Nonce, Refusal, Welcome};
 
@@ -12,64 +15,92 @@ use crate::wire::{Hello, Nonce, Refusal, Welcome};
 const QUEUE: u16 = u16::MAX;
 
 #[derive(Clone, Copy)]
-pub(super) struct Ping {
-    ticket: u64,
-    endpoint: SocketAddr,
-    pub(super) hello: Hello,
-    pub(super) deadline: Instant,
+pub struct Ping {
+    /// What its asker knows it by.
+    pub ticket: u64,
+    pub endpoint: SocketAddr,
+    pub deadline: Instant,
 }
 
-impl Link {
-    /// Tries the handshake with any endpoint. A [`Notice::Pinged`] with the ticket follows.
-    pub fn ping(
-        &mut self,
-        endpoint: SocketAddr,
-        ticket: u64,
-        deadline: Instant,
-        now: Instant,
-    ) -> Result<(), NeighbourError> {
-        self.check_endpoint(endpoint)?;
-        self.knock(ticket, endpoint, None, deadline, now);
-        Ok(())
+struct Handshake {
+    ping: Ping,
+    hello: Hello,
+}
+
+#[derive(Default)]
+pub struct Pings {
+    handshakes: BTreeMap<ConnId, Handshake>,
+    deadlines: Deadlines<ConnId>,
+}
+
+impl Pings {
+    pub fn len(&self) -> usize {
+        self.handshakes.len()
     }
 
-    fn knock(
-        &mut self,
-        ticket: u64,
-        endpoint: SocketAddr,
-        nonce: Option<Nonce>,
-        deadline: Instant,
-        now: Instant,
-    ) {
-        self.serial += 1;
-        let (id, hello) = (ConnId::outbound(self.serial), self.hello(endpoint, QUEUE, nonce, now));
-        self.pings.insert(id, Ping { ticket, endpoint, hello, deadline });
-        self.actions.push_back(Action::Connect(id, endpoint, hello.emit(), self.config.terms(0)));
-        self.start_ticking(now);
+    pub fn contains(&self, id: ConnId) -> bool {
+        self.handshakes.contains_key(&id)
     }
 
-    pub(super) fn end_ping(
-        &mut self,
-        id: ConnId,
-        outcome: Result<Welcome, PeerError>,
-        now: Instant,
-    ) {
-        let Some(Ping { ticket, endpoint, hello, deadline }) = self.pings.remove(&id) else {
-            return;
-        };
-        self.actions.push_back(Action::Destroy(id));
-        match outcome {
-            Err(PeerError::Refused(Refusal::Challenge(nonce))) if hello.awaits_challenge() => {
-                self.knock(ticket, endpoint, Some(nonce), deadline, now);
-            }
-            outcome => self.notices.push_back(Notice::Pinged(ticket, endpoint, outcome)),
+    pub fn start(&mut self, ping: Ping, cx: &mut Context, now: Instant) {
+        self.connect(ping, None, cx, now);
+    }
+
+    fn connect(&mut self, ping: Ping, challenge: Option<Nonce>, cx: &mut Context, now: Instant) {
+        let hello = cx.admission.hello(&cx.config, ping.endpoint, QUEUE, challenge, now);
+        let id = cx.outbox.connect(ping.endpoint, &hello, cx.config.terms(0));
+        self.handshakes.insert(id, Handshake { ping, hello });
+        self.deadlines.set(id, ping.deadline);
+    }
+
+    /// The endpoint has accepted, with this reply.
+    pub fn accepted(&mut self, id: ConnId, reply: &[u8], cx: &mut Context, now: Instant) {
+        if let Some(handshake) = self.handshakes.get(&id) {
+            let outcome = cx.admission.check_welcome(&handshake.hello, reply);
+            self.finish(id, outcome, cx, now);
         }
     }
 
-    pub(super) fn watch_pings(&mut self, now: Instant) {
-        let late = self.pings.iter().filter(|(_, ping)| ping.deadline <= now).map(|(&id, _)| id);
-        late.collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|id| self.end_ping(id, Err(Fault::Timeout.into()), now));
+    pub fn failed(&mut self, id: ConnId, error: PeerError, cx: &mut Context, now: Instant) {
+        self.finish(id, Err(error), cx, now);
+    }
+
+    fn finish(
+        &mut self,
+        id: ConnId,
+        outcome: Result<Welcome, PeerError>,
+        cx: &mut Context,
+        now: Instant,
+    ) {
+        let Some(Handshake { ping, hello }) = self.handshakes.remove(&id) else { return };
+        self.deadlines.cancel(id);
+        cx.outbox.act(Action::Destroy(id));
+        match outcome {
+            Err(PeerError::Refused(Refusal::Challenge(nonce))) if hello.awaits_challenge() => {
+                self.connect(ping, Some(nonce), cx, now);
+            }
+            outcome => cx.outbox.notify(Notice::Pinged(ping.ticket, ping.endpoint, outcome)),
+        }
+    }
+
+    /// Ends every ping with an error. There is at most one for each client of the daemon.
+    pub fn abandon(&mut self, cx: &mut Context, now: Instant) {
+        while let Some(&id) = self.handshakes.keys().next() {
+            self.failed(id, PeerError::Abandoned, cx, now);
+        }
+    }
+
+    /// Ends the pings whose time is up.
+    pub fn advance(&mut self, cx: &mut Context, now: Instant) {
+        let slice = cx.outbox.slice();
+        while cx.outbox.may_visit(slice)
+            && let Some(id) = self.deadlines.pop_due(now)
+        {
+            self.failed(id, Fault::Timeout.into(), cx, now);
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.deadlines.next()
     }
 }

@@ -3,31 +3,19 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use super::inbound::{MAX_PER_PEER, MAX_STRANGERS};
-use super::{Action, Config, Link, MAX_PEERS, NeighbourError, PathId};
+use super::fleet::{config, welcome};
+use crate::control::inbound::{MAX_PER_PEER, MAX_STRANGERS};
+use crate::control::{Action, Config, Link, MAX_PEERS, NeighbourError, Notice, PathId, PeerError};
 use crate::datapath::{Loss, Order, PeerId};
 use crate::fabric::{ConnId, Event, Fault};
 use crate::ring::{self, Progress};
-use crate::wire::{Hello, Refusal, Reply, Tag, VERSION, Welcome};
+use crate::wire::{Hello, Refusal, Reply};
 
 const PATH: PathId = PathId { peer: PeerId(1), queue: 0 };
 const STEP: Duration = Duration::from_millis(1);
 
 fn peer() -> SocketAddr {
     ([192, 0, 2, 2], 4755).into()
-}
-
-pub(super) fn config() -> Config {
-    Config {
-        local: ([192, 0, 2, 1], 4755).into(),
-        queues: 1,
-        txring: 8,
-        mtu: 65520,
-        network_id: 0,
-        tos: 0,
-        peer_timeout: Duration::from_secs(3),
-        timeout_after_stall: Duration::from_secs(3),
-    }
 }
 
 struct Rig {
@@ -63,13 +51,17 @@ impl Rig {
     /// Lets time pass until the link acts.
     fn wait(&mut self) -> (Duration, Vec<Action>) {
         let start = self.now;
-        while self.link.actions.is_empty() {
+        let mut actions = Vec::new();
+        while actions.is_empty() {
             self.now = self.link.deadline().expect("something to wait for");
-            self.link.advance(self.now, |_, _| Some(self.progress));
-            self.link.actions.retain(|it| !matches!(it, Action::Order(_, Order::Alert)));
+            while self.link.deadline().is_some_and(|at| at <= self.now) {
+                self.link.advance(self.now, |_, _| Some(self.progress));
+            }
+            actions = self.actions();
+            actions.retain(|it| !matches!(it, Action::Order(_, Order::Alert)));
             self.wakes += 1;
         }
-        (self.now - start, self.actions())
+        (self.now - start, actions)
     }
 
     fn want(&mut self) -> ConnId {
@@ -79,10 +71,22 @@ impl Rig {
     }
 
     fn open(&mut self) {
-        let reply =
-            Reply(Ok(Welcome { version: VERSION, tag: Tag(1), mtu: 1500, mac: [0; 16] })).emit();
         let id = self.want();
-        assert!(matches!(self.event(Event::Established(id, reply, None))[..], [Action::Open(..)]));
+        self.accept(id);
+    }
+
+    /// Has the path connect after its back-off, and returns the connection and its timeout.
+    fn reconnect(&mut self) -> (ConnId, Duration) {
+        self.link.wanted(PATH, self.now);
+        let [Action::Connect(id, _, _, terms)] = self.wait().1[..] else { panic!("no connect") };
+        (id, terms.timeout)
+    }
+
+    fn accept(&mut self, id: ConnId) {
+        assert!(matches!(
+            self.event(Event::Established(id, welcome(), None))[..],
+            [Action::Open(..)]
+        ));
         self.link.opened(PATH, ring::table::<(), ()>(1).0.open((), 2).ok(), self.now);
         assert!(matches!(self.actions()[..], [Action::Order(0, Order::Connected(..))]));
     }
@@ -237,5 +241,37 @@ fn a_link_that_abandons_its_handshakes_has_no_connection_left_to_wait_for() {
     rig.link.abandon_handshakes(rig.now);
     assert_eq!(rig.link.connections(), (0, 0));
     let last = std::iter::from_fn(|| rig.link.notice()).last();
-    assert!(matches!(last, Some(super::Notice::Pinged(7, _, Err(super::PeerError::Abandoned)))));
+    assert!(matches!(last, Some(Notice::Pinged(7, _, Err(PeerError::Abandoned)))));
+}
+
+#[test]
+fn only_the_attempt_after_a_ring_has_failed_by_silence_gets_the_longer_timeout() {
+    let (usual, longer) = (STEP * 3000, STEP * 15000);
+    let mut rig = Rig::new();
+    rig.link.configure(Config { timeout_after_stall: longer, ..config() }, rig.now);
+    rig.progress = Progress { head: 6, tail: 5 };
+    rig.open();
+    assert_eq!(rig.wait().0, usual + STEP * 500);
+
+    // The watchdog has the longer time too.
+    let (id, timeout) = rig.reconnect();
+    rig.accept(id);
+    let (waited, actions) = rig.wait();
+    assert!(matches!(actions[..], [Action::Kill(..)]));
+    assert_eq!((timeout, waited.as_secs()), (longer, 15));
+
+    // The connect deadline has not, and neither has the attempt after it.
+    assert_eq!(rig.reconnect().1, longer);
+    let (waited, actions) = rig.wait();
+    let [Action::Connect(id, _, _, terms)] = actions[..] else { panic!("{actions:?}") };
+    assert_eq!((waited.as_secs(), terms.timeout), (1, usual));
+
+    // The fabric's timeout counts as silence, and a connection that is closed does not.
+    rig.link.event(Event::Established(id, welcome(), None), rig.now);
+    rig.link.opened(PATH, ring::table::<(), ()>(1).0.open((), 2).ok(), rig.now);
+    rig.event(Event::Failed(id, Fault::Timeout));
+    let (id, timeout) = rig.reconnect();
+    rig.accept(id);
+    rig.event(Event::Failed(id, Fault::Closed));
+    assert_eq!((timeout, rig.reconnect().1), (longer, usual));
 }

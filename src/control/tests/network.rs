@@ -4,7 +4,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{Action, Config, Link, MAX_PEERS, Membership, NeighbourState, PathId};
+use super::fleet::config;
+use crate::control::{Action, Config, Link, MAX_PEERS, Membership, NeighbourState, PathId};
 use crate::datapath::Order;
 use crate::fabric::{ConnId, Event};
 use crate::routes::{Route, Routes, Way};
@@ -48,8 +49,7 @@ impl Lan {
             arrivals: 0,
         };
         for (n, membership) in memberships.iter().enumerate() {
-            let mut link =
-                Link::new(Config { local: endpoint(n), ..super::tests::config() }, n as u128);
+            let mut link = Link::new(Config { local: endpoint(n), ..config() }, n as u128);
             link.set_membership(membership.clone(), lan.now);
             link.set_up(true, lan.now);
             lan.links.push(link);
@@ -69,7 +69,11 @@ impl Lan {
     fn pass(&mut self, seconds: u64) {
         for tenth in 0..=seconds * 10 {
             self.now += Duration::from_millis(if tenth == 0 { 0 } else { 100 });
-            self.links.iter_mut().for_each(|link| link.advance(self.now, |_, _| None));
+            for link in &mut self.links {
+                while link.deadline().is_some_and(|at| at <= self.now) {
+                    link.advance(self.now, |_, _| None);
+                }
+            }
             while let Some((from, (to, bytes))) =
                 self.links.iter_mut().enumerate().find_map(|(n, link)| Some((n, link.outgoing()?)))
             {
@@ -118,8 +122,8 @@ impl Lan {
     /// Takes link 1 through the challenge, and returns its second request.
     fn proof(&mut self) -> (ConnId, Vec<u8>) {
         self.links[1].set_neighbour(inner(0), Some(endpoint(0)), self.now).unwrap();
-        let peer = self.links[1].endpoints[&endpoint(0)];
-        self.links[1].reset_paths(peer, self.now);
+        let peer = self.links[1].peers().next().unwrap().id();
+        self.links[1].reset_peer(endpoint(0), self.now);
         self.links[1].wanted(PathId { peer, queue: 0 }, self.now);
         let (id, first) = self.request();
         let (challenge, _) = self.present(&first);
@@ -155,8 +159,14 @@ fn a_proof_that_is_late_or_for_an_earlier_life_is_challenged_again_or_refused() 
     assert!(matches!(verdict(&lan.present(&proof).0), Some(Refusal::Challenge(_))));
 
     let mut reborn = Lan::new(&[keyed(&["a"]), keyed(&["a"])]);
-    reborn.links[0].nonces = super::nonces::Nonces::new(99);
-    (0..100).for_each(|_| _ = reborn.links[0].nonces.issue(reborn.now));
+    let link = &mut reborn.links[0];
+    *link = Link::new(config(), 99);
+    link.set_membership(keyed(&["a"]), reborn.now);
+    link.set_up(true, reborn.now);
+    // Each takes a nonce, so that the new life has issued the proof's stamp too.
+    for ticket in 0..100 {
+        link.ping(endpoint(1), ticket, reborn.now, reborn.now).unwrap();
+    }
     assert_eq!(verdict(&reborn.present(&proof).0), Some(Refusal::Key));
 }
 
@@ -193,7 +203,10 @@ fn an_address_follows_its_move_and_recorded_datagrams_do_not_move_it_back() {
         for (from, bytes) in lan.tape.clone() {
             lan.links[0].datagram(endpoint(from), &bytes, lan.now);
         }
-        assert_eq!((lan.holder(inner(1)), lan.links[0].refusals.duplicate), (Some(endpoint(2)), 0));
+        assert_eq!(
+            (lan.holder(inner(1)), lan.links[0].refusals().duplicate),
+            (Some(endpoint(2)), 0)
+        );
     }
     assert_eq!(lan.links[0].peers().count(), 1);
 }
@@ -249,7 +262,7 @@ fn an_allowed_endpoint_beyond_the_limit_on_peers_gets_a_counted_refusal() {
     let mut verdicts =
         (1..).map(|port| verdict(&lan.present(&Hello::new(port, 0, 1500, 0).emit()).0));
     assert_eq!(verdicts.position(|verdict| verdict == Some(Refusal::Busy)), Some(MAX_PEERS));
-    assert_eq!(lan.links[0].refusals.peers_full, 1);
+    assert_eq!(lan.links[0].refusals().peers_full, 1);
 }
 
 #[test]
@@ -273,7 +286,7 @@ fn an_allowed_peer_lasts_while_it_is_sent_to() {
     let mut lan = Lan::new(&[Membership { discover: false, ..keyed(&[]) }]);
     let (welcome, now) = (lan.present(&Hello::new(4755, 0, 1500, 0).emit()).0, lan.now);
     let link = &mut lan.links[0];
-    let path = PathId { peer: link.endpoints[&endpoint(1)], queue: 0 };
+    let path = PathId { peer: link.peers().next().unwrap().id(), queue: 0 };
     link.wanted(path, now);
     let Some(Action::Connect(id, ..)) = link.action() else { panic!("no connect") };
     link.event(Event::Established(id, welcome, None), now);
@@ -285,4 +298,22 @@ fn an_allowed_peer_lasts_while_it_is_sent_to() {
     lan.links[0].ring_died(path, ring, None, lan.now);
     lan.pass(31);
     assert_eq!(lan.links[0].peers().count(), 0);
+}
+
+#[test]
+fn a_link_local_source_is_learnt_again_after_a_flush_until_newer_ones_have_replaced_it() {
+    let mut lan = Lan::new(&[Membership::default()]);
+    let source = |n| IpAddr::from([0xfe80, 0, 0, 0, 0, 0, 0, n]);
+    let (link, now) = (&mut lan.links[0], lan.now);
+    link.set_neighbour(inner(1), Some(endpoint(1)), now).unwrap();
+    let peer = link.peers().next().unwrap().id();
+    for n in 1..=5 {
+        link.heard(peer, source(n), now);
+    }
+    assert_eq!(link.neighbour_count(), 1 + 4);
+    link.flush_neighbours(now);
+    assert_eq!(link.neighbour_count(), 1);
+    link.unresolved(source(1), now);
+    link.unresolved(source(2), now);
+    assert_eq!((lan.holder(source(1)), lan.holder(source(2))), (None, Some(endpoint(1))));
 }

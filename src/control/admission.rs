@@ -1,0 +1,287 @@
+//! Who may join, and how each end of a handshake or a datagram proves its key.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Instant;
+
+use ipnet::IpNet;
+use rustc_hash::FxHashSet;
+
+use super::config::Config;
+use super::neighbour::check_endpoint;
+use super::nonces::Nonces;
+use super::peer_error::PeerError;
+use crate::wire::{Datagram, Hello, Key, Nonce, Refusal, Reply, Welcome};
+
+/// The settings that say who belongs.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Membership {
+    /// Whether neighbours are found without being listed.
+    pub discover: bool,
+    /// Whom to ask. They count as listed.
+    pub seeds: Vec<SocketAddr>,
+    /// Underlay addresses that may join without being listed.
+    pub allow: Vec<IpNet>,
+    /// A peer must prove one of these, if there are any. The first is ours.
+    pub keys: Vec<Key>,
+}
+
+/// One unbroken period in which a key, or the lack of one, is accepted. A key that is taken away
+/// and given back has a new id, so that what it let in before stays void.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct KeyId(u64);
+
+/// What a peer may prove: one of the link's keys, or `None` if the link has none.
+#[derive(Clone, Copy)]
+pub struct Credential {
+    pub id: KeyId,
+    pub key: Option<Key>,
+}
+
+/// A request that has passed every check.
+#[derive(Clone, Copy)]
+pub struct Request {
+    pub endpoint: SocketAddr,
+    pub hello: Hello,
+    /// The version to speak.
+    pub version: u8,
+    pub credential: Credential,
+}
+
+/// How a new membership differs from the one before.
+#[derive(Clone, Copy)]
+pub struct Difference {
+    pub own_key_changed: bool,
+    /// Whether nothing that discovery has learnt can be trusted any more.
+    pub voids_members: bool,
+}
+
+/// The `allow` setting. A lookup is one probe for each prefix length, however many prefixes there
+/// are.
+#[derive(Default)]
+struct AllowList {
+    prefixes: FxHashSet<IpNet>,
+    lengths: BTreeSet<u8>,
+}
+
+impl AllowList {
+    fn new(prefixes: &[IpNet]) -> Self {
+        let mut lengths = BTreeSet::new();
+        for prefix in prefixes {
+            lengths.insert(prefix.prefix_len());
+        }
+        Self { prefixes: prefixes.iter().map(IpNet::trunc).collect(), lengths }
+    }
+
+    fn contains(&self, address: IpAddr) -> bool {
+        let mut candidates = self.lengths.iter().filter_map(|&len| IpNet::new(address, len).ok());
+        candidates.any(|prefix| self.prefixes.contains(&prefix.trunc()))
+    }
+}
+
+pub struct Admission {
+    local: SocketAddr,
+    membership: Membership,
+    seeds: FxHashSet<SocketAddr>,
+    allowed: AllowList,
+    credentials: Vec<Credential>,
+    last_key_id: u64,
+    nonces: Nonces,
+}
+
+impl Admission {
+    pub fn new(local: SocketAddr, nonces: Nonces) -> Self {
+        Self {
+            local,
+            membership: Membership::default(),
+            seeds: FxHashSet::default(),
+            allowed: AllowList::default(),
+            credentials: vec![Credential { id: KeyId(0), key: None }],
+            last_key_id: 0,
+            nonces,
+        }
+    }
+
+    pub fn membership(&self) -> &Membership {
+        &self.membership
+    }
+
+    /// Takes new settings, which hold for every check from now on. `None` if they are not new.
+    pub fn set_membership(&mut self, new: Membership) -> Option<Difference> {
+        let old = &self.membership;
+        if *old == new {
+            return None;
+        }
+        let shares_a_key =
+            old.keys == new.keys || old.keys.iter().any(|key| new.keys.contains(key));
+        let difference = Difference {
+            own_key_changed: old.keys.first() != new.keys.first(),
+            voids_members: !new.discover || !shares_a_key,
+        };
+        if old.seeds != new.seeds {
+            self.seeds = new.seeds.iter().copied().collect();
+        }
+        if old.allow != new.allow {
+            self.allowed = AllowList::new(&new.allow);
+        }
+        self.credentials = if new.keys.is_empty() {
+            vec![self.credential_for(None)]
+        } else {
+            new.keys.iter().map(|&key| self.credential_for(Some(key))).collect()
+        };
+        self.membership = new;
+        Some(difference)
+    }
+
+    fn credential_for(&mut self, key: Option<Key>) -> Credential {
+        if let Some(&known) = self.credentials.iter().find(|known| known.key == key) {
+            return known;
+        }
+        self.last_key_id += 1;
+        Credential { id: KeyId(self.last_key_id), key }
+    }
+
+    /// Whether a key has been accepted ever since it was proved.
+    pub fn still_accepts(&self, id: KeyId) -> bool {
+        self.credentials.iter().any(|credential| credential.id == id)
+    }
+
+    /// Whether an endpoint is let in, if it proves what there is to prove. It is listed if a
+    /// permanent neighbour names it.
+    pub fn may_join(&self, endpoint: SocketAddr, is_listed: bool) -> bool {
+        let Membership { discover, allow, keys, .. } = &self.membership;
+        let is_allowed = if allow.is_empty() {
+            *discover && !keys.is_empty()
+        } else {
+            self.allowed.contains(endpoint.ip())
+        };
+        (is_listed || is_allowed || self.seeds.contains(&endpoint))
+            && check_endpoint(self.local, endpoint).is_ok()
+    }
+
+    /// A nonce for a question of ours.
+    pub fn issue_nonce(&mut self, now: Instant) -> Nonce {
+        self.nonces.issue(now)
+    }
+
+    /// Whether an answer repeats the nonce of a recent question of ours.
+    pub fn is_fresh(&self, nonce: Nonce, now: Instant) -> bool {
+        self.nonces.is_fresh(nonce, now)
+    }
+
+    /// Our request to `to`, with a proof if it has challenged us.
+    pub fn hello(
+        &mut self,
+        config: &Config,
+        to: SocketAddr,
+        queue: u16,
+        challenge: Option<Nonce>,
+        now: Instant,
+    ) -> Hello {
+        let mut hello = Hello::new(self.local.port(), config.network_id, config.mtu, queue);
+        let Some(key) = self.membership.keys.first() else { return hello };
+        hello.proof.salt = self.nonces.issue(now).check.max(1);
+        match challenge {
+            Some(nonce) => hello.signed(key, [self.local, to], nonce),
+            None => hello,
+        }
+    }
+
+    /// Checks the reply with which a peer has accepted our request.
+    pub fn check_welcome(&self, hello: &Hello, reply: &[u8]) -> Result<Welcome, PeerError> {
+        let welcome = Reply::parse(reply).map_err(|_| PeerError::Foreign)?.0?;
+        let keys = &self.membership.keys;
+        let is_proved = keys.is_empty() || keys.iter().any(|key| welcome.proves(key, hello));
+        if is_proved { Ok(welcome) } else { Err(PeerError::Key) }
+    }
+
+    /// Checks a peer's request.
+    pub fn check_hello(
+        &mut self,
+        config: &Config,
+        endpoint: SocketAddr,
+        is_listed: bool,
+        hello: Hello,
+        now: Instant,
+    ) -> Result<Request, Refusal> {
+        // This comes first, so that a stranger learns nothing else about the link.
+        if !self.may_join(endpoint, is_listed) {
+            return Err(Refusal::Unlisted);
+        }
+        let version = hello.common_version().ok_or(Refusal::Version)?;
+        if hello.network_id != config.network_id {
+            return Err(Refusal::NetworkId(config.network_id));
+        }
+        let credential = self.check_proof(endpoint, &hello, now)?;
+        Ok(Request { endpoint, hello, version, credential })
+    }
+
+    fn check_proof(
+        &mut self,
+        from: SocketAddr,
+        hello: &Hello,
+        now: Instant,
+    ) -> Result<Credential, Refusal> {
+        let sender_has_key = hello.proof.salt != 0;
+        if let Some(&keyless) = self.credentials.first().filter(|first| first.key.is_none()) {
+            return if sender_has_key { Err(Refusal::Key) } else { Ok(keyless) };
+        }
+        if !sender_has_key {
+            return Err(Refusal::Key);
+        }
+        let stamp = hello.proof.stamp;
+        if !self.nonces.is_unspent(stamp, now) {
+            return Err(Refusal::Challenge(self.nonces.issue(now)));
+        }
+        let nonce = self.nonces.at(stamp);
+        let is_proved_by = |key: Key| hello.proves(&key, [from, self.local], nonce);
+        let proved = self.credentials.iter().find(|each| each.key.is_some_and(is_proved_by));
+        let credential = *proved.ok_or(Refusal::Key)?;
+        if self.nonces.spend(stamp, now) { Ok(credential) } else { Err(Refusal::Busy) }
+    }
+
+    /// Checks a datagram, which was parsed from `bytes`, and returns the key that signed it.
+    pub fn check_datagram(
+        &self,
+        config: &Config,
+        from: SocketAddr,
+        is_listed: bool,
+        datagram: &Datagram,
+        bytes: &[u8],
+    ) -> Result<Option<Key>, Refusal> {
+        if !self.may_join(from, is_listed) {
+            return Err(Refusal::Unlisted);
+        }
+        if datagram.network_id != config.network_id {
+            return Err(Refusal::NetworkId(config.network_id));
+        }
+        let mut keys = self.credentials.iter().map(|credential| credential.key);
+        keys.find(|key| Datagram::is_signed(bytes, from, key.as_ref())).ok_or(Refusal::Key)
+    }
+}
+
+/// What the bytes mean with which a peer has rejected our request.
+pub fn read_rejection(reply: &[u8]) -> PeerError {
+    // A connection manager says no, with no reason, for a program that has just left.
+    if reply.iter().all(|&byte| byte == 0) {
+        return crate::fabric::Fault::Closed.into();
+    }
+    match Reply::parse(reply) {
+        Ok(Reply(Err(refusal))) => PeerError::Refused(refusal),
+        _ => PeerError::Foreign,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_allow_list_matches_prefixes_of_any_length_and_family_however_they_are_written() {
+        let prefixes = ["10.1.2.3/16", "192.0.2.7/32", "fd00::/64"].map(|it| it.parse().unwrap());
+        let list = AllowList::new(&prefixes);
+        let addresses = ["10.1.9.9", "192.0.2.7", "fd00::5", "10.2.0.1", "192.0.2.8", "fd01::5"];
+        let found = addresses.map(|it| list.contains(it.parse().unwrap()));
+        assert_eq!(found, [true, true, true, false, false, false]);
+    }
+}

@@ -1,0 +1,55 @@
+//! Timers that are kept in order, so that finding the next takes no scan.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
+
+/// At most one deadline for each key.
+pub struct Deadlines<K> {
+    by_key: BTreeMap<K, Instant>,
+    by_time: BTreeSet<(Instant, K)>,
+}
+
+impl<K> Default for Deadlines<K> {
+    fn default() -> Self {
+        Self { by_key: BTreeMap::new(), by_time: BTreeSet::new() }
+    }
+}
+
+impl<K: Copy + Ord> Deadlines<K> {
+    /// Gives a key its deadline, in place of any that it had.
+    pub fn set(&mut self, key: K, at: Instant) {
+        self.cancel(key);
+        self.by_key.insert(key, at);
+        self.by_time.insert((at, key));
+    }
+
+    /// Takes a key's deadline away. False if it had none.
+    pub fn cancel(&mut self, key: K) -> bool {
+        self.by_key.remove(&key).is_some_and(|at| self.by_time.remove(&(at, key)))
+    }
+
+    /// The earliest deadline.
+    pub fn next(&self) -> Option<Instant> {
+        self.by_time.first().map(|&(at, _)| at)
+    }
+
+    /// Takes the key with the earliest deadline, if that has come.
+    pub fn pop_due(&mut self, now: Instant) -> Option<K> {
+        let &(_, key) = self.by_time.first().filter(|&&(at, _)| at <= now)?;
+        self.cancel(key);
+        Some(key)
+    }
+
+    pub fn lowest_key(&self) -> Option<K> {
+        self.by_key.keys().next().copied()
+    }
+
+    pub fn len(&self) -> usize {
+        self.by_key.len()
+    }
+}
+
+/// The earliest of some deadlines, of which any may be absent.
+pub fn earliest<const N: usize>(deadlines: [Option<Instant>; N]) -> Option<Instant> {
+    deadlines.into_iter().flatten().min()
+}

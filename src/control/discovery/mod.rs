@@ -1,0 +1,11 @@
+//! Discovery: finding members and their addresses by datagrams.
+
+mod link_local;
+mod member_lists;
+mod protocol;
+mod resolver;
+mod roll_call;
+mod roster;
+mod sender;
+
+pub use protocol::Discovery;

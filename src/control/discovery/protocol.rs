@@ -1,0 +1,350 @@
+//! What to make of a discovery datagram. Only an answer to a recent question of ours changes a
+//! table, so one that was recorded is of no use.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::link_local::LinkLocalSources;
+use super::member_lists::MemberLists;
+use super::resolver::Resolver;
+use super::roll_call::RollCall;
+use super::roster::{Member, Roster};
+use super::sender::{Question, Sender, is_enabled};
+use crate::control::context::Context;
+use crate::control::deadlines::earliest;
+use crate::control::error_log::Subject;
+use crate::control::neighbours::Neighbours;
+use crate::control::peer::Peer;
+use crate::control::peer_error::PeerError;
+use crate::control::peers::Peers;
+use crate::datapath::PeerId;
+use crate::routes::Routes;
+use crate::wire::{Datagram, MAX_LISTED, Purpose, Refusal, Say};
+
+/// A member's answer that has passed every check.
+pub struct Answer {
+    purpose: Purpose,
+    edition: u32,
+    stamp: u64,
+    addresses: Vec<IpAddr>,
+}
+
+pub struct Discovery {
+    /// They hold the link's own addresses.
+    routes: Arc<Routes>,
+    sender: Sender,
+    roster: Roster,
+    roll_call: RollCall,
+    resolver: Resolver,
+    member_lists: MemberLists,
+    link_local: LinkLocalSources,
+}
+
+impl Discovery {
+    pub fn new(edition: u32) -> Self {
+        Self {
+            routes: Arc::default(),
+            sender: Sender::new(edition),
+            roster: Roster::default(),
+            roll_call: RollCall::default(),
+            resolver: Resolver::default(),
+            member_lists: MemberLists::default(),
+            link_local: LinkLocalSources::default(),
+        }
+    }
+
+    pub fn routes(&self) -> &Arc<Routes> {
+        &self.routes
+    }
+
+    /// Takes the kernel's routes, and has the link's own addresses announced if they have changed.
+    pub fn set_routes(&mut self, routes: Arc<Routes>, cx: &Context, now: Instant) {
+        let old = std::mem::replace(&mut self.routes, routes);
+        if old.own != self.routes.own {
+            self.sender.next_edition();
+            self.restart(cx, now);
+        }
+    }
+
+    /// Starts the roll calls afresh after a change to the link, or stops them.
+    pub fn restart(&mut self, cx: &Context, now: Instant) {
+        self.member_lists.cancel();
+        if is_enabled(cx) {
+            self.roll_call.restart(now);
+        } else {
+            self.roll_call.stop();
+        }
+    }
+
+    pub fn add_peer(&mut self, endpoint: SocketAddr) {
+        self.roster.add_peer(endpoint);
+    }
+
+    pub fn remove_peer(&mut self, peer: &Peer) {
+        self.roster.remove_peer(peer.endpoint);
+        self.link_local.remove_peer(peer.id());
+    }
+
+    pub fn is_member(&self, endpoint: SocketAddr) -> bool {
+        self.roster.member(endpoint).is_some()
+    }
+
+    pub fn forget_member(&mut self, endpoint: SocketAddr) {
+        self.roster.forget_member(endpoint);
+    }
+
+    /// A peer has connected to us. If it is no member, we have probably been restarted, and it can
+    /// name the others.
+    pub fn peer_connected(&self, endpoint: SocketAddr, cx: &mut Context, now: Instant) {
+        if is_enabled(cx) && !self.is_member(endpoint) {
+            self.sender.ask(endpoint, Purpose::Seed, None, cx, now);
+        }
+    }
+
+    /// Takes any bytes from anyone. A member's answer is returned, for [`Self::take_answer`] once
+    /// the member has been made a peer.
+    pub fn receive(
+        &mut self,
+        from: SocketAddr,
+        bytes: &[u8],
+        peers: &mut Peers,
+        neighbours: &Neighbours,
+        cx: &mut Context,
+        now: Instant,
+    ) -> Option<Answer> {
+        let datagram = Datagram::parse(bytes).ok()?;
+        let Datagram { purpose, edition, nonce, .. } = datagram;
+        let is_awaited = matches!(datagram.say, Say::Ask(_)) || cx.admission.is_fresh(nonce, now);
+        if !is_awaited || !is_enabled(cx) || from == cx.config.local {
+            return None;
+        }
+        let is_listed = neighbours.is_listed(from);
+        let verdict = cx.admission.check_datagram(&cx.config, from, is_listed, &datagram, bytes);
+        match (&datagram.say, verdict) {
+            (&Say::No(refusal), _) => {
+                cx.errors.record(peers.subject(from), refusal.into(), &mut cx.outbox, now);
+            }
+            (_, Err(refusal)) => self.refuse(from, &datagram, refusal, peers, cx, now),
+            (&Say::Ask(target), Ok(key)) => {
+                self.answer(Question { from, purpose, nonce, key }, edition, target, cx, now);
+            }
+            (Say::Have(addresses), Ok(_)) => {
+                let addresses = addresses.clone();
+                return Some(Answer { purpose, edition, stamp: nonce.stamp, addresses });
+            }
+            (Say::Members(members), Ok(_)) => {
+                for &member in members {
+                    if !self.is_member(member)
+                        && cx.admission.may_join(member, neighbours.is_listed(member))
+                    {
+                        self.sender.ask(member, Purpose::Direct, None, cx, now);
+                    }
+                }
+            }
+        }
+        None
+    }
+
+    fn refuse(
+        &self,
+        from: SocketAddr,
+        datagram: &Datagram,
+        refusal: Refusal,
+        peers: &mut Peers,
+        cx: &mut Context,
+        now: Instant,
+    ) {
+        let &Datagram { purpose, network_id, nonce, .. } = datagram;
+        let is_to_group = purpose == Purpose::Group;
+        // Another network on the same underlay is none of our business.
+        if refusal == Refusal::Unlisted && is_to_group && network_id != cx.config.network_id {
+            return;
+        }
+        cx.errors.record_refusal(peers.subject(from), refusal, network_id, &mut cx.outbox, now);
+        if matches!(datagram.say, Say::Ask(_)) && !is_to_group {
+            self.sender.reply(&Question { from, purpose, nonce, key: None }, Say::No(refusal), cx);
+        }
+    }
+
+    fn answer(
+        &mut self,
+        question: Question,
+        askers_edition: u32,
+        target: Option<IpAddr>,
+        cx: &mut Context,
+        now: Instant,
+    ) {
+        let own = &self.routes.own;
+        if target.is_none_or(|target| own.contains(&target)) {
+            let others = own.iter().copied().filter(|&address| Some(address) != target);
+            let addresses = target.into_iter().chain(others).take(MAX_LISTED).collect();
+            self.sender.reply(&question, Say::Have(addresses), cx);
+        }
+        if question.purpose == Purpose::Seed {
+            self.member_lists.begin(question, &self.roster, &self.sender, cx, now);
+        }
+        let known = self.roster.member(question.from);
+        let is_news = known.is_none_or(|member| member.edition != askers_edition);
+        if is_news && question.purpose != Purpose::Return {
+            self.sender.ask(question.from, Purpose::Return, None, cx, now);
+        }
+    }
+
+    /// Makes a peer a member, and learns the addresses that it says it has. False if the answer is
+    /// a replay, or has been overtaken.
+    pub fn take_answer(
+        &mut self,
+        peer: &mut Peer,
+        answer: &Answer,
+        neighbours: &mut Neighbours,
+        cx: &mut Context,
+        now: Instant,
+    ) -> bool {
+        let &Answer { purpose, edition, stamp, ref addresses } = answer;
+        let old = self.roster.member(peer.endpoint);
+        let heard_by_group = match purpose {
+            Purpose::Group => Some(now),
+            _ => old.and_then(|old| old.heard_by_group),
+        };
+        if let Some(old) = old.filter(|old| old.stamp >= stamp) {
+            self.roster.set_member(peer.endpoint, Member { heard_by_group, ..old });
+            return false;
+        }
+        self.roster
+            .set_member(peer.endpoint, Member { edition, stamp, heard: now, heard_by_group });
+
+        let is_news = old.is_none_or(|old| old.edition != edition);
+        let is_complete = addresses.len() < MAX_LISTED;
+        if is_news && is_complete {
+            neighbours.purge(peer, addresses, &mut cx.outbox, now);
+        }
+        for &address in addresses {
+            self.take_claim(peer, address, is_news, neighbours, cx, now);
+        }
+        true
+    }
+
+    /// A new claim takes an address from its holder, who is asked whether it has let go. An old
+    /// one shows a duplicate.
+    fn take_claim(
+        &mut self,
+        peer: &mut Peer,
+        address: IpAddr,
+        is_new: bool,
+        neighbours: &mut Neighbours,
+        cx: &mut Context,
+        now: Instant,
+    ) {
+        let holder = neighbours.learnt_from(address).filter(|&holder| holder != peer.endpoint);
+        let ourselves = self.routes.own.contains(&address).then_some(cx.config.local);
+        if let Some(other) = ourselves.or(holder.filter(|_| !is_new)) {
+            let error = PeerError::Duplicate(address, other);
+            return cx.errors.record(Subject::Peer(peer), error, &mut cx.outbox, now);
+        }
+        if let Some(holder) = holder {
+            self.sender.ask(holder, Purpose::Direct, Some(address), cx, now);
+        }
+        self.learn(address, peer, neighbours, cx, now);
+    }
+
+    fn learn(
+        &mut self,
+        address: IpAddr,
+        peer: &Peer,
+        neighbours: &mut Neighbours,
+        cx: &mut Context,
+        now: Instant,
+    ) {
+        if neighbours.learn(address, peer, cx, now) {
+            self.resolver.stop(address);
+        }
+    }
+
+    /// A packet from a peer had this link-local source. A member's answers count instead.
+    pub fn heard_link_local(
+        &mut self,
+        peer: &Peer,
+        address: IpAddr,
+        neighbours: &mut Neighbours,
+        cx: &mut Context,
+        now: Instant,
+    ) {
+        if self.is_member(peer.endpoint) {
+            return;
+        }
+        if let Some(oldest) = self.link_local.record(peer.id(), address)
+            && neighbours.learnt_from(oldest) == Some(peer.endpoint)
+        {
+            neighbours.delete(oldest, &mut cx.outbox, now);
+        }
+        self.learn(address, peer, neighbours, cx, now);
+    }
+
+    /// Finds out who has an address that packets wait for.
+    pub fn resolve(
+        &mut self,
+        address: IpAddr,
+        peers: &Peers,
+        neighbours: &mut Neighbours,
+        cx: &mut Context,
+        now: Instant,
+    ) {
+        if neighbours.contains(address) || !self.resolver.start(address, cx, now) {
+            return;
+        }
+        let users = self.link_local.users(address);
+        let owner =
+            users.filter_map(|id| peers.get(id)).find(|peer| !self.is_member(peer.endpoint));
+        if let Some(owner) = owner {
+            self.learn(address, owner, neighbours, cx, now);
+        }
+    }
+
+    /// An address has been given a permanent entry.
+    pub fn stop_resolving(&mut self, address: IpAddr) {
+        self.resolver.stop(address);
+    }
+
+    pub fn unresolved(&self) -> impl Iterator<Item = IpAddr> {
+        self.resolver.addresses()
+    }
+
+    /// Does a slice of the questions for addresses.
+    pub fn advance_resolver(&mut self, cx: &mut Context, now: Instant) {
+        self.resolver.advance(&mut self.roll_call, &self.roster, &self.sender, cx, now);
+    }
+
+    /// Does a slice of the lists of members, and of each part of the roll call but that of the peers.
+    pub fn advance_roll_call(
+        &mut self,
+        neighbours: &mut Neighbours,
+        cx: &mut Context,
+        now: Instant,
+    ) {
+        self.member_lists.advance(&self.roster, &self.sender, cx, now);
+        self.roll_call.begin_if_due(&self.sender, cx, now);
+        self.roll_call.ask_seeds(&self.sender, cx, now);
+        self.roll_call.check_addresses(neighbours, &self.roster, &self.sender, cx, now);
+    }
+
+    /// The next peer of the roll call. The caller removes it, or else has it called.
+    pub fn next_in_roll_call(&mut self, peers: &Peers, now: Instant) -> Option<PeerId> {
+        self.roll_call.next_peer(peers, &mut self.roster, now)
+    }
+
+    /// Puts the roll call's question to one peer, unless it has had it by multicast.
+    pub fn call_peer(&self, endpoint: SocketAddr, cx: &mut Context, now: Instant) {
+        if self.roster.needs_unicast(endpoint, now) {
+            self.sender.ask(endpoint, Purpose::Direct, None, cx, now);
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        earliest([
+            self.roll_call.deadline(),
+            self.resolver.deadline(),
+            self.member_lists.deadline(),
+        ])
+    }
+}

@@ -1,0 +1,64 @@
+//! Short attempts that have timed out. Each is left open for a while, since a late answer shows that
+//! its peer is merely slow.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
+
+use super::action::{Action, PathId};
+use super::deadlines::Deadlines;
+use super::outbox::Outbox;
+use crate::datapath::PeerId;
+use crate::fabric::ConnId;
+
+#[derive(Default)]
+pub struct Overdue {
+    paths: BTreeMap<ConnId, PathId>,
+    by_peer: BTreeSet<(PeerId, ConnId)>,
+    closing_times: Deadlines<ConnId>,
+}
+
+impl Overdue {
+    pub fn len(&self) -> usize {
+        self.paths.len()
+    }
+
+    pub fn contains(&self, connection: ConnId) -> bool {
+        self.paths.contains_key(&connection)
+    }
+
+    pub fn insert(&mut self, connection: ConnId, path: PathId, until: Instant) {
+        self.paths.insert(connection, path);
+        self.by_peer.insert((path.peer, connection));
+        self.closing_times.set(connection, until);
+    }
+
+    /// Destroys a connection if it is overdue, and returns the path that it was for.
+    pub fn close(&mut self, connection: ConnId, outbox: &mut Outbox) -> Option<PathId> {
+        let path = self.paths.remove(&connection)?;
+        self.by_peer.remove(&(path.peer, connection));
+        self.closing_times.cancel(connection);
+        outbox.act(Action::Destroy(connection));
+        Some(path)
+    }
+
+    pub fn close_peer(&mut self, peer: PeerId, outbox: &mut Outbox) {
+        let of_peer = (peer, ConnId(0))..=(peer, ConnId(u64::MAX));
+        while let Some(&(_, connection)) = self.by_peer.range(of_peer.clone()).next() {
+            self.close(connection, outbox);
+        }
+    }
+
+    /// Closes a slice of those that have been left open for long enough.
+    pub fn advance(&mut self, outbox: &mut Outbox, now: Instant) {
+        let slice = outbox.slice();
+        while outbox.may_visit(slice)
+            && let Some(connection) = self.closing_times.pop_due(now)
+        {
+            self.close(connection, outbox);
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.closing_times.next()
+    }
+}

@@ -1,0 +1,188 @@
+//! One worker's way to one peer: the state of its connection, and what is known from earlier ones.
+
+use std::time::{Duration, Instant};
+
+use super::backoff::Backoff;
+use super::pacing::{Pacer, Place, Priority, Ticket};
+use super::peer_error::PeerError;
+use super::watchdog::Watchdog;
+use crate::fabric::{Circuit, ConnId, Fault};
+use crate::ring::RingId;
+use crate::wire::{Hello, Tag};
+
+/// An open ring.
+#[derive(Clone, Copy, Debug)]
+pub struct RingView {
+    /// Its worker.
+    pub queue: usize,
+    /// Its name there.
+    pub ring: RingId,
+    /// Its QP.
+    pub circuit: Option<Circuit>,
+    /// When it was opened.
+    pub opened: Instant,
+}
+
+/// The states, in the order in which a path goes through them. The large ones are boxed, since most
+/// paths are closed.
+#[derive(Default)]
+pub enum PathState {
+    /// No packet waits.
+    #[default]
+    Closed,
+    /// Packets wait for the back-off to end.
+    BackingOff,
+    /// Packets wait for the pacer to give the path its turn.
+    Queued(Box<Queued>),
+    /// The request is on its way.
+    Connecting(Box<Attempt>),
+    /// The peer has accepted, and the connection is about to get its ring.
+    Opening(Box<Accepted>),
+    Open(Box<OpenRing>),
+}
+
+pub struct Queued {
+    pub place: Place,
+    pub since: Instant,
+}
+
+pub struct Attempt {
+    pub connection: ConnId,
+    pub hello: Hello,
+    /// Whether it has the longer timeout that follows a stall.
+    pub follows_stall: bool,
+}
+
+pub struct Accepted {
+    pub connection: ConnId,
+    pub tag: Tag,
+    pub circuit: Option<Circuit>,
+    pub follows_stall: bool,
+}
+
+pub struct OpenRing {
+    pub connection: ConnId,
+    pub view: RingView,
+    pub watchdog: Watchdog,
+    pub follows_stall: bool,
+}
+
+/// How a path's last attempt ended.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum LastAttempt {
+    /// It failed, or there has been none.
+    #[default]
+    NoRing,
+    Opened,
+    /// It opened a ring, which then failed by the peer's silence.
+    Stalled,
+}
+
+#[derive(Default)]
+pub struct Path {
+    state: PathState,
+    /// Since when the worker has been waiting for an answer.
+    wanted_since: Option<Instant>,
+    backoff: Backoff,
+    ticket: Option<Ticket>,
+    last_attempt: LastAttempt,
+    has_had_ring: bool,
+}
+
+impl Path {
+    pub fn state(&self) -> &PathState {
+        &self.state
+    }
+
+    /// Moves to a state, and returns the one before.
+    pub fn enter(&mut self, state: PathState) -> PathState {
+        std::mem::replace(&mut self.state, state)
+    }
+
+    pub fn ring(&self) -> Option<RingView> {
+        match &self.state {
+            PathState::Open(open) => Some(open.view),
+            _ => None,
+        }
+    }
+
+    pub fn open_ring_mut(&mut self) -> Option<&mut OpenRing> {
+        match &mut self.state {
+            PathState::Open(open) => Some(open),
+            _ => None,
+        }
+    }
+
+    /// The worker has packets, and waits to hear of a ring or to be told to drop them.
+    pub fn want(&mut self, now: Instant) {
+        self.wanted_since.get_or_insert(now);
+    }
+
+    pub fn stop_wanting(&mut self) {
+        self.wanted_since = None;
+    }
+
+    pub fn is_wanted(&self) -> bool {
+        self.wanted_since.is_some()
+    }
+
+    /// When the packets that wait will have waited for `peer_timeout`.
+    pub fn gives_up_at(&self, peer_timeout: Duration) -> Option<Instant> {
+        Some(self.wanted_since? + peer_timeout)
+    }
+
+    pub fn backoff(&self) -> &Backoff {
+        &self.backoff
+    }
+
+    pub fn backoff_mut(&mut self) -> &mut Backoff {
+        &mut self.backoff
+    }
+
+    /// The priority of its next attempt.
+    pub fn priority(&self, peer_is_alive: bool) -> Priority {
+        if self.last_attempt != LastAttempt::NoRing {
+            return Priority::Working;
+        }
+        match (self.backoff.has_failed(), peer_is_alive) {
+            (false, true) => Priority::Working,
+            (false, false) => Priority::First,
+            (true, true) => Priority::Recovering,
+            (true, false) => Priority::Retry,
+        }
+    }
+
+    pub fn ticket(&mut self, pacer: &mut Pacer) -> Ticket {
+        *self.ticket.get_or_insert_with(|| pacer.new_ticket())
+    }
+
+    /// Notes that an attempt begins, and says whether it is the first since a stall.
+    pub fn record_attempt(&mut self) -> bool {
+        self.ticket = None;
+        let follows_stall = self.last_attempt == LastAttempt::Stalled;
+        if follows_stall {
+            self.last_attempt = LastAttempt::Opened;
+        }
+        follows_stall
+    }
+
+    /// Notes that the path has got a ring, and says whether it has had one before.
+    pub fn record_success(&mut self) -> bool {
+        self.wanted_since = None;
+        self.backoff.reset();
+        self.last_attempt = LastAttempt::Opened;
+        std::mem::replace(&mut self.has_had_ring, true)
+    }
+
+    /// Notes a failure of the ring or the attempt, which has yet to be closed.
+    pub fn record_failure(&mut self, error: &PeerError, random: &mut fastrand::Rng, now: Instant) {
+        self.backoff.record_failure(error, random, now);
+        self.last_attempt = match (&self.state, error) {
+            (PathState::Open(_), PeerError::Stalled | PeerError::Fabric(Fault::Timeout)) => {
+                LastAttempt::Stalled
+            }
+            (PathState::Open(_), _) => LastAttempt::Opened,
+            _ => LastAttempt::NoRing,
+        };
+    }
+}

@@ -1,0 +1,234 @@
+//! Invariant 10. [`Fleet::call`] checks that no call does much work, and these tests that the work
+//! is still all done.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use super::fleet::{Fleet, address, endpoint, open_to_all, path};
+use crate::control::{Action, MAX_NEIGHBOURS, MAX_PEERS, Membership};
+use crate::datapath::Order;
+use crate::fabric::ConnId;
+use crate::ring::Progress;
+use crate::wire::{Datagram, Key, Nonce, Purpose, Refusal, Say};
+
+#[expect(clippy::cast_possible_truncation, reason = "it is small")]
+const PEERS: u32 = MAX_PEERS as u32;
+const LAST: u32 = PEERS - 1;
+
+fn is_kill(action: &Action) -> bool {
+    matches!(action, Action::Kill(..))
+}
+
+fn with_rings() -> Fleet {
+    let mut fleet = Fleet::new(1, PEERS);
+    for n in 0..PEERS {
+        fleet.open(path(n, 0));
+    }
+    fleet
+}
+
+fn connect_all(fleet: &mut Fleet, key: Option<Key>) -> BTreeSet<ConnId> {
+    (0..PEERS).map(|n| fleet.connect_from(n, key).unwrap()).collect()
+}
+
+/// A link that discovers, and the question of its first roll call to the group.
+fn discovering(listed: u32) -> (Fleet, Vec<u8>) {
+    let mut fleet = Fleet::new(1, listed);
+    fleet.call(|link, now| link.set_membership(open_to_all(true, &[]), now));
+    fleet.settle();
+    let (_, question) = fleet.datagrams.remove(0);
+    (fleet, question)
+}
+
+/// A link whose neighbour table is full of the addresses of one member.
+fn with_one_large_member() -> Fleet {
+    let (mut fleet, _) = discovering(0);
+    for first in (0..).step_by(64).take(MAX_NEIGHBOURS / 64) {
+        fleet.call(|link, now| link.unresolved(address(first), now));
+        fleet.advance();
+        let (_, question) = fleet.datagrams.pop().unwrap();
+        fleet.answer(0, &question, (first..first + 64).map(address).collect());
+    }
+    assert_eq!(fleet.link.neighbour_count(), MAX_NEIGHBOURS);
+    fleet.actions.clear();
+    fleet
+}
+
+#[test]
+fn going_down_and_up_at_once_ends_every_old_connection_and_no_new_one() {
+    let mut fleet = with_rings();
+    let old = connect_all(&mut fleet, None);
+    fleet.call(|link, now| link.set_up(false, now));
+    fleet.call(|link, now| link.set_up(true, now));
+    assert!(fleet.link.is_settling() && fleet.is_due());
+    fleet.connect_from(LAST, None).unwrap();
+    fleet.open(path(LAST - 1, 0));
+    fleet.settle();
+    assert_eq!(fleet.actions.iter().filter(|it| is_kill(it)).count(), MAX_PEERS);
+    assert_eq!((fleet.halted(), fleet.link.connections().0), (old, 1));
+}
+
+#[test]
+fn going_down_with_many_queues_is_done_in_slices_too() {
+    let mut fleet = Fleet::new(64, 100);
+    for n in 0..100 {
+        for queue in 0..64 {
+            fleet.open(path(n, queue));
+        }
+    }
+    fleet.call(|link, now| link.set_up(false, now));
+    fleet.settle();
+    assert_eq!(fleet.count(is_kill), 6400);
+}
+
+#[test]
+fn a_key_that_is_taken_away_and_given_back_at_once_still_ends_its_connections() {
+    let [old, new] = [b"old", b"new"].map(|secret| Key::new(secret));
+    let mut fleet = with_rings();
+    fleet.call(|link, now| link.set_membership(open_to_all(false, &[old]), now));
+    fleet.settle();
+    let before = connect_all(&mut fleet, Some(old));
+    fleet.actions.clear();
+
+    fleet.call(|link, now| link.set_membership(open_to_all(false, &[new]), now));
+    assert_eq!(fleet.connect_from(LAST, Some(old)), Err(Refusal::Key));
+    fleet.call(|link, now| link.set_membership(open_to_all(false, &[old]), now));
+    let after = fleet.connect_from(LAST - 1, Some(old)).unwrap();
+    fleet.settle();
+    let retired = fleet.actions.iter().filter_map(|action| match action {
+        Action::Order(_, Order::Retire(peer, _)) => Some(*peer),
+        _ => None,
+    });
+    assert_eq!(retired.collect::<BTreeSet<_>>().len(), MAX_PEERS);
+    assert!(!before.contains(&after));
+    assert_eq!(fleet.halted(), before);
+}
+
+#[test]
+fn an_outsider_is_refused_from_the_moment_of_the_change() {
+    let mut fleet = Fleet::new(1, 0);
+    let allow = (0..PEERS).map(|n| endpoint(n).ip().into()).collect();
+    fleet.call(|link, now| link.set_membership(Membership { allow, ..Membership::default() }, now));
+    let all = connect_all(&mut fleet, None);
+    fleet.call(|link, now| link.set_membership(Membership::default(), now));
+    assert!(fleet.link.peer_count() > MAX_PEERS / 2);
+    assert_eq!(fleet.connect_from(LAST, None), Err(Refusal::Unlisted));
+    fleet.settle();
+    assert_eq!((fleet.halted(), fleet.link.peer_count()), (all, 0));
+}
+
+#[test]
+fn the_watchdog_and_the_idle_timeout_reach_every_connection() {
+    let mut fleet = with_rings();
+    let inbound = connect_all(&mut fleet, None);
+    fleet.progress = Progress { head: 6, tail: 5 };
+    fleet.pass(Duration::from_secs(4));
+    assert_eq!(fleet.count(is_kill), MAX_PEERS);
+    fleet.pass(Duration::from_mins(6));
+    assert_eq!(fleet.halted(), inbound);
+}
+
+#[test]
+fn a_leaking_queue_is_rebuilt_once_the_last_of_its_connections_is_destroyed() {
+    let is_rebuild = |action: &Action| matches!(action, Action::Order(0, Order::Rebuild));
+    let mut fleet = Fleet::new(1, PEERS);
+    let all = connect_all(&mut fleet, None);
+    fleet.call(|link, now| link.leaking(0, now));
+    assert_eq!(fleet.connect_from(0, None), Err(Refusal::Busy));
+    fleet.settle();
+    assert_eq!(fleet.halted(), all);
+    for id in all {
+        assert_eq!(fleet.count(is_rebuild), 0);
+        fleet.call(|link, now| link.destroyed(id, now));
+    }
+    assert_eq!(fleet.count(is_rebuild), 1);
+}
+
+#[test]
+fn a_flush_deletes_all_the_addresses_of_a_member_but_one_that_it_confirms_meanwhile() {
+    let mut fleet = with_one_large_member();
+    fleet.now += Duration::from_secs(1);
+    fleet.advance();
+    let (_, question) = fleet.datagrams.pop().unwrap();
+    fleet.call(crate::control::Link::flush_neighbours);
+    assert!(fleet.link.is_settling());
+    fleet.answer(0, &question, vec![address(60_000)]);
+    fleet.settle();
+    let left: Vec<_> = fleet.link.neighbours(fleet.now).map(|view| view.dst).collect();
+    assert_eq!(left, [address(60_000)]);
+}
+
+#[test]
+fn a_member_that_is_put_out_takes_all_its_addresses_with_it() {
+    let mut fleet = with_one_large_member();
+    let nobody = Membership { discover: true, ..Membership::default() };
+    fleet.call(|link, now| link.set_membership(nobody, now));
+    assert!(fleet.link.peer_count() == 0 && fleet.link.is_settling());
+    fleet.settle();
+    let deleted = fleet.count(|it| matches!(it, Action::Order(_, Order::Neighbour(_, None))));
+    assert_eq!((deleted, fleet.link.neighbour_count()), (MAX_NEIGHBOURS, 0));
+}
+
+#[test]
+fn all_the_addresses_of_a_silent_member_age_out() {
+    let mut fleet = with_one_large_member();
+    fleet.pass(Duration::from_secs(130));
+    assert_eq!((fleet.link.peer_count(), fleet.link.neighbour_count()), (0, 0));
+}
+
+#[test]
+fn a_roll_call_asks_every_seed_and_every_peer() {
+    let mut fleet = Fleet::new(1, PEERS);
+    let seeds = (PEERS..2 * PEERS).map(endpoint).collect();
+    fleet
+        .call(|link, now| link.set_membership(Membership { seeds, ..open_to_all(true, &[]) }, now));
+    fleet.settle();
+    let asked: BTreeSet<_> = fleet.datagrams.iter().map(|(to, _)| *to).collect();
+    assert_eq!([asked.len(), fleet.datagrams.len()], [1 + 2 * MAX_PEERS; 2]);
+}
+
+#[test]
+fn an_address_is_asked_for_of_just_those_peers_that_multicast_does_not_reach() {
+    let (mut fleet, question) = discovering(PEERS);
+    for n in 1000..PEERS {
+        fleet.answer(n, &question, Vec::new());
+    }
+    fleet.datagrams.clear();
+    fleet.call(|link, now| link.unresolved(address(PEERS), now));
+    fleet.settle();
+    let asked: Vec<_> = fleet.datagrams.iter().filter_map(|(to, _)| *to).collect();
+    assert_eq!(asked, (0..1000).map(endpoint).collect::<Vec<_>>());
+}
+
+#[test]
+fn a_seed_names_every_other_member_unless_the_asker_is_put_out_meanwhile() {
+    let (mut fleet, question) = discovering(0);
+    for n in 0..PEERS {
+        fleet.answer(n, &question, Vec::new());
+    }
+    let ask = |fleet: &mut Fleet, n| {
+        let (purpose, nonce, say) = (Purpose::Seed, Nonce::default(), Say::Ask(None));
+        let question = Datagram { purpose, network_id: 0, edition: 0, nonce, say };
+        fleet.datagrams.clear();
+        fleet.call(|link, now| link.datagram(endpoint(n), &question.emit(endpoint(n), None), now));
+    };
+    let named = |fleet: &mut Fleet| {
+        fleet.settle();
+        let mut named = Vec::new();
+        for (_, bytes) in &fleet.datagrams {
+            if let Say::Members(members) = Datagram::parse(bytes).unwrap().say {
+                named.extend(members);
+            }
+        }
+        named.sort();
+        named
+    };
+    ask(&mut fleet, 0);
+    assert_eq!(named(&mut fleet), (1..PEERS).map(endpoint).collect::<Vec<_>>());
+
+    ask(&mut fleet, 1);
+    let allow = (2..PEERS).map(|n| endpoint(n).ip().into()).collect();
+    fleet
+        .call(|link, now| link.set_membership(Membership { allow, ..open_to_all(true, &[]) }, now));
+    assert_eq!(named(&mut fleet).len(), 64);
+}

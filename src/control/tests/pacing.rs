@@ -1,0 +1,230 @@
+//! The pacing of connection attempts, on a fabric that takes its time over each.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use super::fleet::{Fleet, endpoint, number, path};
+use crate::control::pacing::{RESERVED, WINDOW};
+use crate::control::{Action, PathId};
+use crate::datapath::Order;
+use crate::fabric::{ConnId, Event, Fault};
+
+/// The fabric carries out one attempt in each of these.
+const STEP: Duration = Duration::from_millis(1);
+const DEAD: u32 = 8000;
+
+#[derive(Clone, Copy)]
+enum Habit {
+    Accepts,
+    Refuses,
+    Silent,
+}
+
+struct Bench {
+    fleet: Fleet,
+    habits: Vec<Habit>,
+    /// The attempts that the fabric has yet to carry out, and the most that there have been.
+    fabric: VecDeque<(ConnId, u32)>,
+    longest_queue: usize,
+    attempts: usize,
+    /// The paths that the workers are waiting for, and the longest that any has waited.
+    waiting: BTreeMap<PathId, Instant>,
+    longest_wait: Duration,
+    /// The connection of each open ring.
+    connected: BTreeMap<PathId, ConnId>,
+    /// Whether a path that is given up is wanted again, as it is under steady traffic.
+    insists: bool,
+}
+
+impl Bench {
+    /// The dead peers come first, and the live ones after them.
+    fn new(dead: u32, habit: Habit, live: u32) -> Self {
+        let habits = (0..dead + live).map(|n| if n < dead { habit } else { Habit::Accepts });
+        Self {
+            fleet: Fleet::new(2, dead + live),
+            habits: habits.collect(),
+            fabric: VecDeque::new(),
+            longest_queue: 0,
+            attempts: 0,
+            waiting: BTreeMap::new(),
+            longest_wait: Duration::ZERO,
+            connected: BTreeMap::new(),
+            insists: true,
+        }
+    }
+
+    fn want(&mut self, path: PathId) {
+        self.waiting.insert(path, self.fleet.now);
+        self.fleet.call(|link, now| link.wanted(path, now));
+    }
+
+    fn broadcast(&mut self, peers: u32) {
+        for n in 0..peers {
+            self.want(path(n, 0));
+            self.want(path(n, 1));
+        }
+    }
+
+    fn end_wait(&mut self, path: PathId) {
+        let since = self.waiting.remove(&path).expect("an answer to a question");
+        self.longest_wait = self.longest_wait.max(self.fleet.now - since);
+    }
+
+    fn step(&mut self) {
+        let mut answered = None;
+        if let Some((id, n)) = self.fabric.pop_front() {
+            match self.habits[n as usize] {
+                Habit::Accepts => self.fleet.accept(*answered.insert(id)),
+                Habit::Refuses => self.fleet.event(Event::Failed(id, Fault::NoListener)),
+                Habit::Silent => {}
+            }
+        }
+        self.fleet.pass(STEP);
+        for action in std::mem::take(&mut self.fleet.actions) {
+            match action {
+                Action::Connect(id, to, ..) => {
+                    self.attempts += 1;
+                    self.fabric.push_back((id, number(to)));
+                }
+                Action::Order(queue, Order::Connected(peer, ..)) => {
+                    self.end_wait(PathId { peer, queue });
+                    self.connected.insert(PathId { peer, queue }, answered.unwrap());
+                }
+                Action::Order(queue, Order::GiveUp(peer, _)) => {
+                    self.end_wait(PathId { peer, queue });
+                    if self.insists {
+                        self.want(PathId { peer, queue });
+                    }
+                }
+                _ => {}
+            }
+        }
+        self.longest_queue = self.longest_queue.max(self.fabric.len());
+    }
+
+    fn run(&mut self, milliseconds: u32) {
+        for _ in 0..milliseconds {
+            self.step();
+        }
+    }
+
+    /// Wants a path, and says how many milliseconds it takes to get its ring.
+    fn connect(&mut self, path: PathId) -> u32 {
+        self.connected.remove(&path);
+        self.want(path);
+        self.wait_for(path)
+    }
+
+    fn wait_for(&mut self, path: PathId) -> u32 {
+        for waited in 0..5000 {
+            if self.connected.contains_key(&path) {
+                return waited;
+            }
+            self.step();
+        }
+        panic!("{path:?} has not connected");
+    }
+}
+
+#[test]
+fn a_live_peer_that_is_reset_goes_ahead_of_thousands_that_refuse_or_are_silent() {
+    for habit in [Habit::Refuses, Habit::Silent] {
+        let mut bench = Bench::new(DEAD, habit, 1);
+        bench.connect(path(DEAD, 0));
+        bench.fleet.call(|link, now| assert!(link.reset_peer(endpoint(DEAD), now)));
+        bench.broadcast(DEAD / 2);
+        // It is neither the oldest nor the newest to want a turn.
+        bench.connected.clear();
+        bench.want(path(DEAD, 0));
+        for n in DEAD / 2..DEAD {
+            bench.want(path(n, 0));
+            bench.want(path(n, 1));
+        }
+        assert!(bench.wait_for(path(DEAD, 0)) < 50);
+        for _ in 0..4 {
+            bench.run(1010);
+            bench.fleet.call(|link, now| assert!(link.reset_peer(endpoint(DEAD), now)));
+            assert!(bench.connect(path(DEAD, 0)) < 50);
+        }
+        assert!(bench.longest_queue <= WINDOW + RESERVED, "{}", bench.longest_queue);
+    }
+}
+
+#[test]
+fn a_first_packet_for_one_peer_does_not_wait_behind_a_broadcast_to_silent_ones() {
+    let mut bench = Bench::new(DEAD, Habit::Silent, 1);
+    bench.broadcast(DEAD);
+    bench.run(500);
+    assert!(bench.connect(path(DEAD, 0)) < 150);
+}
+
+#[test]
+fn retries_share_a_bounded_rate_and_wait_for_first_attempts_and_for_a_peer_that_restarts() {
+    let mut bench = Bench::new(1000, Habit::Refuses, 2);
+    let (unknown, restarting) = (path(1000, 0), path(1001, 0));
+    bench.connect(restarting);
+    bench.broadcast(1000);
+    bench.run(4000);
+    let before = bench.attempts;
+    bench.run(2000);
+    assert!((190..=210).contains(&(bench.attempts - before)), "{}", bench.attempts - before);
+    assert!(bench.connect(unknown) < 10);
+
+    bench.habits[1001] = Habit::Refuses;
+    let connection = bench.connected.remove(&restarting).unwrap();
+    bench.fleet.event(Event::Failed(connection, Fault::Closed));
+    bench.want(restarting);
+    bench.run(200);
+    bench.habits[1001] = Habit::Accepts;
+    assert!(bench.wait_for(restarting) < 400);
+}
+
+#[test]
+fn every_retry_gets_a_turn_although_its_packets_are_given_up_meanwhile() {
+    let mut bench = Bench::new(500, Habit::Refuses, 0);
+    bench.broadcast(500);
+    bench.run(4000);
+    bench.habits[250] = Habit::Accepts;
+    bench.run(11_000);
+    assert_eq!(bench.connected.len(), 2);
+}
+
+#[test]
+fn a_dead_peer_that_connects_to_us_is_tried_at_once() {
+    let mut bench = Bench::new(1000, Habit::Refuses, 0);
+    bench.broadcast(1000);
+    bench.run(4000);
+    bench.habits[500] = Habit::Accepts;
+    bench.fleet.connect_from(500, None).unwrap();
+    assert!(bench.wait_for(path(500, 0)) < 10);
+}
+
+#[test]
+fn a_thousand_live_peers_are_connected_as_fast_as_the_fabric_can_go() {
+    let mut bench = Bench::new(0, Habit::Accepts, 1000);
+    bench.broadcast(1000);
+    bench.run(2002);
+    assert_eq!((bench.connected.len(), bench.attempts), (2000, 2000));
+    assert!(bench.longest_queue <= WINDOW + RESERVED);
+}
+
+#[test]
+fn packets_are_given_up_after_about_peer_timeout_whether_or_not_their_path_has_had_a_turn() {
+    let mut bench = Bench::new(DEAD, Habit::Silent, 0);
+    bench.insists = false;
+    bench.broadcast(DEAD);
+    bench.run(2990);
+    assert_eq!(bench.waiting.len(), 16_000);
+    bench.run(1020);
+    assert!(bench.attempts < 2000 && bench.waiting.is_empty(), "{}", bench.waiting.len());
+    assert!(bench.longest_wait <= Duration::from_secs(4));
+}
+
+#[test]
+fn a_few_peers_that_refuse_are_retried_as_often_as_their_back_off_allows() {
+    let mut bench = Bench::new(8, Habit::Refuses, 0);
+    bench.broadcast(8);
+    // The first seven back-offs take 1,270 ms at most.
+    bench.run(1350);
+    assert!(bench.attempts >= 8 * 16, "{}", bench.attempts);
+}
