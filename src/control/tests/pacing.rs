@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use super::fleet::{Fleet, endpoint, number, path};
+use super::fleet::{Fleet, endpoint, number, open_to_all, path};
 use crate::control::pacing::{RESERVED, WINDOW};
 use crate::control::{Action, PathId};
 use crate::datapath::Order;
@@ -227,4 +227,17 @@ fn a_few_peers_that_refuse_are_retried_as_often_as_their_back_off_allows() {
     // The first seven back-offs take 1,270 ms at most.
     bench.run(1350);
     assert!(bench.attempts >= 8 * 16, "{}", bench.attempts);
+}
+
+#[test]
+fn a_dead_peer_that_answers_a_roll_call_goes_ahead_of_the_other_retries() {
+    let mut bench = Bench::new(1000, Habit::Refuses, 0);
+    bench.fleet.call(|link, now| link.set_membership(open_to_all(true, &[]), now));
+    bench.fleet.settle();
+    let (_, question) = bench.fleet.datagrams.remove(0);
+    bench.broadcast(1000);
+    bench.run(4000);
+    bench.habits[500] = Habit::Accepts;
+    bench.fleet.answer(500, &question, Vec::new());
+    assert!(bench.wait_for(path(500, 0)) < 50);
 }
