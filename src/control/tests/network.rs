@@ -246,7 +246,9 @@ fn an_entry_lasts_while_its_member_answers_however_many_it_has_and_then_ages_out
 fn an_address_that_nobody_has_is_given_up_after_three_seconds_and_a_scan_asks_at_a_bounded_rate() {
     let mut lan = Lan::new(&vec![keyed(&[]); 2]);
     let (before, now) = (lan.tape.len(), lan.now);
-    (0..4096_u32).for_each(|n| lan.links[0].unresolved(n.to_be_bytes().into(), now));
+    for n in 0..4096_u32 {
+        lan.links[0].unresolved(n.to_be_bytes().into(), now);
+    }
     let given_up = |lan: &mut Lan, seconds| {
         lan.pass(seconds);
         let is_it = |it: &&Action| matches!(it, Action::Order(_, Order::Unresolvable(_)));
