@@ -32,7 +32,9 @@ static ALLOCATOR: Counting = Counting;
 fn a_packet_that_is_sent_and_received_allocates_nothing() {
     for (len, group, copies) in [(64, false, 1), (60_000, false, 1), (1500, true, 3)] {
         let mut round = rig::worker(3, len, group);
-        (0..3).for_each(|_| _ = round(6));
+        for _ in 0..3 {
+            round(6);
+        }
         let (before, arrived) = (ALLOCATIONS.get(), round(6));
         let last = (0..1000).map(|_| round(6)).last().unwrap();
         assert_eq!((ALLOCATIONS.get(), last - arrived), (before, 6000 * copies));

@@ -63,7 +63,9 @@ fn main() {
 
 fn guard(steps: u32) {
     let (_keeper, mut driver) = ring::table::<(), ()>(1);
-    (0..steps).for_each(|_| drop(black_box(driver.enter())));
+    for _ in 0..steps {
+        drop(black_box(driver.enter()));
+    }
 }
 
 fn slots(steps: u32, chain: usize) {
@@ -103,7 +105,9 @@ fn next_hop(steps: u32, routes: u32, destinations: u32) {
 
 fn rounds(steps: u32, peers: u32, packets: usize) {
     let mut round = rig::worker(peers, 64, false);
-    (0..steps).for_each(|_| _ = round(packets));
+    for _ in 0..steps {
+        round(packets);
+    }
     assert_eq!(round(0), steps as usize * packets);
 }
 

@@ -8,7 +8,7 @@ use std::sync::{Arc, mpsc};
 use std::task::Waker;
 use std::time::Instant;
 
-use ibtun::datapath::{Attachment, Device, Mail, Order, PeerId, SendBuffers, Worker};
+use ibtun::datapath::{Attachment, Device, DeviceError, Mail, Order, PeerId, SendBuffers, Worker};
 use ibtun::fabric::{Completion, Completions, Queue};
 use ibtun::packet::VIRTIO_HEADER;
 use ibtun::pool::{Buffer, Region};
@@ -34,12 +34,17 @@ struct Tally {
     taken: Cell<usize>,
 }
 
-struct Tap(Vec<Vec<u8>>, usize, Rc<Tally>);
+/// Gives its packets in turn.
+struct Source {
+    packets: Vec<Vec<u8>>,
+    next: usize,
+    tally: Rc<Tally>,
+}
 
-impl Device for Tap {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let Self(packets, next, tally) = self;
-        tally.to_give.set(tally.to_give.get().checked_sub(1).ok_or(io::ErrorKind::WouldBlock)?);
+impl Device for Source {
+    fn read(&mut self, buffer: &mut [u8]) -> Result<usize, DeviceError> {
+        let Self { packets, next, tally } = self;
+        tally.to_give.set(tally.to_give.get().checked_sub(1).ok_or(DeviceError::Empty)?);
         *next = (*next + 1) % packets.len();
         let (header, rest) = buffer.split_at_mut(VIRTIO_HEADER);
         header.fill(0);
@@ -47,8 +52,8 @@ impl Device for Tap {
         Ok(VIRTIO_HEADER + packets[*next].len())
     }
 
-    fn write(&mut self, _: &[u8]) -> io::Result<()> {
-        self.2.taken.set(self.2.taken.get() + 1);
+    fn write(&mut self, _: &[u8]) -> Result<(), DeviceError> {
+        self.tally.taken.set(self.tally.taken.get() + 1);
         Ok(())
     }
 }
@@ -109,7 +114,8 @@ pub fn worker(peers: u32, len: usize, group: bool) -> impl FnMut(usize) -> usize
         (Rc::<Tally>::default(), (0..peers).map(|n| packet(to(n), len)).collect());
     let receive = Region::carve(256, BUFFER_SIZE).unwrap().1;
     orders.send(Mail::Attach(Box::new(Attachment { queue: Mirror::default(), receive }))).unwrap();
-    let (device, buffers) = (Tap(packets, 0, Rc::clone(&tally)), SendBuffers::new(128).unwrap());
+    let device = Source { packets, next: 0, tally: Rc::clone(&tally) };
+    let buffers = SendBuffers::new(128).unwrap();
     let reports = ibtun::mail::mailbox(Waker::noop().clone()).0;
     let (mut worker, now) =
         (Worker::new(0, device, buffers, driver, mail, reports), Instant::now());

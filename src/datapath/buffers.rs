@@ -10,7 +10,7 @@ use crate::wire::BUFFER_SIZE;
 pub struct SendBuffers {
     region: Arc<Region>,
     pool: Pool,
-    landing: Buffer,
+    read_buffer: Buffer,
 }
 
 impl SendBuffers {
@@ -23,8 +23,8 @@ impl SendBuffers {
     /// Maps them.
     pub fn new(txring: u16) -> io::Result<Self> {
         let (region, mut buffers) = Region::carve(Self::count(txring).into(), BUFFER_SIZE)?;
-        let landing = buffers.pop().ok_or(io::ErrorKind::OutOfMemory)?;
-        Ok(Self { region, pool: Pool::new(buffers), landing })
+        let read_buffer = buffers.pop().ok_or(io::ErrorKind::OutOfMemory)?;
+        Ok(Self { region, pool: Pool::new(buffers), read_buffer })
     }
 
     /// What a fabric must register.
@@ -34,6 +34,6 @@ impl SendBuffers {
 
     /// The pool, and the buffer to read into.
     pub(super) fn split(self) -> (Pool, Buffer) {
-        (self.pool, self.landing)
+        (self.pool, self.read_buffer)
     }
 }

@@ -1,6 +1,7 @@
 //! What a worker counts. It is the only writer, and the control thread reads.
 
 use crate::counter::Counter;
+use crate::wire::FRAME_HEADER;
 
 macro_rules! losses {
     ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
@@ -83,12 +84,9 @@ impl Counters {
         self.drops.get(reason as usize).map_or(0, Counter::get)
     }
 
-    pub(super) fn lose(&self, reason: Loss, packets: u64, peer: Option<&Traffic>) {
+    pub(super) fn count_drops(&self, reason: Loss, packets: u64) {
         if let Some(drops) = self.drops.get(reason as usize) {
             drops.add(packets);
-        }
-        if let Some(peer) = peer {
-            peer.drops.add(packets);
         }
     }
 }
@@ -105,4 +103,18 @@ pub struct Traffic {
     pub drops: Counter,
     /// Keeps the next worker's off its cache lines, with less waste than alignment would have.
     _gap: [u64; 6],
+}
+
+impl Traffic {
+    #[inline]
+    pub(super) fn count_sent(&self, frame_len: usize) {
+        self.tx_packets.add(1);
+        self.tx_bytes.add(frame_len.saturating_sub(FRAME_HEADER) as u64);
+    }
+
+    #[inline]
+    pub(super) fn count_received(&self, packet_len: usize) {
+        self.rx_packets.add(1);
+        self.rx_bytes.add(packet_len as u64);
+    }
 }

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::{Loss, PeerId};
+use super::counters::Loss;
+use super::orders::PeerId;
 use crate::packet;
 use crate::routes::Routes;
 
@@ -26,31 +27,39 @@ pub struct NextHops {
     routes: Arc<Routes>,
     neighbours: FxHashMap<IpAddr, PeerId>,
     /// The link's underlay address, if its own connections could be routed into the device.
-    pub(super) underlay: Option<IpAddr>,
+    underlay: Option<IpAddr>,
     /// How many peers there are at each underlay address.
     hosts: FxHashMap<IpAddr, usize>,
-    /// The addresses of the last packet, and its hop. Most packets follow one like them.
-    last: Option<((IpAddr, IpAddr), Hop)>,
+    /// The last lookup. Most packets follow one like them.
+    last: Option<Lookup>,
+}
+
+struct Lookup {
+    source: IpAddr,
+    destination: IpAddr,
+    hop: Hop,
 }
 
 impl NextHops {
     /// Looks a packet up.
     #[inline]
     pub fn of(&mut self, packet: &[u8]) -> Result<Hop, Loss> {
-        let addresses @ (source, destination) =
-            packet::addresses(packet).map_err(|_| Loss::Malformed)?;
+        let (source, destination) = packet::addresses(packet).map_err(|_| Loss::Malformed)?;
         if self.underlay == Some(source) && self.hosts.contains_key(&destination) {
             return Err(Loss::Loop);
         }
-        if let Some((_, hop)) = self.last.filter(|(last, _)| *last == addresses) {
-            return Ok(hop);
+        if let Some(last) = &self.last
+            && last.source == source
+            && last.destination == destination
+        {
+            return Ok(last.hop);
         }
         let is_group = destination.is_multicast() || destination == Ipv4Addr::BROADCAST;
         let next = if is_group { None } else { self.routes.next_hop(source, destination) };
         let hop = next.map_or(Hop::Everyone, |next| {
             self.neighbours.get(&next).map_or(Hop::Unknown(next), |&peer| Hop::Peer(peer))
         });
-        self.last = Some((addresses, hop));
+        self.last = Some(Lookup { source, destination, hop });
         Ok(hop)
     }
 
@@ -61,7 +70,8 @@ impl NextHops {
 
     /// Replaces the routes.
     pub fn set_routes(&mut self, routes: Arc<Routes>) {
-        (self.routes, self.last) = (routes, None);
+        self.routes = routes;
+        self.last = None;
     }
 
     /// Adds, replaces or deletes a neighbour.
@@ -71,6 +81,10 @@ impl NextHops {
             Some(peer) => self.neighbours.insert(address, peer),
             None => self.neighbours.remove(&address),
         };
+    }
+
+    pub(super) fn set_underlay(&mut self, underlay: Option<IpAddr>) {
+        self.underlay = underlay;
     }
 
     pub(super) fn add_host(&mut self, host: IpAddr) {

@@ -5,7 +5,8 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Attachment, Loss, Traffic};
+use super::attachment::Attachment;
+use super::counters::{Loss, Traffic};
 use crate::fabric::{ConnId, Fault, Queue};
 use crate::packet::Offloads;
 use crate::pool::Buffer;

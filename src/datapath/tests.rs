@@ -1,6 +1,6 @@
-//! A worker whose peers never answer.
+//! A worker in virtual time, between a device and a queue that do only what a test tells them.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::io;
 use std::rc::Rc;
@@ -8,25 +8,33 @@ use std::sync::{Arc, mpsc};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use super::{Attachment, Device, Mail, Order, PeerId, SendBuffers, Worker};
-use crate::fabric::{Completions, Queue};
+use super::{
+    Attachment, Device, DeviceError, Loss, Mail, Order, PeerId, SendBuffers, Step, Worker,
+};
+use crate::fabric::{Completion, Completions, Queue};
 use crate::packet::VIRTIO_HEADER;
 use crate::pool::Buffer;
-use crate::ring::{self, Request};
+use crate::ring::{self, Request, WrId};
 use crate::wire::Tag;
 
 const PEERS: u8 = 17;
 
-/// Both the device and the queue: whom the packets to be read are for, and how many were posted.
-#[derive(Clone, Default)]
-struct Void {
-    unread: Rc<RefCell<VecDeque<u8>>>,
-    posted: Rc<Cell<usize>>,
+#[derive(Default)]
+struct Traces {
+    /// Whom the packets to be read are for.
+    unread: VecDeque<u8>,
+    written: usize,
+    posted: Vec<WrId>,
+    completions: VecDeque<Completion>,
 }
 
-impl Device for Void {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let peer = self.unread.borrow_mut().pop_front().ok_or(io::ErrorKind::WouldBlock)?;
+/// Both the device and the queue.
+#[derive(Clone, Default)]
+struct Mock(Rc<RefCell<Traces>>);
+
+impl Device for Mock {
+    fn read(&mut self, buffer: &mut [u8]) -> Result<usize, DeviceError> {
+        let peer = self.0.borrow_mut().unread.pop_front().ok_or(DeviceError::Empty)?;
         let mut packet = vec![0; VIRTIO_HEADER];
         let headers = etherparse::PacketBuilder::ipv4([10, 1, 0, 1], [10, 0, 0, peer], 64);
         headers.udp(1, 2).write(&mut packet, &[0; 8000]).unwrap();
@@ -34,16 +42,17 @@ impl Device for Void {
         Ok(packet.len())
     }
 
-    fn write(&mut self, _: &[u8]) -> io::Result<()> {
+    fn write(&mut self, _: &[u8]) -> Result<(), DeviceError> {
+        self.0.borrow_mut().written += 1;
         Ok(())
     }
 }
 
-impl Queue for Void {
+impl Queue for Mock {
     type Connection = ();
 
     fn post_send(&mut self, (): &mut (), chain: &[Request<'_, Buffer>]) -> io::Result<usize> {
-        self.posted.set(self.posted.get() + chain.len());
+        self.0.borrow_mut().posted.extend(chain.iter().map(|request| request.wr_id));
         Ok(chain.len())
     }
 
@@ -52,7 +61,8 @@ impl Queue for Void {
         Ok(())
     }
 
-    fn poll(&mut self, _: &mut Completions) -> io::Result<bool> {
+    fn poll(&mut self, out: &mut Completions) -> io::Result<bool> {
+        out.extend(self.0.borrow_mut().completions.drain(..));
         Ok(true)
     }
 
@@ -61,45 +71,124 @@ impl Queue for Void {
     }
 }
 
-/// Gives a function that lets so many milliseconds pass, has the worker read a packet for each of
-/// these peers, and says how many sends came of that.
-fn worker() -> impl FnMut(u64, &[u8]) -> usize {
-    let ((keeper, driver), (orders, mail)) = (ring::table(PEERS.into()), mpsc::channel());
-    let give = |order| orders.send(Mail::Order(order)).unwrap();
-    for n in 0..PEERS {
-        let (peer, address) = (PeerId(n.into()), [10, 0, 0, n].into());
-        give(Order::AddPeer(peer, [192, 0, 2, n].into(), Arc::default()));
-        give(Order::Neighbour(address, Some(peer)));
-        give(Order::Connected(peer, keeper.open((), 128).unwrap(), Tag(0)));
-    }
-    let (void, reports) = (Void::default(), crate::mail::mailbox(Waker::noop().clone()).0);
-    let attachment = Attachment { queue: void.clone(), receive: Vec::new() };
-    orders.send(Mail::Attach(Box::new(attachment))).unwrap();
-    let buffers = SendBuffers::new(128).unwrap();
-    let (mut worker, mut now) =
-        (Worker::new(0, void.clone(), buffers, driver, mail, reports), Instant::now());
-    move |milliseconds, peers| {
-        now += Duration::from_millis(milliseconds);
-        void.unread.borrow_mut().extend(peers);
-        while !void.unread.borrow().is_empty() {
-            now += Duration::from_millis(1);
-            worker.step(now);
+/// A worker that has a ring to each peer.
+struct Rig {
+    worker: Worker<Mock, Mock>,
+    mock: Mock,
+    mail: mpsc::Sender<Mail<Mock>>,
+    now: Instant,
+}
+
+impl Rig {
+    fn new(slots: u16) -> Self {
+        let (keeper, driver) = ring::table(PEERS.into());
+        let (mail, inbox) = mpsc::channel();
+        let reports = crate::mail::mailbox(Waker::noop().clone()).0;
+        let mock = Mock::default();
+        let buffers = SendBuffers::new(slots).unwrap();
+        let worker = Worker::new(0, mock.clone(), buffers, driver, inbox, reports);
+        let attachment = Attachment { queue: mock.clone(), receive: Vec::new() };
+        mail.send(Mail::Attach(Box::new(attachment))).unwrap();
+        let rig = Self { worker, mock, mail, now: Instant::now() };
+        for n in 0..PEERS {
+            let peer = PeerId(n.into());
+            rig.order(Order::AddPeer(peer, [192, 0, 2, n].into(), Arc::default()));
+            rig.order(Order::Neighbour([10, 0, 0, n].into(), Some(peer)));
+            rig.order(Order::Connected(peer, keeper.open((), slots).unwrap(), Tag(0)));
         }
-        void.posted.take()
+        rig
+    }
+
+    fn order(&self, order: Order) {
+        self.mail.send(Mail::Order(order)).unwrap();
+    }
+
+    /// Gives the device a packet for each of these peers.
+    fn offer(&self, peers: &[u8]) {
+        self.mock.0.borrow_mut().unread.extend(peers);
+    }
+
+    fn unread(&self) -> usize {
+        self.mock.0.borrow().unread.len()
+    }
+
+    /// Runs rounds, in no time, until the worker is idle. Says until when.
+    fn run(&mut self) -> Option<Instant> {
+        loop {
+            if let Step::Idle(until) = self.worker.step(self.now) {
+                return until;
+            }
+        }
+    }
+
+    /// Completes all that has been posted, and says how much that is.
+    fn complete(&self) -> usize {
+        let Traces { posted, completions, .. } = &mut *self.mock.0.borrow_mut();
+        completions.extend(posted.iter().map(|&wr_id| Completion::Sent(wr_id, Ok(()))));
+        std::mem::take(posted).len()
+    }
+
+    /// Lets so many milliseconds pass, has the worker read a packet for each of these peers, and
+    /// says how many sends came of that. None of them will complete.
+    fn send(&mut self, milliseconds: u64, peers: &[u8]) -> usize {
+        self.now += Duration::from_millis(milliseconds);
+        self.offer(peers);
+        while self.unread() > 0 {
+            self.now += Duration::from_millis(1);
+            self.worker.step(self.now);
+        }
+        std::mem::take(&mut self.mock.0.borrow_mut().posted).len()
+    }
+
+    fn dropped(&self, reason: Loss) -> u64 {
+        self.worker.counters().dropped(reason)
     }
 }
 
 #[test]
 fn a_ring_that_has_heard_nothing_for_a_while_posts_nothing() {
-    let mut send = worker();
-    assert_eq!([send(0, &[1]), send(90, &[1]), send(20, &[1]), send(0, &[2])], [1, 1, 0, 1]);
+    let mut rig = Rig::new(128);
+    let sends = [rig.send(0, &[1]), rig.send(90, &[1]), rig.send(20, &[1]), rig.send(0, &[2])];
+    assert_eq!(sends, [1, 1, 0, 1]);
 }
 
 #[test]
-fn sixteen_stalled_rings_count_as_one_when_the_pool_is_shared_out() {
-    let (mut send, flood) = (worker(), (1..PEERS).collect::<Vec<_>>());
-    let held = send(0, &flood.repeat(20));
-    assert_eq!(send(200, &flood.repeat(20)), 0);
+fn sixteen_silent_rings_count_as_one_when_the_pool_is_shared_out() {
+    let mut rig = Rig::new(128);
+    let flood = (1..PEERS).collect::<Vec<_>>().repeat(20);
+    assert_eq!(rig.send(0, &flood), 128);
+    assert_eq!(rig.send(200, &flood), 0);
     // Of 240 buffers, half of those that are free beyond the reserve of 60.
-    assert_eq!((held, send(0, &[0; 128])), (128, 26));
+    assert_eq!(rig.send(0, &[0; 128]), 26);
+}
+
+#[test]
+fn back_pressure_loses_nothing_of_a_burst_that_overfills_a_ring() {
+    let mut rig = Rig::new(2);
+    rig.offer(&[1; 100]);
+    let mut sent = 0;
+    for _ in 0..50 {
+        rig.run();
+        rig.now += Duration::from_millis(1);
+        sent += rig.complete();
+    }
+    assert_eq!(rig.dropped(Loss::RingFull), 0, "a full ring dropped what it could have waited for");
+    assert_eq!(sent, 100);
+}
+
+#[test]
+fn back_pressure_ends_after_100_ms_and_begins_again_once_the_ring_has_moved() {
+    let mut rig = Rig::new(2);
+    rig.offer(&[1; 10]);
+    let until = rig.now + Duration::from_millis(100);
+    assert_eq!((rig.run(), rig.unread(), rig.dropped(Loss::RingFull)), (Some(until), 7, 0));
+    rig.now = until;
+    assert_eq!((rig.run(), rig.unread(), rig.dropped(Loss::RingFull)), (None, 0, 8));
+    rig.offer(&[1]);
+    assert_eq!((rig.run(), rig.dropped(Loss::RingFull)), (None, 9));
+
+    rig.complete();
+    rig.offer(&[1; 10]);
+    assert!(rig.run().is_some());
+    assert_eq!((rig.unread(), rig.dropped(Loss::RingFull)), (7, 9));
 }

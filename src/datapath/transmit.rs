@@ -1,41 +1,61 @@
-//! From the device to the peers: read a packet, find its next hop, and place it.
+//! From the device to the peers: read a packet, find its next hop, and hand it to that peer.
 
-use std::io;
+use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Instant;
 
 use super::attachment::RailQueue;
-use super::outlet::fill;
-use super::outlets::Outlets;
-use super::pause::PauseBudget;
+use super::back_pressure::PauseBudget;
+use super::batching::start_message;
+use super::counters::Loss;
+use super::device::{Device, DeviceError};
+use super::next_hop::{Hop, NextHops};
+use super::orders::{PeerId, Report};
+use super::peers::Peers;
+use super::reporter::Reporter;
 use super::unresolved::Unresolved;
-use super::worker::Shared;
-use super::{Device, Hop, Loss, NextHops, PeerId, Report};
 use crate::fabric::Queue;
 use crate::packet::{Offload, VIRTIO_HEADER};
 use crate::pool::{Buffer, Pool};
 use crate::ring::Guard;
+use crate::routes::Routes;
 use crate::wire::{self, FIRST_PACKET, MAX_PACKET, MESSAGE_HEADER};
 
 /// One round reads at most this many packets, and stops at this many bytes.
 const ROUND_PACKETS: usize = 64;
 const ROUND_BYTES: usize = 512 << 10;
 
+#[derive(Clone, Copy)]
+enum State {
+    Reading,
+    /// Back-pressure: the peer's ring has no room for the packet that was read last.
+    Paused {
+        peer: PeerId,
+        until: Instant,
+    },
+    DeviceGone,
+}
+
 pub(super) struct Transmitter {
-    pub(super) outlets: Outlets,
-    pub(super) hops: NextHops,
-    pub(super) unresolved: Unresolved,
-    /// Where the next read lands: a message of one frame, lacking only its tag.
-    landing: Buffer,
-    /// The peer whose ring has no room for what has landed, and how long it may take to make some.
-    paused: Option<(PeerId, Instant)>,
-    budget: PauseBudget,
-    device_gone: bool,
+    state: State,
+    peers: Peers,
+    next_hops: NextHops,
+    unresolved: Unresolved,
+    /// The packet that was read last, as a message of one frame that lacks only its tag.
+    read_buffer: Buffer,
+    pause_budget: PauseBudget,
 }
 
 impl Transmitter {
-    pub(super) fn new(pool: Pool, landing: Buffer) -> Self {
-        let (outlets, (hops, unresolved, budget)) = (Outlets::new(pool), Default::default());
-        Self { outlets, hops, unresolved, landing, paused: None, budget, device_gone: false }
+    pub(super) fn new(pool: Pool, read_buffer: Buffer) -> Self {
+        Self {
+            state: State::Reading,
+            peers: Peers::new(pool),
+            next_hops: NextHops::default(),
+            unresolved: Unresolved::new(),
+            read_buffer,
+            pause_budget: PauseBudget::default(),
+        }
     }
 
     /// Reads a round of packets and posts them. True if it did any work.
@@ -44,101 +64,146 @@ impl Transmitter {
         guard: &mut Guard<'_, Q::Connection, Buffer>,
         queue: &mut RailQueue<Q>,
         device: &mut impl Device,
-        shared: &Shared<Q>,
+        reporter: &Reporter<Q>,
         now: Instant,
     ) -> bool {
         // Frames that have waited go first, and may let a paused one follow.
-        let mut worked = self.outlets.post(guard, queue, shared, now);
-        if let Some((peer, deadline)) = self.paused
-            && self.outlets.place((peer, &mut self.landing), now < deadline, guard, shared)
+        let mut has_worked = self.peers.post(guard, queue, reporter, now);
+        if let State::Paused { peer, until } = self.state
+            && self.peers.send(peer, &mut self.read_buffer, now < until, guard, reporter)
         {
-            self.paused = None;
-            self.budget.spend(now);
-            worked = true;
+            self.state = State::Reading;
+            self.pause_budget.spend(now);
+            has_worked = true;
         }
-        let (mut packets, mut bytes) = (0, 0);
+        let mut packets = 0;
+        let mut bytes = 0;
         while self.is_reading() && packets < ROUND_PACKETS && bytes < ROUND_BYTES {
-            match self.read(device) {
+            match self.read(device, reporter) {
                 Ok(Some(hop)) => {
-                    bytes += self.landing.len();
-                    self.send(hop, guard, shared, now);
+                    bytes += self.read_buffer.len();
+                    self.forward(hop, guard, reporter, now);
                 }
-                Ok(None) if self.device_gone => shared.report(Report::DeviceGone),
-                Ok(None) => {
-                    self.budget.caught_up();
-                    break;
-                }
-                Err(reason) => shared.counters.lose(reason, 1, None),
+                Ok(None) => break,
+                Err(reason) => reporter.count_drops(reason, 1, None),
             }
             packets += 1;
         }
-        worked |= self.outlets.post(guard, queue, shared, now);
-        shared.counters.tx_free.set(self.outlets.pool.free() as u64 + 1);
-        shared
-            .counters
-            .waiting
-            .set((self.outlets.waiting_bytes() + self.unresolved.bytes()) as u64);
-        worked || packets > 0
+        has_worked |= self.peers.post(guard, queue, reporter, now);
+
+        let waiting_bytes = self.peers.waiting_bytes() + self.unresolved.bytes();
+        reporter.counters().waiting.set(waiting_bytes as u64);
+        reporter.counters().tx_free.set(self.peers.free_buffers() as u64 + 1);
+        has_worked || packets > 0
     }
 
-    /// Lands the next frame, and finds its hop. `None` if there is none.
+    /// Puts the next frame into the read buffer, and finds its hop. `None` if there is none.
     #[inline]
-    fn read(&mut self, device: &mut impl Device) -> Result<Option<Hop>, Loss> {
-        if !self.unresolved.next(|frame| fill(&mut self.landing, frame)) {
-            let space = self.landing.whole();
-            let read = space.get_mut(FIRST_PACKET - VIRTIO_HEADER..).ok_or(Loss::Oversize)?;
-            let len = match device.read(read) {
-                Ok(len) => len.saturating_sub(VIRTIO_HEADER),
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
-                Err(error) if error.raw_os_error() == Some(libc::EBADFD) => {
-                    self.device_gone = true;
+    fn read<Q: Queue>(
+        &mut self,
+        device: &mut impl Device,
+        reporter: &Reporter<Q>,
+    ) -> Result<Option<Hop>, Loss> {
+        if !self.unresolved.take_released(|frame| start_message(&mut self.read_buffer, frame)) {
+            // The packet goes where a message has it, so that it need not be moved.
+            let room = self.read_buffer.whole().get_mut(FIRST_PACKET - VIRTIO_HEADER..);
+            match device.read(room.ok_or(Loss::Oversize)?) {
+                Ok(len) => make_frame(&mut self.read_buffer, len.saturating_sub(VIRTIO_HEADER))?,
+                Err(DeviceError::Empty) => {
+                    self.pause_budget.caught_up();
                     return Ok(None);
                 }
-                Err(_) => return Err(Loss::TunRead),
-            };
-            let header = read.first_chunk().filter(|_| len <= MAX_PACKET).ok_or(Loss::Oversize)?;
-            let offload = Offload::parse(*header).map_err(|_| Loss::Malformed)?;
-            let header = space.get_mut(MESSAGE_HEADER..FIRST_PACKET).ok_or(Loss::Oversize)?;
-            header.copy_from_slice(&wire::frame_header(len, offload));
-            self.landing.set_len(FIRST_PACKET + len);
+                Err(DeviceError::Gone) => {
+                    self.state = State::DeviceGone;
+                    reporter.send(Report::DeviceGone);
+                    return Ok(None);
+                }
+                Err(DeviceError::Down | DeviceError::Failed) => return Err(Loss::TunRead),
+            }
         }
-        self.hops.of(self.landing.get(FIRST_PACKET..).unwrap_or_default()).map(Some)
+        self.next_hops.of(self.read_buffer.get(FIRST_PACKET..).unwrap_or_default()).map(Some)
     }
 
-    /// Places the frame that has landed, or pauses for it.
+    /// Passes on the frame in the read buffer, or pauses for it.
     #[inline]
-    fn send<Q: Queue>(
+    fn forward<Q: Queue>(
         &mut self,
         hop: Hop,
         guard: &mut Guard<'_, Q::Connection, Buffer>,
-        shared: &Shared<Q>,
+        reporter: &Reporter<Q>,
         now: Instant,
     ) {
-        let frame = self.landing.get(MESSAGE_HEADER..).unwrap_or_default();
+        let frame = self.read_buffer.get(MESSAGE_HEADER..).unwrap_or_default();
         match hop {
             Hop::Peer(peer) => {
-                self.budget.saw(peer, now);
-                if !self.outlets.place((peer, &mut self.landing), true, guard, shared) {
-                    self.paused = Some((peer, now + self.budget.allowance(now)));
+                self.pause_budget.saw(peer, now);
+                if !self.peers.send(peer, &mut self.read_buffer, true, guard, reporter) {
+                    let until = now + self.pause_budget.allowance(now);
+                    self.state = State::Paused { peer, until };
                 }
             }
-            Hop::Everyone => self.outlets.broadcast(frame, shared),
+            Hop::Everyone => self.peers.broadcast(frame, reporter),
             Hop::Unknown(address) => {
-                let ask = || shared.report(Report::Unresolved(address));
+                let ask = || reporter.send(Report::Unresolved(address));
                 if !self.unresolved.hold(address, frame, ask) {
-                    shared.counters.lose(Loss::UnresolvedFull, 1, None);
+                    reporter.count_drops(Loss::UnresolvedFull, 1, None);
                 }
             }
         }
     }
 
     /// Whether a packet on the device is a reason to wake.
+    #[inline]
     pub(super) fn is_reading(&self) -> bool {
-        self.paused.is_none() && !self.device_gone
+        matches!(self.state, State::Reading)
     }
 
     /// When the current pause ends.
+    #[inline]
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.paused.map(|(_, deadline)| deadline)
+        match self.state {
+            State::Paused { until, .. } => Some(until),
+            State::Reading | State::DeviceGone => None,
+        }
     }
+
+    #[inline]
+    pub(super) fn peers(&mut self) -> &mut Peers {
+        &mut self.peers
+    }
+
+    pub(super) fn next_hops(&mut self) -> &mut NextHops {
+        &mut self.next_hops
+    }
+
+    /// Changes a neighbour, and has the frames that wait for its address looked up again.
+    pub(super) fn set_neighbour(&mut self, address: IpAddr, peer: Option<PeerId>) {
+        self.next_hops.set_neighbour(address, peer);
+        self.unresolved.release(address);
+    }
+
+    /// Changes the routes, and has all frames that wait for an address looked up again.
+    pub(super) fn set_routes(&mut self, routes: Arc<Routes>) {
+        self.next_hops.set_routes(routes);
+        self.unresolved.release_all();
+    }
+
+    /// Drops the frames that wait for an address, and shows each to `dropped`.
+    pub(super) fn give_up_address(&mut self, address: IpAddr, dropped: impl FnMut(&[u8])) {
+        self.unresolved.give_up(address, dropped);
+    }
+}
+
+/// Replaces the virtio-net header before a packet of `len` bytes with a frame header.
+#[inline]
+fn make_frame(message: &mut Buffer, len: usize) -> Result<(), Loss> {
+    if len > MAX_PACKET {
+        return Err(Loss::Oversize);
+    }
+    let header = message.whole().get_mut(MESSAGE_HEADER..FIRST_PACKET).ok_or(Loss::Oversize)?;
+    let virtio = *header.last_chunk().ok_or(Loss::Oversize)?;
+    let offload = Offload::parse(virtio).map_err(|_| Loss::Malformed)?;
+    header.copy_from_slice(&wire::frame_header(len, offload));
+    message.set_len(FIRST_PACKET + len);
+    Ok(())
 }

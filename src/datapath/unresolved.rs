@@ -6,35 +6,38 @@ use std::net::IpAddr;
 
 use rustc_hash::FxHashMap;
 
-use super::waiting::{Budget, Waiting};
+use super::backlog::{Backlog, Budget};
 
 /// The most addresses that one queue waits for, and the most bytes.
 const MAX_ADDRESSES: usize = 4096;
 const MAX_BYTES: usize = 2 << 20;
 
-#[derive(Default)]
 pub(super) struct Unresolved {
     /// An address is here from its report until the answer.
-    asked: FxHashMap<IpAddr, Waiting>,
+    asked: FxHashMap<IpAddr, Backlog>,
     /// Frames to look at again, before any from the device. The last go first: what is released
     /// has passed through here already, and so is older than the rest of its flow.
-    released: Vec<Waiting>,
-    budget: Budget<MAX_BYTES>,
+    released: Vec<Backlog>,
+    budget: Budget,
 }
 
 impl Unresolved {
+    pub(super) fn new() -> Self {
+        Self { asked: FxHashMap::default(), released: Vec::new(), budget: Budget::new(MAX_BYTES) }
+    }
+
     /// Keeps a frame, if there is room. `ask` is called for an address that is new.
     pub(super) fn hold(&mut self, address: IpAddr, frame: &[u8], ask: impl FnOnce()) -> bool {
         let is_full = self.asked.len() >= MAX_ADDRESSES;
-        let waiting = match self.asked.entry(address) {
+        let backlog = match self.asked.entry(address) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(_) if is_full => return false,
             Entry::Vacant(entry) => {
                 ask();
-                entry.insert(Waiting::default())
+                entry.insert(Backlog::default())
             }
         };
-        waiting.push(frame, &mut self.budget)
+        backlog.push(frame, &mut self.budget)
     }
 
     /// The address has become a neighbour.
@@ -48,25 +51,27 @@ impl Unresolved {
         self.released.extend(all.filter(|frames| !frames.is_empty()));
     }
 
-    /// Nobody has the address: gives its frames to `lose`.
-    pub(super) fn give_up(&mut self, address: IpAddr, mut lose: impl FnMut(&[u8])) {
-        self.asked.remove(&address).unwrap_or_default().drain(&mut self.budget, |frame| {
-            lose(frame);
-            true
-        });
+    /// Nobody has the address: drops its frames, and shows each to `dropped`.
+    pub(super) fn give_up(&mut self, address: IpAddr, mut dropped: impl FnMut(&[u8])) {
+        let mut backlog = self.asked.remove(&address).unwrap_or_default();
+        while let Some(frame) = backlog.front() {
+            dropped(frame);
+            backlog.pop(&mut self.budget);
+        }
     }
 
     /// Gives the next released frame to `take`. False if there is none.
     #[inline]
-    pub(super) fn next(&mut self, take: impl FnOnce(&[u8])) -> bool {
-        let Some(frames) = self.released.last_mut() else { return false };
-        let mut take = Some(take);
-        frames.drain(&mut self.budget, |frame| take.take().map(|take| take(frame)).is_some());
-        self.released.pop_if(|frames| frames.is_empty());
+    pub(super) fn take_released(&mut self, take: impl FnOnce(&[u8])) -> bool {
+        let Some(backlog) = self.released.last_mut() else { return false };
+        let Some(frame) = backlog.front() else { return false };
+        take(frame);
+        backlog.pop(&mut self.budget);
+        self.released.pop_if(|backlog| backlog.is_empty());
         true
     }
 
     pub(super) fn bytes(&self) -> usize {
-        self.budget.0
+        self.budget.used()
     }
 }

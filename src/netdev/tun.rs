@@ -32,6 +32,24 @@ impl TunQueue {
     pub fn write(&self, packet: &[u8]) -> io::Result<()> {
         Ok(rustix::io::write(&self.writer, packet).map(drop)?)
     }
+
+    /// Whether a read failed only because there is no packet.
+    #[inline]
+    pub fn means_empty(error: &io::Error) -> bool {
+        error.raw_os_error() == Some(libc::EAGAIN)
+    }
+
+    /// Whether a write failed because the device is down.
+    #[inline]
+    pub fn means_down(error: &io::Error) -> bool {
+        error.raw_os_error() == Some(libc::EIO)
+    }
+
+    /// Whether a read or a write failed because the device has been deleted.
+    #[inline]
+    pub fn means_deleted(error: &io::Error) -> bool {
+        error.raw_os_error() == Some(libc::EBADFD)
+    }
 }
 
 impl AsFd for TunQueue {

@@ -1,7 +1,6 @@
 //! One host: the shipped control logic and workers, each of which runs only when it was woken.
 
 use std::cell::{OnceCell, RefCell};
-use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -9,7 +8,7 @@ use std::task::Wake;
 use std::time::{Duration, Instant};
 
 use ibtun::control::{Config, Link, Membership, PeerError};
-use ibtun::datapath::{Device, SendBuffers, Step, Worker};
+use ibtun::datapath::{Device, DeviceError, SendBuffers, Step, Worker};
 use ibtun::engine::{Connector, Engine, Workers};
 use ibtun::fabric::Fault;
 use ibtun::packet::VIRTIO_HEADER;
@@ -81,18 +80,18 @@ impl Tun {
 }
 
 impl Device for Tun {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+    fn read(&mut self, buffer: &mut [u8]) -> Result<usize, DeviceError> {
         self.perhaps_cut_in();
         net(|net| {
             let packet = net.hosts[self.host].queues[self.index].tun.pop_front();
-            let packet = packet.ok_or(io::ErrorKind::WouldBlock)?;
+            let packet = packet.ok_or(DeviceError::Empty)?;
             net.assert_unused(buffer.as_ptr() as u64);
             buffer[..packet.len()].copy_from_slice(&packet);
             Ok(packet.len())
         })
     }
 
-    fn write(&mut self, packet: &[u8]) -> io::Result<()> {
+    fn write(&mut self, packet: &[u8]) -> Result<(), DeviceError> {
         if packet[VIRTIO_HEADER + 9] == 1 {
             net(|net| net.meet("icmp", 1));
             return Ok(());
@@ -100,8 +99,11 @@ impl Device for Tun {
         self.perhaps_cut_in();
         net(|net| {
             if net.fault("tun write fails", 0.02) {
-                let errors = [libc::EINVAL, libc::EIO, libc::ENOBUFS];
-                return Err(io::Error::from_raw_os_error(errors[net.random.usize(..3)]));
+                return Err(if net.random.bool() {
+                    DeviceError::Down
+                } else {
+                    DeviceError::Failed
+                });
             }
             net.flows.deliver(self.host, packet);
             Ok(())

@@ -2,11 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use super::PeerId;
+use super::orders::PeerId;
 
 /// How long a worker may pause in all before it has emptied the device's queue again. A packet for
 /// another peer may be in there, unseen.
-const PATIENCE: Duration = Duration::from_millis(100);
+const MAX_PAUSE: Duration = Duration::from_millis(100);
 /// A peer that had a packet this recently counts as having traffic.
 const RECENT: Duration = Duration::from_secs(1);
 /// While several have, pauses take one part in this many of the worker's time,
@@ -17,12 +17,13 @@ const BURST: Duration = Duration::from_millis(5);
 #[derive(Default)]
 pub(super) struct PauseBudget {
     last_peer: Option<PeerId>,
-    /// When the destination last changed, and when the credit was last worked out.
+    /// When the destination last changed.
     last_switch: Option<Instant>,
-    settled: Option<Instant>,
+    /// How long it may pause while several peers have traffic, and when that was last worked out.
     credit: Duration,
+    credit_updated: Option<Instant>,
     /// The time spent paused since the device was last empty.
-    behind: Duration,
+    paused_since_empty: Duration,
 }
 
 impl PauseBudget {
@@ -36,24 +37,28 @@ impl PauseBudget {
 
     /// How long a pause that begins now may last.
     pub(super) fn allowance(&mut self, now: Instant) -> Duration {
-        let elapsed = self.settled.replace(now).map_or(Duration::MAX, |then| now - then);
+        let elapsed = self.credit_updated.replace(now).map_or(Duration::MAX, |then| now - then);
         self.credit = BURST.min(self.credit + elapsed / SHARE);
-        let shared = self.last_switch.is_some_and(|then| now - then < RECENT);
-        if shared { self.credit } else { self.credit.max(PATIENCE.saturating_sub(self.behind)) }
+        let has_several_peers = self.last_switch.is_some_and(|then| now - then < RECENT);
+        if has_several_peers {
+            self.credit
+        } else {
+            self.credit.max(MAX_PAUSE.saturating_sub(self.paused_since_empty))
+        }
     }
 
     /// Pays for a pause that has ended. Time spent paused earns nothing.
     pub(super) fn spend(&mut self, now: Instant) {
-        if let Some(began) = self.settled.replace(now) {
+        if let Some(began) = self.credit_updated.replace(now) {
             self.credit = self.credit.saturating_sub(now - began);
-            self.behind += now - began;
+            self.paused_since_empty += now - began;
         }
     }
 
     /// Notes that the device has no more packets.
     #[inline]
     pub(super) fn caught_up(&mut self) {
-        self.behind = Duration::ZERO;
+        self.paused_since_empty = Duration::ZERO;
     }
 }
 
@@ -66,13 +71,13 @@ mod tests {
         let (mut budget, mut now) = (PauseBudget::default(), Instant::now());
         for tenths_left in (1..=10).rev() {
             budget.saw(PeerId(1), now);
-            assert_eq!(budget.allowance(now), PATIENCE * tenths_left / 10);
-            now += PATIENCE / 10;
+            assert_eq!(budget.allowance(now), MAX_PAUSE * tenths_left / 10);
+            now += MAX_PAUSE / 10;
             budget.spend(now);
         }
         assert_eq!(budget.allowance(now), Duration::ZERO);
         budget.caught_up();
-        assert_eq!(budget.allowance(now), PATIENCE);
+        assert_eq!(budget.allowance(now), MAX_PAUSE);
     }
 
     #[test]

@@ -1,0 +1,100 @@
+//! Puts frames into a ring. Batching copies a frame onto the newest message while that is unposted,
+//! so nothing ever waits for a batch to fill.
+
+use crate::pool::{Buffer, Pool};
+use crate::ring::Live;
+use crate::wire::{MESSAGE_HEADER, Tag};
+
+/// A frame up to this size is copied into the message before it, which is cheaper than a send.
+const SMALL_FRAME: usize = 2048;
+/// Batches stop at a whole number of RDMA packets.
+const BATCH_BYTES: usize = 64 << 10;
+
+/// A living ring that takes frames.
+pub(super) struct RingWriter<'g, C> {
+    ring: Live<'g, C, Buffer>,
+    /// What each of its messages begins with.
+    tag: Tag,
+    /// How many busy rings it need not leave a share of the pool for.
+    ignored_rings: usize,
+}
+
+impl<'g, C> RingWriter<'g, C> {
+    #[inline]
+    pub(super) fn new(ring: Live<'g, C, Buffer>, tag: Tag, ignored_rings: usize) -> Self {
+        Self { ring, tag, ignored_rings }
+    }
+
+    /// Takes the one frame of `message`: a small one by copying it, and any other by exchanging
+    /// the buffer for a free one. False if the ring has no room.
+    #[inline]
+    pub(super) fn take(&mut self, message: &mut Buffer, pool: &mut Pool) -> bool {
+        let frame = message.get(MESSAGE_HEADER..).unwrap_or_default();
+        if frame.len() <= SMALL_FRAME && self.append(frame) {
+            return true;
+        }
+        let Some(free) = self.spare_buffer(pool) else { return false };
+        self.map(std::mem::replace(message, free), pool)
+    }
+
+    /// Copies a frame that has waited. False if the ring has no room.
+    pub(super) fn copy(&mut self, frame: &[u8], pool: &mut Pool) -> bool {
+        if self.append(frame) {
+            return true;
+        }
+        let Some(mut message) = self.spare_buffer(pool) else { return false };
+        start_message(&mut message, frame);
+        self.map(message, pool)
+    }
+
+    /// Adds a frame to the newest message, if that is unposted and has room.
+    #[inline]
+    fn append(&mut self, frame: &[u8]) -> bool {
+        match self.ring.newest_unposted() {
+            Some(message) if message.len() + frame.len() <= BATCH_BYTES => {
+                extend(message, frame);
+                true
+            }
+            _ => false,
+        }
+    }
+
+    /// A free buffer, if the ring has a vacant slot and has not had its share of the pool.
+    #[inline]
+    fn spare_buffer(&self, pool: &mut Pool) -> Option<Buffer> {
+        let busy_rings = self.ring.busy_rings().saturating_sub(self.ignored_rings);
+        if self.ring.is_full() || !pool.can_spare(self.ring.fill(), busy_rings) {
+            return None;
+        }
+        pool.take()
+    }
+
+    #[inline]
+    fn map(&mut self, mut message: Buffer, pool: &mut Pool) -> bool {
+        if let Some(header) = message.first_chunk_mut() {
+            *header = self.tag.emit();
+        }
+        match self.ring.map(message) {
+            Ok(_) => true,
+            Err(message) => {
+                pool.put(message);
+                false
+            }
+        }
+    }
+}
+
+/// Makes a buffer a message of this one frame, lacking only its tag.
+pub(super) fn start_message(message: &mut Buffer, frame: &[u8]) {
+    message.set_len(MESSAGE_HEADER);
+    extend(message, frame);
+}
+
+#[inline]
+fn extend(message: &mut Buffer, frame: &[u8]) {
+    let start = message.len();
+    message.set_len(start + frame.len());
+    if let Some(room) = message.get_mut(start..start + frame.len()) {
+        room.copy_from_slice(frame);
+    }
+}

@@ -1,0 +1,309 @@
+//! All of a worker's peers, the buffers that they share, and which of them a round looks at.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Instant;
+
+use rustc_hash::FxHashMap;
+
+use super::attachment::RailQueue;
+use super::backlog::Budget;
+use super::broadcast::BroadcastLog;
+use super::counters::{Loss, Traffic};
+use super::orders::{PeerId, Report};
+use super::peer::{Need, Peer, WhenFull};
+use super::reporter::Reporter;
+use crate::fabric::{Fault, Queue};
+use crate::pool::{Buffer, Pool};
+use crate::ring::{Guard, Handled, RingId, WrId};
+use crate::wire::{self, MESSAGE_HEADER, Tag};
+
+/// The bytes that may wait for connections on one queue.
+const MAX_BACKLOG: usize = 8 << 20;
+
+/// Which peers a round looks at. One that waits for the control thread's answer is in neither part,
+/// so thousands of dead peers cost a round nothing.
+#[derive(Default)]
+struct Schedule {
+    /// Peers with slots to post, or with frames that wait for room in their ring.
+    due: Vec<PeerId>,
+    /// Peers that a broadcast makes due.
+    on_broadcast: BTreeSet<PeerId>,
+}
+
+impl Schedule {
+    #[inline]
+    fn add(&mut self, id: PeerId, peer: &mut Peer) {
+        if !peer.set_scheduled(true) {
+            self.due.push(id);
+        }
+    }
+}
+
+pub(super) struct Peers {
+    pool: Pool,
+    by_id: FxHashMap<PeerId, Box<Peer>>,
+    /// The last peer to have had a ring at each index.
+    by_ring_index: FxHashMap<u16, PeerId>,
+    schedule: Schedule,
+    /// How many rings were silent at the last post.
+    silent_rings: usize,
+    budget: Budget,
+    broadcasts: BroadcastLog,
+    /// Whether there has been a broadcast since the last post.
+    has_new_broadcasts: bool,
+}
+
+impl Peers {
+    pub(super) fn new(pool: Pool) -> Self {
+        Self {
+            pool,
+            by_id: FxHashMap::default(),
+            by_ring_index: FxHashMap::default(),
+            schedule: Schedule::default(),
+            silent_rings: 0,
+            budget: Budget::new(MAX_BACKLOG),
+            broadcasts: BroadcastLog::default(),
+            has_new_broadcasts: false,
+        }
+    }
+
+    /// Sends, keeps or drops the one frame of `message`. False if the ring is full and the worker
+    /// is to pause, in which case the frame is left where it is.
+    #[inline]
+    pub(super) fn send<Q: Queue>(
+        &mut self,
+        id: PeerId,
+        message: &mut Buffer,
+        may_pause: bool,
+        guard: &mut Guard<'_, Q::Connection, Buffer>,
+        reporter: &Reporter<Q>,
+    ) -> bool {
+        let Some(peer) = self.by_id.get_mut(&id) else {
+            reporter.count_drops(Loss::NoNeighbour, 1, None);
+            return true;
+        };
+        let frame = message.get(MESSAGE_HEADER..).unwrap_or_default();
+        let frame_len = frame.len();
+        let Some(mut ring) = peer.writer(guard, self.silent_rings) else {
+            self.enqueue(id, frame, reporter);
+            return true;
+        };
+        // A frame must not overtake those that wait.
+        if !peer.has_backlog() && ring.take(message, &mut self.pool) {
+            peer.traffic().count_sent(frame_len);
+            peer.set_when_full(WhenFull::Pause);
+        } else if may_pause && peer.pauses_when_full() {
+            return false;
+        } else {
+            reporter.count_drops(Loss::RingFull, 1, Some(peer.traffic()));
+            peer.set_when_full(WhenFull::Drop);
+        }
+        // After a drop too, so that a ring which has fallen silent is found out.
+        self.schedule.add(id, peer);
+        true
+    }
+
+    /// Keeps a frame until the peer's ring can take it.
+    pub(super) fn enqueue<Q: Queue>(&mut self, id: PeerId, frame: &[u8], reporter: &Reporter<Q>) {
+        let Some(peer) = self.by_id.get_mut(&id) else {
+            return reporter.count_drops(Loss::NoNeighbour, 1, None);
+        };
+        if !peer.enqueue(frame, &mut self.budget) {
+            reporter.count_drops(Loss::WaitFull, 1, Some(peer.traffic()));
+        }
+        if peer.ring().is_some() {
+            self.schedule.add(id, peer);
+        } else {
+            // Even for a frame that was dropped, or a full budget would keep new peers out.
+            ask_for_ring(id, peer, &mut self.schedule.on_broadcast, reporter);
+        }
+    }
+
+    /// Keeps a frame until every peer has had it.
+    pub(super) fn broadcast<Q: Queue>(&mut self, frame: &[u8], reporter: &Reporter<Q>) {
+        if !self.broadcasts.push(frame) {
+            return reporter.count_drops(Loss::Multicast, 1, None);
+        }
+        if std::mem::replace(&mut self.has_new_broadcasts, true) {
+            return;
+        }
+        for id in &self.schedule.on_broadcast {
+            if let Some(peer) = self.by_id.get_mut(id)
+                && !peer.set_scheduled(true)
+            {
+                self.schedule.due.push(*id);
+            }
+        }
+    }
+
+    /// Moves waiting frames into the rings of the peers that are due, and posts those rings. True
+    /// if any frame moved.
+    #[inline]
+    pub(super) fn post<Q: Queue>(
+        &mut self,
+        guard: &mut Guard<'_, Q::Connection, Buffer>,
+        queue: &mut RailQueue<Q>,
+        reporter: &Reporter<Q>,
+        now: Instant,
+    ) -> bool {
+        let Self { pool, by_id, schedule, budget, broadcasts, .. } = self;
+        let mut has_moved = false;
+        let mut silent_rings = 0;
+        schedule.due.retain(|&id| {
+            let Some(peer) = by_id.get_mut(&id) else { return false };
+            if peer.has_waiting_frames(broadcasts)
+                && let Some(mut ring) = peer.writer(guard, self.silent_rings)
+            {
+                has_moved |= peer.send_backlog(&mut ring, pool, budget);
+                has_moved |= peer.send_broadcasts(&mut ring, pool, broadcasts, reporter);
+            }
+            peer.post(guard, queue, reporter, now);
+            silent_rings += usize::from(peer.is_silent());
+            match peer.need(broadcasts) {
+                Need::NextRound => return true,
+                Need::Ring => ask_for_ring(id, peer, &mut schedule.on_broadcast, reporter),
+                Need::Nothing => {}
+            }
+            peer.set_scheduled(false);
+            false
+        });
+        self.silent_rings = silent_rings;
+        self.has_new_broadcasts = false;
+        has_moved
+    }
+
+    /// Handles a send completion.
+    #[inline]
+    pub(super) fn complete<Q: Queue>(
+        &mut self,
+        guard: &mut Guard<'_, Q::Connection, Buffer>,
+        wr_id: WrId,
+        outcome: Result<(), &'static str>,
+        reporter: &Reporter<Q>,
+    ) {
+        let handled = guard.handle_tx_wc(wr_id, outcome.is_ok(), |buffer| self.pool.put(buffer));
+        let Handled::Failed(message, killed) = handled else { return };
+        let owner = self.by_ring_index.get(&wr_id.index()).copied();
+        self.count_unconfirmed(owner, &message, reporter);
+        self.pool.put(message);
+        if let Some(killed) = killed {
+            reporter.send(Report::Killed(killed, outcome.err().map(Fault::Send)));
+        }
+    }
+
+    /// Counts the packets of a message whose send failed, or whose ring was destroyed first.
+    pub(super) fn count_unconfirmed<Q: Queue>(
+        &self,
+        id: Option<PeerId>,
+        message: &Buffer,
+        reporter: &Reporter<Q>,
+    ) {
+        let packets = wire::count_frames(message.get(MESSAGE_HEADER..).unwrap_or_default());
+        let peer = id.and_then(|id| self.by_id.get(&id));
+        reporter.count_drops(Loss::Teardown, packets, peer.map(|peer| peer.traffic()));
+    }
+
+    /// Puts the buffers of a destroyed ring back into the pool.
+    pub(super) fn restock(&mut self, buffers: Vec<Buffer>) {
+        for buffer in buffers {
+            self.pool.put(buffer);
+        }
+    }
+
+    pub(super) fn add(&mut self, id: PeerId, traffic: Arc<Traffic>) {
+        self.by_id.insert(id, Box::new(Peer::new(traffic, self.broadcasts.add_reader())));
+        self.schedule.on_broadcast.insert(id);
+    }
+
+    pub(super) fn remove<Q: Queue>(&mut self, id: PeerId, reporter: &Reporter<Q>) {
+        self.give_up(id, Loss::NoNeighbour, reporter, |_| ());
+        if self.by_id.remove(&id).is_some() {
+            self.broadcasts.remove_reader();
+            self.schedule.on_broadcast.remove(&id);
+        }
+    }
+
+    pub(super) fn connected(&mut self, id: PeerId, ring: RingId, tag: Tag) {
+        let Some(peer) = self.by_id.get_mut(&id) else { return };
+        peer.open(ring, tag);
+        self.by_ring_index.insert(ring.index(), id);
+        self.schedule.on_broadcast.insert(id);
+        self.schedule.add(id, peer);
+    }
+
+    pub(super) fn retire(&mut self, id: PeerId, ring: RingId) {
+        let Some(peer) = self.by_id.get_mut(&id) else { return };
+        peer.retire(ring);
+        self.schedule.add(id, peer);
+    }
+
+    /// Drops what waits for a peer, and shows each frame that was for it alone to `dropped`.
+    pub(super) fn give_up<Q: Queue>(
+        &mut self,
+        id: PeerId,
+        reason: Loss,
+        reporter: &Reporter<Q>,
+        dropped: impl FnMut(&[u8]),
+    ) {
+        let Some(peer) = self.by_id.get_mut(&id) else { return };
+        peer.give_up(reason, &mut self.budget, &mut self.broadcasts, reporter, dropped);
+        self.schedule.on_broadcast.insert(id);
+    }
+
+    #[inline]
+    pub(super) fn free_buffers(&self) -> usize {
+        self.pool.free()
+    }
+
+    #[inline]
+    pub(super) fn waiting_bytes(&self) -> usize {
+        self.budget.used() + self.broadcasts.bytes()
+    }
+}
+
+/// Asks the control thread for a ring, once. The peer then rests until the answer comes.
+fn ask_for_ring<Q: Queue>(
+    id: PeerId,
+    peer: &mut Peer,
+    on_broadcast: &mut BTreeSet<PeerId>,
+    reporter: &Reporter<Q>,
+) {
+    if peer.start_connecting() {
+        on_broadcast.remove(&id);
+        reporter.send(Report::Wanted(id));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::task::Waker;
+
+    use super::*;
+    use crate::fabric::tcp::TcpQueue;
+    use crate::packet::Offload;
+
+    #[test]
+    fn a_broadcast_looks_at_no_peer_that_waits_for_an_answer() {
+        let (post, reports) = crate::mail::mailbox(Waker::noop().clone());
+        let reporter = Reporter::<TcpQueue>::new(0, post);
+        let (_keeper, mut driver) = crate::ring::table(1);
+        let frame = [&wire::frame_header(1, Offload::default())[..], &[0]].concat();
+        // Says how many peers the round looked at, and how many of them asked for a ring.
+        let mut round = |peers: &mut Peers| {
+            peers.broadcast(&frame, &reporter);
+            let looked_at = peers.schedule.due.len();
+            peers.post(&mut driver.enter(), &mut RailQueue::Detached, &reporter, Instant::now());
+            (looked_at, reports.try_iter().count())
+        };
+        let mut peers = Peers::new(Pool::new(Vec::new()));
+        for n in 0..8000 {
+            peers.add(PeerId(n), Arc::default());
+        }
+        assert_eq!(round(&mut peers), (8000, 8000));
+        assert_eq!(round(&mut peers), (0, 0));
+        peers.give_up(PeerId(7), Loss::Unreachable, &reporter, |_| ());
+        assert_eq!(reporter.counters().dropped(Loss::Multicast), 2);
+        assert_eq!(round(&mut peers), (1, 1));
+    }
+}
