@@ -1,10 +1,43 @@
 //! Writes a peer's packets to the device, after doing in software the offloads that it does not
 //! take: checksums and segmentation.
 
+use etherparse::UdpHeader;
+
 use super::counters::Loss;
 use super::device::{Device, DeviceError};
-use crate::packet::{self, Offload, Offloads, VIRTIO_HEADER};
+use crate::packet::{self, Offload, Offloads, Protocol, Segments, VIRTIO_HEADER};
 use crate::wire::{BUFFER_SIZE, Frame};
+
+/// The most segments that one message may divide into. Linux sends no TCP segment with less than 8
+/// bytes of payload, at any MTU and with any options.
+const MAX_SEGMENTS: usize = BUFFER_SIZE / 8;
+/// The most bytes of IP headers that may be copied for them, as each gets its own.
+const MAX_HEADER_BYTES: usize = MAX_SEGMENTS * 256;
+
+/// What the super-packets of one message have cost so far. Their sender chooses the size of a
+/// segment, and all of the work is done inside one guard.
+#[derive(Default)]
+pub(super) struct SegmentBudget {
+    segments: usize,
+    header_bytes: usize,
+}
+
+impl SegmentBudget {
+    /// Pays for a super-packet of `len` bytes, if enough is left.
+    fn spend(&mut self, len: usize, offload: Offload, each: Segments) -> Result<(), Loss> {
+        let ip_header = offload.checksum.map_or(0, |checksum| usize::from(checksum.start));
+        // No transport header is shorter than UDP's.
+        let payload = len.saturating_sub(ip_header + UdpHeader::LEN);
+        let count = payload.div_ceil(each.size.get().into());
+        let segments = self.segments + count;
+        let header_bytes = self.header_bytes.saturating_add(count.saturating_mul(ip_header));
+        if segments > MAX_SEGMENTS || header_bytes > MAX_HEADER_BYTES {
+            return Err(Loss::BadOffload);
+        }
+        *self = Self { segments, header_bytes };
+        Ok(())
+    }
+}
 
 pub(super) struct PacketWriter {
     offloads: Offloads,
@@ -26,9 +59,19 @@ impl PacketWriter {
     pub(super) fn write(
         &mut self,
         mut frame: Frame<'_>,
+        budget: &mut SegmentBudget,
         device: &mut impl Device,
     ) -> Result<(), Loss> {
-        if frame.offload.suits(self.offloads) {
+        let offload = frame.offload;
+        let suits_device = offload.suits(self.offloads);
+        // A kernel that forwards a super-packet may segment it within our write. It limits the
+        // segments of UDP by itself, and not those of TCP.
+        if let Some(segments) = offload.segments
+            && !(suits_device && segments.protocol == Protocol::Udp)
+        {
+            budget.spend(frame.packet().len(), offload, segments)?;
+        }
+        if suits_device {
             return write_to(device, frame.into_virtio());
         }
         let Offload { checksum, segments } = std::mem::take(&mut frame.offload);

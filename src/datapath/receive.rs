@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use super::counters::{Loss, Traffic};
 use super::device::Device;
 use super::icmp::{ConnectionLimit, TooBig};
-use super::offload::PacketWriter;
+use super::offload::{PacketWriter, SegmentBudget};
 use super::orders::{PeerId, Report};
 use super::reporter::Reporter;
 use crate::fabric::Queue;
@@ -69,6 +69,7 @@ impl Receiver {
             let packets = wire::count_frames(frames);
             return reporter.count_drops(Loss::Superseded, packets, Some(traffic));
         }
+        let mut budget = SegmentBudget::default();
         while !frames.is_empty() {
             let Ok(mut frame) = wire::take_frame(&mut frames) else {
                 reporter.count_drops(Loss::BadFrame, 1, Some(traffic));
@@ -90,7 +91,7 @@ impl Receiver {
             {
                 reporter.send(Report::Heard(*peer, source));
             }
-            match self.writer.write(frame, device) {
+            match self.writer.write(frame, &mut budget, device) {
                 Ok(()) => traffic.count_received(len),
                 Err(reason) => reporter.count_drops(reason, 1, Some(traffic)),
             }

@@ -9,13 +9,13 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use super::{
-    Attachment, Device, DeviceError, Loss, Mail, Order, PeerId, SendBuffers, Step, Worker,
+    Attachment, Device, DeviceError, Loss, Mail, Order, PeerId, SendBuffers, Step, Tuning, Worker,
 };
 use crate::fabric::{Completion, Completions, Queue};
-use crate::packet::VIRTIO_HEADER;
-use crate::pool::Buffer;
+use crate::packet::{Checksum, Offload, Offloads, Protocol, Segments, VIRTIO_HEADER};
+use crate::pool::{Buffer, Region};
 use crate::ring::{self, Request, WrId};
-use crate::wire::Tag;
+use crate::wire::{BUFFER_SIZE, Tag, frame_header};
 
 const PEERS: u8 = 17;
 
@@ -191,4 +191,55 @@ fn back_pressure_ends_after_100_ms_and_begins_again_once_the_ring_has_moved() {
     rig.offer(&[1; 10]);
     assert!(rig.run().is_some());
     assert_eq!((rig.unread(), rig.dropped(Loss::RingFull)), (7, 9));
+}
+
+/// A frame with a TCP super-packet whose IP header claims to be `header` bytes long.
+fn super_packet(header: u16, payload: usize, segment: u16) -> Vec<u8> {
+    let mut packet = Vec::new();
+    let headers = etherparse::PacketBuilder::ipv4([10, 0, 0, 1], [10, 1, 0, 1], 64);
+    headers.tcp(1, 2, 0, 0).write(&mut packet, &vec![0; payload]).unwrap();
+    packet.splice(20..20, vec![0; usize::from(header) - 20]);
+    let size = segment.try_into().unwrap();
+    let offload = Offload {
+        checksum: Some(Checksum { start: header, offset: 16 }),
+        segments: Some(Segments { protocol: Protocol::Tcp4, ecn: false, size }),
+    };
+    [&frame_header(packet.len(), offload)[..], &packet].concat()
+}
+
+/// Has a worker receive two messages of these frames. Says how many writes each came to, and how
+/// many of its frames were counted as bad.
+fn receive_twice(offloads: Offloads, frames: &[u8]) -> (usize, u64) {
+    let mut rig = Rig::new(2);
+    let (tag, traffic) = (Tag(7), Arc::default());
+    rig.order(Order::Admit { tag, peer: PeerId(1), traffic, replaces: Vec::new() });
+    let tuning = Tuning { offloads, mtu: u16::MAX, busy_poll: Duration::ZERO, underlay: None };
+    rig.order(Order::Configure(tuning));
+    rig.run();
+    let bytes = [&tag.emit()[..], frames].concat();
+    for mut message in Region::carve(2, BUFFER_SIZE).unwrap().1 {
+        message.set_len(bytes.len());
+        message.copy_from_slice(&bytes);
+        rig.mock.0.borrow_mut().completions.push_back(Completion::Received(message));
+    }
+    rig.run();
+    let written = rig.mock.0.borrow().written;
+    (written / 2, rig.dropped(Loss::BadOffload) / 2)
+}
+
+#[test]
+fn the_smallest_segments_that_linux_sends_all_arrive() {
+    assert_eq!(receive_twice(Offloads::None, &super_packet(20, 65_488, 8)), (8186, 0));
+    assert_eq!(receive_twice(Offloads::None, &super_packet(20, 64, 8).repeat(564)), (4512, 0));
+}
+
+#[test]
+fn a_message_cannot_ask_for_unbounded_segmentation() {
+    assert_eq!(receive_twice(Offloads::None, &super_packet(20, 65_000, 1)), (0, 1));
+    assert_eq!(receive_twice(Offloads::Tcp, &super_packet(20, 65_000, 1)), (0, 1));
+    // The limit is for the whole message, and a modest frame after the excess still arrives.
+    let frames = [super_packet(20, 2000, 1).repeat(30), super_packet(20, 100, 50)].concat();
+    assert_eq!(receive_twice(Offloads::None, &frames), (8002, 26));
+    // These segments are few enough, but each would have a copy of an enormous header.
+    assert_eq!(receive_twice(Offloads::None, &super_packet(60_000, 5000, 1)), (0, 1));
 }
