@@ -7,6 +7,8 @@ mod rig;
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
+use rig::Traffic::{Broadcast, Unicast};
+
 thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
 
 struct Counting;
@@ -30,8 +32,8 @@ static ALLOCATOR: Counting = Counting;
 
 #[test]
 fn a_packet_that_is_sent_and_received_allocates_nothing() {
-    for (len, group, copies) in [(64, false, 1), (60_000, false, 1), (1500, true, 3)] {
-        let mut round = rig::worker(3, len, group);
+    for (len, traffic, copies) in [(64, Unicast, 1), (60_000, Unicast, 1), (1500, Broadcast, 3)] {
+        let mut round = rig::worker(3, len, traffic);
         for _ in 0..3 {
             round(6);
         }

@@ -19,7 +19,7 @@ type Case = (&'static str, u64, fn(u32));
 
 const SLOT_TARGET: u64 = 100;
 
-const CASES: [Case; 11] = [
+const CASES: [Case; 13] = [
     ("a guard's entry and exit", 1, guard),
     ("a slot mapped, posted and completed, in chains of 8", 8, |steps| slots(steps, 8)),
     ("the same in chains of 1, each under two guards", 1, |steps| slots(steps, 1)),
@@ -30,6 +30,8 @@ const CASES: [Case; 11] = [
     ("the same among 1,000", 1, |steps| rounds(steps, 1000, 1)),
     ("a 64-byte packet sent and received in a batch of 64", 64, |steps| rounds(steps, 1, 64)),
     ("an idle round", 1, |steps| rounds(steps, 1000, 0)),
+    ("a round with a broadcast, among 10 peers that wait for a ring", 1, |steps| dead(steps, 10)),
+    ("the same among 8,000", 1, |steps| dead(steps, 8000)),
     ("a segment of 1,400 bytes, with its checksum", 40, segments),
 ];
 
@@ -104,11 +106,18 @@ fn next_hop(steps: u32, routes: u32, destinations: u32) {
 }
 
 fn rounds(steps: u32, peers: u32, packets: usize) {
-    let mut round = rig::worker(peers, 64, false);
+    let mut round = rig::worker(peers, 64, rig::Traffic::Unicast);
     for _ in 0..steps {
         round(packets);
     }
     assert_eq!(round(0), steps as usize * packets);
+}
+
+fn dead(steps: u32, peers: u32) {
+    let mut round = rig::worker(peers, 64, rig::Traffic::BroadcastToDeadPeers);
+    for _ in 0..steps {
+        assert_eq!(round(1), 0);
+    }
 }
 
 fn segments(steps: u32) {

@@ -96,9 +96,21 @@ impl Queue for Mirror {
     }
 }
 
-/// Gives a function that passes so many packets of `len` bytes in one round, to `peers` in turn or
-/// else to a group, and that says how many have come back in all.
-pub fn worker(peers: u32, len: usize, group: bool) -> impl FnMut(usize) -> usize {
+/// Whom the packets are for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[allow(dead_code, reason = "the benchmark and the test of allocations each use some")]
+pub enum Traffic {
+    /// Each peer in turn.
+    Unicast,
+    /// All peers.
+    Broadcast,
+    /// All peers, and none of them is ever given a ring.
+    BroadcastToDeadPeers,
+}
+
+/// Gives a function that passes so many packets of `len` bytes in one round, and that says how many
+/// have come back in all.
+pub fn worker(peers: u32, len: usize, traffic: Traffic) -> impl FnMut(usize) -> usize {
     let (keeper, driver) = ring::table(1024);
     let (orders, mail) = mpsc::channel();
     let give = |order| orders.send(Mail::Order(order)).unwrap();
@@ -106,10 +118,12 @@ pub fn worker(peers: u32, len: usize, group: bool) -> impl FnMut(usize) -> usize
         let peer = PeerId(n.into());
         give(Order::AddPeer(peer, address(n), Arc::default()));
         give(Order::Neighbour(address(n), Some(peer)));
-        give(Order::Connected(peer, keeper.open((), 128).unwrap(), Tag(n)));
+        if traffic != Traffic::BroadcastToDeadPeers {
+            give(Order::Connected(peer, keeper.open((), 128).unwrap(), Tag(n)));
+        }
         give(Order::Admit { tag: Tag(n), peer, traffic: Arc::default(), replaces: Vec::new() });
     }
-    let to = |n| if group { [224, 0, 0, 1].into() } else { address(n) };
+    let to = |n| if traffic == Traffic::Unicast { address(n) } else { [224, 0, 0, 1].into() };
     let (tally, packets) =
         (Rc::<Tally>::default(), (0..peers).map(|n| packet(to(n), len)).collect());
     let receive = Region::carve(256, BUFFER_SIZE).unwrap().1;
