@@ -130,7 +130,7 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
     }
 
     /// Whether a packet on the device is a reason to wake it.
-    pub fn is_reading(&self) -> bool {
+    pub(super) fn is_reading(&self) -> bool {
         self.transmitter.is_reading()
     }
 

@@ -8,16 +8,16 @@ use std::task::Wake;
 use std::time::{Duration, Instant};
 
 use ibtun::control::{Config, Link, Membership, PeerError};
-use ibtun::datapath::{Device, DeviceError, SendBuffers, Step, Worker};
+use ibtun::datapath::{Device, DeviceError, Loss, Next, Order, SendBuffers, Tuning, Worker};
 use ibtun::engine::{Connector, Engine, Workers};
 use ibtun::fabric::Fault;
-use ibtun::packet::VIRTIO_HEADER;
 use ibtun::routes::{Route, Routes, Way};
 use ibtun::wire::Key;
 
-use crate::net::{HOSTS, HostState, QueueState, endpoint, net};
-use crate::packets::inner_address;
-use crate::provider::{Port, SimOpener, SimQueue};
+use crate::net::{HOSTS, Notification, QueueState, endpoint, net};
+use crate::packets::{icmp_code, inner_address, is_too_big};
+use crate::provider::{SimOpener, SimReaper};
+use crate::queue::SimQueue;
 
 #[derive(Default)]
 pub struct Flag(AtomicBool);
@@ -41,6 +41,20 @@ impl Control {
     pub fn set_up(&mut self, is_up: bool) {
         self.engine.set_up(&mut self.link, is_up, self.epoch + net(|net| net.now));
         self.turn();
+    }
+
+    pub fn set_rail(&mut self, is_wanted: bool) {
+        if is_wanted {
+            self.engine.rail_mut().start();
+        } else {
+            self.engine.rail_mut().stop();
+        }
+        self.turn();
+    }
+
+    pub fn configure(&self, tuning: Tuning) {
+        self.engine.workers().order_all(|| Order::Configure(tuning));
+        net(|net| net.hosts[self.host].mtu = Some(tuning.mtu));
     }
 
     pub fn turn(&mut self) {
@@ -75,6 +89,10 @@ impl Tun {
             let now = control.epoch + net(|net| net.now);
             control.link.reset_peer(endpoint(peer), now);
         }
+        if net(|net| net.fault("rail stops inside a guard", 0.01)) {
+            control.set_rail(false);
+            control.set_rail(true);
+        }
         control.turn();
     }
 }
@@ -92,8 +110,8 @@ impl Device for Tun {
     }
 
     fn write(&mut self, packet: &[u8]) -> Result<(), DeviceError> {
-        if packet[VIRTIO_HEADER + 9] == 1 {
-            net(|net| net.meet("icmp", 1));
+        if let Some(code) = icmp_code(packet) {
+            net(|net| net.meet(if code == 4 { "icmp too big" } else { "icmp unreachable" }, 1));
             return Ok(());
         }
         self.perhaps_cut_in();
@@ -105,6 +123,8 @@ impl Device for Tun {
                     DeviceError::Failed
                 });
             }
+            let mtu = net.hosts[self.host].mtu.unwrap_or(u16::MAX);
+            assert!(!is_too_big(packet, mtu), "a packet above the MTU was delivered");
             net.flows.deliver(self.host, packet);
             Ok(())
         })
@@ -114,7 +134,7 @@ impl Device for Tun {
 struct WorkerThread {
     worker: Worker<SimQueue, Tun>,
     woken: Arc<Flag>,
-    last: Step,
+    next: Next,
 }
 
 struct RailThread {
@@ -180,12 +200,7 @@ pub struct Host {
 impl Host {
     /// Starts it with nothing of an earlier life.
     pub fn boot(index: usize, shape: Shape, epoch: Instant) -> Self {
-        let (now, seed) = net(|net| {
-            net.qps.retain(|_, qp| qp.host != index);
-            let HostState { life, unplugged, .. } = net.hosts[index];
-            net.hosts[index] = HostState { life: life + 1, unplugged, ..HostState::default() };
-            (epoch + net.now, net.random.u128(..))
-        });
+        let (now, seed) = net(|net| (epoch + net.now, net.random.u128(..)));
         let (woken, mut link) = (Arc::<Flag>::default(), Link::new(shape.config, seed));
         let own =
             Route { prefix: inner_address(index).into(), policy: None, metric: 0, way: Way::Local };
@@ -204,14 +219,14 @@ impl Host {
             let (buffers, woken) =
                 (SendBuffers::new(shape.config.txring).unwrap(), Arc::<Flag>::default());
             let worker = handles.add(tun, buffers, Arc::clone(&woken).into());
-            workers.push(WorkerThread { worker, woken, last: Step::Busy });
+            workers.push(WorkerThread { worker, woken, next: Next::Round });
         }
         let opener = SimOpener { host: index, queues: workers.len(), rxring: shape.rxring };
         let rail_woken = Arc::<Flag>::default();
         let (mut engine, connector) = Engine::new(
             handles,
             opener,
-            Box::new(Port(index)),
+            Box::new(SimReaper(index)),
             Arc::clone(&woken).into(),
             Arc::clone(&rail_woken).into(),
         );
@@ -242,14 +257,19 @@ impl Host {
                 self.rail.connector.watched_fabric().is_some() && !state.events.is_empty();
             offer(Thread::Rail, self.rail.woken.0.load(Relaxed) || has_event, self.rail.due);
             for (index, (thread, queue)) in self.workers.iter().zip(&state.queues).enumerate() {
+                let Next::Sleep(sleep) = thread.next else {
+                    offer(Thread::Worker(index), true, None);
+                    continue;
+                };
+                // A socket that has room says so without being armed.
+                let is_readable =
+                    queue.notification == Notification::Readable || !queue.untaken.is_empty();
                 let woken = thread.woken.0.load(Relaxed)
-                    || !(queue.cq.is_empty() && queue.untaken.is_empty())
-                    || (thread.worker.is_reading() && !queue.tun.is_empty());
-                match thread.last {
-                    Step::Idle(until) => offer(Thread::Worker(index), woken, until),
-                    Step::Busy => offer(Thread::Worker(index), true, None),
-                    Step::Stop => panic!("a worker has stopped"),
-                }
+                    || (sleep.on_completion && is_readable)
+                    || (sleep.on_packet && !queue.tun.is_empty());
+                let is_missed = !woken && !queue.is_broken && queue.genuine().next().is_some();
+                assert!(!is_missed, "a wake-up was lost: a worker sleeps on a completion");
+                offer(Thread::Worker(index), woken, sleep.until);
             }
         });
     }
@@ -264,8 +284,19 @@ impl Host {
             }
             Thread::Worker(index) => {
                 let thread = &mut self.workers[index];
-                thread.woken.0.store(false, Relaxed);
-                thread.last = thread.worker.step(now);
+                if let Next::Sleep(sleep) = thread.next {
+                    thread.woken.0.store(false, Relaxed);
+                    let notification = net(|net| net.hosts[self.index].queues[index].notification);
+                    if sleep.on_completion && notification == Notification::Readable {
+                        thread.worker.acknowledge();
+                    }
+                }
+                thread.next = thread.worker.advance(now);
+                match thread.next {
+                    Next::Yield => net(|net| net.meet("busy poll", 1)),
+                    Next::Stop => panic!("a worker has stopped"),
+                    Next::Round | Next::Sleep(_) => {}
+                }
             }
         }
     }
@@ -281,12 +312,60 @@ impl Host {
         }
     }
 
-    /// Invariants 1, 3 and 8. The network checks the others as it goes.
+    /// Adds its counters to what the run has met.
+    pub fn tally_counters(&self) {
+        net(|net| {
+            for (ledger, counters) in self.control.borrow().engine.workers().books() {
+                net.meet("dead_ring", ledger.dead_ring);
+                net.meet("old_generation", ledger.old_generation);
+                net.meet("invalid", ledger.invalid);
+                net.meet("failed", ledger.failed);
+                net.meet("reclaimed", ledger.reclaimed);
+                net.meet("rebuilds", counters.rx_rebuilds.get());
+                for &(loss, name) in Loss::ALL {
+                    net.meet(name, counters.dropped(loss));
+                }
+            }
+        });
+    }
+
+    /// Invariants 1 and 5, some time after its link went down. Its rail may run or be stopped.
+    pub fn check_at_rest(&self, now: Instant, rail_runs: bool) {
+        self.ready(now, |thread, _| panic!("thread {thread:?} is not at rest"));
+        let Control { link, engine, .. } = &*self.control.borrow();
+        assert_eq!((link.connections(), engine.rail().closing()), ((0, 0), 0));
+        assert!(if rail_runs { engine.rail().is_running() } else { engine.rail().is_stopped() });
+        let sends = u64::from(SendBuffers::count(self.shape.config.txring));
+        let receives = if rail_runs { self.shape.rxring.into() } else { 0 };
+        net(|net| {
+            let is_left = net.qps.values().any(|qp| qp.host == self.index);
+            assert!(!is_left, "invariant 5: a QP was never destroyed");
+            let state = &net.hosts[self.index];
+            assert_eq!(state.has_receive_buffers(), rail_runs, "receive buffers go with the rail");
+            for ((ledger, counters), queue) in engine.workers().books().zip(&state.queues) {
+                assert_eq!((ledger.in_flight, counters.waiting.get(), queue.tun.len()), (0, 0, 0));
+                assert_eq!(counters.tx_free.get(), sends, "the pool is not full at rest");
+                let posted = [queue.srq.len() as u64, counters.rx_posted.get()];
+                assert_eq!(posted, [receives; 2], "the receive queue is not full at rest");
+            }
+        });
+    }
+
+    /// Invariants 1, 3, 4 and 8. The network checks the others as it goes.
     pub fn check(&self) {
         let control = self.control.borrow();
         let sends = u64::from(SendBuffers::count(self.shape.config.txring));
         for (queue, (ledger, counters)) in control.engine.workers().books().enumerate() {
-            assert!(ledger.balances() && ledger.in_flight < sends, "{ledger:?}");
+            assert!(
+                ledger.balances() && ledger.in_flight < sends,
+                "the books are wrong: {ledger:?}"
+            );
+            // The worker may send every free buffer at once, and all of them may then complete.
+            net(|net| {
+                let most = counters.tx_free.get() + net.send_credits_in_use(self.index, queue);
+                let is_broken = net.hosts[self.index].queues[queue].is_broken;
+                assert!(is_broken || most <= sends, "a completion queue could overrun");
+            });
             let ghosts = net(|net| net.hosts[self.index].queues[queue].ghosts_polled);
             let stale = ledger.dead_ring + ledger.old_generation + ledger.invalid;
             assert!(stale >= ghosts, "a completion that no request stands behind was believed");

@@ -4,10 +4,12 @@
 //! early, and `IBTUN_SIM_TRACE=1` prints each step.
 #![allow(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
 
+mod connection;
 mod host;
 mod net;
 mod packets;
 mod provider;
+mod queue;
 mod world;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -98,7 +100,21 @@ fn the_first_seeds_meet_every_fault_and_every_defence() {
         "datagram replayed",
         "key changes",
         "no_neighbour",
-        "icmp",
+        "icmp unreachable",
+        "icmp too big",
+        "too_big",
+        "busy poll",
+        "completion before arming",
+        "arming fails",
+        "poll fails",
+        "rebuild fails",
+        "queue breaks",
+        "device lost",
+        "carrier lost",
+        "rail stops",
+        "rail stops inside a guard",
+        "start fails",
+        "start finds no device",
         "copies",
         "multicast",
     ];

@@ -4,11 +4,13 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
+use std::sync::Weak;
 use std::time::Duration;
 
 use ibtun::engine::Job;
 use ibtun::fabric::{Circuit, ConnId, Event, Fault};
-use ibtun::ring::WrId;
+use ibtun::pool::Region;
+use ibtun::ring::{Kind, WrId};
 use ibtun::wire::{MESSAGE_HEADER, count_frames};
 
 use crate::packets::Flows;
@@ -26,6 +28,14 @@ pub fn net<T>(with: impl FnOnce(&mut Net) -> T) -> T {
     NET.with_borrow_mut(with)
 }
 
+/// Does the next task on the agenda.
+pub fn perform_next_task() {
+    let job = net(|net| net.agenda.pop_first().and_then(|(_, task)| net.perform(task)));
+    if let Some(job) = job {
+        job();
+    }
+}
+
 pub type QpId = u64;
 
 #[derive(Clone, Copy, Debug)]
@@ -37,9 +47,21 @@ pub struct Cqe {
     pub packets: u64,
 }
 
+/// As with verbs, only a completion that comes after the arming makes the descriptor readable.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Notification {
+    #[default]
+    Unarmed,
+    Armed,
+    Readable,
+}
+
 #[derive(Default)]
 pub struct QueueState {
     pub cq: VecDeque<Cqe>,
+    pub notification: Notification,
+    /// Whether it can never be polled again.
+    pub is_broken: bool,
     pub credits: usize,
     /// Posted receives, with their addresses.
     pub srq: VecDeque<(WrId, u64)>,
@@ -49,16 +71,62 @@ pub struct QueueState {
     pub ghosts_polled: u64,
 }
 
+impl QueueState {
+    pub fn push(&mut self, cqe: Cqe) {
+        self.cq.push_back(cqe);
+        self.notify();
+    }
+
+    pub fn notify(&mut self) {
+        if self.notification == Notification::Armed {
+            self.notification = Notification::Readable;
+        }
+    }
+
+    /// The completions that a request stands behind.
+    pub fn genuine(&self) -> impl Iterator<Item = &Cqe> {
+        self.cq.iter().filter(|cqe| cqe.qp.is_some())
+    }
+}
+
+/// A host's RDMA device.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Adapter {
+    #[default]
+    Up,
+    PortDown,
+    Missing,
+}
+
 #[derive(Default)]
 pub struct HostState {
-    /// Counts reboots. What was under way in an earlier life finds nothing.
+    /// Counts the starts of its rail. A completion of an earlier life finds no queue.
     pub life: u32,
+    pub adapter: Adapter,
+    pub is_listening: bool,
+    /// The memory of the receive buffers that its rail was last started with.
+    pub receive_memory: Vec<Weak<Region>>,
+    /// What its workers were last told.
+    pub mtu: Option<u16>,
     pub events: VecDeque<Event>,
     pub datagrams: VecDeque<(SocketAddr, Vec<u8>)>,
     pub queues: Vec<QueueState>,
     pub held: BTreeMap<ConnId, QpId>,
     pub arrivals: u64,
     pub unplugged: bool,
+}
+
+impl HostState {
+    pub fn has_receive_buffers(&self) -> bool {
+        self.receive_memory.iter().any(|region| region.strong_count() > 0)
+    }
+
+    /// Gives its fabric an event, if it has one open.
+    pub fn announce(&mut self, event: Event) {
+        if self.is_listening {
+            self.events.push_back(event);
+        }
+    }
 }
 
 pub struct Send {
@@ -139,7 +207,6 @@ pub enum Task {
     },
     Reap {
         host: usize,
-        life: u32,
         job: Job,
     },
 }
@@ -189,6 +256,10 @@ impl Net {
         happens
     }
 
+    pub fn next_task_at(&self) -> Option<Duration> {
+        self.agenda.first_key_value().map(|((at, _), _)| *at)
+    }
+
     pub fn after(&mut self, delay: Duration, task: Task) {
         self.serial += 1;
         self.agenda.insert((self.now + delay, self.serial), task);
@@ -234,7 +305,61 @@ impl Net {
     }
 
     fn joined(&self, one: usize, other: usize) -> bool {
-        !self.hosts[one].unplugged && !self.hosts[other].unplugged
+        let is_on_wire = |host: &HostState| !host.unplugged && host.adapter == Adapter::Up;
+        is_on_wire(&self.hosts[one]) && is_on_wire(&self.hosts[other])
+    }
+
+    /// How many of a worker's transmit buffers are with the device, or have a completion queued.
+    pub fn send_credits_in_use(&self, host: usize, queue: usize) -> u64 {
+        let qps = self.qps.values().filter(|qp| (qp.host, qp.queue) == (host, queue));
+        let with_device: usize = qps.map(|qp| qp.sends.len()).sum();
+        let completions = self.hosts[host].queues[queue].genuine();
+        let queued = completions.filter(|cqe| cqe.wr_id.kind() == Some(Kind::Send)).count();
+        (with_device + queued) as u64
+    }
+
+    /// Leaves a host alone in this network, with its QPs and all that is under way on them, and
+    /// returns the rest. There it has vanished without a word.
+    pub fn isolate(&mut self, host: usize) -> Self {
+        let alone = Self { now: self.now, serial: self.serial, ..Self::default() };
+        let mut rest = std::mem::replace(self, alone);
+        self.random = rest.random.fork();
+        self.take_tallies(&mut rest);
+        let HostState { life, unplugged, adapter, .. } = rest.hosts[host];
+        let blank = HostState { life, adapter, unplugged, ..HostState::default() };
+        self.hosts[host] = std::mem::replace(&mut rest.hosts[host], blank);
+        self.hosts[host].unplugged = true;
+        self.qps = rest.qps.extract_if(.., |_, qp| qp.host == host).collect();
+        let is_its = |task: &Task| match task {
+            Task::Tell(qp, _) | Task::Pump(qp) | Task::Flush(qp) => self.qps.contains_key(qp),
+            Task::Reap { host: owner, .. } => *owner == host,
+            _ => false,
+        };
+        self.agenda = rest.agenda.extract_if(.., |_, task| is_its(task)).collect();
+        rest
+    }
+
+    /// Goes back to what [`Self::isolate`] returned, with all that has been counted since.
+    pub fn resume(&mut self, mut rest: Self) {
+        rest.take_tallies(self);
+        *self = rest;
+    }
+
+    fn take_tallies(&mut self, from: &mut Self) {
+        self.flows = std::mem::take(&mut from.flows);
+        self.met = std::mem::take(&mut from.met);
+        self.swallowed = from.swallowed;
+    }
+
+    /// Takes a host's RDMA device away, which halts its QPs.
+    pub fn remove_adapter(&mut self, host: usize) {
+        self.hosts[host].adapter = Adapter::Missing;
+        let working =
+            self.qps.iter().filter(|(_, qp)| qp.host == host && qp.state == QpState::Ready);
+        for id in working.map(|(&id, _)| id).collect::<Vec<_>>() {
+            self.halt(id);
+        }
+        self.hosts[host].announce(Event::DeviceLost);
     }
 
     /// Invariant 2, for a buffer that is about to be written or posted.
@@ -258,10 +383,10 @@ impl Net {
             return;
         }
         let state = &mut self.hosts[host].queues[queue];
-        state.cq.push_back(cqe);
+        state.push(cqe);
         // Invariant 4.
-        let genuine = state.cq.iter().filter(|cqe| cqe.qp.is_some()).count();
-        assert!(genuine <= state.credits, "a completion queue has overrun");
+        let fits = state.is_broken || state.genuine().count() <= state.credits;
+        assert!(fits, "a completion queue has overrun");
         if self.fault("completion twice", 0.05) {
             let (life, cqe) = (self.hosts[host].life, Cqe { qp: None, packets: 0, ..cqe });
             let delay = Duration::from_micros(1 << self.random.u32(..21));
@@ -270,7 +395,7 @@ impl Net {
     }
 
     /// Does a task. A reaper's job is returned, to be run outside this borrow.
-    pub fn perform(&mut self, task: Task) -> Option<Job> {
+    fn perform(&mut self, task: Task) -> Option<Job> {
         match task {
             Task::Request { from, to, bytes } => self.request(from, to, bytes),
             Task::Reply { from, to, bytes } => self.reply(from, to, bytes),
@@ -290,10 +415,10 @@ impl Net {
             }
             Task::Flush(qp) => self.flush(qp),
             Task::Ghost { host, life, queue, cqe } if self.hosts[host].life == life => {
-                self.hosts[host].queues[queue].cq.push_back(cqe);
+                self.hosts[host].queues[queue].push(cqe);
             }
-            Task::Reap { host, life, job } if self.hosts[host].life == life => return Some(job),
-            Task::Ghost { .. } | Task::Reap { .. } => {}
+            Task::Ghost { .. } => {}
+            Task::Reap { job, .. } => return Some(job),
         }
         None
     }
@@ -302,6 +427,9 @@ impl Net {
         let Some(sender) = self.qps.get(&from).map(|qp| qp.host) else { return };
         if !self.joined(sender, to) {
             return;
+        }
+        if !self.hosts[to].is_listening {
+            return self.tell(from, |id| Event::Failed(id, Fault::NoListener));
         }
         if self.fault("stale reject", 0.05) {
             return self.tell(from, |id| Event::Failed(id, Fault::Rejected(10)));
@@ -413,7 +541,9 @@ impl Net {
             self.complete(id, wr_id, Err("flushed"), 0);
         }
         if self.qps[&id].id.is_inbound() && !self.fault("no last receive", 0.1) {
-            (0..self.random.u8(1..4)).for_each(|_| self.tell(id, Event::Flushed));
+            for _ in 0..self.random.u8(1..4) {
+                self.tell(id, Event::Flushed);
+            }
         }
     }
 

@@ -28,6 +28,20 @@ pub struct Flows(pub BTreeMap<Flow, Tally>, Groups);
 /// The same for groups, and for each host that they reach.
 type Groups = BTreeMap<(Flow, usize), Tally>;
 
+const DONT_FRAGMENT: u8 = 0x40;
+
+/// Whether a link with this MTU must refuse what a device would be given.
+pub fn is_too_big(bytes: &[u8], mtu: u16) -> bool {
+    let packet = &bytes[VIRTIO_HEADER..];
+    packet.len() > mtu.into() && packet[6] == DONT_FRAGMENT && packet[16] == 10
+}
+
+/// The code of an ICMP error, if that is what a device is given.
+pub fn icmp_code(bytes: &[u8]) -> Option<u8> {
+    let packet = &bytes[VIRTIO_HEADER..];
+    (packet[9] == 1).then(|| packet[21])
+}
+
 fn byte(n: usize) -> u8 {
     n.try_into().unwrap()
 }
@@ -41,8 +55,9 @@ fn packet(flow: Flow, number: u32) -> Vec<u8> {
     let len = [28_u16, 28, 90, 1500, 2100, 2100, 2100, 9000][number as usize % 8];
     let len = if number % 61 == 60 { 65520 } else { len };
     let ([high, low], [.., fill]) = (len.to_be_bytes(), number.to_be_bytes());
+    let flags = if number.is_multiple_of(3) { DONT_FRAGMENT } else { 0 };
     let mut packet = vec![0; VIRTIO_HEADER];
-    packet.extend([0x45, 0, high, low, 0, 0, 0, 0, 64, 253, 0, 0, 10, 9, 0, 0]);
+    packet.extend([0x45, 0, high, low, 0, 0, flags, 0, 64, 253, 0, 0, 10, 9, 0, 0]);
     packet.extend([if flow.to == HOSTS { 239 } else { 10 }, 9, 0]);
     packet.extend([flow.to + 1, flow.from, flow.queue, flow.to, 0].map(byte));
     packet.extend(number.to_be_bytes());

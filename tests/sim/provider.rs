@@ -1,48 +1,26 @@
-//! The simulated network behind the traits that ibtun uses.
+//! The simulated network behind the traits that a rail's thread uses.
 
-use std::io;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use ibtun::datapath::Attachment;
 use ibtun::engine::{Job, Opened, Opener, Reaper};
-use ibtun::fabric::{
-    Completion, Completions, ConnId, Event, Fabric, Fault, OpenError, Queue, Terms,
-};
-use ibtun::pool::{Buffer, Region};
-use ibtun::ring::{QueuePair, ReceiveSlots, Request};
+use ibtun::fabric::{ConnId, Event, Fabric, Fault, OpenError, Terms};
+use ibtun::pool::Region;
 use ibtun::wire::BUFFER_SIZE;
 
-use crate::net::{HOSTS, Qp, QpId, QpState, Send, Task, endpoint, net};
+use crate::connection::{Connection, refused};
+use crate::net::{Adapter, HOSTS, Qp, QpState, Task, endpoint, net};
+use crate::queue::SimQueue;
 
-fn refused() -> io::Error {
-    io::ErrorKind::OutOfMemory.into()
-}
+/// A host's reaper.
+pub struct SimReaper(pub usize);
 
-/// Dropping one without destroying it leaves its QP behind, which the end of a run finds.
-pub struct Connection(QpId);
-
-impl QueuePair for Connection {
-    fn halt(&mut self) {
-        net(|net| net.halt(self.0));
-    }
-
-    fn destroy(self) -> Result<(), (Self, io::Error)> {
-        if net(|net| net.fault("destroy fails", 0.1)) {
-            return Err((self, refused()));
-        }
-        net(|net| net.destroy(self.0));
-        Ok(())
-    }
-}
-
-/// A host's fabric, and its reaper.
-pub struct Port(pub usize);
-
-impl Reaper for Port {
+impl Reaper for SimReaper {
     fn submit(&mut self, job: Job) {
         net(|net| {
-            let task = Task::Reap { host: self.0, life: net.hosts[self.0].life, job };
+            let task = Task::Reap { host: self.0, job };
             if net.fault("destroy is slow", 0.1) {
                 net.after(Duration::from_secs(3), task);
             } else {
@@ -59,20 +37,61 @@ pub struct SimOpener {
 }
 
 impl Opener for SimOpener {
-    type Fabric = Port;
+    type Fabric = SimFabric;
     type Queue = SimQueue;
 
-    fn open(&mut self) -> Result<Opened<Port, SimQueue>, OpenError> {
-        let attachment = |index| Attachment {
-            queue: SimQueue { host: self.host, index, slots: ReceiveSlots::new(self.rxring) },
-            receive: Region::carve(self.rxring.into(), BUFFER_SIZE).unwrap().1,
-        };
-        let queues = (0..self.queues).map(attachment).collect();
-        Ok(Opened { fabric: Port(self.host), device: None, port_is_up: true, queues })
+    fn open(&mut self) -> Result<Opened<SimFabric, SimQueue>, OpenError> {
+        let port_is_up = net(|net| {
+            let state = &net.hosts[self.host];
+            assert!(!state.is_listening, "a rail started before it had stopped");
+            assert!(!state.has_receive_buffers(), "a receive buffer has outlived its rail");
+            if state.adapter == Adapter::Missing {
+                net.meet("start finds no device", 1);
+                return Err(OpenError::NoDevice(endpoint(self.host).ip()));
+            }
+            if net.fault("start fails", 0.1) {
+                return Err(OpenError::System("register memory", refused()));
+            }
+            let state = &mut net.hosts[self.host];
+            state.life += 1;
+            state.is_listening = true;
+            state.arrivals = 0;
+            state.receive_memory.clear();
+            Ok(state.adapter == Adapter::Up)
+        })?;
+        let mut queues = Vec::new();
+        for index in 0..self.queues {
+            let (region, receive) = Region::carve(self.rxring.into(), BUFFER_SIZE).unwrap();
+            net(|net| net.hosts[self.host].receive_memory.push(Arc::downgrade(&region)));
+            queues
+                .push(Attachment { queue: SimQueue::new(self.host, index, self.rxring), receive });
+        }
+        Ok(Opened { fabric: SimFabric(self.host), device: None, port_is_up, queues })
     }
 }
 
-impl Fabric for Port {
+/// A host's fabric.
+pub struct SimFabric(usize);
+
+/// It closes the connections that nobody has answered. No other may be left.
+impl Drop for SimFabric {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            return;
+        }
+        for id in net(|net| net.hosts[self.0].held.keys().copied().collect::<Vec<_>>()) {
+            self.reject(id, &[]);
+        }
+        net(|net| {
+            let is_left = net.qps.values().any(|qp| qp.host == self.0);
+            assert!(!is_left, "invariant 5: a QP has outlived its fabric");
+            net.hosts[self.0].is_listening = false;
+            net.hosts[self.0].events.clear();
+        });
+    }
+}
+
+impl Fabric for SimFabric {
     type Connection = Connection;
 
     fn connect(
@@ -133,99 +152,5 @@ impl Fabric for Port {
 
     fn event(&mut self) -> Option<Event> {
         net(|net| net.hosts[self.0].events.pop_front())
-    }
-}
-
-pub struct SimQueue {
-    pub host: usize,
-    pub index: usize,
-    pub slots: ReceiveSlots<Buffer>,
-}
-
-impl Queue for SimQueue {
-    type Connection = Connection;
-
-    fn post_send(
-        &mut self,
-        qp: &mut Connection,
-        chain: &[Request<'_, Buffer>],
-    ) -> io::Result<usize> {
-        net(|net| {
-            let (fails, partial) =
-                (net.fault("post fails", 0.01), net.fault("post is partial", 0.05));
-            // A post that fails may have queued some of its requests.
-            let taken =
-                if fails || partial { net.random.usize(..chain.len()) } else { chain.len() };
-            for (place, request) in chain[..taken].iter().enumerate() {
-                let (address, bytes) = (request.buffer.address(), request.buffer.to_vec());
-                net.assert_unused(address);
-                let signalled = request.signalled || (partial && place + 1 == taken);
-                let send = Send { wr_id: request.wr_id, address, bytes, signalled };
-                net.qps.get_mut(&qp.0).expect("a post to a destroyed QP").sends.push_back(send);
-                net.meet("wrapped", (request.wr_id.generation() == 0).into());
-            }
-            if net.qps[&qp.0].state == QpState::Ready {
-                net.kick(qp.0);
-            } else {
-                net.soon(Task::Flush(qp.0));
-            }
-            let state = &mut net.hosts[self.host].queues[self.index];
-            state.untaken.extend(chain.get(taken).map(|request| request.wr_id));
-            if fails { Err(refused()) } else { Ok(taken) }
-        })
-    }
-
-    fn post_receive(&mut self, buffers: &mut Vec<Buffer>) -> io::Result<()> {
-        net(|net| {
-            while !buffers.is_empty() {
-                if net.fault("receive post fails", 0.01) {
-                    return Err(refused());
-                }
-                let address = buffers.last().unwrap().address();
-                let wr_id = self.slots.map(buffers.pop().unwrap()).expect("room for every buffer");
-                let filling = net.qps.values().filter_map(|qp| qp.filling.as_ref());
-                let srq = &mut net.hosts[self.host].queues[self.index].srq;
-                let twice = srq.iter().chain(filling).any(|&(_, posted)| posted == address);
-                assert!(!twice, "a buffer was posted while the device could write it");
-                srq.push_back((wr_id, address));
-            }
-            Ok(())
-        })
-    }
-
-    fn poll(&mut self, out: &mut Completions) -> io::Result<bool> {
-        net(|net| {
-            let untaken = net.hosts[self.host].queues[self.index].untaken.drain(..);
-            out.extend(untaken.map(Completion::Writable));
-            let most = if net.fault("short poll", 0.2) { 1 } else { out.remaining_capacity() };
-            let state = &mut net.hosts[self.host].queues[self.index];
-            for cqe in state.cq.drain(..most.min(state.cq.len())) {
-                state.ghosts_polled += u64::from(cqe.qp.is_none());
-                out.push(Completion::new(cqe.wr_id, cqe.outcome, &mut self.slots));
-            }
-            Ok(state.cq.is_empty())
-        })
-    }
-
-    fn posted(&self) -> usize {
-        self.slots.mapped()
-    }
-
-    fn overtaken(&self) -> Option<usize> {
-        Some(self.slots.overtaken())
-    }
-
-    fn rebuild(&mut self, buffers: &mut Vec<Buffer>) -> io::Result<()> {
-        net(|net| {
-            let uses_it = |qp: &Qp| {
-                (qp.host, qp.queue) == (self.host, self.index)
-                    && qp.id.is_inbound()
-                    && (qp.state == QpState::Ready || qp.filling.is_some())
-            };
-            assert!(!net.qps.values().any(uses_it), "a receive queue was destroyed while in use");
-            net.hosts[self.host].queues[self.index].srq.clear();
-        });
-        self.slots.reclaim(|buffer| buffers.push(buffer));
-        Ok(())
     }
 }

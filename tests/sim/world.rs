@@ -5,13 +5,14 @@ use std::hash::BuildHasher;
 use std::time::{Duration, Instant};
 
 use ibtun::control::Link;
-use ibtun::datapath::{Loss, SendBuffers};
+use ibtun::datapath::{Loss, Tuning};
 use ibtun::fabric::{ConnId, Event, Fault};
+use ibtun::packet::Offloads;
 use ibtun::ring::{Kind, WrId};
 use ibtun::wire::Hello;
 
 use crate::host::{Custom, Host, shape};
-use crate::net::{Cqe, HOSTS, Net, endpoint, net};
+use crate::net::{Adapter, Cqe, HOSTS, Net, endpoint, net, perform_next_task};
 use crate::packets::{Flow, inner_address};
 
 /// Once faults stop, every flow delivers within this: a watchdog, a slow destroy and a back-off.
@@ -35,7 +36,6 @@ struct World {
     epoch: Instant,
     trace: u64,
     steps: u64,
-    rebooted: bool,
     custom: Custom,
     /// How likely a burst for a group is.
     chatter: f64,
@@ -60,18 +60,8 @@ pub fn run(seed: u64) -> Outcome {
         flows.extend(queues.map(|queue| Flow { from, queue, to }));
     }
     let tracing = std::env::var_os("IBTUN_SIM_TRACE").is_some();
-    let mut world = World {
-        hosts,
-        flows,
-        random,
-        epoch,
-        trace: 0,
-        steps: 0,
-        rebooted: false,
-        custom,
-        chatter,
-        tracing,
-    };
+    let mut world =
+        World { hosts, flows, random, epoch, trace: 0, steps: 0, custom, chatter, tracing };
 
     for _ in 0..40 {
         world.send(isolated);
@@ -82,7 +72,9 @@ pub fn run(seed: u64) -> Outcome {
         let longest = if world.random.u8(..8) == 0 { 23 } else { 21 };
         let pause = Duration::from_micros(1 << world.random.u32(3..longest));
         world.pass(pause);
-        world.hosts.iter().for_each(Host::tally_faults);
+        for host in &world.hosts {
+            host.tally_faults();
+        }
     }
     let recovery = world.recover();
     world.settle(isolated);
@@ -109,10 +101,10 @@ impl World {
             ready.clear();
             let mut offer =
                 |who, at: Instant| if at <= now { ready.push(who) } else { next = next.min(at) };
-            for host in &self.hosts {
-                host.ready(now, |thread, at| offer(Some((host.index, thread)), at));
+            for (place, host) in self.hosts.iter().enumerate() {
+                host.ready(now, |thread, at| offer(Some((place, thread)), at));
             }
-            if let Some(at) = net(|net| net.agenda.first_key_value().map(|((at, _), _)| *at)) {
+            if let Some(at) = net(|net| net.next_task_at()) {
                 offer(None, self.epoch + at);
             }
             let Some(&who) = self.random.choice(&ready) else {
@@ -123,10 +115,8 @@ impl World {
             if let Some((host, thread)) = who {
                 self.hosts[host].run(thread, now);
                 self.hosts[host].check();
-            } else if let Some(job) =
-                net(|net| net.agenda.pop_first().and_then(|it| net.perform(it.1)))
-            {
-                job();
+            } else {
+                perform_next_task();
             }
             net(|net| net.now += Duration::from_micros(self.random.u64(..20)));
             self.trace = rustc_hash::FxBuildHasher.hash_one((self.trace, who, now - self.epoch));
@@ -181,7 +171,7 @@ impl World {
     fn harm(&mut self, isolated: bool) {
         let host = if isolated { HOSTS - 1 } else { self.random.usize(..HOSTS) };
         let other = (host + self.random.usize(1..HOSTS)) % HOSTS;
-        let (kind, mend) = (self.random.u8(..12), self.random.u8(..3) > 0);
+        let (kind, mend) = (self.random.u8(..18), self.random.u8(..3) > 0);
         self.note(format_args!("harm {kind} to host {host}, mending: {mend}"));
         match kind {
             0 | 1 => self.command(host, |link, now| _ = link.reset_peer(endpoint(other), now)),
@@ -205,15 +195,71 @@ impl World {
                 net.meet("vanish", 1);
             }),
             6 if self.random.u8(..3) == 0 => {
-                self.tally(host);
-                self.hosts[host] = Host::boot(host, self.hosts[host].shape, self.epoch);
-                self.rebooted = true;
+                self.reboot(host);
                 net(|net| net.meet("reboot", 1));
             }
             6 | 7 => self.mend(host),
             8 => self.meaningless_completion(host),
-            _ => (0..4).for_each(|_| self.stray_event(host, other)),
+            9..12 => {
+                for _ in 0..4 {
+                    self.stray_event(host, other);
+                }
+            }
+            12 | 13 => self.configure(host),
+            _ => self.harm_rail(host, mend),
         }
+    }
+
+    fn configure(&mut self, host: usize) {
+        let tuning = Tuning {
+            offloads: self.random.choice([Offloads::None, Offloads::TcpAndUdp]).unwrap(),
+            mtu: self.random.choice([1280, 2100, 65520]).unwrap(),
+            busy_poll: Duration::from_micros(self.random.choice([0, 30, 200]).unwrap()),
+            underlay: self.random.bool().then(|| endpoint(host).ip()),
+        };
+        self.hosts[host].control.borrow().configure(tuning);
+    }
+
+    /// Takes away a host's rail or a part of it. With `mend`, the cause is gone a moment later.
+    fn harm_rail(&mut self, host: usize, mend: bool) {
+        let faults = ["rail stops", "device lost", "carrier lost", "queue breaks"];
+        let fault = self.random.choice(faults).unwrap();
+        self.note(format_args!("{fault}"));
+        net(|net| net.meet(fault, 1));
+        match fault {
+            "rail stops" => self.hosts[host].control.borrow_mut().set_rail(false),
+            "device lost" => net(|net| net.remove_adapter(host)),
+            "carrier lost" => net(|net| {
+                let state = &mut net.hosts[host];
+                if state.adapter == Adapter::Up {
+                    state.adapter = Adapter::PortDown;
+                    state.announce(Event::Carrier(false));
+                }
+            }),
+            _ => net(|net| {
+                let queue = self.random.choice(&mut net.hosts[host].queues).unwrap();
+                queue.is_broken = true;
+                queue.notify();
+            }),
+        }
+        // A second fault, or the mending, is to meet the rail in each of its states.
+        let moment = Duration::from_micros(1 << self.random.u32(..14));
+        self.pass(moment);
+        if self.random.u8(..3) == 0 {
+            self.harm_rail(host, mend);
+        } else if mend {
+            self.mend_rail(host);
+        }
+    }
+
+    fn mend_rail(&self, host: usize) {
+        net(|net| {
+            let state = &mut net.hosts[host];
+            if std::mem::take(&mut state.adapter) == Adapter::PortDown {
+                state.announce(Event::Carrier(true));
+            }
+        });
+        self.hosts[host].control.borrow_mut().set_rail(true);
     }
 
     fn meaningless_completion(&mut self, host: usize) {
@@ -223,7 +269,7 @@ impl World {
             self.random.choice([WrId(0), WrId(!0), WrId(bits), named[0], named[1]]).unwrap();
         let outcome = if self.random.bool() { Ok(self.random.usize(..)) } else { Err("nonsense") };
         net(|net| {
-            net.hosts[host].queues[0].cq.push_back(Cqe { wr_id, outcome, qp: None, packets: 0 });
+            net.hosts[host].queues[0].push(Cqe { wr_id, outcome, qp: None, packets: 0 });
             net.meet("meaningless completion", 1);
         });
     }
@@ -247,7 +293,7 @@ impl World {
         };
         self.note(format_args!("stray {event:?}"));
         net(|net| {
-            net.hosts[host].events.push_back(event);
+            net.hosts[host].announce(event);
             net.meet("stray event", 1);
         });
     }
@@ -255,6 +301,7 @@ impl World {
     fn mend(&mut self, host: usize) {
         net(|net| net.hosts[host].unplugged = false);
         self.hosts[host].stalled_until = self.now();
+        self.mend_rail(host);
         self.set_up(host, true);
         self.command(host, |link, now| self.custom.introduce(host, link, now));
     }
@@ -263,33 +310,56 @@ impl World {
     fn recover(&mut self) -> Duration {
         self.note(format_args!("faults stop"));
         net(|net| net.malice = 0.0);
-        (0..HOSTS).for_each(|host| self.mend(host));
+        for host in 0..HOSTS {
+            self.mend(host);
+            // The senders here never make their packets smaller.
+            let tuning = Tuning {
+                offloads: Offloads::None,
+                mtu: 65520,
+                busy_poll: Duration::ZERO,
+                underlay: None,
+            };
+            self.hosts[host].control.borrow().configure(tuning);
+        }
         let tally = |flow: &Flow| net(|net| net.flows.0.get(flow).copied().unwrap_or_default());
         let mut silent: Vec<_> = self.flows.iter().map(|flow| (*flow, tally(flow).sent)).collect();
         let start = self.now();
         while !silent.is_empty() {
             assert!(self.now() - start < RECOVERY, "traffic has not resumed on {silent:?}");
-            silent.iter().for_each(|&(flow, _)| Self::inject(flow, 1));
+            for &(flow, _) in &silent {
+                Self::inject(flow, 1);
+            }
             self.pass(Duration::from_millis(100));
             silent.retain(|(flow, before)| tally(flow).newest <= *before);
         }
         self.now() - start
     }
 
-    /// Adds a host's counters to what the run has met.
-    fn tally(&self, host: usize) {
-        let control = self.hosts[host].control.borrow();
-        net(|net| {
-            for (ledger, counters) in control.engine.workers().books() {
-                net.meet("dead_ring", ledger.dead_ring);
-                net.meet("old_generation", ledger.old_generation);
-                net.meet("invalid", ledger.invalid);
-                net.meet("failed", ledger.failed);
-                net.meet("reclaimed", ledger.reclaimed);
-                net.meet("rebuilds", counters.rx_rebuilds.get());
-                Loss::ALL.iter().for_each(|&(loss, name)| net.meet(name, counters.dropped(loss)));
-            }
-        });
+    /// Has the hosts' rails stop, and checks that nothing is left of them.
+    fn shut_down(&mut self) {
+        for host in &self.hosts {
+            host.control.borrow_mut().set_rail(false);
+        }
+        // The slow timer of a link whose connections were quiet may have one tick left.
+        self.pass(Duration::from_mins(1));
+        for host in &self.hosts {
+            host.check_at_rest(self.now(), false);
+            host.tally_counters();
+        }
+    }
+
+    /// To the others, a host vanishes and is back at once. Its old self first runs on in a network
+    /// of its own, until it has counted as dropped all that it held.
+    fn reboot(&mut self, index: usize) {
+        let mut old = self.hosts.remove(index);
+        let shape = old.shape;
+        old.stalled_until = self.now();
+        let other_hosts = std::mem::replace(&mut self.hosts, vec![old]);
+        let other_net = net(|net| net.isolate(index));
+        self.shut_down();
+        self.hosts = other_hosts;
+        net(|net| net.resume(other_net));
+        self.hosts.insert(index, Host::boot(index, shape, self.epoch));
     }
 
     /// Lets every connection close, and checks what must hold at rest.
@@ -297,41 +367,27 @@ impl World {
         self.pass(RECOVERY);
         // A last message on each flow shows up any receive buffer that was lost.
         for _ in 0..2 {
-            self.flows.iter().for_each(|&flow| Self::inject(flow, 1));
+            for &flow in &self.flows {
+                Self::inject(flow, 1);
+            }
             self.pass(Duration::from_millis(100));
         }
         if self.random.u8(..20) == 0 {
             self.pass(Duration::from_mins(6));
-            self.hosts
-                .iter()
-                .for_each(|it| assert_eq!(it.control.borrow().link.connections(), (0, 0)));
-        }
-        (0..HOSTS).for_each(|host| self.set_up(host, false));
-        self.pass(RECOVERY);
-
-        for host in &self.hosts {
-            self.tally(host.index);
-            host.ready(self.now(), |thread, _| panic!("thread {thread:?} is not at rest"));
-            let control = host.control.borrow();
-            assert_eq!((control.link.connections(), control.engine.rail().closing()), ((0, 0), 0));
-            for (queue, (ledger, counters)) in control.engine.workers().books().enumerate() {
-                let posted = net(|net| net.hosts[host.index].queues[queue].srq.len());
-                let pools = (counters.tx_free.get(), posted, counters.waiting.get());
-                let full = (
-                    SendBuffers::count(host.shape.config.txring).into(),
-                    host.shape.rxring.into(),
-                    0,
-                );
-                assert_eq!(
-                    (ledger.in_flight, pools),
-                    (0, full),
-                    "host {} queue {queue}",
-                    host.index
-                );
+            for host in &self.hosts {
+                assert_eq!(host.control.borrow().link.connections(), (0, 0));
             }
         }
+        for host in 0..HOSTS {
+            self.set_up(host, false);
+        }
+        self.pass(RECOVERY);
+        for host in &self.hosts {
+            host.check_at_rest(self.now(), true);
+        }
+        self.shut_down();
+
         net(|net| {
-            assert!(net.qps.is_empty(), "invariant 5: a QP was never destroyed");
             // Invariant 6. A packet that was unconfirmed or cut off may be counted at both ends.
             let lost: u64 = net.flows.0.values().map(|it| u64::from(it.sent - it.delivered)).sum();
             let counted: u64 = Loss::ALL.iter().map(|(_, name)| net.met[name]).sum();
@@ -339,13 +395,15 @@ impl World {
             // A copy for a member that was not known yet is not counted.
             let (copies, missing) = net.flows.copies();
             net.meet("copies", copies);
+            // The error that answers a packet may be dropped in its turn.
+            let errors = net.met["too_big"] - net.met.get("icmp too big").unwrap_or(&0);
             assert!(
-                counted - doubtful <= lost + missing,
+                counted - doubtful <= lost + missing + errors,
                 "{counted} drops were counted for {lost} packets"
             );
             assert!(
-                self.rebooted || lost <= counted + net.swallowed,
-                "{lost} lost, {counted} counted"
+                lost <= counted - net.met["multicast"] + net.swallowed,
+                "a drop was not counted: {lost} lost, {counted} counted"
             );
             for (flow, tally) in net.flows.0.iter().filter(|(it, _)| it.from.max(it.to) < HOSTS - 1)
             {

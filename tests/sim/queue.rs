@@ -1,0 +1,193 @@
+//! A worker's completion queue and shared receive queue on the simulated network.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use ibtun::fabric::{Completion, Completions, Notify, Queue};
+use ibtun::pool::Buffer;
+use ibtun::ring::{ReceiveSlots, Request};
+
+use crate::connection::{Connection, refused};
+use crate::net::{Net, Notification, Qp, QpState, QueueState, Send, Task, net, perform_next_task};
+
+pub struct SimQueue {
+    host: usize,
+    index: usize,
+    slots: ReceiveSlots<Buffer>,
+    /// Whether it has been armed since its last notification was taken.
+    is_armed: bool,
+}
+
+impl SimQueue {
+    pub fn new(host: usize, index: usize, rxring: u16) -> Self {
+        let queue = Self { host, index, slots: ReceiveSlots::new(rxring), is_armed: false };
+        net(|net| {
+            let state = queue.state(net);
+            state.cq.clear();
+            state.notification = Notification::Unarmed;
+            state.is_broken = false;
+        });
+        queue
+    }
+
+    fn state<'a>(&self, net: &'a mut Net) -> &'a mut QueueState {
+        &mut net.hosts[self.host].queues[self.index]
+    }
+
+    fn owns(&self, qp: &Qp) -> bool {
+        (qp.host, qp.queue) == (self.host, self.index)
+    }
+
+    /// Fails if the queue is broken, or breaks now by this fault.
+    fn perhaps_break(&self, net: &mut Net, fault: &'static str, rate: f64) -> io::Result<()> {
+        let breaks = net.fault(fault, rate);
+        let state = self.state(net);
+        state.is_broken |= breaks;
+        if state.is_broken { Err(refused()) } else { Ok(()) }
+    }
+}
+
+impl Queue for SimQueue {
+    type Connection = Connection;
+
+    fn post_send(
+        &mut self,
+        qp: &mut Connection,
+        chain: &[Request<'_, Buffer>],
+    ) -> io::Result<usize> {
+        net(|net| {
+            let (fails, partial) =
+                (net.fault("post fails", 0.01), net.fault("post is partial", 0.05));
+            // A post that fails may have queued some of its requests.
+            let taken =
+                if fails || partial { net.random.usize(..chain.len()) } else { chain.len() };
+            for (place, request) in chain[..taken].iter().enumerate() {
+                let (address, bytes) = (request.buffer.address(), request.buffer.to_vec());
+                net.assert_unused(address);
+                let signalled = request.signalled || (partial && place + 1 == taken);
+                let send = Send { wr_id: request.wr_id, address, bytes, signalled };
+                net.qps.get_mut(&qp.0).expect("a post to a destroyed QP").sends.push_back(send);
+                net.meet("wrapped", (request.wr_id.generation() == 0).into());
+            }
+            if net.qps[&qp.0].state == QpState::Ready {
+                net.kick(qp.0);
+            } else {
+                net.soon(Task::Flush(qp.0));
+            }
+            let state = &mut net.hosts[self.host].queues[self.index];
+            state.untaken.extend(chain.get(taken).map(|request| request.wr_id));
+            if fails { Err(refused()) } else { Ok(taken) }
+        })
+    }
+
+    fn post_receive(&mut self, buffers: &mut Vec<Buffer>) -> io::Result<()> {
+        net(|net| {
+            while !buffers.is_empty() {
+                if net.fault("receive post fails", 0.01) {
+                    return Err(refused());
+                }
+                let address = buffers.last().unwrap().address();
+                let wr_id = self.slots.map(buffers.pop().unwrap()).expect("room for every buffer");
+                let filling = net.qps.values().filter_map(|qp| qp.filling.as_ref());
+                let srq = &mut net.hosts[self.host].queues[self.index].srq;
+                let twice = srq.iter().chain(filling).any(|&(_, posted)| posted == address);
+                assert!(!twice, "a buffer was posted while the device could write it");
+                srq.push_back((wr_id, address));
+            }
+            Ok(())
+        })
+    }
+
+    fn poll(&mut self, out: &mut Completions) -> io::Result<bool> {
+        net(|net| {
+            self.perhaps_break(net, "poll fails", 0.0001)?;
+            let untaken = net.hosts[self.host].queues[self.index].untaken.drain(..);
+            out.extend(untaken.map(Completion::Writable));
+            let most = if net.fault("short poll", 0.2) { 1 } else { out.remaining_capacity() };
+            let state = &mut net.hosts[self.host].queues[self.index];
+            for cqe in state.cq.drain(..most.min(state.cq.len())) {
+                state.ghosts_polled += u64::from(cqe.qp.is_none());
+                out.push(Completion::new(cqe.wr_id, cqe.outcome, &mut self.slots));
+            }
+            Ok(state.cq.is_empty())
+        })
+    }
+
+    fn posted(&self) -> usize {
+        self.slots.mapped()
+    }
+
+    fn overtaken(&self) -> Option<usize> {
+        Some(self.slots.overtaken())
+    }
+
+    fn rebuild(&mut self, buffers: &mut Vec<Buffer>) -> io::Result<()> {
+        net(|net| {
+            let uses_it = |qp: &Qp| {
+                self.owns(qp)
+                    && qp.id.is_inbound()
+                    && (qp.state == QpState::Ready || qp.filling.is_some())
+            };
+            assert!(!net.qps.values().any(uses_it), "a receive queue was destroyed while in use");
+            self.perhaps_break(net, "rebuild fails", 0.1)?;
+            self.state(net).srq.clear();
+            io::Result::Ok(())
+        })?;
+        self.slots.reclaim(|buffer| buffers.push(buffer));
+        Ok(())
+    }
+}
+
+impl Notify for SimQueue {
+    fn arm(&mut self) -> io::Result<bool> {
+        if std::mem::replace(&mut self.is_armed, true) {
+            return Ok(false);
+        }
+        // The worker may be preempted between its last poll and this call.
+        if net(|net| net.fault("arming is late", 0.2)) {
+            let end = net(|net| net.now + Duration::from_micros(net.random.u64(..300)));
+            while let Some(at) = net(|net| net.next_task_at()).filter(|&at| at <= end) {
+                net(|net| net.now = net.now.max(at));
+                perform_next_task();
+            }
+        }
+        net(|net| {
+            self.perhaps_break(net, "arming fails", 0.0005)?;
+            let unnoticed = self.state(net).genuine().count();
+            net.meet("completion before arming", unnoticed as u64);
+            self.state(net).notification = Notification::Armed;
+            Ok(true)
+        })
+    }
+
+    fn acknowledge(&mut self) {
+        self.is_armed = false;
+        net(|net| self.state(net).notification = Notification::Unarmed);
+    }
+}
+
+impl AsFd for SimQueue {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        unreachable!("the simulator does the sleeping")
+    }
+}
+
+impl Drop for SimQueue {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            return;
+        }
+        net(|net| {
+            let is_in_use = net.qps.values().any(|qp| self.owns(qp) && qp.state != QpState::New);
+            assert!(!is_in_use, "invariant 5: a queue was destroyed before its QPs");
+            let state = self.state(net);
+            let unseen: u64 = state.genuine().map(|cqe| cqe.packets).sum();
+            assert!(state.is_broken || unseen == 0, "a working queue was destroyed undrained");
+            state.cq.clear();
+            state.srq.clear();
+            state.untaken.clear();
+            net.swallowed += unseen;
+        });
+    }
+}
