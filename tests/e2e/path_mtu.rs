@@ -54,10 +54,42 @@ fn errors_are_limited_in_rate() {
     set_ip_mtu_discover(&socket, Ipv4PathMtuDiscovery::PROBE).unwrap();
     let start = std::time::Instant::now();
     until("a flood", || {
-        (0..400).for_each(|_| _ = socket.send_to(&[0; 1400], "10.9.0.2:9").unwrap());
+        for _ in 0..400 {
+            socket.send_to(&[0; 1400], "10.9.0.2:9").unwrap();
+        }
         b.count("drops", "too_big") > 3000
     });
     b.comes_to_rest();
     let errors = b.peer(1)["tx_packets"].as_u64().unwrap() - 1;
     assert!((64..=65 + start.elapsed().as_millis() / 10).contains(&errors.into()), "{errors}");
+}
+
+/// The kernel chooses a queue by a packet's ports, and a fragment's without them. With several
+/// queues, one socket's whole and fragmented datagrams may therefore overtake each other.
+#[test]
+#[ignore = "needs root"]
+fn with_one_queue_whole_and_fragmented_datagrams_stay_in_order() {
+    let lab = Lab::new();
+    let [a, b] = lab.mesh(["queues 1 mtu 1500", "queues 1 mtu 1500"]);
+    a.pings(&b);
+    let receiver = b.within(|| UdpSocket::bind("0.0.0.0:7"));
+    receiver.set_nonblocking(true).unwrap();
+    // Each has another port, and so another chance of two queues.
+    for _ in 0..16 {
+        let sender = a.within(|| UdpSocket::bind("0.0.0.0:0"));
+        a.freeze();
+        for (number, len) in (0..16).zip([100, 3000].into_iter().cycle()) {
+            sender.send_to(&vec![number; len], "10.9.0.2:7").unwrap();
+        }
+        a.thaw();
+        let mut numbers = Vec::new();
+        until("the datagrams", || {
+            let mut first = [0];
+            while receiver.recv(&mut first).is_ok() {
+                numbers.extend(first);
+            }
+            numbers.len() == 16
+        });
+        assert!(numbers.is_sorted(), "{numbers:?}");
+    }
 }

@@ -159,11 +159,37 @@ fn a_tiny_ring_that_fills_in_a_burst_drains_and_resumes() {
         sender.send_to(&vec![0; 30_000], "10.9.0.2:7").unwrap();
     }
     a.thaw();
-    // Back-pressure loses none, unless the machine stalls; then each is counted.
+    // A pause ends after 100 ms, so a slow machine may drop some. Each is counted.
     until("the burst", || {
         b.peer(1)["rx_packets"].as_u64().unwrap() + a.count("drops", "ring_full") == 101
     });
     a.comes_to_rest();
     a.pings(&b);
     drop(receiver);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn back_pressure_carries_a_burst_through_a_tiny_ring_without_loss() {
+    const BURST: u64 = 6;
+    let lab = Lab::new();
+    let [a, b] = lab.mesh(["queues 1 txring 2", "queues 1"]);
+    a.pings(&b);
+    let _receiver = b.within(|| std::net::UdpSocket::bind("0.0.0.0:7"));
+    let sender = a.within(|| std::net::UdpSocket::bind("0.0.0.0:0"));
+    let arrived = || b.peer(1)["rx_packets"].as_u64().unwrap();
+    let dropped = || a.count("drops", "ring_full");
+    // The worker finds a whole burst at once, of packets too long to share a slot, so without
+    // back-pressure every burst loses some. With it, only one that the machine holds up does.
+    until("a burst that loses nothing", || {
+        a.comes_to_rest();
+        let (arrived_before, dropped_before) = (arrived(), dropped());
+        a.freeze();
+        for _ in 0..BURST {
+            sender.send_to(&[0; 3000], "10.9.0.2:7").unwrap();
+        }
+        a.thaw();
+        until("the burst", || arrived() + dropped() >= arrived_before + dropped_before + BURST);
+        dropped() == dropped_before
+    });
 }
