@@ -65,6 +65,13 @@ impl Table {
         family.iter().find_map(|(mask, ways)| ways.get(&(bits & mask)))
     }
 
+    fn has(&self, prefix: IpNet) -> bool {
+        let [v4, v6] = &self.families;
+        let family = if prefix.addr().is_ipv4() { v4 } else { v6 };
+        let ways = family.iter().find(|(mask, _)| *mask == bits(prefix.netmask()));
+        ways.is_some_and(|(_, ways)| ways.contains_key(&bits(prefix.network())))
+    }
+
     fn count(&self) -> usize {
         self.families.iter().flatten().map(|(_, ways)| ways.len()).sum()
     }
@@ -96,6 +103,11 @@ impl Routes {
     /// How many prefixes there are.
     pub fn count(&self) -> usize {
         self.main.count() + self.policy.count()
+    }
+
+    /// Whether there is a route for exactly this prefix.
+    pub fn has(&self, prefix: IpNet) -> bool {
+        self.main.has(prefix) || self.policy.has(prefix) || self.own.contains(&prefix.addr())
     }
 
     /// The neighbour that takes a packet, or `None` for every member. Among several gateways, the

@@ -47,8 +47,8 @@ fn join(own: &UdpSocket, local: IpAddr) -> io::Result<(SocketAddr, UdpSocket)> {
         }
         IpAddr::V6(_) => {
             let addresses = Netlink::open()?.addresses()?;
-            let holder = addresses.into_iter().find(|(_, net)| net.addr() == local);
-            let (index, _) = holder.ok_or(io::ErrorKind::AddrNotAvailable)?;
+            let holder = addresses.into_iter().find(|it| it.net.addr() == local);
+            let index = holder.ok_or(io::ErrorKind::AddrNotAvailable)?.index;
             let group = SocketAddrV6::new(GROUP_V6, GROUP_PORT, 0, index).into();
             let socket = bind(group, true)?;
             socket.join_multicast_v6(&GROUP_V6, index).map(|()| (group, socket))

@@ -10,8 +10,9 @@ use super::run::Daemon;
 use crate::api::{Answer, Event, Request};
 use crate::config::Changes;
 use crate::control::NeighbourError;
-use crate::fabric::{HostFabric, check_local};
+use crate::fabric::{HostFabric, OpenError};
 use crate::failure::Failure;
+use crate::netdev::{Netlink, port_of};
 
 /// A ping ends before its client gives up.
 const LONGEST_PING: Duration = Duration::from_secs(8);
@@ -120,7 +121,9 @@ impl<F: HostFabric> Daemon<F> {
         new.link(0)?;
         limits::check(&new.settings)?;
         if new.settings.local != self.saved.settings.local {
-            check_local(new.settings.local).map_err(Failure::refused)?;
+            let port = Netlink::open().and_then(|netlink| port_of(&netlink, new.settings.local));
+            let port = port.map_err(Failure::cannot("list the addresses"))?;
+            port.ok_or_else(|| Failure::refused(OpenError::NotLocal(new.settings.local)))?;
         }
         self.apply(new, true, now)?;
         self.restarts = true;

@@ -9,7 +9,7 @@ use ipnet::IpNet;
 
 use crate::config::{Files, Saved};
 use crate::failure::Failure;
-use crate::netdev::{LinkInfo, Monitor, Namespace, Netlink, Tun};
+use crate::netdev::{DeviceMonitor, LinkInfo, Namespace, Netlink, Tun};
 use crate::packet::Offloads;
 
 pub(super) struct Interface {
@@ -17,7 +17,7 @@ pub(super) struct Interface {
     pub(super) info: LinkInfo,
     pub(super) offloads: Offloads,
     pub(super) files: Files,
-    pub(super) monitor: Monitor,
+    pub(super) monitor: DeviceMonitor,
     pub(super) namespace: Namespace,
     netlink: Netlink,
     /// The addresses and routes that we may have given the device.
@@ -38,7 +38,7 @@ impl Interface {
     ) -> Result<(Self, Saved), Failure> {
         let lost = Failure::namespace(netns.unwrap_or("."));
         let namespace = netns.map_or_else(Namespace::current, Namespace::open).map_err(&lost)?;
-        let sockets = namespace.within(|| Ok((Netlink::open()?, Monitor::links()?)));
+        let sockets = namespace.within(|| Ok((Netlink::open()?, DeviceMonitor::open()?)));
         let (netlink, monitor) = sockets.map_err(&lost)?;
         let find = || netlink.index(name).map_err(Failure::cannot(format!("look up {name}")));
         let lock = |files: &Files| {

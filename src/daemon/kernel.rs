@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use super::beacon::Beacon;
 use super::run::{Daemon, End, PATROL};
-use crate::fabric::{HostFabric, OpenError, check_local};
+use crate::fabric::HostFabric;
+use crate::netdev::DeviceNews;
 
 /// How often a namespace's name is looked for.
 const QUIET_PATROL: Duration = Duration::from_secs(2);
@@ -14,28 +14,21 @@ impl<F: HostFabric> Daemon<F> {
         if let Some(routes) = self.routes.try_iter().last() {
             self.link.set_routes(routes, now);
         }
-        let underlay = self.underlay.deleted(self.saved.settings.local);
-        // An RDMA listener stays with the device that had the address, wherever that comes back,
-        // and so does a place in a multicast group.
-        if underlay.it {
-            self.engine.rail_mut().stop();
-            self.has_address = false;
-        }
-        if underlay.it || underlay.gap {
-            self.beacon = None;
-        }
-        if underlay.anything {
-            // The kernel announces a change of address before it takes effect.
-            self.address_checks = 2;
-            self.next_patrol = self.next_patrol.min(now + PATROL);
+        while let Ok(port) = self.underlay.try_recv() {
+            if port.as_ref().map(|it| it.index) != self.port.as_ref().map(|it| it.index) {
+                self.engine.rail_mut().stop();
+                self.beacon = None;
+                self.next_patrol = now;
+            }
+            self.port = port;
         }
         self.follow_device(now)?;
         if self.next_patrol <= now { self.patrol(now) } else { Ok(()) }
     }
 
     fn follow_device(&mut self, now: Instant) -> Result<(), End> {
-        let heard = self.interface.monitor.went_down(self.interface.files.index);
-        if !heard.anything {
+        let news = self.interface.monitor.news(self.interface.files.index);
+        if news == DeviceNews::None {
             return Ok(());
         }
         let was_up = self.interface.info.is_up();
@@ -49,7 +42,7 @@ impl<F: HostFabric> Daemon<F> {
             self.spread_settings(now);
             outcome = self.interface.files.save(&self.saved);
         }
-        if heard.it || heard.gap || resized || was_up != self.interface.info.is_up() {
+        if news == DeviceNews::WasDown || resized || was_up != self.interface.info.is_up() {
             outcome = outcome.and(self.interface.restore(&self.saved));
         }
         outcome.unwrap_or_else(|failure| tracing::warn!("{failure}"));
@@ -58,29 +51,15 @@ impl<F: HostFabric> Daemon<F> {
 
     /// When something must be looked at that no descriptor tells of.
     pub(super) fn next_patrol(&self) -> Option<Instant> {
-        let patrols = !self.engine.rail().is_running()
-            || self.address_checks > 0
-            || self.interface.namespace.is_anchored();
+        let patrols = !self.engine.rail().is_running() || self.interface.namespace.is_anchored();
         patrols.then_some(self.next_patrol)
     }
 
     fn patrol(&mut self, now: Instant) -> Result<(), End> {
-        let is_waiting = !self.engine.rail().is_running() || self.address_checks > 1;
+        let is_waiting = !self.engine.rail().is_running();
         self.next_patrol = now + if is_waiting { PATROL } else { QUIET_PATROL };
         if self.interface.namespace.is_abandoned() {
             return Err(End::Deleted("namespace"));
-        }
-        let settings = &self.saved.settings;
-        if self.address_checks > 0 {
-            self.address_checks -= 1;
-            self.has_address = !matches!(check_local(settings.local), Err(OpenError::NotLocal(_)));
-            if settings.discover && self.has_address && self.beacon.is_none() {
-                let opened = Beacon::open(settings.endpoint());
-                self.beacon = opened
-                    .inspect(Beacon::warn)
-                    .inspect_err(|error| tracing::warn!("{error}"))
-                    .ok();
-            }
         }
         if self.absence.is_some() || !self.engine.rail().is_running() {
             self.absence = self.prepare_rail().err().map(|error| error.to_string());

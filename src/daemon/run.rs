@@ -19,7 +19,7 @@ use crate::control::Link;
 use crate::engine::{Alarm, Engine, Threads};
 use crate::fabric::{HostFabric, OpenError};
 use crate::mail::Bell;
-use crate::netdev::Monitor;
+use crate::netdev::Port;
 use crate::routes::Routes;
 use crate::wire::Key;
 
@@ -68,10 +68,8 @@ pub(super) struct Daemon<F: HostFabric> {
     pub(super) stop: UnixStream,
     pub(super) hang_up: UnixStream,
     pub(super) routes: mpsc::Receiver<Arc<Routes>>,
-    pub(super) underlay: Monitor,
-    pub(super) has_address: bool,
-    /// How many more patrols are to look for it.
-    pub(super) address_checks: u8,
+    pub(super) underlay: mpsc::Receiver<Option<Port>>,
+    pub(super) port: Option<Port>,
     pub(super) carrier: Option<bool>,
     pub(super) next_patrol: Instant,
 }
@@ -113,10 +111,13 @@ impl<F: HostFabric> Daemon<F> {
         let rail = self.engine.rail();
         match rail.error() {
             _ if self.absence.is_some() => self.absence.clone(),
-            _ if !self.has_address => {
+            _ if self.port.is_none() => {
                 Some(OpenError::NotLocal(self.saved.settings.local).to_string())
             }
             Some(error) => Some(error.to_string()),
+            None if self.port.as_ref().is_some_and(|port| !port.has_carrier) => {
+                Some("the underlay has no carrier".into())
+            }
             None if rail.has_carrier() => None,
             None if rail.is_running() => {
                 Some("the RDMA device's port is down; see `rdma link`".into())
@@ -166,9 +167,10 @@ impl<F: HostFabric> Daemon<F> {
     /// Runs the engine, and keeps the carrier and the state machine in step with it.
     fn drive(&mut self, now: Instant) -> Result<(), Alarm> {
         loop {
-            self.engine.set_up(&mut self.link, self.interface.info.is_up(), now);
+            let port_is_up = self.port.as_ref().is_some_and(|port| port.has_carrier);
+            self.engine.set_up(&mut self.link, self.interface.info.is_up() && port_is_up, now);
             self.engine.turn(&mut self.link, now)?;
-            let carrier = self.engine.rail().has_carrier();
+            let carrier = port_is_up && self.engine.rail().has_carrier();
             match self.carrier.replace(carrier) {
                 Some(was) if was == carrier => return Ok(()),
                 Some(_) if carrier => tracing::info!("carrier is on"),
@@ -215,7 +217,6 @@ impl<F: HostFabric> Daemon<F> {
             descriptors.extend([
                 self.stop.as_fd(),
                 self.hang_up.as_fd(),
-                self.underlay.as_fd(),
                 self.interface.monitor.as_fd(),
             ]);
             sources.extend(server.sources(!self.is_halting()));

@@ -18,27 +18,26 @@ use super::start::Mode;
 use crate::api::Server;
 use crate::config::{Saved, Settings, keys};
 use crate::engine::{Layout, Threads};
-use crate::fabric::{HostFabric, OpenError, check_local};
+use crate::fabric::{HostFabric, OpenError};
 use crate::failure::Failure;
 use crate::mail::{self, Bell, mailbox};
-use crate::netdev::{Mirror, Monitor};
+use crate::netdev::{RouteMirror, UnderlayWatcher};
 
 impl<F: HostFabric> Daemon<F> {
     /// Does all that can fail. Until it has, a new device would go with the process.
     pub(super) fn start(interface: Interface, saved: Saved, mode: Mode) -> Result<Self, Failure> {
         let sources = || {
-            let (bell, mirror) = (Bell::new()?, interface.namespace.within(Mirror::open)?);
+            let index = interface.files.index;
+            let (bell, mirror) =
+                (Bell::new()?, interface.namespace.within(|| RouteMirror::open(index))?);
             let (post, routes) = mailbox(Arc::clone(&bell).into());
-            mirror.start(interface.files.index, post)?;
-            Ok((
-                bell,
-                routes,
-                signals(&[SIGTERM, SIGINT])?,
-                signals(&[SIGHUP])?,
-                Monitor::addresses()?,
-            ))
+            mirror.start(post)?;
+            let watcher = UnderlayWatcher::open(saved.settings.local)?;
+            let (first, (post, underlay)) = (watcher.port(), mailbox(Arc::clone(&bell).into()));
+            watcher.start(post)?;
+            Ok((bell, routes, signals(&[SIGTERM, SIGINT])?, signals(&[SIGHUP])?, underlay, first))
         };
-        let (bell, routes, stop, hang_up, underlay) =
+        let (bell, routes, stop, hang_up, underlay, port) =
             sources().map_err(Failure::cannot("set up the daemon"))?;
         let keys = match saved.settings.key_file.as_deref().map(keys::load).transpose() {
             Err(_) if mode.is_successor() => Vec::new(),
@@ -74,8 +73,7 @@ impl<F: HostFabric> Daemon<F> {
             hang_up,
             routes,
             underlay,
-            has_address: true,
-            address_checks: 0,
+            port,
             carrier: None,
             next_patrol: now + PATROL,
         };
@@ -144,11 +142,10 @@ impl<F: HostFabric> Daemon<F> {
             let keys = keys::load(path).map_err(io::Error::other);
             self.keys = keys.map_err(OpenError::during("start without keys"))?;
         }
-        check_local(settings.local)?;
+        self.port.as_ref().ok_or(OpenError::NotLocal(settings.local))?;
         if settings.discover && self.beacon.is_none() {
             self.beacon = Some(Beacon::open(settings.endpoint())?);
         }
-        self.has_address = true;
         self.engine.rail_mut().start();
         Ok(())
     }

@@ -1,7 +1,6 @@
 //! The fabrics that a host provides, as opposed to one in a test.
 
-use std::io;
-use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 
 use super::{Fabric, Memory, Notify, OpenError, Queue};
@@ -40,17 +39,4 @@ pub trait HostFabric: Fabric + Send + Sized + 'static {
 /// allows for a few hundred connections.
 pub fn locked_kibibytes(bytes: u64) -> u64 {
     bytes.div_ceil(1024) + 4096
-}
-
-/// Checks that this host has `address`.
-pub fn check_local(address: IpAddr) -> Result<(), OpenError> {
-    let probe = SocketAddr::new(address, 0);
-    let socket = UdpSocket::bind(probe).map_err(|error| OpenError::from_bind(probe, error))?;
-    // A broadcast address can be bound too, but not connected to. Nothing is sent.
-    match socket.connect((address, 9)) {
-        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-            Err(OpenError::NotLocal(address))
-        }
-        _ => Ok(()),
-    }
 }

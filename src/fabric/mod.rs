@@ -12,5 +12,5 @@ pub mod verbs;
 
 pub use connections::{Circuit, ConnId, Event, Fabric, Terms};
 pub use error::{Fault, OpenError};
-pub use host::{HostFabric, check_local, locked_kibibytes};
+pub use host::{HostFabric, locked_kibibytes};
 pub use queue::{BATCH, Completion, Completions, Memory, Notify, Queue};

@@ -1,15 +1,20 @@
-//! The kernel's side of a link: the TUN device, netlink and network namespaces.
+//! The kernel's side of a link: the TUN device, netlink, namespaces and the view of the underlay.
 
+mod assignment;
 mod monitor;
 mod namespace;
 mod netlink;
-mod routes;
+mod route_list;
+mod route_mirror;
 mod sockopt;
 mod tun;
+mod underlay;
 
-pub use monitor::Monitor;
+pub use assignment::{Item, Step, difference, present_items};
+pub use monitor::{DeviceMonitor, DeviceNews};
 pub use namespace::Namespace;
-pub use netlink::{LinkInfo, Netlink};
-pub use routes::Mirror;
+pub use netlink::{Address, LinkInfo, Netlink};
+pub use route_mirror::RouteMirror;
 pub use sockopt::peer_credentials;
 pub use tun::{Tun, TunQueue};
+pub use underlay::{Port, UnderlayWatcher, port_of};

@@ -6,17 +6,20 @@ use std::os::fd::AsFd;
 
 use ipnet::IpNet;
 use netlink_packet_core::{
-    Emitable, ErrorBuffer, NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, NLM_F_REQUEST,
-    NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NetlinkMessage, NlasIterator, Parseable,
+    Emitable, ErrorBuffer, NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_EXCL,
+    NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NetlinkMessage, NlasIterator, Parseable,
     ParseableParametrized,
 };
-use netlink_packet_route::address::{AddressAttribute, AddressMessage};
+use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
 use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkHeader, LinkMessage, Stats64};
 use netlink_packet_route::route::{
     RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteProtocol, RouteType, RouteVia,
 };
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE};
+
+/// How often a list is asked for, while the kernel says that it changed as it was read.
+const DUMP_TRIES: usize = 100;
 
 /// What the kernel says about a device.
 #[derive(Clone, Debug, Default)]
@@ -64,6 +67,37 @@ impl LinkInfo {
             }
         }
         Ok(info)
+    }
+}
+
+/// An address of a device.
+#[derive(Clone, Copy, Debug)]
+pub struct Address {
+    /// The device's interface index.
+    pub index: u32,
+    /// The address, with its prefix length.
+    pub net: IpNet,
+    /// False until IPv6 has found that no other host has it.
+    pub is_usable: bool,
+}
+
+impl Address {
+    pub(super) fn parse(payload: &[u8]) -> Option<Self> {
+        let AddressMessage { header, attributes, .. } = AddressMessage::parse(payload).ok()?;
+        let mut address = None;
+        for attribute in attributes {
+            match attribute {
+                // Where there are both, the second is that of a point-to-point peer.
+                AddressAttribute::Local(local) => address = Some(local),
+                AddressAttribute::Address(any) => address = address.or(Some(any)),
+                _ => {}
+            }
+        }
+        let has = |flag| header.flags.contains(flag);
+        let is_checked = !has(AddressHeaderFlags::Tentative) || has(AddressHeaderFlags::Optimistic);
+        let is_usable = is_checked && !has(AddressHeaderFlags::Dadfailed);
+        let net = IpNet::new(address?, header.prefix_len).ok()?;
+        Some(Self { index: header.index, net, is_usable })
     }
 }
 
@@ -147,29 +181,16 @@ impl Netlink {
         absent_if(self.ask(message, NLM_F_ACK), libc::ESRCH).map(drop)
     }
 
-    /// Every address in the namespace, with the index of its device.
-    pub fn addresses(&self) -> io::Result<Vec<(u32, IpNet)>> {
-        let mut all = Vec::new();
-        self.dump(RouteNetlinkMessage::GetAddress(AddressMessage::default()), |payload| {
-            let Ok(AddressMessage { header, attributes, .. }) = AddressMessage::parse(payload)
-            else {
-                return;
-            };
-            // Where there are both, the second is that of a point-to-point peer.
-            let address = attributes.iter().find_map(|attribute| match attribute {
-                AddressAttribute::Local(it) => Some(*it),
-                _ => None,
-            });
-            let address = address.or(attributes.iter().find_map(|attribute| match attribute {
-                AddressAttribute::Address(it) => Some(*it),
-                _ => None,
-            }));
-            all.extend(
-                address
-                    .and_then(|it| Some((header.index, IpNet::new(it, header.prefix_len).ok()?))),
-            );
-        })?;
-        Ok(all)
+    /// Every address in the namespace.
+    pub fn addresses(&self) -> io::Result<Vec<Address>> {
+        for _ in 0..DUMP_TRIES {
+            let mut all = Vec::new();
+            let request = RouteNetlinkMessage::GetAddress(AddressMessage::default());
+            if self.dump(request, |payload| all.extend(Address::parse(payload)))? {
+                return Ok(all);
+            }
+        }
+        Err(io::Error::other("the addresses keep changing"))
     }
 
     fn send(&self, request: RouteNetlinkMessage, flags: u16) -> io::Result<()> {
@@ -188,15 +209,17 @@ impl Netlink {
         Ok(checked(&bytes)?.payload().to_vec())
     }
 
-    /// Sends a request for a list, and gives the payload of each entry to `each`.
+    /// Sends a request for a list, and gives the payload of each entry to `each`. False if the
+    /// kernel says that the list changed meanwhile, so that an entry may be missing.
     pub(super) fn dump(
         &self,
         request: RouteNetlinkMessage,
         mut each: impl FnMut(&[u8]),
-    ) -> io::Result<()> {
+    ) -> io::Result<bool> {
         self.send(request, NLM_F_DUMP)?;
         // The kernel fills no more than this.
         let mut bytes = Vec::with_capacity(32 << 10);
+        let mut is_whole = true;
         loop {
             bytes.clear();
             match self.0.recv(&mut bytes, 0) {
@@ -206,8 +229,9 @@ impl Netlink {
             let mut rest = bytes.as_slice();
             while !rest.is_empty() {
                 let message = checked(rest)?;
+                is_whole &= message.flags() & NLM_F_DUMP_INTR == 0;
                 if message.message_type() == NLMSG_DONE {
-                    return Ok(());
+                    return Ok(is_whole);
                 }
                 each(message.payload());
                 rest =

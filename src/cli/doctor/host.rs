@@ -12,7 +12,7 @@ use crate::cli::target::netlink;
 use crate::config::Settings;
 use crate::fabric::locked_kibibytes;
 use crate::failure::Failure;
-use crate::netdev::LinkInfo;
+use crate::netdev::{self, port_of};
 
 /// RoCE's largest packet, of 4096 bytes, with its headers.
 const ROOMY_MTU: u32 = 4200;
@@ -114,13 +114,13 @@ pub(super) fn underlay(
     report: &mut Report,
     local: Option<IpAddr>,
     needs_rdma: bool,
-) -> Result<Option<LinkInfo>, Failure> {
+) -> Result<Option<netdev::Port>, Failure> {
     let netlink = netlink()?;
     let addresses = netlink.addresses().map_err(Failure::cannot("list the addresses"))?;
     let device = |index| netlink.link(index).ok().flatten();
     let Some(local) = local else {
-        let candidates = addresses.iter().filter(|(_, net)| !net.addr().is_loopback());
-        let candidates: Vec<_> = candidates.filter_map(|&(index, _)| device(index)).collect();
+        let candidates = addresses.iter().filter(|it| !it.net.addr().is_loopback());
+        let candidates: Vec<_> = candidates.filter_map(|it| device(it.index)).collect();
         let ports = ports();
         module(report, "rdma_ucm", "rdma_cm", "/dev/infiniband/rdma_cm");
         if ports.is_empty() {
@@ -137,11 +137,16 @@ pub(super) fn underlay(
         return Ok(None);
     };
 
-    let holder = addresses.iter().find(|(_, net)| net.addr() == local);
-    let Some(holder) = holder.and_then(|&(index, _)| device(index)) else {
-        let near = addresses.iter().find(|(_, net)| net.contains(&local));
-        let near = near.and_then(|(index, net)| {
-            Some((net.prefix_len().to_string(), quoted(&device(*index)?.name)))
+    let holder = port_of(&netlink, local).map_err(Failure::cannot("list the addresses"))?;
+    let Some(holder) = holder else {
+        let near = addresses.iter().find(|it| it.net.contains(&local));
+        if near.is_some_and(|it| it.net.addr() == local) {
+            let message = format!("{local} cannot be used, as another host has it or may have it");
+            report.add(Status::Fault, "address", message, None, None);
+            return Ok(None);
+        }
+        let near = near.and_then(|it| {
+            Some((it.net.prefix_len().to_string(), quoted(&device(it.index)?.name)))
         });
         let (length, name) = near.unwrap_or_else(|| ("LENGTH".into(), "DEVICE".into()));
         let cure = format!("ip address add {local}/{length} dev {name}");
@@ -151,13 +156,17 @@ pub(super) fn underlay(
     report.ok("address", format!("{local} is on {}", holder.name));
     if needs_rdma {
         rdma(report, local, &holder);
-    } else if !holder.is_up() {
+    } else if !holder.is_up {
         report.fault("port", format!("{} is down", holder.name), set_up(&holder.name));
+    }
+    if holder.is_up && !holder.has_carrier {
+        let message = format!("{} has no carrier; check its cable and the switch", holder.name);
+        report.add(Status::Fault, "port", message, None, None);
     }
     Ok(Some(holder))
 }
 
-fn rdma(report: &mut Report, local: IpAddr, LinkInfo { name, mtu, .. }: &LinkInfo) {
+fn rdma(report: &mut Report, local: IpAddr, netdev::Port { name, mtu, .. }: &netdev::Port) {
     let is_loaded = module(report, "rdma_ucm", "rdma_cm", "/dev/infiniband/rdma_cm");
     let port = ports().into_iter().find(|port| port.netdevs.contains(name));
     let opens = is_loaded && super::other_fabric::has_rdma_device(local);

@@ -96,7 +96,8 @@ fn addresses(
     set: &str,
 ) -> Result<(), Failure> {
     let present = netlink()?.addresses().map_err(Failure::cannot("list the addresses"))?;
-    let is_missing = |net: &_| !present.contains(&(target.info.index, *net));
+    let is_missing =
+        |net: &_| !present.iter().any(|it| (it.index, &it.net) == (target.info.index, net));
     if let Some(missing) = settings.possible_addresses().find(is_missing) {
         let all: Vec<_> = settings.address.iter().map(|net| format!("address {net}")).collect();
         let message = format!("{} has lost its address {missing}", target.info.name);

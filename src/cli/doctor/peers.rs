@@ -11,7 +11,7 @@ use crate::cli::Target;
 use crate::config::Settings;
 use crate::control::PeerState;
 use crate::failure::Failure;
-use crate::netdev::{LinkInfo, Namespace};
+use crate::netdev::{Namespace, Port};
 
 /// How many peers are tried at once.
 const AT_ONCE: usize = 32;
@@ -27,7 +27,7 @@ pub(super) struct Patient<'a> {
     pub(super) name: String,
     /// Where its daemon runs, and the device under it there.
     pub(super) home: &'a Namespace,
-    pub(super) wire: Option<LinkInfo>,
+    pub(super) wire: Option<Port>,
 }
 
 impl Patient<'_> {

@@ -14,9 +14,7 @@ use socket2::{Domain, SockRef, Socket, Type};
 use super::queue::Handover;
 use super::stream::progress;
 use super::{Connection, TcpQueue};
-use crate::fabric::{
-    ConnId, Event, Fabric, Fault, HostFabric, Memory, OpenError, Terms, check_local,
-};
+use crate::fabric::{ConnId, Event, Fabric, Fault, HostFabric, Memory, OpenError, Terms};
 use crate::ring::QueuePair;
 
 const LISTENER: ConnId = ConnId(0);
@@ -52,7 +50,6 @@ impl HostFabric for Tcp {
     type Queue = TcpQueue;
 
     fn open(local: SocketAddr, memory: &[Memory]) -> Result<(Self, Vec<TcpQueue>), OpenError> {
-        check_local(local.ip())?;
         let listener = socket(local).and_then(|socket| {
             socket.set_reuse_address(true)?;
             socket.bind(&local.into())?;

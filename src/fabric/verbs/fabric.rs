@@ -17,8 +17,7 @@ use super::queue::Shared;
 use super::srq::Srq;
 use super::{Connection, VerbsQueue, opened};
 use crate::fabric::{
-    ConnId, Event, Fabric, Fault, HostFabric, Memory, OpenError, Terms, check_local,
-    locked_kibibytes,
+    ConnId, Event, Fabric, Fault, HostFabric, Memory, OpenError, Terms, locked_kibibytes,
 };
 use crate::ring::QueuePair;
 
@@ -45,7 +44,6 @@ impl HostFabric for Verbs {
     type Queue = VerbsQueue;
 
     fn open(local: SocketAddr, memory: &[Memory]) -> Result<(Self, Vec<VerbsQueue>), OpenError> {
-        check_local(local.ip())?;
         let unbound = |error: io::Error| match error.raw_os_error() {
             Some(libc::ENODEV | libc::ENOENT | libc::ENOSYS) => OpenError::NoDevice(local.ip()),
             _ => OpenError::from_bind(local, error),

@@ -1,0 +1,130 @@
+//! Listing the kernel's routes.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use ipnet::IpNet;
+use netlink_packet_core::Parseable;
+use netlink_packet_route::route::{
+    RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteNextHopFlags, RouteProtocol,
+    RouteType, RouteVia,
+};
+use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
+
+use super::Netlink;
+
+/// What the kernel says of one route.
+pub(super) struct KernelRoute {
+    pub prefix: IpNet,
+    /// Its table, or `None` if it is in the main one and applies to every packet.
+    pub policy: Option<u32>,
+    pub metric: u32,
+    pub kind: RouteType,
+    pub protocol: RouteProtocol,
+    pub hops: Vec<NextHop>,
+    /// The address that it prefers as a source.
+    pub source: Option<IpAddr>,
+    pub has_next_hop_object: bool,
+}
+
+pub(super) struct NextHop {
+    pub device: u32,
+    pub gateway: Option<IpAddr>,
+    pub weight: u16,
+    pub is_dead: bool,
+}
+
+/// A filter for the routes through one device.
+pub(super) fn through(index: u32) -> RouteMessage {
+    let mut filter = RouteMessage::default();
+    filter.attributes.push(RouteAttribute::Oif(index));
+    filter
+}
+
+/// Gives `each` the IPv4 and IPv6 routes that match a filter.
+pub(super) fn dump(
+    netlink: &Netlink,
+    filter: &RouteMessage,
+    mut each: impl FnMut(KernelRoute),
+) -> io::Result<()> {
+    for family in [AddressFamily::Inet, AddressFamily::Inet6] {
+        let mut request = filter.clone();
+        request.header.address_family = family;
+        let dumped = netlink.dump(RouteNetlinkMessage::GetRoute(request), |payload| {
+            // A kernel without IPv6 answers with the routes of every family.
+            let is_ipv6 = family == AddressFamily::Inet6;
+            if let Some(route) = KernelRoute::parse(payload)
+                && route.prefix.addr().is_ipv6() == is_ipv6
+            {
+                each(route);
+            }
+        });
+        match dumped {
+            // A table exists only once it has had a route.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            other => other.map(drop)?,
+        }
+    }
+    Ok(())
+}
+
+impl KernelRoute {
+    pub(super) fn parse(payload: &[u8]) -> Option<Self> {
+        let RouteMessage { header, attributes, .. } = RouteMessage::parse(payload).ok()?;
+        let mut destination = match header.address_family {
+            AddressFamily::Inet => IpAddr::from(Ipv4Addr::UNSPECIFIED),
+            AddressFamily::Inet6 => Ipv6Addr::UNSPECIFIED.into(),
+            _ => return None,
+        };
+        let (mut table, mut metric, mut hops) = (header.table.into(), 0, Vec::new());
+        let (mut source, mut has_next_hop_object) = (None, false);
+        for attribute in &attributes {
+            match attribute {
+                RouteAttribute::Destination(prefix) => destination = address(prefix)?,
+                RouteAttribute::Table(id) => table = *id,
+                RouteAttribute::Priority(priority) => metric = *priority,
+                RouteAttribute::PrefSource(preferred) => source = address(preferred),
+                RouteAttribute::NhId(_) => has_next_hop_object = true,
+                &RouteAttribute::Oif(device) => {
+                    let gateway = gateway(&attributes);
+                    hops.push(NextHop { device, gateway, weight: 1, is_dead: false });
+                }
+                RouteAttribute::MultiPath(paths) => hops.extend(paths.iter().map(|path| NextHop {
+                    device: path.interface_index,
+                    gateway: gateway(&path.attributes),
+                    weight: u16::from(path.hops) + 1,
+                    is_dead: path.flags.contains(RouteNextHopFlags::Dead),
+                })),
+                _ => {}
+            }
+        }
+        let is_for_all = table == u32::from(RouteHeader::RT_TABLE_MAIN)
+            && (header.source_prefix_length, header.tos) == (0, 0);
+        Some(Self {
+            prefix: IpNet::new(destination, header.destination_prefix_length).ok()?,
+            policy: (!is_for_all).then_some(table),
+            metric,
+            kind: header.kind,
+            protocol: header.protocol,
+            hops,
+            source,
+            has_next_hop_object,
+        })
+    }
+}
+
+fn address(address: &RouteAddress) -> Option<IpAddr> {
+    match *address {
+        RouteAddress::Inet(v4) => Some(v4.into()),
+        RouteAddress::Inet6(v6) => Some(v6.into()),
+        _ => None,
+    }
+}
+
+fn gateway(attributes: &[RouteAttribute]) -> Option<IpAddr> {
+    attributes.iter().find_map(|attribute| match attribute {
+        RouteAttribute::Gateway(gateway) => address(gateway),
+        RouteAttribute::Via(RouteVia::Inet6(gateway)) => Some((*gateway).into()),
+        _ => None,
+    })
+}
