@@ -1,16 +1,16 @@
-//! The config file. Its values become the words of a command, and pass the same checks.
+//! The config file. Its values pass the same checks as the words of a command.
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
-use std::time::Instant;
 
 use ipnet::IpNet;
 use toml::Spanned;
 use toml::de::{DeString, DeTable, DeValue};
 
-use super::{Changes, Endpoint, Saved, Settings, text};
-use crate::control::Link;
+use super::{Endpoint, Saved, Settings, text};
+use crate::control::{MAX_NEIGHBOURS, MAX_PEERS, NeighbourError, check_neighbour};
 use crate::failure::Failure;
 use crate::packet::is_unicast;
 
@@ -19,61 +19,49 @@ type Entry<'a> = (&'a Spanned<DeString<'a>>, &'a Spanned<DeValue<'a>>);
 /// Reads and checks a file.
 pub fn read(path: &Path) -> Result<Saved, Failure> {
     let absolute = std::path::absolute(path).map_err(|error| text::unreadable(path, &error))?;
+    if absolute.to_str().is_none() {
+        return Err(Failure::mistake(format!(
+            "the path {absolute:?} is not UTF-8 text; move the file, or rename its directory"
+        )));
+    }
     parse(&text::read_text(path)?.0, &absolute)
 }
 
 /// Checks the text of the file at `path`.
 pub fn parse(text: &str, path: &Path) -> Result<Saved, Failure> {
     let source = Source { text, path };
-    let table = DeTable::parse(text).map_err(|error| {
-        let (span, words) = (error.span().unwrap_or_default(), error.message());
-        let line = text.lines().nth(source.line(span.start) - 1).unwrap_or_default();
-        // No more than a key is repeated, in case this is a file of secrets.
-        let key = line.trim_end_matches('=').split_once('=').map(|(key, _)| key.trim());
-        let key = key.map(|key| format!(", for {:?}", format!("{key:.60}"))).unwrap_or_default();
-        let hint = match words {
-            "duplicate key" => r#"give it once, and several values as ["a", "b"]"#,
-            _ => r#"write KEY = VALUE, and put an address or other text in straight quotes, "so""#,
-        };
-        source.mistake(span.start, format!("{words}{key}; {hint}"))
-    })?;
-    let (mut changes, mut netns, mut tables) = (Changes::new(), None, Vec::new());
-    for entry @ (key, value) in table.get_ref() {
-        let at = |words: &dyn Display| source.mistake(key.span().start, words);
+    let file = DeTable::parse(text).map_err(|error| source.syntax_error(&error))?;
+    let mut saved = Saved::new(Settings::default());
+    saved.config = Some(path.into());
+    let (mut neighbours, mut routes) = (None, None);
+    for entry @ (key, value) in file.get_ref() {
         match (&**key.get_ref(), value.get_ref()) {
-            (name @ ("neigh" | "route"), DeValue::Table(table)) => tables.push((name, table)),
+            ("neigh", DeValue::Table(table)) => neighbours = Some(table),
+            ("route", DeValue::Table(table)) => routes = Some(table),
             (name @ ("neigh" | "route"), _) => {
-                return Err(at(&format!("{name} is a table; write [{name}]")));
+                let words = format!("{name} is a table; write [{name}]");
+                return Err(source.mistake(key.span().start, words));
             }
-            ("netns", _) => netns = Some(source.word(entry)?),
-            (name, _) if !Settings::has(name) => {
+            ("netns", _) => saved.netns = Some(source.word(entry)?),
+            (name, _) if Settings::has(name) => source.setting(entry, &mut saved.settings)?,
+            (name, _) => {
                 let names = Settings::names().chain(["netns", "neigh", "route"]);
-                return Err(at(&Failure::unknown(name, "a key", names)));
+                return Err(
+                    source.mistake(key.span().start, Failure::unknown(name, "a key", names))
+                );
             }
-            _ => changes.extend(source.setting(entry)?),
         }
     }
-    let settings = Settings::default().changed(&changes).map_err(|failure| {
-        // The message begins with the key that it is about.
-        let named = failure.message.split([' ', '`']).find(|word| !word.is_empty());
-        let key = table.get_ref().keys().find(|key| Some(&**key.get_ref()) == named);
-        source.mistake(key.map_or(0, |key| key.span().start), failure)
+    saved.settings.check().and_then(|()| saved.settings.check_mtu()).map_err(|error| {
+        let key = file.get_ref().keys().find(|key| **key.get_ref() == error.name);
+        source.mistake(key.map_or(0, |key| key.span().start), error)
     })?;
-    let mut saved = Saved::new(settings);
-    (saved.netns, saved.config) = (netns, Some(path.into()));
-    let mut trial = Link::new(saved.settings.config(), 0);
-    tables.sort_by_key(|&(name, _)| name);
-    for (name, table) in tables {
-        for entry @ (key, _) in table {
-            let (subject, word) = (key.get_ref(), source.word(entry)?);
-            let added = match name {
-                _ if Settings::has(subject) => Err(format!("settings go before [{name}]")),
-                "neigh" => neighbour(&mut saved, &mut trial, subject, &word),
-                _ => route(&mut saved, subject, &word),
-            };
-            added.map_err(|why| source.mistake(key.span().start, format!("{subject:?}: {why}")))?;
-        }
-    }
+    // In this order, as a gateway may be a neighbour.
+    let mut peers = BTreeSet::new();
+    source.table("neigh", neighbours, |address, endpoint| {
+        neighbour(&mut saved, &mut peers, address, endpoint)
+    })?;
+    source.table("route", routes, |prefix, gateway| route(&mut saved, prefix, gateway))?;
     Ok(saved)
 }
 
@@ -90,6 +78,38 @@ impl Source<'_> {
     fn mistake(&self, offset: usize, words: impl Display) -> Failure {
         let path = self.path.to_string_lossy();
         Failure::mistake(format!("{}:{}: {words}", path.escape_debug(), self.line(offset)))
+    }
+
+    fn syntax_error(&self, error: &toml::de::Error) -> Failure {
+        let (start, words) = (error.span().unwrap_or_default().start, error.message());
+        let line = self.text.lines().nth(self.line(start) - 1).unwrap_or_default();
+        // No more than a key is repeated, in case this is a file of secrets.
+        let key = line.trim_end_matches('=').split_once('=').map(|(key, _)| key.trim());
+        let key = key.map(|key| format!(", for {:?}", format!("{key:.60}"))).unwrap_or_default();
+        let hint = match words {
+            "duplicate key" => r#"give it once, and several values as ["a", "b"]"#,
+            _ => r#"write KEY = VALUE, and put an address or other text in straight quotes, "so""#,
+        };
+        self.mistake(start, format!("{words}{key}; {hint}"))
+    }
+
+    /// Gives `add` the key and the value of each row of a table.
+    fn table(
+        &self,
+        name: &str,
+        table: Option<&DeTable<'_>>,
+        mut add: impl FnMut(&str, &str) -> Result<(), String>,
+    ) -> Result<(), Failure> {
+        for entry @ (key, _) in table.into_iter().flatten() {
+            let (subject, word) = (key.get_ref(), self.word(entry)?);
+            let added = if Settings::has(subject) {
+                Err(format!("settings go before [{name}]"))
+            } else {
+                add(subject, &word)
+            };
+            added.map_err(|why| self.mistake(key.span().start, format!("{subject:?}: {why}")))?;
+        }
+        Ok(())
     }
 
     /// A value as it would be typed.
@@ -111,13 +131,13 @@ impl Source<'_> {
         Err(self.mistake(value.span().start, format!("{name:?} {why}")))
     }
 
-    fn setting(&self, (key, value): Entry<'_>) -> Result<Changes, Failure> {
+    fn setting(&self, (key, value): Entry<'_>, settings: &mut Settings) -> Result<(), Failure> {
         let name = &**key.get_ref();
         let values = match value.get_ref() {
             DeValue::Array(values) if Settings::is_list(name) => values,
             _ => std::slice::from_ref(value),
         };
-        let change = |value: &Spanned<DeValue<'_>>| {
+        for value in values {
             let mut word = self.word((key, value))?;
             if name == "key-file" && !matches!(&*word, "none" | "") {
                 word = self.path.with_file_name("").join(word).to_string_lossy().into();
@@ -126,34 +146,39 @@ impl Source<'_> {
                 let why = format!(r#"{name:?} takes several values as ["a", "b"]"#);
                 return Err(self.mistake(value.span().start, why));
             }
-            let change = (name.to_owned(), word);
-            let checked = Settings::default().with(std::slice::from_ref(&change));
-            checked.map(|_| change).map_err(|failure| self.mistake(value.span().start, failure))
-        };
-        values.iter().map(change).collect()
+            settings
+                .change(name, &word)
+                .map_err(|error| self.mistake(value.span().start, error))?;
+        }
+        Ok(())
     }
 }
 
 /// Adds an entry, unless it is this host's own in a table that a fleet shares.
 fn neighbour(
     saved: &mut Saved,
-    trial: &mut Link,
+    peers: &mut BTreeSet<SocketAddr>,
     address: &str,
     endpoint: &str,
 ) -> Result<(), String> {
     let address: IpAddr = address.parse().map_err(|_| "give an IP address, with no prefix")?;
     let endpoint = endpoint.parse::<Endpoint>().map_err(|failure| failure.message)?;
-    let endpoint = endpoint.or_port(saved.settings.port);
-    if endpoint != saved.settings.endpoint() {
-        saved.check_for_mix_up(address, endpoint.ip())?;
-        trial
-            .set_neighbour(address, Some(endpoint), Instant::now())
-            .map_err(|it| it.to_string())?;
-        if saved.neighbours.insert(address, endpoint).is_some() {
-            return Err("this address is listed twice".into());
-        }
+    let (endpoint, local) = (endpoint.or_port(saved.settings.port), saved.settings.endpoint());
+    if endpoint == local {
+        return Ok(());
     }
-    Ok(())
+    saved.check_for_mix_up(address, endpoint.ip())?;
+    check_neighbour(local, address, endpoint).map_err(|error| error.to_string())?;
+    peers.insert(endpoint);
+    if saved.neighbours.insert(address, endpoint).is_some() {
+        Err("this address is listed twice".into())
+    } else if saved.neighbours.len() > MAX_NEIGHBOURS {
+        Err(NeighbourError::Full(MAX_NEIGHBOURS, "neighbours").to_string())
+    } else if peers.len() > MAX_PEERS {
+        Err(NeighbourError::Full(MAX_PEERS, "peers").to_string())
+    } else {
+        Ok(())
+    }
 }
 
 /// The same for a route.
@@ -269,6 +294,22 @@ key-file = "ibt0.key"
                 "{message}"
             );
         }
+    }
+
+    #[test]
+    fn a_file_or_a_path_that_is_not_utf_8_is_named_as_such() {
+        use std::os::unix::ffi::OsStrExt;
+
+        let directory = tempfile::tempdir().unwrap();
+        let error = |name: &[u8], bytes: &[u8]| {
+            let path = directory.path().join(std::ffi::OsStr::from_bytes(name));
+            std::fs::write(&path, bytes).unwrap();
+            super::read(&path).unwrap_err().message
+        };
+        let message = error(b"a.toml", b"local = '::1'\n\n# caf\xe9\n");
+        assert!(message.starts_with("line 3 of ") && message.contains("not UTF-8"), "{message}");
+        let message = error(b"caf\xe9.toml", FILE.as_bytes());
+        assert!(message.contains(r#"caf\xE9.toml" is not UTF-8 text"#), "{message}");
     }
 
     #[test]

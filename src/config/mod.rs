@@ -8,8 +8,10 @@ mod runtime;
 mod saved;
 mod settings;
 mod text;
+mod values;
 
 pub use endpoint::Endpoint;
 pub use runtime::{DIRECTORY_VARIABLE, Files};
 pub use saved::Saved;
-pub use settings::{Changes, Settings};
+pub use settings::{Changes, SettingError, Settings};
+pub use values::{FabricKind, LogLevel};

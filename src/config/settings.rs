@@ -1,39 +1,79 @@
-//! A link's settings. Commands, config files and saved state pass through the same checks.
+//! A link's settings, and the checks that commands, config files and saved state all pass.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::ops::RangeInclusive;
 use std::path::PathBuf;
-use std::str::FromStr;
 use std::sync::LazyLock;
 use std::time::Duration;
 
 use ipnet::IpNet;
-use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::Endpoint;
+use super::{Endpoint, FabricKind, LogLevel, values};
 use crate::control::Config;
 use crate::datapath::SendBuffers;
 use crate::engine::Cpus;
 use crate::failure::Failure;
-use crate::packet::{IPV6_MIN_MTU, is_unicast};
+use crate::packet::IPV6_MIN_MTU;
 use crate::wire::BUFFER_SIZE;
 
 /// Settings by name, as they were typed.
 pub type Changes = Vec<(String, String)>;
 
-/// The most values of a setting that may repeat.
-const MAX_LIST: usize = 8192;
-const LEVELS: [&str; 5] = ["error", "warn", "info", "debug", "trace"];
+/// Where a path drops large packets without a word, TCP tries smaller ones after three seconds or
+/// more, if `tcp_mtu_probing` lets it. A connection that is given up before then never gets through.
+const TCP_MTU_PROBING: Duration = Duration::from_secs(15);
+
+const NAMES: [&str; 19] = [
+    "local",
+    "port",
+    "fabric",
+    "address",
+    "mtu",
+    "queues",
+    "txring",
+    "rxring",
+    "offload",
+    "busy-poll",
+    "cpus",
+    "tos",
+    "peer-timeout",
+    "network-id",
+    "discover",
+    "seed",
+    "allow",
+    "key-file",
+    "log",
+];
+
+/// What is wrong with one setting.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct SettingError {
+    /// Its name.
+    pub name: String,
+    message: String,
+}
+
+impl SettingError {
+    fn new(name: &str, message: impl Into<String>) -> Self {
+        Self { name: name.into(), message: message.into() }
+    }
+}
+
+impl From<SettingError> for Failure {
+    fn from(error: SettingError) -> Self {
+        Self::mistake(error)
+    }
+}
 
 /// Every setting of a link, checked. The command reference describes them.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case", try_from = "Map<String, Value>")]
+#[serde(rename_all = "kebab-case", default, deny_unknown_fields, remote = "Self")]
 #[expect(missing_docs, reason = "the command reference has them")]
 pub struct Settings {
     pub local: IpAddr,
     pub port: u16,
-    pub fabric: String,
+    pub fabric: FabricKind,
     pub address: Vec<IpNet>,
     pub mtu: u32,
     pub queues: u16,
@@ -49,35 +89,22 @@ pub struct Settings {
     pub seed: Vec<Endpoint>,
     pub allow: Vec<IpNet>,
     pub key_file: Option<PathBuf>,
-    pub log: String,
+    pub log: LogLevel,
 }
 
-/// A setter's error says what it expected.
-type Setter = fn(&mut Settings, &str) -> Result<(), String>;
+impl Serialize for Settings {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        Self::serialize(self, serializer)
+    }
+}
 
-const SETTERS: [(&str, Setter); 19] = [
-    ("local", |s, word| local(word).map(|value| s.local = value)),
-    ("port", |s, word| number(word, 1..=u16::MAX).map(|value| s.port = value)),
-    ("fabric", |s, word| choice(word, &["verbs", "tcp"]).map(|value| s.fabric = value)),
-    ("address", |s, word| add(&mut s.address, word, address)),
-    ("mtu", |s, word| number(word, 68..=65535).map(|value| s.mtu = value)),
-    ("queues", |s, word| number(word, 1..=64).map(|value| s.queues = value)),
-    ("txring", |s, word| ring_size(word).map(|value| s.txring = value)),
-    ("rxring", |s, word| ring_size(word).map(|value| s.rxring = value)),
-    ("offload", |s, word| switch(word).map(|value| s.offload = value)),
-    ("busy-poll", |s, word| number(word, 0..=1_000_000).map(|value| s.busy_poll = value)),
-    ("cpus", |s, word| {
-        unless_none(word, |word| Ok(word.parse::<Cpus>()?)).map(|value| s.cpus = value)
-    }),
-    ("tos", |s, word| number(word, 0..=u8::MAX).map(|value| s.tos = value)),
-    ("peer-timeout", |s, word| number(word, 1..=3600).map(|value| s.peer_timeout = value)),
-    ("network-id", |s, word| number(word, 0..=u32::MAX).map(|value| s.network_id = value)),
-    ("discover", |s, word| switch(word).map(|value| s.discover = value)),
-    ("seed", |s, word| add(&mut s.seed, word, seed)),
-    ("allow", |s, word| add(&mut s.allow, word, prefix)),
-    ("key-file", |s, word| unless_none(word, file).map(|value| s.key_file = value)),
-    ("log", |s, word| choice(word, &LEVELS).map(|value| s.log = value)),
-];
+impl<'de> Deserialize<'de> for Settings {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let settings = Self::deserialize(deserializer)?;
+        settings.check_ranges().map_err(serde::de::Error::custom)?;
+        Ok(settings)
+    }
+}
 
 impl Default for Settings {
     fn default() -> Self {
@@ -86,7 +113,7 @@ impl Default for Settings {
         Self {
             local: Ipv4Addr::UNSPECIFIED.into(),
             port: 4755,
-            fabric: "verbs".into(),
+            fabric: FabricKind::Verbs,
             address: Vec::new(),
             mtu: 65520,
             queues: u16::try_from(CORES.min(4)).unwrap_or(1),
@@ -102,7 +129,7 @@ impl Default for Settings {
             seed: Vec::new(),
             allow: Vec::new(),
             key_file: None,
-            log: "info".into(),
+            log: LogLevel::Info,
         }
     }
 }
@@ -110,12 +137,12 @@ impl Default for Settings {
 impl Settings {
     /// The name of each.
     pub fn names<'a>() -> impl Iterator<Item = &'a str> {
-        SETTERS.iter().map(|&(name, _)| name)
+        NAMES.into_iter()
     }
 
     /// Whether there is a setting of this name.
     pub fn has(name: &str) -> bool {
-        Self::names().any(|known| known == name)
+        NAMES.contains(&name)
     }
 
     /// Whether it may repeat.
@@ -123,50 +150,114 @@ impl Settings {
         matches!(name, "address" | "seed" | "allow")
     }
 
+    /// Changes one, or adds to it if it is a list. The error says what would have been valid.
+    fn set(&mut self, name: &str, word: &str) -> Result<(), String> {
+        match name {
+            "local" => self.local = values::local(word)?,
+            "port" => self.port = values::number(word, 1..=u16::MAX)?,
+            "fabric" => self.fabric = values::fabric(word)?,
+            "address" => values::add(&mut self.address, word, values::address)?,
+            "mtu" => self.mtu = values::number(word, 68..=65535)?,
+            "queues" => self.queues = values::number(word, 1..=64)?,
+            "txring" => self.txring = values::ring_size(word)?,
+            "rxring" => self.rxring = values::ring_size(word)?,
+            "offload" => self.offload = values::switch(word)?,
+            "busy-poll" => self.busy_poll = values::number(word, 0..=1_000_000)?,
+            "cpus" => self.cpus = values::optional(word, |word| Ok(word.parse::<Cpus>()?))?,
+            "tos" => self.tos = values::number(word, 0..=u8::MAX)?,
+            "peer-timeout" => self.peer_timeout = values::number(word, 1..=3600)?,
+            "network-id" => self.network_id = values::number(word, 0..=u32::MAX)?,
+            "discover" => self.discover = values::switch(word)?,
+            "seed" => values::add(&mut self.seed, word, values::seed)?,
+            "allow" => values::add(&mut self.allow, word, values::prefix)?,
+            "key-file" => self.key_file = values::optional(word, values::file)?,
+            "log" => self.log = values::log_level(word)?,
+            _ => return Err("the name of a setting".into()),
+        }
+        Ok(())
+    }
+
+    /// Changes one setting, or adds to it if it is a list.
+    pub fn change(&mut self, name: &str, word: &str) -> Result<(), SettingError> {
+        if !Self::has(name) {
+            return Err(SettingError::new(
+                name,
+                Failure::unknown(name, "a setting", NAMES).message,
+            ));
+        }
+        self.set(name, word).map_err(|expected| {
+            SettingError::new(name, format!("{name} {word:?} is not valid; give {expected}"))
+        })
+    }
+
     /// These settings with `changes` made. A list that is among those is replaced.
-    pub fn with(&self, changes: &[(String, String)]) -> Result<Self, Failure> {
+    pub fn with(&self, changes: &[(String, String)]) -> Result<Self, SettingError> {
         let mut new = self.clone();
-        let lists = changes.iter().filter(|(name, _)| Self::is_list(name));
-        let emptied = lists.map(|(name, _)| (name, "none"));
-        for (name, word) in emptied.chain(changes.iter().map(|(name, word)| (name, &**word))) {
-            let setter = SETTERS.iter().find(|(known, _)| known == name);
-            let (_, set) =
-                setter.ok_or_else(|| Failure::unknown(name, "a setting", Self::names()))?;
-            set(&mut new, word).map_err(|expected| {
-                Failure::mistake(format!("{name} {word:?} is not valid; give {expected}"))
-            })?;
+        for (name, _) in changes.iter().filter(|(name, _)| Self::is_list(name)) {
+            new.change(name, "none")?;
+        }
+        for (name, word) in changes {
+            new.change(name, word)?;
         }
         Ok(new)
     }
 
-    /// The same for a link that is to run: it checks what only the settings as a whole can show.
-    pub fn changed(&self, changes: &Changes) -> Result<Self, Failure> {
+    /// The same for a link that is to run, so it is checked as a whole too.
+    pub fn changed(&self, changes: &Changes) -> Result<Self, SettingError> {
         let new = self.with(changes)?;
-        if new.local.is_unspecified() {
-            return Err(Failure::mistake("`local` is missing; give this host's underlay address"));
-        }
-        if new.discover && new.allow.is_empty() && new.key_file.is_none() {
-            return Err(Failure::mistake(
-                "`discover on` needs `allow` or `key-file`, or anyone could join",
-            ));
-        }
-        if let Some(seed) =
-            new.seed.iter().find(|it| it.or_port(0).is_ipv4() != new.local.is_ipv4())
-        {
-            return Err(Failure::mistake(format!(
-                "seed {seed} cannot be reached from {}; give one of the same IP version",
-                new.local
-            )));
-        }
+        new.check()?;
         // An MTU that was set with `ip` is no reason to refuse other changes.
-        let asked = changes.iter().any(|(name, _)| name == "mtu" || name == "address");
-        if asked && new.possible_addresses().count() < new.address.len() {
-            return Err(Failure::mistake(format!(
-                "mtu {} is too small for an IPv6 address; give at least {IPV6_MIN_MTU}",
-                new.mtu
-            )));
+        if changes.iter().any(|(name, _)| name == "mtu" || name == "address") {
+            new.check_mtu()?;
         }
         Ok(new)
+    }
+
+    /// Checks what only the settings as a whole can show.
+    pub(super) fn check(&self) -> Result<(), SettingError> {
+        let local = self.local;
+        if local.is_unspecified() {
+            let message = "`local` is missing; give this host's underlay address";
+            return Err(SettingError::new("local", message));
+        }
+        if self.discover && self.allow.is_empty() && self.key_file.is_none() {
+            let message = "`discover on` needs `allow` or `key-file`, or anyone could join";
+            return Err(SettingError::new("discover", message));
+        }
+        match self.seed.iter().find(|seed| seed.or_port(0).is_ipv4() != local.is_ipv4()) {
+            Some(seed) => Err(SettingError::new(
+                "seed",
+                format!(
+                    "seed {seed} cannot be reached from {local}; give one of the same IP version"
+                ),
+            )),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn check_mtu(&self) -> Result<(), SettingError> {
+        if self.possible_addresses().count() == self.address.len() {
+            return Ok(());
+        }
+        let mtu = self.mtu;
+        let message =
+            format!("mtu {mtu} is too small for an IPv6 address; give at least {IPV6_MIN_MTU}");
+        Err(SettingError::new("mtu", message))
+    }
+
+    /// Checks the numbers whose types hold more than is allowed.
+    fn check_ranges(&self) -> Result<(), SettingError> {
+        let numbers = [
+            ("port", self.port.into()),
+            ("mtu", self.mtu),
+            ("queues", self.queues.into()),
+            ("txring", self.txring.into()),
+            ("rxring", self.rxring.into()),
+            ("busy-poll", self.busy_poll),
+            ("peer-timeout", self.peer_timeout),
+        ];
+        let mut trial = Self::default();
+        numbers.iter().try_for_each(|(name, number)| trial.change(name, &number.to_string()))
     }
 
     /// The addresses that a device with this MTU can have.
@@ -204,6 +295,7 @@ impl Settings {
 
     /// The state machine's share of them.
     pub fn config(&self) -> Config {
+        let peer_timeout = Duration::from_secs(self.peer_timeout.into());
         Config {
             local: self.endpoint(),
             queues: self.queues,
@@ -211,124 +303,34 @@ impl Settings {
             mtu: self.mtu,
             network_id: self.network_id,
             tos: self.tos,
-            peer_timeout: Duration::from_secs(self.peer_timeout.into()),
-            timeout_after_stall: Duration::from_secs(self.peer_timeout.into()),
+            peer_timeout,
+            timeout_after_stall: match self.fabric {
+                FabricKind::Tcp => peer_timeout.max(TCP_MTU_PROBING),
+                FabricKind::Verbs => peer_timeout,
+            },
         }
     }
 
-    /// The changes that would make these settings.
+    /// The changes that would make these settings, for showing them.
     pub fn words(&self) -> Changes {
-        match serde_json::to_value(self) {
-            Ok(Value::Object(map)) => words(map),
-            _ => Changes::new(),
+        use serde_json::Value;
+
+        let Ok(Value::Object(map)) = serde_json::to_value(self) else { return Changes::new() };
+        let mut words = Changes::new();
+        for (name, value) in map {
+            let values = if let Value::Array(values) = value { values } else { vec![value] };
+            for value in values {
+                let word = match value {
+                    Value::Null => continue,
+                    Value::String(word) => word,
+                    Value::Bool(on) => if on { "on" } else { "off" }.into(),
+                    number => number.to_string(),
+                };
+                words.push((name.clone(), word));
+            }
         }
+        words
     }
-}
-
-impl TryFrom<Map<String, Value>> for Settings {
-    type Error = Failure;
-
-    fn try_from(map: Map<String, Value>) -> Result<Self, Failure> {
-        Self::default().with(&words(map))
-    }
-}
-
-fn words(map: Map<String, Value>) -> Changes {
-    let word = |value| match value {
-        Value::String(word) => word,
-        Value::Bool(on) => if on { "on" } else { "off" }.into(),
-        other => other.to_string(),
-    };
-    let each = map.into_iter().flat_map(|(name, value)| {
-        let values = match value {
-            Value::Array(values) => values,
-            Value::Null => Vec::new(),
-            one => vec![one],
-        };
-        values.into_iter().map(move |value| (name.clone(), word(value)))
-    });
-    each.collect()
-}
-
-/// A decimal number, or a hexadecimal one after `0x`.
-fn number<T>(word: &str, range: RangeInclusive<T>) -> Result<T, String>
-where
-    T: TryFrom<u64> + PartialOrd + std::fmt::Display,
-{
-    let value = word.strip_prefix("0x").map_or(word.parse(), |hex| u64::from_str_radix(hex, 16));
-    let value = value.ok().and_then(|value| T::try_from(value).ok());
-    let expected = || format!("a number from {} to {}", range.start(), range.end());
-    value.filter(|value| range.contains(value)).ok_or_else(expected)
-}
-
-fn ring_size(word: &str) -> Result<u16, String> {
-    let size = number(word, 2..=8192_u16).ok().filter(|size| size.is_power_of_two());
-    size.ok_or_else(|| "a power of two from 2 to 8192".into())
-}
-
-fn choice(word: &str, choices: &[&str]) -> Result<String, String> {
-    if choices.contains(&word) {
-        Ok(word.into())
-    } else {
-        Err(format!("one of {}", choices.join(", ")))
-    }
-}
-
-fn local(word: &str) -> Result<IpAddr, String> {
-    let address = IpAddr::from_str(word).map_err(|_| "an IP address, with no prefix or port")?;
-    match address.to_canonical() {
-        IpAddr::V6(v6) if v6.is_unicast_link_local() => {
-            Err("an address that is not link-local".into())
-        }
-        any if !is_unicast(any) => {
-            Err("one address of this host, as peers know the link by it".into())
-        }
-        address => Ok(address),
-    }
-}
-
-fn switch(word: &str) -> Result<bool, String> {
-    choice(word, &["on", "off"]).map(|word| word == "on")
-}
-
-fn unless_none<T>(word: &str, parse: fn(&str) -> Result<T, String>) -> Result<Option<T>, String> {
-    (word != "none").then(|| parse(word)).transpose()
-}
-
-/// Adds to a list, which `none` empties.
-fn add<T: PartialEq>(
-    list: &mut Vec<T>,
-    word: &str,
-    parse: fn(&str) -> Result<T, String>,
-) -> Result<(), String> {
-    match unless_none(word, parse)? {
-        Some(new) if list.contains(&new) => {}
-        Some(_) if list.len() >= MAX_LIST => return Err(format!("at most {MAX_LIST} in all")),
-        Some(new) => list.push(new),
-        None => list.clear(),
-    }
-    Ok(())
-}
-
-fn address(word: &str) -> Result<IpNet, String> {
-    let net = IpNet::from_str(word).ok().filter(|net| is_unicast(net.addr()));
-    net.ok_or_else(|| "a host's address with its prefix length, like 10.9.0.1/24".into())
-}
-
-fn prefix(word: &str) -> Result<IpNet, String> {
-    let net = IpNet::from_str(word).or_else(|_| IpAddr::from_str(word).map(IpNet::from));
-    net.map(|net| net.trunc()).map_err(|_| "an address or a prefix, like 192.0.2.0/24".into())
-}
-
-fn seed(word: &str) -> Result<Endpoint, String> {
-    let is_one_host = |it: SocketAddr| is_unicast(it.ip()) && it.port() != 0;
-    let endpoint = Endpoint::from_str(word).ok().filter(|it| is_one_host(it.or_port(1)));
-    endpoint.ok_or_else(|| "the endpoint of one host, like 192.0.2.2 or 192.0.2.2:4756".into())
-}
-
-fn file(word: &str) -> Result<PathBuf, String> {
-    let path = std::path::absolute(word).ok().filter(|path| path.to_str().is_some());
-    path.ok_or_else(|| "the path of a file".into())
 }
 
 #[cfg(test)]
@@ -338,7 +340,7 @@ mod tests {
     fn set(words: &str) -> Result<Settings, Failure> {
         let words: Vec<_> = words.split(' ').collect();
         let changes = words.chunks(2).map(|pair| (pair[0].into(), pair[1].into())).collect();
-        Settings::default().changed(&changes)
+        Ok(Settings::default().changed(&changes)?)
     }
 
     #[test]
@@ -349,7 +351,7 @@ mod tests {
             allow 2001:db8::/32 key-file /a log debug")
         .unwrap();
         assert_eq!((settings.tos, settings.address.len(), settings.offload), (104, 2, false));
-        assert_eq!(settings.words().len(), SETTERS.len() + 1);
+        assert_eq!(settings.words().len(), NAMES.len() + 1);
         let saved = serde_json::to_string(&settings).unwrap();
         assert_eq!(serde_json::from_str::<Settings>(&saved).unwrap(), settings);
     }

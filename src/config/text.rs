@@ -17,9 +17,17 @@ pub(super) fn read_text(path: &Path) -> Result<(String, Metadata), Failure> {
         if !metadata.is_file() || metadata.len() > MAX_TEXT {
             return Err(io::Error::other("it is not a regular file of up to 16 MiB"));
         }
-        Ok((fs::read_to_string(path)?, metadata))
+        Ok((fs::read(path)?, metadata))
     };
-    read().map_err(|error| unreadable(path, &error))
+    let (bytes, metadata) = read().map_err(|error| unreadable(path, &error))?;
+    let text = String::from_utf8(bytes).map_err(|error| {
+        let good = error.as_bytes().iter().take(error.utf8_error().valid_up_to());
+        let line = good.filter(|&&byte| byte == b'\n').count() + 1;
+        Failure::mistake(format!(
+            "line {line} of {path:?} is not UTF-8 text; save the file as such"
+        ))
+    })?;
+    Ok((text, metadata))
 }
 
 pub(super) fn unreadable(path: &Path, error: &io::Error) -> Failure {
@@ -29,9 +37,6 @@ pub(super) fn unreadable(path: &Path, error: &io::Error) -> Failure {
             Failure::mistake(format!("no permission to read {path:?}; make root its owner"))
         }
         io::ErrorKind::PermissionDenied => Failure::cannot_use("read", path)(error.kind().into()),
-        io::ErrorKind::InvalidData => {
-            Failure::mistake(format!("{path:?} is not UTF-8 text; save it as such"))
-        }
         _ => Failure::mistake(format!("cannot read {path:?}: {error}")),
     }
 }

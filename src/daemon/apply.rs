@@ -16,7 +16,7 @@ impl<F: HostFabric> Daemon<F> {
     /// Tells the state machine, the workers and the log of the current settings.
     pub(super) fn spread_settings(&mut self, now: Instant) {
         let settings = &self.saved.settings;
-        self.log.set_level(&settings.log);
+        self.log.set_level(settings.log);
         self.link.configure(settings.config(), now);
         let seeds = settings.seed.iter().map(|seed| seed.or_port(settings.port)).collect();
         let (discover, allow, keys) =

@@ -11,6 +11,8 @@ use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 use tracing_subscriber::{Layer, Registry, fmt, reload};
 
+use crate::config::LogLevel;
+
 /// A log file of ours starts afresh at this size, as it is in memory.
 const MAX_FILE: u64 = 1 << 20;
 
@@ -39,8 +41,14 @@ impl Log {
         Self(handle)
     }
 
-    pub(super) fn set_level(&self, level: &str) {
-        let _ = self.0.reload(level.parse().unwrap_or(LevelFilter::INFO));
+    pub(super) fn set_level(&self, level: LogLevel) {
+        let _ = self.0.reload(match level {
+            LogLevel::Error => LevelFilter::ERROR,
+            LogLevel::Warn => LevelFilter::WARN,
+            LogLevel::Info => LevelFilter::INFO,
+            LogLevel::Debug => LevelFilter::DEBUG,
+            LogLevel::Trace => LevelFilter::TRACE,
+        });
     }
 }
 

@@ -108,7 +108,7 @@ impl<F: HostFabric> Daemon<F> {
         match self.interface.configure(&self.saved) {
             // The link was working without whatever this is.
             Err(failure) if mode.is_successor() => {
-                self.log.set_level(&self.saved.settings.log);
+                self.log.set_level(self.saved.settings.log);
                 tracing::warn!("{failure}");
             }
             other => other?,

@@ -10,6 +10,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use super::interface::Interface;
 use super::limits;
 use super::run::Daemon;
+use crate::config::FabricKind;
 use crate::config::{self, Changes, DIRECTORY_VARIABLE, Files, Saved, Settings};
 use crate::fabric::HostFabric;
 use crate::fabric::tcp::Tcp;
@@ -98,12 +99,14 @@ impl Launch {
             }
             Ok(new)
         })?;
-        match saved.settings.fabric.as_str() {
-            "tcp" => serve::<Tcp>(interface, saved, mode),
+        match saved.settings.fabric {
+            FabricKind::Tcp => serve::<Tcp>(interface, saved, mode),
             #[cfg(feature = "verbs")]
-            _ => serve::<crate::fabric::verbs::Verbs>(interface, saved, mode),
+            FabricKind::Verbs => serve::<crate::fabric::verbs::Verbs>(interface, saved, mode),
             #[cfg(not(feature = "verbs"))]
-            _ => Err(Failure::refused("this ibtun was built without verbs; use `fabric tcp`")),
+            FabricKind::Verbs => {
+                Err(Failure::refused("this ibtun was built without verbs; use `fabric tcp`"))
+            }
         }
     }
 

@@ -7,7 +7,7 @@ use super::{Report, Status, host, quoted};
 use crate::api::{Client, LinkStatus, Request};
 use crate::cli::target::netlink;
 use crate::cli::{Options, Target};
-use crate::config::{self, Saved, Settings, keys};
+use crate::config::{self, FabricKind, Saved, Settings, keys};
 use crate::failure::Failure;
 use crate::netdev::Namespace;
 
@@ -31,7 +31,8 @@ pub(super) fn examine(
     let own = pid.and_then(|pid| Namespace::open(&format!("/proc/{pid}/ns/net")).ok());
     let here = Namespace::current().map_err(Failure::namespace("."))?;
     let home = own.as_ref().unwrap_or(if netns.is_some() { home } else { &here });
-    let checks = || Ok(host::underlay(report, Some(settings.local), settings.fabric == "verbs"));
+    let checks =
+        || Ok(host::underlay(report, Some(settings.local), settings.fabric == FabricKind::Verbs));
     let wire = home.within(checks).map_err(Failure::cannot("enter the daemon's namespace"))??;
 
     let status: LinkStatus = match (target.ask(&Request::ShowLink), pid) {
@@ -55,7 +56,7 @@ pub(super) fn examine(
                 None => format!("{ibtun} link add {name}"),
             };
             report.fault("daemon", format!("{dev} has no daemon"), cure);
-            if settings.fabric == "verbs" {
+            if settings.fabric == FabricKind::Verbs {
                 host::locked_memory(report, settings);
             }
             return Ok(());

@@ -3,6 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
+use crate::config::FabricKind;
 use crate::fabric::tcp::Tcp;
 use crate::fabric::{ConnId, Event, HostFabric, Memory, Terms};
 use crate::pool::Region;
@@ -29,14 +30,16 @@ fn answers<F: HostFabric>(local: IpAddr, endpoint: SocketAddr) -> Option<()> {
     None
 }
 
-/// The other fabric's name, if the endpoint is an ibtun link on it.
-pub(super) fn of(endpoint: SocketAddr, local: IpAddr, ours: &str) -> Option<&'static str> {
+/// The other fabric, if the endpoint is an ibtun link on it.
+pub(super) fn of(endpoint: SocketAddr, local: IpAddr, ours: FabricKind) -> Option<FabricKind> {
     match ours {
-        "verbs" => answers::<Tcp>(local, endpoint).map(|()| "tcp"),
+        FabricKind::Verbs => answers::<Tcp>(local, endpoint).map(|()| FabricKind::Tcp),
         #[cfg(feature = "verbs")]
-        _ => answers::<crate::fabric::verbs::Verbs>(local, endpoint).map(|()| "verbs"),
+        FabricKind::Tcp => {
+            answers::<crate::fabric::verbs::Verbs>(local, endpoint).map(|()| FabricKind::Verbs)
+        }
         #[cfg(not(feature = "verbs"))]
-        _ => None,
+        FabricKind::Tcp => None,
     }
 }
 

@@ -124,7 +124,7 @@ impl Patient<'_> {
         let Self { ibtun, name, settings, .. } = self;
         let subject = format!("{}: {endpoint}", self.target.info.name);
         let Err(error) = outcome else { return self.aftermath(report, &subject, peer) };
-        let other = || Ok(other_fabric::of(*endpoint, settings.local, &settings.fabric));
+        let other = || Ok(other_fabric::of(*endpoint, settings.local, settings.fabric));
         let is_silent =
             matches!(&*error.code, "no_listener" | "closed" | "timeout" | "unreachable");
         let fabric = is_silent.then(|| self.home.within(other).ok().flatten()).flatten();
@@ -132,7 +132,7 @@ impl Patient<'_> {
         // A command for the peer, or else one for this link.
         let (is_ours, cure) = match (&*error.code, fabric, network_id) {
             (_, Some(theirs), _) => {
-                let ours = &settings.fabric;
+                let ours = settings.fabric;
                 message = format!("the peer is on fabric {theirs}, and this link on {ours}");
                 let fabric = if has_company { ours } else { theirs };
                 (!has_company, format!("link restart {name} fabric {fabric}"))

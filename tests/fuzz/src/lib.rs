@@ -159,10 +159,10 @@ fn control(bytes: &[u8]) {
     };
     match settings.and_then(|settings| settings.changed(&Vec::new())) {
         Ok(settings) => {
-            let again = DEFAULTS.with(|defaults| defaults.with(&settings.words()));
-            assert_eq!(again, Ok(settings));
+            let again = serde_json::from_value(serde_json::json!(settings));
+            assert_eq!(again.ok(), Some(settings));
         }
-        Err(failure) => assert!(!failure.message.contains('\n')),
+        Err(error) => assert!(!error.to_string().contains('\n')),
     }
 }
 
