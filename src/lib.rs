@@ -40,6 +40,7 @@ pub mod routes;
 #[doc(hidden)]
 pub mod wire;
 
+mod advice;
 mod counter;
 mod sync;
 mod throttle;

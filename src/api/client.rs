@@ -3,80 +3,111 @@
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
+use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::request::{PATIENCE, Request};
 use crate::config::Files;
 use crate::failure::Failure;
 use crate::netdev::peer_credentials;
 
-/// A connection to a daemon, good for one request.
+/// How long a daemon may take to replace itself. It may need seconds to let go of dead peers.
+const RESTART_PATIENCE: Duration = Duration::from_secs(15);
+const RESTART_POLL: Duration = Duration::from_millis(10);
+
+/// The way to the daemon of one link. Each call waits for one that is restarting, and gives `None`
+/// if the link has no daemon.
 pub struct Client<'a> {
-    socket: UnixStream,
+    files: &'a Files,
     name: &'a str,
 }
 
 impl<'a> Client<'a> {
-    /// Connects to the daemon of the link `name`. `None` if it has none.
-    pub fn connect(files: &Files, name: &'a str) -> Result<Option<Self>, Failure> {
-        let connect = || {
-            let socket = socket2::Socket::new(socket2::Domain::UNIX, socket2::Type::STREAM, None)?;
-            // This also bounds the connect, to a daemon that is stopped with a full backlog.
-            socket.set_write_timeout(Some(PATIENCE))?;
-            socket.set_read_timeout(Some(PATIENCE))?;
-            socket.connect(&socket2::SockAddr::unix(files.socket())?)?;
-            Ok(UnixStream::from(socket))
-        };
-        let absent = [io::ErrorKind::NotFound, io::ErrorKind::ConnectionRefused];
-        match connect() {
-            Ok(socket) => Ok(Some(Self { socket, name })),
-            Err(error) if absent.contains(&io::Error::kind(&error)) => Ok(None),
-            Err(error) => Err(silent(name, &error)),
-        }
+    /// For the link with these files and this name.
+    pub fn new(files: &'a Files, name: &'a str) -> Self {
+        Self { files, name }
     }
 
     /// The daemon's process, which it need not be running to tell.
-    pub fn pid(&self) -> Option<u32> {
-        peer_credentials(self.socket.as_fd()).ok().map(|(pid, _)| pid).filter(|&pid| pid != 0)
-    }
-
-    fn send(&mut self, request: &Request) -> io::Result<()> {
-        let mut bytes = serde_json::to_vec(request)?;
-        bytes.push(b'\n');
-        self.socket.write_all(&bytes)
+    pub fn pid(&self) -> Result<Option<u32>, Failure> {
+        let credentials = self.exchange(|socket| peer_credentials(socket.as_fd()))?;
+        Ok(credentials.map(|(pid, _)| pid).filter(|&pid| pid != 0))
     }
 
     /// Asks for events, and returns the socket on which they come.
-    pub fn subscribe(mut self) -> io::Result<UnixStream> {
-        self.send(&Request::Monitor)?;
-        self.socket.set_read_timeout(None).map(|()| self.socket)
+    pub fn subscribe(&self) -> Result<Option<UnixStream>, Failure> {
+        self.exchange(|socket| {
+            send(&socket, &Request::Monitor)?;
+            socket.set_read_timeout(None).map(|()| socket)
+        })
     }
 
-    /// Asks, and returns the daemon's answer. `None` if it has ended meanwhile.
-    pub fn ask<T: DeserializeOwned>(mut self, request: &Request) -> Result<Option<T>, Failure> {
-        let mut exchange = || {
-            self.send(request)?;
+    /// Asks, and returns the daemon's answer.
+    pub fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<Option<T>, Failure> {
+        let answer: Option<Result<T, Failure>> = self.exchange(|mut socket| {
+            send(&socket, request)?;
             let mut bytes = Vec::new();
-            if self.socket.read_to_end(&mut bytes)? == 0 {
+            if socket.read_to_end(&mut bytes)? == 0 {
                 return Err(io::ErrorKind::ConnectionReset.into());
             }
             Ok(serde_json::from_slice(&bytes)?)
-        };
-        let ended = [io::ErrorKind::ConnectionReset, io::ErrorKind::BrokenPipe];
-        match exchange() {
-            Ok(answer) => Result::map(answer, Some),
-            Err(error) if ended.contains(&io::Error::kind(&error)) => Ok(None),
-            Err(error) => Err(silent(self.name, &error)),
+        })?;
+        answer.transpose()
+    }
+
+    /// Connects and talks, again and again while the daemon is being replaced.
+    fn exchange<T>(
+        &self,
+        talk: impl Fn(UnixStream) -> io::Result<T>,
+    ) -> Result<Option<T>, Failure> {
+        use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, NotFound};
+
+        let deadline = Instant::now() + RESTART_PATIENCE;
+        let mut is_last_try = false;
+        loop {
+            match self.connect().and_then(&talk) {
+                Ok(result) => return Ok(Some(result)),
+                Err(error)
+                    if [NotFound, ConnectionRefused, ConnectionReset, BrokenPipe]
+                        .contains(&error.kind()) => {}
+                Err(error) => return Err(self.unanswered(&error)),
+            }
+            if Instant::now() < deadline && self.files.is_restarting() {
+                is_last_try = false;
+                std::thread::sleep(RESTART_POLL);
+            } else if is_last_try {
+                return Ok(None);
+            } else {
+                // The new daemon may have begun to listen since the attempt.
+                is_last_try = true;
+            }
         }
+    }
+
+    fn connect(&self) -> io::Result<UnixStream> {
+        let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
+        // This also bounds the connect, to a daemon that is stopped with a full backlog.
+        socket.set_write_timeout(Some(PATIENCE))?;
+        socket.set_read_timeout(Some(PATIENCE))?;
+        socket.connect(&SockAddr::unix(self.files.socket())?)?;
+        Ok(socket.into())
+    }
+
+    fn unanswered(&self, error: &io::Error) -> Failure {
+        let name = self.name;
+        Failure::refused(match error.kind() {
+            io::ErrorKind::WouldBlock => {
+                format!("the daemon of {name} does not answer; run `ibtun doctor`")
+            }
+            _ => format!("cannot talk to the daemon of {name}: {error}"),
+        })
     }
 }
 
-fn silent(name: &str, error: &io::Error) -> Failure {
-    Failure::refused(match error.kind() {
-        io::ErrorKind::WouldBlock => {
-            format!("the daemon of {name} does not answer; run `ibtun doctor`")
-        }
-        _ => format!("cannot talk to the daemon of {name}: {error}"),
-    })
+fn send(mut socket: &UnixStream, request: &Request) -> io::Result<()> {
+    let mut bytes = serde_json::to_vec(request)?;
+    bytes.push(b'\n');
+    socket.write_all(&bytes)
 }

@@ -32,7 +32,8 @@ pub enum Request {
 }
 
 impl Request {
-    pub(super) fn is_read_only(&self) -> bool {
+    /// Whether it only lists or follows, so that anyone may ask it.
+    pub fn is_read_only(&self) -> bool {
         matches!(self, Self::ShowLink | Self::ShowNeighbours | Self::ShowPeers | Self::Monitor)
     }
 }

@@ -1,5 +1,6 @@
 //! The control socket. No client can make the daemon wait.
 
+use std::collections::VecDeque;
 use std::fs::{self, Permissions};
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
@@ -9,7 +10,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
-use serde_json::Value;
+use serde::Serialize;
 
 use super::events::{Change, Event};
 use super::request::{PATIENCE, Request};
@@ -26,15 +27,22 @@ const SLICE: Duration = Duration::from_millis(20);
 
 /// What the daemon makes of a request.
 pub enum Answer {
-    /// This is the answer.
-    Now(Value),
+    /// This is the answer, as it is sent.
+    Now(Vec<u8>),
     /// [`Server::conclude`] will give it.
     Later,
     /// This event, and all that follow.
     Stream(Event),
 }
 
-enum Stage {
+impl Answer {
+    /// The answer that is this value.
+    pub fn now(value: &impl Serialize) -> Result<Self, Failure> {
+        serde_json::to_vec(&Ok::<_, Failure>(value)).map(Self::Now).map_err(Failure::refused)
+    }
+}
+
+enum Progress {
     Reading(Vec<u8>),
     Awaiting,
     Answering,
@@ -47,8 +55,8 @@ struct Session {
     ticket: u64,
     privileged: bool,
     deadline: Option<Instant>,
-    stage: Stage,
-    unwritten: Vec<u8>,
+    progress: Progress,
+    unwritten: VecDeque<u8>,
 }
 
 /// The listener and its clients.
@@ -101,9 +109,9 @@ impl Server {
     }
 
     /// Gives an answer that was put off, if its client is still there.
-    pub fn conclude(&mut self, ticket: u64, answer: Value) {
+    pub fn conclude<T: Serialize>(&mut self, ticket: u64, answer: Result<T, Failure>) {
         if let Some(session) = self.sessions.iter_mut().find(|session| session.ticket == ticket) {
-            session.answer(&Ok(answer));
+            session.answer(answer.and_then(|value| Answer::now(&value)));
         }
     }
 
@@ -111,48 +119,48 @@ impl Server {
     pub fn publish(&mut self, dev: &str, change: Change) {
         let event = Event::now(dev, change);
         for session in &mut self.sessions {
-            match &mut session.stage {
-                Stage::Streaming(0, _) if session.unwritten.len() < MAX_BACKLOG => {
+            match &mut session.progress {
+                Progress::Streaming(0, _) if session.unwritten.len() < MAX_BACKLOG => {
                     session.say(&event);
                 }
-                Stage::Streaming(missed, _) => *missed += 1,
+                Progress::Streaming(missed, _) => *missed += 1,
                 _ => {}
             }
         }
     }
 
-    /// Writes the answers and events. Call it once what they promise is true.
+    /// Writes the answers and events.
     pub fn flush(&mut self) {
         self.sessions.retain_mut(|session| {
             if session.unwritten.is_empty() {
                 return true;
             }
-            match session.socket.write(&session.unwritten) {
+            match session.socket.write(session.unwritten.make_contiguous()) {
                 Ok(written) => drop(session.unwritten.drain(..written)),
                 Err(error) => return error.kind() == io::ErrorKind::WouldBlock,
             }
-            match &mut session.stage {
+            match &mut session.progress {
                 _ if !session.unwritten.is_empty() => {}
-                Stage::Streaming(missed @ 1.., dev) => {
+                Progress::Streaming(missed @ 1.., dev) => {
                     let event = Event::now(dev, Change::Lost { count: std::mem::take(missed) });
                     session.say(&event);
                 }
-                Stage::Answering => return false,
+                Progress::Answering => return false,
                 _ => {}
             }
             true
         });
     }
 
-    /// What to wait for. Answers are left out while they are held back.
-    pub fn sources(&self, flushing: bool) -> impl Iterator<Item = PollFd<'_>> {
-        let sessions = self.sessions.iter().filter_map(move |session| {
+    /// What to wait for.
+    pub fn sources(&self) -> impl Iterator<Item = PollFd<'_>> {
+        let sessions = self.sessions.iter().filter_map(|session| {
             let mut flags = PollFlags::empty();
             flags.set(
                 PollFlags::IN,
-                matches!(session.stage, Stage::Reading(_) | Stage::Streaming(..)),
+                matches!(session.progress, Progress::Reading(_) | Progress::Streaming(..)),
             );
-            flags.set(PollFlags::OUT, flushing && !session.unwritten.is_empty());
+            flags.set(PollFlags::OUT, !session.unwritten.is_empty());
             (!flags.is_empty()).then(|| PollFd::new(&session.socket, flags))
         });
         sessions
@@ -170,34 +178,44 @@ impl Session {
         socket.set_nonblocking(true)?;
         let (_, user) = peer_credentials(socket.as_fd())?;
         let privileged = user == 0 || user == rustix::process::geteuid().as_raw();
-        let (deadline, stage) = (Some(now + PATIENCE), Stage::Reading(Vec::new()));
-        Ok(Self { socket, ticket, privileged, deadline, stage, unwritten: Vec::new() })
+        let (deadline, progress) = (Some(now + PATIENCE), Progress::Reading(Vec::new()));
+        Ok(Self { socket, ticket, privileged, deadline, progress, unwritten: VecDeque::new() })
     }
 
     fn say(&mut self, event: &Event) {
         self.unwritten.extend(serde_json::json!(event).to_string().into_bytes());
-        self.unwritten.push(b'\n');
+        self.unwritten.push_back(b'\n');
     }
 
-    fn answer(&mut self, result: &Result<Value, Failure>) {
-        self.unwritten = serde_json::json!(result).to_string().into_bytes();
-        self.stage = Stage::Answering;
+    fn answer(&mut self, answer: Result<Answer, Failure>) {
+        let bytes = match answer {
+            Ok(Answer::Now(bytes)) => bytes,
+            Err(failure) => serde_json::json!(Err::<(), _>(failure)).to_string().into_bytes(),
+            Ok(Answer::Later) => return self.progress = Progress::Awaiting,
+            Ok(Answer::Stream(first)) => {
+                self.say(&first);
+                self.deadline = None;
+                return self.progress = Progress::Streaming(0, first.dev);
+            }
+        };
+        self.unwritten = bytes.into();
+        self.progress = Progress::Answering;
     }
 
     fn read(
         &mut self,
         answer: impl FnOnce(Request, u64) -> Result<Answer, Failure>,
     ) -> io::Result<()> {
-        let request = match &mut self.stage {
-            Stage::Reading(request) => request,
+        let request = match &mut self.progress {
+            Progress::Reading(request) => request,
             // A monitor has nothing more to say, so anything else is its end.
-            Stage::Streaming(..) => {
+            Progress::Streaming(..) => {
                 return match self.socket.read(&mut [0]) {
                     Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(()),
                     _ => Err(io::ErrorKind::BrokenPipe.into()),
                 };
             }
-            Stage::Awaiting | Stage::Answering => return Ok(()),
+            Progress::Awaiting | Progress::Answering => return Ok(()),
         };
         let room = MAX_REQUEST - request.len();
         let ended = match (&self.socket).take(room as u64).read_to_end(request) {
@@ -218,15 +236,7 @@ impl Session {
                 "the daemon does not know this request; after an upgrade, run `ibtun link restart`",
             )),
         };
-        match result {
-            Ok(Answer::Now(value)) => self.answer(&Ok(value)),
-            Ok(Answer::Later) => self.stage = Stage::Awaiting,
-            Ok(Answer::Stream(first)) => {
-                self.say(&first);
-                (self.stage, self.deadline) = (Stage::Streaming(0, first.dev), None);
-            }
-            Err(failure) => self.answer(&Err(failure)),
-        }
+        self.answer(result);
         Ok(())
     }
 }
@@ -241,7 +251,7 @@ mod tests {
         let path = directory.path().join("sock");
         let (mut server, now) = (Server::bind(&path).unwrap(), Instant::now());
         let mut turn = |now| {
-            server.serve(now, |request, _| Ok(Answer::Now(format!("{request:?}").into())));
+            server.serve(now, |request, _| Answer::now(&format!("{request:?}")));
             server.flush();
             server.sessions.len()
         };

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use super::target::{Target, netlink};
+use crate::advice;
 use crate::api::{LinkStatus, Request};
 use crate::config::{self, Changes};
 use crate::failure::Failure;
@@ -44,7 +45,10 @@ pub(super) fn delete(name: &str) -> Result<(), Failure> {
 pub(super) fn wait(name: &str, timeout: Option<Duration>) -> Result<(), Failure> {
     let ready = || Ok(Target::named(name)?.info.has_carrier().then_some(()));
     poll(timeout, ready)?.ok_or_else(|| {
-        Failure::refused(format!("{name} is down or has no carrier; see `ibtun link show {name}`"))
+        Failure::refused(format!(
+            "{name} is down or has no carrier; see `ibtun link show {}`",
+            advice::link(name)
+        ))
     })
 }
 
@@ -68,7 +72,8 @@ pub(super) fn restart(name: &str, changes: Changes) -> Result<(), Failure> {
             Err(Failure::refused(format!("{name} has restarted, and has no carrier: {why}")))
         }
         None => Err(Failure::refused(format!(
-            "the daemon of {name} has not come back; `ibtun link add {name}` says why"
+            "the daemon of {name} has not come back; `ibtun link add {}` says why",
+            advice::new_link(name)
         ))),
     }
 }

@@ -7,6 +7,7 @@ use super::output::{Row, phrases, render};
 use super::{Options, Target};
 use crate::api::{LinkStatus, Request};
 use crate::config::Settings;
+use crate::config::store;
 use crate::failure::Failure;
 use crate::netdev::LinkInfo;
 
@@ -37,7 +38,7 @@ fn row(target: &Target, options: &Options) -> Result<Row, Failure> {
     let status: Option<LinkStatus> = target.survey(&Request::ShowLink)?;
     let settings = match &status {
         Some(status) => status.settings.clone(),
-        None => target.files.load()?.settings,
+        None => store::load(&target.files)?.settings,
     };
     let Settings { fabric, local, port, .. } = &settings;
     let pid = status.as_ref().map(|status| status.pid);

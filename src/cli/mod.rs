@@ -15,6 +15,7 @@ mod words;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+use crate::config::store;
 use crate::config::{self, keys};
 use crate::failure::Failure;
 use crate::netdev::Namespace;
@@ -72,7 +73,7 @@ fn run() -> Result<String, Failure> {
     match command {
         Command::Help(object) => Ok(help(object)),
         Command::Version => Ok(format!("ibtun {}\n", env!("CARGO_PKG_VERSION"))),
-        Command::Daemon(launch) => launch.run().map(nothing),
+        Command::Daemon(launch) => crate::daemon::run(&launch).map(nothing),
         Command::AddLink(launch, up) => launch.spawn(up).map(nothing),
         Command::DeleteLink(name) => link::delete(&name).map(nothing),
         Command::WaitForLink(name, timeout) => link::wait(&name, timeout).map(nothing),
@@ -82,7 +83,8 @@ fn run() -> Result<String, Failure> {
             link_output::show(&targets, &options)
         }
         Command::ShowConfig(name) => {
-            config::file::write(&Target::named(&name)?.files.load()?).map_err(Failure::refused)
+            config::file::write(&store::load(&Target::named(&name)?.files)?)
+                .map_err(Failure::refused)
         }
         Command::Reload(name, file) => link::reload(&name, file.as_deref()).map(nothing),
         Command::Restart(name, changes) => link::restart(&name, changes).map(nothing),

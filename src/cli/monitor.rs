@@ -32,8 +32,7 @@ pub(super) fn run(name: Option<&str>, options: &Options) -> Result<(), Failure> 
             for Target { info, files, .. } in Target::select(None)? {
                 if only.as_ref().is_none_or(|only| only.index == info.index)
                     && !watched.contains_key(&info.index)
-                    && let Some(client) = Client::connect(&files, &info.name)?
-                    && let Ok(socket) = client.subscribe()
+                    && let Some(socket) = Client::new(&files, &info.name).subscribe()?
                 {
                     let (index, post) = (info.index, post.clone());
                     let reader =

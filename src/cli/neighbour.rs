@@ -7,6 +7,7 @@ use serde_json::json;
 use super::output::{Row, render, word};
 use super::{Options, Target};
 use crate::api::Request;
+use crate::config::store;
 use crate::control::{NeighbourState, NeighbourView};
 use crate::failure::Failure;
 
@@ -21,7 +22,7 @@ fn rows(target: &Target, only: Option<IpAddr>, options: &Options) -> Result<Vec<
         |(dst, to)| NeighbourView { dst, lladdr: Some(to), state: NeighbourState::Permanent };
     let mut neighbours: Vec<NeighbourView> = match target.survey(&Request::ShowNeighbours)? {
         Some(neighbours) => neighbours,
-        None => target.files.load()?.neighbours.into_iter().map(listed).collect(),
+        None => store::load(&target.files)?.neighbours.into_iter().map(listed).collect(),
     };
     neighbours.retain(|it| only.map_or(options.wants(it.dst), |only| only == it.dst));
     let row = |NeighbourView { dst, lladdr, state }| {

@@ -4,6 +4,7 @@ use std::io::{self, Write};
 
 use serde::de::DeserializeOwned;
 
+use crate::advice;
 use crate::api::{Client, Request};
 use crate::config::Files;
 use crate::failure::Failure;
@@ -48,16 +49,19 @@ impl Target {
         let all = Files::all(&netlink)?;
         let is_one_of_many = all.len() > 1;
         let found = all.into_iter().filter_map(|files| {
-            let info = netlink.link(files.index).map_err(Failure::cannot("look up a device"));
+            let info = netlink.link(files.index()).map_err(Failure::cannot("look up a device"));
             Some(info.transpose()?.map(|info| Self { info, files, is_one_of_many }))
         });
         found.collect()
     }
 
+    pub(super) fn client(&self) -> Client<'_> {
+        Client::new(&self.files, &self.info.name)
+    }
+
     /// The daemon's answer, if there is a daemon.
     pub(super) fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<Option<T>, Failure> {
-        Client::connect(&self.files, &self.info.name)?
-            .map_or(Ok(None), |client| client.ask(request))
+        self.client().ask(request)
     }
 
     /// The same for a listing, in which a daemon that does not answer must not hide the others.
@@ -79,7 +83,8 @@ impl Target {
         let name = &self.info.name;
         self.ask(request)?.ok_or_else(|| {
             Failure::refused(format!(
-                "{name} has no daemon; start one with `ibtun link add {name}`"
+                "{name} has no daemon; start one with `ibtun link add {}`",
+                advice::new_link(name)
             ))
         })
     }

@@ -167,7 +167,7 @@ fn neighbour(
     if endpoint == local {
         return Ok(());
     }
-    saved.check_for_mix_up(address, endpoint.ip())?;
+    saved.check_for_mix_up(&saved.settings, address, endpoint.ip())?;
     check_neighbour(local, address, endpoint).map_err(|error| error.to_string())?;
     peers.insert(endpoint);
     if saved.neighbours.insert(address, endpoint).is_some() {
@@ -195,7 +195,7 @@ fn route(saved: &mut Saved, prefix: &str, gateway: &str) -> Result<(), String> {
         Err(format!("this has bits beyond its length; give {}", prefix.trunc()))
     } else if prefix.addr().is_ipv6() && gateway.is_ipv4() {
         Err("an IPv6 route needs an IPv6 gateway".into())
-    } else if let Err(why) = saved.check_gateway(gateway) {
+    } else if let Err(why) = saved.check_gateway(&saved.settings, gateway) {
         Err(why)
     } else if own.iter().all(|net| net.addr() != gateway)
         && saved.routes.insert(prefix, gateway).is_some()

@@ -7,6 +7,7 @@ pub mod keys;
 mod runtime;
 mod saved;
 mod settings;
+pub mod store;
 mod text;
 mod values;
 

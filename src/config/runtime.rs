@@ -2,25 +2,29 @@
 //!
 //! They are named by namespace and interface index, which unlike the name cannot change.
 
+use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
-use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use super::Saved;
 use crate::failure::Failure;
 use crate::netdev::Netlink;
 
 /// The environment variable that moves the directory.
 pub const DIRECTORY_VARIABLE: &str = "IBTUN_RUNTIME_DIR";
+/// The lock is last, as it guards the others.
+const EXTENSIONS: [&str; 6] = ["json", "new", "sock", "log", "restart", "lock"];
+/// A daemon takes its lock within this time of making the file.
+const LOCKING: Duration = Duration::from_secs(10);
 
 /// The files of one link, whether or not they exist.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Files {
     directory: PathBuf,
     namespace: u64,
-    /// The device's interface index.
-    pub index: u32,
+    index: u32,
 }
 
 impl Files {
@@ -32,30 +36,47 @@ impl Files {
         let namespace = netlink.namespace_cookie();
         let namespace =
             namespace.map_err(Failure::cannot("identify the namespace, which needs Linux 5.14"))?;
-        Ok(Self { directory, namespace, index })
+        Ok(Self::at(directory, namespace, index))
+    }
+
+    pub(super) fn at(directory: PathBuf, namespace: u64, index: u32) -> Self {
+        Self { directory, namespace, index }
     }
 
     /// Those of every link that has saved state in the namespace, by index.
     pub fn all(netlink: &Netlink) -> Result<Vec<Self>, Failure> {
-        let template = Self::of(netlink, 0)?;
-        let entries = match fs::read_dir(&template.directory) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
-            other => other.map_err(Failure::cannot_use("read", &template.directory))?,
-        };
-        let prefix = format!("{}-", template.namespace);
-        let index = |name: &str| name.strip_prefix(&prefix)?.strip_suffix(".json")?.parse().ok();
-        let indexes = entries.flatten().filter_map(|entry| index(entry.file_name().to_str()?));
-        let mut all: Vec<_> = indexes.map(|index| Self { index, ..template.clone() }).collect();
-        all.sort_by_key(|files| files.index);
-        Ok(all)
+        let here = Self::of(netlink, 0)?;
+        let all = here.neighbouring()?.into_iter();
+        Ok(all.filter(|files| files.namespace == here.namespace && files.exist()).collect())
     }
 
-    /// Removes the files of devices that were deleted while they had no daemon.
-    pub fn sweep(netlink: &Netlink) {
-        for files in Self::all(netlink).unwrap_or_default() {
-            if let Ok(None) = netlink.link(files.index)
-                && let Ok(Some(_lock)) = files.lock()
-            {
+    /// Those of each link, in any namespace, that has a file in the same directory.
+    fn neighbouring(&self) -> Result<BTreeSet<Self>, Failure> {
+        let entries = match fs::read_dir(&self.directory) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(BTreeSet::new()),
+            other => other.map_err(Failure::cannot_use("read", &self.directory))?,
+        };
+        let owner = |name: &str| {
+            let (stem, extension) = name.split_once('.')?;
+            let (namespace, index) =
+                stem.split_once('-').filter(|_| EXTENSIONS.contains(&extension))?;
+            Some(Self::at(self.directory.clone(), namespace.parse().ok()?, index.parse().ok()?))
+        };
+        Ok(entries.flatten().filter_map(|entry| owner(entry.file_name().to_str()?)).collect())
+    }
+
+    /// Removes the files that no daemon will use again: those of devices that were deleted while
+    /// they had none, and those of daemons that were killed as they started.
+    pub fn sweep(&self, netlink: &Netlink) {
+        for files in self.neighbouring().unwrap_or_default() {
+            let is_abandoned = if files.namespace == self.namespace {
+                matches!(netlink.link(files.index), Ok(None))
+            } else {
+                // Whether its device is there cannot be seen from here.
+                let made = fs::metadata(files.path("lock")).and_then(|lock| lock.modified());
+                !files.exist() && made.is_ok_and(|at| at.elapsed().is_ok_and(|age| age > LOCKING))
+            };
+            if is_abandoned && let Ok(Some(_lock)) = files.lock() {
                 files.remove();
             }
         }
@@ -64,6 +85,11 @@ impl Files {
     /// Where they are.
     pub fn directory(&self) -> &Path {
         &self.directory
+    }
+
+    /// The device's interface index.
+    pub fn index(&self) -> u32 {
+        self.index
     }
 
     fn path(&self, extension: &str) -> PathBuf {
@@ -80,9 +106,35 @@ impl Files {
         self.path("log")
     }
 
+    pub(super) fn saved_state(&self) -> PathBuf {
+        self.path("json")
+    }
+
+    /// Where the saved state is written before it replaces the old.
+    pub(super) fn draft(&self) -> PathBuf {
+        self.path("new")
+    }
+
     /// Whether the device is an ibtun link.
     pub fn exist(&self) -> bool {
-        self.path("json").exists()
+        self.saved_state().exists()
+    }
+
+    /// Says that this process is about to execute a new daemon, or has. The mark is a symbolic link
+    /// to the process, so it does not outlast one that dies, and needs no room on a full disk.
+    pub fn mark_restart(&self, is_under_way: bool) {
+        // Without the mark, a command meanwhile is told that there is no daemon.
+        let _ = fs::remove_file(self.path("restart"));
+        if is_under_way {
+            let _ = symlink(format!("/proc/{}/cwd", std::process::id()), self.path("restart"));
+        }
+    }
+
+    /// Whether a new daemon is about to listen.
+    pub fn is_restarting(&self) -> bool {
+        // Another user may not follow the link, but learns from that too that the process lives.
+        fs::metadata(self.path("restart"))
+            .map_or_else(|error| error.kind() == io::ErrorKind::PermissionDenied, |_| true)
     }
 
     /// Takes the lock that a daemon holds for life. `None` if one does.
@@ -99,29 +151,9 @@ impl Files {
         }
     }
 
-    /// Reads the saved state.
-    pub fn load(&self) -> Result<Saved, Failure> {
-        let path = self.path("json");
-        fs::read(&path).and_then(|bytes| Saved::parse(&bytes)).map_err(|error| {
-            Failure::refused(format!(
-                "cannot read {path:?}: {error}; `ibtun link del` removes the link"
-            ))
-        })
-    }
-
-    /// Replaces the saved state in one step. It is of no use after a reboot, so it is not synced.
-    pub fn save(&self, saved: &Saved) -> Result<(), Failure> {
-        let (draft, path) = (self.path("new"), self.path("json"));
-        let write = || {
-            File::create(&draft)?.write_all(&serde_json::to_vec_pretty(saved)?)?;
-            fs::rename(&draft, &path)
-        };
-        write().map_err(Failure::cannot_use("write", &path))
-    }
-
     /// Removes them all. The caller holds the lock.
     pub fn remove(&self) {
-        for extension in ["json", "new", "sock", "log", "lock"] {
+        for extension in EXTENSIONS {
             // Most often it was never there.
             let _ = fs::remove_file(self.path(extension));
         }

@@ -2,19 +2,18 @@
 //! the next one.
 
 use std::collections::BTreeMap;
-use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
-use std::time::Instant;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::{Changes, Settings};
-use crate::control::Link;
+use crate::control::check_neighbour;
 use crate::failure::Failure;
+use crate::netdev::Item;
 
-const FORMAT: u32 = 1;
+pub(super) const FORMAT: u32 = 1;
 
 /// What a daemon needs in order to take a device over.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,58 +40,41 @@ impl Saved {
         Self { format: FORMAT, settings, neighbours, routes, netns: None, config: None }
     }
 
-    pub(super) fn parse(bytes: &[u8]) -> io::Result<Self> {
-        #[derive(Deserialize)]
-        struct Header {
-            format: u32,
-        }
-        match serde_json::from_slice::<Header>(bytes)?.format {
-            FORMAT => Ok(serde_json::from_slice(bytes)?),
-            later => Err(io::Error::other(format!("format {later} is from a later ibtun"))),
-        }
+    /// The addresses and routes that its device should have with these settings, while it is up.
+    pub fn items(&self, settings: &Settings) -> Vec<Item> {
+        let addresses = settings.possible_addresses().map(Item::Address);
+        let routes = self.routes.iter().map(|(&prefix, &gateway)| Item::Route(prefix, gateway));
+        addresses.chain(routes).collect()
     }
 
-    /// A state machine with these settings and neighbours, if they suit each other.
-    pub fn link(&self, seed: u128) -> Result<Link, Failure> {
-        let (mut link, now) = (Link::new(self.settings.config(), seed), Instant::now());
-        for (&address, &endpoint) in &self.neighbours {
-            link.set_neighbour(address, Some(endpoint), now).map_err(|_| {
-                Failure::refused(format!(
-                    "the neighbour {address} at {endpoint} does not suit this `local` and `port`; \
-                     delete it while the link has the old ones, or use `ibtun link del`"
-                ))
-            })?;
+    /// Its settings with these changes, if they suit its neighbours and routes.
+    pub fn changed_settings(&self, changes: &Changes) -> Result<Settings, Failure> {
+        let new = self.settings.changed(changes)?;
+        if new.address != self.settings.address {
+            for (&address, endpoint) in &self.neighbours {
+                self.check_for_mix_up(&new, address, endpoint.ip()).map_err(|why| {
+                    Failure::mistake(format!("the neighbour {address} would not fit: {why}"))
+                })?;
+            }
+            for &gateway in self.routes.values() {
+                self.check_gateway(&new, gateway).map_err(Failure::mistake)?;
+            }
         }
-        Ok(link)
-    }
-
-    /// Adds, replaces or deletes a neighbour, and returns its old endpoint.
-    pub fn set_neighbour(&mut self, address: IpAddr, to: Option<SocketAddr>) -> Option<SocketAddr> {
-        match to {
-            Some(endpoint) => self.neighbours.insert(address, endpoint),
-            None => self.neighbours.remove(&address),
-        }
-    }
-
-    /// With these changes to its settings, if it would still pass as a config file.
-    pub fn changed(&self, changes: &Changes) -> Result<Self, Failure> {
-        let new = Self { settings: self.settings.changed(changes)?, ..self.clone() };
-        let mut neighbours = new.neighbours.iter();
-        neighbours
-            .try_for_each(|(&address, to)| {
-                let checked = new.check_for_mix_up(address, to.ip());
-                checked.map_err(|why| format!("the neighbour {address} would not fit: {why}"))
-            })
-            .map_err(Failure::mistake)?;
-        if new.settings.address != self.settings.address {
-            let mut gateways = new.routes.values();
-            gateways.try_for_each(|&it| new.check_gateway(it)).map_err(Failure::mistake)?;
+        if new.endpoint() != self.settings.endpoint() {
+            for (&address, &endpoint) in &self.neighbours {
+                check_neighbour(new.endpoint(), address, endpoint).map_err(|_| {
+                    Failure::refused(format!(
+                        "the neighbour {address} at {endpoint} does not suit this `local` and `port`; \
+                         delete it while the link has the old ones, or use `ibtun link del`"
+                    ))
+                })?;
+            }
         }
         Ok(new)
     }
 
-    pub(super) fn check_gateway(&self, gateway: IpAddr) -> Result<(), String> {
-        let own = &self.settings.address;
+    pub(super) fn check_gateway(&self, settings: &Settings, gateway: IpAddr) -> Result<(), String> {
+        let own = &settings.address;
         let is_on_link = own.is_empty()
             || own.iter().any(|net| net.contains(&gateway))
             || self.neighbours.contains_key(&gateway)
@@ -103,8 +85,13 @@ impl Saved {
     }
 
     /// Catches an address inside the link that is given for one underneath, or for a peer's.
-    pub fn check_for_mix_up(&self, address: IpAddr, underlay: IpAddr) -> Result<(), String> {
-        let own = &self.settings.address;
+    pub fn check_for_mix_up(
+        &self,
+        settings: &Settings,
+        address: IpAddr,
+        underlay: IpAddr,
+    ) -> Result<(), String> {
+        let own = &settings.address;
         if own.iter().any(|net| net.addr() == address) {
             return Err(format!("{address} is this link's own address; give the peer's"));
         }
@@ -112,33 +99,5 @@ impl Saved {
             return Err(format!("{underlay} is inside this link; give the peer's `local` address"));
         }
         Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const FORMAT_1: &str = r#"{"format": 1, "settings": {"local": "192.0.2.1", "port": 4756,
-        "fabric": "tcp", "address": ["10.9.0.1/24"], "mtu": 9000, "queues": 3, "txring": 64,
-        "rxring": 32, "offload": false, "busy-poll": 5, "cpus": "0-3,8", "tos": 104,
-        "peer-timeout": 7, "network-id": 12, "discover": true, "seed": ["192.0.2.3", "192.0.2.4:9"],
-        "allow": ["192.0.2.0/24"], "key-file": "/etc/ibtun/a.key", "log": "warn"},
-        "neighbours": {"10.9.0.2": "192.0.2.2:4755"}, "routes": {"10.20.0.0/16": "10.9.0.2"},
-        "netns": "c1", "config": "/etc/ibtun/a.toml"}"#;
-
-    #[test]
-    fn format_1_opens_whole() {
-        let again = serde_json::to_value(Saved::parse(FORMAT_1.as_bytes()).unwrap()).unwrap();
-        assert_eq!(again, serde_json::from_str::<serde_json::Value>(FORMAT_1).unwrap());
-    }
-
-    #[test]
-    fn a_later_format_or_a_bad_value_is_named() {
-        let error = |text: &str| Saved::parse(text.as_bytes()).unwrap_err().to_string();
-        assert_eq!(error(r#"{"format": 2, "settings": 5}"#), "format 2 is from a later ibtun");
-        assert!(
-            error(&FORMAT_1.replace("\"queues\": 3", "\"queues\": 0")).contains("queues \"0\"")
-        );
     }
 }

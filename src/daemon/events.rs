@@ -1,38 +1,45 @@
-//! Telling monitors what happens.
+//! Telling monitors what happens, and pings how they have ended.
 
-use serde_json::json;
-
-use super::run::Daemon;
-use crate::api::{Change, Pong};
+use super::running::RunningLink;
+use crate::api::{Change, Pong, Server};
 use crate::control::{NeighbourView, Notice};
-use crate::fabric::HostFabric;
+use crate::fabric::Queue;
 
-fn neigh(NeighbourView { dst, lladdr, state }: NeighbourView, deleted: bool) -> Change {
+/// How the link stands.
+pub(super) fn of_link<Q: Queue>(link: &RunningLink<Q>) -> Change {
+    let state = match (link.device().is_up(), link.waiting_for()) {
+        (false, _) => "DOWN",
+        (true, None) => "UP",
+        (true, Some(_)) => "NO-CARRIER",
+    };
+    Change::Link { state: state.into(), mtu: link.device().mtu }
+}
+
+fn of_neighbour(NeighbourView { dst, lladdr, state }: NeighbourView, deleted: bool) -> Change {
     Change::Neigh { dst, lladdr, state: [state], deleted }
 }
 
-impl<F: HostFabric> Daemon<F> {
-    pub(super) fn link_event(&self) -> Change {
-        let state = match (self.interface.info.is_up(), self.carrier) {
-            (false, _) => "DOWN",
-            (true, Some(true)) => "UP",
-            (true, _) => "NO-CARRIER",
-        };
-        Change::Link { state: state.into(), mtu: self.interface.info.mtu }
+pub(super) struct Publisher {
+    /// What monitors were last told about the link.
+    last: Change,
+}
+
+impl Publisher {
+    pub(super) fn new<Q: Queue>(link: &RunningLink<Q>) -> Self {
+        Self { last: of_link(link) }
     }
 
-    /// Passes on what the state machine has to tell, and any change of the link.
-    pub(super) fn publish(&mut self) {
-        let link = self.link_event();
-        let Some(server) = &mut self.server else { return };
-        let dev = &self.interface.info.name;
-        if self.last_event.replace(link.clone()).is_some_and(|last| last != link) {
-            server.publish(dev, link);
+    /// Passes on any change of the link, and what the state machine has to tell.
+    pub(super) fn publish<Q: Queue>(&mut self, link: &mut RunningLink<Q>, server: &mut Server) {
+        let state = of_link(link);
+        if state != self.last {
+            self.last = state.clone();
+            server.publish(&link.device().name, state);
         }
-        while let Some(notice) = self.link.notice() {
+        while let Some(notice) = link.link_mut().notice() {
             let change = match notice {
-                Notice::Neighbour(view) => neigh(view, false),
-                Notice::NeighbourDeleted(view) => neigh(view, true),
+                Notice::Neighbour(view) => of_neighbour(view, false),
+                Notice::NeighbourDeleted(view) => of_neighbour(view, true),
                 Notice::Connection { endpoint, inbound, queue, open } => Change::Connection {
                     endpoint,
                     direction: if inbound { "inbound" } else { "outbound" }.into(),
@@ -43,11 +50,11 @@ impl<F: HostFabric> Daemon<F> {
                     Change::Error { endpoint, code: code.into(), message }
                 }
                 Notice::Pinged(ticket, endpoint, outcome) => {
-                    server.conclude(ticket, json!(Pong::new(endpoint, outcome)));
+                    server.conclude(ticket, Ok(Pong::new(endpoint, outcome)));
                     continue;
                 }
             };
-            server.publish(dev, change);
+            server.publish(&link.device().name, change);
         }
     }
 }

@@ -1,31 +1,53 @@
-//! The network interface of a link: made or taken over, configured, and followed.
+//! The network interface of a link: made or taken over, and given its settings.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
-use std::net::IpAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 
-use ipnet::IpNet;
-
-use crate::config::{Files, Saved};
+use crate::advice;
+use crate::config::{Files, Saved, Settings, store};
 use crate::failure::Failure;
-use crate::netdev::{DeviceMonitor, LinkInfo, Namespace, Netlink, Tun};
+use crate::netdev::{
+    DeviceMonitor, DeviceNews, Item, LinkInfo, Namespace, Netlink, Step, Tun, difference,
+    present_items,
+};
 use crate::packet::Offloads;
 
+/// Which addresses and routes a change must be able to give, or else fail. The failure of any other
+/// is only logged: the link was working without it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Required {
+    Nothing,
+    /// Those that the link had not been given before.
+    New,
+    /// Those, and every address.
+    NewAndAddresses,
+}
+
+/// A device, with the lock on its files.
 pub(super) struct Interface {
-    pub(super) tun: Tun,
-    pub(super) info: LinkInfo,
-    pub(super) offloads: Offloads,
-    pub(super) files: Files,
-    pub(super) monitor: DeviceMonitor,
-    pub(super) namespace: Namespace,
+    tun: Arc<Tun>,
+    info: LinkInfo,
+    offloads: Offloads,
+    files: Files,
+    monitor: DeviceMonitor,
+    namespace: Namespace,
     netlink: Netlink,
     /// The addresses and routes that we may have given the device.
-    addresses: Vec<IpNet>,
-    routes: Vec<(IpNet, IpAddr)>,
+    given: BTreeSet<Item>,
     /// Whether the device and its files outlive this daemon.
-    kept: bool,
+    is_kept: bool,
     _lock: File,
+}
+
+/// An interface, and what its link is to be.
+pub(super) struct Claim {
+    pub interface: Interface,
+    pub saved: Saved,
+    /// What the last daemon saved, if the device was taken over.
+    pub loaded: Option<Saved>,
 }
 
 impl Interface {
@@ -33,68 +55,83 @@ impl Interface {
     /// saved state, and says what the link is to be.
     pub(super) fn claim(
         name: &str,
-        netns: Option<&str>,
-        plan: impl FnOnce(Option<Saved>) -> Result<Saved, Failure>,
-    ) -> Result<(Self, Saved), Failure> {
-        let lost = Failure::namespace(netns.unwrap_or("."));
-        let namespace = netns.map_or_else(Namespace::current, Namespace::open).map_err(&lost)?;
+        namespace: Namespace,
+        plan: impl FnOnce(Option<&Saved>) -> Result<Saved, Failure>,
+    ) -> Result<Claim, Failure> {
+        let which = namespace.path().map_or(".".into(), |path| path.to_string_lossy());
         let sockets = namespace.within(|| Ok((Netlink::open()?, DeviceMonitor::open()?)));
-        let (netlink, monitor) = sockets.map_err(&lost)?;
-        let find = || netlink.index(name).map_err(Failure::cannot(format!("look up {name}")));
-        let lock = |files: &Files| {
-            files.lock()?.ok_or_else(|| {
-                Failure::refused(format!(
-                    "the link {name} exists; choose another name, or `ibtun link del {name}`"
-                ))
-            })
+        let (netlink, monitor) = sockets.map_err(Failure::namespace(&which))?;
+        let find = || {
+            let index = netlink.index(name).map_err(Failure::cannot(format!("look up {name}")))?;
+            index.map(|index| Files::of(&netlink, index)).transpose()
         };
         let gone = || Failure::mistake(format!("the device {name} is gone"));
 
-        let existing = find()?.map(|index| Files::of(&netlink, index)).transpose()?;
-        let (kept, mut addresses, mut routes) = (existing.is_some(), Vec::new(), Vec::new());
-        let (tun, files, lock, saved) = match existing {
+        let (tun, files, lock, saved, loaded) = match find()? {
             Some(files) if files.exist() => {
-                let (lock, mut saved) = (lock(&files)?, files.load()?);
-                if let Ok(Some(info)) = netlink.link(files.index) {
-                    saved.settings.mtu = info.mtu;
+                let (lock, mut loaded) = (lock(&files, name)?, store::load(&files)?);
+                if let Ok(Some(info)) = netlink.link(files.index()) {
+                    loaded.settings.mtu = info.mtu;
                 }
-                addresses.clone_from(&saved.settings.address);
-                routes.extend(saved.routes.clone());
-                let saved = plan(Some(saved))?;
+                let saved = plan(Some(&loaded))?;
                 let tun = namespace.within(|| Tun::take_over(name, saved.settings.queues));
-                (tun.map_err(|error| unopened(name, &error))?, files, lock, saved)
+                (tun.map_err(|error| unopened(name, &error))?, files, lock, saved, Some(loaded))
             }
             Some(_) => return Err(unopened(name, &io::ErrorKind::ResourceBusy.into())),
             None => {
                 let saved = plan(None)?;
                 let tun = namespace.within(|| Tun::create(name, saved.settings.queues));
                 let tun = tun.map_err(|error| unopened(name, &error))?;
-                let files = Files::of(&netlink, find()?.ok_or_else(gone)?)?;
-                let lock = lock(&files)?;
-                Files::sweep(&netlink);
-                (tun, files, lock, saved)
+                let files = find()?.ok_or_else(gone)?;
+                let lock = lock(&files, name)?;
+                (tun, files, lock, saved, None)
             }
         };
-        let (info, offloads) = (LinkInfo::default(), Offloads::None);
+        files.sweep(&netlink);
         let mut interface = Self {
-            tun,
-            info,
-            offloads,
+            tun: Arc::new(tun),
+            info: LinkInfo::default(),
+            offloads: Offloads::None,
             files,
             monitor,
             namespace,
             netlink,
-            addresses,
-            routes,
-            kept,
+            given: loaded.iter().flat_map(|loaded| loaded.items(&loaded.settings)).collect(),
+            is_kept: loaded.is_some(),
             _lock: lock,
         };
-        if interface.refresh() { Ok((interface, saved)) } else { Err(gone()) }
+        if interface.refresh() { Ok(Claim { interface, saved, loaded }) } else { Err(gone()) }
+    }
+
+    pub(super) fn tun(&self) -> &Arc<Tun> {
+        &self.tun
+    }
+
+    /// How the device stood at the last [`Self::refresh`].
+    pub(super) fn info(&self) -> &LinkInfo {
+        &self.info
+    }
+
+    pub(super) fn offloads(&self) -> Offloads {
+        self.offloads
+    }
+
+    pub(super) fn files(&self) -> &Files {
+        &self.files
+    }
+
+    pub(super) fn namespace(&self) -> &Namespace {
+        &self.namespace
+    }
+
+    /// What others have done to the device since the last call.
+    pub(super) fn news(&self) -> DeviceNews {
+        self.monitor.news(self.files.index())
     }
 
     /// Asks the kernel how the device stands. False if it is gone.
     pub(super) fn refresh(&mut self) -> bool {
-        match self.netlink.link(self.files.index) {
+        match self.netlink.link(self.files.index()) {
             Ok(Some(info)) => self.info = info,
             Ok(None) => return false,
             Err(error) => tracing::warn!("cannot read the device's state: {error}"),
@@ -102,82 +139,85 @@ impl Interface {
         true
     }
 
-    /// Gives the device these settings and routes, and takes away those that we gave it before.
-    pub(super) fn configure(
-        &mut self,
-        Saved { settings, routes, .. }: &Saved,
-    ) -> Result<(), Failure> {
-        let index = self.files.index;
-        let unwanted: Vec<_> =
-            self.addresses.iter().copied().filter(|it| !settings.address.contains(it)).collect();
-        self.addresses = [&unwanted[..], &settings.address].concat();
-        self.routes.retain(|(prefix, gateway)| routes.get(prefix) != Some(gateway));
-        let detours = self.routes.clone();
-        self.routes.extend(routes.clone());
+    pub(super) fn set_up(&mut self, up: bool) -> Result<(), Failure> {
+        let done = self.netlink.set_up(self.files.index(), up);
+        self.refresh();
+        done.map_err(Failure::cannot("set the device up or down"))
+    }
 
+    /// Gives the device the MTU and the offloads of these settings.
+    pub(super) fn configure(&mut self, settings: &Settings) -> Result<(), Failure> {
         self.offloads =
             self.tun.set_offloads(settings.offload).map_err(Failure::cannot("set offloads"))?;
-        self.netlink.set_mtu(index, settings.mtu).map_err(Failure::cannot("set the MTU"))?;
-        // A device that is without an address for a moment loses its routes.
-        self.add_addresses(settings.possible_addresses())?;
-        if !unwanted.is_empty() {
-            // Or deleting the first address of a subnet deletes the others too. A container may
-            // not allow it, and then those that are ours are added again below.
-            let promote = format!("/proc/sys/net/ipv4/conf/{}/promote_secondaries", self.info.name);
-            let _ = self.namespace.within(|| std::fs::write(promote, "1"));
-        }
-        for address in unwanted {
-            let deleted = self.netlink.delete_address(index, address);
-            deleted.map_err(Failure::cannot(format!("delete the address {address}")))?;
-        }
-        self.add_addresses(settings.possible_addresses())?;
-        self.addresses.clone_from(&settings.address);
+        let done = self.netlink.set_mtu(self.files.index(), settings.mtu);
+        self.refresh();
+        done.map_err(Failure::cannot("set the MTU"))
+    }
 
-        self.add_routes(routes)?;
-        for (prefix, gateway) in detours {
-            let deleted = self.netlink.delete_route(index, prefix, gateway);
-            deleted.map_err(Failure::cannot(format!("delete the route to {prefix}")))?;
+    /// Gives the device these addresses and routes, and takes away the others that we gave it.
+    pub(super) fn assign(&mut self, wanted: &[Item], required: Required) -> Result<(), Failure> {
+        let mut failures = self.apply(&self.steps(wanted, &self.given)?);
+        let is_deleted = |item: &Item| matches!(item, Item::Address(_)) && !wanted.contains(item);
+        if self.given.iter().any(is_deleted) {
+            // Deleting an address may have deleted others, and routes.
+            failures.retain(|(step, _)| matches!(step, Step::Delete(_)));
+            failures.extend(self.apply(&self.steps(wanted, &BTreeSet::new())?));
         }
-        self.routes = routes.clone().into_iter().collect();
+
+        let before = std::mem::replace(&mut self.given, wanted.iter().copied().collect());
+        for (step, _) in &failures {
+            if let Step::Delete(item) = step {
+                self.given.insert(*item);
+            }
+        }
+        let is_fatal = |step: Step| match (step, required) {
+            (_, Required::Nothing) => false,
+            (Step::Delete(_), _) | (Step::Add(Item::Address(_)), Required::NewAndAddresses) => true,
+            (Step::Add(item), _) => !before.contains(&item),
+        };
+        if let Some((step, error)) = failures.iter().find(|(step, _)| is_fatal(*step)) {
+            return Err(failure(*step, error));
+        }
+        warn(&failures);
         Ok(())
     }
 
     /// Puts back what going down erases, as does a small MTU: IPv6 addresses, and routes.
-    pub(super) fn restore(&self, saved: &Saved) -> Result<(), Failure> {
-        self.add_addresses(saved.settings.possible_addresses().filter(|it| it.addr().is_ipv6()))?;
-        self.add_routes(&saved.routes)
+    pub(super) fn restore(&mut self, mut wanted: Vec<Item>) {
+        wanted.retain(|item| item.needs_ipv6() || matches!(item, Item::Route(..)));
+        match self.steps(&wanted, &BTreeSet::new()) {
+            Ok(steps) => warn(&self.apply(&steps)),
+            Err(failure) => tracing::warn!("{failure}"),
+        }
+        self.given.extend(wanted);
     }
 
-    fn add_routes(&self, routes: &BTreeMap<IpNet, IpAddr>) -> Result<(), Failure> {
-        routes.iter().filter(|_| self.info.is_up()).try_for_each(|(&prefix, &gateway)| {
-            let added = self.netlink.add_route(self.files.index, prefix, gateway);
-            added.map_err(Failure::cannot(format!("add the route to {prefix} via {gateway}")))
-        })
+    fn steps(&self, wanted: &[Item], given: &BTreeSet<Item>) -> Result<Vec<Step>, Failure> {
+        let present = present_items(&self.netlink, self.files.index());
+        let present = present.map_err(Failure::cannot("list the addresses and routes"))?;
+        let mut steps = difference(wanted, given, &present);
+        // A device that is down takes no route.
+        steps.retain(|step| self.info.is_up() || !matches!(step, Step::Add(Item::Route(..))));
+        Ok(steps)
     }
 
-    fn add_addresses(&self, mut addresses: impl Iterator<Item = IpNet>) -> Result<(), Failure> {
-        addresses.try_for_each(|address| {
-            self.netlink.add_address(self.files.index, address).map_err(|error| {
-                if address.addr().is_ipv6() && error.raw_os_error() == Some(libc::EACCES) {
-                    return Failure::refused(format!(
-                        "cannot add {address}, as IPv6 is off; see `sysctl -a -r disable_ipv6`"
-                    ));
-                }
-                Failure::cannot(format!("add the address {address}"))(error)
-            })
-        })
-    }
-
-    pub(super) fn set_up(&self, up: bool) -> Result<(), Failure> {
-        self.netlink
-            .set_up(self.files.index, up)
-            .map_err(Failure::cannot("set the device up or down"))
+    /// Takes every step, and returns those that failed.
+    fn apply(&self, steps: &[Step]) -> Vec<(Step, io::Error)> {
+        if steps.iter().any(|step| matches!(step, Step::Delete(Item::Address(_)))) {
+            // Or deleting the first address of a subnet deletes the others too. A container may
+            // not allow it, and then those that are ours are added again.
+            let promote = format!("/proc/sys/net/ipv4/conf/{}/promote_secondaries", self.info.name);
+            let _ = self.namespace.within(|| std::fs::write(promote, "1"));
+        }
+        let take =
+            |&step: &Step| Some((step, step.apply(&self.netlink, self.files.index()).err()?));
+        steps.iter().filter_map(take).collect()
     }
 
     /// Lets the device and its files outlive this daemon.
     pub(super) fn keep(&mut self) -> Result<(), Failure> {
         self.tun.set_persistent(true).map_err(Failure::cannot("make the device persistent"))?;
-        self.kept = true;
+        self.is_kept = true;
         Ok(())
     }
 
@@ -185,14 +225,53 @@ impl Interface {
     pub(super) fn give_up(&mut self) {
         // This fails if the device is gone already.
         let _ = self.tun.set_persistent(false);
-        self.kept = false;
+        self.is_kept = false;
+    }
+}
+
+impl AsFd for Interface {
+    /// Readable while there is news.
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.monitor.as_fd()
     }
 }
 
 impl Drop for Interface {
     fn drop(&mut self) {
-        if !self.kept {
+        if !self.is_kept {
             self.files.remove();
+        }
+    }
+}
+
+fn lock(files: &Files, name: &str) -> Result<File, Failure> {
+    files.lock()?.ok_or_else(|| {
+        Failure::refused(format!(
+            "the link {name} exists; choose another name, or `ibtun link del {}`",
+            advice::link(name)
+        ))
+    })
+}
+
+fn failure(step: Step, error: &io::Error) -> Failure {
+    let error = error.raw_os_error().map_or(error.kind().into(), io::Error::from_raw_os_error);
+    match step {
+        Step::Add(item) if item.needs_ipv6() && error.raw_os_error() == Some(libc::EACCES) => {
+            Failure::refused(format!(
+                "cannot add the {item}, as IPv6 is off; see `sysctl -a -r disable_ipv6`"
+            ))
+        }
+        Step::Add(item) => Failure::cannot(format!("add the {item}"))(error),
+        Step::Delete(item) => Failure::cannot(format!("delete the {item}"))(error),
+    }
+}
+
+fn warn(failures: &[(Step, io::Error)]) {
+    match failures {
+        [] => {}
+        [(step, error)] => tracing::warn!("{}", failure(*step, error)),
+        [(step, error), more @ ..] => {
+            tracing::warn!("{}; {} more have failed too", failure(*step, error), more.len());
         }
     }
 }

@@ -1,29 +1,53 @@
-//! What this machine can run.
+//! Refusing the settings that this machine cannot run.
+
+use std::fs;
+use std::path::Path;
 
 use crate::config::Settings;
 use crate::failure::Failure;
 
-/// Refuses the settings that this machine cannot run.
 pub(super) fn check(settings: &Settings) -> Result<(), Failure> {
-    let machine = rustix::system::sysinfo();
-    fits(settings, machine.totalram.saturating_mul(machine.mem_unit.into()))
-}
-
-fn fits(settings: &Settings, memory: u64) -> Result<(), Failure> {
     if settings.cpus.as_ref().is_some_and(|cpus| cpus.usable().is_none()) {
         return Err(Failure::mistake(
             "cannot run on these `cpus`: this process may use none of them; see `nproc`",
         ));
     }
-    // The OOM killer spares the daemon, so it would end everything else.
-    if settings.buffer_bytes() > memory / 2 {
-        return Err(Failure::mistake(format!(
-            "the buffers would take {} MiB, over half of this machine's memory; \
-             lower `queues`, `txring` or `rxring`",
-            settings.buffer_bytes() >> 20
-        )));
+    let machine = rustix::system::sysinfo();
+    let memory = machine.totalram.saturating_mul(machine.mem_unit.into());
+    check_memory(settings, memory, "this machine's memory")?;
+    let cgroups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    match cgroup_limit(&cgroups, Path::new("/sys/fs/cgroup")) {
+        Some(limit) => check_memory(settings, limit, "the memory that its cgroup may use"),
+        None => Ok(()),
     }
-    Ok(())
+}
+
+/// The OOM killer spares the daemon, so a lack of memory would end everything else.
+fn check_memory(settings: &Settings, memory: u64, what: &str) -> Result<(), Failure> {
+    if settings.buffer_bytes() <= memory / 2 {
+        return Ok(());
+    }
+    Err(Failure::mistake(format!(
+        "the buffers would take {} MiB, over half of {what}; lower `queues`, `txring` or `rxring`",
+        settings.buffer_bytes() >> 20
+    )))
+}
+
+/// The lowest memory limit of the cgroups in this list and those above them, in either version.
+fn cgroup_limit(cgroups: &str, root: &Path) -> Option<u64> {
+    let mut limits = Vec::new();
+    for line in cgroups.lines() {
+        let (mount, file, cgroup) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+            [_, "", cgroup] => (root.into(), "memory.max", cgroup),
+            [_, "memory", cgroup] => (root.join("memory"), "memory.limit_in_bytes", cgroup),
+            _ => continue,
+        };
+        for above in Path::new(cgroup.trim_start_matches('/')).ancestors() {
+            let text = fs::read_to_string(mount.join(above).join(file)).unwrap_or_default();
+            limits.extend(text.trim().parse::<u64>());
+        }
+    }
+    limits.into_iter().min()
 }
 
 #[cfg(test)]
@@ -33,7 +57,25 @@ mod tests {
     #[test]
     fn buffers_may_take_half_of_the_memory() {
         let settings = Settings { queues: 4, ..Settings::default() };
-        assert_eq!(fits(&settings, 256 << 20), Ok(()));
-        assert!(fits(&settings, 240 << 20).unwrap_err().message.contains("124 MiB, over half"));
+        assert_eq!(check_memory(&settings, 256 << 20, "it"), Ok(()));
+        let failure = check_memory(&settings, 240 << 20, "it").unwrap_err();
+        assert!(failure.message.contains("124 MiB, over half"));
+    }
+
+    #[test]
+    fn the_lowest_limit_of_a_cgroup_and_those_above_it_counts_in_either_version() {
+        let root = tempfile::tempdir().unwrap();
+        for (path, limit) in [
+            ("a/b:c/memory.max", "max\n"),
+            ("a/memory.max", "700\n"),
+            ("memory.max", "900\n"),
+            ("memory/d/memory.limit_in_bytes", "500\n"),
+        ] {
+            let path = root.path().join(path);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, limit).unwrap();
+        }
+        let lists = ["0::/a/b:c\n", "4:memory:/d/e\n1:cpu:/a\n", "1:cpu:/a\n"];
+        assert_eq!(lists.map(|it| cgroup_limit(it, root.path())), [Some(700), Some(500), None]);
     }
 }

@@ -1,17 +1,30 @@
-//! The daemon of one link: its start and its control loop.
+//! The process that serves one link: its start, its signals, its loop and its log.
+//!
+//! The control thread runs the loop, and waits for nothing but its poll. Whatever can wait or take
+//! long belongs to another thread, and comes back as a message.
 
-mod apply;
-mod beacon;
-mod commands;
+mod changes;
+mod chores;
+mod configurator;
+mod control_loop;
+mod descriptors;
+mod discovery;
 mod events;
+mod housekeeping;
 mod interface;
-mod kernel;
+mod launch;
 mod limits;
+mod loader;
 mod logging;
-mod run;
+mod messages;
+mod process;
+mod requests;
+mod running;
 mod service;
-mod setup;
+mod signals;
 mod start;
 mod status;
+mod steps;
 
-pub use start::Launch;
+pub use launch::Launch;
+pub use process::run;

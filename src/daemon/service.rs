@@ -4,38 +4,46 @@ use std::time::{Duration, Instant};
 
 use sd_notify::NotifyState;
 
-pub(super) struct Service {
-    /// How often the watchdog wants to hear from us, and when it next does.
-    watchdog: Option<(Duration, Instant)>,
-}
-
 fn notify(states: &[NotifyState<'_>]) {
     if let Err(error) = sd_notify::notify(states) {
         tracing::warn!("cannot reach the service manager: {error}");
     }
 }
 
-impl Service {
+/// The link is ready only once it has carrier, so that what is ordered after it can use it.
+pub(super) fn report(waiting_for: Option<&str>) {
+    match waiting_for {
+        Some(why) => notify(&[NotifyState::Status(&format!("Waiting: {why}"))]),
+        None => notify(&[NotifyState::Ready, NotifyState::Status("Carrier is on")]),
+    }
+}
+
+pub(super) fn report_alive() {
+    notify(&[NotifyState::Watchdog]);
+}
+
+/// When the service manager wants to hear that the control thread is alive.
+pub(super) struct Watchdog {
+    interval: Duration,
+    due: Option<Instant>,
+}
+
+impl Watchdog {
     pub(super) fn new(now: Instant) -> Self {
-        Self { watchdog: sd_notify::watchdog_enabled().map(|limit| (limit / 3, now)) }
+        let limit = sd_notify::watchdog_enabled();
+        Self { interval: limit.unwrap_or_default() / 3, due: limit.map(|_| now) }
     }
 
-    /// The link is ready only once it has carrier, so that what is ordered after it can use it.
-    pub(super) fn report(waiting_for: Option<&str>) {
-        match waiting_for {
-            Some(why) => notify(&[NotifyState::Status(&format!("Waiting: {why}"))]),
-            None => notify(&[NotifyState::Ready, NotifyState::Status("Carrier is on")]),
+    /// Whether it is time. If so, the next time is set.
+    pub(super) fn is_due(&mut self, now: Instant) -> bool {
+        let is_due = self.due.is_some_and(|due| due <= now);
+        if is_due {
+            self.due = Some(now + self.interval);
         }
-    }
-
-    pub(super) fn advance(&mut self, now: Instant) {
-        if let Some((interval, due)) = self.watchdog.as_mut().filter(|(_, due)| *due <= now) {
-            *due = now + *interval;
-            notify(&[NotifyState::Watchdog]);
-        }
+        is_due
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.watchdog.map(|(_, due)| due)
+        self.due
     }
 }

@@ -1,203 +1,163 @@
-//! Starting a daemon: in this process, in the background, or anew in place of this one.
+//! From a claimed interface to a daemon that is ready for its loop.
+//!
+//! This does all that can fail. Until it has, a new device would go with the process.
 
-use std::io::{self, Read, Write};
-use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Instant;
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-
-use super::interface::Interface;
-use super::limits;
-use super::run::Daemon;
-use crate::config::FabricKind;
-use crate::config::{self, Changes, DIRECTORY_VARIABLE, Files, Saved, Settings};
-use crate::fabric::HostFabric;
-use crate::fabric::tcp::Tcp;
+use super::changes::{self, Configured, neighbour_failure};
+use super::configurator::Configurator;
+use super::control_loop::{ControlLoop, Inputs};
+use super::discovery::DiscoverySockets;
+use super::housekeeping::Housekeeping;
+use super::interface::{Claim, Interface, Required};
+use super::launch::Mode;
+use super::logging::Log;
+use super::messages::{ControlThread, Discovery};
+use super::running::RunningLink;
+use crate::api::Server;
+use crate::config::store::Store;
+use crate::config::{Saved, Settings, keys};
+use crate::engine::{Layout, Threads};
+use crate::fabric::{HostFabric, OpenError, Queue};
 use crate::failure::Failure;
-use crate::netdev::Namespace;
+use crate::mail::{self, Bell, mailbox};
+use crate::netdev::{RouteMirror, UnderlayWatcher};
+use crate::wire::Key;
 
-/// How one ibtun process tells the next which [`Mode`] it is in.
-const MODE_VARIABLE: &str = "IBTUN_MODE";
-/// And where the program is installed, which it may no longer be running from.
-const PROGRAM_VARIABLE: &str = "IBTUN_PROGRAM";
-const OWN_PROGRAM: &str = "/proc/self/exe";
-/// What a daemon in the background writes last, before it takes standard error for its log.
-const READY: &str = "\0";
-
-/// How a daemon came to run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mode {
-    /// By `ibtun daemon`: it brings the link up, and waits for a missing device or address.
-    Foreground,
-    /// By `ibtun link add`: it waits for nothing, and brings the link up only if told to.
-    Background {
-        /// Whether it was.
-        up: bool,
-    },
-    /// In place of one that lost its RDMA device: it waits for anything.
-    Resumed,
-    /// By `ibtun link restart`: the same, but the device is known to be there.
-    Restarted,
+/// A daemon's parts.
+pub(super) struct Daemon<Q: Queue> {
+    pub control: ControlLoop<Q>,
+    pub threads: Threads,
+    pub configurator: Configurator,
 }
 
-impl Mode {
-    /// Whether it took another's place, so that nobody is there to see it fail and start it again.
-    pub(super) fn is_successor(self) -> bool {
-        matches!(self, Self::Resumed | Self::Restarted)
+pub(super) fn start<F: HostFabric>(
+    claim: Claim,
+    keys: Result<Vec<Key>, String>,
+    mode: Mode,
+    log: &Log,
+) -> Result<Daemon<F::Queue>, Failure> {
+    let Claim { mut interface, saved, loaded } = claim;
+    let (settings, now) = (&saved.settings, Instant::now());
+    let failed = Failure::cannot("set up the daemon");
+    let bell = Bell::new().map_err(&failed)?;
+    let underlay = UnderlayWatcher::open(settings.local).map_err(&failed)?;
+    let port = underlay.port().map(|port| port.index);
+    if port.is_none() {
+        mode.tolerate(&OpenError::NotLocal(settings.local))?;
     }
-}
+    let configured = interface.configure(settings);
 
-/// What to start.
-#[derive(Debug, PartialEq, Eq)]
-pub struct Launch {
-    /// The device's name.
-    pub name: String,
-    /// Its namespace, if that is not the daemon's.
-    pub netns: Option<String>,
-    /// Its config file, which wins over saved state.
-    pub config: Option<PathBuf>,
-    /// Or else its settings. For the rest, saved state comes before the defaults.
-    pub changes: Changes,
-}
-
-impl Launch {
-    /// Runs the daemon in this process, until it is stopped or its device is deleted.
-    pub fn run(&self) -> Result<(), Failure> {
-        let mode = match std::env::var(MODE_VARIABLE).as_deref() {
-            Ok(word @ ("background" | "up")) => Mode::Background { up: word == "up" },
-            Ok("resumed") => Mode::Resumed,
-            Ok("restarted") => Mode::Restarted,
-            _ => Mode::Foreground,
-        };
-        // None of these is needed, so none is a reason to fail. The tcp fabric has a descriptor
-        // for each connection.
-        let _ = rustix::thread::set_name(c"ibtun");
-        let most = getrlimit(Resource::Nofile).maximum;
-        let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
-        // Storage may run over the link, and must not be waited for in order to find memory.
-        let _ = rustix::process::configure_io_flusher_behavior(true);
-        let _ = std::fs::write("/proc/self/oom_score_adj", "-1000");
-        // Anyone may read the run-time files, and nobody else write them.
-        rustix::process::umask(0o022.into());
-        if let Mode::Background { .. } = mode {
-            let _ = rustix::process::setsid();
-        }
-
-        let file = self.config.as_deref().map(config::file::read).transpose()?;
-        let netns = self.netns.clone().or(file.as_ref().and_then(|file| file.netns.clone()));
-        if let Some(which) = netns.as_deref().filter(|_| mode == Mode::Foreground) {
-            // It may yet be made, so a service manager is to try again.
-            let opened = Namespace::open(which).map_err(Failure::namespace(which));
-            opened.map_err(Failure::refused)?;
-        }
-        let (interface, saved) = Interface::claim(&self.name, netns.as_deref(), |old| {
-            let mut new = self.plan(file, old, mode)?;
-            if !mode.is_successor() {
-                limits::check(&new.settings)?;
-                new.netns.clone_from(&netns);
-            }
-            Ok(new)
-        })?;
-        match saved.settings.fabric {
-            FabricKind::Tcp => serve::<Tcp>(interface, saved, mode),
-            #[cfg(feature = "verbs")]
-            FabricKind::Verbs => serve::<crate::fabric::verbs::Verbs>(interface, saved, mode),
-            #[cfg(not(feature = "verbs"))]
-            FabricKind::Verbs => {
-                Err(Failure::refused("this ibtun was built without verbs; use `fabric tcp`"))
-            }
-        }
+    // The threads before the link, so that after a failure the link is dropped first.
+    let (threads, engine) = Threads::start::<F>(layout(settings), interface.tun().queues(), &bell)
+        .map_err(Failure::cannot("start workers with rings this large"))?;
+    let applied = changes::applied(&interface, &saved, keys.clone());
+    let seed = u128::from_ne_bytes(keys::random()?);
+    let mut link = RunningLink::new(engine, applied, interface.info().clone(), seed);
+    let neighbours = saved.neighbours.iter().map(|(&address, &to)| (address, Some(to)));
+    if let Some((_, error)) = link.set_neighbours(neighbours, now).first() {
+        return Err(neighbour_failure(error));
     }
+    link.set_port(underlay.port());
+    if mode == Mode::Resumed {
+        // The RDMA device must not be opened while it is still being removed.
+        link.hold_rail_back(now);
+    } else if port.is_some() {
+        await_rail(&mut link, &bell, mode)?;
+    }
+    let discovery = open_discovery(settings, port, mode)?;
+    link.set_discovery(discovery.clone());
 
-    /// What the link is to be, given the file that was named and what the last daemon saved.
-    fn plan(&self, file: Option<Saved>, old: Option<Saved>, mode: Mode) -> Result<Saved, Failure> {
-        let name = &self.name;
-        match (file, old) {
-            (Some(file), _) => Ok(file),
-            (None, old) if mode.is_successor() => {
-                old.ok_or_else(|| Failure::mistake(format!("the device {name} is gone")))
-            }
-            (None, Some(Saved { config: Some(path), .. })) if self.changes.is_empty() => {
-                config::file::read(&path)
-            }
-            (None, old) => {
-                let old = old.unwrap_or_else(|| Saved::new(Settings::default()));
-                Ok(Saved { config: None, ..old.changed(&self.changes)? })
-            }
+    let socket = interface.files().socket();
+    let server = Server::bind(&socket).map_err(Failure::cannot_use("listen at", &socket))?;
+    let detach = mode.prepare_log(interface.files())?;
+    if mode.is_successor() {
+        log.set_level(settings.log);
+    }
+    match configured.and_then(|()| assign(&mut interface, &saved, mode)) {
+        // The link was working without whatever this is.
+        Err(failure) if mode.is_successor() => tracing::warn!("{failure}"),
+        other => other?,
+    }
+    let level = settings.log;
+    let store = Store::new(interface.files().clone(), saved, loaded.as_ref())?;
+    interface.keep()?;
+
+    link.set_device(interface.info().clone());
+    link.turn(now).map_err(Failure::refused)?;
+    // No monitor is there yet to hear of the neighbours.
+    while link.link_mut().notice().is_some() {}
+    let housekeeping = Housekeeping::start(Arc::clone(interface.tun()), &link).map_err(&failed)?;
+    let (inputs, control) = follow_kernel(&interface, underlay, bell).map_err(&failed)?;
+    interface.files().mark_restart(false);
+    let configured = Configured::new(interface, store, keys, discovery.clone(), port, control);
+    let configurator = Configurator::start(configured).map_err(&failed)?;
+
+    detach();
+    log.set_level(level);
+    if let Discovery::Open(sockets) = discovery {
+        sockets.warn();
+    }
+    let tasks = configurator.tasks();
+    let control = ControlLoop::new(link, inputs, tasks, server, housekeeping, log.clone());
+    Ok(Daemon { control, threads, configurator })
+}
+
+fn layout(settings: &Settings) -> Layout {
+    let Settings { txring, rxring, .. } = *settings;
+    Layout { local: settings.endpoint(), txring, rxring, cpus: settings.cpus.clone() }
+}
+
+/// Waits for the rail's first attempt to start.
+fn await_rail<Q: Queue>(link: &mut RunningLink<Q>, bell: &Bell, mode: Mode) -> Result<(), Failure> {
+    loop {
+        bell.silence();
+        let now = Instant::now();
+        link.turn(now).map_err(Failure::refused)?;
+        match link.engine().rail() {
+            rail if rail.is_running() => return Ok(()),
+            rail => match rail.error() {
+                Some(error) => return mode.tolerate(error),
+                None => mail::sleep(&mut mail::readable([bell.as_fd()]), link.deadline(now)),
+            },
         }
     }
+}
 
-    /// Starts the daemon in the background, and returns when it is ready or has failed.
-    pub fn spawn(&self, up: bool) -> Result<(), Failure> {
-        let mut command =
-            self.command(Path::new(OWN_PROGRAM), if up { "up" } else { "background" });
-        // Those belong to whatever service is running this command.
-        command
-            .env_remove("NOTIFY_SOCKET")
-            .env_remove("WATCHDOG_USEC")
-            .env_remove("JOURNAL_STREAM");
-        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
-        let mut wait = || {
-            let (mut child, mut said) = (command.spawn()?, Vec::new());
-            child.stderr.take().ok_or(io::ErrorKind::BrokenPipe)?.read_to_end(&mut said)?;
-            let said = String::from_utf8_lossy(&said).into_owned();
-            if said.ends_with(READY) { Ok(None) } else { Ok(Some((child.wait()?, said))) }
-        };
-        let Some((status, said)) = wait().map_err(Failure::cannot("start the daemon"))? else {
-            return Ok(());
-        };
-        // A library may have warned of something before.
-        let line = said.lines().next_back().and_then(|line| line.strip_prefix("ibtun: "));
-        Err(match (line, status.code()) {
-            (Some(line), Some(1)) => Failure::mistake(line),
-            (Some(line), _) => Failure::refused(line),
-            (None, _) => Failure::refused(format!("the daemon ended with {status}: {said:?}")),
-        })
-    }
-
-    fn command(&self, program: &Path, mode: &str) -> Command {
-        let mut command = Command::new(program);
-        command.arg0("ibtun").env(MODE_VARIABLE, mode).args(["daemon", "name", &self.name]);
-        command.args(self.netns.iter().flat_map(|netns| ["netns", netns]));
-        command.args(self.config.iter().flat_map(|path| [Path::new("config"), path]));
-        command.args(self.changes.iter().flat_map(|(name, value)| [name, value]));
-        command
+fn open_discovery(
+    settings: &Settings,
+    port: Option<u32>,
+    mode: Mode,
+) -> Result<Discovery, Failure> {
+    let Some(index) = port.filter(|_| settings.discover) else { return Ok(Discovery::Closed) };
+    match DiscoverySockets::open(settings.endpoint(), index) {
+        Ok(sockets) => Ok(Discovery::Open(Arc::new(sockets))),
+        Err(error) => mode.tolerate(&error).map(|()| Discovery::Failed(error.to_string())),
     }
 }
 
-/// Runs a daemon, and then replaces this process if another is to take the interface over. Only so
-/// does librdmacm let go of a device, and until it does, the device's removal hangs.
-fn serve<F: HostFabric>(interface: Interface, saved: Saved, mode: Mode) -> Result<(), Failure> {
-    // Where the program was installed, and where an upgrade puts the next.
-    let installed = std::env::var_os(PROGRAM_VARIABLE).map(PathBuf::from);
-    let installed = installed.or_else(|| std::env::current_exe().ok()).unwrap_or_default();
-    let mut daemon = Daemon::<F>::start(interface, saved, mode)?;
-    let Some(next) = daemon.run() else { return Ok(()) };
-
-    let Interface { info, namespace, files, .. } = &daemon.interface;
-    let netns = namespace.path().map(|path| path.to_string_lossy().into_owned());
-    let launch = Launch { name: info.name.clone(), netns, config: None, changes: Changes::new() };
-    let exec = |program: &Path, mode| {
-        let mut command = launch.command(program, mode);
-        command.env(DIRECTORY_VARIABLE, files.directory()).env(PROGRAM_VARIABLE, &installed).exec()
-    };
-    let mode = if next == Mode::Restarted { "restarted" } else { "resumed" };
-    if next == Mode::Restarted {
-        let error = exec(&installed, mode);
-        tracing::warn!("cannot run {installed:?}, so this program stays: {error}");
+/// Sets the device up if it is to be, and gives it its addresses and routes.
+fn assign(interface: &mut Interface, saved: &Saved, mode: Mode) -> Result<(), Failure> {
+    if mode.sets_up() {
+        interface.set_up(true)?;
     }
-    Err(Failure::cannot("start the daemon anew")(exec(Path::new(OWN_PROGRAM), mode)))
+    let required = if mode.is_successor() { Required::Nothing } else { Required::New };
+    interface.assign(&saved.items(&saved.settings), required)
 }
 
-/// Opens the log of a daemon in the background. Calling the result tells `link add` that all is well.
-pub(super) fn prepare_to_detach(files: &Files) -> Result<impl FnOnce() + use<>, Failure> {
-    let log = std::fs::File::options().create(true).append(true).open(files.log());
-    let log = log.map_err(Failure::cannot_use("write", &files.log()))?;
-    Ok(move || {
-        // The link is up and running, whether or not anyone still waits to hear so.
-        let _ = std::env::set_current_dir("/");
-        let _ = io::stderr().write_all(READY.as_bytes());
-        let _ = rustix::stdio::dup2_stderr(&log);
-    })
+/// Starts the threads that follow the routes and the underlay.
+fn follow_kernel(
+    interface: &Interface,
+    watcher: UnderlayWatcher,
+    bell: Arc<Bell>,
+) -> std::io::Result<(Inputs, ControlThread)> {
+    let index = interface.files().index();
+    let (post, routes) = mailbox(Arc::clone(&bell).into());
+    interface.namespace().within(|| RouteMirror::open(index))?.start(post)?;
+    let (post, underlay) = mailbox(Arc::clone(&bell).into());
+    watcher.start(post)?;
+    let (post, calls) = mailbox(Arc::clone(&bell).into());
+    Ok((Inputs { bell, routes, underlay, calls }, ControlThread::new(post)))
 }

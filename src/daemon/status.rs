@@ -2,145 +2,143 @@
 
 use std::time::Instant;
 
-use super::run::Daemon;
+use super::running::RunningLink;
+use super::steps::Steps;
 use crate::api::{Inbound, LastError, LinkStatus, Numbers, Outbound, PeerStatus};
 use crate::control::{Peer, PeerState};
 use crate::counter::Counter;
 use crate::datapath::{Counters, Loss, SendBuffers, Traffic};
-use crate::fabric::HostFabric;
+use crate::fabric::Queue;
 use crate::ring::Ledger;
 
 fn numbers<'a>(pairs: impl IntoIterator<Item = (&'a str, u64)>) -> Numbers {
     pairs.into_iter().map(|(name, value)| (name.into(), value.into())).collect()
 }
 
-impl<F: HostFabric> Daemon<F> {
-    pub(super) fn rdma_device(&self) -> Option<String> {
-        self.engine.rail().device().map(String::from)
-    }
+fn rdma_device<Q: Queue>(running: &RunningLink<Q>) -> Option<String> {
+    running.engine().rail().device().map(String::from)
+}
 
-    pub(super) fn link_status(&self, now: Instant) -> LinkStatus {
-        let books: Vec<_> = self.engine.workers().books().collect();
-        let slots = |read: fn(&Ledger) -> u64| books.iter().map(|(ledger, _)| read(ledger)).sum();
-        let sum =
-            |read: fn(&Counters) -> &Counter| books.iter().map(|(_, it)| read(it).get()).sum();
-        let dropped = |reason| books.iter().map(|(_, counters)| counters.dropped(reason)).sum();
-        let tx_total =
-            books.len() as u64 * u64::from(SendBuffers::count(self.saved.settings.txring));
-        let closing = self.engine.rail().closing();
-        let (outbound, inbound) = self.link.connections();
+pub(super) fn link<Q: Queue>(running: &RunningLink<Q>, steps: &Steps) -> LinkStatus {
+    let books: Vec<_> = running.engine().workers().books().collect();
+    let slots = |read: fn(&Ledger) -> u64| books.iter().map(|(ledger, _)| read(ledger)).sum();
+    let sum = |read: fn(&Counters) -> &Counter| books.iter().map(|(_, it)| read(it).get()).sum();
+    let dropped = |reason| books.iter().map(|(_, counters)| counters.dropped(reason)).sum();
+    let tx_total =
+        books.len() as u64 * u64::from(SendBuffers::count(running.applied().settings.txring));
+    let closing = running.engine().rail().closing();
+    let (outbound, inbound) = running.link().connections();
 
-        let tx_slots = numbers([
-            ("posted", slots(|it| it.posted)),
-            ("completed", slots(|it| it.completed)),
-            ("failed", slots(|it| it.failed)),
-            ("reclaimed", slots(|it| it.reclaimed)),
-            ("in_flight", slots(|it| it.in_flight)),
-        ]);
-        let stale_completions = numbers([
-            ("dead_ring", slots(|it| it.dead_ring)),
-            ("old_generation", slots(|it| it.old_generation)),
-            ("invalid", slots(|it| it.invalid)),
-        ]);
-        let buffers = numbers([
-            ("tx_total", tx_total),
-            ("tx_free", sum(|it| &it.tx_free)),
-            ("rx_total", sum(|it| &it.rx_total)),
-            ("rx_posted", sum(|it| &it.rx_posted)),
-            ("rx_lost", sum(|it| &it.rx_lost)),
-            ("rx_rebuilds", sum(|it| &it.rx_rebuilds)),
-            ("waiting_bytes", sum(|it| &it.waiting)),
-        ]);
-        let connections = numbers([
-            ("outbound", outbound as u64),
-            ("inbound", inbound as u64),
-            ("closing", closing as u64),
-        ]);
-        let tables = numbers([
-            (
-                "neighbours",
-                self.link.neighbours(now).filter(|it| it.lladdr.is_some()).count() as u64,
-            ),
-            ("peers", self.link.peers().count() as u64),
-            ("routes", self.link.routes() as u64),
-        ]);
-        let refusals = serde_json::json!(self.link.refusals()).as_object().cloned();
-        let counters = [
-            ("tx_slots", tx_slots),
-            ("stale_completions", stale_completions),
-            ("buffers", buffers),
-            ("connections", connections),
-            ("tables", tables),
-            ("refusals", refusals.unwrap_or_default()),
-            ("drops", numbers(Loss::ALL.iter().map(|&(reason, name)| (name, dropped(reason))))),
-        ];
-        let rdma_device = self.rdma_device();
-        let locked = if rdma_device.is_some() { self.saved.settings.buffer_bytes() } else { 0 };
-        LinkStatus {
-            pid: std::process::id(),
-            settings: self.saved.settings.clone(),
-            config: self.saved.config.clone(),
-            rdma_device,
-            locked_bytes: locked,
-            waiting_for: self.waiting_for(),
-            counters: counters.map(|(name, group)| (name.into(), group)).into(),
-        }
-    }
-
-    pub(super) fn peer_status(&self, now: Instant) -> Vec<PeerStatus> {
-        let outsiders = self.link.outsiders(now).map(|(endpoint, (fault, at))| PeerStatus {
-            endpoint,
-            state: PeerState::Refused,
-            age: None,
-            fill: (0, 0),
-            mtu: None,
-            version: None,
-            last_error: Some(LastError::new(fault, now - *at)),
-            counters: Numbers::new(),
-            rdma_device: None,
-            outbound: Vec::new(),
-            inbound: Vec::new(),
-        });
-        self.link.peers().map(|peer| self.describe(peer, now)).chain(outsiders).collect()
-    }
-
-    fn describe(&self, peer: &Peer, now: Instant) -> PeerStatus {
-        let sum =
-            |read: fn(&Traffic) -> &Counter| peer.traffic.iter().map(|it| read(it).get()).sum();
-        let outbound = peer.rings().filter_map(|view| {
-            let progress = self.engine.workers().progress(view.queue, view.ring)?;
-            let (generation, fill) = (progress.head, progress.fill());
-            let (queue, ring, circuit) = (view.queue, view.ring.index(), view.circuit);
-            Some(Outbound { queue, ring, generation, fill, circuit })
-        });
-        let outbound: Vec<_> = outbound.collect();
-        let slots = outbound.len() as u64 * u64::from(self.saved.settings.txring);
-        PeerStatus {
-            endpoint: peer.endpoint,
-            state: peer.state(),
-            age: peer.rings().map(|view| (now - view.opened).as_secs()).max(),
-            fill: (outbound.iter().map(|ring| ring.fill).sum(), slots),
-            mtu: peer.terms.map(|(_, mtu)| mtu),
-            version: peer.terms.map(|(version, _)| version),
-            last_error: peer
-                .last_error
-                .as_ref()
-                .map(|(fault, at)| LastError::new(fault, now - *at)),
-            counters: numbers([
-                ("rx_bytes", sum(|it| &it.rx_bytes)),
-                ("rx_packets", sum(|it| &it.rx_packets)),
-                ("tx_bytes", sum(|it| &it.tx_bytes)),
-                ("tx_packets", sum(|it| &it.tx_packets)),
-                ("drops", sum(|it| &it.drops)),
-                ("reconnects", peer.reconnects),
+    let tx_slots = numbers([
+        ("posted", slots(|it| it.posted)),
+        ("completed", slots(|it| it.completed)),
+        ("failed", slots(|it| it.failed)),
+        ("reclaimed", slots(|it| it.reclaimed)),
+        ("in_flight", slots(|it| it.in_flight)),
+    ]);
+    let stale_completions = numbers([
+        ("dead_ring", slots(|it| it.dead_ring)),
+        ("old_generation", slots(|it| it.old_generation)),
+        ("invalid", slots(|it| it.invalid)),
+    ]);
+    let buffers = numbers([
+        ("tx_total", tx_total),
+        ("tx_free", sum(|it| &it.tx_free)),
+        ("rx_total", sum(|it| &it.rx_total)),
+        ("rx_posted", sum(|it| &it.rx_posted)),
+        ("rx_lost", sum(|it| &it.rx_lost)),
+        ("rx_rebuilds", sum(|it| &it.rx_rebuilds)),
+        ("waiting_bytes", sum(|it| &it.waiting)),
+    ]);
+    let connections = numbers([
+        ("outbound", outbound as u64),
+        ("inbound", inbound as u64),
+        ("closing", closing as u64),
+    ]);
+    let tables = numbers([
+        ("neighbours", running.link().neighbour_count() as u64),
+        ("peers", running.link().peer_count() as u64),
+        ("routes", running.link().routes() as u64),
+    ]);
+    let refusals = serde_json::json!(running.link().refusals()).as_object().cloned();
+    let counters = [
+        ("tx_slots", tx_slots),
+        ("stale_completions", stale_completions),
+        ("buffers", buffers),
+        ("connections", connections),
+        ("tables", tables),
+        ("refusals", refusals.unwrap_or_default()),
+        ("drops", numbers(Loss::ALL.iter().map(|&(reason, name)| (name, dropped(reason))))),
+        (
+            "control",
+            numbers([
+                ("steps", steps.count()),
+                ("longest_step_us", steps.longest().as_micros().try_into().unwrap_or(u64::MAX)),
             ]),
-            rdma_device: self.rdma_device(),
-            outbound,
-            inbound: self
-                .link
-                .inbound_of(peer)
-                .map(|(queue, circuit)| Inbound { queue, circuit })
-                .collect(),
-        }
+        ),
+    ];
+    let rdma_device = rdma_device(running);
+    let locked = if rdma_device.is_some() { running.applied().settings.buffer_bytes() } else { 0 };
+    LinkStatus {
+        pid: std::process::id(),
+        settings: running.applied().settings.clone(),
+        config: running.applied().config.clone(),
+        rdma_device,
+        locked_bytes: locked,
+        waiting_for: running.waiting_for(),
+        counters: counters.map(|(name, group)| (name.into(), group)).into(),
+    }
+}
+
+pub(super) fn peers<Q: Queue>(running: &RunningLink<Q>, now: Instant) -> Vec<PeerStatus> {
+    let outsiders = running.link().outsiders(now).map(|(endpoint, (fault, at))| PeerStatus {
+        endpoint,
+        state: PeerState::Refused,
+        age: None,
+        fill: (0, 0),
+        mtu: None,
+        version: None,
+        last_error: Some(LastError::new(fault, now - *at)),
+        counters: Numbers::new(),
+        rdma_device: None,
+        outbound: Vec::new(),
+        inbound: Vec::new(),
+    });
+    running.link().peers().map(|peer| describe(running, peer, now)).chain(outsiders).collect()
+}
+
+fn describe<Q: Queue>(running: &RunningLink<Q>, peer: &Peer, now: Instant) -> PeerStatus {
+    let sum = |read: fn(&Traffic) -> &Counter| peer.traffic.iter().map(|it| read(it).get()).sum();
+    let outbound = peer.rings().filter_map(|view| {
+        let progress = running.engine().workers().progress(view.queue, view.ring)?;
+        let (generation, fill) = (progress.head, progress.fill());
+        let (queue, ring, circuit) = (view.queue, view.ring.index(), view.circuit);
+        Some(Outbound { queue, ring, generation, fill, circuit })
+    });
+    let outbound: Vec<_> = outbound.collect();
+    let slots = outbound.len() as u64 * u64::from(running.applied().settings.txring);
+    PeerStatus {
+        endpoint: peer.endpoint,
+        state: peer.state(),
+        age: peer.rings().map(|view| (now - view.opened).as_secs()).max(),
+        fill: (outbound.iter().map(|ring| ring.fill).sum(), slots),
+        mtu: peer.terms.map(|(_, mtu)| mtu),
+        version: peer.terms.map(|(version, _)| version),
+        last_error: peer.last_error.as_ref().map(|(fault, at)| LastError::new(fault, now - *at)),
+        counters: numbers([
+            ("rx_bytes", sum(|it| &it.rx_bytes)),
+            ("rx_packets", sum(|it| &it.rx_packets)),
+            ("tx_bytes", sum(|it| &it.tx_bytes)),
+            ("tx_packets", sum(|it| &it.tx_packets)),
+            ("drops", sum(|it| &it.drops)),
+            ("reconnects", peer.reconnects),
+        ]),
+        rdma_device: rdma_device(running),
+        outbound,
+        inbound: running
+            .link()
+            .inbound_of(peer)
+            .map(|(queue, circuit)| Inbound { queue, circuit })
+            .collect(),
     }
 }

@@ -51,7 +51,7 @@ impl Threads {
         layout: Layout,
         queues: &[TunQueue],
         bell: &Arc<Bell>,
-    ) -> io::Result<(Engine<F::Queue>, Self)> {
+    ) -> io::Result<(Self, Engine<F::Queue>)> {
         // In this order, so that after a failure the workers are told to stop before the wait.
         let mut threads = Self { workers: Vec::new(), rail: None };
         let mut workers = Workers::new(MAX_RINGS, Arc::clone(bell).into());
@@ -83,7 +83,7 @@ impl Threads {
         let bell = Arc::clone(&rail_bell);
         let thread = thread::Builder::new().name("ibtun-rail".into());
         threads.rail = Some((thread.spawn(move || run_rail(connector, &bell))?, rail_bell));
-        Ok((engine, threads))
+        Ok((threads, engine))
     }
 }
 

@@ -4,9 +4,10 @@ use std::path::Path;
 
 use super::peers::Patient;
 use super::{Report, Status, host, quoted};
-use crate::api::{Client, LinkStatus, Request};
+use crate::api::{LinkStatus, Request};
 use crate::cli::target::netlink;
 use crate::cli::{Options, Target};
+use crate::config::store;
 use crate::config::{self, FabricKind, Saved, Settings, keys};
 use crate::failure::Failure;
 use crate::netdev::Namespace;
@@ -18,11 +19,11 @@ pub(super) fn examine(
     is_privileged: bool,
     options: &Options,
 ) -> Result<(), Failure> {
-    let Saved { settings, netns, config, .. } = &target.files.load()?;
+    let Saved { settings, netns, config, .. } = &store::load(&target.files)?;
     let (dev, name) = (&target.info.name, quoted(&target.info.name));
     let ibtun =
         options.netns.as_deref().map_or("ibtun".into(), |it| format!("ibtun -n {}", quoted(it)));
-    let pid = Client::connect(&target.files, dev)?.and_then(|client| client.pid());
+    let pid = target.client().pid()?;
 
     if is_privileged {
         files(report, config.as_deref(), settings);

@@ -3,13 +3,10 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::Instant;
 
 use socket2::{Domain, SockRef, Socket, Type};
 
-use crate::control::Link;
 use crate::fabric::OpenError;
-use crate::netdev::Netlink;
 
 /// Links on any port meet in the group at this one.
 const GROUP_PORT: u16 = 4755;
@@ -17,10 +14,10 @@ const GROUP_V4: Ipv4Addr = Ipv4Addr::new(239, 255, 47, 55);
 const GROUP_V6: Ipv6Addr = Ipv6Addr::new(0xff12, 0, 0, 0, 0, 0, 0, 0x4755);
 /// Room for every member's answer to a roll call.
 const BUFFER: usize = 8 << 20;
-/// The most datagrams from one socket in one turn.
-const PER_TURN: usize = 256;
+/// The most datagrams from one socket in one step of the control thread.
+const PER_STEP: usize = 32;
 
-pub(super) struct Beacon {
+pub(super) struct DiscoverySockets {
     own: UdpSocket,
     /// The group, and the socket that hears it, unless the underlay has no multicast.
     group: io::Result<(SocketAddr, UdpSocket)>,
@@ -36,7 +33,7 @@ fn bind(address: SocketAddr, shared: bool) -> io::Result<UdpSocket> {
     Ok(socket.into())
 }
 
-fn join(own: &UdpSocket, local: IpAddr) -> io::Result<(SocketAddr, UdpSocket)> {
+fn join(own: &UdpSocket, local: IpAddr, index: u32) -> io::Result<(SocketAddr, UdpSocket)> {
     match local {
         IpAddr::V4(local) => {
             let group = (GROUP_V4, GROUP_PORT).into();
@@ -46,9 +43,6 @@ fn join(own: &UdpSocket, local: IpAddr) -> io::Result<(SocketAddr, UdpSocket)> {
             SockRef::from(own).set_multicast_if_v4(&local).map(|()| (group, socket))
         }
         IpAddr::V6(_) => {
-            let addresses = Netlink::open()?.addresses()?;
-            let holder = addresses.into_iter().find(|it| it.net.addr() == local);
-            let index = holder.ok_or(io::ErrorKind::AddrNotAvailable)?.index;
             let group = SocketAddrV6::new(GROUP_V6, GROUP_PORT, 0, index).into();
             let socket = bind(group, true)?;
             socket.join_multicast_v6(&GROUP_V6, index).map(|()| (group, socket))
@@ -56,10 +50,11 @@ fn join(own: &UdpSocket, local: IpAddr) -> io::Result<(SocketAddr, UdpSocket)> {
     }
 }
 
-impl Beacon {
-    pub(super) fn open(local: SocketAddr) -> Result<Self, OpenError> {
+impl DiscoverySockets {
+    /// Opens them at `local`, which is on the device with this index.
+    pub(super) fn open(local: SocketAddr, index: u32) -> Result<Self, OpenError> {
         let own = bind(local, false).map_err(|error| OpenError::from_bind(local, error))?;
-        Ok(Self { group: join(&own, local.ip()), own })
+        Ok(Self { group: join(&own, local.ip(), index), own })
     }
 
     /// Logs why it does not hear the group, if it does not.
@@ -77,14 +72,14 @@ impl Beacon {
         self.sockets().map(AsFd::as_fd)
     }
 
-    /// Gives the link what has arrived.
-    pub(super) fn receive(&self, link: &mut Link, now: Instant) {
+    /// Gives `each` what has arrived, with its sender.
+    pub(super) fn receive(&self, mut each: impl FnMut(SocketAddr, &[u8])) {
         let mut bytes = [0; 1500];
         for socket in self.sockets() {
-            for _ in 0..PER_TURN {
+            for _ in 0..PER_STEP {
                 let Ok((len, from)) = socket.recv_from(&mut bytes) else { break };
                 let from = SocketAddr::new(from.ip(), from.port());
-                link.datagram(from, bytes.get(..len).unwrap_or_default(), now);
+                each(from, bytes.get(..len).unwrap_or_default());
             }
         }
     }

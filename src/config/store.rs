@@ -1,0 +1,217 @@
+//! The file of saved state.
+//!
+//! It is a [`Saved`] in JSON, followed by an [`Amendment`] for each small change since. Appending
+//! one costs the same however large the tables are. The file is written anew, in one step, once the
+//! amendments take as much room as the rest, and before a daemon ends. It is of no use after a
+//! reboot, so it is never synced.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::net::{IpAddr, SocketAddr};
+
+use serde::{Deserialize, Serialize};
+
+use super::saved::FORMAT;
+use super::{Files, Saved, Settings};
+use crate::failure::Failure;
+
+/// A small state is not written anew for fewer bytes of amendments than this.
+const LEAST_ROOM: usize = 16 << 10;
+
+/// One small change.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Amendment {
+    /// These are the settings now.
+    Settings(Box<Settings>),
+    /// This neighbour has this endpoint now, or is deleted.
+    Neighbour(IpAddr, Option<SocketAddr>),
+}
+
+impl Amendment {
+    fn apply(self, saved: &mut Saved) {
+        match self {
+            Self::Settings(settings) => saved.settings = *settings,
+            Self::Neighbour(address, Some(endpoint)) => {
+                saved.neighbours.insert(address, endpoint);
+            }
+            Self::Neighbour(address, None) => _ = saved.neighbours.remove(&address),
+        }
+    }
+}
+
+/// Reads a link's saved state.
+pub fn load(files: &Files) -> Result<Saved, Failure> {
+    let path = files.saved_state();
+    fs::read(&path).and_then(|bytes| parse(&bytes)).map_err(|error| {
+        Failure::refused(format!(
+            "cannot read {path:?}: {error}; `ibtun link del` removes the link"
+        ))
+    })
+}
+
+fn parse(bytes: &[u8]) -> io::Result<Saved> {
+    #[derive(Deserialize)]
+    struct Header {
+        format: u32,
+    }
+    let Header { format } = Header::deserialize(&mut serde_json::Deserializer::from_slice(bytes))?;
+    if format != FORMAT {
+        return Err(io::Error::other(format!("format {format} is from a later ibtun")));
+    }
+    let mut reader = serde_json::Deserializer::from_slice(bytes);
+    let mut saved = Saved::deserialize(&mut reader)?;
+    for amendment in reader.into_iter::<Amendment>() {
+        match amendment {
+            Ok(amendment) => amendment.apply(&mut saved),
+            // It is still being written, or could not be and was refused.
+            Err(error) if error.is_eof() => break,
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok(saved)
+}
+
+/// A link's state, and its file. A change that cannot be written is not made.
+pub struct Store {
+    files: Files,
+    saved: Saved,
+    /// How many more bytes may be appended. Zero if the file may not end with a whole amendment.
+    room: usize,
+    is_amended: bool,
+}
+
+impl Store {
+    /// Saves the state of a link that starts, unless the file has it already, as `loaded`.
+    pub fn new(files: Files, saved: Saved, loaded: Option<&Saved>) -> Result<Self, Failure> {
+        let is_saved = loaded == Some(&saved);
+        let mut store = Self { files, saved, room: 0, is_amended: is_saved };
+        if !is_saved {
+            store.room = write(&store.files, &store.saved)?;
+        }
+        Ok(store)
+    }
+
+    /// The state.
+    pub fn saved(&self) -> &Saved {
+        &self.saved
+    }
+
+    /// Makes a small change.
+    pub fn amend(&mut self, amendment: Amendment) -> Result<(), Failure> {
+        let path = self.files.saved_state();
+        let unwritten = Failure::cannot_use("write", &path);
+        let mut line = b"\n".to_vec();
+        serde_json::to_writer(&mut line, &amendment).map_err(|error| unwritten(error.into()))?;
+        if self.room < line.len() {
+            self.room = write(&self.files, &self.saved)?;
+        }
+        let room = std::mem::take(&mut self.room);
+        self.is_amended = true;
+        let appended = File::options().append(true).open(&path);
+        appended.and_then(|mut file| file.write_all(&line)).map_err(unwritten)?;
+        self.room = room.saturating_sub(line.len());
+        amendment.apply(&mut self.saved);
+        Ok(())
+    }
+
+    /// Takes note of an MTU that the device has been given by someone else. The next daemon reads
+    /// it from the device, so it need not be saved if it cannot be.
+    pub fn follow_mtu(&mut self, mtu: u32) {
+        self.saved.settings.mtu = mtu;
+        let _ = self.amend(Amendment::Settings(Box::new(self.saved.settings.clone())));
+    }
+
+    /// Replaces the state, and returns the old one.
+    pub fn replace(&mut self, saved: Saved) -> Result<Saved, Failure> {
+        if saved != self.saved {
+            self.room = write(&self.files, &saved)?;
+            self.is_amended = false;
+        }
+        Ok(std::mem::replace(&mut self.saved, saved))
+    }
+
+    /// Writes the file without amendments, as every release can read it. If that fails it is
+    /// still whole.
+    pub fn close(self) {
+        if self.is_amended {
+            let _ = write(&self.files, &self.saved);
+        }
+    }
+}
+
+/// Replaces the file, and says how many bytes may be appended to it.
+fn write(files: &Files, saved: &Saved) -> Result<usize, Failure> {
+    let (draft, path) = (files.draft(), files.saved_state());
+    let write = || {
+        let bytes = serde_json::to_vec_pretty(saved)?;
+        fs::write(&draft, &bytes)?;
+        fs::rename(&draft, &path).map(|()| bytes.len().max(LEAST_ROOM))
+    };
+    write().map_err(|error| {
+        // A part of it would only take the room that is lacking.
+        let _ = fs::remove_file(&draft);
+        Failure::cannot_use("write", &path)(error)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::MetadataExt;
+
+    use super::*;
+
+    const FORMAT_1: &str = r#"{"format": 1, "settings": {"local": "192.0.2.1", "port": 4756,
+        "fabric": "tcp", "address": ["10.9.0.1/24"], "mtu": 9000, "queues": 3, "txring": 64,
+        "rxring": 32, "offload": false, "busy-poll": 5, "cpus": "0-3,8", "tos": 104,
+        "peer-timeout": 7, "network-id": 12, "discover": true, "seed": ["192.0.2.3", "192.0.2.4:9"],
+        "allow": ["192.0.2.0/24"], "key-file": "/etc/ibtun/a.key", "log": "warn"},
+        "neighbours": {"10.9.0.2": "192.0.2.2:4755"}, "routes": {"10.20.0.0/16": "10.9.0.2"},
+        "netns": "c1", "config": "/etc/ibtun/a.toml"}"#;
+
+    #[test]
+    fn format_1_opens_whole() {
+        let again = serde_json::to_value(parse(FORMAT_1.as_bytes()).unwrap()).unwrap();
+        assert_eq!(again, serde_json::from_str::<serde_json::Value>(FORMAT_1).unwrap());
+    }
+
+    #[test]
+    fn a_later_format_or_a_bad_value_is_named() {
+        let error = |text: &str| parse(text.as_bytes()).unwrap_err().to_string();
+        assert_eq!(error(r#"{"format": 2, "settings": 5}"#), "format 2 is from a later ibtun");
+        assert!(
+            error(&FORMAT_1.replace("\"queues\": 3", "\"queues\": 0")).contains("queues \"0\"")
+        );
+    }
+
+    #[test]
+    fn an_amendment_counts_once_it_is_whole() {
+        let text = format!("{FORMAT_1}\n{{\"neighbour\":[\"10.9.0.2\",null]}}");
+        for cut in FORMAT_1.len()..=text.len() {
+            let neighbours = parse(&text.as_bytes()[..cut]).unwrap().neighbours;
+            assert_eq!(neighbours.is_empty(), cut == text.len(), "{cut}");
+        }
+    }
+
+    #[test]
+    fn ten_thousand_neighbours_are_each_saved_at_once_and_the_file_is_seldom_written_anew() {
+        let directory = tempfile::tempdir().unwrap();
+        let files = Files::at(directory.path().into(), 1, 1);
+        let mut store =
+            Store::new(files.clone(), parse(FORMAT_1.as_bytes()).unwrap(), None).unwrap();
+        let file = || fs::metadata(files.saved_state()).unwrap();
+        let mut written = 0;
+        for n in 0..10_000_u32 {
+            let (before, endpoint) = (file(), ([192, 0, 2, 2], 4755).into());
+            store.amend(Amendment::Neighbour(n.to_be_bytes().into(), Some(endpoint))).unwrap();
+            written += file().len() - if file().ino() == before.ino() { before.len() } else { 0 };
+        }
+        assert!(written < 10_000 * 150, "{written}");
+        let saved = store.saved().clone();
+        assert_eq!((saved.neighbours.len(), &load(&files).unwrap()), (10_001, &saved));
+
+        store.close();
+        let plain = serde_json::from_slice::<Saved>(&fs::read(files.saved_state()).unwrap());
+        assert_eq!(plain.unwrap(), saved);
+    }
+}

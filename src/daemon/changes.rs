@@ -1,0 +1,381 @@
+//! Changing a link, all or nothing: its device, then its saved state, then the control thread.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use super::discovery::DiscoverySockets;
+use super::interface::{Interface, Required};
+use super::limits;
+use super::loader::Source;
+use super::messages::{Applied, Change, ControlThread, Discovery, Loaded, Update};
+use crate::advice;
+use crate::config::store::{Amendment, Store};
+use crate::config::{Changes, Saved, Settings};
+use crate::control::NeighbourError;
+use crate::fabric::OpenError;
+use crate::failure::Failure;
+use crate::netdev::{DeviceNews, Netlink, port_of};
+use crate::wire::Key;
+
+/// How many neighbours the control thread is given in one step.
+const NEIGHBOURS_PER_STEP: usize = 128;
+
+/// All of a link that its settings decide.
+pub(super) struct Configured {
+    store: Store,
+    /// Or why the key file could not be read.
+    keys: Result<Vec<Key>, String>,
+    discovery: Discovery,
+    /// The underlay device that has the `local` address.
+    port: Option<u32>,
+    control: ControlThread,
+    // Last, so that its lock outlasts the rest.
+    interface: Interface,
+}
+
+impl Configured {
+    /// For a device that has been given what is in the store.
+    pub(super) fn new(
+        interface: Interface,
+        store: Store,
+        keys: Result<Vec<Key>, String>,
+        discovery: Discovery,
+        port: Option<u32>,
+        control: ControlThread,
+    ) -> Self {
+        Self { store, keys, discovery, port, control, interface }
+    }
+
+    pub(super) fn interface(&self) -> &Interface {
+        &self.interface
+    }
+
+    pub(super) fn control(&self) -> &ControlThread {
+        &self.control
+    }
+
+    fn settings(&self) -> &Settings {
+        &self.store.saved().settings
+    }
+
+    pub(super) fn lacks_keys(&self) -> bool {
+        self.keys.is_err()
+    }
+
+    pub(super) fn lacks_sockets(&self) -> bool {
+        matches!(self.discovery, Discovery::Failed(_))
+    }
+
+    /// Ends, with the saved state in its plainest form.
+    pub(super) fn close(self) -> Interface {
+        self.store.close();
+        self.interface
+    }
+
+    /// The file that must be read before a change can be made.
+    pub(super) fn source(&self, change: &Change) -> Result<Option<Source>, Failure> {
+        let saved = self.store.saved();
+        let own_keys = || saved.settings.key_file.clone().map(Source::Keys);
+        let own_files = || saved.config.clone().map(Source::Config).or_else(own_keys);
+        let new_keys = |changes| Ok(saved.settings.changed(changes)?.key_file.map(Source::Keys));
+        match change {
+            Change::Set { changes, .. } if names(changes, "key-file") => new_keys(changes),
+            Change::Reload(file) => Ok(file.clone().map(Source::Config).or_else(own_files)),
+            Change::Restart(changes) if changes.is_empty() => Ok(own_files()),
+            Change::Restart(changes) => new_keys(changes),
+            Change::LoadKeys => Ok(own_keys()),
+            _ => Ok(None),
+        }
+    }
+
+    /// Makes a change, given what was read for it.
+    pub(super) fn change(&mut self, change: Change, loaded: Loaded) -> Result<(), Failure> {
+        match change {
+            Change::Set { changes, up } => {
+                if !changes.is_empty() {
+                    self.set(&changes, &loaded)?;
+                }
+                up.map_or(Ok(()), |up| self.set_up(up))
+            }
+            Change::Reload(_) => self.reload(loaded),
+            Change::Restart(changes) => self.prepare_restart(&changes, loaded),
+            Change::AddNeighbour { address, endpoint, replace } => {
+                self.add_neighbour(address, endpoint, replace)
+            }
+            Change::DeleteNeighbour(address) => self.delete_neighbour(address),
+            Change::LoadKeys => {
+                self.take_settings(&loaded, None);
+                Ok(())
+            }
+        }
+    }
+
+    fn set(&mut self, changes: &Changes, loaded: &Loaded) -> Result<(), Failure> {
+        let new = self.store.saved().changed_settings(changes)?;
+        self.check_live(&new)?;
+        let sockets = self.open_new_sockets(&new)?;
+        let old = self.settings();
+        let touches_device =
+            names(changes, "address") || (new.mtu, new.offload) != (old.mtu, old.offload);
+        let mut done = Ok(());
+        if touches_device {
+            let required =
+                if names(changes, "address") { Required::NewAndAddresses } else { Required::New };
+            let items = self.store.saved().items(&new);
+            done = self
+                .interface
+                .configure(&new)
+                .and_then(|()| self.interface.assign(&items, required));
+        }
+        if new != *self.settings() {
+            done = done.and_then(|()| self.store.amend(Amendment::Settings(Box::new(new))));
+        }
+        if done.is_err() && touches_device {
+            self.undo();
+        }
+        done?;
+        self.take_settings(loaded, sockets);
+        Ok(())
+    }
+
+    fn set_up(&mut self, up: bool) -> Result<(), Failure> {
+        self.interface.set_up(up)?;
+        self.tell_device();
+        if up {
+            self.restore();
+        }
+        Ok(())
+    }
+
+    fn reload(&mut self, mut loaded: Loaded) -> Result<(), Failure> {
+        let new = self.state_from(loaded.config.take())?;
+        self.check_live(&new.settings)?;
+        let sockets = self.open_new_sockets(&new.settings)?;
+        let old = self.replace(new)?.neighbours;
+
+        // In this order, so that a peer which stays, in whichever way, keeps its connections.
+        let new = &self.store.saved().neighbours;
+        let added = new.iter().filter(|&(address, to)| old.get(address) != Some(to));
+        let refused = self.tell_neighbours(added.map(|(&address, &to)| (address, Some(to))));
+        self.take_settings(&loaded, sockets);
+        let new = &self.store.saved().neighbours;
+        let deleted = old.keys().filter(|address| !new.contains_key(address));
+        self.tell_neighbours(deleted.map(|&address| (address, None)));
+        // These may find room now that others have gone.
+        let again = refused.keys().map(|address| (*address, new.get(address).copied()));
+        let refused = self.tell_neighbours(again);
+        if let Some((address, error)) = refused.first_key_value() {
+            tracing::warn!("cannot add {} neighbours, such as {address}: {error}", refused.len());
+        }
+        Ok(())
+    }
+
+    /// Saves what the next daemon is to start with, if it could.
+    fn prepare_restart(&mut self, changes: &Changes, loaded: Loaded) -> Result<(), Failure> {
+        let mut new = self.state_from(loaded.config)?;
+        new.settings = new.changed_settings(changes)?;
+        limits::check(&new.settings)?;
+        let local = new.settings.local;
+        if local != self.settings().local {
+            let port = Netlink::open().and_then(|netlink| port_of(&netlink, local));
+            let port = port.map_err(Failure::cannot("list the addresses"))?;
+            port.ok_or_else(|| Failure::refused(OpenError::NotLocal(local)))?;
+        }
+        self.replace(new).map(drop)
+    }
+
+    /// What a config file makes of the link. Without one, it stays as it is.
+    fn state_from(&self, file: Option<Saved>) -> Result<Saved, Failure> {
+        let saved = self.store.saved();
+        match file {
+            None => Ok(saved.clone()),
+            Some(file) if file.netns.is_some() && file.netns != saved.netns => {
+                Err(Failure::refused("`netns` cannot change; delete the link and add it again"))
+            }
+            Some(file) => Ok(Saved { netns: saved.netns.clone(), ..file }),
+        }
+    }
+
+    fn check_live(&self, new: &Settings) -> Result<(), Failure> {
+        let Some(setting) = self.settings().needs_restart(new) else { return Ok(()) };
+        Err(Failure::refused(format!(
+            "`{setting}` cannot change while the link runs; use `ibtun link restart {}`, \
+             with the new value unless it is in the config file",
+            advice::link(&self.interface.info().name)
+        )))
+    }
+
+    /// Gives the device and the store a whole new state, and returns the old one.
+    fn replace(&mut self, new: Saved) -> Result<Saved, Failure> {
+        let configured = self.interface.configure(&new.settings);
+        let assigned = configured
+            .and_then(|()| self.interface.assign(&new.items(&new.settings), Required::New));
+        assigned.and_then(|()| self.store.replace(new)).inspect_err(|_| self.undo())
+    }
+
+    /// Makes the device what the store says again.
+    fn undo(&mut self) {
+        let saved = self.store.saved();
+        let items = saved.items(&saved.settings);
+        let configured = self.interface.configure(&saved.settings);
+        if let Err(failure) =
+            configured.and_then(|()| self.interface.assign(&items, Required::Nothing))
+        {
+            tracing::warn!("cannot undo a change that failed: {failure}");
+        }
+    }
+
+    fn restore(&mut self) {
+        self.interface.restore(self.store.saved().items(self.settings()));
+    }
+
+    fn add_neighbour(
+        &mut self,
+        address: IpAddr,
+        to: SocketAddr,
+        replace: bool,
+    ) -> Result<(), Failure> {
+        let saved = self.store.saved();
+        let old = saved.neighbours.get(&address).copied();
+        if old.is_some() && !replace {
+            let name = &self.interface.info().name;
+            return Err(Failure::refused(format!(
+                "{name} has the neighbour {address} already; use `neigh replace`"
+            )));
+        }
+        saved.check_for_mix_up(&saved.settings, address, to.ip()).map_err(Failure::mistake)?;
+        // Only the control thread knows whether there is room beside the learnt ones.
+        if let Some((_, error)) = self.tell_neighbours([(address, Some(to))]).pop_first() {
+            return Err(neighbour_failure(&error));
+        }
+        self.store.amend(Amendment::Neighbour(address, Some(to))).inspect_err(|_| {
+            self.tell_neighbours([(address, old)]);
+        })
+    }
+
+    fn delete_neighbour(&mut self, address: IpAddr) -> Result<(), Failure> {
+        if self.store.saved().neighbours.contains_key(&address) {
+            self.store.amend(Amendment::Neighbour(address, None))?;
+        }
+        self.tell_neighbours([(address, None)]);
+        Ok(())
+    }
+
+    /// Gives the control thread changes of neighbours, and returns those that it refused.
+    fn tell_neighbours(
+        &self,
+        changes: impl IntoIterator<Item = (IpAddr, Option<SocketAddr>)>,
+    ) -> BTreeMap<IpAddr, NeighbourError> {
+        let changes = Vec::from_iter(changes);
+        let tell = |some: &[_]| self.control.call(Update::Neighbours(some.into()));
+        changes.chunks(NEIGHBOURS_PER_STEP).flat_map(tell).collect()
+    }
+
+    fn tell_device(&self) {
+        self.control.call(Update::Device(Box::new(self.interface.info().clone())));
+    }
+
+    /// Puts the settings in the store into force, with the keys and sockets that were got for them.
+    fn take_settings(&mut self, loaded: &Loaded, sockets: Option<DiscoverySockets>) {
+        match (&self.store.saved().settings.key_file, &loaded.keys) {
+            (None, _) => self.keys = Ok(Vec::new()),
+            (Some(wanted), Some((read, keys))) if wanted == read => self.keys = Ok(keys.clone()),
+            (Some(_), _) => {}
+        }
+        // The link has no carrier while it is to discover and has no sockets.
+        if let Some(sockets) = sockets {
+            self.set_discovery(Discovery::Open(Arc::new(sockets)));
+        }
+        let applied = applied(&self.interface, self.store.saved(), self.keys.clone());
+        self.control.call(Update::Settings(Box::new(applied)));
+        if !self.settings().discover {
+            self.set_discovery(Discovery::Closed);
+        }
+        self.tell_device();
+    }
+
+    /// The sockets that these settings need and the present ones did not.
+    fn open_new_sockets(&self, new: &Settings) -> Result<Option<DiscoverySockets>, Failure> {
+        let port = self.port.filter(|_| new.discover && !self.settings().discover);
+        let sockets = port.map(|index| DiscoverySockets::open(new.endpoint(), index));
+        sockets.transpose().map_err(Failure::refused)
+    }
+
+    /// The control thread lets go of the old sockets first, so that they are closed here.
+    fn set_discovery(&mut self, discovery: Discovery) {
+        if let Discovery::Open(sockets) = &discovery {
+            sockets.warn();
+        }
+        self.control.call(Update::Discovery(discovery.clone()));
+        self.discovery = discovery;
+    }
+
+    /// The `local` address has come, gone or moved. A place in a multicast group stays with the
+    /// device that had it.
+    pub(super) fn follow_underlay(&mut self, port: Option<u32>) {
+        self.port = port;
+        self.set_discovery(Discovery::Closed);
+        self.open_sockets();
+    }
+
+    /// Opens the sockets of discovery, if they are needed and can be had.
+    pub(super) fn open_sockets(&mut self) {
+        let Some(index) = self.port.filter(|_| self.settings().discover) else { return };
+        self.set_discovery(match DiscoverySockets::open(self.settings().endpoint(), index) {
+            Ok(sockets) => Discovery::Open(Arc::new(sockets)),
+            Err(error) => Discovery::Failed(error.to_string()),
+        });
+    }
+
+    /// Follows what `ip link set` has done to the device. False if that is gone.
+    pub(super) fn follow_device(&mut self) -> bool {
+        let news = self.interface.news();
+        if news == DeviceNews::None {
+            return true;
+        }
+        let was_up = self.interface.info().is_up();
+        if !self.interface.refresh() {
+            return false;
+        }
+        if news == DeviceNews::WasDown || was_up != self.interface.info().is_up() {
+            self.tell_device();
+            self.restore();
+        }
+        let mtu = self.interface.info().mtu;
+        if mtu == self.settings().mtu {
+            self.tell_device();
+        } else {
+            self.store.follow_mtu(mtu);
+            self.take_settings(&Loaded::default(), None);
+            self.restore();
+        }
+        true
+    }
+}
+
+/// What the control thread is to go by.
+pub(super) fn applied(
+    interface: &Interface,
+    saved: &Saved,
+    keys: Result<Vec<Key>, String>,
+) -> Applied {
+    Applied {
+        settings: saved.settings.clone(),
+        config: saved.config.clone(),
+        keys,
+        offloads: interface.offloads(),
+        shares_namespace: interface.namespace().is_current(),
+    }
+}
+
+pub(super) fn neighbour_failure(error: &NeighbourError) -> Failure {
+    match error {
+        NeighbourError::Full(..) => Failure::refused(error),
+        _ => Failure::mistake(error),
+    }
+}
+
+fn names(changes: &Changes, setting: &str) -> bool {
+    changes.iter().any(|(name, _)| name == setting)
+}

@@ -1,0 +1,226 @@
+//! The control thread's loop. It waits for nothing but its poll, and each step is bounded.
+
+use std::os::fd::AsFd;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use super::events::Publisher;
+use super::housekeeping::Housekeeping;
+use super::logging::Log;
+use super::messages::{Call, Refused, Task, Update};
+use super::requests::Requests;
+use super::running::RunningLink;
+use super::signals::Signals;
+use super::steps::{Steps, cpu_time};
+use crate::api::Server;
+use crate::engine::Alarm;
+use crate::fabric::Queue;
+use crate::mail::{self, Bell, Post};
+use crate::netdev::Port;
+use crate::routes::Routes;
+
+/// How long an exit waits for connections to close in order.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Why the loop ends.
+#[derive(Clone, Copy)]
+pub(super) enum End {
+    Signal,
+    Restart,
+    /// The device or its namespace, as named, has been deleted.
+    Deleted(&'static str),
+    /// Only a new process can go on.
+    Alarm(Alarm),
+}
+
+impl From<Alarm> for End {
+    fn from(alarm: Alarm) -> Self {
+        if alarm == Alarm::DeviceGone { Self::Deleted("device") } else { Self::Alarm(alarm) }
+    }
+}
+
+/// The mailboxes in which other threads leave what they have found. Each rings the bell.
+pub(super) struct Inputs {
+    pub bell: Arc<Bell>,
+    pub routes: mpsc::Receiver<Arc<Routes>>,
+    pub underlay: mpsc::Receiver<Option<Port>>,
+    pub calls: mpsc::Receiver<Call>,
+}
+
+pub(super) struct ControlLoop<Q: Queue> {
+    link: RunningLink<Q>,
+    inputs: Inputs,
+    configurator: Post<Task>,
+    /// What the configurator waits to hear of its last update.
+    reply: Option<(mpsc::Sender<Refused>, Refused)>,
+    server: Server,
+    requests: Requests,
+    publisher: Publisher,
+    housekeeping: Housekeeping,
+    log: Log,
+    steps: Steps,
+}
+
+impl<Q: Queue> ControlLoop<Q> {
+    pub(super) fn new(
+        link: RunningLink<Q>,
+        inputs: Inputs,
+        configurator: Post<Task>,
+        server: Server,
+        housekeeping: Housekeeping,
+        log: Log,
+    ) -> Self {
+        let (requests, publisher) = (Requests::new(configurator.clone()), Publisher::new(&link));
+        let steps = Steps::default();
+        Self {
+            link,
+            inputs,
+            configurator,
+            reply: None,
+            server,
+            requests,
+            publisher,
+            housekeeping,
+            log,
+            steps,
+        }
+    }
+
+    pub(super) fn run(&mut self, signals: &Signals) -> End {
+        self.housekeeping.log_start();
+        loop {
+            let began = cpu_time();
+            match self.step(signals, Instant::now()) {
+                Ok(listing) => self.steps.record(cpu_time().saturating_sub(began + listing)),
+                Err(end) => return end,
+            }
+            self.sleep(signals);
+        }
+    }
+
+    /// Whether a SIGHUP has yet to have its effect.
+    pub(super) fn owes_reload(&self) -> bool {
+        self.requests.owes_reload()
+    }
+
+    /// Returns the CPU time that went into listings, which are as long as their tables.
+    fn step(&mut self, signals: &Signals, now: Instant) -> Result<Duration, End> {
+        self.inputs.bell.silence();
+        if signals.take_stop() {
+            return Err(End::Signal);
+        }
+        if signals.take_reload() {
+            self.requests.reload();
+        }
+        self.follow_kernel(now);
+        if let Ok(Call { update, reply }) = self.inputs.calls.try_recv() {
+            self.reply = Some((reply, self.take_update(update, now)?));
+        }
+        let listing = self.serve(now);
+        self.link.turn(now)?;
+        // So that the configurator's next update finds the room that this one has made.
+        if let Some((reply, refused)) = self.reply.take_if(|_| !self.link.link().is_settling()) {
+            let _ = reply.send(refused);
+        }
+
+        self.housekeeping.follow(&self.link, now);
+        self.publisher.publish(&mut self.link, &mut self.server);
+        for ticket in self.requests.take_settled(&self.link) {
+            self.server.conclude(ticket, Ok(()));
+        }
+        self.server.flush();
+        Ok(listing)
+    }
+
+    fn follow_kernel(&mut self, now: Instant) {
+        if let Some(routes) = self.inputs.routes.try_iter().last() {
+            self.link.set_routes(routes, now);
+        }
+        for port in self.inputs.underlay.try_iter() {
+            let index = port.as_ref().map(|port| port.index);
+            if self.link.set_port(port) {
+                self.configurator.send(Task::Underlay(index));
+            }
+        }
+    }
+
+    fn take_update(&mut self, update: Update, now: Instant) -> Result<Refused, End> {
+        match update {
+            Update::Neighbours(changes) => return Ok(self.link.set_neighbours(changes, now)),
+            Update::Settings(applied) => {
+                self.log.set_level(applied.settings.log);
+                self.link.set_settings(*applied, now);
+            }
+            Update::Device(device) => self.link.set_device(*device),
+            Update::Discovery(discovery) => self.link.set_discovery(discovery),
+            Update::Done(origin, outcome) => {
+                if let Some((ticket, failure)) = self.requests.done(origin, outcome) {
+                    self.server.conclude::<()>(ticket, Err(failure));
+                }
+            }
+            Update::Restart(origin) => {
+                self.requests.done(origin, Ok(()));
+                return Err(End::Restart);
+            }
+            Update::Deleted(what) => return Err(End::Deleted(what)),
+        }
+        Ok(Refused::new())
+    }
+
+    fn serve(&mut self, now: Instant) -> Duration {
+        let mut listing = Duration::ZERO;
+        self.server.serve(now, |request, ticket| {
+            let began = request.is_read_only().then(cpu_time);
+            let answer = self.requests.answer(request, ticket, &mut self.link, &self.steps, now);
+            listing += began.map_or(Duration::ZERO, |began| cpu_time().saturating_sub(began));
+            answer
+        });
+        listing
+    }
+
+    fn sleep(&self, signals: &Signals) {
+        let descriptors = [self.inputs.bell.as_fd()].into_iter().chain(signals.descriptors());
+        let mut sources = mail::readable(descriptors.chain(self.link.descriptors()));
+        sources.extend(self.server.sources());
+        let deadlines = [
+            self.link.deadline(Instant::now()),
+            self.server.deadline(),
+            self.housekeeping.deadline(),
+        ];
+        mail::sleep(&mut sources, deadlines.into_iter().flatten().min());
+    }
+
+    /// Answers the changes that have been made, and stops listening. What is left of the link is
+    /// returned, with the bell that it rings.
+    pub(super) fn close(mut self) -> Closing<Q> {
+        for ticket in self.requests.take_held() {
+            self.server.conclude(ticket, Ok(()));
+        }
+        self.server.flush();
+        Closing { link: self.link, bell: self.inputs.bell }
+    }
+}
+
+/// A link whose loop has ended.
+pub(super) struct Closing<Q: Queue> {
+    link: RunningLink<Q>,
+    bell: Arc<Bell>,
+}
+
+impl<Q: Queue> Closing<Q> {
+    /// Tells the peers, so that they need not wait for a timeout.
+    pub(super) fn close_connections(&mut self) {
+        let deadline = Instant::now() + CLOSE_TIMEOUT;
+        self.link.shut_down(Instant::now());
+        loop {
+            self.bell.silence();
+            let now = Instant::now();
+            let is_stuck = self.link.turn(now).is_err_and(|alarm| alarm != Alarm::DeviceGone);
+            if is_stuck || now >= deadline || self.link.connections() == 0 {
+                return;
+            }
+            let until = self.link.deadline(now).map_or(deadline, |due| due.min(deadline));
+            mail::sleep(&mut mail::readable([self.bell.as_fd()]), Some(until));
+        }
+    }
+}

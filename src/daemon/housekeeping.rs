@@ -1,0 +1,94 @@
+//! What follows from how a link stands, outside of it: the device's carrier, the log, the service
+//! manager and the heap. Each call that can wait is a chore.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::chores::Chores;
+use super::running::RunningLink;
+use super::service::{self, Watchdog};
+use crate::fabric::Queue;
+use crate::netdev::Tun;
+
+pub(super) struct Housekeeping {
+    chores: Chores,
+    tun: Arc<Tun>,
+    watchdog: Watchdog,
+    /// Why the link had no carrier when that was last told.
+    waiting_for: Option<String>,
+    was_listening: bool,
+    /// The most connections that there have been since the heap was last trimmed.
+    most_connections: usize,
+}
+
+impl Housekeeping {
+    /// Sets the carrier for the first time, and waits until it is.
+    pub(super) fn start<Q: Queue>(tun: Arc<Tun>, link: &RunningLink<Q>) -> io::Result<Self> {
+        let housekeeping = Self {
+            chores: Chores::start()?,
+            tun,
+            watchdog: Watchdog::new(Instant::now()),
+            waiting_for: link.waiting_for(),
+            was_listening: false,
+            most_connections: 0,
+        };
+        housekeeping.tell_carrier();
+        housekeeping.chores.wait();
+        Ok(housekeeping)
+    }
+
+    /// Logs why a link that has just started has no carrier.
+    pub(super) fn log_start(&self) {
+        if let Some(why) = &self.waiting_for {
+            tracing::warn!("waiting: {why}");
+        }
+    }
+
+    pub(super) fn follow<Q: Queue>(&mut self, link: &RunningLink<Q>, now: Instant) {
+        if self.watchdog.is_due(now) {
+            self.chores.add(service::report_alive);
+        }
+        let is_listening = link.engine().rail().is_running();
+        if is_listening && !self.was_listening {
+            let settings = &link.applied().settings;
+            tracing::info!("listening at {} on {}", settings.endpoint(), settings.fabric);
+        }
+        self.was_listening = is_listening;
+        self.follow_carrier(link.waiting_for());
+        self.trim_heap(link.connections());
+    }
+
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.watchdog.deadline()
+    }
+
+    fn follow_carrier(&mut self, waiting_for: Option<String>) {
+        match (&self.waiting_for, &waiting_for) {
+            (before, now) if before == now => return,
+            (_, None) => tracing::info!("carrier is on"),
+            (None, Some(why)) => tracing::warn!("carrier is lost: {why}"),
+            (Some(_), Some(why)) => tracing::warn!("waiting: {why}"),
+        }
+        self.waiting_for = waiting_for;
+        self.tell_carrier();
+    }
+
+    fn tell_carrier(&self) {
+        let (tun, waiting_for) = (Arc::clone(&self.tun), self.waiting_for.clone());
+        self.chores.add(move || {
+            // This fails only if the device is gone, which the configurator tells.
+            let _ = tun.set_carrier(waiting_for.is_none());
+            service::report(waiting_for.as_deref());
+        });
+    }
+
+    /// Gives memory back, each time that half of many connections have gone.
+    fn trim_heap(&mut self, connections: usize) {
+        self.most_connections = self.most_connections.max(connections);
+        if self.most_connections >= 2 * connections + 16 {
+            self.most_connections = connections;
+            self.chores.add(crate::pool::trim_heap);
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! Starting a daemon's process, and what that process is told.
+
+use std::io::{self, Read, Write};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use crate::config::{Changes, Files};
+use crate::fabric::OpenError;
+use crate::failure::Failure;
+
+/// How one ibtun process tells the next which [`Mode`] it is in.
+const MODE_VARIABLE: &str = "IBTUN_MODE";
+pub(super) const OWN_PROGRAM: &str = "/proc/self/exe";
+/// What a daemon in the background writes last, before it takes standard error for its log.
+const READY: &str = "\0";
+
+/// How a daemon came to run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Mode {
+    /// By `ibtun daemon`: it brings the link up, and waits for a missing device or address.
+    Foreground,
+    /// By `ibtun link add`: it waits for nothing, and brings the link up only if told to.
+    Background {
+        /// Whether it was.
+        up: bool,
+    },
+    /// In place of one that could not let go of its RDMA device: it waits for anything.
+    Resumed,
+    /// By `ibtun link restart`: the same, but the device is known to be there.
+    Restarted,
+}
+
+impl Mode {
+    pub(super) fn of_this_process() -> Self {
+        let word = std::env::var(MODE_VARIABLE).unwrap_or_default();
+        let others = [
+            Self::Background { up: false },
+            Self::Background { up: true },
+            Self::Resumed,
+            Self::Restarted,
+        ];
+        others.into_iter().find(|mode| mode.word() == word).unwrap_or(Self::Foreground)
+    }
+
+    /// A daemon of one release may start one of another, so these words stay.
+    fn word(self) -> &'static str {
+        match self {
+            Self::Foreground => "foreground",
+            Self::Background { up: false } => "background",
+            Self::Background { up: true } => "up",
+            Self::Resumed => "resumed",
+            Self::Restarted => "restarted",
+        }
+    }
+
+    /// Whether it sets the device up.
+    pub(super) fn sets_up(self) -> bool {
+        matches!(self, Self::Foreground | Self::Background { up: true })
+    }
+
+    /// Fails, unless a daemon in this mode waits for the error to pass.
+    pub(super) fn tolerate(self, error: &OpenError) -> Result<(), Failure> {
+        let waits = self.is_successor() || (self == Self::Foreground && error.is_absence());
+        if waits { Ok(()) } else { Err(Failure::refused(error)) }
+    }
+
+    /// Opens the log of a daemon in the background. Calling the result turns standard error to it,
+    /// and tells `link add` that all is well.
+    pub(super) fn prepare_log(self, files: &Files) -> Result<impl FnOnce() + use<>, Failure> {
+        let (path, mut log) = (files.log(), None);
+        match self {
+            Self::Background { .. } => {
+                let opened = std::fs::File::options().create(true).append(true).open(&path);
+                log = Some(opened.map_err(Failure::cannot_use("write", &path))?);
+            }
+            // That of an earlier daemon would pass for this one's.
+            Self::Foreground => _ = std::fs::remove_file(&path),
+            Self::Resumed | Self::Restarted => {}
+        }
+        Ok(move || {
+            let Some(log) = log else { return };
+            // The link is up and running, whether or not anyone still waits to hear so.
+            let _ = std::env::set_current_dir("/");
+            let _ = io::stderr().write_all(READY.as_bytes());
+            let _ = rustix::stdio::dup2_stderr(&log);
+        })
+    }
+
+    /// Whether it took another's place, so that nobody is there to see it fail and start it again.
+    pub(super) fn is_successor(self) -> bool {
+        matches!(self, Self::Resumed | Self::Restarted)
+    }
+}
+
+/// What to start.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Launch {
+    /// The device's name.
+    pub name: String,
+    /// Its namespace, if that is not the daemon's.
+    pub netns: Option<String>,
+    /// Its config file, which wins over saved state.
+    pub config: Option<PathBuf>,
+    /// Or else its settings. For the rest, saved state comes before the defaults.
+    pub changes: Changes,
+}
+
+impl Launch {
+    /// Starts the daemon in the background, and returns when it is ready or has failed.
+    pub fn spawn(&self, up: bool) -> Result<(), Failure> {
+        let mut command = self.command(Path::new(OWN_PROGRAM), Mode::Background { up });
+        // Those belong to whatever service is running this command.
+        command
+            .env_remove("NOTIFY_SOCKET")
+            .env_remove("WATCHDOG_USEC")
+            .env_remove("JOURNAL_STREAM");
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
+        let mut wait = || {
+            let (mut child, mut said) = (command.spawn()?, Vec::new());
+            child.stderr.take().ok_or(io::ErrorKind::BrokenPipe)?.read_to_end(&mut said)?;
+            let said = String::from_utf8_lossy(&said).into_owned();
+            if said.ends_with(READY) { Ok(None) } else { Ok(Some((child.wait()?, said))) }
+        };
+        let Some((status, said)) = wait().map_err(Failure::cannot("start the daemon"))? else {
+            return Ok(());
+        };
+        // A library may have warned of something before.
+        let line = said.lines().next_back().and_then(|line| line.strip_prefix("ibtun: "));
+        Err(match (line, status.code()) {
+            (Some(line), Some(1)) => Failure::mistake(line),
+            (Some(line), _) => Failure::refused(line),
+            (None, _) => Failure::refused(format!("the daemon ended with {status}: {said:?}")),
+        })
+    }
+
+    pub(super) fn command(&self, program: &Path, mode: Mode) -> Command {
+        let mut command = Command::new(program);
+        command.arg0("ibtun").env(MODE_VARIABLE, mode.word()).args(["daemon", "name", &self.name]);
+        command.args(self.netns.iter().flat_map(|netns| ["netns", netns]));
+        command.args(self.config.iter().flat_map(|path| [Path::new("config"), path]));
+        command.args(self.changes.iter().flat_map(|(name, value)| [name, value]));
+        command
+    }
+}

@@ -1,0 +1,122 @@
+//! What the control thread and the configurator say to each other.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::sync::{Arc, mpsc};
+
+use super::discovery::DiscoverySockets;
+use crate::config::{Changes, Saved, Settings};
+use crate::control::NeighbourError;
+use crate::failure::Failure;
+use crate::mail::Post;
+use crate::netdev::LinkInfo;
+use crate::packet::Offloads;
+use crate::wire::Key;
+
+/// Who has asked for a change.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Origin {
+    /// The client with this ticket.
+    Client(u64),
+    /// SIGHUP.
+    Signal,
+    /// The configurator, which lacks the link's keys.
+    Itself,
+}
+
+/// A change to a link.
+pub(super) enum Change {
+    Set {
+        changes: Changes,
+        up: Option<bool>,
+    },
+    /// Read this config file, or else the link's own, and the key file.
+    Reload(Option<PathBuf>),
+    Restart(Changes),
+    AddNeighbour {
+        address: IpAddr,
+        endpoint: SocketAddr,
+        replace: bool,
+    },
+    DeleteNeighbour(IpAddr),
+    /// Read the key file, which could not be read at the start.
+    LoadKeys,
+}
+
+/// The files that were read for a change.
+#[derive(Default)]
+pub(super) struct Loaded {
+    pub config: Option<Saved>,
+    /// A key file, and its keys.
+    pub keys: Option<(PathBuf, Vec<Key>)>,
+}
+
+/// To the configurator.
+pub(super) enum Task {
+    /// The answer is [`Update::Done`].
+    Change(Origin, Change),
+    /// The reading with this number has ended.
+    Loaded(u64, Box<Result<Loaded, Failure>>),
+    /// The `local` address is now on the device with this index.
+    Underlay(Option<u32>),
+    Stop,
+}
+
+/// The settings that are in force, and what has come of them.
+pub(super) struct Applied {
+    pub settings: Settings,
+    pub config: Option<PathBuf>,
+    /// Or why the key file could not be read.
+    pub keys: Result<Vec<Key>, String>,
+    pub offloads: Offloads,
+    /// Whether the device is in the daemon's namespace, where the link could be routed into itself.
+    pub shares_namespace: bool,
+}
+
+/// How the sockets of discovery stand.
+#[derive(Clone)]
+pub(super) enum Discovery {
+    Closed,
+    Open(Arc<DiscoverySockets>),
+    Failed(String),
+}
+
+/// From the configurator. Each is a bounded amount of work.
+pub(super) enum Update {
+    Settings(Box<Applied>),
+    /// Add or replace these permanent neighbours, and delete those that have no endpoint.
+    Neighbours(Vec<(IpAddr, Option<SocketAddr>)>),
+    Device(Box<LinkInfo>),
+    Discovery(Discovery),
+    Done(Origin, Result<(), Failure>),
+    /// The next daemon's state is saved. This is the answer to [`Change::Restart`].
+    Restart(Origin),
+    /// The device or its namespace, as named, has been deleted.
+    Deleted(&'static str),
+}
+
+/// The neighbours of an update that were refused.
+pub(super) type Refused = Vec<(IpAddr, NeighbourError)>;
+
+/// An update, and where the configurator waits for the control thread to have taken it.
+pub(super) struct Call {
+    pub update: Update,
+    pub reply: mpsc::Sender<Refused>,
+}
+
+/// The configurator's way to the control thread.
+pub(super) struct ControlThread(Post<Call>);
+
+impl ControlThread {
+    pub(super) fn new(post: Post<Call>) -> Self {
+        Self(post)
+    }
+
+    /// Waits until the update is made, or the loop has ended. So the control thread has at most one
+    /// to deal with in a step.
+    pub(super) fn call(&self, update: Update) -> Refused {
+        let (reply, replied) = mpsc::channel();
+        self.0.send(Call { update, reply });
+        replied.recv().unwrap_or_default()
+    }
+}

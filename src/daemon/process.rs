@@ -1,0 +1,172 @@
+//! The life of a daemon's process: it claims a device, serves it, and ends or executes its successor.
+
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use super::control_loop::End;
+use super::interface::{Claim, Interface};
+use super::launch::{Launch, Mode, OWN_PROGRAM};
+use super::logging::Log;
+use super::signals::{self, Signals};
+use super::start::{Daemon, start};
+use super::{descriptors, limits};
+use crate::config::{Changes, DIRECTORY_VARIABLE, FabricKind, Saved, Settings, file, keys};
+use crate::fabric::HostFabric;
+use crate::fabric::tcp::Tcp;
+use crate::failure::Failure;
+use crate::netdev::Namespace;
+use crate::wire::Key;
+
+/// How a daemon tells its successor where the program is installed, which it may no longer be
+/// running from.
+const PROGRAM_VARIABLE: &str = "IBTUN_PROGRAM";
+
+/// Runs a daemon in this process, until it is stopped or its device is deleted.
+pub fn run(launch: &Launch) -> Result<(), Failure> {
+    let mode = Mode::of_this_process();
+    signals::defer_reload().map_err(Failure::cannot("block SIGHUP"))?;
+    prepare_process(launch, mode);
+    let claim = claim(launch, mode)?;
+    let keys = match claim.saved.settings.key_file.as_deref().map(keys::load).transpose() {
+        Err(failure) if mode.is_successor() => Err(failure.message),
+        other => Ok(other?.unwrap_or_default()),
+    };
+    match claim.saved.settings.fabric {
+        FabricKind::Tcp => serve::<Tcp>(claim, keys, mode),
+        #[cfg(feature = "verbs")]
+        FabricKind::Verbs => serve::<crate::fabric::verbs::Verbs>(claim, keys, mode),
+        #[cfg(not(feature = "verbs"))]
+        FabricKind::Verbs => {
+            Err(Failure::refused("this ibtun was built without verbs; use `fabric tcp`"))
+        }
+    }
+}
+
+/// None of this is needed, so none of it is a reason to fail.
+fn prepare_process(launch: &Launch, mode: Mode) {
+    if let Mode::Background { .. } = mode {
+        let named = launch.netns.iter().map(Path::new).chain(launch.config.as_deref());
+        descriptors::close_inherited(&named.collect::<Vec<_>>());
+        let _ = rustix::process::setsid();
+    }
+    let _ = rustix::thread::set_name(c"ibtun");
+    // The tcp fabric has a descriptor for each connection.
+    let most = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+    // Storage may run over the link, and must not be waited for in order to find memory.
+    let _ = rustix::process::configure_io_flusher_behavior(true);
+    let _ = std::fs::write("/proc/self/oom_score_adj", "-1000");
+    // Anyone may read the run-time files, and nobody else write them.
+    rustix::process::umask(0o022.into());
+}
+
+fn claim(launch: &Launch, mode: Mode) -> Result<Claim, Failure> {
+    let file = launch.config.as_deref().map(file::read).transpose()?;
+    let netns = launch.netns.clone().or(file.as_ref().and_then(|file| file.netns.clone()));
+    let namespace = netns.as_deref().map_or_else(Namespace::current, Namespace::open);
+    let namespace = match namespace.map_err(Failure::namespace(netns.as_deref().unwrap_or("."))) {
+        // It may yet be made, so a service manager is to try again.
+        Err(failure) if mode == Mode::Foreground => return Err(Failure::refused(failure)),
+        other => other?,
+    };
+    Interface::claim(&launch.name, namespace, |old| {
+        if mode.is_successor() {
+            let gone = || Failure::mistake(format!("the device {} is gone", launch.name));
+            return old.cloned().ok_or_else(gone);
+        }
+        let new = Saved { netns, ..plan(file, old, &launch.changes)? };
+        limits::check(&new.settings).map(|()| new)
+    })
+}
+
+/// What the link is to be, given the file that was named and what the last daemon saved.
+fn plan(named: Option<Saved>, old: Option<&Saved>, changes: &Changes) -> Result<Saved, Failure> {
+    match (named, old) {
+        (Some(named), _) => Ok(named),
+        (None, Some(Saved { config: Some(path), .. })) if changes.is_empty() => file::read(path),
+        (None, Some(old)) => {
+            Ok(Saved { settings: old.changed_settings(changes)?, config: None, ..old.clone() })
+        }
+        (None, None) => Ok(Saved::new(Settings::default().changed(changes)?)),
+    }
+}
+
+fn serve<F: HostFabric>(
+    claim: Claim,
+    keys: Result<Vec<Key>, String>,
+    mode: Mode,
+) -> Result<(), Failure> {
+    // Where the program was installed, and where an upgrade puts the next.
+    let installed = std::env::var_os(PROGRAM_VARIABLE).map(PathBuf::from);
+    let installed = installed.or_else(|| std::env::current_exe().ok()).unwrap_or_default();
+    let files = claim.interface.files().clone();
+    let signals = Signals::catch().map_err(Failure::cannot("catch signals"))?;
+    let log = Log::start(files.log()).map_err(Failure::cannot("start the log"))?;
+    let _span = tracing::error_span!("link", name = %claim.interface.info().name).entered();
+    // Until the start is over, so that one which fails is one line.
+    log.silence();
+
+    let Daemon { mut control, threads, configurator } = start::<F>(claim, keys, mode, &log)?;
+    let end = control.run(&signals);
+    let successor = match end {
+        End::Restart => Some(Mode::Restarted),
+        End::Alarm(_) => Some(Mode::Resumed),
+        End::Signal | End::Deleted(_) => None,
+    };
+    log_end(end);
+    files.mark_restart(successor.is_some());
+    if control.owes_reload() {
+        signals::pass_reload_on();
+    }
+    let mut link = control.close();
+    if !matches!(end, End::Alarm(_)) {
+        link.close_connections();
+    }
+    let mut interface =
+        configurator.stop().ok_or_else(|| Failure::refused("a thread has failed"))?;
+    log.flush();
+    if let Some(mode) = successor.filter(|_| !signals.take_stop()) {
+        return Err(execute_successor(&interface, mode, &installed, &log));
+    }
+    files.mark_restart(false);
+    if let End::Deleted(_) = end {
+        interface.give_up();
+    }
+    // In this order, so that the port is free by the time that the lock is.
+    drop(link);
+    drop(threads);
+    drop(interface);
+    Ok(())
+}
+
+fn log_end(end: End) {
+    match end {
+        End::Signal => tracing::info!("stopping; the device stays, without carrier"),
+        End::Restart => tracing::info!("restarting"),
+        End::Deleted(what) => tracing::info!("stopping, as the {what} was deleted"),
+        End::Alarm(alarm) => tracing::warn!("starting anew: {alarm}"),
+    }
+}
+
+/// Replaces this process with a daemon that takes the interface over. It returns only if it cannot.
+fn execute_successor(interface: &Interface, mode: Mode, installed: &Path, log: &Log) -> Failure {
+    let launch = Launch {
+        name: interface.info().name.clone(),
+        netns: interface.namespace().path().map(|path| path.to_string_lossy().into_owned()),
+        config: None,
+        changes: Changes::new(),
+    };
+    let execute = |program: &Path| {
+        let mut command = launch.command(program, mode);
+        command.env(DIRECTORY_VARIABLE, interface.files().directory());
+        command.env(PROGRAM_VARIABLE, installed).exec()
+    };
+    if mode == Mode::Restarted {
+        let error = execute(installed);
+        tracing::warn!("cannot run {installed:?}, so this program stays: {error}");
+        log.flush();
+    }
+    Failure::cannot("start the daemon anew")(execute(Path::new(OWN_PROGRAM)))
+}

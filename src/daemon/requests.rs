@@ -1,0 +1,188 @@
+//! What the control thread does for each request: it answers, or hands a change to the
+//! configurator and answers once that has taken effect.
+
+use std::time::{Duration, Instant};
+
+use super::changes::neighbour_failure;
+use super::messages::{Change, Origin, Task};
+use super::running::RunningLink;
+use super::steps::Steps;
+use super::{events, status};
+use crate::advice;
+use crate::api::{Answer, Event, Request};
+use crate::fabric::Queue;
+use crate::failure::Failure;
+use crate::mail::Post;
+
+/// A ping ends before its client gives up.
+const LONGEST_PING: Duration = Duration::from_secs(8);
+/// The most changes that may wait for the configurator.
+const MAX_CHANGES: usize = 256;
+
+/// A change that has been made, and whose answer waits until the connections that it has closed
+/// are halted.
+struct Held {
+    ticket: u64,
+    /// The rail's count of halts, once the state machine has ordered them all.
+    halts: Option<u64>,
+}
+
+/// How the reloads for SIGHUP stand. Signals that come during one make a single further one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reloads {
+    None,
+    One,
+    OneAndAnother,
+}
+
+/// The requests that have yet to be answered.
+pub(super) struct Requests {
+    configurator: Post<Task>,
+    /// How many the configurator has.
+    changes: usize,
+    held: Vec<Held>,
+    reloads: Reloads,
+}
+
+impl Requests {
+    pub(super) fn new(configurator: Post<Task>) -> Self {
+        Self { configurator, changes: 0, held: Vec::new(), reloads: Reloads::None }
+    }
+
+    pub(super) fn answer<Q: Queue>(
+        &mut self,
+        request: Request,
+        ticket: u64,
+        link: &mut RunningLink<Q>,
+        steps: &Steps,
+        now: Instant,
+    ) -> Result<Answer, Failure> {
+        let (name, port) = (link.device().name.clone(), link.applied().settings.port);
+        match request {
+            Request::ShowLink => Answer::now(&status::link(link, steps)),
+            Request::ShowNeighbours => {
+                Answer::now(&link.link().neighbours(now).collect::<Vec<_>>())
+            }
+            Request::ShowPeers => Answer::now(&status::peers(link, now)),
+            Request::Monitor => Ok(Answer::Stream(Event::now(&name, events::of_link(link)))),
+            Request::SetLink { changes, up } => self.hand_over(ticket, Change::Set { changes, up }),
+            Request::Reload { file } => {
+                let applied = link.applied();
+                if file.is_none() && applied.config.is_none() && applied.settings.key_file.is_none()
+                {
+                    let link = advice::link(&name);
+                    return Err(Failure::refused(format!(
+                        "{name} has no config file; write one with `ibtun link showconf {link}`, \
+                         and give it with `ibtun link reload {link} config FILE`"
+                    )));
+                }
+                self.hand_over(ticket, Change::Reload(file))
+            }
+            Request::Restart { changes } => self.hand_over(ticket, Change::Restart(changes)),
+            Request::AddNeighbour { address, endpoint, replace } => {
+                let endpoint = endpoint.or_port(port);
+                self.hand_over(ticket, Change::AddNeighbour { address, endpoint, replace })
+            }
+            Request::DeleteNeighbour { address } => {
+                if link.link().neighbour(address, now).is_none() {
+                    return Err(Failure::no_neighbour(&name, address));
+                }
+                self.hand_over(ticket, Change::DeleteNeighbour(address))
+            }
+            Request::FlushNeighbours => {
+                link.link_mut().flush_neighbours(now);
+                self.hold(ticket);
+                Ok(Answer::Later)
+            }
+            Request::ResetPeer { endpoint } => {
+                let endpoint = endpoint.or_port(port);
+                if !link.link_mut().reset_peer(endpoint, now) {
+                    return Err(Failure::refused(format!(
+                        "{name} has no peer {endpoint}; see `ibtun peer show`"
+                    )));
+                }
+                self.hold(ticket);
+                Ok(Answer::Later)
+            }
+            Request::PingPeer { endpoint } => {
+                if let Some(why) = link.waiting_for() {
+                    return Err(Failure::refused(format!("{name} has no carrier: {why}")));
+                }
+                let deadline =
+                    now + link.applied().settings.config().peer_timeout.min(LONGEST_PING);
+                let started = link.link_mut().ping(endpoint.or_port(port), ticket, deadline, now);
+                started.map(|()| Answer::Later).map_err(|error| neighbour_failure(&error))
+            }
+        }
+    }
+
+    fn hand_over(&mut self, ticket: u64, change: Change) -> Result<Answer, Failure> {
+        if self.changes >= MAX_CHANGES {
+            return Err(Failure::refused(format!(
+                "{MAX_CHANGES} changes of the link are waiting already; try again"
+            )));
+        }
+        self.changes += 1;
+        self.configurator.send(Task::Change(Origin::Client(ticket), change));
+        Ok(Answer::Later)
+    }
+
+    fn hold(&mut self, ticket: u64) {
+        self.held.push(Held { ticket, halts: None });
+    }
+
+    /// SIGHUP has come. A link that has no file to read does not end with its terminal either.
+    pub(super) fn reload(&mut self) {
+        if self.reloads == Reloads::None {
+            self.reloads = Reloads::One;
+            self.configurator.send(Task::Change(Origin::Signal, Change::Reload(None)));
+        } else {
+            self.reloads = Reloads::OneAndAnother;
+        }
+    }
+
+    /// Whether a SIGHUP has yet to have its effect.
+    pub(super) fn owes_reload(&self) -> bool {
+        self.reloads != Reloads::None
+    }
+
+    /// The configurator has finished with a change. Returns a client's ticket, if it has failed.
+    pub(super) fn done(
+        &mut self,
+        origin: Origin,
+        outcome: Result<(), Failure>,
+    ) -> Option<(u64, Failure)> {
+        let Origin::Client(ticket) = origin else {
+            match outcome {
+                Ok(()) => tracing::info!("reloaded"),
+                Err(failure) => tracing::error!("not reloaded: {failure}"),
+            }
+            if std::mem::replace(&mut self.reloads, Reloads::None) == Reloads::OneAndAnother {
+                self.reload();
+            }
+            return None;
+        };
+        self.changes -= 1;
+        if outcome.is_ok() {
+            self.hold(ticket);
+        }
+        Some((ticket, outcome.err()?))
+    }
+
+    /// The tickets of the changes that have now taken effect. Call it after a turn of the link.
+    pub(super) fn take_settled<Q: Queue>(&mut self, link: &RunningLink<Q>) -> Vec<u64> {
+        let rail = link.engine().rail();
+        let is_settled = |held: &mut Held| {
+            if !link.link().is_settling() {
+                held.halts.get_or_insert(rail.halts_ordered());
+            }
+            held.halts.is_some_and(|halts| rail.has_halted(halts))
+        };
+        self.held.extract_if(.., is_settled).map(|held| held.ticket).collect()
+    }
+
+    /// The tickets of all changes that have been made, as the daemon ends.
+    pub(super) fn take_held(&mut self) -> impl Iterator<Item = u64> {
+        self.held.drain(..).map(|held| held.ticket)
+    }
+}
