@@ -4,30 +4,12 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::options::Options;
 use super::words::{Words, device_name, expand, mistake, unexpected};
 use crate::api::Request;
 use crate::config::{Changes, Endpoint, Settings};
 use crate::daemon::Launch;
 use crate::failure::Failure;
-
-#[derive(Debug, Default, PartialEq, Eq)]
-#[expect(clippy::struct_excessive_bools, reason = "they are independent flags")]
-pub(super) struct Options {
-    pub(super) statistics: bool,
-    pub(super) details: bool,
-    pub(super) json: bool,
-    pub(super) pretty: bool,
-    pub(super) brief: bool,
-    /// Whether only IPv6 is wanted, or only IPv4.
-    ipv6: Option<bool>,
-    pub(super) netns: Option<String>,
-}
-
-impl Options {
-    pub(super) fn wants(&self, address: IpAddr) -> bool {
-        self.ipv6.is_none_or(|ipv6| ipv6 == address.is_ipv6())
-    }
-}
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Command {
@@ -86,7 +68,7 @@ pub(super) fn parse(words: &[String]) -> Result<(Options, Command), Failure> {
         "-version",
         "-help",
     ];
-    let (mut words, mut options) = (Words(words), Options::default());
+    let (mut words, mut options) = (Words::new(words), Options::default());
     while let Some(word) = words.peek().filter(|word| word.starts_with('-') && word.len() > 1) {
         words.next();
         let short = word.strip_prefix('-').filter(|rest| rest.len() > 1 && rest.starts_with('-'));
@@ -96,7 +78,7 @@ pub(super) fn parse(words: &[String]) -> Result<(Options, Command), Failure> {
             "-json" => options.json = true,
             "-pretty" => options.pretty = true,
             "-brief" => options.brief = true,
-            "-netns" => options.netns = Some(words.value("-n")?.into()),
+            "-netns" => options.netns = Some(words.single_value("-n")?.into()),
             family @ ("-4" | "-6") => options.ipv6 = Some(family == "-6"),
             "-help" => return Ok((options, Command::Help("help"))),
             _ => return Ok((options, Command::Version)),
@@ -127,7 +109,8 @@ pub(super) fn parse(words: &[String]) -> Result<(Options, Command), Failure> {
         }
         _ => Command::GenerateKey,
     };
-    words.end().map(|()| (options, command))
+    options.warnings = words.end()?;
+    Ok((options, command))
 }
 
 fn link(words: &mut Words<'_>) -> Result<Command, Failure> {
@@ -140,8 +123,9 @@ fn link(words: &mut Words<'_>) -> Result<Command, Failure> {
             "add" => launch(words).map(|(launch, up)| Command::AddLink(launch, up))?,
             "set" => {
                 let (name, mut up) = (words.name("dev")?, None);
-                let changes = settings(words, |word, _| match word {
+                let changes = settings(words, |word, words| match word {
                     "up" | "down" => {
+                        words.note_value("the state", word);
                         up = Some(word == "up");
                         Ok(())
                     }
@@ -194,7 +178,7 @@ fn not_a_setting(word: &str) -> Failure {
 
 /// What to start, and whether `up` was said.
 fn launch(words: &mut Words<'_>) -> Result<(Launch, bool), Failure> {
-    if let [first, second, ..] = words.0
+    if let [first, second, ..] = words.rest()
         && (first == "local" && second.parse::<IpAddr>().is_ok()
             || first == "config" && second.contains(['.', '/']))
     {
@@ -203,9 +187,10 @@ fn launch(words: &mut Words<'_>) -> Result<(Launch, bool), Failure> {
     words.skip("dev");
     let (name, mut netns, mut config, mut up) = (words.name("name")?, None, None, false);
     let changes = settings(words, |word, words| match word {
-        "netns" => words.value(word).map(|value| netns = Some(value.into())),
-        "config" => words.value(word).map(|value| config = Some(value.into())),
+        "netns" => words.single_value(word).map(|value| netns = Some(value.into())),
+        "config" => words.single_value(word).map(|value| config = Some(value.into())),
         "up" | "down" => {
+            words.note_value("the state", word);
             up = word == "up";
             Ok(())
         }
@@ -226,8 +211,10 @@ fn settings<'a>(
 ) -> Result<Changes, Failure> {
     let mut changes = Changes::new();
     while let Some(word) = words.next() {
-        if Settings::has(word) {
+        if Settings::is_list(word) {
             changes.push((word.into(), words.value(word)?.into()));
+        } else if Settings::has(word) {
+            changes.push((word.into(), words.single_value(word)?.into()));
         } else {
             other(word, words)?;
         }
@@ -353,6 +340,40 @@ mod tests {
             ("-h", "help"),
         ] {
             assert_eq!(line(short).unwrap(), line(long).unwrap(), "{short}");
+        }
+    }
+
+    #[test]
+    fn a_value_that_replaces_another_gets_a_warning_that_names_both() {
+        let warnings = |text| line(text).unwrap().0.warnings;
+        assert_eq!(
+            warnings("link add a local ::1 mtu 9000 local ::2"),
+            [r#"`local` is given twice; "::2" is used, and "::1" is not"#]
+        );
+        assert_eq!(warnings("-n x -n y link add a netns x netns y up down").len(), 3);
+        assert_eq!(warnings("link set a up down tos 1 tos 2").len(), 2);
+        assert_eq!(warnings("link set a tos 1 tos 1 address 10.0.0.1/8 address ::2/64").len(), 0);
+    }
+
+    #[test]
+    fn a_link_can_be_named_in_advice_whatever_its_name() {
+        for name in ["ibt0", "dev", "name", "help", "up", "down", "local", "config", "mtu", "a;b'c"]
+        {
+            let parsed = |text: String| parse(&shlex::split(&text).unwrap()).unwrap().1;
+            let (new, old) = (crate::advice::new_link(name), crate::advice::link(name));
+            let Command::AddLink(launch, _) = parsed(format!("link add {new} netns x")) else {
+                panic!("{name}")
+            };
+            assert_eq!(launch.name, name);
+            assert!(matches!(parsed(format!("link add {new}")), Command::AddLink(..)));
+            assert_eq!(parsed(format!("link del {old}")), Command::DeleteLink(name.into()));
+            assert_eq!(
+                parsed(format!("link show {old}")),
+                Command::ShowLinks(Some(name.into()), false)
+            );
+            assert!(
+                matches!(parsed(format!("link set {old} up")), Command::Change(it, _) if it == name)
+            );
         }
     }
 

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use super::target::{Target, netlink};
+use super::target::{Target, enter, netlink};
 use crate::advice;
 use crate::api::{LinkStatus, Request};
 use crate::config::{self, Changes};
@@ -31,7 +31,8 @@ fn poll<T>(
 
 /// Deletes the device, which ends its daemon, and then whatever files are left.
 pub(super) fn delete(name: &str) -> Result<(), Failure> {
-    let Target { info, files, .. } = Target::named(name)?;
+    let target = Target::named(name)?;
+    let (info, files) = (target.info(), target.files());
     netlink()?.delete(info.index).map_err(Failure::cannot(format!("delete {name}")))?;
     let _lock = poll(Some(EXIT_PATIENCE), || files.lock())?.ok_or_else(|| {
         Failure::refused(format!(
@@ -43,7 +44,7 @@ pub(super) fn delete(name: &str) -> Result<(), Failure> {
 }
 
 pub(super) fn wait(name: &str, timeout: Option<Duration>) -> Result<(), Failure> {
-    let ready = || Ok(Target::named(name)?.info.has_carrier().then_some(()));
+    let ready = || Ok(Target::named(name)?.info().has_carrier().then_some(()));
     poll(timeout, ready)?.ok_or_else(|| {
         Failure::refused(format!(
             "{name} is down or has no carrier; see `ibtun link show {}`",
@@ -56,7 +57,7 @@ pub(super) fn wait(name: &str, timeout: Option<Duration>) -> Result<(), Failure>
 pub(super) fn reload(name: &str, file: Option<&Path>) -> Result<(), Failure> {
     let (netns, file) =
         file.map(config::file::read).transpose()?.map_or((None, None), |it| (it.netns, it.config));
-    netns.as_deref().map(super::enter).transpose()?;
+    netns.as_deref().map(enter).transpose()?;
     Target::named(name)?.demand(&Request::Reload { file })
 }
 

@@ -3,8 +3,9 @@
 use netlink_packet_route::link::{LinkFlags, Stats64};
 use serde_json::json;
 
+use super::options::Options;
 use super::output::{Row, phrases, render};
-use super::{Options, Target};
+use super::target::Target;
 use crate::api::{LinkStatus, Request};
 use crate::config::Settings;
 use crate::config::store;
@@ -38,13 +39,13 @@ fn row(target: &Target, options: &Options) -> Result<Row, Failure> {
     let status: Option<LinkStatus> = target.survey(&Request::ShowLink)?;
     let settings = match &status {
         Some(status) => status.settings.clone(),
-        None => store::load(&target.files)?.settings,
+        None => store::load(target.files())?.settings,
     };
     let Settings { fabric, local, port, .. } = &settings;
     let pid = status.as_ref().map(|status| status.pid);
     let waiting_for = status.as_ref().and_then(|status| status.waiting_for.as_ref());
 
-    let mut row = kernel_row(&target.info, options.brief);
+    let mut row = kernel_row(target.info(), options.brief);
     row.keys(json!({
         "fabric": fabric, "local": local, "port": port, "pid": pid, "waiting_for": waiting_for,
     }));
@@ -60,7 +61,7 @@ fn row(target: &Target, options: &Options) -> Result<Row, Failure> {
         details(&mut row, target, &settings, status.as_ref());
     }
     if options.statistics {
-        kernel_statistics(&mut row, &target.info.stats);
+        kernel_statistics(&mut row, &target.info().stats);
         for (name, numbers) in status.iter().flat_map(|status| &status.counters) {
             row.paragraph(&format!("{name}:"), phrases(numbers));
             row.keys(json!({ name: numbers }));
@@ -78,20 +79,19 @@ fn kernel_row(info: &LinkInfo, brief: bool) -> Row {
     let mode = if info.mode == 0 { "DEFAULT" } else { "DORMANT" };
     let group = if info.group == 0 { "default".into() } else { info.group.to_string() };
 
-    let mut row = Row::default();
+    let listed = flags.join(",");
+    let mut row = Row::new(if brief {
+        format!("{name:<16} {state:<14} <{listed}>")
+    } else {
+        format!(
+            "{index}: {name}: <{listed}> mtu {mtu} qdisc {qdisc} state {state} mode {mode} \
+             group {group} qlen {txqlen}"
+        )
+    });
     row.keys(json!({
         "ifindex": index, "ifname": name, "flags": flags, "mtu": mtu, "qdisc": qdisc,
         "operstate": state, "linkmode": mode, "group": group, "txqlen": txqlen, "link_type": "none",
     }));
-    let flags = flags.join(",");
-    row.text = if brief {
-        format!("{name:<16} {state:<14} <{flags}>")
-    } else {
-        format!(
-            "{index}: {name}: <{flags}> mtu {mtu} qdisc {qdisc} state {state} mode {mode} \
-             group {group} qlen {txqlen}"
-        )
-    };
     row
 }
 
@@ -108,7 +108,7 @@ fn details(row: &mut Row, target: &Target, settings: &Settings, status: Option<&
         row.line(format!("config {}", config.display()));
         row.keys(json!({ "config": config }));
     }
-    if let Some(log) = Some(target.files.log()).filter(|log| log.exists()) {
+    if let Some(log) = Some(target.files().log()).filter(|log| log.exists()) {
         row.line(format!("log_file {}", log.display()));
         row.keys(json!({ "log_file": log.to_string_lossy() }));
     }

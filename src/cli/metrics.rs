@@ -6,7 +6,7 @@ use prometheus::TextEncoder;
 use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
 use serde_json::Value;
 
-use super::Target;
+use super::target::Target;
 use crate::api::{LinkStatus, PeerStatus, Request};
 use crate::control::PeerState;
 use crate::failure::Failure;
@@ -110,7 +110,7 @@ impl Families {
 pub(super) fn show(targets: &[Target]) -> Result<String, Failure> {
     let mut families = Families::default();
     for target in targets {
-        let dev = ("dev", target.info.name.as_str());
+        let dev = ("dev", target.info().name.as_str());
         // A daemon that does not answer is a thing to report, and no reason to report nothing.
         let status: Option<LinkStatus> = target.ask(&Request::ShowLink).ok().flatten();
         families.add(
@@ -123,7 +123,7 @@ pub(super) fn show(targets: &[Target]) -> Result<String, Failure> {
             "carrier",
             "Whether the link is up and has carrier.",
             &[dev],
-            u8::from(target.info.has_carrier()),
+            u8::from(target.info().has_carrier()),
         );
         let Some(status) = status else { continue };
         families.link(dev, status);

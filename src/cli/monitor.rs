@@ -8,10 +8,11 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
+use super::options::Options;
 use super::output::word;
+use super::target::Target;
 use super::target::netlink;
-use super::{Options, Target};
-use crate::api::{Change, Client, Event};
+use crate::api::{Change, Event};
 use crate::failure::Failure;
 
 /// How often new daemons are looked for.
@@ -21,7 +22,7 @@ const PATROL: Duration = Duration::from_millis(250);
 type News = (u32, Option<Event>);
 
 pub(super) fn run(name: Option<&str>, options: &Options) -> Result<(), Failure> {
-    let only = name.map(Target::named).transpose()?.map(|target| target.info);
+    let only = name.map(Target::named).transpose()?.map(|target| target.info().clone());
     // Without a buffer, so that a slow reader is felt by the daemon, which counts what it drops.
     let (post, news) = mpsc::sync_channel::<News>(0);
     let (mut watched, mut next_patrol) = (BTreeMap::new(), Instant::now());
@@ -29,16 +30,17 @@ pub(super) fn run(name: Option<&str>, options: &Options) -> Result<(), Failure> 
     loop {
         if next_patrol <= Instant::now() {
             next_patrol = Instant::now() + PATROL;
-            for Target { info, files, .. } in Target::select(None)? {
+            for target in Target::select(None)? {
+                let info = target.info();
                 if only.as_ref().is_none_or(|only| only.index == info.index)
                     && !watched.contains_key(&info.index)
-                    && let Some(socket) = Client::new(&files, &info.name).subscribe()?
+                    && let Some(socket) = target.client().subscribe()?
                 {
                     let (index, post) = (info.index, post.clone());
                     let reader =
                         std::thread::Builder::new().spawn(move || read(index, socket, &post));
                     reader.map_err(Failure::cannot("start a thread"))?;
-                    watched.insert(index, info);
+                    watched.insert(index, info.clone());
                 }
             }
         }

@@ -4,8 +4,9 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde_json::json;
 
+use super::options::Options;
 use super::output::{Row, render, word};
-use super::{Options, Target};
+use super::target::Target;
 use crate::api::Request;
 use crate::config::store;
 use crate::control::{NeighbourState, NeighbourView};
@@ -17,17 +18,16 @@ pub(super) fn text(dev: &str, dst: IpAddr, lladdr: Option<SocketAddr>, state: &s
 }
 
 fn rows(target: &Target, only: Option<IpAddr>, options: &Options) -> Result<Vec<Row>, Failure> {
-    let dev = &target.info.name;
+    let dev = &target.info().name;
     let listed =
         |(dst, to)| NeighbourView { dst, lladdr: Some(to), state: NeighbourState::Permanent };
     let mut neighbours: Vec<NeighbourView> = match target.survey(&Request::ShowNeighbours)? {
         Some(neighbours) => neighbours,
-        None => store::load(&target.files)?.neighbours.into_iter().map(listed).collect(),
+        None => store::load(target.files())?.neighbours.into_iter().map(listed).collect(),
     };
     neighbours.retain(|it| only.map_or(options.wants(it.dst), |only| only == it.dst));
     let row = |NeighbourView { dst, lladdr, state }| {
-        let mut row = Row::default();
-        row.text = text(dev, dst, lladdr, &word(&state));
+        let mut row = Row::new(text(dev, dst, lladdr, &word(&state)));
         row.keys(json!({"dst": dst, "dev": dev, "lladdr": lladdr, "state": [state]}));
         row
     };
@@ -45,5 +45,5 @@ pub(super) fn show(
 
 pub(super) fn get(target: &Target, address: IpAddr, options: &Options) -> Result<String, Failure> {
     let rows = Some(rows(target, Some(address), options)?).filter(|rows| !rows.is_empty());
-    Ok(render(rows.ok_or_else(|| Failure::no_neighbour(&target.info.name, address))?, options))
+    Ok(render(rows.ok_or_else(|| Failure::no_neighbour(&target.info().name, address))?, options))
 }

@@ -2,19 +2,23 @@
 
 use serde_json::{Map, Value};
 
-use super::Options;
+use super::options::Options;
 use crate::api::Numbers;
 
 const WIDTH: usize = 80;
 
 /// One thing to show, in both forms.
-#[derive(Default)]
 pub(super) struct Row {
-    pub(super) text: String,
+    text: String,
     json: Map<String, Value>,
 }
 
 impl Row {
+    /// A row with this first line, and no keys yet.
+    pub(super) fn new(text: String) -> Self {
+        Self { text, json: Map::new() }
+    }
+
     /// Adds the keys of an object to the JSON, but for those that are null.
     pub(super) fn keys(&mut self, object: Value) {
         if let Value::Object(object) = object {

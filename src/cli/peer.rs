@@ -4,8 +4,9 @@ use std::time::{Instant, SystemTime};
 
 use serde_json::{Value, json};
 
+use super::options::Options;
 use super::output::{Row, phrases, render, word};
-use super::{Options, Target};
+use super::target::Target;
 use crate::api::{PeerStatus, Pong, Request, unix_seconds};
 use crate::config::Endpoint;
 use crate::fabric::Circuit;
@@ -16,7 +17,7 @@ pub(super) fn show(targets: &[Target], options: &Options) -> Result<String, Fail
     for target in targets {
         let peers: Vec<PeerStatus> = target.survey(&Request::ShowPeers)?.unwrap_or_default();
         let wanted = peers.iter().filter(|peer| options.wants(peer.endpoint.ip()));
-        rows.extend(wanted.map(|peer| row(&target.info.name, peer, options)));
+        rows.extend(wanted.map(|peer| row(&target.info().name, peer, options)));
     }
     Ok(render(rows, options))
 }
@@ -26,15 +27,15 @@ pub(super) fn ping(
     endpoint: Endpoint,
     options: &Options,
 ) -> Result<String, Failure> {
-    let (dev, start) = (&target.info.name, Instant::now());
+    let (dev, start) = (&target.info().name, Instant::now());
     let Pong { endpoint, outcome, .. } = target.demand(&Request::PingPeer { endpoint })?;
     let (version, mtu) =
         outcome.map_err(|error| Failure::refused(format!("{endpoint}: {}", error.message)))?;
-    let (mut row, time) = (Row::default(), start.elapsed().as_secs_f64());
-    row.text = format!(
+    let time = start.elapsed().as_secs_f64();
+    let mut row = Row::new(format!(
         "{endpoint} dev {dev} answers: mtu {mtu} version {version} time {:.1} ms",
         time * 1e3
-    );
+    ));
     row.keys(
         json!({"endpoint": endpoint, "dev": dev, "mtu": mtu, "version": version, "seconds": time}),
     );
@@ -46,12 +47,11 @@ fn row(dev: &str, peer: &PeerStatus, options: &Options) -> Row {
     let (state, outbound, inbound) = (word(&peer.state), peer.outbound.len(), peer.inbound.len());
     let terms = mtu.zip(*version).map(|(mtu, version)| format!(" mtu {mtu} version {version}"));
     let rings = age.map(|age| format!(" age {age} s fill {fill}/{slots}"));
-    let mut row = Row::default();
-    row.text = format!(
+    let mut row = Row::new(format!(
         "{endpoint} dev {dev} state {state}{} outbound {outbound} inbound {inbound}{}",
         terms.unwrap_or_default(),
         rings.unwrap_or_default(),
-    );
+    ));
     row.keys(json!({
         "endpoint": endpoint, "dev": dev, "state": state, "mtu": mtu, "version": version,
         "outbound": outbound, "inbound": inbound, "age": age, "fill": fill, "slots": slots,

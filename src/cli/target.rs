@@ -8,12 +8,12 @@ use crate::advice;
 use crate::api::{Client, Request};
 use crate::config::Files;
 use crate::failure::Failure;
-use crate::netdev::{LinkInfo, Netlink};
+use crate::netdev::{LinkInfo, Namespace, Netlink};
 
 /// A link in this namespace, with or without a daemon.
 pub(super) struct Target {
-    pub(super) info: LinkInfo,
-    pub(super) files: Files,
+    info: LinkInfo,
+    files: Files,
     is_one_of_many: bool,
 }
 
@@ -21,7 +21,20 @@ pub(super) fn netlink() -> Result<Netlink, Failure> {
     Netlink::open().map_err(Failure::cannot("open a netlink socket"))
 }
 
+/// Moves this thread into a namespace.
+pub(super) fn enter(which: &str) -> Result<(), Failure> {
+    Namespace::open(which).and_then(|it| it.enter()).map_err(Failure::namespace(which))
+}
+
 impl Target {
+    pub(super) fn info(&self) -> &LinkInfo {
+        &self.info
+    }
+
+    pub(super) fn files(&self) -> &Files {
+        &self.files
+    }
+
     pub(super) fn named(name: &str) -> Result<Self, Failure> {
         let netlink = netlink()?;
         let info =

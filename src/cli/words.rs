@@ -1,5 +1,7 @@
 //! The words of a command line, and the small parts that several commands share.
 
+use std::collections::BTreeMap;
+
 use crate::failure::Failure;
 
 pub(super) fn mistake(what: impl std::fmt::Display) -> Failure {
@@ -29,15 +31,29 @@ pub(super) fn device_name(word: &str) -> Result<String, Failure> {
     Ok(word.into())
 }
 
-pub(super) struct Words<'a>(pub(super) &'a [String]);
+pub(super) struct Words<'a> {
+    rest: &'a [String],
+    /// The latest value of each keyword that takes only one.
+    given: BTreeMap<String, String>,
+    warnings: Vec<String>,
+}
 
 impl<'a> Words<'a> {
+    pub(super) fn new(words: &'a [String]) -> Self {
+        Self { rest: words, given: BTreeMap::new(), warnings: Vec::new() }
+    }
+
+    /// Those that are left.
+    pub(super) fn rest(&self) -> &'a [String] {
+        self.rest
+    }
+
     pub(super) fn peek(&self) -> Option<&'a str> {
-        self.0.first().map(String::as_str)
+        self.rest.first().map(String::as_str)
     }
 
     pub(super) fn next(&mut self) -> Option<&'a str> {
-        self.0.split_off_first().map(String::as_str)
+        self.rest.split_off_first().map(String::as_str)
     }
 
     /// Takes the next word if it is this one.
@@ -53,6 +69,21 @@ impl<'a> Words<'a> {
         self.need(&format!("the value of `{keyword}`"))
     }
 
+    /// The same for a keyword that takes only one.
+    pub(super) fn single_value(&mut self, keyword: &str) -> Result<&'a str, Failure> {
+        let value = self.value(keyword)?;
+        self.note_value(&format!("`{keyword}`"), value);
+        Ok(value)
+    }
+
+    /// Warns if this replaces another value.
+    pub(super) fn note_value(&mut self, of: &str, value: &str) {
+        if let Some(old) = self.given.insert(of.into(), value.into()).filter(|old| old != value) {
+            self.warnings
+                .push(format!("{of} is given twice; {value:?} is used, and {old:?} is not"));
+        }
+    }
+
     /// The value of `keyword`, if that comes next.
     pub(super) fn option(&mut self, keyword: &str) -> Result<Option<&'a str>, Failure> {
         self.skip(keyword).then(|| self.value(keyword)).transpose()
@@ -61,9 +92,9 @@ impl<'a> Words<'a> {
     /// Whether they ask an object, or one of its commands, for help.
     pub(super) fn want_help(&self) -> bool {
         let is_first = |word: &str| word.starts_with('h') && "help".starts_with(word);
-        self.0.iter().any(|word| word == "--help" || word == "-h")
-            || matches!(self.0, [word] if is_first(word))
-            || matches!(self.0, [_, word] if word == "help")
+        self.rest.iter().any(|word| word == "--help" || word == "-h")
+            || matches!(self.rest, [word] if is_first(word))
+            || matches!(self.rest, [_, word] if word == "help")
     }
 
     /// An object's command, which is `show` if there is none. Of those that begin alike, `early`
@@ -93,7 +124,8 @@ impl<'a> Words<'a> {
         self.peek().map(|_| self.name("dev")).transpose()
     }
 
-    pub(super) fn end(&mut self) -> Result<(), Failure> {
-        self.next().map_or(Ok(()), |word| Err(unexpected(word)))
+    /// Checks that none is left, and gives the warnings.
+    pub(super) fn end(self) -> Result<Vec<String>, Failure> {
+        self.peek().map_or(Ok(self.warnings), |word| Err(unexpected(word)))
     }
 }

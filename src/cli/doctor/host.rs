@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
-use super::{Report, Status, quoted};
+use super::report::{Report, Status};
+use crate::advice::quoted;
 use crate::cli::target::netlink;
 use crate::config::Settings;
 use crate::fabric::locked_kibibytes;

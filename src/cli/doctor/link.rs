@@ -1,16 +1,23 @@
-//! A link that exists: its files, its underlay, its daemon and its addresses.
+//! A link that exists: its files, its underlay, its daemon, its addresses and its routes.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
-use super::peers::Patient;
-use super::{Report, Status, host, quoted};
+use super::host;
+use super::peers::PeerCheck;
+use super::report::{Report, Status};
+use crate::advice::{self, quoted};
 use crate::api::{LinkStatus, Request};
+use crate::cli::options::Options;
+use crate::cli::target::Target;
 use crate::cli::target::netlink;
-use crate::cli::{Options, Target};
 use crate::config::store;
 use crate::config::{self, FabricKind, Saved, Settings, keys};
 use crate::failure::Failure;
-use crate::netdev::Namespace;
+use crate::netdev::{Item, Namespace, Step, difference, present_items};
+
+/// The most addresses or routes that one finding names.
+const MOST_NAMED: usize = 8;
 
 pub(super) fn examine(
     report: &mut Report,
@@ -19,8 +26,8 @@ pub(super) fn examine(
     is_privileged: bool,
     options: &Options,
 ) -> Result<(), Failure> {
-    let Saved { settings, netns, config, .. } = &store::load(&target.files)?;
-    let (dev, name) = (&target.info.name, quoted(&target.info.name));
+    let saved @ Saved { settings, netns, config, .. } = &store::load(target.files())?;
+    let (dev, name) = (&target.info().name, advice::link(&target.info().name));
     let ibtun =
         options.netns.as_deref().map_or("ibtun".into(), |it| format!("ibtun -n {}", quoted(it)));
     let pid = target.client().pid()?;
@@ -53,8 +60,10 @@ pub(super) fn examine(
                 _ if unit.is_some() && Path::new("/run/systemd/system").exists() => {
                     format!("systemctl restart {}", quoted(&format!("ibtun@{dev}")))
                 }
-                Some(netns) => format!("ibtun link add {name} netns {}", quoted(netns)),
-                None => format!("{ibtun} link add {name}"),
+                Some(netns) => {
+                    format!("ibtun link add {} netns {}", advice::new_link(dev), quoted(netns))
+                }
+                None => format!("{ibtun} link add {}", advice::new_link(dev)),
             };
             report.fault("daemon", format!("{dev} has no daemon"), cure);
             if settings.fabric == FabricKind::Verbs {
@@ -66,14 +75,14 @@ pub(super) fn examine(
     if let Some(why) = status.waiting_for {
         // The cause has its own finding, or else names its cure.
         report.add(Status::Fault, "link", format!("{dev} has no carrier: {why}"), None, None);
-    } else if !target.info.is_up() {
+    } else if !target.info().is_up() {
         report.fault("link", format!("{dev} is down"), format!("{ibtun} link set {name} up"));
     } else {
         report.ok("link", format!("{dev} is up, with the daemon {}", status.pid));
-        addresses(report, target, settings, &format!("{ibtun} link set {name}"))?;
+        missing_items(report, target, saved, &format!("{ibtun} link set {name}"), options)?;
         if is_privileged {
             let config = config.as_deref();
-            Patient { target, settings, config, ibtun, name, home, wire }.peers(report)?;
+            PeerCheck { target, settings, config, ibtun, home, wire }.run(report)?;
         }
     }
     Ok(())
@@ -90,20 +99,59 @@ fn files(report: &mut Report, file: Option<&Path>, settings: &Settings) {
     }
 }
 
-/// `set` is how a command that changes the link begins.
-fn addresses(
+/// What the link was given and its device lacks. `set` is how a command that changes it begins.
+fn missing_items(
     report: &mut Report,
     target: &Target,
-    settings: &Settings,
+    saved: &Saved,
     set: &str,
+    options: &Options,
 ) -> Result<(), Failure> {
-    let present = netlink()?.addresses().map_err(Failure::cannot("list the addresses"))?;
-    let is_missing =
-        |net: &_| !present.iter().any(|it| (it.index, &it.net) == (target.info.index, net));
-    if let Some(missing) = settings.possible_addresses().find(is_missing) {
-        let all: Vec<_> = settings.address.iter().map(|net| format!("address {net}")).collect();
-        let message = format!("{} has lost its address {missing}", target.info.name);
-        report.fault("address", message, format!("{set} {}", all.join(" ")));
+    let (dev, settings) = (&target.info().name, &saved.settings);
+    let present = present_items(&netlink()?, target.info().index);
+    let present = present.map_err(Failure::cannot("list the addresses and routes"))?;
+    let (mut addresses, mut routes) = (Vec::new(), Vec::new());
+    for step in difference(&saved.items(settings), &BTreeSet::new(), &present) {
+        match step {
+            Step::Add(item @ Item::Address(_)) => addresses.push(item),
+            Step::Add(item) => routes.push(item),
+            Step::Delete(_) => {}
+        }
+    }
+    let all: Vec<_> = settings.address.iter().map(|net| format!("address {net}")).collect();
+    for (check, missing, words) in
+        [("address", addresses, all.join(" ")), ("route", routes, "up".into())]
+    {
+        if missing.is_empty() {
+            continue;
+        }
+        let named: Vec<_> = missing.iter().take(MOST_NAMED).map(Item::to_string).collect();
+        let mut message = format!("{dev} has lost its {}", named.join(", its "));
+        if missing.len() > MOST_NAMED {
+            message = format!("{message}, and {} more", missing.len() - MOST_NAMED);
+        }
+        let mut cure = format!("{set} {words}");
+        if missing.iter().any(|item| item.needs_ipv6())
+            && let Some(turn_on) = ipv6_cure(dev, options)
+        {
+            message += "; IPv6 is off";
+            cure = format!("{turn_on} && {cure}");
+        }
+        report.fault(check, message, cure);
     }
     Ok(())
+}
+
+/// The command that turns IPv6 on for a device in this thread's namespace, if it is off.
+fn ipv6_cure(dev: &str, options: &Options) -> Option<String> {
+    let key = format!("net/ipv6/conf/{dev}/disable_ipv6");
+    if std::fs::read_to_string(format!("/proc/sys/{key}")).ok()?.trim() == "0" {
+        return None;
+    }
+    let sysctl = format!("sysctl -w {}", quoted(&format!("{key}=0")));
+    let namespace = options.netns.as_deref().and_then(|which| Namespace::open(which).ok());
+    Some(match namespace.as_ref().and_then(Namespace::path) {
+        Some(path) => format!("nsenter --net={} {sysctl}", quoted(&path.to_string_lossy())),
+        None => sysctl,
+    })
 }

@@ -5,9 +5,11 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use super::{Report, Status, other_fabric, quoted};
+use super::other_fabric;
+use super::report::{Report, Status};
+use crate::advice::{self, quoted};
 use crate::api::{LinkStatus, PeerStatus, Pong, Request, unix_seconds};
-use crate::cli::Target;
+use crate::cli::target::Target;
 use crate::config::Settings;
 use crate::control::PeerState;
 use crate::failure::Failure;
@@ -18,21 +20,21 @@ const AT_ONCE: usize = 32;
 /// An error this recent may still be true, even if a handshake works.
 const RECENT: Duration = Duration::from_mins(1);
 
-pub(super) struct Patient<'a> {
-    pub(super) target: &'a Target,
-    pub(super) settings: &'a Settings,
-    pub(super) config: Option<&'a Path>,
-    /// How a command for this link begins, and its name for the shell.
-    pub(super) ibtun: String,
-    pub(super) name: String,
+/// A link that runs, and what the checks of its peers need to know of it.
+pub(super) struct PeerCheck<'a> {
+    pub target: &'a Target,
+    pub settings: &'a Settings,
+    pub config: Option<&'a Path>,
+    /// How a command for this link begins.
+    pub ibtun: String,
     /// Where its daemon runs, and the device under it there.
-    pub(super) home: &'a Namespace,
-    pub(super) wire: Option<Port>,
+    pub home: &'a Namespace,
+    pub wire: Option<Port>,
 }
 
-impl Patient<'_> {
-    pub(super) fn peers(&self, report: &mut Report) -> Result<(), Failure> {
-        let (dev, settings) = (&self.target.info.name, self.settings);
+impl PeerCheck<'_> {
+    pub(super) fn run(&self, report: &mut Report) -> Result<(), Failure> {
+        let (dev, settings) = (&self.target.info().name, self.settings);
         let known: Vec<PeerStatus> = self.target.ask(&Request::ShowPeers)?.unwrap_or_default();
         let seeds = settings.seed.iter().map(|seed| seed.or_port(settings.port));
         let mut endpoints: BTreeSet<_> =
@@ -84,7 +86,7 @@ impl Patient<'_> {
                     .as_ref()
                     .is_err_and(|it| matches!(&*it.code, "timeout" | "unreachable"))
             {
-                self.detour(report, answer.endpoint);
+                self.routing_loop(report, answer.endpoint);
                 continue;
             }
             let peer = known.iter().find(|it| it.endpoint == answer.endpoint);
@@ -103,8 +105,8 @@ impl Patient<'_> {
             .unwrap_or(0))
     }
 
-    fn detour(&self, report: &mut Report, endpoint: SocketAddr) {
-        let (dev, host) = (&self.target.info.name, endpoint.ip());
+    fn routing_loop(&self, report: &mut Report, endpoint: SocketAddr) {
+        let (dev, host) = (&self.target.info().name, endpoint.ip());
         let wire = self.wire.as_ref().map_or("DEVICE".into(), |wire| quoted(&wire.name));
         report.fault(
             "route",
@@ -121,9 +123,11 @@ impl Patient<'_> {
         peer: Option<&PeerStatus>,
         has_company: bool,
     ) {
-        let Self { ibtun, name, settings, .. } = self;
-        let subject = format!("{}: {endpoint}", self.target.info.name);
-        let Err(error) = outcome else { return self.aftermath(report, &subject, peer) };
+        let Self { ibtun, settings, .. } = self;
+        let (name, dev) =
+            (advice::link(&self.target.info().name), quoted(&self.target.info().name));
+        let subject = format!("{}: {endpoint}", self.target.info().name);
+        let Err(error) = outcome else { return self.recent_errors(report, &subject, peer) };
         let other = || Ok(other_fabric::of(*endpoint, settings.local, settings.fabric));
         let is_silent =
             matches!(&*error.code, "no_listener" | "closed" | "timeout" | "unreachable");
@@ -143,7 +147,7 @@ impl Patient<'_> {
             }
             ("unlisted", ..) => {
                 let own = quoted(&settings.endpoint().to_string());
-                let add = |address| format!("neigh replace {address} lladdr {own} dev {name}");
+                let add = |address| format!("neigh replace {address} lladdr {own} dev {dev}");
                 let all: Vec<_> =
                     settings.address.iter().map(|net| add(net.addr().to_string())).collect();
                 (false, if all.is_empty() { add("ADDRESS".into()) } else { all.join(" && ibtun ") })
@@ -154,7 +158,7 @@ impl Patient<'_> {
                     settings.key_file.as_ref().map(|path| path.to_string_lossy().into_owned());
                 let is_ours = ours.is_none();
                 let path =
-                    ours.unwrap_or_else(|| format!("/etc/ibtun/{}.key", self.target.info.name));
+                    ours.unwrap_or_else(|| format!("/etc/ibtun/{}.key", self.target.info().name));
                 (is_ours, format!("link set {name} key-file {}", quoted(&path)))
             }
             ("down", ..) => (false, format!("link set {name} up")),
@@ -173,7 +177,7 @@ impl Patient<'_> {
     }
 
     /// What may be wrong with a peer that shakes hands.
-    fn aftermath(&self, report: &mut Report, subject: &str, peer: Option<&PeerStatus>) {
+    fn recent_errors(&self, report: &mut Report, subject: &str, peer: Option<&PeerStatus>) {
         let now = unix_seconds(SystemTime::now());
         let error = peer.and_then(|peer| peer.last_error.as_ref());
         match error.filter(|error| now.saturating_sub(error.time) < RECENT.as_secs()) {

@@ -1,0 +1,79 @@
+//! Running the command that the process was given.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use super::grammar::{self, Command};
+use super::target::{Target, enter};
+use super::{doctor, help, link, link_output, metrics, monitor, neighbour, peer};
+use crate::config::store;
+use crate::config::{self, keys};
+use crate::failure::Failure;
+use crate::netdev::Namespace;
+
+/// Runs the command that the process was given.
+pub fn main() -> ExitCode {
+    let Err(failure) = run().and_then(|text| print(&text)) else { return ExitCode::SUCCESS };
+    // There is nowhere else to say it.
+    let _ = writeln!(io::stderr(), "ibtun: {failure}");
+    failure.status.into()
+}
+
+fn print(text: &str) -> Result<(), Failure> {
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        other => other.map_err(Failure::cannot("write the output")),
+    }
+}
+
+fn run() -> Result<String, Failure> {
+    let words = std::env::args_os().skip(1).map(|word| {
+        word.into_string().map_err(|word| Failure::mistake(format!("{word:?} is not UTF-8 text")))
+    });
+    let (options, command) = grammar::parse(&words.collect::<Result<Vec<_>, _>>()?)?;
+    for warning in &options.warnings {
+        let _ = writeln!(io::stderr(), "ibtun: warning: {warning}");
+    }
+    let home = matches!(command, Command::Doctor(_)).then(Namespace::current);
+    options.netns.as_deref().map(enter).transpose()?;
+    let (nothing, select) =
+        (|()| String::new(), |name: Option<String>| Target::select(name.as_deref()));
+    match command {
+        Command::Help(object) => Ok(help::text(object)),
+        Command::Version => Ok(format!("ibtun {}\n", env!("CARGO_PKG_VERSION"))),
+        Command::Daemon(launch) => crate::daemon::run(&launch).map(nothing),
+        Command::AddLink(launch, up) => launch.spawn(up).map(nothing),
+        Command::DeleteLink(name) => link::delete(&name).map(nothing),
+        Command::WaitForLink(name, timeout) => link::wait(&name, timeout).map(nothing),
+        Command::ShowLinks(name, only_up) => {
+            let mut targets = select(name)?;
+            targets.retain(|target| !only_up || target.info().is_up());
+            link_output::show(&targets, &options)
+        }
+        Command::ShowConfig(name) => {
+            config::file::write(&store::load(Target::named(&name)?.files())?)
+                .map_err(Failure::refused)
+        }
+        Command::Reload(name, file) => link::reload(&name, file.as_deref()).map(nothing),
+        Command::Restart(name, changes) => link::restart(&name, changes).map(nothing),
+        Command::ShowNeighbours(name, only) => neighbour::show(&select(name)?, only, &options),
+        Command::GetNeighbour(name, address) => {
+            neighbour::get(&Target::named(&name)?, address, &options)
+        }
+        Command::ShowPeers(name) => peer::show(&select(name)?, &options),
+        Command::PingPeer(name, endpoint) => peer::ping(&Target::named(&name)?, endpoint, &options),
+        Command::Change(name, request) => Target::named(&name)?.demand(&request).map(nothing),
+        Command::Monitor(name) => monitor::run(name.as_deref(), &options).map(nothing),
+        Command::Metrics(name) => metrics::show(&select(name)?),
+        Command::Doctor(local) => {
+            let home = home.unwrap_or_else(Namespace::current).map_err(Failure::namespace("."))?;
+            let (text, failure) = doctor::run(local, &home, &options)?;
+            print(&text).and(failure.map_or(Ok(String::new()), Err))
+        }
+        Command::CheckConfig(path) => {
+            let key_file = config::file::read(&path)?.settings.key_file;
+            key_file.as_deref().map(keys::load).transpose().map(|_| String::new())
+        }
+        Command::GenerateKey => Ok(format!("{}\n", blake3::Hash::from_bytes(keys::random()?))),
+    }
+}
