@@ -11,6 +11,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use crate::lab::{Lab, Node, Probe, fabric, introduce, until};
 use crate::load::rounds;
 use crate::report::Spread;
+use crate::tables::cpu_seconds;
 
 fn summary(values: Vec<f64>) -> Spread {
     Spread::of(values).unwrap()
@@ -25,16 +26,12 @@ fn gigabits(from: &Node<'_>, to: &Node<'_>, seconds: u32) -> f64 {
 pub fn idle() {
     let lab = Lab::new();
     let [a, b] = lab.mesh(["", ""]);
-    let threads = format!("cat /proc/{}/task/*/schedstat", a.pid());
-    let nanoseconds = || -> u64 {
-        let each = |line: &str| line.split(' ').next().unwrap().parse::<u64>().unwrap();
-        lab.sh.run(&threads).lines().map(each).sum()
-    };
+    let pid = a.pid();
     a.pings(&b);
     sleep(Duration::from_secs(1));
-    let (start, before) = (Instant::now(), nanoseconds());
+    let (start, before) = (Instant::now(), cpu_seconds(&lab, pid));
     sleep(Duration::from_secs(20));
-    let share = (nanoseconds() - before) as f64 / start.elapsed().as_nanos() as f64;
+    let share = (cpu_seconds(&lab, pid) - before) / start.elapsed().as_secs_f64();
     println!("with connections open: {:.3}% of one core", 100.0 * share);
 }
 

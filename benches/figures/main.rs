@@ -13,6 +13,7 @@ mod lab;
 mod load;
 mod relay;
 mod report;
+mod tables;
 
 fn main() {
     let words: Vec<_> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
@@ -21,6 +22,7 @@ fn main() {
         ["compare", only @ ..] => compare::run(only),
         ["idle"] => faults::idle(),
         ["recovery"] => faults::recovery(),
+        ["tables"] => tables::run(),
         ["down"] => faults::down(),
         ["isolation"] => faults::isolation(),
         _ => eprintln!("This needs root and a network of its own: run tools/bench."),
