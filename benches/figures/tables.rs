@@ -90,8 +90,9 @@ fn longest_step() {
         count("tables", "peers"),
         count("tables", "routes")
     );
-    let (longest, steps) = (count("control", "longest_step_us"), count("control", "steps"));
-    println!("  the longest of {steps} steps: {:.1} ms of CPU time", longest as f64 / 1e3);
+    let longest = status["control"]["longest_step_seconds"].as_f64().unwrap();
+    let steps = count("control", "steps");
+    println!("  the longest of {steps} steps: {:.1} ms of CPU time", longest * 1e3);
     for (what, times) in [
         ("a reload", reloads),
         ("`link set log`", changes),

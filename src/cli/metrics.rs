@@ -28,11 +28,13 @@ const GROUPS: [(&str, &str, &str, &str); 7] = [
     ("drops", "drops_total", "reason", "Packets that were dropped."),
 ];
 
-/// The members of those groups that are of another type or unit.
-const SINGLES: [(&str, &str, &str); 3] = [
+/// The counters that are of another type or unit than their group, and so a metric of their own.
+const SINGLES: [(&str, &str, &str); 5] = [
     ("in_flight", "tx_slots_in_flight", "Transmit slots that are mapped."),
     ("rx_rebuilds", "rx_rebuilds_total", "Receive queues that were replaced to get buffers back."),
     ("waiting_bytes", "waiting_bytes", "Bytes that wait for a neighbour, connection or member."),
+    ("steps", "control_steps_total", "Turns of the control thread's loop."),
+    ("longest_step_seconds", "control_longest_step_seconds", "The CPU time of the longest."),
 ];
 
 #[derive(Default)]
@@ -73,13 +75,12 @@ impl Families {
             status.locked_bytes,
         );
         for (group, numbers) in status.counters {
-            let Some((_, name, label, help)) = GROUPS.iter().find(|it| it.0 == group) else {
-                continue;
-            };
+            let family = GROUPS.iter().find(|it| it.0 == group);
             for (member, value) in numbers {
-                match SINGLES.iter().find(|single| single.0 == member) {
-                    Some((_, name, help)) => self.add(name, help, &[dev], value),
-                    None => self.add(name, help, &[dev, (label, &member)], value),
+                if let Some((_, name, help)) = SINGLES.iter().find(|it| it.0 == member) {
+                    self.add(name, help, &[dev], value);
+                } else if let Some((_, name, label, help)) = family {
+                    self.add(name, help, &[dev, (label, &member)], value);
                 }
             }
         }

@@ -60,6 +60,8 @@ pub(super) fn link<Q: Queue>(running: &RunningLink<Q>, steps: &Steps) -> LinkSta
         ("peers", running.link().peer_count() as u64),
         ("routes", running.link().routes() as u64),
     ]);
+    let mut control = numbers([("steps", steps.count())]);
+    control.insert("longest_step_seconds".into(), steps.longest().as_secs_f64().into());
     let refusals = serde_json::json!(running.link().refusals()).as_object().cloned();
     let counters = [
         ("tx_slots", tx_slots),
@@ -69,13 +71,7 @@ pub(super) fn link<Q: Queue>(running: &RunningLink<Q>, steps: &Steps) -> LinkSta
         ("tables", tables),
         ("refusals", refusals.unwrap_or_default()),
         ("drops", numbers(Loss::ALL.iter().map(|&(reason, name)| (name, dropped(reason))))),
-        (
-            "control",
-            numbers([
-                ("steps", steps.count()),
-                ("longest_step_us", steps.longest().as_micros().try_into().unwrap_or(u64::MAX)),
-            ]),
-        ),
+        ("control", control),
     ];
     let rdma_device = rdma_device(running);
     let locked = if rdma_device.is_some() { running.applied().settings.buffer_bytes() } else { 0 };
