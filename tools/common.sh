@@ -40,7 +40,7 @@ borrow() {
 # What the end-to-end tests and the benchmarks run.
 need_to_test() {
     need jq iproute2 iputils-ping iputils-tracepath iperf3 socat ethtool tcpdump procps util-linux \
-        ibverbs-providers rsync curl busybox-static systemd dpkg-dev bash-completion
+        ibverbs-providers rsync curl busybox-static systemd dpkg-dev bash-completion strace perl-base
     borrow bird2 bird
     borrow prometheus promtool
 }

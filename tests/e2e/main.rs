@@ -7,6 +7,7 @@
 mod cable;
 mod commands;
 mod config;
+mod control_thread;
 mod discovery;
 mod doctor;
 mod errors;
@@ -20,6 +21,7 @@ mod observing;
 mod path_mtu;
 mod promises;
 mod recovery;
+mod restart;
 mod routing;
 #[cfg(feature = "verbs")]
 mod rxe;
@@ -28,3 +30,4 @@ mod service;
 mod soak;
 mod teardown;
 mod traffic;
+mod underlay;

@@ -1,5 +1,6 @@
 //! A network that a test makes for itself: an underlay with no way out, and links on it.
 
+mod lease;
 mod node;
 mod probe;
 mod shell;
@@ -8,6 +9,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
+pub use lease::Lease;
 pub use node::Node;
 pub use probe::Probe;
 pub use shell::{Reach, Shell, eventually, quote, setting, until};
@@ -157,7 +159,7 @@ impl Lab {
     /// Links 1 to `N`, which have found each other.
     pub fn lan<const N: usize>(&self, settings: [&str; N]) -> [Node<'_>; N] {
         let mut numbers = 1..;
-        let link = |it| self.link(numbers.next().unwrap(), &format!("{DISCOVER} {PATIENT} {it}"));
+        let link = |it| self.link(numbers.next().unwrap(), &format!("{DISCOVER} {it}"));
         let nodes = settings.map(link);
         for node in &nodes {
             until("every member", || node.count("tables", "peers") + 1 == N as u64);

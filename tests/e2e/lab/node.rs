@@ -25,14 +25,29 @@ impl<'a> Node<'a> {
         Self { lab, n, ns, frozen: Cell::new(None) }
     }
 
-    /// What follows `ibtun link add` or `ibtun daemon`. Later settings win.
+    /// What follows `ibtun link add` or `ibtun daemon`. These settings replace the usual ones.
     pub fn arguments(&self, settings: &str) -> String {
         let Self { n, ns, .. } = self;
-        format!(
-            "ibt0 fabric {} local 198.51.100.{n} netns {ns} queues 2 \
-             address 10.9.0.{n}/24 address fd09::{n}/64 {settings}",
+        let usual = [
+            ("fabric", fabric()),
+            ("local", format!("198.51.100.{n}")),
+            ("netns", ns.clone()),
+            ("queues", "2".into()),
+        ];
+        let kept = usual.iter().filter(|(name, _)| settings.split(' ').all(|word| word != *name));
+        let kept: Vec<_> = kept.map(|(name, value)| format!("{name} {value}")).collect();
+        format!("ibt0 {} address 10.9.0.{n}/24 address fd09::{n}/64 {settings}", kept.join(" "))
+    }
+
+    /// Writes a config file for its link, which ends with `rest`, and gives its path.
+    pub fn config_file(&self, rest: &str) -> String {
+        let Self { n, ns, .. } = self;
+        let text = format!(
+            "fabric = '{}'\nlocal = '198.51.100.{n}'\nnetns = '{ns}'\n\
+             address = ['10.9.0.{n}/24', 'fd09::{n}/64']\n{rest}\n",
             fabric()
-        )
+        );
+        self.lab.write("ibt0.toml", &text)
     }
 
     /// The command that adds its link.
@@ -89,6 +104,27 @@ impl<'a> Node<'a> {
 
     pub fn pid(&self) -> u64 {
         self.status()["pid"].as_u64().expect("a daemon")
+    }
+
+    /// The threads of its workers, which a daemon that executes itself anew does not keep.
+    pub fn workers(&self) -> String {
+        self.lab.sh.run(&format!("grep -l ibtun-queue /proc/{}/task/*/comm", self.pid()))
+    }
+
+    pub fn log(&self) -> String {
+        std::fs::read_to_string(self.status()["log_file"].as_str().unwrap()).unwrap()
+    }
+
+    /// How many netlink requests its daemon makes during `work`.
+    pub fn netlink_requests(&self, work: impl FnOnce()) -> usize {
+        let (sh, [calls, said]) = (&self.lab.sh, ["calls", "said"].map(|it| self.lab.file(it)));
+        let trace = format!("strace -f -e trace=sendto -o {calls} -p {}", self.pid());
+        let tracer = sh.run(&format!("timeout 600 {trace} >{said} 2>&1 & echo $!"));
+        sh.insist(&format!("grep attached {said}"));
+        work();
+        sh.run(&format!("kill {tracer}"));
+        until("strace to end", || !sh.is_running(tracer.trim().parse().unwrap()));
+        std::fs::read_to_string(calls).unwrap().matches("sa_family=AF_NETLINK").count()
     }
 
     pub fn address(&self) -> IpAddr {
