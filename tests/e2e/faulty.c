@@ -2,6 +2,7 @@
  * Preloaded into a daemon, to make real verbs calls fail and to report their arguments.
  *
  * FAULTY_CALLS names functions, and every FAULTY_PERIOD-th call of each of them fails.
+ * While the file FAULTY_HOLD exists, a call of one of them waits.
  * FAULTY_LOG is the file for the report.
  */
 #define _GNU_SOURCE
@@ -10,6 +11,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include <infiniband/verbs.h>
 #include <rdma/rdma_cma.h>
@@ -27,7 +29,13 @@ static int fails(const char *name, unsigned *calls)
 {
 	unsigned count = __atomic_add_fetch(calls, 1, __ATOMIC_RELAXED);
 
-	if (!strstr(getenv("FAULTY_CALLS"), name) || count % atoi(getenv("FAULTY_PERIOD")))
+	if (!strstr(getenv("FAULTY_CALLS"), name))
+		return 0;
+	if (!access(getenv("FAULTY_HOLD"), F_OK))
+		REPORT("held %s\n", name);
+	while (!access(getenv("FAULTY_HOLD"), F_OK))
+		usleep(10000);
+	if (count % atoi(getenv("FAULTY_PERIOD")))
 		return 0;
 	REPORT("failed %s\n", name);
 	errno = EIO;

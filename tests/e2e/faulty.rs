@@ -13,8 +13,10 @@ fn faulty(lab: &Lab, calls: &str, period: u32) -> String {
     let library = "\"$TMPDIR/faulty.so\"";
     lab.sh
         .run(&format!("[ -e {library} ] || cc -Wall -Werror -shared -fPIC {source} -o {library}"));
-    let log = lab.file("calls");
-    format!("LD_PRELOAD={library} FAULTY_LOG={log} FAULTY_CALLS='{calls}' FAULTY_PERIOD={period}")
+    let (log, hold) = (lab.file("calls"), lab.file("hold"));
+    format!(
+        "LD_PRELOAD={library} FAULTY_LOG={log} FAULTY_HOLD={hold} FAULTY_CALLS='{calls}' FAULTY_PERIOD={period}"
+    )
 }
 
 fn recorded(lab: &Lab) -> String {
@@ -91,6 +93,23 @@ fn queues_are_spread_timers_are_tuned_and_nothing_is_open_to_remote_access() {
     let expected = "memory access 0\nmemory access 1\nqp access 0\nretries 6 timeout 15\n\
                     rnr timer 27\nvector 0\nvector 1\n";
     assert_eq!(recorded(&lab), expected);
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn a_verbs_call_that_takes_long_delays_no_timer_and_no_command() {
+    let lab = Lab::new();
+    let (a, b) = (lab.site(1), lab.link(2, SMALL));
+    lab.sh.run(&format!("{} {}", faulty(&lab, "ibv_create_qp", 1_000_000), a.add(SMALL)));
+    a.ibtun("link set ibt0 up");
+    introduce(&[&a, &b]);
+    let hold = lab.write("hold", "");
+    a.spawn("ping -i 0.2 10.9.0.2");
+    until("the call", || recorded(&lab).contains("held ibv_create_qp"));
+    a.awaits_error(2, &["timeout"]);
+    a.ibtun("link set ibt0 tos 4");
+    std::fs::remove_file(hold).unwrap();
+    a.reaches(&b);
 }
 
 fn under_valgrind(site: &Node<'_>, prefix: &str, settings: &str) -> String {

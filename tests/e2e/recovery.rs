@@ -8,15 +8,21 @@ use crate::teardown::Stream;
 fn a_stopped_peer_is_noticed_holds_up_no_other_and_is_reached_again() {
     let lab = Lab::new();
     let [a, stopped, healthy] = lab.mesh(["queues 1", "rxring 16", ""]);
-    let (flood, probe) = (Probe::start(&a, &stopped), Probe::start(&a, &healthy));
+    let flood = Probe::start(&a, &stopped);
     flood.flows();
+    a.pings(&healthy);
     stopped.freeze();
-    until("a ring to stall", || {
-        a.count("tx_slots", "in_flight") > 60 || a.peer(2)["state"] == "FAILED"
+    // Each of these is sent only once the one before has come back, so none is lost by its own
+    // doing, and a single one that the stopped peer costs is missed.
+    let mut rounds = 0;
+    until("the watchdog", || {
+        a.run("ping -c 20 -A -W 30 10.9.0.3 | grep ' 20 received'");
+        rounds += 1;
+        ["stalled", "timeout"].iter().any(|code| a.peer(2)["last_error"]["code"] == *code)
     });
-    probe.flows();
-    a.awaits_error(2, &["stalled", "timeout"]);
-    probe.flows();
+    assert_eq!((&a.peer(3)["drops"], &a.peer(3)["reconnects"]), (&0.into(), &0.into()));
+    assert!(a.peer(2)["drops"].as_u64() > Some(0), "after {rounds} rounds");
+    let probe = Probe::start(&a, &healthy);
     a.run("ibtun link set ibt0 down; ibtun link set ibt0 up");
     probe.finish();
     stopped.thaw();
@@ -84,11 +90,14 @@ fn losing_the_underlay_address_is_a_loss_of_carrier_that_mends_itself() {
         lab.sh.run(&format!("{} ip address {verb} 198.51.100.2/24 dev {}", lab.under, lab.wire))
     };
     probe.flows();
+    let (before, workers) = (b.count("tx_slots", "posted"), b.workers());
     address("del");
     until("no carrier, and the reason", || {
         let shown = b.ibtun("link");
         shown.contains("NO-CARRIER") && shown.contains("waiting: 198.51.100.2 is not an address")
     });
+    // The workers and their counters live on.
+    assert!(b.count("tx_slots", "posted") >= before && b.workers() == workers);
     address("add");
     probe.finish();
     assert!(b.run("ip route").contains("10.20.0.0/16"));

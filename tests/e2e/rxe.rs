@@ -210,3 +210,47 @@ fn doctor_sees_a_peer_on_the_other_fabric() {
     crate::doctor::cure(&b, &a, "the peer is on fabric verbs");
     crate::doctor::is_well(&a, &b);
 }
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn a_device_that_is_not_the_last_is_removed_without_a_new_process_even_if_no_link_uses_it() {
+    let (other, lab) = (Lab::new(), Lab::new());
+    let [a, b] = lab.mesh(["", ""]);
+    let (probe, workers) = (Probe::start(&a, &b), a.workers());
+    probe.flows();
+    let posted = a.count("tx_slots", "posted");
+    lab.sh.run(&format!("timeout 60 rdma link delete {}", lab.wire));
+    until("the link to wait", || a.ibtun("link").contains("waiting: no RDMA device"));
+    assert!(a.count("tx_slots", "posted") >= posted);
+    lab.add_rdma_device();
+    probe.flows();
+    // Closing the first has made librdmacm open this one.
+    lab.sh.run(&format!("timeout 60 rdma link delete {}", other.wire));
+    probe.finish();
+    a.comes_to_rest();
+    assert_eq!(a.workers(), workers);
+
+    // A rail that has stopped does not listen for its device's removal.
+    lab.sh.run(&format!("ip address flush dev {}", lab.wire));
+    until("the link to wait", || a.ibtun("link").contains("is not an address"));
+    lab.sh.run(&format!("timeout 60 rdma link delete {}", lab.wire));
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn buffers_may_take_half_of_what_the_cgroup_may_use() {
+    let lab = Lab::new();
+    let site = lab.site(1);
+    let limited = |limit: &str, settings: &str| {
+        let script = format!(
+            "cd /sys/fs/cgroup; mount -t cgroup2 none .; cd $PWD; echo +memory >cgroup.subtree_control
+             mkdir -p small; echo {limit} >small/memory.max; echo $$ >small/cgroup.procs; {}",
+            site.add(settings)
+        );
+        format!("unshare --mount bash -ec {}", crate::lab::quote(&script))
+    };
+    let words = ["over half of the memory that its cgroup may use", "lower `queues`"];
+    fails_cleanly(&site, &limited("100M", "queues 4"), 1, &words);
+    fails_cleanly(&site, &limited("12M", "fabric tcp"), 1, &words);
+    lab.sh.run(&limited("100M", "queues 1"));
+}
