@@ -12,7 +12,7 @@ use ibtun::datapath::{Attachment, Device, DeviceError, Mail, Order, PeerId, Send
 use ibtun::fabric::{Completion, Completions, Queue};
 use ibtun::packet::VIRTIO_HEADER;
 use ibtun::pool::{Buffer, Region};
-use ibtun::ring::{self, Request, WrId};
+use ibtun::ring::{self, Chain, WrId};
 use ibtun::wire::{BUFFER_SIZE, Tag};
 
 pub fn address(n: u32) -> IpAddr {
@@ -69,8 +69,8 @@ struct Mirror {
 impl Queue for Mirror {
     type Connection = ();
 
-    fn post_send(&mut self, (): &mut (), chain: &[Request<'_, Buffer>]) -> io::Result<usize> {
-        for request in chain {
+    fn post_send(&mut self, (): &mut (), chain: &Chain<'_, Buffer>) -> io::Result<usize> {
+        for request in chain.iter() {
             let mut copy = self.free.pop().unwrap();
             copy.set_len(request.buffer.len());
             copy.copy_from_slice(request.buffer);

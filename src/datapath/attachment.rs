@@ -4,7 +4,7 @@ use std::io;
 
 use crate::fabric::{Completions, Queue};
 use crate::pool::Buffer;
-use crate::ring::Request;
+use crate::ring::Chain;
 
 /// What a rail gives a worker as it starts.
 pub struct Attachment<Q> {
@@ -52,7 +52,7 @@ impl<Q: Queue> Queue for RailQueue<Q> {
     fn post_send(
         &mut self,
         connection: &mut Q::Connection,
-        chain: &[Request<'_, Buffer>],
+        chain: &Chain<'_, Buffer>,
     ) -> io::Result<usize> {
         self.working().ok_or(io::ErrorKind::NotConnected)?.post_send(connection, chain)
     }

@@ -297,7 +297,8 @@ pub(super) fn post_ring<Q: Queue>(
     queue: &mut RailQueue<Q>,
     reporter: &Reporter<Q>,
 ) -> bool {
-    let Err((error, killed)) = ring.post(|connection, chain| queue.post_send(connection, chain))
+    let Err((error, killed)) =
+        ring.post_chains(|connection, chain| queue.post_send(connection, &chain))
     else {
         return true;
     };

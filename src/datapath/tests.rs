@@ -14,7 +14,7 @@ use super::{
 use crate::fabric::{Completion, Completions, Queue};
 use crate::packet::{Checksum, Offload, Offloads, Protocol, Segments, VIRTIO_HEADER};
 use crate::pool::{Buffer, Region};
-use crate::ring::{self, Request, WrId};
+use crate::ring::{self, Chain, WrId};
 use crate::wire::{BUFFER_SIZE, Tag, frame_header};
 
 const PEERS: u8 = 17;
@@ -51,7 +51,7 @@ impl Device for Mock {
 impl Queue for Mock {
     type Connection = ();
 
-    fn post_send(&mut self, (): &mut (), chain: &[Request<'_, Buffer>]) -> io::Result<usize> {
+    fn post_send(&mut self, (): &mut (), chain: &Chain<'_, Buffer>) -> io::Result<usize> {
         self.0.borrow_mut().posted.extend(chain.iter().map(|request| request.wr_id));
         Ok(chain.len())
     }

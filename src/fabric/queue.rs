@@ -7,7 +7,7 @@ use std::sync::Arc;
 use arrayvec::ArrayVec;
 
 use crate::pool::{Buffer, Region};
-use crate::ring::{Kind, ReceiveSlots, Request, Stale, WrId};
+use crate::ring::{Chain, Kind, ReceiveSlots, Stale, WrId};
 
 /// One entry of a completion queue.
 #[derive(Debug)]
@@ -60,10 +60,25 @@ pub trait Queue {
     type Connection;
 
     /// Posts a chain of sends, and says how many were taken.
+    ///
+    /// Only a ring can make a chain. A request of the caller's own could have the `wr_id` of a
+    /// receive, and its completion would then free a buffer that the device may still write:
+    ///
+    /// ```compile_fail,E0308
+    /// use ibtun::ring::{Kind, Request, WrId};
+    /// fn forge<Q: ibtun::fabric::Queue>(
+    ///     queue: &mut Q,
+    ///     connection: &mut Q::Connection,
+    ///     buffer: &ibtun::pool::Buffer,
+    /// ) {
+    ///     let wr_id = WrId::new(Kind::Receive, 0, 0);
+    ///     let _ = queue.post_send(connection, &[Request { wr_id, buffer, signalled: true }]);
+    /// }
+    /// ```
     fn post_send(
         &mut self,
         connection: &mut Self::Connection,
-        chain: &[Request<'_, Buffer>],
+        chain: &Chain<'_, Buffer>,
     ) -> io::Result<usize>;
 
     /// Posts receive buffers. After an error, those that were not taken are still in `buffers`.
@@ -81,6 +96,7 @@ pub trait Queue {
     }
 
     /// Replaces the receive queue, which no connection uses any more, and returns its buffers.
+    /// If the old one cannot be destroyed, its buffers are lost for good.
     fn rebuild(&mut self, _buffers: &mut Vec<Buffer>) -> io::Result<()> {
         Ok(())
     }

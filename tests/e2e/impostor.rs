@@ -9,7 +9,7 @@ use ibtun::fabric::{Completion, Completions, ConnId, Event, HostFabric, Memory, 
 use ibtun::netdev::Namespace;
 use ibtun::packet::{Checksum, Offload};
 use ibtun::pool::{Buffer, Region};
-use ibtun::ring::{Kind, Request, WrId};
+use ibtun::ring::{self, Handled};
 use ibtun::wire::{Hello, Reply, frame_header};
 
 use crate::lab::{Lab, eventually, fabric, is_helper, until};
@@ -57,17 +57,30 @@ impl<F: HostFabric> End<F> {
 
     /// Sends one message, and waits until it has completed in any way.
     pub fn say(&mut self, connection: &mut F::Connection, message: &[u8]) {
-        let buffer = &mut self.buffers[0];
+        let mut buffer = self.buffers.pop().unwrap();
         buffer.set_len(message.len());
         buffer.copy_from_slice(message);
-        let chain = [Request { wr_id: WrId::new(Kind::Send, 0, 0), buffer, signalled: true }];
+        // A queue takes requests only from a ring.
+        let (keeper, mut driver) = ring::table(1);
+        let id = keeper.open(connection, 1).ok().unwrap();
+        let mut guard = driver.enter();
+        guard.ring(id).unwrap().map(buffer).unwrap();
         let mut posted = false;
         until("a completion", || {
-            posted =
-                posted || self.queue.post_send(connection, &chain).map_or(true, |count| count == 1);
+            let offered = guard.ring(id).unwrap().post_chains(|connection, chain| {
+                // The other end may hang up in the middle of a message.
+                let taken = self.queue.post_send(connection, &chain).unwrap_or(1);
+                posted = taken == 1;
+                Ok::<_, ()>(taken)
+            });
+            assert!(offered.is_ok());
             let mut polled = Completions::new();
             self.queue.poll(&mut polled).unwrap();
-            posted && (message.len() > 65600 || matches!(polled[..], [.., Completion::Sent(..)]))
+            let [.., Completion::Sent(wr_id, _)] = polled[..] else {
+                return posted && message.len() > 65600;
+            };
+            let handled = guard.handle_tx_wc(wr_id, true, |buffer| self.buffers.push(buffer));
+            matches!(handled, Handled::Completed(_))
         });
     }
 }

@@ -31,7 +31,7 @@ impl End<Verbs> {
         let mut guard = driver.enter();
         let mut ring = guard.ring(ring).unwrap();
         let wr_id = ring.map(buffer).unwrap();
-        assert!(ring.post(|qp, chain| self.queue.post_send(qp, chain)).is_ok());
+        assert!(ring.post_chains(|qp, chain| self.queue.post_send(qp, &chain)).is_ok());
         let patience = Timespec { tv_sec: 60, tv_nsec: 0 };
         assert_eq!(poll(&mut [PollFd::new(&self.queue, PollFlags::IN)], Some(&patience)), Ok(1));
         self.queue.acknowledge();
@@ -71,6 +71,23 @@ fn a_real_completion_held_until_its_index_is_reused_is_an_old_generation() {
     assert!(matches!(guard.handle_tx_wc(second, true, drop), Handled::Completed(_)));
     let ledger = keeper.ledger();
     assert!(ledger.balances() && (ledger.old_generation, ledger.in_flight) == (1, 0), "{ledger:?}");
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn no_rebuild_frees_a_receive_buffer_that_a_connection_can_still_fill() {
+    if !is_helper() {
+        let lab = Lab::new();
+        lab.site(1);
+        return lab.run_helper();
+    }
+    let (mut sender, mut receiver) = (End::<Verbs>::open(1000), End::open(1001));
+    let _connection = sender.join(0, &mut receiver);
+    let mut freed = Vec::new();
+    assert!(receiver.queue.rebuild(&mut freed).is_err());
+    // Nothing uses the second receive queue, but the connection still has the first.
+    receiver.queue.rebuild(&mut freed).unwrap();
+    assert_eq!(freed.len(), 0);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ibtun::fabric::{Completion, Completions, Notify, Queue};
 use ibtun::pool::Buffer;
-use ibtun::ring::{ReceiveSlots, Request};
+use ibtun::ring::{Chain, ReceiveSlots};
 
 use crate::connection::{Connection, refused};
 use crate::net::{Net, Notification, Qp, QpState, QueueState, Send, Task, net, perform_next_task};
@@ -51,11 +51,7 @@ impl SimQueue {
 impl Queue for SimQueue {
     type Connection = Connection;
 
-    fn post_send(
-        &mut self,
-        qp: &mut Connection,
-        chain: &[Request<'_, Buffer>],
-    ) -> io::Result<usize> {
+    fn post_send(&mut self, qp: &mut Connection, chain: &Chain<'_, Buffer>) -> io::Result<usize> {
         net(|net| {
             let (fails, partial) =
                 (net.fault("post fails", 0.01), net.fault("post is partial", 0.05));

@@ -14,7 +14,7 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use super::stream::{Connection, Reader};
 use crate::fabric::{BATCH, Completion, Completions, ConnId, Memory, Notify, Queue};
 use crate::pool::Buffer;
-use crate::ring::{Kind, Request, WrId};
+use crate::ring::{Chain, Kind, WrId};
 
 /// The sockets that one poll serves, and the messages that it takes from each.
 const SOCKETS: usize = 8;
@@ -99,7 +99,7 @@ impl Queue for TcpQueue {
     fn post_send(
         &mut self,
         connection: &mut Connection,
-        chain: &[Request<'_, Buffer>],
+        chain: &Chain<'_, Buffer>,
     ) -> io::Result<usize> {
         let taken = connection.write(chain)?;
         self.sent.extend(chain.iter().take(taken).next_back().map(|send| send.wr_id));

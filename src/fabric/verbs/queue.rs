@@ -12,7 +12,7 @@ use super::device::{Device, Registration};
 use super::srq::Srq;
 use crate::fabric::{BATCH, Completion, Completions, Notify, Queue};
 use crate::pool::Buffer;
-use crate::ring::{ReceiveSlots, Request};
+use crate::ring::{Chain, ReceiveSlots};
 
 /// What the rail's thread needs of a queue in order to make QPs on it.
 pub(super) struct Shared {
@@ -67,7 +67,7 @@ impl Queue for VerbsQueue {
     fn post_send(
         &mut self,
         connection: &mut Connection,
-        chain: &[Request<'_, Buffer>],
+        chain: &Chain<'_, Buffer>,
     ) -> io::Result<usize> {
         connection.qp()?.post(&self.transmit, chain)
     }
@@ -122,7 +122,13 @@ impl Queue for VerbsQueue {
         let new = Arc::new(Srq::new(&self.device, Arc::clone(self.srq.memory()), self.depth)?);
         *self.shared.srq.lock().unwrap_or_else(PoisonError::into_inner) = Arc::clone(&new);
         let old = std::mem::replace(&mut self.srq, new);
-        Arc::into_inner(old).ok_or(io::ErrorKind::ResourceBusy)?.destroy()?;
+        let unused = Arc::into_inner(old).ok_or(io::ErrorKind::ResourceBusy.into());
+        if let Err(error) = unused.and_then(Srq::destroy) {
+            // The device may still write to these, so the next rebuild must not find them. The old
+            // queue keeps their memory mapped.
+            self.slots.reclaim(drop);
+            return Err(error);
+        }
         self.slots.reclaim(|buffer| buffers.push(buffer));
         Ok(())
     }
