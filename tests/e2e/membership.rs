@@ -91,7 +91,8 @@ fn a_replayed_handshake_is_refused_and_the_connection_that_it_copies_goes_on() {
         ),
     );
     lab.run_helper();
-    until("its packet", || a.status()["stats64"]["rx"]["packets"] == 1);
+    // The device's own count would not do: the reply finds no neighbour, and an ICMP error follows.
+    until("its packet", || a.run("nstat -asz IcmpInEchos | awk 'NR == 2 { print $2 }'") == "1\n");
 }
 
 #[test]
