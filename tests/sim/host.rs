@@ -135,6 +135,8 @@ struct WorkerThread {
     worker: Worker<SimQueue, Tun>,
     woken: Arc<Flag>,
     next: Next,
+    /// It does not run before this, while the other threads and the device go on.
+    preempted_until: Instant,
 }
 
 struct RailThread {
@@ -219,7 +221,7 @@ impl Host {
             let (buffers, woken) =
                 (SendBuffers::new(shape.config.txring).unwrap(), Arc::<Flag>::default());
             let worker = handles.add(tun, buffers, Arc::clone(&woken).into());
-            workers.push(WorkerThread { worker, woken, next: Next::Round });
+            workers.push(WorkerThread { worker, woken, next: Next::Round, preempted_until: now });
         }
         let opener = SimOpener { host: index, queues: workers.len(), rxring: shape.rxring };
         let rail_woken = Arc::<Flag>::default();
@@ -257,6 +259,10 @@ impl Host {
                 self.rail.connector.watched_fabric().is_some() && !state.events.is_empty();
             offer(Thread::Rail, self.rail.woken.0.load(Relaxed) || has_event, self.rail.due);
             for (index, (thread, queue)) in self.workers.iter().zip(&state.queues).enumerate() {
+                if now < thread.preempted_until {
+                    offer(Thread::Worker(index), false, Some(thread.preempted_until));
+                    continue;
+                }
                 let Next::Sleep(sleep) = thread.next else {
                     offer(Thread::Worker(index), true, None);
                     continue;
@@ -281,6 +287,10 @@ impl Host {
                 self.rail.woken.0.store(false, Relaxed);
                 assert!(self.rail.connector.turn(now));
                 self.rail.due = self.rail.connector.deadline(now);
+            }
+            Thread::Worker(index) if net(|net| net.fault("worker is preempted", 0.05)) => {
+                let delay = Duration::from_micros(1 << net(|net| net.random.u32(8..15)));
+                self.workers[index].preempted_until = now + delay;
             }
             Thread::Worker(index) => {
                 let thread = &mut self.workers[index];

@@ -104,6 +104,7 @@ fn the_first_seeds_meet_every_fault_and_every_defence() {
         "icmp too big",
         "too_big",
         "busy poll",
+        "worker is preempted",
         "completion before arming",
         "arming fails",
         "poll fails",
