@@ -124,15 +124,15 @@ pub fn worker(peers: u32, len: usize, traffic: Traffic) -> impl FnMut(usize) -> 
         give(Order::Admit { tag: Tag(n), peer, traffic: Arc::default(), replaces: Vec::new() });
     }
     let to = |n| if traffic == Traffic::Unicast { address(n) } else { [224, 0, 0, 1].into() };
-    let (tally, packets) =
-        (Rc::<Tally>::default(), (0..peers).map(|n| packet(to(n), len)).collect());
+    let tally = Rc::<Tally>::default();
+    let packets = (0..peers).map(|n| packet(to(n), len)).collect();
     let receive = Region::carve(256, BUFFER_SIZE).unwrap().1;
     orders.send(Mail::Attach(Box::new(Attachment { queue: Mirror::default(), receive }))).unwrap();
     let device = Source { packets, next: 0, tally: Rc::clone(&tally) };
     let buffers = SendBuffers::new(128).unwrap();
     let reports = ibtun::mail::mailbox(Waker::noop().clone()).0;
-    let (mut worker, now) =
-        (Worker::new(0, device, buffers, driver, mail, reports), Instant::now());
+    let mut worker = Worker::new(0, device, buffers, driver, mail, reports);
+    let now = Instant::now();
     move |packets| {
         tally.to_give.set(packets);
         worker.step(now);

@@ -11,10 +11,10 @@ use std::time::{Duration, Instant};
 use super::{
     Attachment, Device, DeviceError, Loss, Mail, Order, PeerId, SendBuffers, Step, Tuning, Worker,
 };
-use crate::fabric::{Completion, Completions, Queue};
+use crate::fabric::{BATCH, Completion, Completions, Queue};
 use crate::packet::{Checksum, Offload, Offloads, Protocol, Segments, VIRTIO_HEADER};
 use crate::pool::{Buffer, Region};
-use crate::ring::{self, Chain, WrId};
+use crate::ring::{self, Chain, Keeper, QueuePair, RingId, WrId};
 use crate::wire::{BUFFER_SIZE, Tag, frame_header};
 
 const PEERS: u8 = 17;
@@ -48,10 +48,21 @@ impl Device for Mock {
     }
 }
 
-impl Queue for Mock {
-    type Connection = ();
+#[derive(Debug)]
+struct Qp;
 
-    fn post_send(&mut self, (): &mut (), chain: &Chain<'_, Buffer>) -> io::Result<usize> {
+impl QueuePair for Qp {
+    fn halt(&mut self) {}
+
+    fn destroy(self) -> Result<(), (Self, io::Error)> {
+        Ok(())
+    }
+}
+
+impl Queue for Mock {
+    type Connection = Qp;
+
+    fn post_send(&mut self, _: &mut Qp, chain: &Chain<'_, Buffer>) -> io::Result<usize> {
         self.0.borrow_mut().posted.extend(chain.iter().map(|request| request.wr_id));
         Ok(chain.len())
     }
@@ -62,8 +73,9 @@ impl Queue for Mock {
     }
 
     fn poll(&mut self, out: &mut Completions) -> io::Result<bool> {
-        out.extend(self.0.borrow_mut().completions.drain(..));
-        Ok(true)
+        let completions = &mut self.0.borrow_mut().completions;
+        out.extend(completions.drain(..BATCH.min(completions.len())));
+        Ok(completions.is_empty())
     }
 
     fn posted(&self) -> usize {
@@ -75,6 +87,8 @@ impl Queue for Mock {
 struct Rig {
     worker: Worker<Mock, Mock>,
     mock: Mock,
+    keeper: Keeper<Qp, Buffer>,
+    rings: Vec<RingId>,
     mail: mpsc::Sender<Mail<Mock>>,
     now: Instant,
 }
@@ -89,12 +103,13 @@ impl Rig {
         let worker = Worker::new(0, mock.clone(), buffers, driver, inbox, reports);
         let attachment = Attachment { queue: mock.clone(), receive: Vec::new() };
         mail.send(Mail::Attach(Box::new(attachment))).unwrap();
-        let rig = Self { worker, mock, mail, now: Instant::now() };
+        let rings = (0..PEERS).map(|_| keeper.open(Qp, slots).unwrap()).collect();
+        let rig = Self { worker, mock, keeper, rings, mail, now: Instant::now() };
         for n in 0..PEERS {
             let peer = PeerId(n.into());
             rig.order(Order::AddPeer(peer, [192, 0, 2, n].into(), Arc::default()));
             rig.order(Order::Neighbour([10, 0, 0, n].into(), Some(peer)));
-            rig.order(Order::Connected(peer, keeper.open((), slots).unwrap(), Tag(0)));
+            rig.order(Order::Connected(peer, rig.rings[usize::from(n)], Tag(0)));
         }
         rig
     }
@@ -140,6 +155,21 @@ impl Rig {
         std::mem::take(&mut self.mock.0.borrow_mut().posted).len()
     }
 
+    fn admit(&self, tag: Tag, replaces: Vec<Tag>) {
+        self.order(Order::Admit { tag, peer: PeerId(1), traffic: Arc::default(), replaces });
+    }
+
+    /// Has the worker receive a message, and says how many writes came of it.
+    fn receive(&mut self, tag: Tag, frames: &[u8]) -> usize {
+        let bytes = [&tag.emit()[..], frames].concat();
+        let mut message = Region::carve(1, BUFFER_SIZE).unwrap().1.remove(0);
+        message.set_len(bytes.len());
+        message.copy_from_slice(&bytes);
+        self.mock.0.borrow_mut().completions.push_back(Completion::Received(message));
+        self.run();
+        std::mem::take(&mut self.mock.0.borrow_mut().written)
+    }
+
     fn dropped(&self, reason: Loss) -> u64 {
         self.worker.counters().dropped(reason)
     }
@@ -159,7 +189,7 @@ fn sixteen_silent_rings_count_as_one_when_the_pool_is_shared_out() {
     assert_eq!(rig.send(0, &flood), 128);
     assert_eq!(rig.send(200, &flood), 0);
     // Of 240 buffers, half of those that are free beyond the reserve of 60.
-    assert_eq!(rig.send(0, &[0; 128]), 26);
+    assert_eq!(rig.send(0, &[0; 128]), 26, "a healthy ring's share");
 }
 
 #[test]
@@ -193,6 +223,35 @@ fn back_pressure_ends_after_100_ms_and_begins_again_once_the_ring_has_moved() {
     assert_eq!((rig.unread(), rig.dropped(Loss::RingFull)), (7, 9));
 }
 
+#[test]
+fn a_destroyed_rings_buffers_are_not_free_until_its_completions_have_been_polled() {
+    let mut rig = Rig::new(128);
+    let counters = rig.worker.counters();
+    let total = u64::from(SendBuffers::count(128));
+    rig.offer(&[1; 128]);
+    rig.run();
+    // The completions are more than one poll takes, and each holds its buffer's entry in the queue.
+    assert_eq!(rig.complete(), 2 * BATCH);
+    let halted = rig.keeper.kill(rig.rings[1]).unwrap().halt().ok().unwrap();
+    rig.order(Order::Reclaimed(PeerId(1), halted.destroy().ok().unwrap().unmap()));
+    rig.worker.step(rig.now);
+    let queued = rig.mock.0.borrow().completions.len() as u64;
+    assert!(counters.tx_free.get() + queued <= total, "the completion queue could overrun");
+    rig.run();
+    assert_eq!((counters.tx_free.get(), rig.dropped(Loss::Teardown)), (total, 128));
+}
+
+#[test]
+fn an_old_connection_delivers_only_until_its_successor_has() {
+    let mut rig = Rig::new(2);
+    let (old, new, frame) = (Tag(1), Tag(2), super_packet(20, 100, 100));
+    rig.admit(old, Vec::new());
+    rig.admit(new, vec![old]);
+    let writes = [old, new, old, new].map(|tag| rig.receive(tag, &frame));
+    assert_eq!(writes, [1, 1, 0, 1], "a packet arrived after a later one");
+    assert_eq!(rig.dropped(Loss::Superseded), 1);
+}
+
 /// A frame with a TCP super-packet whose IP header claims to be `header` bytes long.
 fn super_packet(header: u16, payload: usize, segment: u16) -> Vec<u8> {
     let mut packet = Vec::new();
@@ -211,20 +270,12 @@ fn super_packet(header: u16, payload: usize, segment: u16) -> Vec<u8> {
 /// many of its frames were counted as bad.
 fn receive_twice(offloads: Offloads, frames: &[u8]) -> (usize, u64) {
     let mut rig = Rig::new(2);
-    let (tag, traffic) = (Tag(7), Arc::default());
-    rig.order(Order::Admit { tag, peer: PeerId(1), traffic, replaces: Vec::new() });
+    rig.admit(Tag(7), Vec::new());
     let tuning = Tuning { offloads, mtu: u16::MAX, busy_poll: Duration::ZERO, underlay: None };
     rig.order(Order::Configure(tuning));
-    rig.run();
-    let bytes = [&tag.emit()[..], frames].concat();
-    for mut message in Region::carve(2, BUFFER_SIZE).unwrap().1 {
-        message.set_len(bytes.len());
-        message.copy_from_slice(&bytes);
-        rig.mock.0.borrow_mut().completions.push_back(Completion::Received(message));
-    }
-    rig.run();
-    let written = rig.mock.0.borrow().written;
-    (written / 2, rig.dropped(Loss::BadOffload) / 2)
+    let written = rig.receive(Tag(7), frames);
+    assert_eq!(rig.receive(Tag(7), frames), written, "each message has a limit of its own");
+    (written, rig.dropped(Loss::BadOffload) / 2)
 }
 
 #[test]
@@ -235,8 +286,10 @@ fn the_smallest_segments_that_linux_sends_all_arrive() {
 
 #[test]
 fn a_message_cannot_ask_for_unbounded_segmentation() {
-    assert_eq!(receive_twice(Offloads::None, &super_packet(20, 65_000, 1)), (0, 1));
-    assert_eq!(receive_twice(Offloads::Tcp, &super_packet(20, 65_000, 1)), (0, 1));
+    for offloads in [Offloads::None, Offloads::Tcp] {
+        let outcome = receive_twice(offloads, &super_packet(20, 65_000, 1));
+        assert_eq!(outcome, (0, 1), "segments of one byte, with {offloads:?}");
+    }
     // The limit is for the whole message, and a modest frame after the excess still arrives.
     let frames = [super_packet(20, 2000, 1).repeat(30), super_packet(20, 100, 50)].concat();
     assert_eq!(receive_twice(Offloads::None, &frames), (8002, 26));
