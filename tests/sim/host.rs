@@ -196,7 +196,7 @@ pub struct Host {
     workers: Vec<WorkerThread>,
     rail: RailThread,
     /// None of its threads runs before this.
-    pub stalled_until: Instant,
+    pub frozen_until: Instant,
 }
 
 impl Host {
@@ -237,7 +237,7 @@ impl Host {
         let control = Rc::clone(slot.get_or_init(|| Rc::new(RefCell::new(control))));
         control.borrow_mut().set_up(true);
         let rail = RailThread { connector, woken: rail_woken, due: None };
-        let mut host = Self { index, shape, control, workers, rail, stalled_until: now };
+        let mut host = Self { index, shape, control, workers, rail, frozen_until: now };
         // A link is ready only once its rail runs.
         host.run(Thread::Rail, now);
         host.run(Thread::Control, now);
@@ -248,7 +248,7 @@ impl Host {
     pub fn ready(&self, now: Instant, mut each: impl FnMut(Thread, Instant)) {
         let mut offer = |thread, woken: bool, due: Option<Instant>| {
             if let Some(at) = woken.then_some(now).or(due) {
-                each(thread, at.max(self.stalled_until));
+                each(thread, at.max(self.frozen_until));
             }
         };
         net(|net| {

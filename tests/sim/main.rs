@@ -82,7 +82,7 @@ fn the_first_seeds_meet_every_fault_and_every_defence() {
         "turn inside a guard",
         "straggler",
         "reboot",
-        "stall",
+        "freeze",
         "vanish",
         "dead_ring",
         "old_generation",

@@ -186,9 +186,9 @@ impl World {
                     .unwrap();
             }),
             4 => {
-                self.hosts[host].stalled_until =
+                self.hosts[host].frozen_until =
                     self.now() + Duration::from_millis(self.random.u64(..6000));
-                net(|net| net.meet("stall", 1));
+                net(|net| net.meet("freeze", 1));
             }
             5 => net(|net| {
                 net.hosts[host].unplugged ^= true;
@@ -300,7 +300,7 @@ impl World {
 
     fn mend(&mut self, host: usize) {
         net(|net| net.hosts[host].unplugged = false);
-        self.hosts[host].stalled_until = self.now();
+        self.hosts[host].frozen_until = self.now();
         self.mend_rail(host);
         self.set_up(host, true);
         self.command(host, |link, now| self.custom.introduce(host, link, now));
@@ -353,7 +353,7 @@ impl World {
     fn reboot(&mut self, index: usize) {
         let mut old = self.hosts.remove(index);
         let shape = old.shape;
-        old.stalled_until = self.now();
+        old.frozen_until = self.now();
         let other_hosts = std::mem::replace(&mut self.hosts, vec![old]);
         let other_net = net(|net| net.isolate(index));
         self.shut_down();
@@ -401,9 +401,10 @@ impl World {
                 counted - doubtful <= lost + missing + errors,
                 "{counted} drops were counted for {lost} packets"
             );
+            let explained = counted - net.met["multicast"] + net.swallowed;
             assert!(
-                lost <= counted - net.met["multicast"] + net.swallowed,
-                "a drop was not counted: {lost} lost, {counted} counted"
+                lost <= explained,
+                "a drop was not counted: {lost} were lost, and {explained} explained"
             );
             for (flow, tally) in net.flows.0.iter().filter(|(it, _)| it.from.max(it.to) < HOSTS - 1)
             {
