@@ -378,9 +378,9 @@ fn each_kind_of_fault_is_found_through_re_exports_and_macros_but_not_in_tests() 
     let root = tempfile::tempdir().unwrap();
     for (file, text) in [
         ("lib.rs", "mod cli; mod daemon; mod mail; mod ring; mod stray;"),
-        ("cli.rs", "use crate::daemon::{self, start::run}; fn go(_: daemon::Daemon) {}"),
-        ("daemon/mod.rs", "mod start; pub struct Daemon(pub u8, pub(crate) u8);"),
-        ("daemon/start.rs", "pub fn run() {}"),
+        ("cli.rs", "use crate::daemon::{self, process::run}; fn go(_: daemon::Daemon) {}"),
+        ("daemon/mod.rs", "mod process; pub struct Daemon(pub u8, pub(crate) u8);"),
+        ("daemon/process.rs", "pub fn run() {}"),
         ("mail.rs", "pub fn send() { dbg!(crate::daemon::Daemon(1, 2)); }"),
         ("ring/mod.rs", "mod a; mod b; pub use a::A as Renamed; pub use b::*;"),
         ("ring/a.rs", "pub struct A { pub(super) b: super::B } #[cfg(test)] use crate::cli::go;"),
