@@ -88,8 +88,10 @@ impl RouteMirror {
                 reading.routes = Arc::clone(&last.routes);
             }
             std::thread::sleep(began.elapsed() * REST);
-            // The old table is freed here, now that the other threads have had time to let go of it.
-            last = reading;
+            let old = std::mem::replace(&mut last, reading).routes;
+            if has_changed {
+                free(old);
+            }
             if !(has_changed && last.ipv6_routes > ONE_PART) {
                 self.wait_for_change(&last);
             }
@@ -155,6 +157,16 @@ impl RouteMirror {
             _ => notification.link().is_some_and(|link| is_involved(link.index)),
         }
     }
+}
+
+/// Gives the other threads a moment to let go of an old table, so that it is this one which takes
+/// the time to free it.
+fn free(routes: Arc<Routes>) {
+    let deadline = Instant::now() + Duration::from_millis(200);
+    while Arc::strong_count(&routes) > 1 && Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    drop(routes);
 }
 
 /// A socket filter that drops the news of a route through one other device, unless it replaces one.
