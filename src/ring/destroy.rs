@@ -1,5 +1,5 @@
 //! The five steps of `destroy`. Each consumes the proof of the one before, so none can be skipped,
-//! repeated or reordered, and none waits for a completion.
+//! repeated or reordered, and none needs a completion.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -16,6 +16,11 @@ pub trait QueuePair: Sized {
 
     /// Destroys it, which may block. Once this succeeds, the device touches none of its buffers.
     fn destroy(self) -> Result<(), (Self, io::Error)>;
+
+    /// Whether its completions should be polled before it is destroyed; see [`Halted::is_drained`].
+    fn needs_draining(&self) -> bool {
+        true
+    }
 }
 
 /// A ring whose token is dead. There is exactly one for each life of a ring.
@@ -84,6 +89,20 @@ impl<Q: QueuePair, B> Killed<Q, B> {
 }
 
 impl<Q: QueuePair, B> Halted<Q, B> {
+    /// Whether the driver has seen the completion of every send that the queue was given.
+    ///
+    /// The ring is safe either way, but the provider may not be: some follow a pointer to the freed
+    /// queue when one of its completions is polled, or fail that poll. So wait for this before
+    /// step 4, and for a limited time only, since a completion can go missing.
+    ///
+    /// A halted queue flushes its sends in order, and the last of them is signalled. Its completion
+    /// is therefore the last that there will be.
+    pub fn is_drained(&self) -> bool {
+        let Some(end) = self.slots.outstanding() else { return true };
+        let has_polled = self.table.entry(self.index).is_some_and(|entry| entry.has_polled(end));
+        has_polled || !self.queue.needs_draining()
+    }
+
     /// Step 4: destroy the queue, on a thread that may block for seconds. If that fails, the
     /// buffers stay held back, and the caller tries again later.
     pub fn destroy(self) -> Result<Destroyed<Q, B>, (Self, io::Error)> {

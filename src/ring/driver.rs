@@ -67,7 +67,7 @@ impl<Q, B> Guard<'_, Q, B> {
         let checked = found.and_then(|live| Ok((live.slots.position(wr_id)?, live)));
         let (earlier, mut live) = match checked {
             Ok(checked) => checked,
-            Err(cause) => return Handled::Stale(self.count(cause)),
+            Err(cause) => return self.stale(wr_id, cause),
         };
 
         // A queue completes in order, so the unsignalled sends before this one have succeeded.
@@ -80,6 +80,14 @@ impl<Q, B> Guard<'_, Q, B> {
         let Some(buffer) = failed else { return Handled::Completed(live.id) };
         live.table.books().count_failed();
         Handled::Failed(buffer, live.kill())
+    }
+
+    #[cold]
+    fn stale(&mut self, wr_id: WrId, cause: Stale) -> Handled<Q, B> {
+        if let (Stale::DeadRing, Some(entry)) = (cause, self.table.entry(wr_id.index())) {
+            entry.note_polled(wr_id);
+        }
+        Handled::Stale(self.count(cause))
     }
 
     /// Counts a stale completion that the caller found out by itself, such as a receive.

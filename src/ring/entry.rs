@@ -1,11 +1,13 @@
 //! What a table keeps for one index: a token, and the ring that the token protects.
 #![allow(unsafe_code)]
 
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
 use super::slots::{Progress, Slots};
 use super::token::Token;
-use super::wr_id::FIRST_GENERATION;
+use super::wr_id::{FIRST_GENERATION, WrId};
 use crate::counter::Counter;
-use crate::sync::UnsafeCell;
+use crate::sync::{AtomicU64, UnsafeCell};
 
 struct Ring<Q, B> {
     // First, so that a ring which is merely dropped also loses its queue before its buffers.
@@ -25,6 +27,8 @@ pub(super) struct Entry<Q, B> {
     /// Copies of the ring's cursors. They outlast it, and the next life counts on from them.
     head: Counter,
     tail: Counter,
+    /// The generation after the last whose completion the driver has seen while the token was dead.
+    polled: AtomicU64,
     ring: UnsafeCell<Option<Box<Ring<Q, B>>>>,
 }
 
@@ -36,7 +40,13 @@ impl<Q, B> Entry<Q, B> {
         let (head, tail) = (Counter::default(), Counter::default());
         head.set(FIRST_GENERATION);
         tail.set(FIRST_GENERATION);
-        Self { token: Token::dead(), head, tail, ring: UnsafeCell::new(None) }
+        Self {
+            token: Token::dead(),
+            head,
+            tail,
+            polled: AtomicU64::new(0),
+            ring: UnsafeCell::new(None),
+        }
     }
 
     #[inline]
@@ -57,6 +67,23 @@ impl<Q, B> Entry<Q, B> {
     #[inline]
     pub(super) fn publish_tail(&self, tail: u64) {
         self.tail.set(tail);
+    }
+
+    /// Takes note of a completion that has found the token dead. Only the driver calls this.
+    #[cold]
+    pub(super) fn note_polled(&self, wr_id: WrId) {
+        let progress = self.progress();
+        let place = wr_id.since(progress.tail);
+        if place < progress.fill() && progress.tail + place >= self.polled.load(Relaxed) {
+            // Pairs with `has_polled`: the poll is over before the queue is destroyed.
+            self.polled.store(progress.tail + place + 1, Release);
+        }
+    }
+
+    /// Whether the driver has seen the completion of the send before this generation, or a later one.
+    pub(super) fn has_polled(&self, end: u64) -> bool {
+        // Pairs with `note_polled`.
+        self.polled.load(Acquire) >= end
     }
 
     /// Puts a new ring in.

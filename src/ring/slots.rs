@@ -176,6 +176,11 @@ impl<B> Slots<B> {
         Ok(())
     }
 
+    /// The generation after the last send that the device may have, unless it has none.
+    pub(super) fn outstanding(&self) -> Option<u64> {
+        (self.offered > self.tail).then_some(self.offered)
+    }
+
     /// How many slots come before the one that `wr_id` completes.
     #[inline]
     pub(super) fn position(&self, wr_id: WrId) -> Result<u64, Stale> {

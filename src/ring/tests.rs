@@ -69,6 +69,37 @@ fn tear_down(killed: Killed<Qp, u32>) -> Vec<u32> {
 }
 
 #[test]
+fn a_halted_ring_is_drained_by_the_completion_of_its_last_send_and_by_no_other() {
+    let mut bench = Bench::new(64);
+    // Twice, and across the wrap of the generations.
+    let mut earlier = Vec::new();
+    for _ in 0..2 {
+        let sent: Vec<_> = bench.send(0..30).into_iter().map(|(wr_id, _)| wr_id).collect();
+        let halted = bench.keeper.kill(bench.ring).unwrap().halt().ok().unwrap();
+        let (&last, others) = sent.split_last().unwrap();
+        for &wr_id in earlier.iter().chain(others).chain(&[WrId(last.0 + 1), WrId(!0)]) {
+            assert!(bench.complete(wr_id).is_err() && !halted.is_drained());
+        }
+        for wr_id in [last, others[0]] {
+            assert!(bench.complete(wr_id).is_err() && halted.is_drained());
+        }
+        assert_eq!(halted.destroy().ok().unwrap().unmap().len(), 30);
+        (bench.ring, earlier) = (bench.keeper.open(Qp::default(), 64).unwrap(), sent);
+    }
+}
+
+#[test]
+fn a_ring_whose_device_has_no_send_is_drained_at_once() {
+    let mut bench = Bench::new(8);
+    let sent = bench.send(0..2);
+    bench.complete(sent[1].0).unwrap();
+    bench.driver.enter().ring(bench.ring).unwrap().map(2).unwrap();
+    let halted = bench.keeper.kill(bench.ring).unwrap().halt().ok().unwrap();
+    assert!(halted.is_drained());
+    assert_eq!(halted.destroy().ok().unwrap().unmap(), [2]);
+}
+
+#[test]
 fn one_completion_retires_every_slot_up_to_its_own() {
     let mut bench = Bench::new(8);
     let sent = bench.send(0..5);

@@ -65,9 +65,14 @@ impl WrId {
         Self(self.0 | generation & GENERATION_MASK)
     }
 
+    /// How many generations this comes after `first`, across the wrap too.
+    pub(super) fn since(self, first: u64) -> u64 {
+        self.generation().wrapping_sub(first) & GENERATION_MASK
+    }
+
     /// Whether this generation comes before `other`, across the wrap too.
     pub(super) fn precedes(self, other: u64) -> bool {
-        self.generation().wrapping_sub(other) & GENERATION_MASK > GENERATION_MASK / 2
+        self.since(other) > GENERATION_MASK / 2
     }
 }
 

@@ -62,6 +62,10 @@ impl QueuePair for Connection {
     fn destroy(self) -> Result<(), (Self, io::Error)> {
         Ok(())
     }
+
+    fn needs_draining(&self) -> bool {
+        false
+    }
 }
 
 /// The reading end of a connection.
