@@ -85,7 +85,7 @@ impl<O: Opener> Connector<O> {
         self.commands_are_left = true;
         for _ in 0..COMMANDS_PER_TURN {
             match self.commands.try_recv() {
-                Ok(command) => self.obey(command),
+                Ok(command) => self.obey(command, now),
                 Err(TryRecvError::Disconnected) => return false,
                 Err(TryRecvError::Empty) => {
                     self.commands_are_left = false;
@@ -126,7 +126,7 @@ impl<O: Opener> Connector<O> {
         self.news.send(News::DeviceHeld);
     }
 
-    fn obey(&mut self, command: Command<O::Queue>) {
+    fn obey(&mut self, command: Command<O::Queue>, now: Instant) {
         match command {
             Command::Start => self.start(),
             Command::Stop(queues) => {
@@ -157,7 +157,7 @@ impl<O: Opener> Connector<O> {
             },
             Command::DestroyRing(path, killed) => {
                 self.halts += 1;
-                self.teardown.ring(path, killed);
+                self.teardown.ring(path, killed, now);
             }
             Command::Acknowledge(events) => self.unacknowledged -= events,
         }

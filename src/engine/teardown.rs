@@ -14,8 +14,13 @@ use crate::mail::{Post, mailbox};
 use crate::pool::Buffer;
 use crate::ring::{Halted, Killed, QueuePair};
 
-/// How often a grace period is polled, and a destroy that failed is tried again.
+/// How often a grace period is polled.
 const GRACE_POLL: Duration = Duration::from_micros(500);
+/// How long a halted ring's completions are waited for. They are polled as a grace period is at
+/// first, and more slowly once they are late.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
+const DRAIN_POLL: Duration = Duration::from_millis(20);
+/// How often a destroy that failed is tried again.
 const RETRY: Duration = Duration::from_secs(1);
 const WARN_EVERY: Duration = Duration::from_mins(1);
 
@@ -43,8 +48,18 @@ impl<C: QueuePair> ToDestroy<C> {
     }
 }
 
+/// A halted ring whose completions have yet to be polled.
+struct Draining<C> {
+    path: PathId,
+    ring: Halted<C, Buffer>,
+    since: Instant,
+}
+
 pub(super) struct Teardown<C> {
     in_grace: Vec<(PathId, Killed<C, Buffer>)>,
+    /// Oldest first, and when they are next looked at.
+    draining: Vec<Draining<C>>,
+    next_drain_poll: Option<Instant>,
     /// Those whose destroy failed, with the time of the next try.
     retries: VecDeque<(Instant, ToDestroy<C>)>,
     warned: Option<Instant>,
@@ -58,6 +73,8 @@ impl<C: QueuePair + Send + 'static> Teardown<C> {
         let (post, outcomes) = mailbox(waker);
         Self {
             in_grace: Vec::new(),
+            draining: Vec::new(),
+            next_drain_poll: None,
             retries: VecDeque::new(),
             warned: None,
             reaper,
@@ -67,13 +84,19 @@ impl<C: QueuePair + Send + 'static> Teardown<C> {
     }
 
     /// Takes over a ring after step 1.
-    pub(super) fn ring(&mut self, path: PathId, killed: Killed<C, Buffer>) {
+    pub(super) fn ring(&mut self, path: PathId, killed: Killed<C, Buffer>, now: Instant) {
         match killed.halt() {
-            Ok(halted) => self.reap(ToDestroy::Ring(path, halted)),
+            Ok(ring) if ring.is_drained() => self.reap(ToDestroy::Ring(path, ring)),
+            Ok(ring) => {
+                self.draining.push(Draining { path, ring, since: now });
+                let soon = now + GRACE_POLL;
+                self.next_drain_poll = Some(self.next_drain_poll.map_or(soon, |at| at.min(soon)));
+            }
             Err(killed) => self.in_grace.push((path, killed)),
         }
     }
 
+    /// Takes over a connection that has sent nothing, or whose receives the worker has drained.
     pub(super) fn connection(&mut self, id: ConnId, mut connection: C) {
         connection.halt();
         self.reap(ToDestroy::Connection(id, connection));
@@ -84,16 +107,31 @@ impl<C: QueuePair + Send + 'static> Teardown<C> {
         self.reaper.submit(Box::new(move || post.send(halted.destroy())));
     }
 
-    /// Polls the grace periods, and tries again what is due.
+    /// Polls the grace periods and the drains, and tries again what is due.
     pub(super) fn advance(&mut self, now: Instant) {
         for (path, killed) in std::mem::take(&mut self.in_grace) {
-            self.ring(path, killed);
+            self.ring(path, killed, now);
+        }
+        if self.next_drain_poll.is_some_and(|at| at <= now) {
+            self.reap_drained(now);
         }
         while self.retries.front().is_some_and(|(at, _)| *at <= now)
             && let Some((_, halted)) = self.retries.pop_front()
         {
             self.reap(halted);
         }
+    }
+
+    fn reap_drained(&mut self, now: Instant) {
+        let is_done =
+            |it: &mut Draining<C>| it.ring.is_drained() || now - it.since >= DRAIN_TIMEOUT;
+        for Draining { path, ring, .. } in self.draining.extract_if(.., is_done).collect::<Vec<_>>()
+        {
+            self.reap(ToDestroy::Ring(path, ring));
+        }
+        self.draining.shrink_to(4 * self.draining.len());
+        let waited = self.draining.last().map(|youngest| now - youngest.since);
+        self.next_drain_poll = waited.map(|waited| now + waited.clamp(GRACE_POLL, DRAIN_POLL));
     }
 
     /// The next thing that a reaper has finished with.
@@ -119,6 +157,8 @@ impl<C: QueuePair + Send + 'static> Teardown<C> {
     }
 
     pub(super) fn deadline(&self, now: Instant) -> Option<Instant> {
-        self.is_halting().then(|| now + GRACE_POLL).or(self.retries.front().map(|(at, _)| *at))
+        let retry = self.retries.front().map(|(at, _)| *at);
+        let due = [self.is_halting().then(|| now + GRACE_POLL), self.next_drain_poll, retry];
+        due.into_iter().flatten().min()
     }
 }

@@ -41,8 +41,11 @@ pub struct Layout {
 /// The threads of an engine. Dropping this waits for them, so the engine must be dropped first.
 pub struct Threads {
     workers: Vec<JoinHandle<()>>,
-    rail: Option<(JoinHandle<()>, Arc<Bell>)>,
+    rail: Option<(JoinHandle<Leftovers>, Arc<Bell>)>,
 }
+
+/// The connector of a rail's thread that has ended, with the connections that it still had.
+type Leftovers = Box<dyn Send>;
 
 impl Threads {
     /// Starts a worker for each queue of the device. The rail is stopped. `bell` rings when the
@@ -82,19 +85,23 @@ impl Threads {
         );
         let bell = Arc::clone(&rail_bell);
         let thread = thread::Builder::new().name("ibtun-rail".into());
-        threads.rail = Some((thread.spawn(move || run_rail(connector, &bell))?, rail_bell));
+        threads.rail = Some((
+            thread.spawn(move || Box::new(run_rail(connector, &bell)) as Leftovers)?,
+            rail_bell,
+        ));
         Ok((threads, engine))
     }
 }
 
 impl Drop for Threads {
     fn drop(&mut self) {
-        let rail = self.rail.take().map(|(thread, bell)| {
+        // A thread that panicked has said so itself.
+        for worker in self.workers.drain(..) {
+            let _ = worker.join();
+        }
+        // Only now, when nothing polls, are the connections that are left destroyed undrained.
+        if let Some((thread, bell)) = self.rail.take() {
             bell.wake();
-            thread
-        });
-        for thread in self.workers.drain(..).chain(rail) {
-            // A thread that panicked has said so itself.
             let _ = thread.join();
         }
     }
@@ -145,12 +152,15 @@ impl<F: HostFabric> Opener for HostOpener<F> {
     }
 }
 
-fn run_rail<F: HostFabric>(mut connector: Connector<HostOpener<F>>, bell: &Bell) {
+fn run_rail<F: HostFabric>(
+    mut connector: Connector<HostOpener<F>>,
+    bell: &Bell,
+) -> impl Send + use<F> {
     let mut next_check = Instant::now();
     loop {
         bell.silence();
         if !connector.turn(Instant::now()) {
-            return;
+            return connector;
         }
         // The removal of a device hangs for as long as it is open, and only a listener hears of it.
         let now = Instant::now();

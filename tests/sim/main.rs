@@ -66,6 +66,8 @@ fn the_first_seeds_meet_every_fault_and_every_defence() {
         "completion never",
         "completion after destroy",
         "completion purged",
+        "flushes swallowed",
+        "drain timed out",
         "meaningless completion",
         "stray event",
         "connect fails",

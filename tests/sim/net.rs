@@ -153,6 +153,10 @@ pub struct Qp {
     pub sends: VecDeque<Send>,
     pub pumping: bool,
     flushed: bool,
+    /// When its owner first halted it.
+    halted_at: Option<Duration>,
+    /// Whether its owner was told, wrongly, that it had let go of its receive queue.
+    pub was_belied: bool,
     /// Tries that the peer has not answered.
     pub unanswered: u32,
     /// The receive buffer that a message is half-way into.
@@ -171,6 +175,8 @@ impl Qp {
             sends,
             pumping: false,
             flushed: false,
+            halted_at: None,
+            was_belied: false,
             unanswered: 0,
             filling: None,
         }
@@ -514,6 +520,7 @@ impl Net {
     pub fn halt(&mut self, id: QpId) {
         let Some(qp) = self.qps.get_mut(&id) else { return };
         qp.state = QpState::Error;
+        qp.halted_at.get_or_insert(self.now);
         if let Some(far) = self.reachable_peer(id).filter(|_| !self.fault("goodbye lost", 0.3)) {
             self.tell(far, |id| Event::Failed(id, Fault::Closed));
         }
@@ -533,9 +540,12 @@ impl Net {
             let delay = Duration::from_micros(1 << self.random.u32(..20));
             self.after(delay, Task::Straggler(far, send.read_late().to_vec()));
         }
+        let swallows = !sends.is_empty() && self.fault("flushes swallowed", 0.1);
         for send in sends {
             send.read_late();
-            self.complete(id, send.wr_id, Err("flushed"), 0);
+            if !swallows {
+                self.complete(id, send.wr_id, Err("flushed"), 0);
+            }
         }
         if let Some((wr_id, _)) = filling.filter(|_| !self.fault("half-filled buffer lost", 0.5)) {
             self.complete(id, wr_id, Err("flushed"), 0);
@@ -547,7 +557,19 @@ impl Net {
         }
     }
 
+    /// Invariant 9.
+    fn assert_drained(&mut self, id: QpId) {
+        let Some(qp) = self.qps.get(&id) else { return };
+        let queue = &self.hosts[qp.host].queues[qp.queue];
+        let is_drained = qp.sends.is_empty() && queue.genuine().all(|cqe| cqe.qp != Some(id));
+        let has_waited = qp.halted_at.is_some_and(|at| self.now >= at + Duration::from_secs(1));
+        let is_excused = has_waited || queue.is_broken || qp.was_belied;
+        assert!(is_drained || is_excused, "invariant 9: a QP was destroyed before it was drained");
+        self.meet("drain timed out", (!is_drained && has_waited).into());
+    }
+
     pub fn destroy(&mut self, id: QpId) {
+        self.assert_drained(id);
         if self.qps.get(&id).is_some_and(|qp| qp.state != QpState::Error) {
             self.halt(id);
         }

@@ -293,6 +293,11 @@ impl World {
         };
         self.note(format_args!("stray {event:?}"));
         net(|net| {
+            if let Event::Flushed(_) = event {
+                for qp in net.qps.values_mut().filter(|qp| (qp.host, qp.id) == (host, id)) {
+                    qp.was_belied = true;
+                }
+            }
             net.hosts[host].announce(event);
             net.meet("stray event", 1);
         });
