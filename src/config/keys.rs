@@ -1,4 +1,4 @@
-//! The key file: secrets, one a line.
+//! The key file: secrets for authentication, one a line. Several allow for key rotation.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;

@@ -1,4 +1,4 @@
-//! Who may join, and how each end of a handshake or a datagram proves its key.
+//! Who may join, and authentication: how each end of a handshake or a datagram proves its key.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};

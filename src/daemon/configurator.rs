@@ -8,10 +8,10 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use super::changes::Configured;
 use super::interface::Interface;
 use super::loader::Loader;
 use super::messages::{Change, Loaded, Origin, Task, Update};
+use super::reconfigure::Configured;
 use crate::failure::Failure;
 use crate::mail::{self, Bell, Post, mailbox};
 

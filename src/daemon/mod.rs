@@ -3,7 +3,6 @@
 //! The control thread runs the loop, and waits for nothing but its poll. Whatever can wait or take
 //! long belongs to another thread, and comes back as a message.
 
-mod changes;
 mod chores;
 mod configurator;
 mod control_loop;
@@ -18,6 +17,7 @@ mod loader;
 mod logging;
 mod messages;
 mod process;
+mod reconfigure;
 mod requests;
 mod running;
 mod service;

@@ -3,8 +3,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::changes::neighbour_failure;
 use super::messages::{Change, Origin, Task};
+use super::reconfigure::neighbour_failure;
 use super::running::RunningLink;
 use super::steps::Steps;
 use super::{events, status};

@@ -1,5 +1,5 @@
-//! A link as the control thread has it: the state machine and the engine, the latest that is known
-//! of its settings, device and underlay, and the carrier that follows from those.
+//! A link as the control thread has it, and whether it has carrier: the state machine, the engine,
+//! and the latest that is known of its settings, device and underlay.
 
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;

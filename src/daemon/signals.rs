@@ -1,4 +1,4 @@
-//! The signals that a daemon obeys.
+//! The signals that a daemon obeys: SIGTERM and SIGINT stop it, and SIGHUP is a reload.
 //!
 //! They are blocked, and read from descriptors. A blocked signal stays pending while the daemon
 //! executes its successor, where a handler would be forgotten and the signal would kill it.

@@ -6,7 +6,6 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::changes::{self, Configured, neighbour_failure};
 use super::configurator::Configurator;
 use super::control_loop::{ControlLoop, Inputs};
 use super::discovery::DiscoverySockets;
@@ -15,6 +14,7 @@ use super::interface::{Claim, Interface, Required};
 use super::launch::Mode;
 use super::logging::Log;
 use super::messages::{ControlThread, Discovery};
+use super::reconfigure::{self, Configured, neighbour_failure};
 use super::running::RunningLink;
 use crate::api::Server;
 use crate::config::store::Store;
@@ -53,7 +53,7 @@ pub(super) fn start<F: HostFabric>(
     // The threads before the link, so that after a failure the link is dropped first.
     let (threads, engine) = Threads::start::<F>(layout(settings), interface.tun().queues(), &bell)
         .map_err(Failure::cannot("start workers with rings this large"))?;
-    let applied = changes::applied(&interface, &saved, keys.clone());
+    let applied = reconfigure::applied(&interface, &saved, keys.clone());
     let seed = u128::from_ne_bytes(keys::random()?);
     let mut link = RunningLink::new(engine, applied, interface.info().clone(), seed);
     let neighbours = saved.neighbours.iter().map(|(&address, &to)| (address, Some(to)));

@@ -1,5 +1,5 @@
-//! ICMP errors, at a limited rate. Each kind has its own limit, so that a scan cannot hide a path's
-//! MTU.
+//! ICMP errors, at a limited rate. Each kind has its own limit, so that a scan cannot hold up
+//! path MTU discovery.
 
 use std::time::Instant;
 

@@ -1,4 +1,5 @@
-//! Changing a link, all or nothing: its device, then its saved state, then the control thread.
+//! Changing a link, all or nothing, for `link set`, a reload, key rotation or a neighbour: first
+//! its device, then its saved state, then the control thread.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
