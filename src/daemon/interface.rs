@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
+use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
@@ -154,48 +155,73 @@ impl Interface {
         done.map_err(Failure::cannot("set the MTU"))
     }
 
-    /// Gives the device these addresses and routes, and takes away the others that we gave it.
-    pub(super) fn assign(&mut self, wanted: &[Item], required: Required) -> Result<(), Failure> {
-        let mut failures = self.apply(&self.steps(wanted, &self.given)?);
-        let is_deleted = |item: &Item| matches!(item, Item::Address(_)) && !wanted.contains(item);
-        if self.given.iter().any(is_deleted) {
-            // Deleting an address may have deleted others, and routes.
-            failures.retain(|(step, _)| matches!(step, Step::Delete(_)));
-            failures.extend(self.apply(&self.steps(wanted, &BTreeSet::new())?));
-        }
+    /// Gives the device those of these addresses and routes that it lacks. Nothing is taken away
+    /// before [`Self::prune`], so this can be undone.
+    pub(super) fn add(&mut self, wanted: &[Item], required: Required) -> Result<(), Failure> {
+        let steps = self.additions(wanted)?;
+        let mut failures = self.apply(&steps);
+        // The kernel may refuse a gateway that is still an address of the device.
+        let going: BTreeSet<IpAddr> = self.addresses_to_delete(wanted).collect();
+        let failed: BTreeSet<Item> = failures.iter().map(|(step, _)| item_of(*step)).collect();
+        failures.retain(|(step, _)| {
+            !matches!(item_of(*step), Item::Route(_, gateway) if going.contains(&gateway))
+        });
 
-        let before = std::mem::replace(&mut self.given, wanted.iter().copied().collect());
-        for (step, _) in &failures {
-            if let Step::Delete(item) = step {
-                self.given.insert(*item);
-            }
-        }
-        let is_fatal = |step: Step| match (step, required) {
+        let is_required = |item: Item| match (item, required) {
             (_, Required::Nothing) => false,
-            (Step::Delete(_), _) | (Step::Add(Item::Address(_)), Required::NewAndAddresses) => true,
-            (Step::Add(item), _) => !before.contains(&item),
+            (Item::Address(_), Required::NewAndAddresses) => true,
+            _ => !self.given.contains(&item),
         };
-        if let Some((step, error)) = failures.iter().find(|(step, _)| is_fatal(*step)) {
+        let fatal = failures.iter().find(|(step, _)| is_required(item_of(*step)));
+        self.given.extend(steps.into_iter().map(item_of).filter(|item| !failed.contains(item)));
+        if let Some((step, error)) = fatal {
             return Err(failure(*step, error));
         }
         warn(&failures);
         Ok(())
     }
 
-    /// Puts back what going down erases, as does a small MTU: IPv6 addresses, and routes.
-    pub(super) fn restore(&mut self, mut wanted: Vec<Item>) {
-        wanted.retain(|item| item.needs_ipv6() || matches!(item, Item::Route(..)));
-        match self.steps(&wanted, &BTreeSet::new()) {
+    /// Takes away the addresses and routes that we gave the device, other than these. It cannot be
+    /// undone, as the kernel deletes the user's own routes with the last address. So it comes after
+    /// all that can fail, and only logs its own failures.
+    pub(super) fn prune(&mut self, wanted: &[Item]) {
+        let deletes_address = self.addresses_to_delete(wanted).next().is_some();
+        let before = std::mem::replace(&mut self.given, wanted.iter().copied().collect());
+        let deletions: Vec<_> = before.difference(&self.given).copied().map(Step::Delete).collect();
+        let failures = self.apply(&deletions);
+        self.given.extend(failures.iter().map(|(step, _)| item_of(*step)));
+        warn(&failures);
+        if deletes_address {
+            // That may have deleted other addresses, and routes.
+            self.add_what_is_missing(wanted);
+        }
+    }
+
+    fn addresses_to_delete(&self, wanted: &[Item]) -> impl Iterator<Item = IpAddr> {
+        self.given.iter().filter_map(|item| match item {
+            Item::Address(net) if !wanted.contains(item) => Some(net.addr()),
+            _ => None,
+        })
+    }
+
+    fn add_what_is_missing(&self, wanted: &[Item]) {
+        match self.additions(wanted) {
             Ok(steps) => warn(&self.apply(&steps)),
             Err(failure) => tracing::warn!("{failure}"),
         }
+    }
+
+    /// Puts back what going down erases, as does a small MTU: IPv6 addresses, and routes.
+    pub(super) fn restore(&mut self, mut wanted: Vec<Item>) {
+        wanted.retain(|item| item.needs_ipv6() || matches!(item, Item::Route(..)));
+        self.add_what_is_missing(&wanted);
         self.given.extend(wanted);
     }
 
-    fn steps(&self, wanted: &[Item], given: &BTreeSet<Item>) -> Result<Vec<Step>, Failure> {
+    fn additions(&self, wanted: &[Item]) -> Result<Vec<Step>, Failure> {
         let present = present_items(&self.netlink, self.files.index());
         let present = present.map_err(Failure::cannot("list the addresses and routes"))?;
-        let mut steps = difference(wanted, given, &present);
+        let mut steps = difference(wanted, &BTreeSet::new(), &present);
         // A device that is down takes no route.
         steps.retain(|step| self.info.is_up() || !matches!(step, Step::Add(Item::Route(..))));
         Ok(steps)
@@ -251,6 +277,11 @@ fn lock(files: &Files, name: &str) -> Result<File, Failure> {
             advice::link(name)
         ))
     })
+}
+
+fn item_of(step: Step) -> Item {
+    let (Step::Add(item) | Step::Delete(item)) = step;
+    item
 }
 
 fn failure(step: Step, error: &io::Error) -> Failure {

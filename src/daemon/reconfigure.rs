@@ -119,21 +119,21 @@ impl Configured {
         let old = self.settings();
         let touches_device =
             names(changes, "address") || (new.mtu, new.offload) != (old.mtu, old.offload);
+        let items = touches_device.then(|| self.store.saved().items(&new));
         let mut done = Ok(());
-        if touches_device {
+        if let Some(items) = &items {
             let required =
                 if names(changes, "address") { Required::NewAndAddresses } else { Required::New };
-            let items = self.store.saved().items(&new);
-            done = self
-                .interface
-                .configure(&new)
-                .and_then(|()| self.interface.assign(&items, required));
+            done =
+                self.interface.configure(&new).and_then(|()| self.interface.add(items, required));
         }
         if new != *self.settings() {
             done = done.and_then(|()| self.store.amend(Amendment::Settings(Box::new(new))));
         }
-        if done.is_err() && touches_device {
-            self.undo();
+        match (&done, &items) {
+            (_, None) => {}
+            (Ok(()), Some(items)) => self.interface.prune(items),
+            (Err(_), Some(_)) => self.undo(),
         }
         done?;
         self.take_settings(loaded, sockets);
@@ -209,10 +209,12 @@ impl Configured {
 
     /// Gives the device and the store a whole new state, and returns the old one.
     fn replace(&mut self, new: Saved) -> Result<Saved, Failure> {
+        let items = new.items(&new.settings);
         let configured = self.interface.configure(&new.settings);
-        let assigned = configured
-            .and_then(|()| self.interface.assign(&new.items(&new.settings), Required::New));
-        assigned.and_then(|()| self.store.replace(new)).inspect_err(|_| self.undo())
+        let added = configured.and_then(|()| self.interface.add(&items, Required::New));
+        let old = added.and_then(|()| self.store.replace(new)).inspect_err(|_| self.undo())?;
+        self.interface.prune(&items);
+        Ok(old)
     }
 
     /// Makes the device what the store says again.
@@ -221,10 +223,11 @@ impl Configured {
         let items = saved.items(&saved.settings);
         let configured = self.interface.configure(&saved.settings);
         if let Err(failure) =
-            configured.and_then(|()| self.interface.assign(&items, Required::Nothing))
+            configured.and_then(|()| self.interface.add(&items, Required::Nothing))
         {
             tracing::warn!("cannot undo a change that failed: {failure}");
         }
+        self.interface.prune(&items);
     }
 
     fn restore(&mut self) {

@@ -84,6 +84,7 @@ pub(super) fn start<F: HostFabric>(
     let level = settings.log;
     let store = Store::new(interface.files().clone(), saved, loaded.as_ref())?;
     interface.keep()?;
+    interface.prune(&store.saved().items(&store.saved().settings));
 
     link.set_device(interface.info().clone());
     link.turn(now).map_err(Failure::refused)?;
@@ -144,7 +145,7 @@ fn assign(interface: &mut Interface, saved: &Saved, mode: Mode) -> Result<(), Fa
         interface.set_up(true)?;
     }
     let required = if mode.is_successor() { Required::Nothing } else { Required::New };
-    interface.assign(&saved.items(&saved.settings), required)
+    interface.add(&saved.items(&saved.settings), required)
 }
 
 /// Starts the threads that follow the routes and the underlay.

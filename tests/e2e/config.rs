@@ -121,3 +121,19 @@ fn a_restart_changes_what_cannot_change_live_and_can_be_taken_back() {
     lab.sh.run(&restart("local 198.51.100.1"));
     stream.end();
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_change_of_address_that_fails_leaves_the_routes_that_others_have_added() {
+    let lab = Lab::new();
+    let a = lab.site(1);
+    let path = file(&a, "", &[], "");
+    lab.sh.run(&format!("{} ibtun link add ibt0 config {path} up", lab.under));
+    a.run("sysctl -qw net.ipv6.conf.ibt0.disable_ipv6=1; ip route add 10.20.0.0/16 via 10.9.0.2");
+    let before = a.run("ip route");
+    lab.sh.run(&format!("sed -i s,10.9.0.1/24,fd09::1/64, {path}"));
+    for words in ["set ibt0 address fd09::1/64", "reload ibt0", "restart ibt0"] {
+        lab.sh.fails(&format!("ibtun -n {} link {words}", a.ns), 2, &["IPv6 is off"]);
+        assert_eq!(a.run("ip route"), before, "{words}");
+    }
+}

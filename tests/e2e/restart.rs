@@ -78,9 +78,17 @@ fn a_link_comes_back_on_a_full_disk_and_a_change_that_cannot_be_saved_is_not_mad
     }
     a.reaches(&b);
 
-    let view = || (a.ibtun("link showconf ibt0"), a.ibtun("neigh"), a.status()["mtu"].take());
+    a.run("ip route add 10.20.0.0/16 via 10.9.0.2");
+    let view = || {
+        let link = (a.ibtun("link showconf ibt0"), a.status()["mtu"].take());
+        (link, a.ibtun("neigh"), a.run("ip route"))
+    };
     let before = view();
-    for words in ["link set ibt0 mtu 9000", "neigh add 10.9.0.3 lladdr 198.51.100.3 dev ibt0"] {
+    for words in [
+        "link set ibt0 mtu 9000",
+        "link set ibt0 address none",
+        "neigh add 10.9.0.3 lladdr 198.51.100.3 dev ibt0",
+    ] {
         lab.sh.fails(&format!("ibtun -n {} {words}", a.ns), 2, &["No space left"]);
     }
     assert_eq!(view(), before);
