@@ -17,8 +17,11 @@ use super::request::{PATIENCE, Request};
 use crate::failure::Failure;
 use crate::netdev::peer_credentials;
 
-/// One more client than this replaces the oldest that may not change the link.
+/// One more client than this replaces the oldest that may not change the link, or else the oldest.
+/// Those that await an answer are neither counted nor replaced.
 const MAX_CLIENTS: usize = 128;
+/// While this many await an answer, new clients stay in the listener's backlog.
+const MAX_AWAITING: usize = 128;
 const MAX_REQUEST: usize = 1 << 20;
 /// How far a monitor may fall behind, in bytes. Beyond that its events are counted and dropped.
 const MAX_BACKLOG: usize = 1 << 20;
@@ -87,24 +90,42 @@ impl Server {
         let start = Instant::now();
         let mut goes_on = |session: &mut Session| {
             let must_wait = !session.privileged && start.elapsed() > SLICE;
-            session.deadline.is_none_or(|at| now < at)
-                && (must_wait || session.read(&mut answer).is_ok())
+            if session.deadline.is_some_and(|at| at <= now) {
+                session.say_last_word(still_busy);
+                return false;
+            }
+            must_wait || session.read(&mut answer).is_ok()
         };
         self.sessions.retain_mut(&mut goes_on);
-        for socket in self.listener.incoming().take(MAX_CLIENTS) {
+        self.rests_until = None;
+        for _ in 0..MAX_CLIENTS {
+            if self.awaiting() >= MAX_AWAITING {
+                break;
+            }
+            let socket = self.listener.accept();
             let failed = socket.as_ref().is_err_and(|it| it.kind() != io::ErrorKind::WouldBlock);
             self.rests_until = failed.then_some(now + SLICE);
-            let Ok(socket) = socket else { break };
+            let Ok((socket, _)) = socket else { break };
             self.tickets += 1;
             let Ok(mut session) = Session::new(socket, self.tickets, now) else { continue };
             if !goes_on(&mut session) {
                 continue;
             }
             self.sessions.push(session);
-            if self.sessions.len() > MAX_CLIENTS {
-                let oldest = self.sessions.iter().position(|session| !session.privileged);
-                self.sessions.remove(oldest.unwrap_or(0));
+            if self.sessions.len() - self.awaiting() > MAX_CLIENTS {
+                self.make_room();
             }
+        }
+    }
+
+    fn awaiting(&self) -> usize {
+        self.sessions.iter().filter(|session| session.is_awaiting()).count()
+    }
+
+    fn make_room(&mut self) {
+        let others = self.sessions.iter().enumerate().filter(|(_, it)| !it.is_awaiting());
+        if let Some((oldest, _)) = others.min_by_key(|(_, session)| session.privileged) {
+            self.sessions.remove(oldest).say_last_word(still_busy);
         }
     }
 
@@ -163,14 +184,18 @@ impl Server {
             flags.set(PollFlags::OUT, !session.unwritten.is_empty());
             (!flags.is_empty()).then(|| PollFd::new(&session.socket, flags))
         });
-        sessions
-            .chain(self.rests_until.is_none().then(|| PollFd::new(&self.listener, PollFlags::IN)))
+        let accepts = self.rests_until.is_none() && self.awaiting() < MAX_AWAITING;
+        sessions.chain(accepts.then(|| PollFd::new(&self.listener, PollFlags::IN)))
     }
 
     /// When a client will have had its time.
     pub fn deadline(&self) -> Option<Instant> {
         self.sessions.iter().filter_map(|session| session.deadline).chain(self.rests_until).min()
     }
+}
+
+fn still_busy() -> Failure {
+    Failure::refused("the daemon is still busy, and may yet make the change; see its log")
 }
 
 impl Session {
@@ -180,6 +205,19 @@ impl Session {
         let privileged = user == 0 || user == rustix::process::geteuid().as_raw();
         let (deadline, progress) = (Some(now + PATIENCE), Progress::Reading(Vec::new()));
         Ok(Self { socket, ticket, privileged, deadline, progress, unwritten: VecDeque::new() })
+    }
+
+    fn is_awaiting(&self) -> bool {
+        matches!(self.progress, Progress::Awaiting)
+    }
+
+    /// Before it is closed: writes the answer that it has, or else `excuse` if it is owed one.
+    fn say_last_word(&mut self, excuse: fn() -> Failure) {
+        if self.is_awaiting() {
+            self.answer(Err(excuse()));
+        }
+        // The answer to a change is short, so this fails only if the client has gone.
+        let _ = self.socket.write(self.unwritten.make_contiguous());
     }
 
     fn say(&mut self, event: &Event) {
@@ -304,5 +342,51 @@ mod tests {
             }
         });
         assert_eq!(total, Some(50_000));
+    }
+
+    fn request_change(path: &Path) -> UnixStream {
+        let mut client = UnixStream::connect(path).unwrap();
+        client.write_all(b"\"flush_neighbours\"\n").unwrap();
+        client
+    }
+
+    #[test]
+    fn more_changes_at_once_than_there_is_room_for_are_all_answered() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("sock");
+        let (mut server, now) = (Server::bind(&path).unwrap(), Instant::now());
+        let mut tickets = Vec::new();
+        let turn = |server: &mut Server, tickets: &mut Vec<u64>| {
+            server.serve(now, |_, ticket| {
+                tickets.push(ticket);
+                Ok(Answer::Later)
+            });
+        };
+        let mut clients = Vec::new();
+        for _ in 0..MAX_AWAITING + 100 {
+            clients.push(request_change(&path));
+            turn(&mut server, &mut tickets);
+        }
+        while let Some(ticket) = tickets.pop() {
+            server.conclude(ticket, Ok(()));
+            turn(&mut server, &mut tickets);
+            server.flush();
+        }
+        for client in clients {
+            assert_eq!(io::read_to_string(client).unwrap(), r#"{"Ok":null}"#);
+        }
+    }
+
+    #[test]
+    fn a_client_whose_time_is_up_is_told_how_its_change_stands() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("sock");
+        let (mut server, now) = (Server::bind(&path).unwrap(), Instant::now());
+        let [made, waiting] = [request_change(&path), request_change(&path)];
+        server.serve(now, |_, _| Ok(Answer::Later));
+        server.conclude(1, Ok(()));
+        server.serve(now + PATIENCE, |_, _| Ok(Answer::Later));
+        assert_eq!(io::read_to_string(made).unwrap(), r#"{"Ok":null}"#);
+        assert!(io::read_to_string(waiting).unwrap().contains("may yet make the change"));
     }
 }
