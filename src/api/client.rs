@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use serde::de::DeserializeOwned;
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use super::request::{PATIENCE, Request};
+use super::request::{PATIENCE, Request, daemon_ends};
 use crate::config::Files;
 use crate::failure::Failure;
 use crate::netdev::peer_credentials;
@@ -45,14 +45,33 @@ impl<'a> Client<'a> {
     }
 
     /// Asks, and returns the daemon's answer.
+    ///
+    /// A change is sent again only if it cannot have been made: the daemon has said so, or has
+    /// closed the socket with the request unread, which the kernel tells by a reset.
     pub fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<Option<T>, Failure> {
+        let name = self.name;
         let answer: Option<Result<T, Failure>> = self.exchange(|mut socket| {
             send(&socket, request)?;
             let mut bytes = Vec::new();
-            if socket.read_to_end(&mut bytes)? == 0 {
-                return Err(io::ErrorKind::ConnectionReset.into());
+            match socket.read_to_end(&mut bytes) {
+                Ok(0) if request.is_change() => Ok(Err(Failure::refused(format!(
+                    "the daemon of {name} ended before it answered; see whether the change was made"
+                )))),
+                Ok(0) => Err(io::ErrorKind::ConnectionReset.into()),
+                Ok(_) => match serde_json::from_slice(&bytes)? {
+                    Err(failure) if failure == daemon_ends() => {
+                        Err(io::ErrorKind::ConnectionReset.into())
+                    }
+                    answer => Ok(answer),
+                },
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock && request.is_change() => {
+                    Ok(Err(Failure::refused(format!(
+                        "the daemon of {name} does not answer, and may yet make the change; \
+                         run `ibtun doctor`"
+                    ))))
+                }
+                Err(error) => Err(error),
             }
-            Ok(serde_json::from_slice(&bytes)?)
         })?;
         answer.transpose()
     }

@@ -8,9 +8,16 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Changes, Endpoint};
+use crate::failure::Failure;
 
 /// How long either side waits for the other.
 pub(super) const PATIENCE: Duration = Duration::from_secs(10);
+
+/// The answer to a request that a daemon has read, and ends without carrying out. A client of any
+/// release may meet it and knows it by its words, so they stay.
+pub(super) fn daemon_ends() -> Failure {
+    Failure::refused("the daemon is ending, so nothing was changed; try again")
+}
 
 /// What a client may ask.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -35,5 +42,10 @@ impl Request {
     /// Whether it only lists or follows, so that anyone may ask it.
     pub fn is_read_only(&self) -> bool {
         matches!(self, Self::ShowLink | Self::ShowNeighbours | Self::ShowPeers | Self::Monitor)
+    }
+
+    /// Whether it changes the link, so that to carry it out twice is not the same as once.
+    pub(super) fn is_change(&self) -> bool {
+        !self.is_read_only() && !matches!(self, Self::PingPeer { .. })
     }
 }

@@ -13,7 +13,7 @@ use rustix::event::{PollFd, PollFlags};
 use serde::Serialize;
 
 use super::events::{Change, Event};
-use super::request::{PATIENCE, Request};
+use super::request::{PATIENCE, Request, daemon_ends};
 use crate::failure::Failure;
 use crate::netdev::peer_credentials;
 
@@ -126,6 +126,14 @@ impl Server {
         let others = self.sessions.iter().enumerate().filter(|(_, it)| !it.is_awaiting());
         if let Some((oldest, _)) = others.min_by_key(|(_, session)| session.privileged) {
             self.sessions.remove(oldest).say_last_word(still_busy);
+        }
+    }
+
+    /// Stops listening. Each client that still awaits an answer is told that nothing was done for
+    /// it, so conclude the others first.
+    pub fn close(self) {
+        for mut session in self.sessions {
+            session.say_last_word(daemon_ends);
         }
     }
 

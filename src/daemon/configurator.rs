@@ -48,9 +48,8 @@ impl Configurator {
         self.tasks.clone()
     }
 
-    /// Lets the change that is under way finish, and drops the others.
-    pub(super) fn stop(self) -> Option<Interface> {
-        self.tasks.send(Task::Stop);
+    /// Waits for the thread, which has been sent [`Task::Stop`].
+    pub(super) fn join(self) -> Option<Interface> {
         self.thread.join().ok()
     }
 }

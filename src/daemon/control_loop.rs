@@ -190,13 +190,27 @@ impl<Q: Queue> ControlLoop<Q> {
         mail::sleep(&mut sources, deadlines.into_iter().flatten().min());
     }
 
-    /// Answers the changes that have been made, and stops listening. What is left of the link is
-    /// returned, with the bell that it rings.
+    /// Stops the configurator, and takes its updates until it has finished the change that is under
+    /// way. So each change is either checked, made and answered, or not begun.
+    pub(super) fn finish_change(&mut self) {
+        self.configurator.send(Task::Stop);
+        if let Some((reply, refused)) = self.reply.take() {
+            let _ = reply.send(refused);
+        }
+        while let Ok(Call { update, reply }) = self.inputs.calls.recv() {
+            // An error is another reason to end, and the first one stands.
+            let refused = self.take_update(update, Instant::now()).unwrap_or_default();
+            let _ = reply.send(refused);
+        }
+    }
+
+    /// Answers every client, and stops listening. Call it after [`Self::finish_change`]. What is
+    /// left of the link is returned, with the bell that it rings.
     pub(super) fn close(mut self) -> Closing<Q> {
         for ticket in self.requests.take_held() {
             self.server.conclude(ticket, Ok(()));
         }
-        self.server.flush();
+        self.server.close();
         Closing { link: self.link, bell: self.inputs.bell }
     }
 }

@@ -59,6 +59,7 @@ pub(super) enum Task {
     Loaded(u64, Box<Result<Loaded, Failure>>),
     /// The `local` address is now on the device with this index.
     Underlay(Option<u32>),
+    /// Finish the change that is under way, and drop the others.
     Stop,
 }
 
@@ -112,8 +113,8 @@ impl ControlThread {
         Self(post)
     }
 
-    /// Waits until the update is made, or the loop has ended. So the control thread has at most one
-    /// to deal with in a step.
+    /// Waits until the update is made. So the control thread has at most one to deal with in a step.
+    /// It takes updates for as long as this exists, even after its loop has ended.
     pub(super) fn call(&self, update: Update) -> Refused {
         let (reply, replied) = mpsc::channel();
         self.0.send(Call { update, reply });

@@ -117,6 +117,7 @@ fn serve<F: HostFabric>(
     };
     log_end(end);
     files.mark_restart(successor.is_some());
+    control.finish_change();
     if control.owes_reload() {
         signals::pass_reload_on();
     }
@@ -125,7 +126,7 @@ fn serve<F: HostFabric>(
         link.close_connections();
     }
     let mut interface =
-        configurator.stop().ok_or_else(|| Failure::refused("a thread has failed"))?;
+        configurator.join().ok_or_else(|| Failure::refused("a thread has failed"))?;
     log.flush();
     if let Some(mode) = successor.filter(|_| !signals.take_stop()) {
         return Err(execute_successor(&interface, mode, &installed, &log));

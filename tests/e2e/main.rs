@@ -18,6 +18,7 @@ mod impostor;
 mod lab;
 mod membership;
 mod observing;
+mod overlap;
 mod path_mtu;
 mod promises;
 mod recovery;

@@ -1,0 +1,92 @@
+//! Changes that overlap each other, or the end of their daemon.
+
+use std::path::Path;
+
+use ibtun::api::Request;
+use serde_json::Value;
+
+use crate::lab::{Lab, Lease, Node, until};
+
+/// A way to give a link commands without waiting for them.
+struct Background<'a> {
+    node: &'a Node<'a>,
+    ask: Box<dyn Fn(&Request) -> Value>,
+}
+
+impl<'a> Background<'a> {
+    fn new(node: &'a Node<'a>) -> Self {
+        Self { node, ask: Box::new(node.hotline()) }
+    }
+
+    /// Returns once the daemon has read the request. The result waits for the command's end, and
+    /// gives what it printed.
+    fn begin(&self, words: &str) -> impl FnOnce() -> String + use<'a> {
+        let Node { lab, ns, .. } = self.node;
+        let said = lab.file(&words.replace([' ', '/'], "_"));
+        let pid = lab.sh.run(&format!("ibtun -n {ns} {words} >{said} 2>&1 & echo $!"));
+        let pid: u64 = pid.trim().parse().unwrap();
+        let awaits_answer = format!("grep -q unix_stream /proc/{pid}/wchan");
+        until("the request", || lab.sh.attempt(&awaits_answer).0 == 0 || !lab.sh.is_running(pid));
+        (self.ask)(&Request::ShowLink);
+        move || {
+            until("the command", || !lab.sh.is_running(pid));
+            std::fs::read_to_string(said).unwrap()
+        }
+    }
+}
+
+fn add_neighbour(n: u8) -> String {
+    format!("neigh add 10.9.0.{n} lladdr 198.51.100.{n} dev ibt0")
+}
+
+fn neighbours(node: &Node<'_>) -> String {
+    node.ibtun("-4 neigh | cut -d' ' -f1 | xargs")
+}
+
+/// Makes the next small change hang as it is saved.
+fn hold_saved_state(node: &Node<'_>) -> Lease {
+    let path = Path::new(node.status()["log_file"].as_str().unwrap()).with_extension("json");
+    Lease::take(path.to_str().unwrap())
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_daemon_that_is_stopped_answers_the_change_under_way_and_begins_no_other() {
+    let lab = Lab::new();
+    let a = lab.link(1, "");
+    let (commands, pid, lease) = (Background::new(&a), a.pid(), hold_saved_state(&a));
+    let [first, second] = [2, 3].map(|n| commands.begin(&add_neighbour(n)));
+    lease.awaits_reader();
+    lab.sh.run(&format!("kill {pid}"));
+    lab.sh.insist("grep stopping $IBTUN_RUNTIME_DIR/*.log");
+    lab.sh.insist(&format!("grep futex /proc/{pid}/wchan"));
+    drop(lease);
+    assert_eq!(first(), "");
+    assert!(second().contains("has no daemon"));
+    assert_eq!(neighbours(&a), "10.9.0.2\n");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_change_that_waits_behind_a_restart_goes_to_the_new_daemon() {
+    let lab = Lab::new();
+    let a = lab.link(1, "");
+    let (commands, lease) = (Background::new(&a), hold_saved_state(&a));
+    let all = [add_neighbour(2), "link restart ibt0".into(), add_neighbour(3)];
+    let ends = all.map(|words| commands.begin(&words));
+    drop(lease);
+    assert_eq!(ends.map(|end| end()), ["", "", ""]);
+    assert_eq!(neighbours(&a), "10.9.0.2 10.9.0.3\n");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_change_whose_daemon_dies_is_reported_as_in_doubt() {
+    let lab = Lab::new();
+    let a = lab.link(1, "");
+    let (commands, pid, lease) = (Background::new(&a), a.pid(), hold_saved_state(&a));
+    let end = commands.begin(&add_neighbour(2));
+    lease.awaits_reader();
+    lab.sh.run(&format!("kill -KILL {pid}"));
+    assert!(end().contains("see whether the change was made"));
+}
