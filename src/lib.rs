@@ -42,6 +42,7 @@ pub mod wire;
 
 mod advice;
 mod counter;
+mod slow_file;
 mod sync;
 mod throttle;
 

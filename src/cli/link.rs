@@ -4,10 +4,10 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use super::target::{Target, enter, netlink};
-use crate::advice;
 use crate::api::{LinkStatus, Request};
-use crate::config::{self, Changes};
+use crate::config::{self, Changes, Saved};
 use crate::failure::Failure;
+use crate::{advice, slow_file};
 
 /// A daemon may need seconds to let go of dead peers.
 const EXIT_PATIENCE: Duration = Duration::from_secs(15);
@@ -56,9 +56,15 @@ pub(super) fn wait(name: &str, timeout: Option<Duration>) -> Result<(), Failure>
 /// Has the daemon read its files again. A `file` is its config file from now on.
 pub(super) fn reload(name: &str, file: Option<&Path>) -> Result<(), Failure> {
     let (netns, file) =
-        file.map(config::file::read).transpose()?.map_or((None, None), |it| (it.netns, it.config));
+        file.map(read_config).transpose()?.map_or((None, None), |it| (it.netns, it.config));
     netns.as_deref().map(enter).transpose()?;
     Target::named(name)?.demand(&Request::Reload { file })
+}
+
+fn read_config(path: &Path) -> Result<Saved, Failure> {
+    let owned = path.to_owned();
+    let saved = slow_file::read_unless_slow(move || config::file::read(&owned))?;
+    saved.ok_or_else(|| slow_file::still_waiting(format!("{path:?}")))
 }
 
 /// Has the daemon replace itself, and waits for the new one.

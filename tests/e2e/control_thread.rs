@@ -28,7 +28,9 @@ fn a_file_that_hangs_holds_up_only_its_reload_which_says_so() {
     b.pings(&a);
     a.ibtun("link set ibt0 tos 4");
     let reload = format!("ibtun -n {} link reload ibt0", a.ns);
-    lab.sh.fails(&reload, 2, &["still waiting to read", "ibt0.toml", "nothing was changed"]);
+    for command in [format!("{reload} config {path}"), reload] {
+        lab.sh.fails(&command, 2, &["still waiting to read", "ibt0.toml", "nothing was changed"]);
+    }
     until("the log", || a.log().matches("still waiting to read").count() == 2);
     assert_eq!(a.status()["settings"]["tos"], 4);
     drop(lease);
