@@ -1,5 +1,8 @@
 //! The thread that changes a link. It may wait for the kernel and for the saved state, and it may
 //! take long over large tables, since the control thread goes on meanwhile.
+//!
+//! Changes are made in the order in which they were asked for. Only one whose file is slow to read
+//! can be overtaken.
 
 use std::collections::VecDeque;
 use std::io;
@@ -9,7 +12,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use super::interface::Interface;
-use super::loader::Loader;
+use super::loader::{Job, Loader, Reading};
 use super::messages::{Change, Loaded, Origin, Task, Update};
 use super::reconfigure::Configured;
 use crate::failure::Failure;
@@ -33,6 +36,8 @@ impl Configurator {
         let work = Work {
             link,
             loader: Loader::new(tasks.clone()),
+            jobs: VecDeque::new(),
+            last_applied: 0,
             last_reload: 0,
             next_retry: Some(Instant::now() + RETRY),
             next_namespace_check: Instant::now() + NAMESPACE_CHECK,
@@ -57,7 +62,11 @@ impl Configurator {
 struct Work {
     link: Configured,
     loader: Loader,
-    /// The number of the newest reading that a reload has applied.
+    /// The changes that have not begun.
+    jobs: VecDeque<Job>,
+    /// The number of the newest reading whose change has been made.
+    last_applied: u64,
+    /// The same among reloads.
     last_reload: u64,
     /// `None` while the key file is being read again.
     next_retry: Option<Instant>,
@@ -71,16 +80,24 @@ impl Work {
         let mut tasks = VecDeque::new();
         loop {
             bell.silence();
+            // Before the mail, so that a reading which has ended by now is not taken for slow.
+            let now = Instant::now();
             tasks.extend(inbox.try_iter());
             if tasks.iter().any(|task| matches!(task, Task::Stop)) {
                 return self.link.close();
             }
             // First, so that a change sees what `ip` has done before it.
-            self.follow_kernel(Instant::now());
+            self.follow_kernel(now);
             if self.has_ended {
                 mail::sleep(&mut mail::readable([bell.as_fd()]), None);
             } else if let Some(task) = tasks.pop_front() {
-                self.perform(task);
+                self.perform(task, now);
+            } else if let Some((origin, failure)) = self.loader.set_slow_aside(now) {
+                self.answer(origin, Err(failure));
+            } else if !self.loader.is_busy()
+                && let Some(job) = self.jobs.pop_front()
+            {
+                self.begin(job);
             } else {
                 let sources = [bell.as_fd(), self.link.interface().as_fd()];
                 mail::sleep(&mut mail::readable(sources), self.deadline());
@@ -112,9 +129,6 @@ impl Work {
                 return self.end(Update::Deleted("namespace"));
             }
         }
-        for (origin, failure) in self.loader.give_up_slow(now) {
-            self.answer(origin, Err(failure));
-        }
         if self.next_retry.is_some_and(|at| at <= now) {
             self.next_retry = Some(now + RETRY);
             if self.link.lacks_sockets() {
@@ -122,39 +136,35 @@ impl Work {
             }
             if self.link.lacks_keys() {
                 self.next_retry = None;
-                self.begin(Origin::Itself, Change::LoadKeys);
+                self.jobs.push_back(Job {
+                    origin: Origin::Itself,
+                    change: Change::LoadKeys,
+                    asked: now,
+                });
             }
         }
     }
 
-    fn perform(&mut self, task: Task) {
+    fn perform(&mut self, task: Task, now: Instant) {
         match task {
-            Task::Change(origin, change) => self.begin(origin, change),
-            Task::Loaded(number, loaded) => match (self.loader.finish(number), *loaded) {
-                (None, _) => {}
-                // A later reload has overtaken it, with files that are newer.
-                (Some((origin, Change::Reload(_))), _) if number < self.last_reload => {
-                    self.answer(origin, Ok(()));
+            Task::Change(origin, change) => self.jobs.push_back(Job { origin, change, asked: now }),
+            Task::Loaded(number, loaded) => {
+                if let Some(reading) = self.loader.finish(number) {
+                    self.apply(reading, *loaded, now);
                 }
-                (Some((origin, _)), Err(failure)) => self.answer(origin, Err(failure)),
-                (Some((origin, change)), Ok(loaded)) => {
-                    if let Change::Reload(_) = change {
-                        self.last_reload = number;
-                    }
-                    self.make(origin, change, loaded);
-                }
-            },
+            }
             Task::Underlay(port) => self.link.follow_underlay(port),
             Task::Stop => {}
         }
     }
 
     /// Makes a change, or starts to read the files that it needs.
-    fn begin(&mut self, origin: Origin, change: Change) {
-        match self.link.source(&change) {
-            Ok(None) => self.make(origin, change, Loaded::default()),
+    fn begin(&mut self, job: Job) {
+        let origin = job.origin;
+        match self.link.source(&job.change) {
+            Ok(None) => _ = self.make(job, Loaded::default()),
             Ok(Some(source)) => {
-                if let Err(failure) = self.loader.start(source, origin, change) {
+                if let Err(failure) = self.loader.start(source, job, Instant::now()) {
                     self.answer(origin, Err(failure));
                 }
             }
@@ -162,12 +172,40 @@ impl Work {
         }
     }
 
-    fn make(&mut self, origin: Origin, change: Change, loaded: Loaded) {
-        let is_restart = matches!(change, Change::Restart(_));
-        match self.link.change(change, loaded) {
-            Ok(()) if is_restart => self.end(Update::Restart(origin)),
-            outcome => self.answer(origin, outcome),
+    /// Makes the change of a reading that has ended, unless later ones have left it out of date.
+    fn apply(&mut self, reading: Reading, loaded: Result<Loaded, Failure>, now: Instant) {
+        let Reading { number, source, job } = reading;
+        let is_reload = matches!(job.change, Change::Reload(_));
+        if is_reload && number < self.last_reload {
+            // That one has done the same, with files that are newer.
+            return self.answer(job.origin, Ok(()));
         }
+        if number < self.last_applied || self.link.source(&job.change) != Ok(Some(source)) {
+            return self.jobs.push_front(Job { asked: now, ..job });
+        }
+        let is_made = match loaded {
+            Ok(loaded) => self.make(job, loaded),
+            Err(failure) => return self.answer(job.origin, Err(failure)),
+        };
+        if is_made {
+            self.last_applied = number;
+        }
+        if is_made && is_reload {
+            self.last_reload = number;
+        }
+    }
+
+    /// Makes a change and answers it. False if it has failed.
+    fn make(&mut self, Job { origin, change, .. }: Job, loaded: Loaded) -> bool {
+        let is_restart = matches!(change, Change::Restart(_));
+        let outcome = self.link.change(change, loaded);
+        let is_made = outcome.is_ok();
+        if is_made && is_restart {
+            self.end(Update::Restart(origin));
+        } else {
+            self.answer(origin, outcome);
+        }
+        is_made
     }
 
     fn answer(&mut self, origin: Origin, outcome: Result<(), Failure>) {

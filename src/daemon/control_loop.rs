@@ -116,7 +116,7 @@ impl<Q: Queue> ControlLoop<Q> {
         if let Ok(Call { update, reply }) = self.inputs.calls.try_recv() {
             self.reply = Some((reply, self.take_update(update, now)?));
         }
-        let listing = self.serve(now);
+        let listing = self.serve(signals, now);
         self.link.turn(now)?;
         // So that the configurator's next update finds the room that this one has made.
         if let Some((reply, refused)) = self.reply.take_if(|_| !self.link.link().is_settling()) {
@@ -167,9 +167,13 @@ impl<Q: Queue> ControlLoop<Q> {
         Ok(Refused::new())
     }
 
-    fn serve(&mut self, now: Instant) -> Duration {
+    fn serve(&mut self, signals: &Signals, now: Instant) -> Duration {
         let mut listing = Duration::ZERO;
         self.server.serve(now, |request, ticket| {
+            // A signal that was sent before the request may have come during this step.
+            if signals.take_reload() {
+                self.requests.reload();
+            }
             let began = request.is_read_only().then(cpu_time);
             let answer = self.requests.answer(request, ticket, &mut self.link, &self.steps, now);
             listing += began.map_or(Duration::ZERO, |began| cpu_time().saturating_sub(began));

@@ -1,7 +1,7 @@
 //! Reading a user's files, each time on a thread of its own.
 //!
-//! A file may be on storage that hangs, or that is reached through this very link. Then only the
-//! change that needs the file waits.
+//! Later changes wait for a reading, so that all are made in order. But a file may be on storage
+//! that hangs, so once a reading is slow, only its own change waits.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -11,14 +11,15 @@ use super::messages::{Change, Loaded, Origin, Task};
 use crate::config::{file, keys};
 use crate::failure::Failure;
 use crate::mail::Post;
+use crate::slow_file::{SLOW, still_waiting};
 
 /// The most threads that read at once.
 const MAX_READINGS: usize = 32;
-/// A reading is slow after this. That is before a client gives up on the daemon.
-const SLOW: Duration = Duration::from_secs(6);
+/// The least time that a reading is given.
+const LEAST_TIME: Duration = Duration::from_millis(500);
 
 /// The file to read. A config file names the key file to read after it.
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq)]
 pub(super) enum Source {
     Config(PathBuf),
     Keys(PathBuf),
@@ -46,33 +47,43 @@ impl Source {
     }
 }
 
-struct Reading {
-    source: Source,
-    /// The change that waits for it, unless that was given up.
-    waiting: Option<(Origin, Change)>,
-    /// When it will be slow, unless it is already.
-    slow_at: Option<Instant>,
+/// A change that has yet to be made.
+pub(super) struct Job {
+    pub origin: Origin,
+    pub change: Change,
+    pub asked: Instant,
+}
+
+/// A file that is being read for a change.
+pub(super) struct Reading {
+    /// A reading that starts later has a higher one.
+    pub number: u64,
+    pub source: Source,
+    pub job: Job,
 }
 
 pub(super) struct Loader {
     tasks: Post<Task>,
-    readings: BTreeMap<u64, Reading>,
+    /// The reading that later changes wait for, and when it will be slow.
+    current: Option<(Reading, Instant)>,
+    /// The slow ones, by number. `None` stands for one whose change was given up.
+    slow: BTreeMap<u64, Option<Reading>>,
     serial: u64,
 }
 
 impl Loader {
     pub(super) fn new(tasks: Post<Task>) -> Self {
-        Self { tasks, readings: BTreeMap::new(), serial: 0 }
+        Self { tasks, current: None, slow: BTreeMap::new(), serial: 0 }
     }
 
-    /// Starts to read for a change. [`Task::Loaded`] follows, with a number that only grows.
-    pub(super) fn start(
-        &mut self,
-        source: Source,
-        origin: Origin,
-        change: Change,
-    ) -> Result<(), Failure> {
-        if self.readings.len() >= MAX_READINGS {
+    /// Whether the next change must wait.
+    pub(super) fn is_busy(&self) -> bool {
+        self.current.is_some()
+    }
+
+    /// Starts to read for a change. [`Task::Loaded`] follows. It must not be busy.
+    pub(super) fn start(&mut self, source: Source, job: Job, now: Instant) -> Result<(), Failure> {
+        if self.slow.len() >= MAX_READINGS {
             return Err(Failure::refused(format!(
                 "{MAX_READINGS} earlier changes still wait for a file; check the storage that it is on"
             )));
@@ -82,38 +93,53 @@ impl Loader {
         let read = move || tasks.send(Task::Loaded(number, Box::new(to_read.read())));
         let thread = std::thread::Builder::new().name("ibtun-loader".into());
         thread.spawn(read).map_err(Failure::cannot("start a thread"))?;
-        let (waiting, slow_at) = (Some((origin, change)), Some(Instant::now() + SLOW));
-        self.readings.insert(number, Reading { source, waiting, slow_at });
+        // While storage hangs, the wait for earlier readings counts, or the waits would add up.
+        let since = if self.slow.is_empty() { now } else { job.asked };
+        let slow_at = (since + SLOW).max(now + LEAST_TIME);
+        self.current = Some((Reading { number, source, job }, slow_at));
         Ok(())
     }
 
-    /// Forgets a reading that has ended, and gives the change that still waits for it.
-    pub(super) fn finish(&mut self, number: u64) -> Option<(Origin, Change)> {
-        self.readings.remove(&number)?.waiting
+    /// Forgets a reading that has ended, and gives it unless its change was given up.
+    pub(super) fn finish(&mut self, number: u64) -> Option<Reading> {
+        match self.current.take_if(|(reading, _)| reading.number == number) {
+            Some((reading, _)) => Some(reading),
+            None => self.slow.remove(&number)?,
+        }
     }
 
-    /// Logs the readings that have become slow. The changes of clients are given up, and returned
-    /// with their answers. Any other waits on.
-    pub(super) fn give_up_slow(&mut self, now: Instant) -> Vec<(Origin, Failure)> {
-        let mut given_up = Vec::new();
-        for reading in self.readings.values_mut() {
-            if reading.slow_at.take_if(|at| *at <= now).is_none() {
-                continue;
-            }
-            let file = reading.source.describe();
-            tracing::warn!("still waiting to read {file}; the link works on meanwhile");
-            let is_clients = |(origin, _): &mut _| matches!(origin, Origin::Client(_));
-            if let Some((origin, _)) = reading.waiting.take_if(is_clients) {
-                let message = format!(
-                    "still waiting to read {file}, so nothing was changed; check the storage that it is on"
-                );
-                given_up.push((origin, Failure::refused(message)));
-            }
-        }
-        given_up
+    /// Stops waiting for a reading that has become slow. A client's change is given up, and its
+    /// answer is returned. Any other waits on.
+    pub(super) fn set_slow_aside(&mut self, now: Instant) -> Option<(Origin, Failure)> {
+        let (reading, _) = self.current.take_if(|(_, slow_at)| *slow_at <= now)?;
+        let (file, origin) = (reading.source.describe(), reading.job.origin);
+        tracing::warn!("still waiting to read {file}; the link works on meanwhile");
+        let is_clients = matches!(origin, Origin::Client(_));
+        self.slow.insert(reading.number, (!is_clients).then_some(reading));
+        is_clients.then(|| (origin, still_waiting(file)))
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.readings.values().filter_map(|reading| reading.slow_at).min()
+        self.current.as_ref().map(|&(_, slow_at)| slow_at)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_wait_behind_other_changes_counts_against_a_reading_only_while_storage_hangs() {
+        let mut loader = Loader::new(crate::mail::mailbox(std::task::Waker::noop().clone()).0);
+        let asked = Instant::now();
+        let mut time_given = |now| {
+            let job = Job { origin: Origin::Client(1), change: Change::Reload(None), asked };
+            loader.start(Source::Keys(PathBuf::new()), job, now).unwrap();
+            let slow_at = loader.deadline().unwrap();
+            assert!(loader.set_slow_aside(now).is_none() && loader.is_busy());
+            assert!(loader.set_slow_aside(slow_at).is_some() && !loader.is_busy());
+            slow_at - now
+        };
+        assert_eq!([time_given(asked + SLOW), time_given(asked + 2 * SLOW)], [SLOW, LEAST_TIME]);
     }
 }

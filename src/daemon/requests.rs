@@ -27,26 +27,21 @@ struct Held {
     halts: Option<u64>,
 }
 
-/// How the reloads for SIGHUP stand. Signals that come during one make a single further one.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Reloads {
-    None,
-    One,
-    OneAndAnother,
-}
-
 /// The requests that have yet to be answered.
 pub(super) struct Requests {
     configurator: Post<Task>,
     /// How many the configurator has.
     changes: usize,
     held: Vec<Held>,
-    reloads: Reloads,
+    /// How many reloads for SIGHUP it has.
+    reloads: usize,
+    /// Whether more signals have come meanwhile. They make a single further reload.
+    has_deferred_reload: bool,
 }
 
 impl Requests {
     pub(super) fn new(configurator: Post<Task>) -> Self {
-        Self { configurator, changes: 0, held: Vec::new(), reloads: Reloads::None }
+        Self { configurator, changes: 0, held: Vec::new(), reloads: 0, has_deferred_reload: false }
     }
 
     pub(super) fn answer<Q: Queue>(
@@ -122,6 +117,8 @@ impl Requests {
                 "{MAX_CHANGES} changes of the link are waiting already; try again"
             )));
         }
+        // Or the reload would undo a change that was asked for after it.
+        self.hand_over_reload();
         self.changes += 1;
         self.configurator.send(Task::Change(Origin::Client(ticket), change));
         Ok(Answer::Later)
@@ -133,17 +130,23 @@ impl Requests {
 
     /// SIGHUP has come. A link that has no file to read does not end with its terminal either.
     pub(super) fn reload(&mut self) {
-        if self.reloads == Reloads::None {
-            self.reloads = Reloads::One;
+        self.has_deferred_reload = true;
+        if self.reloads == 0 {
+            self.hand_over_reload();
+        }
+    }
+
+    /// Gives the configurator the reload that was deferred, if there is one.
+    fn hand_over_reload(&mut self) {
+        if std::mem::take(&mut self.has_deferred_reload) {
+            self.reloads += 1;
             self.configurator.send(Task::Change(Origin::Signal, Change::Reload(None)));
-        } else {
-            self.reloads = Reloads::OneAndAnother;
         }
     }
 
     /// Whether a SIGHUP has yet to have its effect.
     pub(super) fn owes_reload(&self) -> bool {
-        self.reloads != Reloads::None
+        self.reloads > 0
     }
 
     /// The configurator has finished with a change. Returns a client's ticket, if it has failed.
@@ -157,8 +160,9 @@ impl Requests {
                 Ok(()) => tracing::info!("reloaded"),
                 Err(failure) => tracing::error!("not reloaded: {failure}"),
             }
-            if std::mem::replace(&mut self.reloads, Reloads::None) == Reloads::OneAndAnother {
-                self.reload();
+            self.reloads -= 1;
+            if self.reloads == 0 {
+                self.hand_over_reload();
             }
             return None;
         };

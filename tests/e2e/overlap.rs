@@ -90,3 +90,64 @@ fn a_change_whose_daemon_dies_is_reported_as_in_doubt() {
     lab.sh.run(&format!("kill -KILL {pid}"));
     assert!(end().contains("see whether the change was made"));
 }
+
+fn from_file(lab: &Lab) -> (Node<'_>, String) {
+    let a = lab.site(1);
+    let path = a.config_file("");
+    lab.sh.run(&format!("{} ibtun link add ibt0 config {path} up", lab.under));
+    (a, path)
+}
+
+#[test]
+#[ignore = "needs root"]
+fn no_sighup_undoes_a_change_that_came_after_it() {
+    let lab = Lab::new();
+    let (a, path) = from_file(&lab);
+    let (commands, pid, lease) = (Background::new(&a), a.pid(), Lease::take(&path));
+    for _ in 0..2 {
+        lab.sh.run(&format!("kill -HUP {pid}"));
+        lease.awaits_reader();
+    }
+    let end = commands.begin(&add_neighbour(2));
+    drop(lease);
+    assert_eq!(end(), "");
+    until("both reloads", || a.log().matches("reloaded").count() == 2);
+    // A machine that has stood still for long has let the change overtake them.
+    assert!(neighbours(&a) == "10.9.0.2\n" || a.log().contains("still waiting"));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_sighup_during_the_adoption_of_a_config_file_reads_that_file() {
+    let lab = Lab::new();
+    let (a, old) = from_file(&lab);
+    let key = lab.write("key", "a secret that is long enough");
+    let text = std::fs::read_to_string(old).unwrap();
+    let new = lab.write("new.toml", &format!("{text}key-file = '{key}'"));
+    let (commands, lease) = (Background::new(&a), Lease::take(&key));
+    let end = commands.begin(&format!("link reload ibt0 config {new}"));
+    lease.awaits_reader();
+    lab.sh.run(&format!("kill -HUP {}", a.pid()));
+    a.status();
+    drop(lease);
+    assert_eq!(end(), "");
+    until("the reload", || a.log().contains("reloaded"));
+    assert_eq!(a.status()["config"], new);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_slow_reload_does_not_bring_back_keys_that_were_replaced_meanwhile() {
+    let lab = Lab::new();
+    let key = lab.write("key", "the old secret, which is long enough");
+    let new = lab.write("new", "the new secret, which is long enough");
+    let [a, b] = lab.mesh([&format!("key-file {key}"), &format!("key-file {new}")]);
+    let lease = Lease::take(&key);
+    lab.sh.run(&format!("kill -HUP {}", a.pid()));
+    lease.awaits_reader();
+    lab.sh.run(&format!("cp -p {new} {key}.next; mv {key}.next {key}"));
+    a.ibtun(&format!("link set ibt0 key-file {key}"));
+    drop(lease);
+    until("the reload", || a.log().contains("reloaded"));
+    b.reaches(&a);
+}
