@@ -164,6 +164,8 @@ fn execute_successor(interface: &Interface, mode: Mode, installed: &Path, log: &
         command.env(DIRECTORY_VARIABLE, interface.files().directory());
         command.env(PROGRAM_VARIABLE, installed).exec()
     };
+    // This fails only for a set that is not valid.
+    let _ = signals::unblock_stop();
     if mode == Mode::Restarted {
         let error = execute(installed);
         tracing::warn!("cannot run {installed:?}, so this program stays: {error}");

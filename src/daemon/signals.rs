@@ -1,7 +1,7 @@
 //! The signals that a daemon obeys: SIGTERM and SIGINT stop it, and SIGHUP is a reload.
 //!
-//! They are blocked, and read from descriptors. A blocked signal stays pending while the daemon
-//! executes its successor, where a handler would be forgotten and the signal would kill it.
+//! They are blocked, and read from descriptors. SIGHUP stays blocked, and so pending, while the
+//! daemon executes its successor, where a handler would be forgotten and the signal would kill it.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -17,6 +17,12 @@ fn stop_signals() -> SigSet {
 /// Keeps SIGHUP for later. The others still end the process, as its start may hang on a file.
 pub(super) fn defer_reload() -> io::Result<()> {
     SigSet::from(Signal::SIGHUP).thread_block()?;
+    unblock_stop()
+}
+
+/// Lets SIGTERM and SIGINT end the process. A program that this thread executes inherits its mask,
+/// and may be one that does not clear it.
+pub(super) fn unblock_stop() -> io::Result<()> {
     Ok(stop_signals().thread_unblock()?)
 }
 

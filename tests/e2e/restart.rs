@@ -1,5 +1,7 @@
 //! Starting and restarting, when something else happens meanwhile or has been left behind.
 
+use ibtun::api::Request;
+
 use crate::doctor::cure;
 use crate::lab::{Lab, Lease, introduce, until};
 
@@ -39,6 +41,21 @@ fn during_a_restart_sighup_is_a_reload_and_a_command_waits_for_the_new_daemon() 
     assert_eq!(std::fs::read_to_string(&said).unwrap(), "");
     until("the reload", || a.status()["settings"]["tos"] == 8);
     assert_eq!((a.pid(), &a.status()["operstate"]), (pid, &"DOWN".into()));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_program_that_a_restart_executes_can_be_stopped_even_if_it_keeps_its_signal_mask() {
+    let lab = Lab::new();
+    let (a, program) = (lab.site(1), lab.file("ibtun"));
+    lab.sh.run(&format!("install \"$(command -v ibtun)\" {program}"));
+    lab.sh.run(&format!("{} {program} link add {}", lab.under, a.arguments("")));
+    let (pid, other) = (a.pid(), lab.write("other", "#!/usr/bin/perl\nsleep 300"));
+    lab.sh.run(&format!("install {other} {program}"));
+    a.hotline()(&Request::Restart { changes: Vec::new() });
+    lab.sh.insist(&format!("readlink /proc/{pid}/exe | grep perl"));
+    lab.sh.run(&format!("kill {pid}"));
+    until("it to end", || !lab.sh.is_running(pid));
 }
 
 #[test]
