@@ -27,8 +27,12 @@ const PROGRAM_VARIABLE: &str = "IBTUN_PROGRAM";
 pub fn run(launch: &Launch) -> Result<(), Failure> {
     let mode = Mode::of_this_process();
     signals::defer_reload().map_err(Failure::cannot("block SIGHUP"))?;
-    prepare_process(launch, mode);
+    let inherited = descriptors::inherited();
+    prepare_process(mode);
     let claim = claim(launch, mode)?;
+    if let Mode::Background { .. } = mode {
+        descriptors::close_unnamed(&inherited, &claim.saved);
+    }
     let keys = match claim.saved.settings.key_file.as_deref().map(keys::load).transpose() {
         Err(failure) if mode.is_successor() => Err(failure.message),
         other => Ok(other?.unwrap_or_default()),
@@ -45,10 +49,8 @@ pub fn run(launch: &Launch) -> Result<(), Failure> {
 }
 
 /// None of this is needed, so none of it is a reason to fail.
-fn prepare_process(launch: &Launch, mode: Mode) {
+fn prepare_process(mode: Mode) {
     if let Mode::Background { .. } = mode {
-        let named = launch.netns.iter().map(Path::new).chain(launch.config.as_deref());
-        descriptors::close_inherited(&named.collect::<Vec<_>>());
         let _ = rustix::process::setsid();
     }
     let _ = rustix::thread::set_name(c"ibtun");

@@ -68,6 +68,21 @@ fn a_daemon_keeps_no_descriptor_of_its_caller_but_the_namespace_that_it_was_give
     a.ibtun("link restart ibt0");
 }
 
+#[test]
+#[ignore = "needs root"]
+fn a_key_file_may_be_a_descriptor_on_the_command_line_and_in_a_config_file() {
+    let lab = Lab::new();
+    let (a, key) = (lab.site(1), lab.write("key", "a secret that is long enough"));
+    let path = a.config_file("key-file = '/dev/fd/3'");
+    let from_file = format!("{} ibtun link add ibt0 config {path}", lab.under);
+    for add in [a.add("key-file /dev/fd/3"), from_file] {
+        lab.sh.run(&format!("{add} 3<{key}"));
+        for verb in ["reload", "restart", "del"] {
+            a.ibtun(&format!("link {verb} ibt0"));
+        }
+    }
+}
+
 /// A run-time directory that has little room, for as long as this lives.
 struct SmallDisk<'a>(&'a Lab);
 
