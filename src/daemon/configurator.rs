@@ -17,6 +17,7 @@ use super::messages::{Change, Loaded, Origin, Task, Update};
 use super::reconfigure::Configured;
 use crate::failure::Failure;
 use crate::mail::{self, Bell, Post, mailbox};
+use crate::wire::Key;
 
 /// How soon keys or sockets that could not be had are tried again.
 const RETRY: Duration = Duration::from_millis(500);
@@ -26,7 +27,7 @@ const NAMESPACE_CHECK: Duration = Duration::from_secs(2);
 /// The thread, as its owner has it.
 pub(super) struct Configurator {
     tasks: Post<Task>,
-    thread: JoinHandle<Interface>,
+    thread: JoinHandle<(Interface, Vec<Key>)>,
 }
 
 impl Configurator {
@@ -54,7 +55,7 @@ impl Configurator {
     }
 
     /// Waits for the thread, which has been sent [`Task::Stop`].
-    pub(super) fn join(self) -> Option<Interface> {
+    pub(super) fn join(self) -> Option<(Interface, Vec<Key>)> {
         self.thread.join().ok()
     }
 }
@@ -76,7 +77,7 @@ struct Work {
 }
 
 impl Work {
-    fn run(mut self, inbox: &mpsc::Receiver<Task>, bell: &Bell) -> Interface {
+    fn run(mut self, inbox: &mpsc::Receiver<Task>, bell: &Bell) -> (Interface, Vec<Key>) {
         let mut tasks = VecDeque::new();
         loop {
             bell.silence();

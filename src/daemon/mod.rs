@@ -9,6 +9,7 @@ mod control_loop;
 mod descriptors;
 mod discovery;
 mod events;
+mod handover;
 mod housekeeping;
 mod interface;
 mod launch;

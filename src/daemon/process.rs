@@ -11,12 +11,13 @@ use super::launch::{Launch, Mode, OWN_PROGRAM};
 use super::logging::Log;
 use super::signals::{self, Signals};
 use super::start::{Daemon, start};
-use super::{descriptors, limits};
+use super::{descriptors, handover, limits};
 use crate::config::{Changes, DIRECTORY_VARIABLE, FabricKind, Saved, Settings, file, keys};
 use crate::fabric::HostFabric;
 use crate::fabric::tcp::Tcp;
 use crate::failure::Failure;
 use crate::netdev::Namespace;
+use crate::slow_file;
 use crate::wire::Key;
 
 /// How a daemon tells its successor where the program is installed, which it may no longer be
@@ -33,9 +34,12 @@ pub fn run(launch: &Launch) -> Result<(), Failure> {
     if let Mode::Background { .. } = mode {
         descriptors::close_unnamed(&inherited, &claim.saved);
     }
-    let keys = match claim.saved.settings.key_file.as_deref().map(keys::load).transpose() {
-        Err(failure) if mode.is_successor() => Err(failure.message),
-        other => Ok(other?.unwrap_or_default()),
+    let handed = mode.is_successor().then(|| handover::take(&inherited)).flatten();
+    let keys = match (claim.saved.settings.key_file.clone(), handed) {
+        (None, _) => Ok(Vec::new()),
+        (Some(_), Some(keys)) => Ok(keys),
+        (Some(path), None) if mode.is_successor() => load_keys_in_time(path),
+        (Some(path), None) => Ok(keys::load(&path)?),
     };
     match claim.saved.settings.fabric {
         FabricKind::Tcp => serve::<Tcp>(claim, keys, mode),
@@ -46,6 +50,16 @@ pub fn run(launch: &Launch) -> Result<(), Failure> {
             Err(Failure::refused("this ibtun was built without verbs; use `fabric tcp`"))
         }
     }
+}
+
+/// For a successor that was handed none. Without them it answers commands, and goes on trying.
+fn load_keys_in_time(path: PathBuf) -> Result<Vec<Key>, String> {
+    let slow = format!("still waiting to read {path:?}");
+    let load = move || {
+        signals::block_stop().map_err(Failure::cannot("block signals"))?;
+        keys::load(&path)
+    };
+    slow_file::read_unless_slow(load).map_err(|failure| failure.message)?.ok_or(slow)
 }
 
 /// None of this is needed, so none of it is a reason to fail.
@@ -127,11 +141,11 @@ fn serve<F: HostFabric>(
     if !matches!(end, End::Alarm(_)) {
         link.close_connections();
     }
-    let mut interface =
+    let (mut interface, keys) =
         configurator.join().ok_or_else(|| Failure::refused("a thread has failed"))?;
     log.flush();
     if let Some(mode) = successor.filter(|_| !signals.take_stop()) {
-        return Err(execute_successor(&interface, mode, &installed, &log));
+        return Err(execute_successor(&interface, &keys, mode, &installed, &log));
     }
     files.mark_restart(false);
     if let End::Deleted(_) = end {
@@ -154,7 +168,13 @@ fn log_end(end: End) {
 }
 
 /// Replaces this process with a daemon that takes the interface over. It returns only if it cannot.
-fn execute_successor(interface: &Interface, mode: Mode, installed: &Path, log: &Log) -> Failure {
+fn execute_successor(
+    interface: &Interface,
+    keys: &[Key],
+    mode: Mode,
+    installed: &Path,
+    log: &Log,
+) -> Failure {
     let launch = Launch {
         name: interface.info().name.clone(),
         netns: interface.namespace().path().map(|path| path.to_string_lossy().into_owned()),
@@ -162,6 +182,8 @@ fn execute_successor(interface: &Interface, mode: Mode, installed: &Path, log: &
         changes: Changes::new(),
     };
     let execute = |program: &Path| {
+        // Without this, the successor reads the key file.
+        let _handover = (!keys.is_empty()).then(|| handover::leave(keys, program));
         let mut command = launch.command(program, mode);
         command.env(DIRECTORY_VARIABLE, interface.files().directory());
         command.env(PROGRAM_VARIABLE, installed).exec()

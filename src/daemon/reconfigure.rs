@@ -68,10 +68,11 @@ impl Configured {
         matches!(self.discovery, Discovery::Failed(_))
     }
 
-    /// Ends, with the saved state in its plainest form.
-    pub(super) fn close(self) -> Interface {
+    /// Ends, with the saved state in its plainest form. The keys are those that go with that state, if
+    /// they are known.
+    pub(super) fn close(self) -> (Interface, Vec<Key>) {
         self.store.close();
-        self.interface
+        (self.interface, self.keys.unwrap_or_default())
     }
 
     /// The file that must be read before a change can be made.
@@ -173,8 +174,8 @@ impl Configured {
     }
 
     /// Saves what the next daemon is to start with, if it could.
-    fn prepare_restart(&mut self, changes: &Changes, loaded: Loaded) -> Result<(), Failure> {
-        let mut new = self.state_from(loaded.config)?;
+    fn prepare_restart(&mut self, changes: &Changes, mut loaded: Loaded) -> Result<(), Failure> {
+        let mut new = self.state_from(loaded.config.take())?;
         new.settings = new.changed_settings(changes)?;
         limits::check(&new.settings)?;
         let local = new.settings.local;
@@ -183,7 +184,9 @@ impl Configured {
             let port = port.map_err(Failure::cannot("list the addresses"))?;
             port.ok_or_else(|| Failure::refused(OpenError::NotLocal(local)))?;
         }
-        self.replace(new).map(drop)
+        self.replace(new)?;
+        self.take_keys(&loaded);
+        Ok(())
     }
 
     /// What a config file makes of the link. Without one, it stays as it is.
@@ -280,13 +283,18 @@ impl Configured {
         self.control.call(Update::Device(Box::new(self.interface.info().clone())));
     }
 
-    /// Puts the settings in the store into force, with the keys and sockets that were got for them.
-    fn take_settings(&mut self, loaded: &Loaded, sockets: Option<DiscoverySockets>) {
+    /// Takes the keys that were read, if they are those of the settings in the store.
+    fn take_keys(&mut self, loaded: &Loaded) {
         match (&self.store.saved().settings.key_file, &loaded.keys) {
             (None, _) => self.keys = Ok(Vec::new()),
             (Some(wanted), Some((read, keys))) if wanted == read => self.keys = Ok(keys.clone()),
             (Some(_), _) => {}
         }
+    }
+
+    /// Puts the settings in the store into force, with the keys and sockets that were got for them.
+    fn take_settings(&mut self, loaded: &Loaded, sockets: Option<DiscoverySockets>) {
+        self.take_keys(loaded);
         // The link has no carrier while it is to discover and has no sockets.
         if let Some(sockets) = sockets {
             self.set_discovery(Discovery::Open(Arc::new(sockets)));

@@ -26,6 +26,11 @@ pub(super) fn unblock_stop() -> io::Result<()> {
     Ok(stop_signals().thread_unblock()?)
 }
 
+/// For a thread that starts before [`Signals::catch`], and may last beyond it.
+pub(super) fn block_stop() -> io::Result<()> {
+    Ok(stop_signals().thread_block()?)
+}
+
 /// Leaves a reload for the next daemon in this process.
 pub(super) fn pass_reload_on() {
     // A process may always signal itself.

@@ -37,6 +37,16 @@ impl Key {
         Self(blake3::derive_key("ibtun 2026-12-25 membership key", secret))
     }
 
+    /// Its bytes, for the next daemon in this process.
+    pub fn to_bytes(self) -> [u8; 32] {
+        self.0
+    }
+
+    /// The key with these bytes.
+    pub fn from_bytes(bytes: [u8; 32]) -> Self {
+        Self(bytes)
+    }
+
     /// Signs parts whose lengths, but for the last, follow from the first.
     pub fn sign(&self, parts: &[&[u8]]) -> Mac {
         let mut hasher = blake3::Hasher::new_keyed(&self.0);

@@ -151,3 +151,51 @@ fn a_slow_reload_does_not_bring_back_keys_that_were_replaced_meanwhile() {
     until("the reload", || a.log().contains("reloaded"));
     b.reaches(&a);
 }
+
+/// Has a link restart, with a key file that hangs from the moment that the old daemon has read it.
+/// Returns what the command printed, and the lease on the key file.
+fn restart_as_key_file_hangs(node: &Node<'_>, key: &str) -> (String, Lease) {
+    // The new state is written here after the keys are read.
+    let draft = Path::new(node.status()["log_file"].as_str().unwrap()).with_extension("new");
+    std::fs::write(&draft, "").unwrap();
+    let (commands, saving) = (Background::new(node), Lease::take(draft.to_str().unwrap()));
+    let end = commands.begin("link restart ibt0 txring 16");
+    saving.awaits_reader();
+    let lease = Lease::take(key);
+    drop(saving);
+    (end(), lease)
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_restart_needs_the_key_file_only_while_the_link_still_works() {
+    let lab = Lab::new();
+    let old = lab.write("old", "the old secret, which is long enough");
+    let new = lab.write("new", "the new secret, which is long enough");
+    let [a, b] = lab.mesh([&format!("key-file {old}"), &format!("key-file {new}")]);
+    lab.sh.run(&format!("cp {new} {old}"));
+    let (said, lease) = restart_as_key_file_hangs(&a, &old);
+    assert_eq!(said, "");
+    a.reaches(&b);
+    assert!(lease.is_held());
+    assert!(!lab.sh.run(&format!("ls -l /proc/{}/fd", a.pid())).contains("memfd"));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_new_daemon_that_was_handed_no_keys_answers_while_its_key_file_hangs() {
+    let lab = Lab::new();
+    let (a, program) = (lab.site(1), lab.file("ibtun"));
+    let key = lab.write("key", "a secret that is long enough");
+    lab.sh.run(&format!("install \"$(command -v ibtun)\" {program}"));
+    let arguments = a.arguments(&format!("key-file {key} up"));
+    lab.sh.run(&format!("{} {program} link add {arguments}", lab.under));
+    // The keys are left for this script, and not for what it executes.
+    let script = lab.write("script", "#!/bin/sh\nexec ibtun \"$@\"");
+    lab.sh.run(&format!("install {script} {program}"));
+
+    let (said, lease) = restart_as_key_file_hangs(&a, &key);
+    assert!(said.contains("has no carrier: cannot start without keys: still waiting"), "{said}");
+    drop(lease);
+    a.ibtun("link wait ibt0 timeout 60");
+}

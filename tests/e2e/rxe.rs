@@ -131,14 +131,12 @@ fn deleting_the_rdma_device_under_load_returns_and_the_links_come_back_with_it()
 
 #[test]
 #[ignore = "needs Soft-RoCE"]
-fn a_link_that_starts_anew_without_its_key_file_waits_for_it() {
+fn a_link_that_starts_anew_without_its_key_file_keeps_its_keys() {
     let lab = Lab::new();
     let key = lab.write("key", "a secret that is long enough");
     let [a, b] = lab.mesh([format!("key-file {key}").as_str(); 2]);
     lab.sh.run(&format!("rm {key}; rdma link delete {}", lab.wire));
     lab.add_rdma_device();
-    lab.sh.insist(&format!("ibtun -n {} link | grep 'waiting: cannot start without keys'", a.ns));
-    lab.write("key", "a secret that is long enough");
     a.reaches(&b);
 }
 
