@@ -17,6 +17,7 @@ mod limits;
 mod loader;
 mod logging;
 mod messages;
+mod neighbour_order;
 mod process;
 mod reconfigure;
 mod requests;

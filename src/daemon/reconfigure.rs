@@ -10,6 +10,7 @@ use super::interface::{Interface, Required};
 use super::limits;
 use super::loader::Source;
 use super::messages::{Applied, Change, ControlThread, Discovery, Loaded, Update};
+use super::neighbour_order::NeighbourOrder;
 use crate::advice;
 use crate::config::store::{Amendment, Store};
 use crate::config::{Changes, Saved, Settings};
@@ -154,17 +155,18 @@ impl Configured {
         let new = self.state_from(loaded.config.take())?;
         self.check_live(&new.settings)?;
         let sockets = self.open_new_sockets(&new.settings)?;
-        let old = self.replace(new)?.neighbours;
+        let (old, old_keys) = (self.replace(new)?, self.keys.clone());
+        self.take_keys(&loaded);
 
-        // In this order, so that a peer which stays, in whichever way, keeps its connections.
-        let new = &self.store.saved().neighbours;
-        let added = new.iter().filter(|&(address, to)| old.get(address) != Some(to));
-        let refused = self.tell_neighbours(added.map(|(&address, &to)| (address, Some(to))));
+        let new = self.store.saved();
+        let proof_changes =
+            self.keys != old_keys || new.settings.network_id != old.settings.network_id;
+        let order = NeighbourOrder::new(&old.neighbours, &new.neighbours, proof_changes);
+        let mut refused = self.tell_neighbours(order.before_settings);
         self.take_settings(&loaded, sockets);
-        let new = &self.store.saved().neighbours;
-        let deleted = old.keys().filter(|address| !new.contains_key(address));
-        self.tell_neighbours(deleted.map(|&address| (address, None)));
+        refused.extend(self.tell_neighbours(order.after_settings));
         // These may find room now that others have gone.
+        let new = &self.store.saved().neighbours;
         let again = refused.keys().map(|address| (*address, new.get(address).copied()));
         let refused = self.tell_neighbours(again);
         if let Some((address, error)) = refused.first_key_value() {
