@@ -13,6 +13,8 @@ use crate::wire::Hello;
 pub const SLICE: u64 = 256;
 /// What a datagram or a connection attempt counts as, since each takes a MAC and a system call.
 const MESSAGE_WORK: u64 = 4;
+/// The most datagrams that wait to be sent: room for a question and an answer to every peer.
+pub const MAX_DATAGRAMS: usize = 16_384;
 
 /// A datagram and its endpoint, or `None` for the multicast group.
 pub type Outgoing = (Option<SocketAddr>, Vec<u8>);
@@ -79,9 +81,12 @@ impl Outbox {
         self.notices.push_back(notice);
     }
 
+    /// Queues a datagram, if there is room. Like any that is lost, it is made up for by the next.
     pub fn send(&mut self, to: Option<SocketAddr>, datagram: Vec<u8>) {
         self.work += MESSAGE_WORK;
-        self.datagrams.push_back((to, datagram));
+        if self.datagrams.len() < MAX_DATAGRAMS {
+            self.datagrams.push_back((to, datagram));
+        }
     }
 
     pub fn next_action(&mut self) -> Option<Action> {

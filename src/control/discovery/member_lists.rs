@@ -1,20 +1,15 @@
 //! What a seed does: it sends the list of members to whoever asks for it.
 
 use std::collections::VecDeque;
-use std::net::SocketAddr;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use rustc_hash::FxHashSet;
-
+use super::once_a_second::OnceASecond;
 use super::roster::Roster;
 use super::sender::{Question, Sender};
 use crate::control::context::Context;
 use crate::control::peers::MAX_PEERS;
 use crate::throttle::Throttle;
 use crate::wire::{MAX_LISTED, Say};
-
-/// A question may be a recording, so each asker gets one list in this time.
-const INTERVAL: Duration = Duration::from_secs(1);
 
 /// A list that is being sent, a datagram at a time.
 struct List {
@@ -29,9 +24,8 @@ struct List {
 
 #[derive(Default)]
 pub struct MemberLists {
-    /// Who has had a list in the current interval, and when that ends.
-    served: FxHashSet<SocketAddr>,
-    interval_ends: Option<Instant>,
+    /// Who has had a list. A question may be a recording, and come again and again.
+    served: OnceASecond,
     unfinished: VecDeque<List>,
     datagrams: Throttle<32768, 1>,
 }
@@ -46,12 +40,7 @@ impl MemberLists {
         cx: &mut Context,
         now: Instant,
     ) {
-        if self.interval_ends.is_none_or(|end| end <= now) {
-            self.served = FxHashSet::default();
-            self.interval_ends = Some(now + INTERVAL);
-        }
-        let is_full = self.served.len() >= MAX_PEERS || self.unfinished.len() >= MAX_PEERS;
-        if is_full || !self.served.insert(question.from) {
+        if self.unfinished.len() >= MAX_PEERS || !self.served.allows(question.from, now) {
             return;
         }
         let start = cx.random.usize(..roster.member_endpoints().len().max(1));

@@ -2,6 +2,7 @@
 
 mod link_local;
 mod member_lists;
+mod once_a_second;
 mod protocol;
 mod resolver;
 mod roll_call;

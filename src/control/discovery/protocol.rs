@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use super::link_local::LinkLocalSources;
 use super::member_lists::MemberLists;
+use super::once_a_second::OnceASecond;
 use super::resolver::Resolver;
 use super::roll_call::RollCall;
 use super::roster::{Member, Roster};
@@ -39,6 +40,10 @@ pub struct Discovery {
     resolver: Resolver,
     member_lists: MemberLists,
     link_local: LinkLocalSources,
+    /// Who has been asked because it connected, which it does once for each of its queues.
+    asked_on_connecting: OnceASecond,
+    /// Who has been asked because a list named it, as that of every seed does.
+    asked_from_lists: OnceASecond,
 }
 
 impl Discovery {
@@ -51,6 +56,8 @@ impl Discovery {
             resolver: Resolver::default(),
             member_lists: MemberLists::default(),
             link_local: LinkLocalSources::default(),
+            asked_on_connecting: OnceASecond::default(),
+            asked_from_lists: OnceASecond::default(),
         }
     }
 
@@ -70,6 +77,8 @@ impl Discovery {
     /// Starts the roll calls afresh after a change to the link, or stops them.
     pub fn restart(&mut self, cx: &Context, now: Instant) {
         self.member_lists.cancel();
+        self.asked_on_connecting = OnceASecond::default();
+        self.asked_from_lists = OnceASecond::default();
         if is_enabled(cx) {
             self.roll_call.restart(now);
         } else {
@@ -96,8 +105,11 @@ impl Discovery {
 
     /// A peer has connected to us. If it is no member, we have probably been restarted, and it can
     /// name the others.
-    pub fn peer_connected(&self, endpoint: SocketAddr, cx: &mut Context, now: Instant) {
-        if is_enabled(cx) && !self.is_member(endpoint) {
+    pub fn peer_connected(&mut self, endpoint: SocketAddr, cx: &mut Context, now: Instant) {
+        if is_enabled(cx)
+            && !self.is_member(endpoint)
+            && self.asked_on_connecting.allows(endpoint, now)
+        {
             self.sender.ask(endpoint, Purpose::Seed, None, cx, now);
         }
     }
@@ -137,6 +149,7 @@ impl Discovery {
                 for &member in members {
                     if !self.is_member(member)
                         && cx.admission.may_join(member, neighbours.is_listed(member))
+                        && self.asked_from_lists.allows(member, now)
                     {
                         self.sender.ask(member, Purpose::Direct, None, cx, now);
                     }
