@@ -4,6 +4,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use super::target::{Target, enter, netlink};
+use super::warnings;
 use crate::api::{LinkStatus, Request};
 use crate::config::{self, Changes, Saved};
 use crate::failure::Failure;
@@ -51,6 +52,19 @@ pub(super) fn wait(name: &str, timeout: Option<Duration>) -> Result<(), Failure>
             advice::link(name)
         ))
     })
+}
+
+/// Has the daemon make a change, and warns if new settings mix up the link and its underlay.
+pub(super) fn change(name: &str, request: &Request) -> Result<(), Failure> {
+    let target = Target::named(name)?;
+    target.demand::<()>(request)?;
+    if let Request::SetLink { changes, .. } = request
+        && changes.iter().any(|(setting, _)| setting == "address" || setting == "seed")
+        && let Ok(saved) = config::store::load(target.files())
+    {
+        warnings::print(&saved.warnings());
+    }
+    Ok(())
 }
 
 /// Has the daemon read its files again. A `file` is its config file from now on.

@@ -13,6 +13,7 @@ mod output;
 mod peer;
 mod run;
 mod target;
+mod warnings;
 mod words;
 
 pub use run::main;

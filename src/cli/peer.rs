@@ -8,7 +8,7 @@ use super::options::Options;
 use super::output::{Row, phrases, render, word};
 use super::target::Target;
 use crate::api::{PeerStatus, Pong, Request, unix_seconds};
-use crate::config::Endpoint;
+use crate::config::{Endpoint, store};
 use crate::fabric::Circuit;
 use crate::failure::Failure;
 
@@ -29,8 +29,12 @@ pub(super) fn ping(
 ) -> Result<String, Failure> {
     let (dev, start) = (&target.info().name, Instant::now());
     let Pong { endpoint, outcome, .. } = target.demand(&Request::PingPeer { endpoint })?;
-    let (version, mtu) =
-        outcome.map_err(|error| Failure::refused(format!("{endpoint}: {}", error.message)))?;
+    let (version, mtu) = outcome.map_err(|error| {
+        let saved = store::load(target.files()).ok();
+        let mix_up = saved.and_then(|it| it.check_underlay(&it.settings, endpoint.ip()).err());
+        let hint = mix_up.map(|why| format!("; {why}")).unwrap_or_default();
+        Failure::refused(format!("{endpoint}: {}{hint}", error.message))
+    })?;
     let time = start.elapsed().as_secs_f64();
     let mut row = Row::new(format!(
         "{endpoint} dev {dev} answers: mtu {mtu} version {version} time {:.1} ms",

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use super::grammar::{self, Command};
 use super::target::{Target, enter};
-use super::{doctor, help, link, link_output, metrics, monitor, neighbour, peer};
+use super::{doctor, help, link, link_output, metrics, monitor, neighbour, peer, warnings};
 use crate::config::store;
 use crate::config::{self, keys};
 use crate::failure::Failure;
@@ -31,9 +31,7 @@ fn run() -> Result<String, Failure> {
         word.into_string().map_err(|word| Failure::mistake(format!("{word:?} is not UTF-8 text")))
     });
     let (options, command) = grammar::parse(&words.collect::<Result<Vec<_>, _>>()?)?;
-    for warning in &options.warnings {
-        let _ = writeln!(io::stderr(), "ibtun: warning: {warning}");
-    }
+    warnings::print(&options.warnings);
     let home = matches!(command, Command::Doctor(_)).then(Namespace::current);
     options.netns.as_deref().map(enter).transpose()?;
     let (nothing, select) =
@@ -42,7 +40,9 @@ fn run() -> Result<String, Failure> {
         Command::Help(object) => Ok(help::text(object)),
         Command::Version => Ok(format!("ibtun {}\n", env!("CARGO_PKG_VERSION"))),
         Command::Daemon(launch) => crate::daemon::run(&launch).map(nothing),
-        Command::AddLink(launch, up) => launch.spawn(up).map(nothing),
+        Command::AddLink(launch, up) => {
+            launch.spawn(up).map(|said| warnings::print(&said)).map(nothing)
+        }
         Command::DeleteLink(name) => link::delete(&name).map(nothing),
         Command::WaitForLink(name, timeout) => link::wait(&name, timeout).map(nothing),
         Command::ShowLinks(name, only_up) => {
@@ -62,7 +62,7 @@ fn run() -> Result<String, Failure> {
         }
         Command::ShowPeers(name) => peer::show(&select(name)?, &options),
         Command::PingPeer(name, endpoint) => peer::ping(&Target::named(&name)?, endpoint, &options),
-        Command::Change(name, request) => Target::named(&name)?.demand(&request).map(nothing),
+        Command::Change(name, request) => link::change(&name, &request).map(nothing),
         Command::Monitor(name) => monitor::run(name.as_deref(), &options).map(nothing),
         Command::Metrics(name) => metrics::show(&select(name)?),
         Command::Doctor(local) => {
@@ -71,8 +71,9 @@ fn run() -> Result<String, Failure> {
             print(&text).and(failure.map_or(Ok(String::new()), Err))
         }
         Command::CheckConfig(path) => {
-            let key_file = config::file::read(&path)?.settings.key_file;
-            key_file.as_deref().map(keys::load).transpose().map(|_| String::new())
+            let saved = config::file::read(&path)?;
+            warnings::print(&saved.warnings());
+            saved.settings.key_file.as_deref().map(keys::load).transpose().map(|_| String::new())
         }
         Command::GenerateKey => Ok(format!("{}\n", blake3::Hash::from_bytes(keys::random()?))),
     }

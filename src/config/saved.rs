@@ -95,9 +95,31 @@ impl Saved {
         if own.iter().any(|net| net.addr() == address) {
             return Err(format!("{address} is this link's own address; give the peer's"));
         }
-        if self.netns.is_none() && own.iter().any(|net| net.contains(&underlay)) {
+        self.check_underlay(settings, underlay)
+    }
+
+    /// Catches an address inside the link that is given for a peer's `local` address. In another
+    /// namespace, the link's subnets may well be those of the underlay.
+    pub fn check_underlay(&self, settings: &Settings, underlay: IpAddr) -> Result<(), String> {
+        if self.netns.is_none() && settings.address.iter().any(|net| net.contains(&underlay)) {
             return Err(format!("{underlay} is inside this link; give the peer's `local` address"));
         }
         Ok(())
+    }
+
+    /// What is most likely a mistake in the settings, but does not keep the link from starting.
+    pub fn warnings(&self) -> Vec<String> {
+        let Settings { local, address, seed, .. } = &self.settings;
+        let mut warnings = Vec::new();
+        if self.netns.is_none() && address.iter().any(|net| net.addr() == *local) {
+            warnings.push(format!(
+                "{local} is both `local` and an `address`; give the link a subnet of its own"
+            ));
+        }
+        let mut seeds = seed.iter().map(|seed| seed.or_port(0).ip());
+        if let Some(why) = seeds.find_map(|seed| self.check_underlay(&self.settings, seed).err()) {
+            warnings.push(format!("the seed {why}"));
+        }
+        warnings
     }
 }

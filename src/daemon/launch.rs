@@ -14,6 +14,9 @@ const MODE_VARIABLE: &str = "IBTUN_MODE";
 pub(super) const OWN_PROGRAM: &str = "/proc/self/exe";
 /// What a daemon in the background writes last, before it takes standard error for its log.
 const READY: &str = "\0";
+/// What begins each warning about the link that it writes before that. Those about its command line
+/// begin otherwise, as `link add` has given them already.
+const WARNING: &str = "link warning: ";
 
 /// How a daemon came to run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,8 +69,11 @@ impl Mode {
     }
 
     /// Opens the log of a daemon in the background. Calling the result turns standard error to it,
-    /// and tells `link add` that all is well.
-    pub(super) fn prepare_log(self, files: &Files) -> Result<impl FnOnce() + use<>, Failure> {
+    /// and tells `link add` that the link runs, with these warnings.
+    pub(super) fn prepare_log(
+        self,
+        files: &Files,
+    ) -> Result<impl FnOnce(&[String]) + use<>, Failure> {
         let (path, mut log) = (files.log(), None);
         match self {
             Self::Background { .. } => {
@@ -78,10 +84,13 @@ impl Mode {
             Self::Foreground => _ = std::fs::remove_file(&path),
             Self::Resumed | Self::Restarted => {}
         }
-        Ok(move || {
+        Ok(move |warnings: &[String]| {
             let Some(log) = log else { return };
             // The link is up and running, whether or not anyone still waits to hear so.
             let _ = std::env::set_current_dir("/");
+            for warning in warnings {
+                let _ = writeln!(io::stderr(), "{WARNING}{warning}");
+            }
             let _ = io::stderr().write_all(READY.as_bytes());
             let _ = rustix::stdio::dup2_stderr(&log);
         })
@@ -107,8 +116,8 @@ pub struct Launch {
 }
 
 impl Launch {
-    /// Starts the daemon in the background, and returns when it is ready or has failed.
-    pub fn spawn(&self, up: bool) -> Result<(), Failure> {
+    /// Starts the daemon in the background, and returns its warnings when it is ready.
+    pub fn spawn(&self, up: bool) -> Result<Vec<String>, Failure> {
         let mut command = self.command(Path::new(OWN_PROGRAM), Mode::Background { up });
         // Those belong to whatever service is running this command.
         command
@@ -120,10 +129,13 @@ impl Launch {
             let (mut child, mut said) = (command.spawn()?, Vec::new());
             child.stderr.take().ok_or(io::ErrorKind::BrokenPipe)?.read_to_end(&mut said)?;
             let said = String::from_utf8_lossy(&said).into_owned();
-            if said.ends_with(READY) { Ok(None) } else { Ok(Some((child.wait()?, said))) }
+            let status = if said.ends_with(READY) { None } else { Some(child.wait()?) };
+            Ok((status, said))
         };
-        let Some((status, said)) = wait().map_err(Failure::cannot("start the daemon"))? else {
-            return Ok(());
+        let (status, said) = wait().map_err(Failure::cannot("start the daemon"))?;
+        let Some(status) = status else {
+            let warnings = said.lines().filter_map(|line| line.strip_prefix(WARNING));
+            return Ok(warnings.map(String::from).collect());
         };
         // A library may have warned of something before.
         let line = said.lines().next_back().and_then(|line| line.strip_prefix("ibtun: "));

@@ -219,6 +219,10 @@ impl Configured {
         let added = configured.and_then(|()| self.interface.add(&items, Required::New));
         let old = added.and_then(|()| self.store.replace(new)).inspect_err(|_| self.undo())?;
         self.interface.prune(&items);
+        let known = old.warnings();
+        for warning in self.store.saved().warnings().iter().filter(|it| !known.contains(it)) {
+            tracing::warn!("{warning}");
+        }
         Ok(old)
     }
 

@@ -81,7 +81,7 @@ pub(super) fn start<F: HostFabric>(
         Err(failure) if mode.is_successor() => tracing::warn!("{failure}"),
         other => other?,
     }
-    let level = settings.log;
+    let (level, warnings) = (settings.log, saved.warnings());
     let store = Store::new(interface.files().clone(), saved, loaded.as_ref())?;
     interface.keep()?;
     interface.prune(&store.saved().items(&store.saved().settings));
@@ -96,8 +96,11 @@ pub(super) fn start<F: HostFabric>(
     let configured = Configured::new(interface, store, keys, discovery.clone(), port, control);
     let configurator = Configurator::start(configured).map_err(&failed)?;
 
-    detach();
+    detach(&warnings);
     log.set_level(level);
+    for warning in &warnings {
+        tracing::warn!("{warning}");
+    }
     if let Discovery::Open(sockets) = discovery {
         sockets.warn();
     }

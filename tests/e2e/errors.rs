@@ -92,3 +92,25 @@ fn a_failure_in_the_last_steps() {
     let no_directory = format!("IBTUN_RUNTIME_DIR=/dev/null/x {}", site.add(""));
     fails_cleanly(&site, &no_directory, 2, &["cannot create \"/dev/null/x\""]);
 }
+
+#[test]
+#[ignore = "needs root"]
+fn an_address_inside_the_link_that_is_given_for_one_underneath_gets_a_hint() {
+    let lab = Lab::new();
+    let a = lab.site(1);
+    let inside = "10.9.0.2 is inside this link; give the peer's `local` address";
+    let seed = format!("ibtun: warning: the seed {inside}\n");
+    let file =
+        lab.write("a.toml", "local = '10.8.0.1'\naddress = '10.9.0.1/24'\nseed = '10.9.0.2'");
+    assert_eq!(a.ibtun(&format!("config check {file}")), seed);
+
+    a.run("ip address add 10.8.0.1/32 dev lo");
+    let said = a.ibtun("link add ibt0 fabric tcp local 10.8.0.1 address 10.8.0.1/24");
+    assert!(
+        said.starts_with("ibtun: warning: 10.8.0.1 is both `local` and an `address`"),
+        "{said}"
+    );
+    assert_eq!(a.ibtun("link set ibt0 address 10.9.0.1/24 seed 10.9.0.2 up"), seed);
+    a.ibtun("link wait ibt0 timeout 60");
+    lab.sh.fails(&format!("ibtun -n {} peer ping 10.9.0.2 dev ibt0", a.ns), 2, &[inside]);
+}
