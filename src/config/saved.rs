@@ -107,6 +107,13 @@ impl Saved {
         Ok(())
     }
 
+    /// A warning, if the link had a key file in the `old` state and has none in this. A config file
+    /// undoes `link set`, which is easy to forget.
+    pub fn loss_of_keys(&self, old: &Self) -> Option<String> {
+        let path = old.settings.key_file.as_ref().filter(|_| self.settings.key_file.is_none())?;
+        Some(format!("the link no longer has the `key-file` {path:?}, so peers need no key"))
+    }
+
     /// What is most likely a mistake in the settings, but does not keep the link from starting.
     pub fn warnings(&self) -> Vec<String> {
         let Settings { local, address, seed, .. } = &self.settings;

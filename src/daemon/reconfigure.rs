@@ -220,7 +220,9 @@ impl Configured {
         let old = added.and_then(|()| self.store.replace(new)).inspect_err(|_| self.undo())?;
         self.interface.prune(&items);
         let known = old.warnings();
-        for warning in self.store.saved().warnings().iter().filter(|it| !known.contains(it)) {
+        let new = self.store.saved();
+        let warnings = new.warnings().into_iter().filter(|it| !known.contains(it));
+        for warning in warnings.chain(new.loss_of_keys(&old)) {
             tracing::warn!("{warning}");
         }
         Ok(old)

@@ -82,6 +82,7 @@ pub(super) fn start<F: HostFabric>(
         other => other?,
     }
     let (level, warnings) = (settings.log, saved.warnings());
+    let lost_keys = loaded.as_ref().and_then(|old| saved.loss_of_keys(old));
     let store = Store::new(interface.files().clone(), saved, loaded.as_ref())?;
     interface.keep()?;
     interface.prune(&store.saved().items(&store.saved().settings));
@@ -98,7 +99,7 @@ pub(super) fn start<F: HostFabric>(
 
     detach(&warnings);
     log.set_level(level);
-    for warning in &warnings {
+    for warning in warnings.iter().chain(&lost_keys) {
         tracing::warn!("{warning}");
     }
     if let Discovery::Open(sockets) = discovery {
