@@ -7,6 +7,8 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+const SEE_HELP: &str = "see `ibtun help`";
+
 /// One line that says what failed and what to do, and an exit status.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
@@ -36,8 +38,22 @@ impl Failure {
         });
         Self::mistake(match close.min_by_key(|it| distance(it)) {
             Some(meant) => format!("{word:?} is not {kind}; did you mean `{meant}`?"),
-            None => format!("{word:?} is not {kind}; see `ibtun help`"),
+            None => format!("{word:?} is not {kind}; {SEE_HELP}"),
         })
+    }
+
+    /// A mistake in how a command is written.
+    pub fn usage(what: impl Display) -> Self {
+        Self::mistake(format!("{what}; {SEE_HELP}"))
+    }
+
+    /// If this points to the help, it now points to the page on `object`.
+    #[must_use]
+    pub fn with_help_on(mut self, object: &str) -> Self {
+        if let Some(what) = self.message.strip_suffix(SEE_HELP) {
+            self.message = format!("{what}see `ibtun {object} help`");
+        }
+        self
     }
 
     /// The link has no such neighbour.

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::help;
 use super::options::Options;
 use super::words::{Words, device_name, expand, mistake, unexpected};
 use crate::api::Request;
@@ -84,17 +85,19 @@ pub(super) fn parse(words: &[String]) -> Result<(Options, Command), Failure> {
             _ => return Ok((options, Command::Version)),
         }
     }
-    let command = match expand(words.need("a command")?, "a command", &OBJECTS)? {
+    let object = expand(words.need("a command")?, "a command", &OBJECTS)?;
+    let with_help = |failure| help::point_to_page(failure, object);
+    let command = match object {
         "help" => {
             let topic = words.next().map(|word| if word == "settings" { "link" } else { word });
             let topic = topic.map(|word| expand(word, "a command", &OBJECTS));
             return Ok((options, Command::Help(topic.unwrap_or(Ok("help"))?)));
         }
-        object if words.want_help() => return Ok((options, Command::Help(object))),
-        "link" => link(&mut words)?,
-        "neighbour" | "neighbor" => neighbour(&mut words)?,
-        "peer" => peer(&mut words)?,
-        "daemon" => Command::Daemon(launch(&mut words)?.0),
+        _ if words.want_help() => return Ok((options, Command::Help(object))),
+        "link" => link(&mut words).map_err(with_help)?,
+        "neighbour" | "neighbor" => neighbour(&mut words).map_err(with_help)?,
+        "peer" => peer(&mut words).map_err(with_help)?,
+        "daemon" => Command::Daemon(launch(&mut words).map_err(with_help)?.0),
         "doctor" => {
             let local = words
                 .option("local")?
@@ -109,7 +112,7 @@ pub(super) fn parse(words: &[String]) -> Result<(Options, Command), Failure> {
         }
         _ => Command::GenerateKey,
     };
-    options.warnings = words.end()?;
+    options.warnings = words.end().map_err(with_help)?;
     Ok((options, command))
 }
 
@@ -168,6 +171,12 @@ fn not_a_setting(word: &str) -> Failure {
         "netns" | "config" => {
             Failure::refused(format!("`{word}` can be given only to `ibtun link add`"))
         }
+        _ if word.split_once('=').is_some_and(|(name, _)| Settings::has(name)) => {
+            Failure::mistake(format!("{word:?} is not a setting; write a space in place of `=`"))
+        }
+        _ if word.contains(".toml") => Failure::mistake(format!(
+            "{word:?} is not a setting; a config file is given as `config FILE`"
+        )),
         _ => Failure::unknown(
             word,
             "a setting",
@@ -384,7 +393,12 @@ mod tests {
             ("lnk", "\"lnk\" is not a command; did you mean `link`?"),
             ("link sohw", "did you mean `show`?"),
             ("link set a mut 1500", "did you mean `mtu`?"),
-            ("link set a quickly", "is not a setting; see"),
+            ("link set a quickly", "is not a setting; see `ibtun link help`"),
+            ("link set a mtu=9000", "write a space in place of `=`"),
+            ("link add ibt1 a.toml", "given as `config FILE`"),
+            ("daemon a quickly", "see `ibtun daemon help`"),
+            ("neigh add 10.9.0.7 198.51.100.7 dev x", "see `ibtun neigh help`"),
+            ("peer ping dev a", "see `ibtun peer help`"),
             ("link add a config a.toml mtu 1500", "put it in the file"),
             ("doctor local eth0", "an IP address"),
             ("-x link", "\"-x\" is not an option"),

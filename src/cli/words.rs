@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use crate::failure::Failure;
 
 pub(super) fn mistake(what: impl std::fmt::Display) -> Failure {
-    Failure::mistake(format!("{what}; see `ibtun help`"))
+    Failure::usage(what)
 }
 
 pub(super) fn unexpected(word: &str) -> Failure {

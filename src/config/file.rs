@@ -46,9 +46,8 @@ pub fn parse(text: &str, path: &Path) -> Result<Saved, Failure> {
             (name, _) if Settings::has(name) => source.setting(entry, &mut saved.settings)?,
             (name, _) => {
                 let names = Settings::names().chain(["netns", "neigh", "route"]);
-                return Err(
-                    source.mistake(key.span().start, Failure::unknown(name, "a key", names))
-                );
+                let unknown = Failure::unknown(name, "a key", names).with_help_on("config");
+                return Err(source.mistake(key.span().start, unknown));
             }
         }
     }
@@ -272,6 +271,7 @@ key-file = "ibt0.key"
     fn a_mistake_is_named_with_its_file_line_and_key() {
         for (good, bad, line, words) in [
             ("mtu", "mut", 3, r#""mut" is not a key; did you mean `mtu`?"#),
+            ("[neigh]", "[neighbours]", 7, "is not a key; see `ibtun config help`"),
             ("key-file", "key_file", 5, "did you mean `key-file`?"),
             ("9000", "90000", 3, r#"mtu "90000" is not valid"#),
             ("9000", "[9000]", 3, r#""mtu" takes one value"#),
