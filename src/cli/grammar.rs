@@ -168,9 +168,10 @@ fn seconds(word: &str) -> Result<Duration, Failure> {
 fn not_a_setting(word: &str) -> Failure {
     match word {
         "name" => Failure::mistake("a link is renamed with `ip link set`"),
-        "netns" | "config" => {
-            Failure::refused(format!("`{word}` can be given only to `ibtun link add`"))
-        }
+        "netns" => Failure::refused("`netns` can be given only to `ibtun link add`"),
+        "config" => Failure::refused(
+            "`config` can be given only to `ibtun link add` and `ibtun link reload`",
+        ),
         _ if word.split_once('=').is_some_and(|(name, _)| Settings::has(name)) => {
             Failure::mistake(format!("{word:?} is not a setting; write a space in place of `=`"))
         }

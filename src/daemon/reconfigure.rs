@@ -116,7 +116,7 @@ impl Configured {
 
     fn set(&mut self, changes: &Changes, loaded: &Loaded) -> Result<(), Failure> {
         let new = self.store.saved().changed_settings(changes)?;
-        self.check_live(&new)?;
+        self.check_live(&new, false)?;
         let sockets = self.open_new_sockets(&new)?;
         let old = self.settings();
         let touches_device =
@@ -153,7 +153,7 @@ impl Configured {
 
     fn reload(&mut self, mut loaded: Loaded) -> Result<(), Failure> {
         let new = self.state_from(loaded.config.take())?;
-        self.check_live(&new.settings)?;
+        self.check_live(&new.settings, new.config == self.store.saved().config)?;
         let sockets = self.open_new_sockets(&new.settings)?;
         let (old, old_keys) = (self.replace(new)?, self.keys.clone());
         self.take_keys(&loaded);
@@ -203,13 +203,19 @@ impl Configured {
         }
     }
 
-    fn check_live(&self, new: &Settings) -> Result<(), Failure> {
+    /// Refuses a setting that only a new daemon can take. `is_in_own_file` says whether the new
+    /// settings come from the link's config file, which a restart reads too.
+    fn check_live(&self, new: &Settings, is_in_own_file: bool) -> Result<(), Failure> {
         let Some(setting) = self.settings().needs_restart(new) else { return Ok(()) };
-        Err(Failure::refused(format!(
-            "`{setting}` cannot change while the link runs; use `ibtun link restart {}`, \
-             with the new value unless it is in the config file",
-            advice::link(&self.interface.info().name)
-        )))
+        let restart = format!("ibtun link restart {}", advice::link(&self.interface.info().name));
+        let cure = if is_in_own_file {
+            format!("run `{restart}`, which reads the config file")
+        } else {
+            let value = new.words().into_iter().find(|(name, _)| name == setting);
+            let value = value.map_or("none".into(), |(_, value)| value);
+            format!("run `{restart} {setting} {}` first", advice::quoted(&value))
+        };
+        Err(Failure::refused(format!("`{setting}` cannot change while the link runs; {cure}")))
     }
 
     /// Gives the device and the store a whole new state, and returns the old one.

@@ -43,7 +43,7 @@ fn a_reload_applies_the_difference_and_a_bad_file_changes_nothing() {
         (a.ibtun("link showconf ibt0"), format!("ibtun -n {} link reload ibt0", a.ns));
     for (settings, status, words) in [
         ("mtu = 1500\ntso = 1", 1, "ibt0.toml:6: \"tso\" is not a key; did you mean `tos`?"),
-        ("mtu = 1500\nrxring = 8", 2, "`rxring` cannot change while the link runs"),
+        ("mtu = 1500\nrxring = 8", 2, "link runs; run `ibtun link restart ibt0`, which reads"),
         ("mtu = 1500\nkey-file = 'absent'", 1, "absent\": No such file"),
     ] {
         file(&a, settings, &[], "");
@@ -108,6 +108,8 @@ fn a_restart_changes_what_cannot_change_live_and_can_be_taken_back() {
     let lab = Lab::new();
     let [a, b] = lab.mesh(["", ""]);
     let (stream, pid) = (Stream::start(&a, &b), a.pid());
+    let set = format!("ibtun -n {} link set ibt0 txring 16", a.ns);
+    lab.sh.fails(&set, 2, &["cannot change", "`ibtun link restart ibt0 txring 16`"]);
     a.ibtun("link restart ibt0 queues 3 txring 16");
     assert_eq!((&a.status()["settings"]["queues"], a.pid()), (&3.into(), pid));
     let restart = |words| format!("ibtun -n {} link restart ibt0 {words}", a.ns);
