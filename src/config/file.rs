@@ -82,13 +82,19 @@ impl Source<'_> {
     fn syntax_error(&self, error: &toml::de::Error) -> Failure {
         let (start, words) = (error.span().unwrap_or_default().start, error.message());
         let line = self.text.lines().nth(self.line(start) - 1).unwrap_or_default();
+        if let Some(cause) = pasting_error(line) {
+            return self.mistake(start, cause);
+        }
         // No more than a key is repeated, in case this is a file of secrets.
         let key = line.trim_end_matches('=').split_once('=').map(|(key, _)| key.trim());
-        let key = key.map(|key| format!(", for {:?}", format!("{key:.60}"))).unwrap_or_default();
         let hint = match words {
-            "duplicate key" => r#"give it once, and several values as ["a", "b"]"#,
-            _ => r#"write KEY = VALUE, and put an address or other text in straight quotes, "so""#,
+            "duplicate key" if key.is_some_and(Settings::is_list) => {
+                r#"give it once, and several values as ["a", "b"]"#
+            }
+            "duplicate key" => "give it once",
+            _ => r#"write KEY = VALUE, with text in straight quotes, as in local = "192.0.2.1""#,
         };
+        let key = key.map(|key| format!(", for {:?}", format!("{key:.60}"))).unwrap_or_default();
         self.mistake(start, format!("{words}{key}; {hint}"))
     }
 
@@ -151,6 +157,21 @@ impl Source<'_> {
         }
         Ok(())
     }
+}
+
+/// What a web page or an editor has put into a line that cannot be parsed.
+fn pasting_error(line: &str) -> Option<String> {
+    if line.contains('\r') {
+        return Some("a line ends with CR alone; save the file with LF or CR LF".into());
+    }
+    if ["```", "~~~"].iter().any(|fence| line.trim_start().starts_with(fence)) {
+        return Some("this line is a Markdown fence; delete it".into());
+    }
+    let is_invisible = |it: char| it.is_whitespace() || "\u{200b}\u{2060}\u{feff}".contains(it);
+    let before_comment = line.trim_start_matches('\u{feff}').split('#').next()?;
+    let odd = before_comment.chars().find(|&it| !it.is_ascii() && is_invisible(it))?;
+    let name = if odd == '\u{a0}' { "a no-break space" } else { "an invisible character" };
+    Some(format!("this line has {name}, U+{:04X}; type a plain space in its place", u32::from(odd)))
 }
 
 /// Adds an entry, unless it is this host's own in a table that a fleet shares.
@@ -291,6 +312,23 @@ key-file = "ibt0.key"
             let place = format!("/etc/ibtun/ibt0.toml:{line}: ");
             assert!(
                 status == 1 && message.starts_with(&place) && message.contains(words),
+                "{message}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_syntax_error_ends_with_advice_on_its_own_cause() {
+        for (text, line, advice) in [
+            (FILE.replace("mtu ", "mtu\u{a0}"), 3, "U+00A0; type a plain space in its place"),
+            (format!("```toml\n{FILE}```\n"), 1, "a Markdown fence; delete it"),
+            (FILE.replace('\n', "\r"), 1, "CR alone; save the file with LF or CR LF"),
+            (FILE.replace("offload", "mtu"), 4, r#"for "mtu"; give it once"#),
+            (FILE.replace("offload", "address"), 4, r#"several values as ["a", "b"]"#),
+        ] {
+            let message = read(&text).unwrap_err().message;
+            assert!(
+                message.contains(&format!(":{line}: ")) && message.ends_with(advice),
                 "{message}"
             );
         }
