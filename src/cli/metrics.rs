@@ -34,7 +34,11 @@ const SINGLES: [(&str, &str, &str); 5] = [
     ("rx_rebuilds", "rx_rebuilds_total", "Receive queues that were replaced to get buffers back."),
     ("waiting_bytes", "waiting_bytes", "Bytes that wait for a neighbour, connection or member."),
     ("steps", "control_steps_total", "Turns of the control thread's loop."),
-    ("longest_step_seconds", "control_longest_step_seconds", "The CPU time of the longest."),
+    (
+        "longest_step_seconds",
+        "control_longest_step_seconds",
+        "The CPU time of the longest turn of the control thread's loop.",
+    ),
 ];
 
 #[derive(Default)]
