@@ -2,6 +2,8 @@
 //!
 //! They use the fabric named in `IBTUN_TEST_FABRIC`, or tcp. Those under `rxe` and `faulty` need
 //! Soft-RoCE, those under `service` a guest that they may change, and those under `cable` two.
+//! On verbs, `IBTUN_TEST_PROVIDER` is `rxe` or `siw`, and `IBTUN_TEST_RECEIVE` may give every link
+//! its `receive` setting.
 #![allow(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
 
 mod cable;

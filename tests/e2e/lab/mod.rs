@@ -26,6 +26,17 @@ pub fn fabric() -> String {
     std::env::var("IBTUN_TEST_FABRIC").unwrap_or_else(|_| "tcp".into())
 }
 
+/// The kernel's driver under the verbs fabric: `rxe` for Soft-RoCE, or `siw` for software iWARP.
+/// On siw, a link's listener also takes the TCP port of the same number.
+pub fn provider() -> String {
+    std::env::var("IBTUN_TEST_PROVIDER").unwrap_or_else(|_| "rxe".into())
+}
+
+/// The `receive` setting of every link that does not give its own.
+fn receive() -> Option<String> {
+    std::env::var("IBTUN_TEST_RECEIVE").ok().filter(|form| !form.is_empty())
+}
+
 /// A process's resident memory, in KiB.
 pub fn resident(pid: u64) -> u64 {
     let counts = std::fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap();
@@ -125,7 +136,7 @@ impl Lab {
     }
 
     pub fn add_rdma_device(&self) {
-        self.sh.run(&format!("rdma link add {0} type rxe netdev {0}", self.wire));
+        self.sh.run(&format!("rdma link add {0} type {1} netdev {0}", self.wire, provider()));
     }
 
     pub fn namespace(&self, suffix: impl std::fmt::Display) -> String {

@@ -10,7 +10,7 @@ use ibtun::api::Request;
 use ibtun::netdev::Namespace;
 use serde_json::Value;
 
-use super::{Lab, eventually, fabric, quote, until};
+use super::{Lab, eventually, fabric, quote, receive, until};
 
 pub struct Node<'a> {
     pub lab: &'a Lab,
@@ -28,12 +28,13 @@ impl<'a> Node<'a> {
     /// What follows `ibtun link add` or `ibtun daemon`. These settings replace the usual ones.
     pub fn arguments(&self, settings: &str) -> String {
         let Self { n, ns, .. } = self;
-        let usual = [
+        let mut usual = vec![
             ("fabric", fabric()),
             ("local", format!("198.51.100.{n}")),
             ("netns", ns.clone()),
             ("queues", "2".into()),
         ];
+        usual.extend(receive().map(|form| ("receive", form)));
         let kept = usual.iter().filter(|(name, _)| settings.split(' ').all(|word| word != *name));
         let kept: Vec<_> = kept.map(|(name, value)| format!("{name} {value}")).collect();
         format!("ibt0 {} address 10.9.0.{n}/24 address fd09::{n}/64 {settings}", kept.join(" "))
@@ -42,8 +43,9 @@ impl<'a> Node<'a> {
     /// Writes a config file for its link, which ends with `rest`, and gives its path.
     pub fn config_file(&self, rest: &str) -> String {
         let Self { n, ns, .. } = self;
+        let receive = receive().map(|form| format!("receive = '{form}'\n")).unwrap_or_default();
         let text = format!(
-            "fabric = '{}'\nlocal = '198.51.100.{n}'\nnetns = '{ns}'\n\
+            "fabric = '{}'\n{receive}local = '198.51.100.{n}'\nnetns = '{ns}'\n\
              address = ['10.9.0.{n}/24', 'fd09::{n}/64']\n{rest}\n",
             fabric()
         );
