@@ -2,13 +2,14 @@
 
 use std::fs;
 use std::net::IpAddr;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use super::report::{Report, Status};
 use crate::advice::quoted;
+use crate::cli::rdma_ports::{self, RdmaPort};
 use crate::cli::target::netlink;
 use crate::config::Settings;
 use crate::fabric::locked_kibibytes;
@@ -82,34 +83,6 @@ pub(super) fn locked_memory(report: &mut Report, settings: &Settings) {
     }
 }
 
-/// A port of an RDMA device.
-struct Port {
-    name: String,
-    state: String,
-    netdevs: Vec<String>,
-}
-
-fn entries(directory: impl AsRef<Path>) -> impl Iterator<Item = PathBuf> {
-    fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
-}
-
-fn ports() -> Vec<Port> {
-    let last = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-    let text = |path: PathBuf| fs::read_to_string(path).ok().map(|text| text.trim().to_owned());
-    let of_device = |device: PathBuf| {
-        entries(device.join("ports")).map(move |port| Port {
-            name: format!("{}/{}", last(&device), last(&port)),
-            state: text(port.join("state")).unwrap_or_default(),
-            // RoCE names them in its table of addresses, IPoIB by its parent, and Soft-RoCE itself.
-            netdevs: (entries(port.join("gid_attrs/ndevs")).filter_map(text))
-                .chain(entries(device.join("device/net")).map(|it| last(&it)))
-                .chain(text(device.join("parent")))
-                .collect(),
-        })
-    };
-    entries("/sys/class/infiniband").flat_map(of_device).collect()
-}
-
 /// Checks the underlay in this thread's namespace: for one address, or else for any.
 pub(super) fn underlay(
     report: &mut Report,
@@ -122,7 +95,7 @@ pub(super) fn underlay(
     let Some(local) = local else {
         let candidates = addresses.iter().filter(|it| !it.net.addr().is_loopback());
         let candidates: Vec<_> = candidates.filter_map(|it| device(it.index)).collect();
-        let ports = ports();
+        let ports = rdma_ports::all();
         module(report, "rdma_ucm", "rdma_cm", "/dev/infiniband/rdma_cm");
         if ports.is_empty() {
             let name = candidates.iter().find(|it| it.is_up()).map_or("DEVICE", |it| &it.name);
@@ -133,8 +106,9 @@ pub(super) fn underlay(
             );
         }
         // One that works is enough.
-        let status = if ports.iter().any(Port::is_active) { Status::Note } else { Status::Fault };
-        ports.iter().for_each(|port| port.examine(report, status, port.netdevs.first()));
+        let status =
+            if ports.iter().any(RdmaPort::is_active) { Status::Note } else { Status::Fault };
+        ports.iter().for_each(|port| examine(port, report, status, port.netdevs.first()));
         return Ok(None);
     };
 
@@ -169,11 +143,11 @@ pub(super) fn underlay(
 
 fn rdma(report: &mut Report, local: IpAddr, netdev::Port { name, mtu, .. }: &netdev::Port) {
     let is_loaded = module(report, "rdma_ucm", "rdma_cm", "/dev/infiniband/rdma_cm");
-    let port = ports().into_iter().find(|port| port.netdevs.contains(name));
+    let port = rdma_ports::all().into_iter().find(|port| port.netdevs.contains(name));
     let opens = is_loaded && super::other_fabric::has_rdma_device(local);
     match port {
         Some(port) => {
-            port.examine(report, Status::Fault, Some(name));
+            examine(&port, report, Status::Fault, Some(name));
             if is_loaded && port.is_active() && !opens {
                 let message =
                     format!("libibverbs cannot open {}; it may lack the provider", port.name);
@@ -218,26 +192,15 @@ fn add_rxe(netdev: &str) -> String {
     format!("rdma link add {name} type rxe netdev {}", quoted(netdev))
 }
 
-impl Port {
-    fn is_active(&self) -> bool {
-        self.state.ends_with(": ACTIVE")
+fn examine(port: &RdmaPort, report: &mut Report, status: Status, netdev: Option<&String>) {
+    let RdmaPort { name, state, .. } = port;
+    if port.is_active() {
+        return report.ok("port", format!("the RDMA port {name} is active"));
     }
-
-    fn examine(&self, report: &mut Report, status: Status, netdev: Option<&String>) {
-        let (name, state) = (&self.name, self.state.rsplit(' ').next().unwrap_or_default());
-        if self.is_active() {
-            return report.ok("port", format!("the RDMA port {name} is active"));
-        }
-        let (hint, cure) = match state {
-            "INIT" => ("the fabric has no subnet manager", Some("systemctl restart opensm".into())),
-            _ => ("check its cable too", netdev.map(|netdev| set_up(netdev))),
-        };
-        report.add(
-            status,
-            "port",
-            format!("the RDMA port {name} is in state {state}; {hint}"),
-            cure,
-            None,
-        );
-    }
+    let (hint, cure) = match state.as_str() {
+        "INIT" => ("the fabric has no subnet manager", Some("systemctl restart opensm".into())),
+        _ => ("check its cable too", netdev.map(|netdev| set_up(netdev))),
+    };
+    let message = format!("the RDMA port {name} is in state {state}; {hint}");
+    report.add(status, "port", message, cure, None);
 }

@@ -1,0 +1,61 @@
+//! The ports of this host's RDMA devices, as sysfs has them.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+/// A port of an RDMA device.
+pub(super) struct RdmaPort {
+    /// Like `mlx5_0/1`.
+    pub name: String,
+    /// Like `ACTIVE`.
+    pub state: String,
+    /// The network devices whose addresses it may serve.
+    pub netdevs: Vec<String>,
+    pub is_hardware: bool,
+}
+
+impl RdmaPort {
+    pub(super) fn is_active(&self) -> bool {
+        self.state == "ACTIVE"
+    }
+}
+
+/// Every port, by name.
+pub(super) fn all() -> Vec<RdmaPort> {
+    let mut ports = Vec::new();
+    for device in entries(Path::new("/sys/class/infiniband")) {
+        ports.extend(entries(&device.join("ports")).map(|port| read(&device, &port)));
+    }
+    ports.sort_by(|a, b| a.name.cmp(&b.name));
+    ports
+}
+
+fn read(device: &Path, port: &Path) -> RdmaPort {
+    // RoCE and iWARP name them in the table of addresses, IPoIB by its parent, and Soft-RoCE itself.
+    let netdevs = (entries(&port.join("gid_attrs/ndevs")).filter_map(|entry| text(&entry)))
+        .chain(entries(&device.join("device/net")).map(|entry| last(&entry)))
+        .chain(text(&device.join("parent")));
+    RdmaPort {
+        name: format!("{}/{}", last(device), last(port)),
+        state: label(&port.join("state")),
+        netdevs: netdevs.collect(),
+        is_hardware: device.join("device").exists(),
+    }
+}
+
+fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+fn last(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+fn text(path: &Path) -> Option<String> {
+    fs::read_to_string(path).ok().map(|text| text.trim().to_owned())
+}
+
+/// The word in a file like `4: ACTIVE`.
+fn label(path: &Path) -> String {
+    text(path).and_then(|text| Some(text.split_once(": ")?.1.into())).unwrap_or_default()
+}
