@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::discovery::DiscoverySockets;
 use super::messages::{Applied, Discovery, Refused};
+use crate::config::FabricKind;
 use crate::control::{Link, Membership};
 use crate::datapath::{Order, Tuning};
 use crate::engine::{Alarm, Engine};
@@ -123,9 +124,21 @@ impl<Q: Queue> RunningLink<Q> {
             if port.is_some() {
                 self.engine.rail_mut().start();
             }
+        } else if self.is_left_behind_by_bond(port.as_ref()) {
+            tracing::info!("the bond has changed port, so the RDMA device is opened anew");
+            self.engine.rail_mut().stop();
+            self.engine.rail_mut().start();
         }
         self.port = port;
         has_moved
+    }
+
+    /// Whether a bond has gone over to another port. Sockets follow it, and RDMA objects do not.
+    fn is_left_behind_by_bond(&self, new: Option<&Port>) -> bool {
+        let active = |port: Option<&Port>| port?.bond?.active_port;
+        self.applied.settings.fabric == FabricKind::Verbs
+            && active(new).is_some()
+            && active(new) != active(self.port.as_ref())
     }
 
     /// Why the link has no carrier, if it has none.

@@ -11,7 +11,9 @@ use netlink_packet_core::{
     ParseableParametrized,
 };
 use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
-use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkHeader, LinkMessage, Stats64};
+use netlink_packet_route::link::{
+    self, InfoBond, InfoData, InfoKind, LinkAttribute, LinkFlags, LinkHeader, LinkMessage, Stats64,
+};
 use netlink_packet_route::route::{
     RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteProtocol, RouteType, RouteVia,
 };
@@ -35,6 +37,11 @@ pub struct LinkInfo {
     pub group: u32,
     pub txqlen: u32,
     pub stats: Stats64,
+    /// For a VLAN, macvlan or ipvlan, the device under it, if that is in the same namespace.
+    pub lower: Option<u32>,
+    pub is_bond: bool,
+    /// For a bond that uses one port at a time, the one that it uses.
+    pub active_port: Option<u32>,
 }
 
 impl LinkInfo {
@@ -52,6 +59,7 @@ impl LinkInfo {
         let header = LinkHeader::parse(payload).map_err(io::Error::other)?;
         let mut info = Self { index: header.index, flags: header.flags, ..Self::default() };
         let attributes = NlasIterator::new(payload.get(header.buffer_len()..).unwrap_or_default());
+        let (mut is_stacked, mut is_lower_here) = (false, true);
         // One by one, so that an attribute from a newer kernel does not spoil the others.
         for attribute in attributes.map_while(Result::ok) {
             match LinkAttribute::parse_with_param(&attribute, header.interface_family) {
@@ -63,11 +71,28 @@ impl LinkInfo {
                 Ok(LinkAttribute::Group(group)) => info.group = group,
                 Ok(LinkAttribute::TxQueueLen(length)) => info.txqlen = length,
                 Ok(LinkAttribute::Stats64(stats)) => info.stats = stats,
+                Ok(LinkAttribute::Link(index)) => info.lower = Some(index),
+                Ok(LinkAttribute::LinkNetNsId(_)) => is_lower_here = false,
+                Ok(LinkAttribute::LinkInfo(details)) => {
+                    let is = |kind| details.contains(&link::LinkInfo::Kind(kind));
+                    is_stacked =
+                        is(InfoKind::Vlan) || is(InfoKind::MacVlan) || is(InfoKind::IpVlan);
+                    info.is_bond = is(InfoKind::Bond);
+                    info.active_port = details.iter().find_map(active_port);
+                }
                 _ => {}
             }
         }
+        // Other kinds use the attribute too, as a veth does for its peer.
+        info.lower = info.lower.filter(|_| is_stacked && is_lower_here);
         Ok(info)
     }
+}
+
+fn active_port(detail: &link::LinkInfo) -> Option<u32> {
+    let link::LinkInfo::Data(InfoData::Bond(bond)) = detail else { return None };
+    bond.iter()
+        .find_map(|it| if let InfoBond::ActivePort(index) = it { Some(*index) } else { None })
 }
 
 /// An address of a device.

@@ -11,11 +11,13 @@ use netlink_packet_route::route::{RouteHeader, RouteMessage, RouteProtocol, Rout
 
 use super::monitor::Monitor;
 use super::route_list::{self, KernelRoute};
-use super::{Address, Netlink};
+use super::{Address, LinkInfo, Netlink};
 use crate::mail::Post;
 
 /// How often a missing address is looked for. A local route can give it, and those are not watched.
 const RECHECK: Duration = Duration::from_secs(1);
+/// The kernel stacks devices no higher than this.
+const MOST_STACKED: usize = 8;
 
 /// The underlay device that has an address.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,6 +32,36 @@ pub struct Port {
     pub is_up: bool,
     /// Whether it is up and has carrier.
     pub has_carrier: bool,
+    /// The bond that it is, or is a VLAN, macvlan or ipvlan on.
+    pub bond: Option<Bond>,
+}
+
+impl Port {
+    /// Whether a change of the device with this index may change it.
+    fn depends_on(&self, index: u32) -> bool {
+        self.index == index || self.bond.is_some_and(|bond| bond.index == index)
+    }
+}
+
+/// A bond in the underlay.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Bond {
+    /// Its interface index.
+    pub index: u32,
+    /// That of the port that it uses, unless it uses several or none.
+    pub active_port: Option<u32>,
+}
+
+fn bond_under(netlink: &Netlink, mut link: LinkInfo) -> io::Result<Option<Bond>> {
+    for _ in 0..MOST_STACKED {
+        if link.is_bond {
+            return Ok(Some(Bond { index: link.index, active_port: link.active_port }));
+        }
+        let Some(index) = link.lower else { break };
+        let Some(lower) = netlink.link(index)? else { break };
+        link = lower;
+    }
+    Ok(None)
 }
 
 /// The device that has `local`, unless none has or the address cannot be used yet. Of several, it
@@ -53,7 +85,8 @@ fn ports_of(netlink: &Netlink, local: IpAddr) -> io::Result<Vec<Port>> {
     for index in indexes {
         if let Some(link) = netlink.link(index)? {
             let (is_up, has_carrier) = (link.is_up(), link.has_carrier());
-            ports.push(Port { index, name: link.name, mtu: link.mtu, is_up, has_carrier });
+            let bond = bond_under(netlink, link.clone())?;
+            ports.push(Port { index, name: link.name, mtu: link.mtu, is_up, has_carrier, bond });
         }
     }
     Ok(ports)
@@ -134,7 +167,7 @@ impl UnderlayWatcher {
             self.monitor.wait(deadline);
             let is_complete = self.monitor.read(|notification| {
                 let of_this = match notification.link() {
-                    Some(link) if self.ports.iter().any(|it| it.index == link.index) => {
+                    Some(link) if self.ports.iter().any(|it| it.depends_on(link.index)) => {
                         Change::Some
                     }
                     Some(_) => Change::None,

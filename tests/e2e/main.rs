@@ -6,6 +6,8 @@
 //! its `receive` setting.
 #![allow(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
 
+#[cfg(feature = "verbs")]
+mod bond;
 mod cable;
 mod commands;
 mod config;
