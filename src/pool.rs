@@ -48,6 +48,13 @@ impl Region {
     pub fn size(&self) -> usize {
         self.size
     }
+
+    /// Asks for huge pages, of which a device needs fewer translations. Do so before the memory is
+    /// registered. A kernel that has none to give uses small ones.
+    pub fn prefer_huge_pages(&self) {
+        // SAFETY: this is the mapping made in `carve`, and the advice changes none of its bytes.
+        let _ = unsafe { mm::madvise(self.as_ptr().cast(), self.size, mm::Advice::LinuxHugepage) };
+    }
 }
 
 impl Drop for Region {
@@ -93,6 +100,16 @@ impl Buffer {
     #[inline]
     pub fn set_len(&mut self, len: usize) {
         self.len = u32::try_from(len).unwrap_or(u32::MAX).min(self.region.capacity);
+    }
+
+    /// Adds bytes to those in use. If they do not fit, it is left as it is.
+    #[inline]
+    pub fn extend(&mut self, bytes: &[u8]) {
+        let (start, end) = (self.len(), self.len() + bytes.len());
+        if let Some(room) = self.whole().get_mut(start..end) {
+            room.copy_from_slice(bytes);
+            self.set_len(end);
+        }
     }
 
     /// The most bytes that it can hold.

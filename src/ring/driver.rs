@@ -174,10 +174,26 @@ impl<Q, B> Live<'_, Q, B> {
     #[inline]
     pub fn post_chains<E>(
         self,
+        post: impl FnMut(&mut Q, Chain<'_, B>) -> Result<usize, E>,
+    ) -> Result<(), (E, Option<Killed<Q, B>>)> {
+        self.seal_and_post(|_| true, post)
+    }
+
+    /// The same as [`Self::post_chains`], but `seal` may first change each buffer for the last time.
+    /// If it says no, as for want of a credit, that slot and those after it wait for the next call.
+    #[inline]
+    pub fn seal_and_post<E>(
+        self,
+        seal: impl FnMut(&mut B) -> bool,
         mut post: impl FnMut(&mut Q, Chain<'_, B>) -> Result<usize, E>,
     ) -> Result<(), (E, Option<Killed<Q, B>>)> {
-        let posted = self.slots.post(|chain| post(self.queue, chain));
+        let posted = self.slots.post(seal, |chain| post(self.queue, chain));
         posted.map_err(|error| (error, self.kill()))
+    }
+
+    /// The queue behind it, for requests that are not the ring's, such as receives.
+    pub fn queue(&mut self) -> &mut Q {
+        self.queue
     }
 
     /// Step 1 of `destroy`. `None` if someone else has killed the ring and owns its teardown.

@@ -71,9 +71,14 @@ impl<B> ReceiveSlots<B> {
     }
 
     /// Takes back every buffer. The queue that they were posted to must have been destroyed.
-    pub fn reclaim(&mut self, mut unmap: impl FnMut(B)) {
+    pub fn reclaim(&mut self, unmap: impl FnMut(B)) {
+        self.reclaim_if(|_| true, unmap);
+    }
+
+    /// The same for those that are `chosen`, where they were posted to several queues.
+    pub fn reclaim_if(&mut self, chosen: impl Fn(&B) -> bool, mut unmap: impl FnMut(B)) {
         for (index, slot) in (0..=u16::MAX).zip(&mut self.slots) {
-            if let Some((_, buffer)) = slot.take() {
+            if let Some((_, buffer)) = slot.take_if(|(_, buffer)| chosen(buffer)) {
                 self.vacant.push(index);
                 unmap(buffer);
             }

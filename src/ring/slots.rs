@@ -145,15 +145,28 @@ impl<B> Slots<B> {
         Some(&mut slot.as_mut()?.buffer)
     }
 
-    /// Offers the unposted slots, a chain at a time, until `post` takes less than all of one.
+    /// Offers the unposted slots, a chain at a time, until `post` takes less than all of one or
+    /// `seal` holds a slot back.
     #[inline]
     pub(super) fn post<E>(
         &mut self,
+        mut seal: impl FnMut(&mut B) -> bool,
         mut post: impl FnMut(Chain<'_, B>) -> Result<usize, E>,
     ) -> Result<(), E> {
         while self.posted < self.head {
-            let end = self.head.min(self.posted + MAX_CHAIN as u64);
-            self.offered = end;
+            let most = self.head.min(self.posted + MAX_CHAIN as u64);
+            while self.offered < most {
+                if let Some(Some(slot)) = at_mut(&mut self.ring, self.offered)
+                    && !seal(&mut slot.buffer)
+                {
+                    break;
+                }
+                self.offered += 1;
+            }
+            let end = self.offered;
+            if end == self.posted {
+                break;
+            }
             let mut chain = ArrayVec::<_, MAX_CHAIN>::new();
             let ring = &*self.ring;
             for generation in self.posted..end {
@@ -169,7 +182,7 @@ impl<B> Slots<B> {
             let taken = post(Chain(&chain))?.min(chain.len());
             drop(chain);
             self.posted += taken as u64;
-            if self.posted < end {
+            if self.posted < most {
                 break;
             }
         }
