@@ -1,14 +1,15 @@
 //! A message: the tag of its connection, then one frame for each whole packet.
 //!
 //! ```text
-//! message  │ tag (4) │ frame │ frame │ …
+//! version 1  │ tag (4) │ frame │ frame │ …
+//! version 2  │ tag (4) │ frame │ frame │ … [│ zeros (4) │ record │ …] │ trailer (8) │
 //!
 //! frame    0        4       5          6          8            10            12
 //!          │ length │ flags │ gso_type │ gso_size │ csum_start │ csum_offset │ packet
 //! ```
 //!
-//! The headers of a single packet take 16 bytes, so one of MTU 65520 fills 64 KiB exactly and
-//! needs no extra RDMA packet.
+//! Version 2 adds only at the end. So a packet is read to the same place in a buffer whichever peer
+//! it is for, and a message is given its trailer at the last moment, when it can grow no more.
 
 use crate::packet::{Malformed, Offload, OffloadFields, VIRTIO_HEADER};
 
@@ -18,13 +19,20 @@ pub const MESSAGE_HEADER: usize = 4;
 pub const FRAME_HEADER: usize = 12;
 /// Where the first packet of a message starts.
 pub const FIRST_PACKET: usize = MESSAGE_HEADER + FRAME_HEADER;
+/// The bytes at the end of a version 2 message.
+pub const TRAILER: usize = 8;
+/// Where a frame's length would be, this says that the rest of the message is records.
+pub const RECORDS_FOLLOW: [u8; 4] = [0; 4];
+/// The longest reply. It is all records.
+pub const MAX_REPLY: usize = 512;
 /// The longest IP packet: an IPv6 header and a full payload.
 pub const MAX_PACKET: usize = 40 + 65535;
 /// The size of every buffer, and so the longest message. It has room to spare, so that a read
 /// which was cut short cannot pass for a packet.
 pub const BUFFER_SIZE: usize = 65536 + 64;
 
-const _: () = assert!(BUFFER_SIZE > FIRST_PACKET + MAX_PACKET && FRAME_HEADER >= VIRTIO_HEADER);
+const _: () = assert!(BUFFER_SIZE > FIRST_PACKET + MAX_PACKET + TRAILER);
+const _: () = assert!(FRAME_HEADER >= VIRTIO_HEADER && FRAME_HEADER > TRAILER);
 
 /// The name of a connection, chosen by its receiver and opaque to its sender.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -42,6 +50,36 @@ impl Tag {
     #[inline]
     pub fn emit(self) -> [u8; MESSAGE_HEADER] {
         self.0.to_be_bytes()
+    }
+}
+
+/// The end of a version 2 message: a sequence number of 7 bytes, and a byte of flags.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Trailer {
+    /// Counts the messages from one worker to one peer, across their connections.
+    pub sequence: u64,
+    /// Flag 1: the sender has posted a buffer for one more reply.
+    pub is_listening: bool,
+    /// Flag 2: it has had to wait for a credit since its last message.
+    pub has_waited: bool,
+}
+
+impl Trailer {
+    /// Takes it off the end of `body`.
+    #[inline]
+    #[expect(clippy::mut_mut, reason = "the slice is a cursor that loses the trailer")]
+    pub fn take(body: &mut &mut [u8]) -> Result<Self, Malformed> {
+        let (rest, bytes) = std::mem::take(body).split_last_chunk_mut().ok_or(Malformed)?;
+        *body = rest;
+        let bits = u64::from_be_bytes(*bytes);
+        Ok(Self { sequence: bits >> 8, is_listening: bits & 1 != 0, has_waited: bits & 2 != 0 })
+    }
+
+    /// Its bytes.
+    #[inline]
+    pub fn emit(self) -> [u8; TRAILER] {
+        let flags = u64::from(self.is_listening) | u64::from(self.has_waited) << 1;
+        (self.sequence << 8 | flags).to_be_bytes()
     }
 }
 
@@ -146,6 +184,21 @@ mod tests {
         assert_eq!(&first[VIRTIO_HEADER..], b"ab");
         assert_eq!(take_frame(&mut frames).unwrap().packet(), b"c");
         assert!(frames.is_empty());
+    }
+
+    #[test]
+    fn version_2_trailers_keep_their_bytes_and_unknown_flags_are_ignored() {
+        let plain =
+            Trailer { sequence: 0x01_0203_0405_0607, is_listening: false, has_waited: false };
+        for (trailer, flags) in [
+            (plain, 0),
+            (Trailer { is_listening: true, ..plain }, 1),
+            (Trailer { has_waited: true, ..plain }, 2),
+        ] {
+            assert_eq!(trailer.emit(), [1, 2, 3, 4, 5, 6, 7, flags]);
+            let mut body = &mut [9, 1, 2, 3, 4, 5, 6, 7, flags | 0xfc][..];
+            assert_eq!((Trailer::take(&mut body), &*body), (Ok(trailer), &[9][..]));
+        }
     }
 
     #[test]

@@ -1,0 +1,138 @@
+//! The exchange of greetings that follows a version 2 handshake, and its authentication.
+//!
+//! A proof covers the handshake's bytes as they were received, with any fields that this release
+//! does not know. So nobody on the way can take out what either end has offered.
+
+use super::record::{Goodbye, Greeting, Record};
+use super::{Key, Mac};
+
+/// How much of the request and of the reply is covered: all that RDMA's request can hold.
+const COVERED: usize = 56;
+
+/// What one end needs in order to greet, and to check the other's greeting.
+#[derive(Clone, Debug)]
+pub struct Introduction {
+    ours: Greeting,
+    /// The one that the handshake has proved.
+    key: Option<Key>,
+    request: [u8; COVERED],
+    reply: [u8; COVERED],
+    /// The proof of the sender's greeting, once that is known. The receiver's proof covers it.
+    first_proof: Option<Mac>,
+}
+
+fn padded(bytes: &[u8]) -> [u8; COVERED] {
+    std::array::from_fn(|at| bytes.get(at).copied().unwrap_or(0))
+}
+
+impl Introduction {
+    /// For a connection that was opened with this request and this reply.
+    pub fn new(ours: Greeting, key: Option<Key>, request: &[u8], reply: &[u8]) -> Self {
+        Self { ours, key, request: padded(request), reply: padded(reply), first_proof: None }
+    }
+
+    fn covered<'a>(&'a self, records: &'a [u8]) -> [&'a [u8]; 5] {
+        match &self.first_proof {
+            None => [b"greeting", &self.request, &self.reply, &[], records],
+            Some(proof) => [b"response", &self.request, &self.reply, proof, records],
+        }
+    }
+
+    /// Puts our greeting into `out`, which is empty. A receiver may give its first credits with it.
+    pub(super) fn greet(&mut self, credit: Option<u16>, out: &mut Vec<u8>) {
+        Record::Greeting(self.ours).emit(out);
+        if let Some(count) = credit {
+            Record::Credit(count).emit(out);
+        }
+        if let Some(key) = self.key {
+            let proof = key.sign(&self.covered(out));
+            Record::Proof(proof).emit(out);
+            self.first_proof.get_or_insert(proof);
+        }
+    }
+
+    /// Checks the other end's greeting, and returns the credits that it gives.
+    pub(super) fn check(&mut self, records: &[u8]) -> Result<Option<u16>, Goodbye> {
+        let mut rest = records;
+        let theirs = match Record::take(&mut rest)? {
+            Record::Greeting(theirs) => theirs,
+            Record::Goodbye(goodbye) => return Err(goodbye),
+            _ => return Err(Goodbye::Protocol),
+        };
+        let (mut credit, mut proved) = (None, None);
+        while proved.is_none() && !rest.is_empty() {
+            let before = records.get(..records.len() - rest.len()).unwrap_or_default();
+            match Record::take(&mut rest)? {
+                Record::Credit(count) => credit = Some(count),
+                Record::Proof(proof) => proved = Some((before, proof)),
+                _ => {}
+            }
+        }
+        if let Some(key) = self.key {
+            let holds = |(signed, proof): &(&[u8], Mac)| key.verifies(&self.covered(signed), proof);
+            let (_, proof) = proved.filter(holds).ok_or(Goodbye::Key)?;
+            self.first_proof.get_or_insert(proof);
+        }
+        if theirs.mode == self.ours.mode { Ok(credit) } else { Err(Goodbye::Mode) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn end(request: &[u8], reply: &[u8]) -> Introduction {
+        Introduction::new(Greeting::new(1, 2), Some(Key::new(b"secret")), request, reply)
+    }
+
+    fn greeting(end: &mut Introduction, credit: Option<u16>) -> Vec<u8> {
+        let mut records = Vec::new();
+        end.greet(credit, &mut records);
+        records
+    }
+
+    #[test]
+    fn version_2_proofs_keep_their_values_however_the_handshake_was_padded() {
+        let (mut sender, mut receiver) = (end(b"ask", &padded(b"yes")), end(b"ask\0\0", b"yes"));
+        let first = greeting(&mut sender, None);
+        assert_eq!(receiver.check(&first), Ok(None));
+        let second = greeting(&mut receiver, Some(2));
+        assert_eq!(sender.check(&second), Ok(Some(2)));
+        let proofs = [first, second].map(|it| u128::from_be_bytes(*it.last_chunk().unwrap()));
+        assert_eq!(
+            proofs,
+            [0x29fa_c2bc_14d6_6162_9cf7_02e2_c796_de18, 0xf623_cae0_ce5d_d967_a0c6_446c_9993_8f10]
+        );
+    }
+
+    #[test]
+    fn no_change_to_a_greeting_or_to_the_handshake_before_it_goes_unnoticed() {
+        let first = greeting(&mut end(b"ask", b"yes"), None);
+        for at in 0..first.len() {
+            let mut changed = first.clone();
+            changed[at] ^= 1;
+            assert!(end(b"ask", b"yes").check(&changed).is_err(), "byte {at}");
+            assert!(end(b"ask", b"yes").check(&first[..at]).is_err(), "cut at {at}");
+        }
+        // A field that this release does not know, in the last byte that a request can have.
+        let mut longer = padded(b"ask");
+        longer[COVERED - 1] = 1;
+        assert_eq!(end(&longer, b"yes").check(&first), Err(Goodbye::Key));
+        assert_eq!(end(b"ask", b"yes!").check(&first), Err(Goodbye::Key));
+
+        let mut sender = end(b"ask", b"yes");
+        let reflected = greeting(&mut sender, None);
+        assert_eq!(sender.check(&reflected), Err(Goodbye::Key));
+    }
+
+    #[test]
+    fn a_peer_in_another_mode_is_refused_and_one_with_more_features_is_not() {
+        let ours = Greeting::new(1, 2);
+        let outcomes =
+            [Greeting { mode: 1, ..ours }, Greeting { features: !0, ..ours }].map(|it| {
+                let records = greeting(&mut Introduction::new(it, None, b"", b""), None);
+                Introduction::new(ours, None, b"", b"").check(&records)
+            });
+        assert_eq!(outcomes, [Err(Goodbye::Mode), Ok(None)]);
+    }
+}

@@ -1,0 +1,198 @@
+//! Records: the control messages of version 2. Each has a type and a length, so a reader passes over
+//! those that it does not know, and over what follows the fields that it does.
+//!
+//! ```text
+//! 0      1        3
+//! │ type │ length │ value
+//! ```
+
+use super::Mac;
+use super::field::take;
+use crate::packet::Malformed;
+
+const GREETING: u8 = 1;
+const PROOF: u8 = 2;
+const CREDIT: u8 = 3;
+const PROBE: u8 = 4;
+const ECHO: u8 = 5;
+const GOODBYE: u8 = 6;
+
+/// The mode of a link that carries IP packets.
+const MODE_IP: u8 = 0;
+
+/// Who is at one end of a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Greeting {
+    /// The link's random name, which is the same at all of its endpoints.
+    pub node: u128,
+    /// From a sender: changes whenever its sequence numbers for this peer start again.
+    pub stream: u64,
+    /// What its frames hold.
+    pub mode: u8,
+    /// A bit for each optional thing that it can do.
+    pub features: u32,
+}
+
+impl Greeting {
+    /// That of this build.
+    pub fn new(node: u128, stream: u64) -> Self {
+        Self { node, stream, mode: MODE_IP, features: 0 }
+    }
+}
+
+/// Why one end gives a connection up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Goodbye {
+    /// Reason 0.
+    #[error("the peer said goodbye")]
+    Done,
+    /// Reason 1.
+    #[error("a message broke the protocol")]
+    Protocol,
+    /// Reason 2.
+    #[error("a greeting did not prove the key; something on the way has changed the handshake")]
+    Key,
+    /// Reason 3.
+    #[error("the two links are in different modes; give both the same `mode`")]
+    Mode,
+    /// A reason from a later release.
+    #[error("the peer said goodbye with reason {0}, which this ibtun does not know")]
+    Unknown(u8),
+}
+
+impl Goodbye {
+    fn from_reason(reason: u8) -> Self {
+        match reason {
+            0 => Self::Done,
+            1 => Self::Protocol,
+            2 => Self::Key,
+            3 => Self::Mode,
+            other => Self::Unknown(other),
+        }
+    }
+
+    fn reason(self) -> u8 {
+        match self {
+            Self::Done => 0,
+            Self::Protocol => 1,
+            Self::Key => 2,
+            Self::Mode => 3,
+            Self::Unknown(reason) => reason,
+        }
+    }
+}
+
+impl From<Malformed> for Goodbye {
+    fn from(_: Malformed) -> Self {
+        Self::Protocol
+    }
+}
+
+/// One control message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Record {
+    /// The first that each end sends.
+    Greeting(Greeting),
+    /// Ends a greeting, and signs it.
+    Proof(Mac),
+    /// The sender may send so many more messages.
+    Credit(u16),
+    /// Asks for an echo of this number. It is followed by so many bytes of padding.
+    Probe(u64, u16),
+    /// The answer to a probe.
+    Echo(u64),
+    /// The connection is of no more use.
+    Goodbye(Goodbye),
+    /// One of this type, from a later release.
+    Unknown(u8),
+}
+
+impl Record {
+    /// Takes the first record off `bytes`.
+    pub fn take(bytes: &mut &[u8]) -> Result<Self, Malformed> {
+        let [kind] = take(bytes)?;
+        let len = u16::from_be_bytes(take(bytes)?);
+        let value = &mut bytes.split_off(..usize::from(len)).ok_or(Malformed)?;
+        Ok(match kind {
+            GREETING => Self::Greeting(Greeting {
+                node: u128::from_be_bytes(take(value)?),
+                stream: u64::from_be_bytes(take(value)?),
+                mode: u8::from_be_bytes(take(value)?),
+                features: u32::from_be_bytes(take(value)?),
+            }),
+            PROOF => Self::Proof(take(value)?),
+            CREDIT => Self::Credit(u16::from_be_bytes(take(value)?)),
+            PROBE => Self::Probe(u64::from_be_bytes(take(value)?), len - 8),
+            ECHO => Self::Echo(u64::from_be_bytes(take(value)?)),
+            GOODBYE => Self::Goodbye(Goodbye::from_reason(u8::from_be_bytes(take(value)?))),
+            other => Self::Unknown(other),
+        })
+    }
+
+    /// Adds it to `out`.
+    pub fn emit(self, out: &mut Vec<u8>) {
+        let mut put = |kind: u8, fields: &[&[u8]], padding: u16| {
+            let len: usize = fields.iter().map(|field| field.len()).sum();
+            let len = u16::try_from(len + usize::from(padding)).unwrap_or(u16::MAX);
+            out.push(kind);
+            out.extend(len.to_be_bytes());
+            let end = out.len() + usize::from(len);
+            out.extend(fields.iter().copied().flatten());
+            out.resize(end, 0);
+        };
+        match self {
+            Self::Greeting(Greeting { node, stream, mode, features }) => {
+                let fields: [&[u8]; _] =
+                    [&node.to_be_bytes(), &stream.to_be_bytes(), &[mode], &features.to_be_bytes()];
+                put(GREETING, &fields, 0);
+            }
+            Self::Proof(mac) => put(PROOF, &[&mac], 0),
+            Self::Credit(count) => put(CREDIT, &[&count.to_be_bytes()], 0),
+            Self::Probe(number, padding) => put(PROBE, &[&number.to_be_bytes()], padding),
+            Self::Echo(number) => put(ECHO, &[&number.to_be_bytes()], 0),
+            Self::Goodbye(goodbye) => put(GOODBYE, &[&[goodbye.reason()]], 0),
+            Self::Unknown(kind) => put(kind, &[], 0),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn version_2_records_keep_their_bytes() {
+        let greeting = Greeting { node: 1 << 120 | 2, stream: 3, mode: 4, features: 5 };
+        let recorded: [(Record, &[u8]); _] = [
+            (
+                Record::Greeting(greeting),
+                b"\x01\0\x1d\x01\0\0\0\0\0\0\0\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\0\x03\x04\0\0\0\x05",
+            ),
+            (Record::Proof(*b"sixteen byte mac"), b"\x02\0\x10sixteen byte mac"),
+            (Record::Credit(258), b"\x03\0\x02\x01\x02"),
+            (Record::Probe(7, 2), b"\x04\0\x0a\0\0\0\0\0\0\0\x07\0\0"),
+            (Record::Echo(7), b"\x05\0\x08\0\0\0\0\0\0\0\x07"),
+            (Record::Goodbye(Goodbye::Done), b"\x06\0\x01\0"),
+            (Record::Goodbye(Goodbye::Protocol), b"\x06\0\x01\x01"),
+            (Record::Goodbye(Goodbye::Key), b"\x06\0\x01\x02"),
+            (Record::Goodbye(Goodbye::Mode), b"\x06\0\x01\x03"),
+            (Record::Goodbye(Goodbye::Unknown(9)), b"\x06\0\x01\x09"),
+        ];
+        for (record, bytes) in recorded {
+            let mut emitted = Vec::new();
+            record.emit(&mut emitted);
+            assert_eq!(emitted, bytes);
+            assert_eq!(Record::take(&mut &*emitted), Ok(record));
+            for len in 0..bytes.len() {
+                assert_eq!(Record::take(&mut &bytes[..len]), Err(Malformed));
+            }
+        }
+    }
+
+    #[test]
+    fn records_and_fields_of_a_later_release_are_passed_over() {
+        let mut bytes = &b"\x77\0\x03new\x03\0\x06\0\x09more\x03\0\x01\x09"[..];
+        let records = [(); 3].map(|()| Record::take(&mut bytes));
+        assert_eq!(records, [Ok(Record::Unknown(0x77)), Ok(Record::Credit(9)), Err(Malformed)]);
+    }
+}

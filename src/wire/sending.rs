@@ -1,0 +1,92 @@
+//! The sender's side of a version 2 connection: its greeting, its credits, and its trailers.
+//!
+//! Neither end ever sends what the other has no buffer for, since iWARP would end the connection.
+//! The receiver may reply once for each trailer that says "listening". Every reply that leaves the
+//! connection open brings a credit, so the sender can always say that again.
+
+use super::greeting::Introduction;
+use super::message::{RECORDS_FOLLOW, Trailer};
+use super::record::{Goodbye, Record};
+
+/// How many credits a sender keeps while it is idle.
+pub const IDLE_CREDITS: u16 = 2;
+
+/// What a sender knows about one connection.
+pub struct Sending {
+    /// Until the receiver has greeted.
+    introduction: Option<Box<Introduction>>,
+    /// How many more messages it may send. `None` if the receiver needs no credits.
+    credits: Option<u16>,
+    /// The flags of the next trailer.
+    is_listening: bool,
+    has_waited: bool,
+    /// How many credits it has had a use for since [`Self::take_unused_credits`].
+    used: u16,
+}
+
+impl Sending {
+    /// Also gives the first message, without tag and trailer. That needs no credit, and a buffer
+    /// for the reply must be posted before it.
+    pub fn new(mut introduction: Box<Introduction>) -> (Self, Vec<u8>) {
+        let mut records = Vec::new();
+        introduction.greet(None, &mut records);
+        let sending = Self {
+            introduction: Some(introduction),
+            credits: Some(1),
+            is_listening: true,
+            has_waited: false,
+            used: 0,
+        };
+        (sending, [&RECORDS_FOLLOW[..], &records].concat())
+    }
+
+    /// The trailer for the next message, or `None` if that must wait for a credit.
+    #[inline]
+    pub fn trailer(&mut self, sequence: u64, is_empty: bool) -> Option<Trailer> {
+        if let Some(credits) = &mut self.credits {
+            let Some(left) = credits.checked_sub(1) else {
+                self.has_waited |= self.introduction.is_none();
+                return None;
+            };
+            *credits = left;
+            self.used = self.used.saturating_add((!is_empty).into());
+        }
+        Some(Trailer {
+            sequence,
+            is_listening: std::mem::take(&mut self.is_listening),
+            has_waited: std::mem::take(&mut self.has_waited),
+        })
+    }
+
+    /// Takes a reply. True if a buffer must now be posted for the next.
+    pub fn hear(&mut self, mut records: &[u8]) -> Result<bool, Goodbye> {
+        if let Some(introduction) = &mut self.introduction {
+            self.credits = introduction.check(records)?;
+            self.introduction = None;
+        } else {
+            while !records.is_empty() {
+                match Record::take(&mut records)? {
+                    Record::Credit(more) => {
+                        self.credits = self.credits.map(|left| left.saturating_add(more));
+                    }
+                    Record::Goodbye(goodbye) => return Err(goodbye),
+                    _ => {}
+                }
+            }
+        }
+        self.is_listening = self.credits.is_some();
+        Ok(self.is_listening)
+    }
+
+    /// Whether it has more credits than an idle sender keeps.
+    pub fn has_spare_credits(&self) -> bool {
+        self.credits.is_some_and(|credits| credits > IDLE_CREDITS)
+    }
+
+    /// How many credits it has beyond the number that it has used since the last call. Each holds
+    /// one of the receiver's buffers, which only an empty message can give back.
+    pub fn take_unused_credits(&mut self) -> u16 {
+        let needed = std::mem::take(&mut self.used).max(IDLE_CREDITS);
+        self.credits.unwrap_or(0).saturating_sub(needed)
+    }
+}
