@@ -5,7 +5,7 @@ _ibtun() {
     local current=${COMP_WORDS[COMP_CWORD]} previous=${COMP_WORDS[COMP_CWORD - 1]}
     local words=() options=() choices='' at=1 kind=-W
     local live='address mtu offload busy-poll tos peer-timeout network-id discover seed allow key-file log'
-    local fixed='local port fabric queues txring rxring cpus'
+    local fixed='local port fabric queues txring rxring receive cpus'
     while ((at < COMP_CWORD)) && [[ ${COMP_WORDS[at]} == -* ]]; do
         if [[ ${COMP_WORDS[at]} == -n* ]]; then
             options=(-n "${COMP_WORDS[at + 1]}")
@@ -29,6 +29,7 @@ _ibtun() {
         2:l* | *:dev) kind=links ;;
         2:c* | *:config | *:key-file) kind=files ;;
         *:fabric) choices='verbs tcp' ;;
+        *:receive) choices='auto shared own' ;;
         *:offload | *:discover) choices='on off' ;;
         *:log) choices='error warn info debug trace' ;;
         *:n*:[ar]*:*) choices='lladdr dev' ;;

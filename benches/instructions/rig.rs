@@ -1,6 +1,7 @@
 //! A worker between a device that always has packets and a queue that completes at once.
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr};
 use std::rc::Rc;
@@ -8,12 +9,16 @@ use std::sync::{Arc, mpsc};
 use std::task::Waker;
 use std::time::Instant;
 
-use ibtun::datapath::{Attachment, Device, DeviceError, Mail, Order, PeerId, SendBuffers, Worker};
-use ibtun::fabric::{Completion, Completions, Queue};
+use ibtun::datapath::{
+    Admitted, Device, DeviceError, Mail, Order, PeerId, SendBuffers, Step, Worker,
+};
+use ibtun::fabric::{
+    Attachment, Completion, Completions, ConnId, Purpose, Queue, Receive, Sizes, Stock,
+};
 use ibtun::packet::VIRTIO_HEADER;
-use ibtun::pool::{Buffer, Region};
-use ibtun::ring::{self, Chain, WrId};
-use ibtun::wire::{BUFFER_SIZE, Tag};
+use ibtun::pool::Buffer;
+use ibtun::ring::{self, Chain, RingId, WrId};
+use ibtun::wire::{Greeting, Introduction, Tag};
 
 pub fn address(n: u32) -> IpAddr {
     Ipv4Addr::from(0x0a00_0001 + n).into()
@@ -58,18 +63,21 @@ impl Device for Source {
     }
 }
 
-/// Each message comes back as one received.
+/// Each message comes back as one received, and each reply to the ring with its tag.
 #[derive(Default)]
 struct Mirror {
     sent: Vec<WrId>,
     free: Vec<Buffer>,
     received: Vec<Buffer>,
+    awaited: BTreeMap<u32, (RingId, Buffer)>,
+    returned: Vec<(Purpose, Buffer)>,
 }
 
 impl Queue for Mirror {
-    type Connection = ();
+    type Connection = Tag;
+    type Inlet = ();
 
-    fn post_send(&mut self, (): &mut (), chain: &Chain<'_, Buffer>) -> io::Result<usize> {
+    fn post_send(&mut self, _: &mut Tag, chain: &Chain<'_, Buffer>) -> io::Result<usize> {
         for request in chain.iter() {
             let mut copy = self.free.pop().unwrap();
             copy.set_len(request.buffer.len());
@@ -80,6 +88,20 @@ impl Queue for Mirror {
         Ok(chain.len())
     }
 
+    fn await_reply(&mut self, tag: &mut Tag, ring: RingId, buffer: Buffer) -> io::Result<()> {
+        self.awaited.insert(tag.0, (ring, buffer));
+        Ok(())
+    }
+
+    fn post_reply(&mut self, (): &(), tag: Tag, reply: Buffer) -> io::Result<()> {
+        let (ring, mut copy) = self.awaited.remove(&tag.0).unwrap();
+        copy.set_len(0);
+        copy.extend(&reply);
+        self.returned
+            .extend([(Purpose::AwaitedReply(ring), copy), (Purpose::SentReply(tag), reply)]);
+        Ok(())
+    }
+
     fn post_receive(&mut self, buffers: &mut Vec<Buffer>) -> io::Result<()> {
         self.free.append(buffers);
         Ok(())
@@ -88,6 +110,9 @@ impl Queue for Mirror {
     fn poll(&mut self, out: &mut Completions) -> io::Result<bool> {
         out.extend(self.sent.drain(..).map(|wr_id| Completion::Sent(wr_id, Ok(()))));
         out.extend(self.received.drain(..).map(Completion::Received));
+        while let Some((purpose, buffer)) = self.returned.pop() {
+            out.push(Completion::Returned { purpose, buffer, is_ok: true });
+        }
         Ok(true)
     }
 
@@ -113,26 +138,34 @@ pub enum Traffic {
 pub fn worker(peers: u32, len: usize, traffic: Traffic) -> impl FnMut(usize) -> usize {
     let (keeper, driver) = ring::table(1024);
     let (orders, mail) = mpsc::channel();
-    let give = |order| orders.send(Mail::Order(order)).unwrap();
-    for n in 0..peers {
-        let peer = PeerId(n.into());
-        give(Order::AddPeer(peer, address(n), Arc::default()));
-        give(Order::Neighbour(address(n), Some(peer)));
-        if traffic != Traffic::BroadcastToDeadPeers {
-            give(Order::Connected(peer, keeper.open((), 128).unwrap(), Tag(n)));
-        }
-        give(Order::Admit { tag: Tag(n), peer, traffic: Arc::default(), replaces: Vec::new() });
-    }
     let to = |n| if traffic == Traffic::Unicast { address(n) } else { [224, 0, 0, 1].into() };
     let tally = Rc::<Tally>::default();
     let packets = (0..peers).map(|n| packet(to(n), len)).collect();
-    let receive = Region::carve(256, BUFFER_SIZE).unwrap().1;
-    orders.send(Mail::Attach(Box::new(Attachment { queue: Mirror::default(), receive }))).unwrap();
+    let stock = Stock::map(Sizes::new(Receive::Shared, 256)).unwrap().0;
+    orders.send(Mail::Attach(Box::new(Attachment { queue: Mirror::default(), stock }))).unwrap();
     let device = Source { packets, next: 0, tally: Rc::clone(&tally) };
     let buffers = SendBuffers::new(128).unwrap();
     let reports = ibtun::mail::mailbox(Waker::noop().clone()).0;
     let mut worker = Worker::new(0, device, buffers, driver, mail, reports);
     let now = Instant::now();
+
+    let give = |order| orders.send(Mail::Order(order)).unwrap();
+    let introduction = || Some(Box::new(Introduction::new(Greeting::new(1, 1), None, &[], &[])));
+    for n in 0..peers {
+        let (peer, id, tag) = (PeerId(n.into()), ConnId::inbound(n.into()), Tag(n));
+        give(Order::AddPeer(peer, address(n), Arc::default()));
+        give(Order::Neighbour(address(n), Some(peer)));
+        let (counters, replaces) = Default::default();
+        let admitted =
+            Admitted { id, tag, peer, traffic: counters, replaces, introduction: introduction() };
+        give(Order::Admit(Box::new(admitted)));
+        orders.send(Mail::Inlet(id, ())).unwrap();
+        worker.step(now);
+        if traffic != Traffic::BroadcastToDeadPeers {
+            give(Order::Connected(peer, keeper.open(tag, 128).unwrap(), tag, introduction()));
+        }
+        while worker.step(now) == Step::Busy {}
+    }
     move |packets| {
         tally.to_give.set(packets);
         worker.step(now);

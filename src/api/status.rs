@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 
 use crate::config::Settings;
 use crate::control::{PeerError, PeerState};
-use crate::fabric::Circuit;
+use crate::fabric::{Adapter, Circuit};
 use crate::wire::{Refusal, Welcome};
 
 /// Named numbers, in the order in which they are shown.
@@ -22,6 +22,9 @@ pub struct LinkStatus {
     pub settings: Settings,
     pub config: Option<PathBuf>,
     pub rdma_device: Option<String>,
+    /// A daemon of the first release gives only its name.
+    #[serde(default)]
+    pub adapter: Option<Adapter>,
     pub locked_bytes: u64,
     /// Why the link has no carrier.
     pub waiting_for: Option<String>,

@@ -1,7 +1,7 @@
 //! `link show`: what `ip link` would say, and then what only ibtun knows.
 
 use netlink_packet_route::link::{LinkFlags, Stats64};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::options::Options;
 use super::output::{Row, phrases, render};
@@ -9,6 +9,7 @@ use super::target::Target;
 use crate::api::{LinkStatus, Request};
 use crate::config::Settings;
 use crate::config::store;
+use crate::fabric::Adapter;
 use crate::failure::Failure;
 use crate::netdev::LinkInfo;
 
@@ -48,6 +49,7 @@ fn row(target: &Target, options: &Options) -> Result<Row, Failure> {
     let mut row = kernel_row(target.info(), options.brief);
     row.keys(json!({
         "fabric": fabric, "local": local, "port": port, "pid": pid, "waiting_for": waiting_for,
+        "rails": [rail(&settings, status.as_ref())],
     }));
     if options.brief {
         return Ok(row);
@@ -68,6 +70,21 @@ fn row(target: &Target, options: &Options) -> Result<Row, Failure> {
         }
     }
     Ok(row)
+}
+
+fn rail(settings: &Settings, status: Option<&LinkStatus>) -> Value {
+    let state = match status.map(|status| &status.waiting_for) {
+        Some(None) => "UP",
+        Some(Some(_)) => "WAITING",
+        None => "DOWN",
+    };
+    let (local, fabric) = (settings.local, settings.fabric);
+    match status.and_then(|status| status.adapter.as_ref()) {
+        Some(Adapter { device, receive, .. }) => json!({
+            "local": local, "fabric": fabric, "state": state, "rdma_device": device, "receive": receive,
+        }),
+        None => json!({ "local": local, "fabric": fabric, "state": state }),
+    }
 }
 
 fn kernel_row(info: &LinkInfo, brief: bool) -> Row {
@@ -103,6 +120,12 @@ fn details(row: &mut Row, target: &Target, settings: &Settings, status: Option<&
     if let Some(LinkStatus { rdma_device: Some(device), locked_bytes, .. }) = status {
         row.line(format!("rdma_device {device} locked {} KiB", locked_bytes.div_ceil(1024)));
         row.keys(json!({"rdma_device": device, "locked_bytes": locked_bytes}));
+    }
+    if let Some(adapter) = status.and_then(|status| status.adapter.as_ref()) {
+        let Adapter { provider, transport, firmware, receive, reason, .. } = adapter;
+        row.line(format!("provider {provider} transport {transport} firmware {firmware}"));
+        row.line(format!("receive {receive}, as {reason}"));
+        row.keys(json!({ "adapter": adapter }));
     }
     if let Some(config) = status.and_then(|status| status.config.as_ref()) {
         row.line(format!("config {}", config.display()));

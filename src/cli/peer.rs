@@ -73,7 +73,9 @@ fn row(dev: &str, peer: &PeerStatus, options: &Options) -> Row {
         let device = peer.rdma_device.as_deref().unwrap_or_default();
         let circuit = |circuit: Option<Circuit>| {
             circuit.map_or_else(String::new, |Circuit { qp, remote_qp, path_mtu }| {
-                format!(" {device} qp {qp} remote_qp {remote_qp} path_mtu {path_mtu}")
+                let far = remote_qp.zip(path_mtu);
+                let far = far.map(|(qp, mtu)| format!(" remote_qp {qp} path_mtu {mtu}"));
+                format!(" {device} qp {qp}{}", far.unwrap_or_default())
             })
         };
         for it in &peer.outbound {

@@ -6,10 +6,11 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 use ipnet::IpNet;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
 use super::{Changes, Settings};
 use crate::control::check_neighbour;
+use crate::fabric::ReceiveChoice;
 use crate::failure::Failure;
 use crate::netdev::Item;
 
@@ -21,6 +22,7 @@ pub struct Saved {
     /// The version of this format.
     pub format: u32,
     /// The link's settings.
+    #[serde(serialize_with = "without_unused_additions")]
     pub settings: Settings,
     /// Its permanent neighbours.
     pub neighbours: BTreeMap<IpAddr, SocketAddr>,
@@ -31,6 +33,16 @@ pub struct Saved {
     pub netns: Option<String>,
     /// Its config file.
     pub config: Option<PathBuf>,
+}
+
+/// Leaves out a setting that the first release lacks, while it has its default. That release refuses
+/// what it does not know, and so can still take over a link that makes no use of it.
+fn without_unused_additions<S: Serializer>(settings: &Settings, to: S) -> Result<S::Ok, S::Error> {
+    let mut value = serde_json::json!(settings);
+    if let Some(map) = value.as_object_mut().filter(|_| settings.receive == ReceiveChoice::Auto) {
+        map.shift_remove("receive");
+    }
+    value.serialize(to)
 }
 
 impl Saved {

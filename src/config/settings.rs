@@ -12,9 +12,9 @@ use super::{Endpoint, FabricKind, LogLevel, values};
 use crate::control::Config;
 use crate::datapath::SendBuffers;
 use crate::engine::Cpus;
+use crate::fabric::{Receive, ReceiveChoice, Sizes};
 use crate::failure::Failure;
 use crate::packet::IPV6_MIN_MTU;
-use crate::wire::BUFFER_SIZE;
 
 /// Settings by name, as they were typed.
 pub type Changes = Vec<(String, String)>;
@@ -23,7 +23,7 @@ pub type Changes = Vec<(String, String)>;
 /// more, if `tcp_mtu_probing` lets it. A connection that is given up before then never gets through.
 const TCP_MTU_PROBING: Duration = Duration::from_secs(15);
 
-const NAMES: [&str; 19] = [
+const NAMES: [&str; 20] = [
     "local",
     "port",
     "fabric",
@@ -32,6 +32,7 @@ const NAMES: [&str; 19] = [
     "queues",
     "txring",
     "rxring",
+    "receive",
     "offload",
     "busy-poll",
     "cpus",
@@ -79,6 +80,7 @@ pub struct Settings {
     pub queues: u16,
     pub txring: u16,
     pub rxring: u16,
+    pub receive: ReceiveChoice,
     pub offload: bool,
     pub busy_poll: u32,
     pub cpus: Option<Cpus>,
@@ -119,6 +121,7 @@ impl Default for Settings {
             queues: u16::try_from(CORES.min(4)).unwrap_or(1),
             txring: 128,
             rxring: 256,
+            receive: ReceiveChoice::Auto,
             offload: true,
             busy_poll: 0,
             cpus: None,
@@ -161,6 +164,7 @@ impl Settings {
             "queues" => self.queues = values::number(word, 1..=64)?,
             "txring" => self.txring = values::ring_size(word)?,
             "rxring" => self.rxring = values::ring_size(word)?,
+            "receive" => self.receive = values::receive(word)?,
             "offload" => self.offload = values::switch(word)?,
             "busy-poll" => self.busy_poll = values::number(word, 0..=1_000_000)?,
             "cpus" => self.cpus = values::optional(word, |word| Ok(word.parse::<Cpus>()?))?,
@@ -277,15 +281,22 @@ impl Settings {
             ("queues", self.queues == new.queues),
             ("txring", self.txring == new.txring),
             ("rxring", self.rxring == new.rxring),
+            ("receive", self.receive == new.receive),
             ("cpus", self.cpus == new.cpus),
         ];
         fixed.into_iter().find_map(|(name, same)| (!same).then_some(name))
     }
 
-    /// The size of all of the link's buffers.
+    /// The size of all of the link's buffers, unless `receive auto` turns out to mean `own`.
     pub fn buffer_bytes(&self) -> u64 {
-        let each = u64::from(SendBuffers::count(self.txring)) + u64::from(self.rxring);
-        u64::from(self.queues) * each * BUFFER_SIZE as u64
+        let is_own = self.fabric == FabricKind::Verbs && self.receive == ReceiveChoice::Own;
+        self.buffer_bytes_with(if is_own { Receive::Own } else { Receive::Shared })
+    }
+
+    /// The same with receive queues of this form.
+    pub fn buffer_bytes_with(&self, receive: Receive) -> u64 {
+        let each = Sizes::new(receive, self.rxring).bytes(SendBuffers::count(self.txring));
+        u64::from(self.queues) * each
     }
 
     /// Where the link listens.
@@ -346,7 +357,7 @@ mod tests {
     #[test]
     fn every_setting_survives_being_saved() {
         let settings = set("local 2001:db8::1 port 9 fabric tcp address 10.0.0.1/8 \
-            address fd00::1/64 mtu 1500 queues 7 txring 2 rxring 8192 offload off busy-poll 50 \
+            address fd00::1/64 mtu 1500 queues 7 txring 2 rxring 8192 receive own offload off busy-poll 50 \
             tos 0x68 peer-timeout 9 network-id 4294967295 cpus 0-2,5 discover on seed [2001:db8::2]:9 \
             allow 2001:db8::/32 key-file /a log debug")
         .unwrap();

@@ -10,6 +10,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::Endpoint;
+use crate::fabric::ReceiveChoice;
 use crate::packet::is_unicast;
 
 /// The most values of a setting that may repeat.
@@ -56,6 +57,11 @@ fn choice<T: Copy>(word: &str, choices: &[(&str, T)]) -> Result<T, String> {
 
 pub(super) fn fabric(word: &str) -> Result<FabricKind, String> {
     choice(word, &[("verbs", FabricKind::Verbs), ("tcp", FabricKind::Tcp)])
+}
+
+pub(super) fn receive(word: &str) -> Result<ReceiveChoice, String> {
+    use ReceiveChoice::{Auto, Own, Shared};
+    choice(word, &[("auto", Auto), ("shared", Shared), ("own", Own)])
 }
 
 pub(super) fn log_level(word: &str) -> Result<LogLevel, String> {

@@ -23,7 +23,7 @@ pub struct PathId {
 pub enum Action {
     /// Connect to this endpoint with this request. A failure is an event like any other.
     Connect(ConnId, SocketAddr, Vec<u8>, Terms),
-    /// Accept with this reply. The same holds.
+    /// Accept with this reply, once the worker is ready. The same holds.
     Accept(ConnId, Vec<u8>, Terms),
     /// Reject with this reply.
     Reject(ConnId, Vec<u8>),

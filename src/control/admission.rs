@@ -40,9 +40,11 @@ pub struct Credential {
 
 /// A request that has passed every check.
 #[derive(Clone, Copy)]
-pub struct Request {
+pub struct Request<'a> {
     pub endpoint: SocketAddr,
     pub hello: Hello,
+    /// As it was received.
+    pub bytes: &'a [u8],
     /// The version to speak.
     pub version: u8,
     pub credential: Credential,
@@ -187,23 +189,29 @@ impl Admission {
         }
     }
 
-    /// Checks the reply with which a peer has accepted our request.
-    pub fn check_welcome(&self, hello: &Hello, reply: &[u8]) -> Result<Welcome, PeerError> {
+    /// Checks the reply with which a peer has accepted our request, and returns the key that it
+    /// proves.
+    pub fn check_welcome(
+        &self,
+        hello: &Hello,
+        reply: &[u8],
+    ) -> Result<(Welcome, Option<Key>), PeerError> {
         let welcome = Reply::parse(reply).map_err(|_| PeerError::Foreign)?.0?;
         let keys = &self.membership.keys;
-        let is_proved = keys.is_empty() || keys.iter().any(|key| welcome.proves(key, hello));
-        if is_proved { Ok(welcome) } else { Err(PeerError::Key) }
+        let key = keys.iter().copied().find(|key| welcome.proves(key, hello));
+        if key.is_some() || keys.is_empty() { Ok((welcome, key)) } else { Err(PeerError::Key) }
     }
 
     /// Checks a peer's request.
-    pub fn check_hello(
+    pub fn check_hello<'a>(
         &mut self,
         config: &Config,
         endpoint: SocketAddr,
         is_listed: bool,
         hello: Hello,
+        bytes: &'a [u8],
         now: Instant,
-    ) -> Result<Request, Refusal> {
+    ) -> Result<Request<'a>, Refusal> {
         // This comes first, so that a stranger learns nothing else about the link.
         if !self.may_join(endpoint, is_listed) {
             return Err(Refusal::Unlisted);
@@ -213,7 +221,7 @@ impl Admission {
             return Err(Refusal::NetworkId(config.network_id));
         }
         let credential = self.check_proof(endpoint, &hello, now)?;
-        Ok(Request { endpoint, hello, version, credential })
+        Ok(Request { endpoint, hello, bytes, version, credential })
     }
 
     fn check_proof(

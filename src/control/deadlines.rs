@@ -40,11 +40,11 @@ impl<K: Copy + Ord> Deadlines<K> {
         Some(key)
     }
 
-    pub fn lowest_key(&self) -> Option<K> {
+    pub(super) fn lowest_key(&self) -> Option<K> {
         self.by_key.keys().next().copied()
     }
 
-    pub fn len(&self) -> usize {
+    pub(super) fn len(&self) -> usize {
         self.by_key.len()
     }
 }

@@ -28,6 +28,7 @@ pub struct Refusals {
     pub duplicate: u64,
     pub neighbours_full: u64,
     pub peers_full: u64,
+    pub connections_full: u64,
 }
 
 /// Whom an error is about.
@@ -105,6 +106,12 @@ impl ErrorLog {
         };
         *count += 1;
         self.record(subject, error, outbox, now);
+    }
+
+    /// Counts and records that we have refused an endpoint, as its worker has no room for it.
+    pub fn record_no_room(&mut self, subject: Subject, outbox: &mut Outbox, now: Instant) {
+        self.refusals.connections_full += 1;
+        self.record(subject, PeerError::NoRoom, outbox, now);
     }
 
     fn remember_outsider(&mut self, endpoint: SocketAddr, error: PeerError, now: Instant) {

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::hash::BuildHasher;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::action::{Action, Notice};
 use super::admission::{KeyId, Request};
@@ -17,7 +17,7 @@ use super::outbox::Outbox;
 use super::peer::Peer;
 use super::sweep::Sweep;
 use super::watchdog::IdleTimer;
-use crate::datapath::{Order, PeerId, Traffic};
+use crate::datapath::{Admitted, Order, PeerId, Traffic};
 use crate::fabric::{Circuit, ConnId};
 use crate::wire::{Mac, Refusal, Reply, Tag, Welcome};
 
@@ -25,8 +25,6 @@ use crate::wire::{Mac, Refusal, Reply, Tag, Welcome};
 pub const MAX_STRANGERS: usize = 1024;
 /// The most connections from one peer, closing ones included.
 pub const MAX_PER_PEER: usize = 256;
-/// Some providers never report the last receive.
-const FLUSH_WAIT: Duration = Duration::from_secs(1);
 
 /// The states, in the order in which a connection goes through them.
 enum InboundState {
@@ -36,7 +34,7 @@ enum InboundState {
         circuit: Option<Circuit>,
         idle: IdleTimer,
     },
-    /// It has until its timer to report its last receive.
+    /// It has yet to report its last receive. If it never does, the rail reports that for it.
     Halted,
     Draining,
     Destroying,
@@ -67,12 +65,15 @@ pub struct Inbound {
     /// Each peer's connections, closing ones included, oldest first.
     by_peer: BTreeMap<PeerId, Vec<ConnId>>,
     by_queue: BTreeMap<usize, BTreeSet<ConnId>>,
+    /// When each handshake must be over.
     timers: Deadlines<ConnId>,
     tags: BTreeSet<u32>,
     last_tag: u32,
     /// Queues that take no connection until they are rebuilt. The sweep closes those that they have.
     rebuilding: BTreeMap<usize, Sweep<ConnId>>,
     idle_check: Sweep<ConnId>,
+    /// How many connections a queue has room for, closing ones included.
+    limit: Option<usize>,
 }
 
 impl Inbound {
@@ -87,7 +88,17 @@ impl Inbound {
             last_tag,
             rebuilding: BTreeMap::new(),
             idle_check: Sweep::default(),
+            limit: None,
         }
+    }
+
+    pub fn set_limit(&mut self, limit: Option<usize>) {
+        self.limit = limit;
+    }
+
+    pub fn is_full(&self, queue: usize) -> bool {
+        let count = self.by_queue.get(&queue).map_or(0, BTreeSet::len);
+        self.limit.is_some_and(|limit| count >= limit)
     }
 
     /// How many connections there are, in any state.
@@ -158,7 +169,7 @@ impl Inbound {
         cx: &mut Context,
         now: Instant,
     ) -> Result<(), Refusal> {
-        let Request { endpoint, hello, version, credential } = *request;
+        let Request { endpoint, hello, bytes, version, credential } = *request;
         if self.by_peer.get(&peer.id()).is_some_and(|ids| ids.len() >= MAX_PER_PEER) {
             return Err(Refusal::Busy);
         }
@@ -187,8 +198,11 @@ impl Inbound {
         if let Some(key) = credential.key {
             welcome = welcome.signed(&key, &hello);
         }
-        cx.outbox.order(queue, Order::Admit { tag, peer: peer.id(), traffic, replaces });
-        cx.outbox.act(Action::Accept(id, Reply(Ok(welcome)).emit(), cx.config.terms(queue)));
+        let reply = Reply(Ok(welcome)).emit();
+        let introduction = cx.introduction(peer.id(), &welcome, credential.key, [bytes, &reply]);
+        let admitted = Admitted { id, tag, peer: peer.id(), traffic, replaces, introduction };
+        cx.outbox.order(queue, Order::Admit(Box::new(admitted)));
+        cx.outbox.act(Action::Accept(id, reply, cx.config.terms(queue)));
         Ok(())
     }
 
@@ -219,28 +233,28 @@ impl Inbound {
         let older = self.of_peer(peer).take_while(|&(other, _)| other != id);
         let replaced = older.filter(|(_, old)| old.sender_queue == sender_queue);
         for old in replaced.map(|(old, _)| old).collect::<Vec<_>>() {
-            self.close(old, outbox, now);
+            self.close(old, outbox);
         }
         Some(peer)
     }
 
-    pub fn close_peer(&mut self, peer: PeerId, outbox: &mut Outbox, now: Instant) {
+    pub fn close_peer(&mut self, peer: PeerId, outbox: &mut Outbox) {
         for id in self.by_peer.get(&peer).cloned().unwrap_or_default() {
-            self.close(id, outbox, now);
+            self.close(id, outbox);
         }
     }
 
     /// Closes those of a peer's connections whose key has been taken away.
-    pub fn close_revoked(&mut self, peer: PeerId, cx: &mut Context, now: Instant) {
+    pub fn close_revoked(&mut self, peer: PeerId, cx: &mut Context) {
         let revoked =
             self.of_peer(peer).filter(|(_, each)| !cx.admission.still_accepts(each.proved));
         for id in revoked.map(|(id, _)| id).collect::<Vec<_>>() {
-            self.close(id, &mut cx.outbox, now);
+            self.close(id, &mut cx.outbox);
         }
     }
 
     /// Begins a connection's teardown, unless that has begun.
-    pub fn close(&mut self, id: ConnId, outbox: &mut Outbox, now: Instant) {
+    pub fn close(&mut self, id: ConnId, outbox: &mut Outbox) {
         if self.strangers.cancel(id) {
             return self.refuse(id, Refusal::Busy, outbox);
         }
@@ -251,20 +265,19 @@ impl Inbound {
             InboundState::Halted | InboundState::Draining | InboundState::Destroying => return,
         }
         connection.state = InboundState::Halted;
-        self.timers.set(id, now + FLUSH_WAIT);
+        self.timers.cancel(id);
         outbox.act(Action::Halt(id));
     }
 
     /// The connection is in the error state, by our doing or its own, and has let go of the queue.
-    pub fn flushed(&mut self, id: ConnId, outbox: &mut Outbox, now: Instant) {
+    pub fn flushed(&mut self, id: ConnId, outbox: &mut Outbox) {
         if self.admitted.contains_key(&id) {
-            self.close(id, outbox, now);
+            self.close(id, outbox);
         }
         if let Some(connection) = self.admitted.get_mut(&id)
             && let InboundState::Halted = connection.state
         {
             connection.state = InboundState::Draining;
-            self.timers.cancel(id);
             outbox.order(connection.queue, Order::Drain(id, connection.tag));
         }
     }
@@ -280,7 +293,6 @@ impl Inbound {
     /// Forgets a connection, and returns its peer.
     pub fn destroyed(&mut self, id: ConnId, outbox: &mut Outbox) -> Option<PeerId> {
         let Connection { peer, queue, tag, .. } = self.admitted.remove(&id)?;
-        self.timers.cancel(id);
         self.tags.remove(&tag.0);
         if let Some(ids) = self.by_peer.get_mut(&peer) {
             ids.retain(|&other| other != id);
@@ -303,7 +315,7 @@ impl Inbound {
         if !self.rebuilding.contains_key(&queue) {
             self.rebuilding.entry(queue).or_default().start(now);
             self.rebuild_if_unused(queue, outbox);
-            self.close_for_rebuild(outbox, now);
+            self.close_for_rebuild(outbox);
         }
     }
 
@@ -314,14 +326,14 @@ impl Inbound {
         }
     }
 
-    fn close_for_rebuild(&mut self, outbox: &mut Outbox, now: Instant) {
+    fn close_for_rebuild(&mut self, outbox: &mut Outbox) {
         let slice = outbox.slice();
         while outbox.may_visit(slice) {
             let next = self.rebuilding.iter_mut().find_map(|(queue, sweep)| {
                 sweep.next(|range| self.by_queue.get(queue)?.range(range).next().copied())
             });
             let Some(id) = next else { return };
-            self.close(id, outbox, now);
+            self.close(id, outbox);
         }
     }
 
@@ -335,17 +347,14 @@ impl Inbound {
         let slice = outbox.slice();
         while outbox.may_visit(slice) {
             if let Some(id) = self.timers.pop_due(now) {
-                match self.admitted.get(&id).map(|connection| &connection.state) {
-                    Some(InboundState::Halted) => self.flushed(id, outbox, now),
-                    _ => self.close(id, outbox, now),
-                }
+                self.close(id, outbox);
             } else if let Some(id) = self.strangers.pop_due(now) {
                 self.refuse(id, Refusal::Busy, outbox);
             } else {
                 break;
             }
         }
-        self.close_for_rebuild(outbox, now);
+        self.close_for_rebuild(outbox);
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -367,7 +376,7 @@ impl Inbound {
                 && let InboundState::Established { idle, .. } = &mut connection.state
                 && idle.has_expired(connection.traffic.rx_packets.get(), now)
             {
-                self.close(id, outbox, now);
+                self.close(id, outbox);
             }
         }
         false

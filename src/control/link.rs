@@ -12,7 +12,7 @@ use super::config::Config;
 use super::context::Context;
 use super::deadlines::earliest;
 use super::discovery::Discovery;
-use super::error_log::{ErrorLog, Refusals};
+use super::error_log::{ErrorLog, Refusals, Subject};
 use super::inbound::Inbound;
 use super::neighbour::{
     NeighbourError, NeighbourState, NeighbourView, check_endpoint, check_neighbour,
@@ -30,7 +30,7 @@ use crate::datapath::{Order, PeerId};
 use crate::fabric::{Circuit, ConnId, Event, Fault};
 use crate::ring::{Progress, RingId};
 use crate::routes::Routes;
-use crate::wire::{Hello, Refusal};
+use crate::wire::{Goodbye, Hello, Refusal};
 
 /// One link's neighbours, peers and connections.
 pub struct Link {
@@ -62,6 +62,8 @@ impl Link {
             cx: Context {
                 config,
                 up: false,
+                node: random.u128(..),
+                first_stream: random.u64(..),
                 admission: Admission::new(config.local, nonces),
                 errors: ErrorLog::default(),
                 outbox: Outbox::new(config.queues),
@@ -172,6 +174,11 @@ impl Link {
         } else if up && !was_up {
             self.discovery.restart(&self.cx, now);
         }
+    }
+
+    /// Says how many inbound connections each worker has room for on the rail that is starting.
+    pub fn limit_inbound(&mut self, most: Option<usize>) {
+        self.inbound.set_limit(most);
     }
 
     fn disconnect_all(&mut self, now: Instant) {
@@ -296,6 +303,17 @@ impl Link {
         self.ticker.tick_soon(now);
     }
 
+    /// A worker has found that an inbound connection has failed, or is over for this reason.
+    pub fn inbound_ended(&mut self, id: ConnId, goodbye: Option<Goodbye>, now: Instant) {
+        if let Some(goodbye) = goodbye.filter(|&it| it != Goodbye::Done)
+            && let Some(peer) = self.inbound.peer_of(id).and_then(|id| self.peers.get_mut(id))
+        {
+            let Context { errors, outbox, .. } = &mut self.cx;
+            errors.record(Subject::Peer(peer), Fault::Goodbye(goodbye).into(), outbox, now);
+        }
+        self.inbound.close(id, &mut self.cx.outbox);
+    }
+
     /// A worker has seen the last of a connection's completions.
     pub fn drained(&mut self, id: ConnId) {
         self.inbound.drained(id, &mut self.cx.outbox);
@@ -346,7 +364,7 @@ impl Link {
                 self.inbound_established(id, circuit, now);
             }
             Event::Refused(id, _) | Event::Failed(id, _) if id.is_inbound() => {
-                self.inbound.close(id, &mut self.cx.outbox, now);
+                self.inbound.close(id, &mut self.cx.outbox);
             }
             Event::Established(id, ..) | Event::Refused(id, _) if self.outbound.is_overdue(id) => {
                 self.outbound.answered_late(id, &mut self.peers, &mut self.cx, now);
@@ -356,7 +374,7 @@ impl Link {
             }
             Event::Refused(id, reply) => self.outbound_failed(id, read_rejection(&reply), now),
             Event::Failed(id, fault) => self.outbound_failed(id, fault.into(), now),
-            Event::Flushed(id) => self.inbound.flushed(id, &mut self.cx.outbox, now),
+            Event::Flushed(id) => self.inbound.flushed(id, &mut self.cx.outbox),
             Event::Carrier(_) | Event::DeviceLost => {}
         }
     }
@@ -367,7 +385,7 @@ impl Link {
         };
         let endpoint = SocketAddr::new(from.to_canonical(), hello.port);
         self.catch_up_at(endpoint, now);
-        if let Err(refusal) = self.admit(id, endpoint, hello, now) {
+        if let Err(refusal) = self.admit(id, endpoint, (hello, request), now) {
             let Context { errors, outbox, .. } = &mut self.cx;
             errors.record_refusal(
                 self.peers.subject(endpoint),
@@ -384,16 +402,26 @@ impl Link {
         &mut self,
         id: ConnId,
         endpoint: SocketAddr,
-        hello: Hello,
+        (hello, bytes): (Hello, &[u8]),
         now: Instant,
     ) -> Result<(), Refusal> {
         let is_listed = self.neighbours.is_listed(endpoint);
-        let request =
-            self.cx.admission.check_hello(&self.cx.config, endpoint, is_listed, hello, now)?;
+        let request = self.cx.admission.check_hello(
+            &self.cx.config,
+            endpoint,
+            is_listed,
+            hello,
+            bytes,
+            now,
+        )?;
         if !self.cx.up {
             return Err(Refusal::Down);
         }
         let queue = self.inbound.choose_queue(&request, self.cx.config.queues)?;
+        if self.inbound.is_full(queue) {
+            self.cx.errors.record_no_room(self.peers.subject(endpoint), &mut self.cx.outbox, now);
+            return Err(Refusal::Busy);
+        }
         let peer = self.find_or_add_peer(endpoint).ok().and_then(|id| self.peers.get_mut(id));
         self.inbound.admit(id, &request, peer.ok_or(Refusal::Busy)?, queue, &mut self.cx, now)?;
         self.discovery.peer_connected(endpoint, &mut self.cx, now);
@@ -574,7 +602,7 @@ impl Link {
         let outbox = &mut self.cx.outbox;
         self.neighbours.purge(peer, &[], outbox, now);
         self.outbound.close_peer(peer, outbox, now);
-        self.inbound.close_peer(id, outbox, now);
+        self.inbound.close_peer(id, outbox);
         self.discovery.remove_peer(peer);
         self.peers.remove(id, outbox);
     }
@@ -609,9 +637,9 @@ impl Link {
             match change {
                 Change::Disconnect => {
                     self.outbound.reset_peer(peer, cx, now);
-                    self.inbound.close_peer(id, &mut cx.outbox, now);
+                    self.inbound.close_peer(id, &mut cx.outbox);
                 }
-                Change::Membership => self.inbound.close_revoked(id, cx, now),
+                Change::Membership => self.inbound.close_revoked(id, cx),
                 Change::OwnKey => self.outbound.retire_peer(peer, cx, now),
                 Change::ForgetMembers => self.discovery.forget_member(peer.endpoint),
                 Change::FlushNeighbours => self.neighbours.purge(peer, &[], &mut cx.outbox, now),

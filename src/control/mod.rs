@@ -35,6 +35,7 @@ mod watchdog;
 pub use action::{Action, Notice, PathId};
 pub use admission::Membership;
 pub use config::Config;
+pub use deadlines::Deadlines;
 pub use error_log::Refusals;
 pub use link::Link;
 pub use neighbour::{NeighbourError, NeighbourState, NeighbourView, check_neighbour};

@@ -142,11 +142,13 @@ impl Outbound {
         let Some(path) = peer.path(id) else { return };
         let PathState::Connecting(attempt) = path.state() else { return };
         let Attempt { connection, hello, follows_stall } = **attempt;
-        let welcome = match cx.admission.check_welcome(&hello, reply) {
-            Ok(welcome) => welcome,
+        let (welcome, key) = match cx.admission.check_welcome(&hello, reply) {
+            Ok(proved) => proved,
             Err(error) => return self.failed(peer, id, error, cx, now),
         };
-        let accepted = Accepted { connection, tag: welcome.tag, circuit, follows_stall };
+        let introduction = cx.introduction(id.peer, &welcome, key, [&hello.emit(), reply]);
+        let accepted =
+            Accepted { connection, tag: welcome.tag, introduction, circuit, follows_stall };
         path.enter(PathState::Opening(Box::new(accepted)));
         self.timers.cancel(id);
         peer.terms = Some((welcome.version, welcome.mtu));
@@ -164,14 +166,15 @@ impl Outbound {
     ) {
         let Some(path) = peer.path(id) else { return };
         let PathState::Opening(accepted) = path.state() else { return };
-        let Accepted { connection, tag, circuit, follows_stall } = **accepted;
+        let Accepted { connection, tag, circuit, follows_stall, .. } = **accepted;
+        let introduction = accepted.introduction.clone();
         let view = RingView { queue: id.queue, ring, circuit, opened: now };
         let open = OpenRing { connection, view, watchdog: Watchdog::new(now), follows_stall };
         path.enter(PathState::Open(Box::new(open)));
         let is_reconnect = path.record_success();
         peer.reconnects += u64::from(is_reconnect);
         cx.outbox.notify(ring_notice(peer, id, true));
-        cx.outbox.order(id.queue, Order::Connected(id.peer, ring, tag));
+        cx.outbox.order(id.queue, Order::Connected(id.peer, ring, tag, introduction));
         self.end_backoff(peer, cx, now);
     }
 

@@ -8,7 +8,7 @@ use super::peer_error::PeerError;
 use super::watchdog::Watchdog;
 use crate::fabric::{Circuit, ConnId, Fault};
 use crate::ring::RingId;
-use crate::wire::{Hello, Tag};
+use crate::wire::{Hello, Introduction, Tag};
 
 /// An open ring.
 #[derive(Clone, Copy, Debug)]
@@ -56,6 +56,7 @@ pub struct Attempt {
 pub struct Accepted {
     pub connection: ConnId,
     pub tag: Tag,
+    pub introduction: Option<Box<Introduction>>,
     pub circuit: Option<Circuit>,
     pub follows_stall: bool,
 }

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use crate::fabric::Fault;
-use crate::wire::Refusal;
+use crate::wire::{Goodbye, Refusal};
 
 /// Why a peer cannot be reached, or was not let in.
 #[derive(Debug, thiserror::Error)]
@@ -25,6 +25,11 @@ pub enum PeerError {
         "it did not prove a key of this link, or has one where this link has none; compare `key-file`"
     )]
     Key,
+    #[error(
+        "it was refused, as a queue has all the connections that `receive own` has buffers for; \
+         raise `rxring` here"
+    )]
+    NoRoom,
     #[error("it has the address {0}, and so does {1}; take it from one of them")]
     Duplicate(IpAddr, SocketAddr),
     #[error("the peer took nothing for `peer-timeout` seconds")]
@@ -48,16 +53,22 @@ impl PeerError {
             Self::Fabric(Fault::Unreachable) => "unreachable",
             Self::Fabric(Fault::NoListener) => "no_listener",
             Self::Fabric(Fault::Timeout) => "timeout",
-            Self::Fabric(Fault::Closed) => "closed",
+            Self::Fabric(Fault::Closed | Fault::Goodbye(Goodbye::Done | Goodbye::Unknown(_))) => {
+                "closed"
+            }
             Self::Fabric(Fault::Send(_)) => "send_failed",
-            Self::Fabric(Fault::Limit) => "limit",
+            Self::Fabric(Fault::Goodbye(Goodbye::Protocol)) => "protocol",
+            Self::Fabric(Fault::Goodbye(Goodbye::Mode)) => "mode",
+            Self::Fabric(Fault::Limit) | Self::NoRoom => "limit",
             Self::Fabric(Fault::System(..)) => "system",
             Self::Fabric(Fault::Rejected(_)) | Self::Refused(Refusal::Unknown(_)) => "rejected",
             Self::Foreign => "foreign",
             Self::Refused(Refusal::Unlisted) | Self::Unlisted => "unlisted",
             Self::Refused(Refusal::Version) | Self::Version => "version",
             Self::Refused(Refusal::NetworkId(_)) | Self::NetworkId(_) => "network_id",
-            Self::Refused(Refusal::Key) | Self::Key => "key",
+            Self::Refused(Refusal::Key)
+            | Self::Key
+            | Self::Fabric(Fault::Goodbye(Goodbye::Key)) => "key",
             Self::Refused(Refusal::Down) => "down",
             Self::Refused(Refusal::Busy | Refusal::Challenge(_)) => "busy",
             Self::Duplicate(..) => "duplicate",

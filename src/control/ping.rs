@@ -57,7 +57,7 @@ impl Pings {
     pub fn accepted(&mut self, id: ConnId, reply: &[u8], cx: &mut Context, now: Instant) {
         if let Some(handshake) = self.handshakes.get(&id) {
             let outcome = cx.admission.check_welcome(&handshake.hello, reply);
-            self.finish(id, outcome, cx, now);
+            self.finish(id, outcome.map(|(welcome, _)| welcome), cx, now);
         }
     }
 

@@ -59,7 +59,7 @@ mod tests {
         let settings = Settings { queues: 4, ..Settings::default() };
         assert_eq!(check_memory(&settings, 256 << 20, "it"), Ok(()));
         let failure = check_memory(&settings, 240 << 20, "it").unwrap_err();
-        assert!(failure.message.contains("124 MiB, over half"));
+        assert!(failure.message.contains("125 MiB, over half"));
     }
 
     #[test]

@@ -111,8 +111,8 @@ pub(super) fn start<F: HostFabric>(
 }
 
 fn layout(settings: &Settings) -> Layout {
-    let Settings { txring, rxring, .. } = *settings;
-    Layout { local: settings.endpoint(), txring, rxring, cpus: settings.cpus.clone() }
+    let Settings { txring, rxring, receive, .. } = *settings;
+    Layout { local: settings.endpoint(), txring, rxring, receive, cpus: settings.cpus.clone() }
 }
 
 /// Waits for the rail's first attempt to start.

@@ -16,7 +16,7 @@ fn numbers<'a>(pairs: impl IntoIterator<Item = (&'a str, u64)>) -> Numbers {
 }
 
 fn rdma_device<Q: Queue>(running: &RunningLink<Q>) -> Option<String> {
-    running.engine().rail().device().map(String::from)
+    running.engine().rail().adapter().map(|adapter| adapter.device.clone())
 }
 
 pub(super) fn link<Q: Queue>(running: &RunningLink<Q>, steps: &Steps) -> LinkStatus {
@@ -46,14 +46,17 @@ pub(super) fn link<Q: Queue>(running: &RunningLink<Q>, steps: &Steps) -> LinkSta
         ("tx_free", sum(|it| &it.tx_free)),
         ("rx_total", sum(|it| &it.rx_total)),
         ("rx_posted", sum(|it| &it.rx_posted)),
+        ("rx_spare", sum(|it| &it.rx_spare)),
         ("rx_lost", sum(|it| &it.rx_lost)),
         ("rx_rebuilds", sum(|it| &it.rx_rebuilds)),
+        ("replies_free", sum(|it| &it.replies_free)),
         ("waiting_bytes", sum(|it| &it.waiting)),
     ]);
     let connections = numbers([
         ("outbound", outbound as u64),
         ("inbound", inbound as u64),
         ("closing", closing as u64),
+        ("undrained", running.engine().rail().undrained()),
     ]);
     let tables = numbers([
         ("neighbours", running.link().neighbour_count() as u64),
@@ -73,14 +76,14 @@ pub(super) fn link<Q: Queue>(running: &RunningLink<Q>, steps: &Steps) -> LinkSta
         ("drops", numbers(Loss::ALL.iter().map(|&(reason, name)| (name, dropped(reason))))),
         ("control", control),
     ];
-    let rdma_device = rdma_device(running);
-    let locked = if rdma_device.is_some() { running.applied().settings.buffer_bytes() } else { 0 };
+    let (settings, adapter) = (&running.applied().settings, running.engine().rail().adapter());
     LinkStatus {
         pid: std::process::id(),
-        settings: running.applied().settings.clone(),
+        settings: settings.clone(),
         config: running.applied().config.clone(),
-        rdma_device,
-        locked_bytes: locked,
+        rdma_device: rdma_device(running),
+        adapter: adapter.cloned(),
+        locked_bytes: adapter.map_or(0, |adapter| settings.buffer_bytes_with(adapter.receive)),
         waiting_for: running.waiting_for(),
         counters: counters.map(|(name, group)| (name.into(), group)).into(),
     }

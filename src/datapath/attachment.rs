@@ -2,17 +2,10 @@
 
 use std::io;
 
-use crate::fabric::{Completions, Queue};
+use crate::fabric::{Completions, Purpose, Queue};
 use crate::pool::Buffer;
-use crate::ring::Chain;
-
-/// What a rail gives a worker as it starts.
-pub struct Attachment<Q> {
-    /// The queue.
-    pub queue: Q,
-    /// The buffers to post to it.
-    pub receive: Vec<Buffer>,
-}
+use crate::ring::{Chain, RingId};
+use crate::wire::Tag;
 
 /// The queue that a worker has, if any. Without a working one nothing completes, and sends fail.
 pub(super) enum RailQueue<Q> {
@@ -31,6 +24,12 @@ impl<Q> RailQueue<Q> {
         }
     }
 
+    /// A buffer that is dropped for want of this belongs to a rail that is stopping.
+    #[inline]
+    fn for_posting(&mut self) -> io::Result<&mut Q> {
+        self.working().ok_or(io::ErrorKind::NotConnected.into())
+    }
+
     pub(super) fn detach(&mut self) -> Option<Q> {
         match std::mem::replace(self, Self::Detached) {
             Self::Working(queue) | Self::Broken(queue) => Some(queue),
@@ -47,6 +46,7 @@ impl<Q> RailQueue<Q> {
 
 impl<Q: Queue> Queue for RailQueue<Q> {
     type Connection = Q::Connection;
+    type Inlet = Q::Inlet;
 
     #[inline]
     fn post_send(
@@ -54,7 +54,33 @@ impl<Q: Queue> Queue for RailQueue<Q> {
         connection: &mut Q::Connection,
         chain: &Chain<'_, Buffer>,
     ) -> io::Result<usize> {
-        self.working().ok_or(io::ErrorKind::NotConnected)?.post_send(connection, chain)
+        self.for_posting()?.post_send(connection, chain)
+    }
+
+    fn await_reply(
+        &mut self,
+        connection: &mut Q::Connection,
+        ring: RingId,
+        buffer: Buffer,
+    ) -> io::Result<()> {
+        self.for_posting()?.await_reply(connection, ring, buffer)
+    }
+
+    fn open_inlet(&mut self, inlet: &Q::Inlet) -> io::Result<()> {
+        self.for_posting()?.open_inlet(inlet)
+    }
+
+    fn post_reply(&mut self, inlet: &Q::Inlet, tag: Tag, reply: Buffer) -> io::Result<()> {
+        self.for_posting()?.post_reply(inlet, tag, reply)
+    }
+
+    #[inline]
+    fn post_own(&mut self, inlet: &Q::Inlet, tag: Tag, buffer: Buffer) -> io::Result<()> {
+        self.for_posting()?.post_own(inlet, tag, buffer)
+    }
+
+    fn reclaim(&mut self) -> Vec<(Purpose, Buffer)> {
+        self.working().map(Q::reclaim).unwrap_or_default()
     }
 
     #[inline]

@@ -3,12 +3,12 @@
 
 use crate::pool::{Buffer, Pool};
 use crate::ring::Live;
-use crate::wire::{MESSAGE_HEADER, Tag};
+use crate::wire::{MESSAGE_HEADER, TRAILER, Tag};
 
 /// A frame up to this size is copied into the message before it, which is cheaper than a send.
 const SMALL_FRAME: usize = 2048;
 /// Batches stop at a whole number of RDMA packets.
-const BATCH_BYTES: usize = 64 << 10;
+const BATCH_BYTES: usize = (64 << 10) - TRAILER;
 
 /// A living ring that takes frames.
 pub(super) struct RingWriter<'g, C> {
@@ -42,8 +42,13 @@ impl<'g, C> RingWriter<'g, C> {
         if self.append(frame) {
             return true;
         }
+        self.start(frame, pool)
+    }
+
+    /// Copies bytes into a message of their own. False if the ring has no room.
+    pub(super) fn start(&mut self, body: &[u8], pool: &mut Pool) -> bool {
         let Some(mut message) = self.spare_buffer(pool) else { return false };
-        start_message(&mut message, frame);
+        start_message(&mut message, body);
         self.map(message, pool)
     }
 
@@ -52,7 +57,7 @@ impl<'g, C> RingWriter<'g, C> {
     fn append(&mut self, frame: &[u8]) -> bool {
         match self.ring.newest_unposted() {
             Some(message) if message.len() + frame.len() <= BATCH_BYTES => {
-                extend(message, frame);
+                message.extend(frame);
                 true
             }
             _ => false,
@@ -87,14 +92,5 @@ impl<'g, C> RingWriter<'g, C> {
 /// Makes a buffer a message of this one frame, lacking only its tag.
 pub(super) fn start_message(message: &mut Buffer, frame: &[u8]) {
     message.set_len(MESSAGE_HEADER);
-    extend(message, frame);
-}
-
-#[inline]
-fn extend(message: &mut Buffer, frame: &[u8]) {
-    let start = message.len();
-    message.set_len(start + frame.len());
-    if let Some(room) = message.get_mut(start..start + frame.len()) {
-        room.copy_from_slice(frame);
-    }
+    message.extend(frame);
 }

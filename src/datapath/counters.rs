@@ -70,7 +70,11 @@ pub struct Counters {
     pub rx_total: Counter,
     /// Those that the fabric holds.
     pub rx_posted: Counter,
-    /// Those of them that seem to have gone down with a connection.
+    /// Those that no connection needs at present.
+    pub rx_spare: Counter,
+    /// Buffers for replies, in either direction, that are free.
+    pub replies_free: Counter,
+    /// Those of the posted that seem to have gone down with a connection.
     pub rx_lost: Counter,
     /// How often the receive queue was rebuilt to get such buffers back.
     pub rx_rebuilds: Counter,

@@ -5,7 +5,7 @@
 //!
 //! Start with `worker.rs`, which has one round. A packet from the device goes through
 //! `transmit.rs`, `next_hop.rs`, `peers.rs` and `batching.rs` into a ring. A packet from a peer goes
-//! through `receive.rs` and `offload.rs` to the device.
+//! through `inbound.rs`, `inlet.rs`, `receive.rs` and `offload.rs` to the device.
 
 mod attachment;
 mod back_pressure;
@@ -17,27 +17,29 @@ mod counters;
 mod deferred;
 mod device;
 mod icmp;
+mod inbound;
+mod inlet;
 mod next_hop;
 mod offload;
 mod orders;
 mod peer;
 mod peers;
 mod receive;
-mod receive_buffers;
 mod reporter;
+mod shared_buffers;
 mod sleep;
 #[cfg(test)]
 mod tests;
 mod transmit;
 mod unresolved;
+mod windows;
 mod worker;
 
-pub use attachment::Attachment;
 pub use buffers::SendBuffers;
 pub use counters::{Counters, Loss, Traffic};
 pub use device::{Device, DeviceError};
 pub use next_hop::{Hop, NextHops};
-pub use orders::{Mail, Order, PeerId, Report, Tuning};
+pub use orders::{Admitted, Mail, Order, PeerId, Report, Tuning};
 pub use receive::MAX_LINK_LOCAL;
 pub use sleep::{Next, Sleep};
 pub use worker::{Step, Worker};

@@ -5,14 +5,13 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::attachment::Attachment;
 use super::counters::{Loss, Traffic};
-use crate::fabric::{ConnId, Fault, Queue};
+use crate::fabric::{Attachment, ConnId, Fault, Queue};
 use crate::packet::Offloads;
 use crate::pool::Buffer;
 use crate::ring::{Killed, RingId};
 use crate::routes::Routes;
-use crate::wire::Tag;
+use crate::wire::{Goodbye, Introduction, Tag};
 
 /// The name of a peer. It is never used twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -31,12 +30,31 @@ pub struct Tuning {
     pub underlay: Option<IpAddr>,
 }
 
+/// An inbound connection that has been let in.
+#[derive(Debug)]
+pub struct Admitted {
+    /// Its name.
+    pub id: ConnId,
+    /// What its messages begin with.
+    pub tag: Tag,
+    /// Whose it is.
+    pub peer: PeerId,
+    /// Where its traffic is counted.
+    pub traffic: Arc<Traffic>,
+    /// Older connections from the same queue of the same peer.
+    pub replaces: Vec<Tag>,
+    /// For its greeting, unless it speaks version 1.
+    pub introduction: Option<Box<Introduction>>,
+}
+
 /// From the control thread to a worker.
-pub enum Mail<Q> {
+pub enum Mail<Q: Queue> {
     /// Something that the state machine has decided.
     Order(Order),
     /// The rail has started: use this queue.
     Attach(Box<Attachment<Q>>),
+    /// The rail has made the QP of a connection that was admitted: say when it can be accepted.
+    Inlet(ConnId, Q::Inlet),
     /// The rail is stopping, and has no connection left: give its queue back.
     Detach,
     /// Return from the loop.
@@ -57,27 +75,21 @@ pub enum Order {
     /// These are the routes now.
     Routes(Arc<Routes>),
     /// The answer to [`Report::Wanted`]: use this ring, and begin each message with this tag.
-    Connected(PeerId, RingId, Tag),
+    /// Greet first, unless the peer speaks version 1.
+    Connected(PeerId, RingId, Tag, Option<Box<Introduction>>),
     /// The other answer: drop what waits.
     GiveUp(PeerId, Loss),
     /// Let this ring finish what it has, and then kill it.
     Retire(PeerId, RingId),
-    /// Deliver messages with this tag. The first of them ends the connections that it replaces.
-    Admit {
-        /// The new connection's tag.
-        tag: Tag,
-        /// Whose it is.
-        peer: PeerId,
-        /// Where its traffic is counted.
-        traffic: Arc<Traffic>,
-        /// Older connections from the same queue of the same peer.
-        replaces: Vec<Tag>,
-    },
+    /// Deliver this connection's messages. The first of them ends the connections that it replaces.
+    Admit(Box<Admitted>),
     /// This connection is halted: deliver what it has left, forget its tag, and say so.
     Drain(ConnId, Tag),
     /// These buffers were in a ring that has been destroyed.
     Reclaimed(PeerId, Vec<Buffer>),
-    /// No connection uses the receive queue: replace it.
+    /// A connection has been destroyed before it had returned its buffers: take them back.
+    Reclaim,
+    /// No connection uses the shared receive queue: replace it.
     Rebuild,
     /// Say so, once, when a ring has a mapped slot.
     Alert,
@@ -96,6 +108,10 @@ pub enum Report<Q: Queue> {
     Heard(PeerId, IpAddr),
     /// The worker has killed a ring, for a fault or to retire it. The control thread does the rest.
     Killed(Killed<Q::Connection, Buffer>, Option<Fault>),
+    /// The answer to [`Mail::Inlet`].
+    Ready(ConnId),
+    /// This inbound connection has failed, or is over for this reason.
+    Ended(ConnId, Option<Goodbye>),
     /// The answer to [`Order::Drain`].
     Drained(ConnId),
     /// Receive buffers have been lost, and the queue should be rebuilt.

@@ -12,8 +12,8 @@ use super::orders::Report;
 use super::reporter::Reporter;
 use crate::fabric::{Fault, Queue};
 use crate::pool::{Buffer, Pool};
-use crate::ring::{Guard, Live, Progress, RingId};
-use crate::wire::Tag;
+use crate::ring::{Guard, Killed, Live, Progress, RingId};
+use crate::wire::{Introduction, MESSAGE_HEADER, Sending, Tag};
 
 /// After this long without a completion a ring is silent, and nothing more is posted until there
 /// is one. A device sends all that is posted again and again to a peer that has no buffer for it.
@@ -84,6 +84,10 @@ pub(super) enum Need {
 pub(super) struct Peer {
     state: State,
     liveness: Liveness,
+    /// Its ring's greeting and credits, unless that speaks version 1.
+    session: Option<Box<Sending>>,
+    /// The number of its next message, on whichever ring.
+    sequence: u64,
     backlog: Backlog,
     /// How far it has read the broadcast log.
     cursor: Cursor,
@@ -97,6 +101,8 @@ impl Peer {
         Self {
             state: State::Unconnected,
             liveness: Liveness::Idle,
+            session: None,
+            sequence: 0,
             backlog: Backlog::default(),
             cursor,
             traffic,
@@ -160,9 +166,108 @@ impl Peer {
         is_unconnected
     }
 
+    /// Takes a ring that speaks version 1.
     pub(super) fn open(&mut self, ring: RingId, tag: Tag) {
         self.state = State::Open { ring, tag, when_full: WhenFull::Pause };
         self.liveness = Liveness::Idle;
+        self.session = None;
+    }
+
+    /// Has its new ring speak version 2, and posts the greeting. Frames can follow that into the
+    /// ring at once, where they wait for the reply as they would for any credit.
+    pub(super) fn greet<Q: Queue>(
+        &mut self,
+        introduction: Box<Introduction>,
+        (pool, reply_buffers): (&mut Pool, &mut Vec<Buffer>),
+        guard: &mut Guard<'_, Q::Connection, Buffer>,
+        queue: &mut RailQueue<Q>,
+        reporter: &Reporter<Q>,
+    ) {
+        let (session, greeting) = Sending::new(introduction);
+        self.session = Some(Box::new(session));
+        let Some(mut ring) = self.writer(guard, 0) else { return };
+        let outcome = if ring.start(&greeting, pool) {
+            self.await_reply(reply_buffers, guard, queue)
+        } else {
+            Err(Fault::Limit)
+        };
+        self.go_on(outcome, guard, queue, reporter);
+    }
+
+    /// Takes a reply to its ring, or learns that none can come.
+    pub(super) fn take_reply<Q: Queue>(
+        &mut self,
+        (reply, is_ok): (Buffer, bool),
+        reply_buffers: &mut Vec<Buffer>,
+        guard: &mut Guard<'_, Q::Connection, Buffer>,
+        queue: &mut RailQueue<Q>,
+        reporter: &Reporter<Q>,
+    ) {
+        let heard = match &mut self.session {
+            Some(session) if is_ok => session.hear(&reply).map_err(Fault::Goodbye),
+            _ => Err(Fault::Closed),
+        };
+        reply_buffers.push(reply);
+        let outcome = match heard {
+            Ok(true) => self.await_reply(reply_buffers, guard, queue),
+            other => other.map(drop),
+        };
+        // A ring that has waited for credits may have had no completion for a long time.
+        self.liveness = Liveness::Idle;
+        self.go_on(outcome, guard, queue, reporter);
+    }
+
+    fn await_reply<Q: Queue>(
+        &self,
+        reply_buffers: &mut Vec<Buffer>,
+        guard: &mut Guard<'_, Q::Connection, Buffer>,
+        queue: &mut RailQueue<Q>,
+    ) -> Result<(), Fault> {
+        let id = self.ring().ok_or(Fault::Closed)?;
+        let mut ring = guard.ring(id).ok_or(Fault::Closed)?;
+        let buffer = reply_buffers.pop().ok_or(Fault::Limit)?;
+        queue.await_reply(ring.queue(), id, buffer).map_err(Fault::during("post a receive"))
+    }
+
+    /// Posts its ring after a step that went well, and kills it after one that did not.
+    fn go_on<Q: Queue>(
+        &mut self,
+        outcome: Result<(), Fault>,
+        guard: &mut Guard<'_, Q::Connection, Buffer>,
+        queue: &mut RailQueue<Q>,
+        reporter: &Reporter<Q>,
+    ) {
+        match (self.ring().and_then(|id| guard.ring(id)), outcome) {
+            (Some(ring), Ok(())) => self.post_ring(ring, queue, reporter),
+            (Some(ring), Err(fault)) => self.lose_ring(ring.kill(), Some(fault), reporter),
+            (None, _) => self.disconnect(),
+        }
+    }
+
+    /// Its connection has room again for what it left untaken.
+    pub(super) fn resume<Q: Queue>(
+        &mut self,
+        guard: &mut Guard<'_, Q::Connection, Buffer>,
+        queue: &mut RailQueue<Q>,
+        reporter: &Reporter<Q>,
+    ) {
+        if let Some(ring) = self.ring().and_then(|id| guard.ring(id)) {
+            self.post_ring(ring, queue, reporter);
+        }
+    }
+
+    pub(super) fn has_spare_credits(&self) -> bool {
+        self.session.as_ref().is_some_and(|session| session.has_spare_credits())
+    }
+
+    /// Puts an empty message into its ring for each credit that it has had no use for lately.
+    pub(super) fn return_credits<C>(&mut self, guard: &mut Guard<'_, C, Buffer>, pool: &mut Pool) {
+        let unused = self.session.as_mut().map_or(0, |session| session.take_unused_credits());
+        if let Some(mut ring) = self.writer(guard, 0) {
+            for _ in 0..unused {
+                ring.start(&[], pool);
+            }
+        }
     }
 
     pub(super) fn retire(&mut self, ring: RingId) {
@@ -174,6 +279,7 @@ impl Peer {
     fn disconnect(&mut self) {
         self.state = State::Unconnected;
         self.liveness = Liveness::Idle;
+        self.session = None;
     }
 
     /// Its ring, if that is alive and takes frames. The worker has so many `silent_rings`.
@@ -248,15 +354,49 @@ impl Peer {
         let Some(id) = self.ring() else { return };
         let Some(ring) = guard.ring(id) else { return self.disconnect() };
         if matches!(self.state, State::Retiring(_)) && ring.fill() == 0 {
-            if let Some(killed) = ring.kill() {
-                reporter.send(Report::Killed(killed, None));
-            }
-            return self.disconnect();
+            return self.lose_ring(ring.kill(), None, reporter);
         }
         self.liveness.update(ring.progress(), now);
-        if !self.is_silent() && !post_ring(ring, queue, reporter) {
-            self.disconnect();
+        if !self.is_silent() {
+            self.post_ring(ring, queue, reporter);
         }
+    }
+
+    /// Posts the new slots that there are credits for. A failure kills the ring.
+    #[inline]
+    fn post_ring<Q: Queue>(
+        &mut self,
+        ring: Live<'_, Q::Connection, Buffer>,
+        queue: &mut RailQueue<Q>,
+        reporter: &Reporter<Q>,
+    ) {
+        let seal = |message: &mut Buffer| {
+            let Some(session) = &mut self.session else { return true };
+            let is_empty = message.len() == MESSAGE_HEADER;
+            let Some(trailer) = session.trailer(self.sequence, is_empty) else { return false };
+            self.sequence += 1;
+            message.extend(&trailer.emit());
+            true
+        };
+        let posted =
+            ring.seal_and_post(seal, |connection, chain| queue.post_send(connection, &chain));
+        if let Err((error, killed)) = posted {
+            self.lose_ring(killed, Some(Fault::during("post a send")(error)), reporter);
+        }
+    }
+
+    /// Hands a ring's teardown to the control thread, unless that has killed it first.
+    #[cold]
+    fn lose_ring<Q: Queue>(
+        &mut self,
+        killed: Option<Killed<Q::Connection, Buffer>>,
+        fault: Option<Fault>,
+        reporter: &Reporter<Q>,
+    ) {
+        if let Some(killed) = killed {
+            reporter.send(Report::Killed(killed, fault));
+        }
+        self.disconnect();
     }
 
     #[inline]
@@ -288,22 +428,4 @@ impl Peer {
         let missed = broadcasts.skip_to_end(&mut self.cursor);
         reporter.count_drops(Loss::Multicast, missed, Some(&self.traffic));
     }
-}
-
-/// Posts a ring's new slots. False if that failed, which kills the ring.
-#[inline]
-pub(super) fn post_ring<Q: Queue>(
-    ring: Live<'_, Q::Connection, Buffer>,
-    queue: &mut RailQueue<Q>,
-    reporter: &Reporter<Q>,
-) -> bool {
-    let Err((error, killed)) =
-        ring.post_chains(|connection, chain| queue.post_send(connection, &chain))
-    else {
-        return true;
-    };
-    if let Some(killed) = killed {
-        reporter.send(Report::Killed(killed, Some(Fault::during("post a send")(error))));
-    }
-    false
 }

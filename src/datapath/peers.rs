@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::attachment::RailQueue;
 use super::backlog::Budget;
@@ -16,10 +16,12 @@ use super::reporter::Reporter;
 use crate::fabric::{Fault, Queue};
 use crate::pool::{Buffer, Pool};
 use crate::ring::{Guard, Handled, RingId, WrId};
-use crate::wire::{self, MESSAGE_HEADER, Tag};
+use crate::wire::{self, Introduction, MESSAGE_HEADER, Tag};
 
 /// The bytes that may wait for connections on one queue.
 const MAX_BACKLOG: usize = 8 << 20;
+/// A credit that has not been needed for this long is given back.
+const CREDIT_LIFE: Duration = Duration::from_millis(100);
 
 /// Which peers a round looks at. One that waits for the control thread's answer is in neither part,
 /// so thousands of dead peers cost a round nothing.
@@ -42,6 +44,11 @@ impl Schedule {
 
 pub(super) struct Peers {
     pool: Pool,
+    /// For the replies that rings wait for. They belong to the rail.
+    reply_buffers: Vec<Buffer>,
+    /// The peers that have more credits than an idle one keeps, and when they are next looked at.
+    creditors: FxHashSet<PeerId>,
+    next_credit_check: Option<Instant>,
     by_id: FxHashMap<PeerId, Box<Peer>>,
     /// The last peer to have had a ring at each index.
     by_ring_index: FxHashMap<u16, PeerId>,
@@ -58,6 +65,9 @@ impl Peers {
     pub(super) fn new(pool: Pool) -> Self {
         Self {
             pool,
+            reply_buffers: Vec::new(),
+            creditors: FxHashSet::default(),
+            next_credit_check: None,
             by_id: FxHashMap::default(),
             by_ring_index: FxHashMap::default(),
             schedule: Schedule::default(),
@@ -192,6 +202,67 @@ impl Peers {
         }
     }
 
+    /// The connection of the ring at this index has room again.
+    pub(super) fn resume<Q: Queue>(
+        &mut self,
+        index: u16,
+        guard: &mut Guard<'_, Q::Connection, Buffer>,
+        queue: &mut RailQueue<Q>,
+        reporter: &Reporter<Q>,
+    ) {
+        let Some(&id) = self.by_ring_index.get(&index) else { return };
+        let Some(peer) = self.by_id.get_mut(&id) else { return };
+        peer.resume(guard, queue, reporter);
+        self.schedule.add(id, peer);
+    }
+
+    /// Takes the buffer in which a ring waited for a reply, and whether it holds one.
+    pub(super) fn take_reply<Q: Queue>(
+        &mut self,
+        ring: RingId,
+        reply: (Buffer, bool),
+        guard: &mut Guard<'_, Q::Connection, Buffer>,
+        queue: &mut RailQueue<Q>,
+        reporter: &Reporter<Q>,
+        now: Instant,
+    ) {
+        let id = self.by_ring_index.get(&ring.index()).copied();
+        let peer = id.and_then(|id| self.by_id.get_mut(&id)).filter(|it| it.ring() == Some(ring));
+        let Some((id, peer)) = id.zip(peer) else { return self.reply_buffers.push(reply.0) };
+        peer.take_reply(reply, &mut self.reply_buffers, guard, queue, reporter);
+        self.schedule.add(id, peer);
+        if peer.has_spare_credits() {
+            self.creditors.insert(id);
+            self.next_credit_check.get_or_insert(now + CREDIT_LIFE);
+        }
+    }
+
+    /// Has credits that lie idle given back, if it is time to.
+    #[inline]
+    pub(super) fn check_credits<C>(&mut self, guard: &mut Guard<'_, C, Buffer>, now: Instant) {
+        if self.next_credit_check.is_none_or(|at| now < at) {
+            return;
+        }
+        self.creditors.retain(|&id| {
+            let peer = self.by_id.get_mut(&id).filter(|peer| peer.has_spare_credits());
+            let Some(peer) = peer else { return false };
+            peer.return_credits(guard, &mut self.pool);
+            self.schedule.add(id, peer);
+            true
+        });
+        self.next_credit_check = (!self.creditors.is_empty()).then(|| now + CREDIT_LIFE);
+    }
+
+    #[inline]
+    pub(super) fn next_credit_check(&self) -> Option<Instant> {
+        self.next_credit_check
+    }
+
+    #[inline]
+    pub(super) fn reply_buffers(&mut self) -> &mut Vec<Buffer> {
+        &mut self.reply_buffers
+    }
+
     /// Counts the packets of a message whose send failed, or whose ring was destroyed first.
     pub(super) fn count_unconfirmed<Q: Queue>(
         &self,
@@ -224,9 +295,20 @@ impl Peers {
         }
     }
 
-    pub(super) fn connected(&mut self, id: PeerId, ring: RingId, tag: Tag) {
+    pub(super) fn connected<Q: Queue>(
+        &mut self,
+        id: PeerId,
+        (ring, tag, introduction): (RingId, Tag, Option<Box<Introduction>>),
+        guard: &mut Guard<'_, Q::Connection, Buffer>,
+        queue: &mut RailQueue<Q>,
+        reporter: &Reporter<Q>,
+    ) {
         let Some(peer) = self.by_id.get_mut(&id) else { return };
         peer.open(ring, tag);
+        if let Some(introduction) = introduction {
+            let buffers = (&mut self.pool, &mut self.reply_buffers);
+            peer.greet(introduction, buffers, guard, queue, reporter);
+        }
         self.by_ring_index.insert(ring.index(), id);
         self.schedule.on_broadcast.insert(id);
         self.schedule.add(id, peer);

@@ -1,25 +1,41 @@
-//! From a peer's message to the device: find its connection, check each frame, and deliver it.
+//! From a peer's message to the device: check each frame, and deliver it.
 
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use arrayvec::ArrayVec;
-use rustc_hash::FxHashMap;
 
 use super::counters::{Loss, Traffic};
-use super::device::Device;
 use super::icmp::{ConnectionLimit, TooBig};
-use super::offload::{PacketWriter, SegmentBudget};
+use super::offload::SegmentBudget;
 use super::orders::{PeerId, Report};
 use super::reporter::Reporter;
 use crate::fabric::Queue;
-use crate::packet::{self, Offloads};
-use crate::wire::{self, Tag};
+use crate::packet;
+use crate::wire::{self, Frame, RECORDS_FOLLOW, TRAILER, Tag};
 
 /// How many link-local sources are reported for one connection.
 pub const MAX_LINK_LOCAL: usize = 4;
 
-struct Connection {
+/// Where a peer's packets go.
+pub(super) trait Destination {
+    fn mtu(&self) -> u16;
+
+    /// Whether to drop a packet that is above the MTU.
+    fn refuses(&mut self, too_big: TooBig<'_>) -> bool;
+
+    fn write(&mut self, frame: Frame<'_>, budget: &mut SegmentBudget) -> Result<(), Loss>;
+}
+
+/// What a message that is dropped whole counts as, given what follows its tag. One that makes no
+/// sense is taken for a packet.
+pub(super) fn packets_in(body: &[u8]) -> u64 {
+    let is_control = body.len() == TRAILER || body.starts_with(&RECORDS_FOLLOW);
+    wire::count_frames(body).max((!is_control).into())
+}
+
+/// What the delivery of one connection's packets goes by.
+pub(super) struct Delivery {
     peer: PeerId,
     traffic: Arc<Traffic>,
     /// The link-local sources that have been reported.
@@ -31,55 +47,43 @@ struct Connection {
     is_superseded: bool,
 }
 
-pub(super) struct Receiver {
-    connections: FxHashMap<Tag, Connection>,
-    mtu: u16,
-    writer: PacketWriter,
-}
-
-impl Receiver {
-    pub(super) fn new() -> Self {
-        Self { connections: FxHashMap::default(), mtu: u16::MAX, writer: PacketWriter::new() }
+impl Delivery {
+    pub(super) fn new(peer: PeerId, traffic: Arc<Traffic>, replaces: Vec<Tag>) -> Self {
+        Self {
+            peer,
+            traffic,
+            link_local: ArrayVec::new(),
+            icmp_limit: ConnectionLimit::default(),
+            replaces,
+            is_superseded: false,
+        }
     }
 
-    pub(super) fn configure(&mut self, offloads: Offloads, mtu: u16) {
-        self.writer.set_offloads(offloads);
-        self.mtu = mtu;
-    }
-
-    /// Delivers the packets of one message. `refuse` says whether to drop one that is too big.
+    /// Delivers the packets of one message, and returns what follows the last good frame.
     #[inline]
-    pub(super) fn deliver<Q: Queue>(
+    pub(super) fn deliver<'a, Q: Queue>(
         &mut self,
-        message: &mut [u8],
-        device: &mut impl Device,
+        mut frames: &'a mut [u8],
+        destination: &mut impl Destination,
         reporter: &Reporter<Q>,
-        mut refuse: impl FnMut(TooBig<'_>) -> bool,
-    ) {
-        let Ok((tag, mut frames)) = Tag::parse(message) else {
-            return reporter.count_drops(Loss::BadFrame, 1, None);
-        };
-        let Some(connection) = self.connections.get_mut(&tag) else {
-            let packets = wire::count_frames(frames).max(1);
-            return reporter.count_drops(Loss::UnknownConnection, packets, None);
-        };
-        let Connection { peer, traffic, link_local, icmp_limit, .. } = connection;
-        let traffic = &**traffic;
-        if connection.is_superseded {
-            let packets = wire::count_frames(frames);
-            return reporter.count_drops(Loss::Superseded, packets, Some(traffic));
+    ) -> &'a mut [u8] {
+        let Self { peer, link_local, icmp_limit, .. } = self;
+        let traffic = &*self.traffic;
+        if self.is_superseded {
+            reporter.count_drops(Loss::Superseded, wire::count_frames(frames), Some(traffic));
+            return &mut [];
         }
         let mut budget = SegmentBudget::default();
-        while !frames.is_empty() {
+        while wire::first_frame(frames).is_some() {
             let Ok(mut frame) = wire::take_frame(&mut frames) else {
                 reporter.count_drops(Loss::BadFrame, 1, Some(traffic));
-                break;
+                continue;
             };
             let offload = frame.offload;
             let packet = &*frame.packet();
             let len = packet.len();
-            if let Some(error) = packet::too_big(packet, offload, self.mtu)
-                && refuse(TooBig { peer: *peer, packet, error, limit: icmp_limit })
+            if let Some(error) = packet::too_big(packet, offload, destination.mtu())
+                && destination.refuses(TooBig { peer: *peer, packet, error, limit: icmp_limit })
             {
                 reporter.count_drops(Loss::TooBig, 1, Some(traffic));
                 continue;
@@ -91,56 +95,31 @@ impl Receiver {
             {
                 reporter.send(Report::Heard(*peer, source));
             }
-            match self.writer.write(frame, &mut budget, device) {
+            match destination.write(frame, &mut budget) {
                 Ok(()) => traffic.count_received(len),
                 Err(reason) => reporter.count_drops(reason, 1, Some(traffic)),
             }
         }
-        for tag in std::mem::take(&mut connection.replaces) {
-            if let Some(older) = self.connections.get_mut(&tag) {
-                older.is_superseded = true;
-            }
-        }
+        frames
     }
 
-    pub(super) fn admit(
-        &mut self,
-        tag: Tag,
-        peer: PeerId,
-        traffic: Arc<Traffic>,
-        replaces: Vec<Tag>,
-    ) {
-        let connection = Connection {
-            peer,
-            traffic,
-            link_local: ArrayVec::new(),
-            icmp_limit: ConnectionLimit::default(),
-            replaces,
-            is_superseded: false,
-        };
-        self.connections.insert(tag, connection);
-    }
-
-    /// Forgets a connection that is halted and drained.
-    pub(super) fn forget(&mut self, tag: Tag) {
-        self.connections.remove(&tag);
-        self.connections.shrink_to(4 * self.connections.len());
+    pub(super) fn count_drops<Q: Queue>(&self, reason: Loss, packets: u64, reporter: &Reporter<Q>) {
+        reporter.count_drops(reason, packets, Some(&self.traffic));
     }
 
     #[inline]
-    pub(super) fn connections(&self) -> usize {
-        self.connections.len()
+    pub(super) fn take_replaced(&mut self) -> Vec<Tag> {
+        std::mem::take(&mut self.replaces)
     }
 
-    /// Has an address reported again when it is next heard from a peer other than its `holder`.
+    pub(super) fn supersede(&mut self) {
+        self.is_superseded = true;
+    }
+
+    /// Has a link-local source reported again, unless this connection is its `holder`'s.
     pub(super) fn listen_for(&mut self, address: IpAddr, holder: Option<PeerId>) {
-        if !matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local()) {
-            return;
-        }
-        for connection in self.connections.values_mut() {
-            if Some(connection.peer) != holder {
-                connection.link_local.retain(|known| *known != address);
-            }
+        if Some(self.peer) != holder {
+            self.link_local.retain(|known| *known != address);
         }
     }
 }

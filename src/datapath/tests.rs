@@ -9,9 +9,9 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use super::{
-    Attachment, Device, DeviceError, Loss, Mail, Order, PeerId, SendBuffers, Step, Tuning, Worker,
+    Admitted, Device, DeviceError, Loss, Mail, Order, PeerId, SendBuffers, Step, Tuning, Worker,
 };
-use crate::fabric::{BATCH, Completion, Completions, Queue};
+use crate::fabric::{Attachment, BATCH, Completion, Completions, ConnId, Queue, Stock};
 use crate::packet::{Checksum, Offload, Offloads, Protocol, Segments, VIRTIO_HEADER};
 use crate::pool::{Buffer, Region};
 use crate::ring::{self, Chain, Keeper, QueuePair, RingId, WrId};
@@ -61,10 +61,19 @@ impl QueuePair for Qp {
 
 impl Queue for Mock {
     type Connection = Qp;
+    type Inlet = ();
 
     fn post_send(&mut self, _: &mut Qp, chain: &Chain<'_, Buffer>) -> io::Result<usize> {
         self.0.borrow_mut().posted.extend(chain.iter().map(|request| request.wr_id));
         Ok(chain.len())
+    }
+
+    fn await_reply(&mut self, _: &mut Qp, _: RingId, _: Buffer) -> io::Result<()> {
+        unreachable!("its peers speak version 1")
+    }
+
+    fn post_reply(&mut self, (): &(), _: Tag, _: Buffer) -> io::Result<()> {
+        unreachable!("its peers speak version 1")
     }
 
     fn post_receive(&mut self, buffers: &mut Vec<Buffer>) -> io::Result<()> {
@@ -101,7 +110,7 @@ impl Rig {
         let mock = Mock::default();
         let buffers = SendBuffers::new(slots).unwrap();
         let worker = Worker::new(0, mock.clone(), buffers, driver, inbox, reports);
-        let attachment = Attachment { queue: mock.clone(), receive: Vec::new() };
+        let attachment = Attachment { queue: mock.clone(), stock: Stock::default() };
         mail.send(Mail::Attach(Box::new(attachment))).unwrap();
         let rings = (0..PEERS).map(|_| keeper.open(Qp, slots).unwrap()).collect();
         let rig = Self { worker, mock, keeper, rings, mail, now: Instant::now() };
@@ -109,7 +118,7 @@ impl Rig {
             let peer = PeerId(n.into());
             rig.order(Order::AddPeer(peer, [192, 0, 2, n].into(), Arc::default()));
             rig.order(Order::Neighbour([10, 0, 0, n].into(), Some(peer)));
-            rig.order(Order::Connected(peer, rig.rings[usize::from(n)], Tag(0)));
+            rig.order(Order::Connected(peer, rig.rings[usize::from(n)], Tag(0), None));
         }
         rig
     }
@@ -156,7 +165,9 @@ impl Rig {
     }
 
     fn admit(&self, tag: Tag, replaces: Vec<Tag>) {
-        self.order(Order::Admit { tag, peer: PeerId(1), traffic: Arc::default(), replaces });
+        let (id, peer, traffic) = (ConnId::inbound(tag.0.into()), PeerId(1), Arc::default());
+        let admitted = Admitted { id, tag, peer, traffic, replaces, introduction: None };
+        self.order(Order::Admit(Box::new(admitted)));
     }
 
     /// Has the worker receive a message, and says how many writes came of it.

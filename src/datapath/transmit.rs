@@ -67,6 +67,7 @@ impl Transmitter {
         reporter: &Reporter<Q>,
         now: Instant,
     ) -> bool {
+        self.peers.check_credits(guard, now);
         // Frames that have waited go first, and may let a paused one follow.
         let mut has_worked = self.peers.post(guard, queue, reporter, now);
         if let State::Paused { peer, until } = self.state
@@ -158,12 +159,13 @@ impl Transmitter {
         matches!(self.state, State::Reading)
     }
 
-    /// When the current pause ends.
+    /// When the current pause ends, or credits are to be given back.
     #[inline]
     pub(super) fn deadline(&self) -> Option<Instant> {
+        let credits = self.peers.next_credit_check();
         match self.state {
-            State::Paused { until, .. } => Some(until),
-            State::Reading | State::DeviceGone => None,
+            State::Paused { until, .. } => Some(credits.map_or(until, |at| at.min(until))),
+            State::Reading | State::DeviceGone => credits,
         }
     }
 

@@ -5,25 +5,26 @@ use std::ops::ControlFlow;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use super::attachment::{Attachment, RailQueue};
+use super::attachment::RailQueue;
 use super::buffers::SendBuffers;
 use super::counters::{Counters, Loss};
 use super::deferred::Deferred;
 use super::device::Device;
 use super::icmp::{IcmpErrors, TooBig};
+use super::inbound::Inbound;
+use super::offload::{PacketWriter, SegmentBudget};
 use super::orders::{Mail, Order, Report, Tuning};
-use super::peer::post_ring;
-use super::receive::Receiver;
-use super::receive_buffers::ReceiveBuffers;
+use super::peers::Peers;
+use super::receive::Destination;
 use super::reporter::Reporter;
 use super::transmit::Transmitter;
-use crate::fabric::{Completion, Completions, ConnId, Queue};
+use crate::fabric::{Attachment, Completion, Completions, ConnId, Purpose, Queue, Stock};
 use crate::mail::Post;
 use crate::pool::Buffer;
-use crate::ring::Driver;
-use crate::wire::Tag;
+use crate::ring::{Driver, Guard};
+use crate::wire::{Frame, Tag};
 
-/// How soon a receive queue that refused buffers is tried again.
+/// How soon buffers that could not be posted, or that were lacking, are tried again.
 const REPOST_DELAY: Duration = Duration::from_millis(10);
 
 /// Work that must wait until every completion now in the queue has been handled.
@@ -31,6 +32,8 @@ enum AfterDrain {
     /// The queue has one entry for each buffer, and a stale completion may still take up that of
     /// each of these. To send them again any sooner could overrun it.
     Restock(Vec<Buffer>),
+    /// The same for those that were lent to a connection which has been destroyed.
+    Return(Vec<(Purpose, Buffer)>),
     /// The last messages of this connection are still to be delivered.
     Forget(ConnId, Tag),
     Rebuild,
@@ -55,8 +58,9 @@ pub struct Worker<Q: Queue, D> {
     device: D,
     driver: Driver<Q::Connection, Buffer>,
     transmitter: Transmitter,
-    receiver: Receiver,
-    receive_buffers: ReceiveBuffers,
+    inbound: Inbound<Q>,
+    writer: PacketWriter,
+    mtu: u16,
     icmp: IcmpErrors,
     mail: mpsc::Receiver<Mail<Q>>,
     reporter: Reporter<Q>,
@@ -81,17 +85,19 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
         reports: Post<(usize, Report<Q>)>,
     ) -> Self {
         let (pool, read_buffer) = buffers.split();
+        let reporter = Reporter::new(index, reports);
         Self {
             send_buffers: pool.free() + 1,
             queue: RailQueue::Detached,
             device,
             driver,
             transmitter: Transmitter::new(pool, read_buffer),
-            receiver: Receiver::new(),
-            receive_buffers: ReceiveBuffers::default(),
+            inbound: Inbound::new(Vec::new(), Vec::new(), None, reporter.counters()),
+            writer: PacketWriter::new(),
+            mtu: u16::MAX,
             icmp: IcmpErrors::default(),
             mail,
-            reporter: Reporter::new(index, reports),
+            reporter,
             completions: Completions::new(),
             deferred: Deferred::new(),
             busy_poll: Duration::ZERO,
@@ -144,8 +150,6 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
         self.deferred.note_poll(self.completions.len(), is_drained);
         let mut is_busy = !is_drained || !self.completions.is_empty();
 
-        // After the poll: a connection is admitted before it is accepted, so by now the order is
-        // here for every message that was polled.
         while let Ok(mail) = self.mail.try_recv() {
             if self.take_mail(mail, now).is_break() {
                 return Ok(Step::Stop);
@@ -153,33 +157,23 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
             is_busy = true;
         }
 
-        let Self { queue, device, transmitter, receiver, receive_buffers, reporter, .. } = self;
+        let Self { queue, device, transmitter, inbound, writer, icmp, reporter, .. } = self;
         let mut guard = self.driver.enter();
         for completion in self.completions.drain(..) {
-            match completion {
-                Completion::Sent(wr_id, outcome) => {
-                    transmitter.peers().complete(&mut guard, wr_id, outcome, reporter);
+            let (owner, message) = match completion {
+                Completion::Received(message) => (None, message),
+                Completion::Returned { purpose: Purpose::Message(tag), buffer, is_ok: true } => {
+                    (Some(tag), buffer)
                 }
-                Completion::Writable(wr_id) => {
-                    if let Ok(ring) = guard.living(wr_id.index()) {
-                        post_ring(ring, queue, reporter);
-                    }
+                other => {
+                    handle(other, transmitter.peers(), inbound, &mut guard, queue, reporter, now);
+                    continue;
                 }
-                Completion::Received(mut message) => {
-                    receiver.deliver(&mut message, device, reporter, |too_big| {
-                        refuse(too_big, transmitter, &mut self.icmp, reporter, now)
-                    });
-                    receive_buffers.put(message);
-                    receive_buffers.note_message(receiver.connections(), queue, reporter);
-                }
-                Completion::Flushed(buffer) => {
-                    reporter.count_drops(Loss::ReceiveError, 1, None);
-                    receive_buffers.put(buffer);
-                }
-                Completion::Stale(cause) => drop(guard.count(cause)),
-            }
+            };
+            let mut host = Host { device, mtu: self.mtu, writer, icmp, transmitter, reporter, now };
+            inbound.receive(owner, message, &mut host, queue, reporter, now);
         }
-        let is_reposted = receive_buffers.repost(queue, reporter.counters());
+        let is_reposted = inbound.serve(queue, reporter);
         is_busy |= transmitter.run(&mut guard, queue, device, reporter, now);
         if self.owes_alert && guard.busy_rings() > 0 {
             self.owes_alert = false;
@@ -196,6 +190,9 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
             self.last_busy = Some(now);
             return Ok(Step::Busy);
         }
+        let replies =
+            self.inbound.free_reply_buffers() + self.transmitter.peers().reply_buffers().len();
+        self.reporter.counters().replies_free.set(replies as u64);
         let retry = (!is_reposted).then(|| now + REPOST_DELAY);
         Ok(Step::Idle([retry, self.transmitter.deadline()].into_iter().flatten().min()))
     }
@@ -204,10 +201,12 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
         match mail {
             Mail::Order(order) => self.obey(order, now),
             Mail::Attach(attachment) => {
-                let Attachment { queue, receive } = *attachment;
-                self.deferred.set_queue_size(self.send_buffers + receive.len());
-                self.receive_buffers = ReceiveBuffers::new(receive, self.reporter.counters());
+                let Attachment { queue, stock } = *attachment;
+                self.take_stock(stock);
                 self.queue = RailQueue::Working(queue);
+            }
+            Mail::Inlet(id, inlet) => {
+                self.inbound.prepared(id, inlet, &mut self.queue, &self.reporter);
             }
             Mail::Detach => self.deferred.push(AfterDrain::Detach),
             Mail::Stop => return ControlFlow::Break(()),
@@ -216,7 +215,7 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
     }
 
     fn obey(&mut self, order: Order, now: Instant) {
-        let Self { transmitter, receiver, icmp, device, reporter, .. } = self;
+        let Self { queue, transmitter, inbound, icmp, device, reporter, .. } = self;
         match order {
             Order::AddPeer(peer, host, traffic) => {
                 transmitter.peers().add(peer, traffic);
@@ -228,22 +227,23 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
             }
             Order::Neighbour(address, peer) => {
                 transmitter.set_neighbour(address, peer);
-                receiver.listen_for(address, peer);
+                inbound.listen_for(address, peer);
             }
             Order::Unresolvable(address) => transmitter.give_up_address(address, |frame| {
                 reporter.count_drops(Loss::NoNeighbour, 1, None);
                 icmp.unreachable(frame, device, now);
             }),
             Order::Routes(routes) => transmitter.set_routes(routes),
-            Order::Connected(peer, ring, tag) => transmitter.peers().connected(peer, ring, tag),
+            Order::Connected(peer, ring, tag, introduction) => {
+                let (guard, ring) = (&mut self.driver.enter(), (ring, tag, introduction));
+                transmitter.peers().connected(peer, ring, guard, queue, reporter);
+            }
             Order::GiveUp(peer, reason) => {
                 let dropped = |frame: &[u8]| icmp.unreachable(frame, device, now);
                 transmitter.peers().give_up(peer, reason, reporter, dropped);
             }
             Order::Retire(peer, ring) => transmitter.peers().retire(peer, ring),
-            Order::Admit { tag, peer, traffic, replaces } => {
-                receiver.admit(tag, peer, traffic, replaces);
-            }
+            Order::Admit(admitted) => inbound.admit(*admitted),
             Order::Drain(id, tag) => self.deferred.push(AfterDrain::Forget(id, tag)),
             Order::Reclaimed(peer, buffers) => {
                 for message in &buffers {
@@ -251,10 +251,12 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
                 }
                 self.deferred.push(AfterDrain::Restock(buffers));
             }
+            Order::Reclaim => self.deferred.push(AfterDrain::Return(queue.reclaim())),
             Order::Rebuild => self.deferred.push(AfterDrain::Rebuild),
             Order::Alert => self.owes_alert = true,
             Order::Configure(Tuning { offloads, mtu, busy_poll, underlay }) => {
-                receiver.configure(offloads, mtu);
+                self.writer.set_offloads(offloads);
+                self.mtu = mtu;
                 transmitter.next_hops().set_underlay(underlay);
                 self.busy_poll = busy_poll;
             }
@@ -262,44 +264,115 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
     }
 
     fn finish(&mut self, work: AfterDrain) -> io::Result<()> {
-        let Self { queue, receiver, receive_buffers, reporter, .. } = self;
+        let Self { queue, transmitter, inbound, reporter, .. } = self;
         match work {
-            AfterDrain::Restock(buffers) => self.transmitter.peers().restock(buffers),
+            AfterDrain::Restock(buffers) => transmitter.peers().restock(buffers),
+            AfterDrain::Return(buffers) => {
+                for (purpose, buffer) in buffers {
+                    match purpose {
+                        Purpose::Message(_) => inbound.put_message_buffer(buffer),
+                        Purpose::SentReply(tag) => inbound.replied(tag, buffer),
+                        Purpose::AwaitedReply(_) => {
+                            transmitter.peers().reply_buffers().push(buffer);
+                        }
+                    }
+                }
+            }
             AfterDrain::Forget(id, tag) => {
-                receiver.forget(tag);
-                receive_buffers.note_close(receiver.connections(), queue, reporter);
+                inbound.forget(id, tag, queue, reporter);
                 reporter.send(Report::Drained(id));
             }
             AfterDrain::Rebuild => {
                 // If this fails the rail starts again, with a new queue.
-                let outcome = receive_buffers.rebuild(queue, reporter.counters());
+                let outcome = inbound.rebuild(queue, reporter.counters());
                 reporter.send(Report::Rebuilt);
                 outcome?;
             }
             AfterDrain::Detach => {
-                *receive_buffers = ReceiveBuffers::new(Vec::new(), reporter.counters());
-                reporter.send(Report::Detached(queue.detach().map(Box::new)));
+                self.take_stock(Stock::default());
+                self.reporter.send(Report::Detached(self.queue.detach().map(Box::new)));
             }
         }
         Ok(())
     }
+
+    /// Exchanges the buffers of the last rail for these.
+    fn take_stock(&mut self, stock: Stock) {
+        self.deferred.set_queue_size(self.send_buffers + stock.count());
+        let Stock { messages, awaited_replies, sent_replies, own } = stock;
+        self.inbound = Inbound::new(messages, sent_replies, own, self.reporter.counters());
+        *self.transmitter.peers().reply_buffers() = awaited_replies;
+    }
 }
 
-/// Whether to drop a peer's packet that is above the MTU. If so, an ICMP error goes back.
-fn refuse<Q: Queue>(
-    too_big: TooBig<'_>,
-    transmitter: &mut Transmitter,
-    icmp: &mut IcmpErrors,
+/// Handles a completion that is not a message.
+#[inline]
+fn handle<Q: Queue>(
+    completion: Completion,
+    peers: &mut Peers,
+    inbound: &mut Inbound<Q>,
+    guard: &mut Guard<'_, Q::Connection, Buffer>,
+    queue: &mut RailQueue<Q>,
     reporter: &Reporter<Q>,
     now: Instant,
-) -> bool {
-    // No error may answer a broadcast, so its sender could never learn to send less.
-    if transmitter.next_hops().is_broadcast(too_big.packet) {
-        return false;
+) {
+    match completion {
+        Completion::Sent(wr_id, outcome) => peers.complete(guard, wr_id, outcome, reporter),
+        Completion::Writable(wr_id) => peers.resume(wr_id.index(), guard, queue, reporter),
+        Completion::Returned { purpose: Purpose::AwaitedReply(ring), buffer, is_ok } => {
+            peers.take_reply(ring, (buffer, is_ok), guard, queue, reporter, now);
+        }
+        Completion::Returned { purpose: Purpose::SentReply(tag), buffer, is_ok } => {
+            inbound.replied(tag, buffer);
+            if !is_ok {
+                inbound.failed(tag, reporter);
+            }
+        }
+        // Every buffer of a halted connection comes back like this, so it is no sign of a loss.
+        Completion::Returned { purpose: Purpose::Message(tag), buffer, .. } => {
+            inbound.put_message_buffer(buffer);
+            inbound.failed(tag, reporter);
+        }
+        Completion::Received(buffer) | Completion::Flushed(buffer) => {
+            reporter.count_drops(Loss::ReceiveError, 1, None);
+            inbound.put_message_buffer(buffer);
+        }
+        Completion::Stale(cause) => drop(guard.count(cause)),
     }
-    let peer = too_big.peer;
-    if let Some(frame) = icmp.too_big(too_big, now) {
-        transmitter.peers().enqueue(peer, &frame, reporter);
+}
+
+/// This host's side of the link, as the packets of one message meet it.
+struct Host<'a, Q: Queue, D> {
+    device: &'a mut D,
+    mtu: u16,
+    writer: &'a mut PacketWriter,
+    icmp: &'a mut IcmpErrors,
+    transmitter: &'a mut Transmitter,
+    reporter: &'a Reporter<Q>,
+    now: Instant,
+}
+
+impl<Q: Queue, D: Device> Destination for Host<'_, Q, D> {
+    #[inline]
+    fn mtu(&self) -> u16 {
+        self.mtu
     }
-    true
+
+    /// If so, an ICMP error goes back, which is how the sender learns the path MTU.
+    fn refuses(&mut self, too_big: TooBig<'_>) -> bool {
+        // No error may answer a broadcast, so its sender could never learn to send less.
+        if self.transmitter.next_hops().is_broadcast(too_big.packet) {
+            return false;
+        }
+        let peer = too_big.peer;
+        if let Some(frame) = self.icmp.too_big(too_big, self.now) {
+            self.transmitter.peers().enqueue(peer, &frame, self.reporter);
+        }
+        true
+    }
+
+    #[inline]
+    fn write(&mut self, frame: Frame<'_>, budget: &mut SegmentBudget) -> Result<(), Loss> {
+        self.writer.write(frame, budget, self.device)
+    }
 }

@@ -5,26 +5,31 @@
 
 use std::sync::mpsc::{self, TryRecvError};
 use std::task::Waker;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::Reaper;
 use super::messages::{Command, Destroyed, News};
 use super::teardown::Teardown;
-use crate::datapath::Attachment;
-use crate::fabric::{ConnId, Event, Fabric, Fault, OpenError, Queue};
+use crate::control::Deadlines;
+use crate::fabric::{Adapter, Attachment, ConnId, Event, Fabric, Fault, OpenError, Queue};
 use crate::mail::Post;
 
 /// The most commands in one turn, so that the fabric's events get their turn too.
 const COMMANDS_PER_TURN: usize = 32;
 /// The most events that the control thread may be behind. Further ones wait in the kernel.
 const EVENT_WINDOW: usize = 256;
+/// How long a halted connection has to report its last receive. Some providers never do.
+const FLUSH_WAIT: Duration = Duration::from_secs(1);
 
 /// A way to open one rail's fabric, as often as the rail starts.
 pub trait Opener {
     /// What it opens.
     type Fabric: Fabric;
     /// A worker's side of that.
-    type Queue: Queue<Connection = <Self::Fabric as Fabric>::Connection>;
+    type Queue: Queue<
+            Connection = <Self::Fabric as Fabric>::Connection,
+            Inlet = <Self::Fabric as Fabric>::Inlet,
+        >;
 
     /// Opens it. This may take long.
     fn open(&mut self) -> Result<Opened<Self::Fabric, Self::Queue>, OpenError>;
@@ -34,8 +39,8 @@ pub trait Opener {
 pub struct Opened<F, Q> {
     /// The fabric.
     pub fabric: F,
-    /// The name of its RDMA device.
-    pub device: Option<String>,
+    /// Its RDMA device.
+    pub adapter: Option<Adapter>,
     /// Whether its port is up.
     pub port_is_up: bool,
     /// One for each worker.
@@ -49,6 +54,8 @@ pub struct Connector<O: Opener> {
     /// Whether the fabric has lost its device. It has no more events then.
     is_lost: bool,
     teardown: Teardown<<O::Fabric as Fabric>::Connection>,
+    /// The inbound connections that are halted, and have yet to report their last receive.
+    unflushed: Deadlines<ConnId>,
     commands: mpsc::Receiver<Command<O::Queue>>,
     commands_are_left: bool,
     news: Post<News<O::Queue>>,
@@ -71,6 +78,7 @@ impl<O: Opener> Connector<O> {
             fabric: None,
             is_lost: false,
             teardown: Teardown::new(reaper, waker),
+            unflushed: Deadlines::default(),
             commands,
             commands_are_left: false,
             news,
@@ -94,12 +102,18 @@ impl<O: Opener> Connector<O> {
             }
         }
         self.pass_on_events();
+        while let Some(id) = self.unflushed.pop_due(now) {
+            self.announce(Event::Flushed(id), None);
+        }
         self.teardown.advance(now);
         if self.halts_confirmed < self.halts && !self.teardown.is_halting() {
             self.halts_confirmed = self.halts;
             self.news.send(News::Halted(self.halts));
         }
-        while let Some(destroyed) = self.teardown.destroyed(now) {
+        while let Some((destroyed, was_drained)) = self.teardown.destroyed(now) {
+            if !was_drained {
+                self.news.send(News::DestroyedUndrained);
+            }
             self.news.send(News::Destroyed(destroyed));
         }
         true
@@ -113,7 +127,12 @@ impl<O: Opener> Connector<O> {
     /// When the next turn is due, if nothing wakes it before.
     pub fn deadline(&self, now: Instant) -> Option<Instant> {
         let fabric = self.watched_fabric().and_then(Fabric::deadline);
-        let due = [self.commands_are_left.then_some(now), self.teardown.deadline(now), fabric];
+        let due = [
+            self.commands_are_left.then_some(now),
+            self.unflushed.next(),
+            self.teardown.deadline(now),
+            fabric,
+        ];
         due.into_iter().flatten().min()
     }
 
@@ -137,8 +156,13 @@ impl<O: Opener> Connector<O> {
             Command::Connect { id, to, request, terms } => {
                 self.attempt(id, |fabric| fabric.connect(id, to, request, terms));
             }
-            Command::Accept { id, reply, terms } => {
-                self.attempt(id, |fabric| fabric.accept(id, &reply, terms));
+            Command::Prepare { id, reply, terms } => {
+                if let Some(inlet) = self.attempt(id, |fabric| fabric.prepare(id, reply, terms)) {
+                    self.news.send(News::Prepared(id, terms.queue, inlet));
+                }
+            }
+            Command::Accept(id) => {
+                self.attempt(id, |fabric| fabric.accept(id));
             }
             Command::Reject { id, reply } => {
                 if let Some(fabric) = &mut self.fabric {
@@ -150,11 +174,15 @@ impl<O: Opener> Connector<O> {
                 if let Some(fabric) = &mut self.fabric {
                     fabric.halt(id);
                 }
+                self.unflushed.set(id, now + FLUSH_WAIT);
             }
-            Command::Destroy(id, given) => match given.or_else(|| self.fabric.as_mut()?.take(id)) {
-                Some(connection) => self.teardown.connection(id, connection),
-                None => self.news.send(News::Destroyed(Destroyed::Connection(id))),
-            },
+            Command::Destroy(id, given) => {
+                self.unflushed.cancel(id);
+                match given.or_else(|| self.fabric.as_mut()?.take(id)) {
+                    Some(connection) => self.teardown.connection(id, connection, now),
+                    None => self.news.send(News::Destroyed(Destroyed::Connection(id))),
+                }
+            }
             Command::DestroyRing(path, killed) => {
                 self.halts += 1;
                 self.teardown.ring(path, killed, now);
@@ -165,21 +193,28 @@ impl<O: Opener> Connector<O> {
 
     fn start(&mut self) {
         match self.opener.open() {
-            Ok(Opened { fabric, device, port_is_up, queues }) => {
+            Ok(Opened { fabric, adapter, port_is_up, queues }) => {
                 self.fabric = Some(fabric);
                 self.is_lost = false;
-                self.news.send(News::Started { device, port_is_up, queues });
+                self.news.send(News::Started { adapter, port_is_up, queues });
             }
             Err(error) => self.news.send(News::NotStarted(error)),
         }
     }
 
     /// Makes a call for one connection. Its failure is an event like any other.
-    fn attempt(&mut self, id: ConnId, call: impl FnOnce(&mut O::Fabric) -> Result<(), Fault>) {
-        if let Err(fault) = self.fabric.as_mut().ok_or(Fault::Unreachable).and_then(call) {
-            self.unacknowledged += 1;
-            self.news.send(News::Event(Event::Failed(id, fault), None));
-        }
+    fn attempt<T>(
+        &mut self,
+        id: ConnId,
+        call: impl FnOnce(&mut O::Fabric) -> Result<T, Fault>,
+    ) -> Option<T> {
+        let outcome = self.fabric.as_mut().ok_or(Fault::Unreachable).and_then(call);
+        outcome.map_err(|fault| self.announce(Event::Failed(id, fault), None)).ok()
+    }
+
+    fn announce(&mut self, event: Event, connection: Option<<O::Fabric as Fabric>::Connection>) {
+        self.unacknowledged += 1;
+        self.news.send(News::Event(event, connection));
     }
 
     fn pass_on_events(&mut self) {
@@ -192,8 +227,7 @@ impl<O: Opener> Connector<O> {
                 _ => None,
             };
             self.is_lost = matches!(event, Event::DeviceLost);
-            self.unacknowledged += 1;
-            self.news.send(News::Event(event, connection));
+            self.announce(event, connection);
         }
     }
 }

@@ -158,6 +158,8 @@ impl<Q: Queue> Engine<Q> {
                 let path = self.destroy_ring(queue, killed);
                 link.ring_died(path, ring, fault, now);
             }
+            Report::Ready(id) => self.rail.send(Command::Accept(id)),
+            Report::Ended(id, goodbye) => link.inbound_ended(id, goodbye, now),
             Report::Drained(id) => link.drained(id),
             Report::Leaking => link.leaking(queue, now),
             Report::Rebuilt => link.rebuilt(queue),
@@ -174,12 +176,15 @@ impl<Q: Queue> Engine<Q> {
 
     fn take_news(&mut self, link: &mut Link, news: News<Q>, now: Instant) -> Result<(), Alarm> {
         match news {
-            News::Started { device, port_is_up, queues } => {
+            News::Started { adapter, port_is_up, queues } => {
+                let own = queues.first().and_then(|queue| queue.stock.own);
+                link.limit_inbound(own.map(|own| own.connections.into()));
                 self.workers.attach(queues);
-                self.rail.started(device, port_is_up);
+                self.rail.started(adapter, port_is_up);
             }
             News::NotStarted(error) => self.rail.not_started(error, now),
             News::Stopped => self.rail.stopped(),
+            News::Prepared(id, queue, inlet) => self.workers.give_inlet(queue, id, inlet),
             News::Event(event, connection) => self.take_event(link, event, connection, now),
             News::Halted(count) => self.rail.halted(count),
             News::Destroyed(Destroyed::Ring(path, buffers)) => {
@@ -189,6 +194,10 @@ impl<Q: Queue> Engine<Q> {
             News::Destroyed(Destroyed::Connection(id)) => {
                 self.rail.destroyed();
                 link.destroyed(id, now);
+            }
+            News::DestroyedUndrained => {
+                self.rail.count_undrained();
+                self.workers.order_all(|| Order::Reclaim);
             }
             News::DeviceHeld => return Err(Alarm::RdmaDeviceHeld),
         }
@@ -233,7 +242,7 @@ impl<Q: Queue> Engine<Q> {
                     self.rail.send(Command::Connect { id, to, request, terms });
                 }
                 Action::Accept(id, reply, terms) => {
-                    self.rail.send(Command::Accept { id, reply, terms });
+                    self.rail.send(Command::Prepare { id, reply, terms });
                 }
                 Action::Reject(id, reply) => self.rail.send(Command::Reject { id, reply }),
                 Action::Open(id, path, depth) => self.open_ring(link, id, path, depth, now),

@@ -3,8 +3,7 @@
 use std::net::SocketAddr;
 
 use crate::control::PathId;
-use crate::datapath::Attachment;
-use crate::fabric::{ConnId, Event, OpenError, Queue, Terms};
+use crate::fabric::{Adapter, Attachment, ConnId, Event, OpenError, Queue, Terms};
 use crate::pool::Buffer;
 use crate::ring::Killed;
 
@@ -20,11 +19,14 @@ pub(super) enum Command<Q: Queue> {
         request: Vec<u8>,
         terms: Terms,
     },
-    Accept {
+    /// Make an inbound connection's QP. The answer is [`News::Prepared`], or a failure.
+    Prepare {
         id: ConnId,
         reply: Vec<u8>,
         terms: Terms,
     },
+    /// Its worker is ready for it.
+    Accept(ConnId),
     Reject {
         id: ConnId,
         reply: Vec<u8>,
@@ -42,17 +44,21 @@ pub(super) enum Command<Q: Queue> {
 /// From a rail's thread.
 pub(super) enum News<Q: Queue> {
     Started {
-        device: Option<String>,
+        adapter: Option<Adapter>,
         port_is_up: bool,
         queues: Vec<Attachment<Q>>,
     },
     NotStarted(OpenError),
     Stopped,
+    /// For the worker of this number.
+    Prepared(ConnId, usize, Q::Inlet),
     /// An outbound connection comes with the event that it is established.
     Event(Event, Option<Q::Connection>),
     /// So many [`Command::Halt`]s and [`Command::DestroyRing`]s have halted their QP, in all.
     Halted(u64),
     Destroyed(Destroyed),
+    /// A QP has been destroyed that had not returned all of its completions.
+    DestroyedUndrained,
     /// The process holds an RDMA device that is being removed, and cannot let go of it.
     DeviceHeld,
 }

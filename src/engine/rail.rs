@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::messages::Command;
 use crate::control::PathId;
-use crate::fabric::{ConnId, OpenError, Queue};
+use crate::fabric::{Adapter, ConnId, OpenError, Queue};
 use crate::mail::Post;
 use crate::pool::Buffer;
 use crate::ring::Killed;
@@ -22,7 +22,7 @@ enum State<Q> {
         is_stale: bool,
     },
     Running {
-        device: Option<String>,
+        adapter: Option<Adapter>,
         port_is_up: bool,
     },
     /// Its connections are being destroyed. `left` have been there since `since`.
@@ -58,6 +58,7 @@ pub struct Rail<Q: Queue> {
     commands: Post<Command<Q>>,
     /// How many rings and connections its thread has yet to destroy.
     closing: usize,
+    undrained: u64,
     halts_ordered: u64,
     halts_done: u64,
 }
@@ -71,6 +72,7 @@ impl<Q: Queue> Rail<Q> {
             error: None,
             commands,
             closing: 0,
+            undrained: 0,
             halts_ordered: 0,
             halts_done: 0,
         }
@@ -109,9 +111,9 @@ impl<Q: Queue> Rail<Q> {
     }
 
     /// Its RDMA device, while it runs on one.
-    pub fn device(&self) -> Option<&str> {
+    pub fn adapter(&self) -> Option<&Adapter> {
         match &self.state {
-            State::Running { device, .. } => device.as_deref(),
+            State::Running { adapter, .. } => adapter.as_ref(),
             _ => None,
         }
     }
@@ -124,6 +126,11 @@ impl<Q: Queue> Rail<Q> {
     /// How many rings and connections are on their way out.
     pub fn closing(&self) -> usize {
         self.closing
+    }
+
+    /// How many QPs were destroyed after the wait for their completions had run out.
+    pub fn undrained(&self) -> u64 {
+        self.undrained
     }
 
     /// A mark for [`Self::has_halted`].
@@ -164,9 +171,13 @@ impl<Q: Queue> Rail<Q> {
         self.closing -= 1;
     }
 
-    pub(super) fn started(&mut self, device: Option<String>, port_is_up: bool) {
+    pub(super) fn count_undrained(&mut self) {
+        self.undrained += 1;
+    }
+
+    pub(super) fn started(&mut self, adapter: Option<Adapter>, port_is_up: bool) {
         let is_stale = matches!(self.state, State::Starting { is_stale: true });
-        self.state = State::Running { device, port_is_up };
+        self.state = State::Running { adapter, port_is_up };
         self.error = None;
         if is_stale {
             self.close();

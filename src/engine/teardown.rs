@@ -16,7 +16,7 @@ use crate::ring::{Halted, Killed, QueuePair};
 
 /// How often a grace period is polled.
 const GRACE_POLL: Duration = Duration::from_micros(500);
-/// How long a halted ring's completions are waited for. They are polled as a grace period is at
+/// How long a halted QP's completions are waited for. They are polled as a grace period is at
 /// first, and more slowly once they are late.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 const DRAIN_POLL: Duration = Duration::from_millis(20);
@@ -24,17 +24,25 @@ const DRAIN_POLL: Duration = Duration::from_millis(20);
 const RETRY: Duration = Duration::from_secs(1);
 const WARN_EVERY: Duration = Duration::from_mins(1);
 
-/// What is halted, and waits for a reaper.
+/// What is halted, and waits for its completions or for a reaper.
 enum ToDestroy<C> {
     Ring(PathId, Halted<C, Buffer>),
     Connection(ConnId, C),
 }
 
-type Outcome<C> = Result<Destroyed, (ToDestroy<C>, io::Error)>;
+/// With success comes whether it had been drained.
+type Outcome<C> = Result<(Destroyed, bool), (ToDestroy<C>, io::Error)>;
 
 impl<C: QueuePair> ToDestroy<C> {
+    fn is_drained(&self) -> bool {
+        match self {
+            Self::Ring(_, ring) => ring.is_drained(),
+            Self::Connection(_, connection) => connection.is_drained(true),
+        }
+    }
+
     /// Steps 4 and 5.
-    fn destroy(self) -> Outcome<C> {
+    fn destroy(self) -> Result<Destroyed, (Self, io::Error)> {
         match self {
             Self::Ring(path, ring) => match ring.destroy() {
                 Ok(destroyed) => Ok(Destroyed::Ring(path, destroyed.unmap())),
@@ -48,17 +56,10 @@ impl<C: QueuePair> ToDestroy<C> {
     }
 }
 
-/// A halted ring whose completions have yet to be polled.
-struct Draining<C> {
-    path: PathId,
-    ring: Halted<C, Buffer>,
-    since: Instant,
-}
-
 pub(super) struct Teardown<C> {
     in_grace: Vec<(PathId, Killed<C, Buffer>)>,
-    /// Oldest first, and when they are next looked at.
-    draining: Vec<Draining<C>>,
+    /// Those whose completions have yet to be polled, oldest first, each with the time of its halt.
+    draining: Vec<(Instant, ToDestroy<C>)>,
     next_drain_poll: Option<Instant>,
     /// Those whose destroy failed, with the time of the next try.
     retries: VecDeque<(Instant, ToDestroy<C>)>,
@@ -86,25 +87,32 @@ impl<C: QueuePair + Send + 'static> Teardown<C> {
     /// Takes over a ring after step 1.
     pub(super) fn ring(&mut self, path: PathId, killed: Killed<C, Buffer>, now: Instant) {
         match killed.halt() {
-            Ok(ring) if ring.is_drained() => self.reap(ToDestroy::Ring(path, ring)),
-            Ok(ring) => {
-                self.draining.push(Draining { path, ring, since: now });
-                let soon = now + GRACE_POLL;
-                self.next_drain_poll = Some(self.next_drain_poll.map_or(soon, |at| at.min(soon)));
-            }
+            Ok(ring) => self.drain(ToDestroy::Ring(path, ring), now),
             Err(killed) => self.in_grace.push((path, killed)),
         }
     }
 
-    /// Takes over a connection that has sent nothing, or whose receives the worker has drained.
-    pub(super) fn connection(&mut self, id: ConnId, mut connection: C) {
+    /// Takes over a connection that has no ring, and that no worker posts to any more.
+    pub(super) fn connection(&mut self, id: ConnId, mut connection: C, now: Instant) {
         connection.halt();
-        self.reap(ToDestroy::Connection(id, connection));
+        self.drain(ToDestroy::Connection(id, connection), now);
+    }
+
+    fn drain(&mut self, halted: ToDestroy<C>, now: Instant) {
+        if halted.is_drained() {
+            return self.reap(halted);
+        }
+        self.draining.push((now, halted));
+        let soon = now + GRACE_POLL;
+        self.next_drain_poll = Some(self.next_drain_poll.map_or(soon, |at| at.min(soon)));
     }
 
     fn reap(&mut self, halted: ToDestroy<C>) {
         let post = self.post.clone();
-        self.reaper.submit(Box::new(move || post.send(halted.destroy())));
+        self.reaper.submit(Box::new(move || {
+            let was_drained = halted.is_drained();
+            post.send(halted.destroy().map(|destroyed| (destroyed, was_drained)));
+        }));
     }
 
     /// Polls the grace periods and the drains, and tries again what is due.
@@ -123,19 +131,19 @@ impl<C: QueuePair + Send + 'static> Teardown<C> {
     }
 
     fn reap_drained(&mut self, now: Instant) {
-        let is_done =
-            |it: &mut Draining<C>| it.ring.is_drained() || now - it.since >= DRAIN_TIMEOUT;
-        for Draining { path, ring, .. } in self.draining.extract_if(.., is_done).collect::<Vec<_>>()
-        {
-            self.reap(ToDestroy::Ring(path, ring));
+        let is_done = |(since, halted): &mut (Instant, ToDestroy<C>)| {
+            halted.is_drained() || now - *since >= DRAIN_TIMEOUT
+        };
+        for (_, halted) in self.draining.extract_if(.., is_done).collect::<Vec<_>>() {
+            self.reap(halted);
         }
         self.draining.shrink_to(4 * self.draining.len());
-        let waited = self.draining.last().map(|youngest| now - youngest.since);
+        let waited = self.draining.last().map(|(youngest, _)| now - *youngest);
         self.next_drain_poll = waited.map(|waited| now + waited.clamp(GRACE_POLL, DRAIN_POLL));
     }
 
-    /// The next thing that a reaper has finished with.
-    pub(super) fn destroyed(&mut self, now: Instant) -> Option<Destroyed> {
+    /// The next thing that a reaper has finished with, and whether that had been drained.
+    pub(super) fn destroyed(&mut self, now: Instant) -> Option<(Destroyed, bool)> {
         loop {
             let outcome = self.outcomes.try_recv().ok()?;
             match outcome {

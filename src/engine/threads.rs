@@ -14,12 +14,11 @@ use rustix::thread::{gettid, sched_setaffinity};
 
 use super::reaper::ReaperThreads;
 use super::{Connector, Cpus, Engine, Opened, Opener, Workers};
-use crate::datapath::{Attachment, SendBuffers};
-use crate::fabric::{HostFabric, Memory, OpenError};
+use crate::datapath::SendBuffers;
+use crate::fabric::{HostFabric, OpenError, Plan, ReceiveChoice};
 use crate::mail::{self, Bell};
 use crate::netdev::TunQueue;
 use crate::pool::Region;
-use crate::wire::BUFFER_SIZE;
 
 /// Room for a ring to each peer, and for as many again that are being destroyed.
 const MAX_RINGS: u16 = 16384;
@@ -34,6 +33,8 @@ pub struct Layout {
     pub txring: u16,
     /// The receive buffers of a worker.
     pub rxring: u16,
+    /// The form of the receive queues.
+    pub receive: ReceiveChoice,
     /// Where the workers run, unless that is left to the RDMA device.
     pub cpus: Option<Cpus>,
 }
@@ -131,24 +132,12 @@ impl<F: HostFabric> Opener for HostOpener<F> {
     type Queue = F::Queue;
 
     fn open(&mut self) -> Result<Opened<F, F::Queue>, OpenError> {
-        let Layout { local, txring, rxring, .. } = self.layout;
-        let (mut memory, mut buffers) = (Vec::new(), Vec::new());
-        for transmit in &self.transmit {
-            let (receive, carved) = Region::carve(rxring.into(), BUFFER_SIZE)
-                .map_err(OpenError::during("map buffers for rings this large"))?;
-            let (transmit, sends) = (Arc::clone(transmit), SendBuffers::count(txring));
-            memory.push(Memory { transmit, receive, sends, receives: rxring });
-            buffers.push(carved);
-        }
-        let (fabric, queues) = F::open(local, &memory)?;
-        self.place_workers(fabric.device());
-        let queues = queues.into_iter().zip(buffers);
-        Ok(Opened {
-            device: fabric.device().map(String::from),
-            port_is_up: fabric.port_is_up(),
-            queues: queues.map(|(queue, receive)| Attachment { queue, receive }).collect(),
-            fabric,
-        })
+        let Layout { local, txring, rxring, receive, .. } = self.layout;
+        let (transmit, sends) = (self.transmit.clone(), SendBuffers::count(txring));
+        let (fabric, queues) = F::open(local, &Plan { transmit, sends, txring, rxring, receive })?;
+        let adapter = fabric.adapter().cloned();
+        self.place_workers(adapter.as_ref().map(|adapter| adapter.device.as_str()));
+        Ok(Opened { adapter, port_is_up: fabric.port_is_up(), queues, fabric })
     }
 }
 

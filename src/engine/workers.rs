@@ -6,10 +6,8 @@ use std::task::Waker;
 use rustc_hash::FxHashMap;
 
 use crate::control::PathId;
-use crate::datapath::{
-    Attachment, Counters, Device, Mail, Order, PeerId, Report, SendBuffers, Worker,
-};
-use crate::fabric::Queue;
+use crate::datapath::{Counters, Device, Mail, Order, PeerId, Report, SendBuffers, Worker};
+use crate::fabric::{Attachment, ConnId, Queue};
 use crate::mail::{Post, mailbox};
 use crate::pool::Buffer;
 use crate::ring::{self, Keeper, Killed, Ledger, Progress, RingId};
@@ -92,6 +90,12 @@ impl<Q: Queue> Workers<Q> {
     pub(super) fn attach(&self, queues: Vec<Attachment<Q>>) {
         for (handle, queue) in self.handles.iter().zip(queues) {
             handle.mail.send(Mail::Attach(Box::new(queue)));
+        }
+    }
+
+    pub(super) fn give_inlet(&self, queue: usize, id: ConnId, inlet: Q::Inlet) {
+        if let Some(handle) = self.handles.get(queue) {
+            handle.mail.send(Mail::Inlet(id, inlet));
         }
     }
 

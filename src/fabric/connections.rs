@@ -34,7 +34,7 @@ pub struct Terms {
     pub queue: usize,
     /// The most sends that are outstanding on it.
     pub depth: u16,
-    /// Its traffic class.
+    /// Its traffic class. Zero leaves it to the host.
     pub tos: u8,
     /// How long the peer may be silent.
     pub timeout: Duration,
@@ -45,10 +45,12 @@ pub struct Terms {
 pub struct Circuit {
     /// Our QP number.
     pub qp: u32,
-    /// The peer's.
-    pub remote_qp: u32,
-    /// The payload bytes in one RDMA packet.
-    pub path_mtu: u32,
+    /// The peer's, which iWARP does not tell.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub remote_qp: Option<u32>,
+    /// The payload bytes in one RDMA packet. On iWARP that is TCP's business.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub path_mtu: Option<u32>,
 }
 
 /// News from a fabric. Any of these may come for any connection in any state.
@@ -64,7 +66,7 @@ pub enum Event {
     Refused(ConnId, Vec<u8>),
     /// The connection has failed or was closed.
     Failed(ConnId, Fault),
-    /// A halted inbound connection will take no more receive buffers.
+    /// A halted inbound connection will take no more buffers from a shared receive queue.
     Flushed(ConnId),
     /// The port has gone up or down.
     Carrier(bool),
@@ -76,6 +78,8 @@ pub enum Event {
 pub trait Fabric {
     /// One connection, with all that must be destroyed along with it.
     type Connection: QueuePair + Send + 'static;
+    /// A worker's hold on an inbound one.
+    type Inlet;
 
     /// Starts to connect. Whatever the outcome, the caller ends by [taking](Self::take) it.
     fn connect(
@@ -86,13 +90,17 @@ pub trait Fabric {
         terms: Terms,
     ) -> Result<(), Fault>;
 
-    /// Says yes to a request. Messages may complete on the queue before this returns.
-    fn accept(&mut self, id: ConnId, reply: &[u8], terms: Terms) -> Result<(), Fault>;
+    /// Makes what a request needs in order to be accepted with this reply. The worker can then post
+    /// buffers for the first message, which on iWARP must find one.
+    fn prepare(&mut self, id: ConnId, reply: Vec<u8>, terms: Terms) -> Result<Self::Inlet, Fault>;
 
-    /// Says no to one that was never accepted, and forgets it.
+    /// Says yes to a request that is prepared. Messages may complete before this returns.
+    fn accept(&mut self, id: ConnId) -> Result<(), Fault>;
+
+    /// Says no to one that was never prepared, and forgets it.
     fn reject(&mut self, id: ConnId, reply: &[u8]);
 
-    /// Halts an accepted connection. [`Event::Flushed`] usually follows.
+    /// Halts a prepared connection. [`Event::Flushed`] usually follows.
     fn halt(&mut self, id: ConnId);
 
     /// Gives up a connection, to a ring or a reaper. Events for it may still come.

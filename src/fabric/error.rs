@@ -3,6 +3,8 @@
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
 
+use crate::wire::Goodbye;
+
 /// Why a link cannot listen.
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "each message says it")]
@@ -23,6 +25,16 @@ pub enum OpenError {
          raise it with `ulimit -l {needed}`, or lower `queues`, `txring` and `rxring`"
     )]
     LockedMemory { limit: u64, needed: u64 },
+    #[error("{device} cannot have `receive shared`, as {reason}; use `receive auto`")]
+    NotShared { device: String, reason: &'static str },
+    #[error("{device} allows {most} {what}, and this link needs {needed}; lower {settings}")]
+    DeviceLimit {
+        device: String,
+        what: &'static str,
+        most: u64,
+        needed: u64,
+        settings: &'static str,
+    },
     #[error("cannot {0}: {1}")]
     System(&'static str, io::Error),
 }
@@ -65,6 +77,8 @@ pub enum Fault {
     Closed,
     #[error("a send failed: {0}")]
     Send(&'static str),
+    #[error(transparent)]
+    Goodbye(#[from] Goodbye),
     #[error("too many connections are open or still closing")]
     Limit,
     #[error("cannot {0}: {1}")]

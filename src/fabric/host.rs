@@ -3,21 +3,26 @@
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 
-use super::{Fabric, Memory, Notify, OpenError, Queue};
+use super::{Adapter, Attachment, Fabric, Notify, OpenError, Plan, Queue};
+
+/// A queue for each worker, with its buffers.
+pub type Queues<F> = Vec<Attachment<<F as HostFabric>::Queue>>;
 
 /// A fabric that the operating system provides.
-pub trait HostFabric: Fabric + Send + Sized + 'static {
+pub trait HostFabric: Fabric<Inlet: Send> + Send + Sized + 'static {
     /// A worker's side of it.
-    type Queue: Queue<Connection = Self::Connection> + Notify + Send + 'static;
+    type Queue: Queue<Connection = Self::Connection, Inlet = Self::Inlet> + Notify + Send + 'static;
 
-    /// Listens at `local`, and makes a queue for each `memory`.
-    fn open(local: SocketAddr, memory: &[Memory]) -> Result<(Self, Vec<Self::Queue>), OpenError>;
+    /// Listens at `local`, and makes a queue for each worker.
+    fn open(local: SocketAddr, plan: &Plan) -> Result<(Self, Queues<Self>), OpenError>;
 
     /// The descriptors that are readable while there are events.
     fn descriptors(&self) -> Vec<BorrowedFd<'_>>;
 
-    /// The RDMA device's name.
-    fn device(&self) -> Option<&str>;
+    /// The RDMA device.
+    fn adapter(&self) -> Option<&Adapter> {
+        None
+    }
 
     /// Whether the RDMA device's port is up. Each change is an event.
     fn port_is_up(&self) -> bool {
@@ -33,10 +38,4 @@ pub trait HostFabric: Fabric + Send + Sized + 'static {
     fn close_removed_devices() -> bool {
         true
     }
-}
-
-/// The locked-memory limit that buffers of this size need. Hardware also locks its queues, and this
-/// allows for a few hundred connections.
-pub fn locked_kibibytes(bytes: u64) -> u64 {
-    bytes.div_ceil(1024) + 4096
 }

@@ -2,15 +2,21 @@
 //!
 //! A rail's thread holds the [`Fabric`], and each worker one [`Queue`].
 
+mod adapter;
 mod connections;
 mod error;
 mod host;
+mod memory;
 mod queue;
+mod requests;
 pub mod tcp;
 #[cfg(feature = "verbs")]
 pub mod verbs;
 
+pub use adapter::{Adapter, Receive, ReceiveChoice};
 pub use connections::{Circuit, ConnId, Event, Fabric, Terms};
 pub use error::{Fault, OpenError};
-pub use host::{HostFabric, locked_kibibytes};
-pub use queue::{BATCH, Completion, Completions, Memory, Notify, Queue};
+pub use host::HostFabric;
+pub use memory::{Attachment, OwnLimits, Plan, Sizes, Stock, locked_kibibytes};
+pub use queue::{BATCH, Completion, Completions, Notify, Purpose, Queue};
+pub use requests::{Loans, Requests};

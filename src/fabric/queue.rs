@@ -2,12 +2,23 @@
 
 use std::io;
 use std::os::fd::AsFd;
-use std::sync::Arc;
 
 use arrayvec::ArrayVec;
 
-use crate::pool::{Buffer, Region};
-use crate::ring::{Chain, Kind, ReceiveSlots, Stale, WrId};
+use crate::pool::Buffer;
+use crate::ring::{Chain, RingId, Stale, WrId};
+use crate::wire::Tag;
+
+/// Why a buffer was lent to one connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// For a message to this inbound connection, on its own receive queue.
+    Message(Tag),
+    /// To send a reply on this inbound connection.
+    SentReply(Tag),
+    /// For a reply to this ring.
+    AwaitedReply(RingId),
+}
 
 /// One entry of a completion queue.
 #[derive(Debug)]
@@ -16,35 +27,21 @@ pub enum Completion {
     Sent(WrId, Result<(), &'static str>),
     /// The connection that left this request untaken has room again.
     Writable(WrId),
-    /// A message.
+    /// A message, on the shared receive queue.
     Received(Buffer),
-    /// A receive buffer whose message was cut off.
+    /// A buffer of that queue whose message was cut off.
     Flushed(Buffer),
-    /// A receive completion that named no posted buffer.
+    /// A buffer that was lent to one connection.
+    Returned {
+        /// Why.
+        purpose: Purpose,
+        /// The buffer, with what it has received.
+        buffer: Buffer,
+        /// False if the connection has failed or was halted.
+        is_ok: bool,
+    },
+    /// A completion that named no posted buffer.
     Stale(Stale),
-}
-
-impl Completion {
-    /// Reads a device's entry: a length, or the words for an error. The `wr_id` tells a receive
-    /// from a send, as an error has no opcode.
-    #[inline]
-    pub fn new(
-        wr_id: WrId,
-        outcome: Result<usize, &'static str>,
-        posted: &mut ReceiveSlots<Buffer>,
-    ) -> Self {
-        if wr_id.kind() != Some(Kind::Receive) {
-            return Self::Sent(wr_id, outcome.map(drop));
-        }
-        match (posted.complete(wr_id), outcome) {
-            (Ok(mut buffer), Ok(len)) => {
-                buffer.set_len(len);
-                Self::Received(buffer)
-            }
-            (Ok(buffer), Err(_)) => Self::Flushed(buffer),
-            (Err(cause), _) => Self::Stale(cause),
-        }
-    }
 }
 
 /// The most completions that one poll takes.
@@ -53,11 +50,15 @@ pub const BATCH: usize = 64;
 /// The result of one poll.
 pub type Completions = ArrayVec<Completion, BATCH>;
 
-/// One worker's completion queue and shared receive queue. No method blocks or allocates per
-/// message.
+/// One worker's completion queue and receive queues. No method blocks or allocates per message.
+///
+/// A buffer that is lent to one connection stays with the queue even if its post fails, as the
+/// device may have it. It comes back as [`Completion::Returned`], or else from [`Self::reclaim`].
 pub trait Queue {
     /// What it sends on.
     type Connection;
+    /// A worker's hold on an inbound connection, which cannot be destroyed while this exists.
+    type Inlet;
 
     /// Posts a chain of sends, and says how many were taken.
     ///
@@ -81,13 +82,40 @@ pub trait Queue {
         chain: &Chain<'_, Buffer>,
     ) -> io::Result<usize>;
 
-    /// Posts receive buffers. After an error, those that were not taken are still in `buffers`.
+    /// Lends a ring's connection a buffer for its next reply.
+    fn await_reply(
+        &mut self,
+        connection: &mut Self::Connection,
+        ring: RingId,
+        buffer: Buffer,
+    ) -> io::Result<()>;
+
+    /// Begins to receive from a connection that is about to be accepted.
+    fn open_inlet(&mut self, _inlet: &Self::Inlet) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Lends an inbound connection a buffer that holds a reply. It has one at a time.
+    fn post_reply(&mut self, inlet: &Self::Inlet, tag: Tag, reply: Buffer) -> io::Result<()>;
+
+    /// Lends an inbound connection a buffer for its own receive queue.
+    fn post_own(&mut self, _inlet: &Self::Inlet, _tag: Tag, _buffer: Buffer) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    /// Takes back the buffers of connections that were destroyed before they had returned them.
+    /// Each may yet have a completion in the queue.
+    fn reclaim(&mut self) -> Vec<(Purpose, Buffer)> {
+        Vec::new()
+    }
+
+    /// Posts to the shared receive queue. After an error, `buffers` has those that were not taken.
     fn post_receive(&mut self, buffers: &mut Vec<Buffer>) -> io::Result<()>;
 
     /// Fills `out`, which is empty. True if nothing was left behind.
     fn poll(&mut self, out: &mut Completions) -> io::Result<bool>;
 
-    /// How many receive buffers it holds.
+    /// How many buffers the shared receive queue holds.
     fn posted(&self) -> usize;
 
     /// How many of those a later one has overtaken. `None` if this fabric cannot lose any.
@@ -95,7 +123,7 @@ pub trait Queue {
         None
     }
 
-    /// Replaces the receive queue, which no connection uses any more, and returns its buffers.
+    /// Replaces the shared receive queue, which no connection uses any more, and returns its buffers.
     /// If the old one cannot be destroyed, its buffers are lost for good.
     fn rebuild(&mut self, _buffers: &mut Vec<Buffer>) -> io::Result<()> {
         Ok(())
@@ -109,24 +137,4 @@ pub trait Notify: AsFd {
 
     /// Takes note that the descriptor was readable.
     fn acknowledge(&mut self);
-}
-
-/// The memory of one queue.
-#[derive(Clone, Debug)]
-pub struct Memory {
-    /// What the device reads.
-    pub transmit: Arc<Region>,
-    /// What it writes.
-    pub receive: Arc<Region>,
-    /// How many buffers the first holds.
-    pub sends: u16,
-    /// How many the second.
-    pub receives: u16,
-}
-
-impl Memory {
-    /// The most completions that can be outstanding: a buffer is its request's credit.
-    pub fn credits(&self) -> usize {
-        usize::from(self.sends) + usize::from(self.receives)
-    }
 }

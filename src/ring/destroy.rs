@@ -17,9 +17,10 @@ pub trait QueuePair: Sized {
     /// Destroys it, which may block. Once this succeeds, the device touches none of its buffers.
     fn destroy(self) -> Result<(), (Self, io::Error)>;
 
-    /// Whether its completions should be polled before it is destroyed; see [`Halted::is_drained`].
-    fn needs_draining(&self) -> bool {
-        true
+    /// Whether no completion of it is left to wait for, given whether one of the ring's sends is.
+    /// A queue that has other requests too, or that need not be drained, says so here.
+    fn is_drained(&self, sends_are_polled: bool) -> bool {
+        sends_are_polled
     }
 }
 
@@ -98,9 +99,8 @@ impl<Q: QueuePair, B> Halted<Q, B> {
     /// A halted queue flushes its sends in order, and the last of them is signalled. Its completion
     /// is therefore the last that there will be.
     pub fn is_drained(&self) -> bool {
-        let Some(end) = self.slots.outstanding() else { return true };
-        let has_polled = self.table.entry(self.index).is_some_and(|entry| entry.has_polled(end));
-        has_polled || !self.queue.needs_draining()
+        let has_polled = |end| self.table.entry(self.index).is_some_and(|it| it.has_polled(end));
+        self.queue.is_drained(self.slots.outstanding().is_none_or(has_polled))
     }
 
     /// Step 4: destroy the queue, on a thread that may block for seconds. If that fails, the

@@ -10,7 +10,7 @@ use super::{Key, Mac, Nonce, Tag};
 use crate::packet::Malformed;
 
 /// The newest version of the protocol that this build speaks.
-pub const VERSION: u8 = 1;
+pub const VERSION: u8 = 2;
 const OLDEST_VERSION: u8 = 1;
 const MAGIC: [u8; 4] = *b"IBTN";
 
@@ -266,7 +266,7 @@ struct ReplyFields {
 
 impl ReplyFields {
     fn refusing(refusal: Refusal) -> Self {
-        let plain = Self { version: VERSION, verdict: refusal.verdict(), ..Self::default() };
+        let plain = Self { version: OLDEST_VERSION, verdict: refusal.verdict(), ..Self::default() };
         match refusal {
             Refusal::NetworkId(ours) => Self { detail: ours, ..plain },
             Refusal::Challenge(nonce) => Self { mac_or_nonce: nonce.emit(), ..plain },
@@ -284,7 +284,9 @@ mod tests {
 
     #[test]
     fn version_1_requests_keep_their_bytes() {
-        let hello = Hello::new(4755, 7, 65520, 2);
+        let ours = Hello::new(4755, 7, 65520, 2);
+        assert_eq!((ours.newest, ours.oldest), (2, 1));
+        let hello = Hello { newest: 1, ..ours };
         assert_eq!(hello.emit(), HELLO);
         assert_eq!(Hello::parse(HELLO), Ok(hello));
     }
@@ -331,11 +333,12 @@ mod tests {
     }
 
     #[test]
-    fn a_later_release_that_still_speaks_version_1_is_understood() {
+    fn the_newest_version_that_both_speak_is_chosen() {
+        assert_eq!(Hello::parse(HELLO).unwrap().common_version(), Some(1));
         let mut later = [HELLO, b"fields of version 3"].concat();
         later[4] = 3;
-        assert_eq!(Hello::parse(&later).unwrap().common_version(), Some(1));
-        later[5] = 2;
+        assert_eq!(Hello::parse(&later).unwrap().common_version(), Some(2));
+        later[5] = 3;
         assert_eq!(Hello::parse(&later).unwrap().common_version(), None);
     }
 

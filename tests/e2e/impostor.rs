@@ -5,16 +5,23 @@ use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
 use ibtun::fabric::tcp::Tcp;
-use ibtun::fabric::{Completion, Completions, ConnId, Event, HostFabric, Memory, Queue, Terms};
+use ibtun::fabric::{
+    Attachment, Completion, Completions, ConnId, Event, HostFabric, Plan, Queue, Stock, Terms,
+};
 use ibtun::netdev::Namespace;
 use ibtun::packet::{Checksum, Offload};
 use ibtun::pool::{Buffer, Region};
 use ibtun::ring::{self, Handled};
-use ibtun::wire::{Hello, Reply, frame_header};
+use ibtun::wire::{Hello, Reply, Tag, frame_header};
 
 use crate::lab::{Lab, eventually, fabric, is_helper, until};
 
 pub const TERMS: Terms = Terms { queue: 0, depth: 4, tos: 0, timeout: Duration::from_secs(30) };
+
+/// The request of a peer that speaks only version 1, and so needs no greeting.
+pub fn old_hello(port: u16) -> Hello {
+    Hello { newest: 1, ..Hello::new(port, 0, 1500, 0) }
+}
 
 /// One end of a connection, with no daemon around it.
 pub struct End<F: HostFabric> {
@@ -22,18 +29,29 @@ pub struct End<F: HostFabric> {
     pub queue: F::Queue,
     pub address: SocketAddr,
     pub buffers: Vec<Buffer>,
+    /// For receive queues of their own, if the provider has no shared one.
+    receives: Vec<Buffer>,
 }
 
 impl<F: HostFabric> End<F> {
     pub fn open(port: u16) -> Self {
         let (transmit, buffers) = Region::carve(4, 1 << 17).unwrap();
-        let (receive, mut receives) = Region::carve(4, 64).unwrap();
         let address = SocketAddr::from(([198, 51, 100, 1], port));
-        let memory = Memory { transmit, receive, sends: 4, receives: 4 };
-        let (fabric, mut queues) = F::open(address, &[memory]).unwrap();
-        let mut queue = queues.remove(0);
-        queue.post_receive(&mut receives).unwrap();
-        Self { fabric, queue, address, buffers }
+        let (fabric, mut queues) = F::open(address, &Plan::small(transmit, 4)).unwrap();
+        let Attachment { mut queue, stock: Stock { mut messages, own, .. } } = queues.remove(0);
+        if own.is_none() {
+            queue.post_receive(&mut messages).unwrap();
+        }
+        Self { fabric, queue, address, buffers, receives: messages }
+    }
+
+    pub fn accept(&mut self, id: ConnId, reply: &[u8]) {
+        let inlet = self.fabric.prepare(id, reply.into(), TERMS).unwrap();
+        self.queue.open_inlet(&inlet).unwrap();
+        for buffer in self.receives.drain(..self.receives.len().min(4)) {
+            self.queue.post_own(&inlet, Tag(0), buffer).unwrap();
+        }
+        self.fabric.accept(id).unwrap();
     }
 
     /// Connects, doing `meanwhile` as it waits, and returns the reply too.
@@ -43,7 +61,7 @@ impl<F: HostFabric> End<F> {
         to: SocketAddr,
         mut meanwhile: impl FnMut(),
     ) -> (F::Connection, Vec<u8>) {
-        let (id, hello) = (ConnId::outbound(n), Hello::new(self.address.port(), 0, 1500, 0));
+        let (id, hello) = (ConnId::outbound(n), old_hello(self.address.port()));
         self.fabric.connect(id, to, hello.emit(), TERMS).unwrap();
         let reply = eventually(|| {
             meanwhile();

@@ -6,7 +6,7 @@ use ibtun::fabric::tcp::Tcp;
 use ibtun::fabric::{ConnId, Event, HostFabric};
 use ibtun::wire::{Hello, Key, Refusal, Reply};
 
-use crate::impostor::{End, TERMS};
+use crate::impostor::{End, TERMS, old_hello};
 use crate::lab::{DISCOVER, Lab, Node, PATIENT, Probe, eventually, fabric, is_helper, until};
 
 #[test]
@@ -56,7 +56,7 @@ fn replay<F: HostFabric>() {
             other => Err(format!("a reply, not {other:?}")),
         })
     };
-    let mut hello = Hello::new(9, 0, 1500, 0);
+    let mut hello = old_hello(9);
     hello.proof.salt = 1;
     let (_, Err(Refusal::Challenge(nonce))) = present(&mut end, hello) else {
         panic!("no challenge")

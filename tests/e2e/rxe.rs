@@ -2,25 +2,26 @@
 
 use ibtun::datapath::SendBuffers;
 use ibtun::fabric::verbs::{Connection, Verbs};
-use ibtun::fabric::{Completion, Completions, Event, Fabric, Notify, Queue};
+use ibtun::fabric::{Completion, Completions, Event, Fabric, Notify, Queue, Receive, Sizes};
 use ibtun::pool::Buffer;
 use ibtun::ring::{self, Driver, Handled, RingId, Stale, WrId};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::doctor::finding;
 use crate::errors::fails_cleanly;
-use crate::impostor::{End, TERMS};
+use crate::impostor::End;
 use crate::lab::{Lab, Probe, is_helper, until};
 use crate::teardown::Stream;
 
 impl End<Verbs> {
     fn join(&mut self, n: u64, other: &mut Self) -> Connection {
+        let address = other.address;
         let accept = || {
             if let Some(Event::Request(id, ..)) = other.fabric.event() {
-                other.fabric.accept(id, &[], TERMS).unwrap();
+                other.accept(id, &[]);
             }
         };
-        self.connect(n, other.address, accept).0
+        self.connect(n, address, accept).0
     }
 
     /// Sends, and waits until the completion is in the queue. It is left there.
@@ -97,7 +98,7 @@ fn a_low_locked_memory_limit_is_named_with_a_cure_that_works() {
     let site = lab.site(1);
     let limited =
         |kib: &str| format!("ulimit -l {kib}; setpriv --bounding-set -ipc_lock {}", site.add(""));
-    let pools = 2 * (usize::from(SendBuffers::count(128)) + 256) * ibtun::wire::BUFFER_SIZE;
+    let pools = 2 * Sizes::new(Receive::Shared, 256).bytes(SendBuffers::count(128));
     let needed = (pools.div_ceil(1024) + 4096).to_string();
     let cure = format!("ulimit -l {needed}");
     fails_cleanly(&site, &limited("8192"), 2, &["limit is 8192 KiB", &cure]);

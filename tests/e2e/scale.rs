@@ -5,9 +5,9 @@ use std::net::{Ipv4Addr, SocketAddr};
 use ibtun::fabric::tcp::Tcp;
 use ibtun::fabric::{Completion, Completions, ConnId, Event, HostFabric, Queue};
 use ibtun::packet::Offload;
-use ibtun::wire::{FIRST_PACKET, Hello, Reply, Tag, Welcome, frame_header};
+use ibtun::wire::{FIRST_PACKET, Reply, Tag, Welcome, frame_header};
 
-use crate::impostor::{End, TERMS};
+use crate::impostor::{End, TERMS, old_hello};
 use crate::lab::{Lab, Node, fabric, is_helper, resident, until};
 
 const PEERS: u16 = 1000;
@@ -37,9 +37,7 @@ fn play<F: HostFabric>() {
     let first: u16 = told("first").trim().parse().unwrap();
     let mut ends: Vec<_> = (first..first + PEERS).map(End::<F>::open).collect();
     for end in &mut ends {
-        end.fabric
-            .connect(id, link, Hello::new(end.address.port(), 0, 1500, 0).emit(), TERMS)
-            .unwrap();
+        end.fabric.connect(id, link, old_hello(end.address.port()).emit(), TERMS).unwrap();
     }
     let welcome = Reply(Ok(Welcome { version: 1, tag: Tag(1), mtu: 1500, mac: [0; 16] })).emit();
     let (mut connections, mut answered) = (Vec::new(), std::collections::BTreeSet::new());
@@ -62,7 +60,7 @@ fn play<F: HostFabric>() {
                     end.say(&mut connection, &ping(tag, port));
                     connections.push(connection);
                 }
-                Some(Event::Request(it, ..)) => end.fabric.accept(it, &welcome, TERMS).unwrap(),
+                Some(Event::Request(it, ..)) => end.accept(it, &welcome),
                 Some(event @ (Event::Failed(..) | Event::Refused(..))) => {
                     panic!("{port}: {event:?}")
                 }
@@ -70,7 +68,9 @@ fn play<F: HostFabric>() {
             }
             let mut polled = Completions::new();
             end.queue.poll(&mut polled).unwrap();
-            if let [Completion::Received(message)] = &polled[..] {
+            if let [Completion::Received(message) | Completion::Returned { buffer: message, .. }] =
+                &polled[..]
+            {
                 assert_eq!(
                     ibtun::packet::addresses(&message[FIRST_PACKET..]).unwrap().1,
                     address(port)

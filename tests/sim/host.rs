@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 use ibtun::control::{Config, Link, Membership, PeerError};
 use ibtun::datapath::{Device, DeviceError, Loss, Next, Order, SendBuffers, Tuning, Worker};
 use ibtun::engine::{Connector, Engine, Workers};
-use ibtun::fabric::Fault;
+use ibtun::fabric::{Fault, OwnLimits, Sizes};
 use ibtun::routes::{Route, Routes, Way};
-use ibtun::wire::Key;
+use ibtun::wire::{IDLE_CREDITS, Key};
 
 use crate::net::{HOSTS, Notification, QueueState, endpoint, net};
 use crate::packets::{icmp_code, inner_address, is_too_big};
@@ -156,7 +156,7 @@ pub enum Thread {
 #[derive(Clone, Copy)]
 pub struct Shape {
     pub config: Config,
-    pub rxring: u16,
+    pub sizes: Sizes,
     pub max_rings: u16,
     pub custom: Custom,
 }
@@ -213,7 +213,7 @@ impl Host {
         let mut handles = Workers::new(shape.max_rings, Arc::clone(&woken).into());
         let (slot, mut workers) = (Rc::new(OnceCell::new()), Vec::new());
         for queue in 0..shape.config.queues.into() {
-            let credits = usize::from(SendBuffers::count(shape.config.txring) + shape.rxring);
+            let credits = shape.sizes.completions(SendBuffers::count(shape.config.txring));
             net(|net| {
                 net.hosts[index].queues.push(QueueState { credits, ..QueueState::default() });
             });
@@ -223,7 +223,7 @@ impl Host {
             let worker = handles.add(tun, buffers, Arc::clone(&woken).into());
             workers.push(WorkerThread { worker, woken, next: Next::Round, preempted_until: now });
         }
-        let opener = SimOpener { host: index, queues: workers.len(), rxring: shape.rxring };
+        let opener = SimOpener { host: index, queues: workers.len(), sizes: shape.sizes };
         let rail_woken = Arc::<Flag>::default();
         let (mut engine, connector) = Engine::new(
             handles,
@@ -325,6 +325,7 @@ impl Host {
     /// Adds its counters to what the run has met.
     pub fn tally_counters(&self) {
         net(|net| {
+            net.meet("connections_full", self.control.borrow().link.refusals().connections_full);
             for (ledger, counters) in self.control.borrow().engine.workers().books() {
                 net.meet("dead_ring", ledger.dead_ring);
                 net.meet("old_generation", ledger.old_generation);
@@ -339,14 +340,22 @@ impl Host {
         });
     }
 
+    pub fn check_closed(&self) {
+        let Control { link, engine, .. } = &*self.control.borrow();
+        assert_eq!((link.connections(), engine.rail().closing()), ((0, 0), 0));
+    }
+
     /// Invariants 1 and 5, some time after its link went down. Its rail may run or be stopped.
     pub fn check_at_rest(&self, now: Instant, rail_runs: bool) {
         self.ready(now, |thread, _| panic!("thread {thread:?} is not at rest"));
-        let Control { link, engine, .. } = &*self.control.borrow();
-        assert_eq!((link.connections(), engine.rail().closing()), ((0, 0), 0));
+        self.check_closed();
+        let engine = &self.control.borrow().engine;
         assert!(if rail_runs { engine.rail().is_running() } else { engine.rail().is_stopped() });
         let sends = u64::from(SendBuffers::count(self.shape.config.txring));
-        let receives = if rail_runs { self.shape.rxring.into() } else { 0 };
+        let of_rail = |count: u16| if rail_runs { u64::from(count) } else { 0 };
+        let Sizes { messages, own, .. } = self.shape.sizes;
+        let spare = own.map_or(0, |_| of_rail(messages));
+        let receives = of_rail(messages) - spare;
         net(|net| {
             let is_left = net.qps.values().any(|qp| qp.host == self.index);
             assert!(!is_left, "invariant 5: a QP was never destroyed");
@@ -357,6 +366,9 @@ impl Host {
                 assert_eq!(counters.tx_free.get(), sends, "the pool is not full at rest");
                 let posted = [queue.srq.len() as u64, counters.rx_posted.get()];
                 assert_eq!(posted, [receives; 2], "the receive queue is not full at rest");
+                let free = [counters.rx_spare.get(), counters.replies_free.get()];
+                let all = [spare, of_rail(self.shape.sizes.replies())];
+                assert_eq!(free, all, "a buffer that was lent has not come back");
             }
         });
     }
@@ -397,10 +409,23 @@ pub fn shape(index: usize, random: &mut fastrand::Rng, custom: Custom, roomy: bo
         peer_timeout: Duration::from_secs(3),
         timeout_after_stall: Duration::from_secs(3),
     };
+    let is_own = random.bool();
     if roomy {
         // So that a few packets in quick succession cannot fill a ring or a receive queue.
         let config = Config { txring: config.txring.max(8), ..config };
-        return Shape { config, rxring: 64, max_rings: 64, custom };
+        let own = is_own.then_some(OwnLimits { connections: 32, surplus: 16, window: 16 });
+        return Shape { config, sizes: sizes(64, 32, own), max_rings: 64, custom };
     }
-    Shape { config, rxring: 2 << random.u32(..4), max_rings: random.u16(4..12), custom }
+    let own = is_own.then(|| OwnLimits {
+        connections: random.u16(8..12),
+        surplus: random.u16(..12),
+        window: 2 << random.u32(..4),
+    });
+    let sizes = sizes(2 << random.u32(..4), random.u16(2..6), own);
+    Shape { config, sizes, max_rings: random.u16(4..12), custom }
+}
+
+fn sizes(rxring: u16, replies: u16, own: Option<OwnLimits>) -> Sizes {
+    let messages = own.map_or(rxring, |own| own.connections * IDLE_CREDITS + own.surplus);
+    Sizes { messages, awaited_replies: 2 * replies, sent_replies: replies, own }
 }

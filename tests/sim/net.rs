@@ -4,14 +4,14 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use ibtun::engine::Job;
-use ibtun::fabric::{Circuit, ConnId, Event, Fault};
+use ibtun::fabric::{Circuit, ConnId, Event, Fault, Loans};
 use ibtun::pool::Region;
 use ibtun::ring::{Kind, WrId};
-use ibtun::wire::{MESSAGE_HEADER, count_frames};
+use ibtun::wire::{Hello, MESSAGE_HEADER, TRAILER, count_frames};
 
 use crate::packets::Flows;
 
@@ -104,6 +104,8 @@ pub struct HostState {
     pub life: u32,
     pub adapter: Adapter,
     pub is_listening: bool,
+    /// Whether its inbound QPs have receive queues of their own.
+    pub has_own_queues: bool,
     /// The memory of the receive buffers that its rail was last started with.
     pub receive_memory: Vec<Weak<Region>>,
     /// What its workers were last told.
@@ -144,6 +146,7 @@ pub enum QpState {
     Error,
 }
 
+#[expect(clippy::struct_excessive_bools, reason = "they are independent")]
 pub struct Qp {
     pub host: usize,
     pub id: ConnId,
@@ -161,6 +164,14 @@ pub struct Qp {
     pub unanswered: u32,
     /// The receive buffer that a message is half-way into.
     pub filling: Option<(WrId, u64)>,
+    /// Its own receive queue, unless it is on a shared one.
+    pub receives: Option<VecDeque<(WrId, u64)>>,
+    pub loans: Arc<Loans>,
+    pub inlet: std::rc::Weak<QpId>,
+    /// What it is to be accepted with.
+    pub reply: Option<Vec<u8>>,
+    /// Whether its request was turned into one of version 1, whose senders have no credits.
+    is_old: bool,
 }
 
 impl Qp {
@@ -179,6 +190,11 @@ impl Qp {
             was_belied: false,
             unanswered: 0,
             filling: None,
+            receives: Some(VecDeque::new()),
+            loans: Arc::default(),
+            inlet: std::rc::Weak::new(),
+            reply: None,
+            is_old: false,
         }
     }
 }
@@ -224,6 +240,8 @@ pub struct Net {
     /// How likely each kind of fault is, against its usual rate. Zero turns them off.
     pub malice: f64,
     pub has_multicast: bool,
+    /// The host whose requests, and those to it, offer only version 1.
+    pub old_host: Option<usize>,
     pub hosts: [HostState; HOSTS],
     pub qps: BTreeMap<QpId, Qp>,
     pub agenda: BTreeMap<(Duration, u64), Task>,
@@ -318,7 +336,8 @@ impl Net {
     /// How many of a worker's transmit buffers are with the device, or have a completion queued.
     pub fn send_credits_in_use(&self, host: usize, queue: usize) -> u64 {
         let qps = self.qps.values().filter(|qp| (qp.host, qp.queue) == (host, queue));
-        let with_device: usize = qps.map(|qp| qp.sends.len()).sum();
+        let with_device: usize =
+            qps.filter(|qp| !qp.id.is_inbound()).map(|qp| qp.sends.len()).sum();
         let completions = self.hosts[host].queues[queue].genuine();
         let queued = completions.filter(|cqe| cqe.wr_id.kind() == Some(Kind::Send)).count();
         (with_device + queued) as u64
@@ -375,6 +394,14 @@ impl Net {
         assert!(!used, "a buffer was reused while the device could read it");
     }
 
+    /// The same for the queues that the device writes to.
+    pub fn assert_unposted(&self, address: u64) {
+        let shared = self.hosts.iter().flat_map(|host| &host.queues).flat_map(|queue| &queue.srq);
+        let own = self.qps.values().flat_map(|qp| qp.receives.iter().flatten().chain(&qp.filling));
+        let is_posted = shared.chain(own).any(|&(_, posted)| posted == address);
+        assert!(!is_posted, "a buffer was posted while the device could write it");
+    }
+
     fn complete(
         &mut self,
         qp: QpId,
@@ -415,8 +442,7 @@ impl Net {
             Task::Pump(qp) => self.pump(qp),
             Task::Straggler(to, bytes) => {
                 let qp = self.qps.get_mut(&to).filter(|qp| qp.state == QpState::Ready)?;
-                let srq = &mut self.hosts[qp.host].queues[qp.queue].srq;
-                let buffer = qp.filling.take().or_else(|| srq.pop_front())?;
+                let buffer = qp.filling.take().or_else(|| self.next_buffer(to))?;
                 self.land(to, buffer, &bytes);
             }
             Task::Flush(qp) => self.flush(qp),
@@ -429,7 +455,7 @@ impl Net {
         None
     }
 
-    fn request(&mut self, from: QpId, to: usize, bytes: Vec<u8>) {
+    fn request(&mut self, from: QpId, to: usize, mut bytes: Vec<u8>) {
         let Some(sender) = self.qps.get(&from).map(|qp| qp.host) else { return };
         if !self.joined(sender, to) {
             return;
@@ -442,7 +468,12 @@ impl Net {
         }
         let id = ConnId::inbound(self.hosts[to].arrivals);
         self.hosts[to].arrivals += 1;
-        self.add(Qp::new(to, id, 0, Some(from)));
+        let is_old = self.old_host.is_some_and(|old| old == to || old == sender);
+        if is_old {
+            bytes = Hello { newest: 1, ..Hello::parse(&bytes).unwrap() }.emit();
+            self.meet("version 1", 1);
+        }
+        self.add(Qp { is_old, ..Qp::new(to, id, 0, Some(from)) });
         let announced = self.random.bool().then_some(Event::Arrived(id));
         self.hosts[to].events.extend(announced);
         self.hosts[to].events.push_back(Event::Request(id, endpoint(sender).ip(), bytes));
@@ -457,15 +488,27 @@ impl Net {
         };
         (qp.state, qp.peer) = (QpState::Ready, Some(from));
         // QP numbers come round again at once.
-        let circuit =
-            Some(Circuit { qp: (to % 2) as u32, remote_qp: (from % 2) as u32, path_mtu: 256 });
+        let circuit = Some(Circuit {
+            qp: (to % 2) as u32,
+            remote_qp: Some((from % 2) as u32),
+            path_mtu: None,
+        });
         self.hosts[qp.host].events.push_back(Event::Established(qp.id, bytes, circuit));
         if !self.fault("handshake never ends", 0.15) {
             self.tell(from, move |id| Event::Established(id, Vec::new(), circuit));
         }
     }
 
-    pub fn kick(&mut self, id: QpId) {
+    /// Has the device look at what has just been posted.
+    pub fn start(&mut self, id: QpId) {
+        if self.qps[&id].state == QpState::Ready {
+            self.kick(id);
+        } else {
+            self.soon(Task::Flush(id));
+        }
+    }
+
+    fn kick(&mut self, id: QpId) {
         let qp = self.qps.get_mut(&id).unwrap();
         if !qp.sends.is_empty() && !std::mem::replace(&mut qp.pumping, true) {
             self.soon(Task::Pump(id));
@@ -490,8 +533,9 @@ impl Net {
         qp.unanswered = 0;
         let receiver = self.qps.get_mut(&far).unwrap();
         let Some(buffer) = receiver.filling.take() else {
-            receiver.filling = self.hosts[receiver.host].queues[receiver.queue].srq.pop_front();
-            return match receiver.filling {
+            let buffer = self.next_buffer(far);
+            self.qps.get_mut(&far).unwrap().filling = buffer;
+            return match buffer {
                 Some(_) => self.soon(Task::Pump(id)),
                 None => self.after(Duration::from_millis(20), Task::Pump(id)),
             };
@@ -511,9 +555,25 @@ impl Net {
         self.kick(id);
     }
 
+    /// The buffer for a message that has reached this QP.
+    fn next_buffer(&mut self, id: QpId) -> Option<(WrId, u64)> {
+        let qp = self.qps.get_mut(&id)?;
+        let Some(receives) = &mut qp.receives else {
+            return self.hosts[qp.host].queues[qp.queue].srq.pop_front();
+        };
+        // On iWARP this would end the connection.
+        assert!(qp.is_old || !receives.is_empty(), "a message was sent without a credit");
+        receives.pop_front()
+    }
+
     fn land(&mut self, qp: QpId, (wr_id, address): (WrId, u64), bytes: &[u8]) {
         memory(address, bytes.len()).copy_from_slice(bytes);
-        self.complete(qp, wr_id, Ok(bytes.len()), count_frames(&bytes[MESSAGE_HEADER..]));
+        let mut packets = 0;
+        if self.qps[&qp].id.is_inbound() {
+            packets = count_frames(&bytes[MESSAGE_HEADER..]);
+            self.meet("credit returned", (bytes.len() == MESSAGE_HEADER + TRAILER).into());
+        }
+        self.complete(qp, wr_id, Ok(bytes.len()), packets);
     }
 
     /// The device goes on sending, and so reading, until the flush that this schedules.
@@ -531,6 +591,8 @@ impl Net {
     fn flush(&mut self, id: QpId) {
         let Some(qp) = self.qps.get_mut(&id) else { return };
         let (sends, filling) = (std::mem::take(&mut qp.sends), qp.filling.take());
+        let is_shared = qp.receives.is_none();
+        let receives = qp.receives.as_mut().map(std::mem::take).unwrap_or_default();
         // Only the first flush finds a message on the wire: nothing follows a gap.
         let first = !std::mem::replace(&mut qp.flushed, true);
         if let (Some(send), Some(far)) = (sends.front(), self.reachable_peer(id))
@@ -540,7 +602,8 @@ impl Net {
             let delay = Duration::from_micros(1 << self.random.u32(..20));
             self.after(delay, Task::Straggler(far, send.read_late().to_vec()));
         }
-        let swallows = !sends.is_empty() && self.fault("flushes swallowed", 0.1);
+        let swallows =
+            !(sends.is_empty() && receives.is_empty()) && self.fault("flushes swallowed", 0.1);
         for send in sends {
             send.read_late();
             if !swallows {
@@ -550,7 +613,10 @@ impl Net {
         if let Some((wr_id, _)) = filling.filter(|_| !self.fault("half-filled buffer lost", 0.5)) {
             self.complete(id, wr_id, Err("flushed"), 0);
         }
-        if self.qps[&id].id.is_inbound() && !self.fault("no last receive", 0.1) {
+        for (wr_id, _) in receives.into_iter().filter(|_| !swallows) {
+            self.complete(id, wr_id, Err("flushed"), 0);
+        }
+        if is_shared && !self.fault("no last receive", 0.1) {
             for _ in 0..self.random.u8(1..4) {
                 self.tell(id, Event::Flushed);
             }
@@ -561,7 +627,9 @@ impl Net {
     fn assert_drained(&mut self, id: QpId) {
         let Some(qp) = self.qps.get(&id) else { return };
         let queue = &self.hosts[qp.host].queues[qp.queue];
-        let is_drained = qp.sends.is_empty() && queue.genuine().all(|cqe| cqe.qp != Some(id));
+        let is_drained = qp.sends.is_empty()
+            && qp.receives.as_ref().is_none_or(VecDeque::is_empty)
+            && queue.genuine().all(|cqe| cqe.qp != Some(id));
         let has_waited = qp.halted_at.is_some_and(|at| self.now >= at + Duration::from_secs(1));
         let is_excused = has_waited || queue.is_broken || qp.was_belied;
         assert!(is_drained || is_excused, "invariant 9: a QP was destroyed before it was drained");
@@ -599,6 +667,6 @@ impl Net {
         } else {
             self.meet("completion after destroy", count);
         }
-        self.qps.remove(&id);
+        self.qps.remove(&id).unwrap().loans.note_destroyed();
     }
 }

@@ -1,16 +1,15 @@
 //! The simulated network behind the traits that a rail's thread uses.
 
+use std::collections::VecDeque;
 use std::net::SocketAddr;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ibtun::datapath::Attachment;
 use ibtun::engine::{Job, Opened, Opener, Reaper};
-use ibtun::fabric::{ConnId, Event, Fabric, Fault, OpenError, Terms};
-use ibtun::pool::Region;
-use ibtun::wire::BUFFER_SIZE;
+use ibtun::fabric::{Attachment, ConnId, Event, Fabric, Fault, OpenError, Sizes, Stock, Terms};
 
-use crate::connection::{Connection, refused};
+use crate::connection::{Connection, Inlet, refused};
 use crate::net::{Adapter, HOSTS, Qp, QpState, Task, endpoint, net};
 use crate::queue::SimQueue;
 
@@ -33,7 +32,7 @@ impl Reaper for SimReaper {
 pub struct SimOpener {
     pub host: usize,
     pub queues: usize,
-    pub rxring: u16,
+    pub sizes: Sizes,
 }
 
 impl Opener for SimOpener {
@@ -56,17 +55,19 @@ impl Opener for SimOpener {
             state.life += 1;
             state.is_listening = true;
             state.arrivals = 0;
+            state.has_own_queues = self.sizes.own.is_some();
             state.receive_memory.clear();
             Ok(state.adapter == Adapter::Up)
         })?;
         let mut queues = Vec::new();
         for index in 0..self.queues {
-            let (region, receive) = Region::carve(self.rxring.into(), BUFFER_SIZE).unwrap();
-            net(|net| net.hosts[self.host].receive_memory.push(Arc::downgrade(&region)));
-            queues
-                .push(Attachment { queue: SimQueue::new(self.host, index, self.rxring), receive });
+            let (stock, regions) = Stock::map(self.sizes).unwrap();
+            net(|net| {
+                net.hosts[self.host].receive_memory.extend(regions.iter().map(Arc::downgrade));
+            });
+            queues.push(Attachment { queue: SimQueue::new(self.host, index, self.sizes), stock });
         }
-        Ok(Opened { fabric: SimFabric(self.host), device: None, port_is_up, queues })
+        Ok(Opened { fabric: SimFabric(self.host), adapter: None, port_is_up, queues })
     }
 }
 
@@ -93,6 +94,7 @@ impl Drop for SimFabric {
 
 impl Fabric for SimFabric {
     type Connection = Connection;
+    type Inlet = Inlet;
 
     fn connect(
         &mut self,
@@ -116,16 +118,31 @@ impl Fabric for SimFabric {
         })
     }
 
-    fn accept(&mut self, id: ConnId, reply: &[u8], terms: Terms) -> Result<(), Fault> {
+    fn prepare(&mut self, id: ConnId, reply: Vec<u8>, terms: Terms) -> Result<Inlet, Fault> {
         net(|net| {
-            let from = *net.hosts[self.0].held.get(&id).ok_or(Fault::Closed)?;
-            if net.fault("accept fails", 0.05) {
+            let inlet = Rc::new(*net.hosts[self.0].held.get(&id).ok_or(Fault::Closed)?);
+            if net.fault("prepare fails", 0.03) {
                 return Err(Fault::System("modify a QP", refused()));
             }
+            let qp = net.qps.get_mut(&inlet).filter(|qp| qp.state == QpState::New);
+            let qp = qp.ok_or(Fault::Closed)?;
+            (qp.state, qp.queue, qp.reply) = (QpState::Ready, terms.queue, Some(reply));
+            qp.inlet = Rc::downgrade(&inlet);
+            qp.receives = net.hosts[self.0].has_own_queues.then(VecDeque::new);
+            Ok(inlet)
+        })
+    }
+
+    fn accept(&mut self, id: ConnId) -> Result<(), Fault> {
+        net(|net| {
+            let from = *net.hosts[self.0].held.get(&id).ok_or(Fault::Closed)?;
+            if net.fault("accept fails", 0.03) {
+                return Err(Fault::System("accept", refused()));
+            }
             let qp = net.qps.get_mut(&from).unwrap();
-            let to = qp.peer.filter(|_| qp.state == QpState::New).ok_or(Fault::Closed)?;
-            (qp.state, qp.queue) = (QpState::Ready, terms.queue);
-            net.soon(Task::Reply { from, to, bytes: reply.to_vec() });
+            let to = qp.peer.filter(|_| qp.state == QpState::Ready).ok_or(Fault::Closed)?;
+            let bytes = qp.reply.take().ok_or(Fault::Closed)?;
+            net.soon(Task::Reply { from, to, bytes });
             Ok(())
         })
     }
@@ -143,7 +160,13 @@ impl Fabric for SimFabric {
     }
 
     fn halt(&mut self, id: ConnId) {
-        net(|net| net.hosts[self.0].held.get(&id).copied().map(|qp| net.halt(qp)));
+        net(|net| {
+            let Some(&qp) = net.hosts[self.0].held.get(&id) else { return };
+            net.halt(qp);
+            if net.hosts[self.0].has_own_queues {
+                net.hosts[self.0].announce(Event::Flushed(id));
+            }
+        });
     }
 
     fn take(&mut self, id: ConnId) -> Option<Connection> {

@@ -1,27 +1,28 @@
-//! A worker's completion queue and shared receive queue on the simulated network.
+//! A worker's completion queue and receive queues on the simulated network.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use ibtun::fabric::{Completion, Completions, Notify, Queue};
+use ibtun::fabric::{Completion, Completions, Notify, Purpose, Queue, Requests, Sizes};
 use ibtun::pool::Buffer;
-use ibtun::ring::{Chain, ReceiveSlots};
+use ibtun::ring::{Chain, RingId};
+use ibtun::wire::Tag;
 
-use crate::connection::{Connection, refused};
-use crate::net::{Net, Notification, Qp, QpState, QueueState, Send, Task, net, perform_next_task};
+use crate::connection::{Connection, Inlet, refused};
+use crate::net::{Net, Notification, Qp, QpId, QpState, QueueState, Send, net, perform_next_task};
 
 pub struct SimQueue {
     host: usize,
     index: usize,
-    slots: ReceiveSlots<Buffer>,
+    requests: Requests,
     /// Whether it has been armed since its last notification was taken.
     is_armed: bool,
 }
 
 impl SimQueue {
-    pub fn new(host: usize, index: usize, rxring: u16) -> Self {
-        let queue = Self { host, index, slots: ReceiveSlots::new(rxring), is_armed: false };
+    pub fn new(host: usize, index: usize, sizes: Sizes) -> Self {
+        let queue = Self { host, index, requests: Requests::new(sizes), is_armed: false };
         net(|net| {
             let state = queue.state(net);
             state.cq.clear();
@@ -39,6 +40,31 @@ impl SimQueue {
         (qp.host, qp.queue) == (self.host, self.index)
     }
 
+    fn lend(&mut self, id: QpId, purpose: Purpose, buffer: Buffer) -> io::Result<()> {
+        net(|net| {
+            let (address, bytes) = (buffer.address(), buffer.to_vec());
+            net.assert_unused(address);
+            net.assert_unposted(address);
+            let loans = &net.qps.get(&id).expect("a post to a destroyed QP").loans;
+            let wr_id = self.requests.lend(purpose, buffer, loans).expect("room for every buffer");
+            // A post that fails may have queued its request all the same.
+            let fails = net.fault("lending fails", 0.005);
+            if fails && net.random.bool() {
+                return Err(refused());
+            }
+            let qp = net.qps.get_mut(&id).unwrap();
+            match purpose {
+                Purpose::SentReply(_) => {
+                    assert!(qp.sends.is_empty(), "a send queue has overrun");
+                    qp.sends.push_back(Send { wr_id, address, bytes, signalled: true });
+                }
+                _ => qp.receives.as_mut().expect("its own queue").push_back((wr_id, address)),
+            }
+            net.start(id);
+            if fails { Err(refused()) } else { Ok(()) }
+        })
+    }
+
     /// Fails if the queue is broken, or breaks now by this fault.
     fn perhaps_break(&self, net: &mut Net, fault: &'static str, rate: f64) -> io::Result<()> {
         let breaks = net.fault(fault, rate);
@@ -50,6 +76,7 @@ impl SimQueue {
 
 impl Queue for SimQueue {
     type Connection = Connection;
+    type Inlet = Inlet;
 
     fn post_send(&mut self, qp: &mut Connection, chain: &Chain<'_, Buffer>) -> io::Result<usize> {
         net(|net| {
@@ -66,15 +93,29 @@ impl Queue for SimQueue {
                 net.qps.get_mut(&qp.0).expect("a post to a destroyed QP").sends.push_back(send);
                 net.meet("wrapped", (request.wr_id.generation() == 0).into());
             }
-            if net.qps[&qp.0].state == QpState::Ready {
-                net.kick(qp.0);
-            } else {
-                net.soon(Task::Flush(qp.0));
-            }
+            net.start(qp.0);
             let state = &mut net.hosts[self.host].queues[self.index];
             state.untaken.extend(chain.get(taken).map(|request| request.wr_id));
             if fails { Err(refused()) } else { Ok(taken) }
         })
+    }
+
+    fn await_reply(&mut self, qp: &mut Connection, ring: RingId, buffer: Buffer) -> io::Result<()> {
+        self.lend(qp.0, Purpose::AwaitedReply(ring), buffer)
+    }
+
+    fn post_reply(&mut self, inlet: &Inlet, tag: Tag, reply: Buffer) -> io::Result<()> {
+        self.lend(**inlet, Purpose::SentReply(tag), reply)
+    }
+
+    fn post_own(&mut self, inlet: &Inlet, tag: Tag, buffer: Buffer) -> io::Result<()> {
+        self.lend(**inlet, Purpose::Message(tag), buffer)
+    }
+
+    fn reclaim(&mut self) -> Vec<(Purpose, Buffer)> {
+        let reclaimed = self.requests.reclaim_lent();
+        net(|net| net.meet("loans reclaimed", reclaimed.len() as u64));
+        reclaimed
     }
 
     fn post_receive(&mut self, buffers: &mut Vec<Buffer>) -> io::Result<()> {
@@ -84,12 +125,10 @@ impl Queue for SimQueue {
                     return Err(refused());
                 }
                 let address = buffers.last().unwrap().address();
-                let wr_id = self.slots.map(buffers.pop().unwrap()).expect("room for every buffer");
-                let filling = net.qps.values().filter_map(|qp| qp.filling.as_ref());
+                net.assert_unposted(address);
+                let wr_id = self.requests.shared_mut().map(buffers.pop().unwrap());
                 let srq = &mut net.hosts[self.host].queues[self.index].srq;
-                let twice = srq.iter().chain(filling).any(|&(_, posted)| posted == address);
-                assert!(!twice, "a buffer was posted while the device could write it");
-                srq.push_back((wr_id, address));
+                srq.push_back((wr_id.expect("room for every buffer"), address));
             }
             Ok(())
         })
@@ -104,18 +143,18 @@ impl Queue for SimQueue {
             let state = &mut net.hosts[self.host].queues[self.index];
             for cqe in state.cq.drain(..most.min(state.cq.len())) {
                 state.ghosts_polled += u64::from(cqe.qp.is_none());
-                out.push(Completion::new(cqe.wr_id, cqe.outcome, &mut self.slots));
+                out.push(self.requests.complete(cqe.wr_id, cqe.outcome));
             }
             Ok(state.cq.is_empty())
         })
     }
 
     fn posted(&self) -> usize {
-        self.slots.mapped()
+        self.requests.shared().mapped()
     }
 
     fn overtaken(&self) -> Option<usize> {
-        Some(self.slots.overtaken())
+        Some(self.requests.shared().overtaken())
     }
 
     fn rebuild(&mut self, buffers: &mut Vec<Buffer>) -> io::Result<()> {
@@ -130,7 +169,7 @@ impl Queue for SimQueue {
             self.state(net).srq.clear();
             io::Result::Ok(())
         })?;
-        self.slots.reclaim(|buffer| buffers.push(buffer));
+        self.requests.shared_mut().reclaim(|buffer| buffers.push(buffer));
         Ok(())
     }
 }

@@ -17,6 +17,8 @@ use crate::packets::{Flow, inner_address};
 
 /// Once faults stop, every flow delivers within this: a watchdog, a slow destroy and a back-off.
 const RECOVERY: Duration = Duration::from_secs(10);
+/// The slow timer of a link whose connections were quiet, or slow to drain, may have one tick left.
+const LAST_TICK: Duration = Duration::from_mins(1);
 /// Invariant 8: no run is anywhere near this long unless something spins.
 const MAX_STEPS: u64 = 300_000;
 
@@ -50,7 +52,11 @@ pub fn run(seed: u64) -> Outcome {
     let (discover, has_multicast) = (random.bool(), random.bool());
     let custom = Custom { discover, seeded: discover && !has_multicast, keyed: random.bool() };
     let chatter = if isolated || random.u8(..3) > 0 { 0.0 } else { 0.3 };
-    net(|net| *net = Net { random: random.fork(), malice, has_multicast, ..Net::default() });
+    // With a key, the network could not change a request.
+    let old_host = (!custom.keyed && random.bool()).then(|| random.usize(..HOSTS));
+    net(|net| {
+        *net = Net { random: random.fork(), malice, has_multicast, old_host, ..Net::default() }
+    });
     let epoch = Instant::now();
     let boot = |index| Host::boot(index, shape(index, &mut random, custom, isolated), epoch);
     let hosts: Vec<_> = (0..HOSTS).map(boot).collect();
@@ -345,8 +351,7 @@ impl World {
         for host in &self.hosts {
             host.control.borrow_mut().set_rail(false);
         }
-        // The slow timer of a link whose connections were quiet may have one tick left.
-        self.pass(Duration::from_mins(1));
+        self.pass(LAST_TICK);
         for host in &self.hosts {
             host.check_at_rest(self.now(), false);
             host.tally_counters();
@@ -387,6 +392,10 @@ impl World {
             self.set_up(host, false);
         }
         self.pass(RECOVERY);
+        for host in &self.hosts {
+            host.check_closed();
+        }
+        self.pass(LAST_TICK);
         for host in &self.hosts {
             host.check_at_rest(self.now(), true);
         }

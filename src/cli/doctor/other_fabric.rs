@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use crate::config::FabricKind;
 use crate::fabric::tcp::Tcp;
-use crate::fabric::{ConnId, Event, HostFabric, Memory, Terms};
+use crate::fabric::{ConnId, Event, HostFabric, Plan, Terms};
 use crate::pool::Region;
 use crate::wire::Reply;
 
@@ -14,8 +14,7 @@ const PATIENCE: Duration = Duration::from_secs(2);
 /// Whether an ibtun there refuses an empty request, as any would.
 fn answers<F: HostFabric>(local: IpAddr, endpoint: SocketAddr) -> Option<()> {
     let (region, _) = Region::carve(1, 64).ok()?;
-    let memory = Memory { transmit: region.clone(), receive: region, sends: 2, receives: 1 };
-    let (mut fabric, _queues) = F::open(SocketAddr::new(local, 0), &[memory]).ok()?;
+    let (mut fabric, _queues) = F::open(SocketAddr::new(local, 0), &Plan::small(region, 2)).ok()?;
     let terms = Terms { queue: 0, depth: 2, tos: 0, timeout: PATIENCE };
     fabric.connect(ConnId::outbound(0), endpoint, vec![0], terms).ok()?;
     let start = Instant::now();
@@ -45,7 +44,9 @@ pub(super) fn of(endpoint: SocketAddr, local: IpAddr, ours: FabricKind) -> Optio
 
 #[cfg(feature = "verbs")]
 pub(super) fn has_rdma_device(local: IpAddr) -> bool {
-    crate::fabric::verbs::Verbs::open(SocketAddr::new(local, 0), &[]).is_ok()
+    let Ok((region, _)) = Region::carve(1, 64) else { return false };
+    let plan = Plan { transmit: Vec::new(), ..Plan::small(region, 2) };
+    crate::fabric::verbs::Verbs::open(SocketAddr::new(local, 0), &plan).is_ok()
 }
 
 #[cfg(not(feature = "verbs"))]

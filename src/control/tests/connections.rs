@@ -183,9 +183,7 @@ fn a_connection_is_published_before_it_is_accepted_and_drained_before_it_is_dest
         [Action::Order(0, Order::Admit { .. }), Action::Accept(..)]
     ));
     assert!(matches!(rig.event(Event::Failed(id, Fault::Closed))[..], [Action::Halt(_)]));
-    // The last receive is never reported.
-    let (waited, actions) = rig.wait();
-    assert!(waited == STEP * 1000 && matches!(actions[..], [Action::Order(0, Order::Drain(..))]));
+    assert!(matches!(rig.event(Event::Flushed(id))[..], [Action::Order(0, Order::Drain(..))]));
     assert!(rig.event(Event::Flushed(id)).is_empty());
     rig.link.drained(id);
     assert!(matches!(rig.actions()[..], [Action::Destroy(_)]));

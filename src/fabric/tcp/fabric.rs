@@ -5,16 +5,19 @@ use std::io::{self, Read, Write};
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use socket2::{Domain, SockRef, Socket, Type};
 
-use super::queue::Handover;
 use super::stream::progress;
-use super::{Connection, TcpQueue};
-use crate::fabric::{ConnId, Event, Fabric, Fault, HostFabric, Memory, OpenError, Terms};
+use super::{Connection, Inlet, TcpQueue};
+use crate::fabric::{
+    Attachment, ConnId, Event, Fabric, Fault, HostFabric, OpenError, Plan, Receive, Sizes, Stock,
+    Terms,
+};
 use crate::ring::QueuePair;
 
 const LISTENER: ConnId = ConnId(0);
@@ -29,6 +32,8 @@ enum Handshake {
     Connecting(Vec<u8>),
     /// Waiting for the rest of a reply, or of a request from this address.
     Reading(Vec<u8>, Option<IpAddr>),
+    /// Inbound, with the reply to send once the worker is ready.
+    Prepared(Vec<u8>),
     /// Only the end of the connection is of interest.
     Done,
 }
@@ -39,7 +44,6 @@ pub struct Tcp {
     epoll: OwnedFd,
     listener: TcpListener,
     held: BTreeMap<ConnId, (Connection, Handshake)>,
-    queues: Vec<Handover>,
     news: Vec<Event>,
     local: IpAddr,
     arrivals: u64,
@@ -49,7 +53,10 @@ pub struct Tcp {
 impl HostFabric for Tcp {
     type Queue = TcpQueue;
 
-    fn open(local: SocketAddr, memory: &[Memory]) -> Result<(Self, Vec<TcpQueue>), OpenError> {
+    fn open(
+        local: SocketAddr,
+        plan: &Plan,
+    ) -> Result<(Self, Vec<Attachment<TcpQueue>>), OpenError> {
         let listener = socket(local).and_then(|socket| {
             socket.set_reuse_address(true)?;
             socket.bind(&local.into())?;
@@ -57,37 +64,40 @@ impl HostFabric for Tcp {
             Ok(TcpListener::from(socket))
         });
         let listener = listener.map_err(|error| OpenError::from_bind(local, error))?;
-        let rest = || {
+        let watch = || {
             let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
             // Edge-triggered, so that running out of descriptors does not make the daemon spin.
             let key = EventData::new_u64(LISTENER.0);
             epoll::add(&epoll, &listener, key, EventFlags::IN | EventFlags::ET)?;
-            let queues = memory.iter().map(TcpQueue::new).collect::<io::Result<_>>()?;
-            Ok((epoll, queues))
+            Ok(epoll)
         };
-        let (epoll, (queues, workers)) = rest().map_err(OpenError::during("watch sockets"))?;
-        let (held, news) = (BTreeMap::new(), Vec::new());
-        Ok((
-            Self {
-                epoll,
-                listener,
-                held,
-                queues,
-                news,
-                local: local.ip(),
-                arrivals: 0,
-                accept_again: None,
-            },
-            workers,
-        ))
+        let epoll = watch().map_err(OpenError::during("watch sockets"))?;
+        // TCP holds a sender back by itself, so there is no use for credits.
+        let sizes = Sizes::new(Receive::Shared, plan.rxring);
+        let mut queues = Vec::new();
+        for _ in &plan.transmit {
+            let (stock, _) =
+                Stock::map(sizes).map_err(OpenError::during("map buffers for rings this large"))?;
+            let queue = TcpQueue::new(plan.sends, sizes);
+            queues.push(Attachment {
+                queue: queue.map_err(OpenError::during("watch sockets"))?,
+                stock,
+            });
+        }
+        let fabric = Self {
+            epoll,
+            listener,
+            held: BTreeMap::new(),
+            news: Vec::new(),
+            local: local.ip(),
+            arrivals: 0,
+            accept_again: None,
+        };
+        Ok((fabric, queues))
     }
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
         vec![self.epoll.as_fd()]
-    }
-
-    fn device(&self) -> Option<&str> {
-        None
     }
 }
 
@@ -167,7 +177,9 @@ impl Tcp {
                     *handshake = Handshake::Done;
                 }
             }
-            Handshake::Done => return Err(io::ErrorKind::BrokenPipe.into()),
+            Handshake::Prepared(_) | Handshake::Done => {
+                return Err(io::ErrorKind::BrokenPipe.into());
+            }
         }
         epoll::modify(&self.epoll, socket, EventData::new_u64(id.0), interest(handshake))?;
         Ok(event)
@@ -179,12 +191,13 @@ fn interest(handshake: &Handshake) -> EventFlags {
         | match handshake {
             Handshake::Connecting(_) => EventFlags::OUT,
             Handshake::Reading(..) => EventFlags::IN,
-            Handshake::Done => EventFlags::RDHUP,
+            Handshake::Prepared(_) | Handshake::Done => EventFlags::RDHUP,
         }
 }
 
 impl Fabric for Tcp {
     type Connection = Connection;
+    type Inlet = Inlet;
 
     fn connect(
         &mut self,
@@ -205,14 +218,20 @@ impl Fabric for Tcp {
         started.map_err(Fault::during("connect"))
     }
 
-    fn accept(&mut self, id: ConnId, reply: &[u8], terms: Terms) -> Result<(), Fault> {
-        let (connection, _) = self.held.get(&id).ok_or(Fault::Closed)?;
+    fn prepare(&mut self, id: ConnId, reply: Vec<u8>, terms: Terms) -> Result<Inlet, Fault> {
+        let (connection, handshake) = self.held.get_mut(&id).ok_or(Fault::Closed)?;
         let socket = connection.socket();
-        let queue = self.queues.get(terms.queue).ok_or(Fault::Closed)?;
-        tune(&SockRef::from(&**socket), self.local, terms)
-            .and_then(|()| say(socket, &[&[ACCEPTED], reply]))
-            .and_then(|()| queue.give(id, socket))
-            .map_err(Fault::during("accept"))?;
+        tune(&SockRef::from(&**socket), self.local, terms).map_err(Fault::during("accept"))?;
+        *handshake = Handshake::Prepared(reply);
+        Ok(Inlet::new(id, Arc::clone(socket)))
+    }
+
+    fn accept(&mut self, id: ConnId) -> Result<(), Fault> {
+        let (connection, handshake) = self.held.get_mut(&id).ok_or(Fault::Closed)?;
+        let Handshake::Prepared(reply) = std::mem::replace(handshake, Handshake::Done) else {
+            return Err(Fault::Closed);
+        };
+        say(connection.socket(), &[&[ACCEPTED], &reply]).map_err(Fault::during("accept"))?;
         self.news.push(Event::Established(id, Vec::new(), None));
         Ok(())
     }

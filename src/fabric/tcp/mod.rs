@@ -2,15 +2,16 @@
 //!
 //! ```text
 //! sender    │ request (64) │                            │ length (4) │ message │ length │ …
-//! receiver                 │ accepted (1) │ reply (63) │
+//! receiver                 │ accepted (1) │ reply (63) │             │ length (4) │ records │ …
 //! ```
 //!
 //! The request and the reply are padded with zeros, as RDMA's private data is.
 
 mod fabric;
 mod queue;
+mod replies;
 mod stream;
 
 pub use fabric::Tcp;
 pub use queue::TcpQueue;
-pub use stream::Connection;
+pub use stream::{Connection, Inlet};

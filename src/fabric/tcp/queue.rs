@@ -3,70 +3,57 @@
 use std::collections::VecDeque;
 use std::io;
 use std::mem::MaybeUninit;
-use std::net::TcpStream;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 
-use super::stream::{Connection, Reader};
-use crate::fabric::{BATCH, Completion, Completions, ConnId, Memory, Notify, Queue};
+use super::replies::AwaitedReplies;
+use super::stream::{Connection, Inlet, Reader};
+use crate::fabric::{BATCH, Completion, Completions, ConnId, Notify, Purpose, Queue, Sizes};
 use crate::pool::Buffer;
-use crate::ring::{Chain, Kind, WrId};
+use crate::ring::{Chain, Kind, RingId, WrId};
+use crate::wire::Tag;
 
 /// The sockets that one poll serves, and the messages that it takes from each.
 const SOCKETS: usize = 8;
 const MESSAGES: usize = 4;
-/// The room that this leaves for sends.
+/// The room that this leaves for sends and replies.
 const SENDS: usize = BATCH - SOCKETS * MESSAGES;
-
-/// The rail thread's way to give a queue an accepted socket.
-pub(super) struct Handover {
-    sockets: mpsc::Sender<(ConnId, Arc<TcpStream>)>,
-    epoll: Arc<OwnedFd>,
-}
-
-impl Handover {
-    pub(super) fn give(&self, id: ConnId, socket: &Arc<TcpStream>) -> io::Result<()> {
-        self.sockets.send((id, Arc::clone(socket))).map_err(|_| io::ErrorKind::BrokenPipe)?;
-        Ok(epoll::add(&self.epoll, socket, EventData::new_u64(id.0), EventFlags::IN)?)
-    }
-}
+/// The key of the awaited replies. No connection has this name.
+const REPLIES: u64 = 0;
 
 /// Sends complete when their socket has taken them, and receives when a message is whole.
 pub struct TcpQueue {
     /// The key of a sending socket is a `wr_id`, and that of a receiving one its [`ConnId`].
-    epoll: Arc<OwnedFd>,
-    arrivals: mpsc::Receiver<(ConnId, Arc<TcpStream>)>,
+    epoll: OwnedFd,
     readers: FxHashMap<ConnId, Reader>,
+    replies: AwaitedReplies,
     free: Vec<Buffer>,
     posted: usize,
-    sent: VecDeque<WrId>,
+    /// The completions of sends and of replies, until they are polled.
+    done: VecDeque<Completion>,
 }
 
 impl TcpQueue {
-    pub(super) fn new(memory: &Memory) -> io::Result<(Handover, Self)> {
-        let epoll = Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?);
-        let (sockets, arrivals) = mpsc::channel();
-        let queue = Self {
-            epoll: Arc::clone(&epoll),
-            arrivals,
+    pub(super) fn new(sends: u16, sizes: Sizes) -> io::Result<Self> {
+        let (epoll, replies) =
+            (epoll::create(epoll::CreateFlags::CLOEXEC)?, AwaitedReplies::new()?);
+        epoll::add(&epoll, &replies, EventData::new_u64(REPLIES), EventFlags::IN)?;
+        Ok(Self {
+            epoll,
             readers: FxHashMap::default(),
-            free: Vec::with_capacity(memory.receives.into()),
+            replies,
+            free: Vec::with_capacity(sizes.messages.into()),
             posted: 0,
-            sent: VecDeque::with_capacity(memory.sends.into()),
-        };
-        Ok((Handover { sockets, epoll }, queue))
+            done: VecDeque::with_capacity(sends.into()),
+        })
     }
 
     /// Reads from one socket. True if nothing was left behind.
     fn read(&mut self, id: ConnId, out: &mut Completions) -> bool {
-        if !self.readers.contains_key(&id) {
-            let arrivals = self.arrivals.try_iter().map(|(id, socket)| (id, Reader::new(socket)));
-            self.readers.extend(arrivals);
-        }
         let Some(reader) = self.readers.get_mut(&id) else { return true };
         for _ in 0..MESSAGES {
             match reader.read(&mut self.free) {
@@ -95,6 +82,7 @@ impl TcpQueue {
 
 impl Queue for TcpQueue {
     type Connection = Connection;
+    type Inlet = Inlet;
 
     fn post_send(
         &mut self,
@@ -102,7 +90,8 @@ impl Queue for TcpQueue {
         chain: &Chain<'_, Buffer>,
     ) -> io::Result<usize> {
         let taken = connection.write(chain)?;
-        self.sent.extend(chain.iter().take(taken).next_back().map(|send| send.wr_id));
+        let last = chain.iter().take(taken).next_back();
+        self.done.extend(last.map(|send| Completion::Sent(send.wr_id, Ok(()))));
         if let Some(untaken) = chain.get(taken) {
             let (socket, key) = (connection.socket(), EventData::new_u64(untaken.wr_id.0));
             let once = EventFlags::OUT | EventFlags::ONESHOT;
@@ -114,6 +103,28 @@ impl Queue for TcpQueue {
         Ok(taken)
     }
 
+    fn await_reply(
+        &mut self,
+        connection: &mut Connection,
+        ring: RingId,
+        buffer: Buffer,
+    ) -> io::Result<()> {
+        self.done.extend(self.replies.add(connection.socket(), ring, buffer));
+        Ok(())
+    }
+
+    fn open_inlet(&mut self, inlet: &Inlet) -> io::Result<()> {
+        epoll::add(&self.epoll, inlet.socket(), EventData::new_u64(inlet.id().0), EventFlags::IN)?;
+        self.readers.insert(inlet.id(), Reader::new(Arc::clone(inlet.socket())));
+        Ok(())
+    }
+
+    fn post_reply(&mut self, inlet: &Inlet, tag: Tag, buffer: Buffer) -> io::Result<()> {
+        let (purpose, is_ok) = (Purpose::SentReply(tag), inlet.write(&buffer));
+        self.done.push_back(Completion::Returned { purpose, buffer, is_ok });
+        Ok(())
+    }
+
     fn post_receive(&mut self, buffers: &mut Vec<Buffer>) -> io::Result<()> {
         self.posted += buffers.len();
         self.free.append(buffers);
@@ -121,8 +132,7 @@ impl Queue for TcpQueue {
     }
 
     fn poll(&mut self, out: &mut Completions) -> io::Result<bool> {
-        let sends = self.sent.len().min(SENDS);
-        out.extend(self.sent.drain(..sends).map(|wr_id| Completion::Sent(wr_id, Ok(()))));
+        out.extend(self.done.drain(..self.done.len().min(SENDS)));
         if self.free.is_empty() {
             // Peers that stopped in the middle of a message must not hold every buffer.
             self.free.extend(self.readers.values_mut().filter_map(Reader::spill));
@@ -130,14 +140,15 @@ impl Queue for TcpQueue {
 
         let mut events = [const { MaybeUninit::uninit() }; SOCKETS];
         let (events, _) = epoll::wait(&self.epoll, &mut events, Some(&Timespec::default()))?;
-        let mut drained = self.sent.is_empty() && events.len() < SOCKETS;
+        let mut drained = events.len() < SOCKETS;
         for key in events.iter().map(|event| event.data.u64()) {
             match WrId(key).kind() {
                 Some(Kind::Send) => out.push(Completion::Writable(WrId(key))),
+                _ if key == REPLIES => self.replies.read(|reply| self.done.push_back(reply))?,
                 _ => drained &= self.read(ConnId(key), out),
             }
         }
-        Ok(drained)
+        Ok(drained && self.done.is_empty())
     }
 
     fn posted(&self) -> usize {
@@ -147,7 +158,7 @@ impl Queue for TcpQueue {
 
 impl Notify for TcpQueue {
     fn arm(&mut self) -> io::Result<bool> {
-        Ok(!self.sent.is_empty())
+        Ok(!self.done.is_empty())
     }
 
     fn acknowledge(&mut self) {}

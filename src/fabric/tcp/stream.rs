@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use arrayvec::ArrayVec;
 
+use crate::fabric::ConnId;
 use crate::pool::Buffer;
 use crate::ring::{MAX_CHAIN, QueuePair, Request};
 
@@ -63,8 +64,36 @@ impl QueuePair for Connection {
         Ok(())
     }
 
-    fn needs_draining(&self) -> bool {
-        false
+    /// A socket has no completion queue to leave anything in.
+    fn is_drained(&self, _: bool) -> bool {
+        true
+    }
+}
+
+/// The socket of an inbound connection, as its worker has it.
+pub struct Inlet {
+    id: ConnId,
+    socket: Arc<TcpStream>,
+}
+
+impl Inlet {
+    pub(super) fn new(id: ConnId, socket: Arc<TcpStream>) -> Self {
+        Self { id, socket }
+    }
+
+    pub(super) fn id(&self) -> ConnId {
+        self.id
+    }
+
+    pub(super) fn socket(&self) -> &Arc<TcpStream> {
+        &self.socket
+    }
+
+    /// Writes a whole reply. There is room for it, unless the sender asks for some and reads none.
+    pub(super) fn write(&self, reply: &[u8]) -> bool {
+        let prefix = u32::try_from(reply.len()).unwrap_or(0).to_be_bytes();
+        let written = (&*self.socket).write_vectored(&[&prefix[..], reply].map(IoSlice::new));
+        written.is_ok_and(|count| count == PREFIX + reply.len())
     }
 }
 
@@ -82,6 +111,12 @@ pub(super) struct Reader {
 impl Reader {
     pub(super) fn new(socket: Arc<TcpStream>) -> Self {
         Self { socket, prefix: [0; PREFIX], prefix_read: 0, partial: None, spilled: Vec::new() }
+    }
+
+    /// One that reads a single message into this buffer.
+    pub(super) fn for_one(socket: Arc<TcpStream>, mut buffer: Buffer) -> Self {
+        buffer.set_len(0);
+        Self { partial: Some(buffer), ..Self::new(socket) }
     }
 
     /// Reads on, into a buffer from `free`, and returns a message once it is whole.

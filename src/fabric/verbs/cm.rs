@@ -150,6 +150,7 @@ impl CmId {
         done(unsafe { rdma_sys::rdma_listen(self.raw.as_ptr(), BACKLOG) })
     }
 
+    /// Any value, even zero, overrides the host's `default_roce_tos`.
     pub(super) fn set_tos(&self, mut tos: u8) -> io::Result<()> {
         const OPTION_ID: c_int = 0;
         const OPTION_ID_TOS: c_int = 0;
@@ -190,8 +191,8 @@ impl CmId {
         done(unsafe { rdma_sys::rdma_connect(self.raw.as_ptr(), &raw mut param) })
     }
 
-    pub(super) fn accept(&self, qp_num: u32, reply: &[u8]) -> io::Result<()> {
-        let mut param = rdma_conn_param { srq: 1, ..parameters(qp_num, reply)? };
+    pub(super) fn accept(&self, qp_num: u32, has_srq: bool, reply: &[u8]) -> io::Result<()> {
+        let mut param = rdma_conn_param { srq: has_srq.into(), ..parameters(qp_num, reply)? };
         // SAFETY: the id is alive, and `reply` outlives the call.
         done(unsafe { rdma_sys::rdma_accept(self.raw.as_ptr(), &raw mut param) })
     }

@@ -1,13 +1,14 @@
 //! A connection: an id, and the QP that it takes through the states.
 
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use rdma_sys::ibv_qp_state::{IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS};
 
 use super::cm::{CmId, RETRIES, RNR_RETRIES};
 use super::device::Device;
-use super::qp::Qp;
+use super::qp::{Handle, Qp};
 use crate::fabric::Circuit;
 use crate::ring::QueuePair;
 
@@ -24,6 +25,16 @@ pub struct Connection {
     circuit: Option<Circuit>,
 }
 
+/// A worker's hold on the QP of an inbound connection.
+pub struct Inlet(Arc<Handle>);
+
+impl Inlet {
+    #[inline]
+    pub(super) fn qp(&self) -> &Handle {
+        &self.0
+    }
+}
+
 impl Connection {
     pub(super) fn new(id: CmId) -> Self {
         Self { qp: None, id, circuit: None }
@@ -38,13 +49,18 @@ impl Connection {
         self.qp.as_mut().ok_or(io::ErrorKind::NotConnected.into())
     }
 
-    /// What it is known by, once it is joined.
+    pub(super) fn inlet(&mut self) -> io::Result<Inlet> {
+        Ok(Inlet(Arc::clone(self.qp()?.handle())))
+    }
+
+    /// What it is known by, once it has a QP.
     pub(super) fn circuit(&self) -> Option<Circuit> {
         self.circuit
     }
 
     /// Takes a new QP, and initialises it.
     pub(super) fn set_qp(&mut self, qp: Qp) -> io::Result<()> {
+        self.circuit = Some(Circuit { qp: qp.number(), remote_qp: None, path_mtu: None });
         self.qp = Some(qp);
         self.initialise()
     }
@@ -56,15 +72,21 @@ impl Connection {
         self.qp()?.modify(&mut attr, mask)
     }
 
-    /// Joins the QP to the peer's, once the connection manager knows that one.
+    /// Joins the QP to the peer's, once the connection manager knows that one. Only what its mask
+    /// names takes effect, which on iWARP is none of the timers.
     pub(super) fn join(&mut self, device: &Device, timeout: Duration) -> io::Result<()> {
         let qp = self.qp.as_mut().ok_or(io::ErrorKind::NotConnected)?;
         let (mut attr, mask) = self.id.attributes(IBV_QPS_RTR)?;
-        attr.min_rnr_timer = if device.is_software() { SOFTWARE_RNR_TIMER } else { RNR_TIMER };
+        let is_software = device.abilities().provider.is_software;
+        attr.min_rnr_timer = if is_software { SOFTWARE_RNR_TIMER } else { RNR_TIMER };
+        attr.qp_access_flags = 0;
         attr.max_dest_rd_atomic = 0;
         qp.modify(&mut attr, mask)?;
-        let path_mtu = 128_u32.checked_shl(attr.path_mtu).unwrap_or(0);
-        self.circuit = Some(Circuit { qp: qp.number(), remote_qp: attr.dest_qp_num, path_mtu });
+        if !device.is_iwarp() {
+            let (remote_qp, path_mtu) =
+                (Some(attr.dest_qp_num), 128_u32.checked_shl(attr.path_mtu));
+            self.circuit = Some(Circuit { qp: qp.number(), remote_qp, path_mtu });
+        }
 
         let (mut attr, mask) = self.id.attributes(IBV_QPS_RTS)?;
         attr.timeout = ack_timeout(timeout);
@@ -86,6 +108,10 @@ impl QueuePair for Connection {
 
     fn destroy(mut self) -> Result<(), (Self, io::Error)> {
         self.qp.as_mut().map_or(Ok(()), Qp::destroy).map_err(|error| (self, error))
+    }
+
+    fn is_drained(&self, sends_are_polled: bool) -> bool {
+        sends_are_polled && self.qp.as_ref().is_none_or(|qp| qp.handle().loans().are_returned())
     }
 }
 

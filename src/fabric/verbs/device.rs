@@ -1,27 +1,28 @@
-//! An RDMA device: its protection domain, its registered memory and its asynchronous events.
+//! An RDMA device: its protection domain, its port and its asynchronous events.
 
-use std::ffi::{CStr, c_int};
+use std::ffi::CStr;
 use std::io;
 use std::mem::{self, MaybeUninit};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use rdma_sys::{ibv_async_event, ibv_context, ibv_event_type, ibv_mr, ibv_pd, ibv_sge};
+use rdma_sys::{ibv_async_event, ibv_context, ibv_event_type, ibv_pd, ibv_port_attr};
 
+use super::abilities::{Abilities, Transport};
 use super::calls::{done, made, released, set_nonblocking};
 use super::cm::CmId;
 use crate::fabric::ConnId;
-use crate::pool::{Buffer, Region};
 
-/// What Soft-RoCE gives in place of a vendor.
-const NO_VENDOR: u32 = 0xff_ffff;
+/// `IBV_TRANSPORT_IWARP` and `IBV_LINK_LAYER_ETHERNET`.
+const TRANSPORT_IWARP: i32 = 1;
+const LINK_ETHERNET: u8 = 2;
 
 pub(super) struct Device {
     context: NonNull<ibv_context>,
     pd: NonNull<ibv_pd>,
     name: String,
-    is_software: bool,
+    abilities: Abilities,
     port: u8,
     /// The context belongs to librdmacm, which keeps it for as long as an id is bound to it.
     _anchor: CmId,
@@ -50,15 +51,23 @@ impl Device {
         let name =
             unsafe { CStr::from_ptr(rdma_sys::ibv_get_device_name((*context.as_ptr()).device)) };
         let name = name.to_string_lossy().into_owned();
-        // SAFETY: the struct is plain data, and the context is open.
-        let is_software = unsafe {
-            let mut attr: rdma_sys::ibv_device_attr = mem::zeroed();
-            done(rdma_sys::ibv_query_device(context.as_ptr(), &raw mut attr))?;
-            attr.vendor_id == NO_VENDOR
+        // SAFETY: the struct is plain data.
+        let mut attr: rdma_sys::ibv_device_attr = unsafe { mem::zeroed() };
+        // SAFETY: the context is open, and `attr` is a place for the result.
+        done(unsafe { rdma_sys::ibv_query_device(context.as_ptr(), &raw mut attr) })?;
+        // SAFETY: the context is open, and the type is a C enum, which is 32 bits wide.
+        let transport = unsafe {
+            (&raw const (*(*context.as_ptr()).device).transport_type).cast::<i32>().read()
         };
+        let transport = match transport {
+            TRANSPORT_IWARP => Transport::Iwarp,
+            _ if query_port(context, port)?.link_layer == LINK_ETHERNET => Transport::Roce,
+            _ => Transport::InfiniBand,
+        };
+        let abilities = Abilities::new(&attr, transport);
         // SAFETY: the context is open.
         let pd = made(unsafe { rdma_sys::ibv_alloc_pd(context.as_ptr()) })?;
-        let device = Self { context, pd, name, is_software, port, _anchor: anchor };
+        let device = Self { context, pd, name, abilities, port, _anchor: anchor };
         set_nonblocking(device.as_fd())?;
         Ok(Arc::new(device))
     }
@@ -75,9 +84,12 @@ impl Device {
         &self.name
     }
 
-    /// Whether it is Soft-RoCE.
-    pub(super) fn is_software(&self) -> bool {
-        self.is_software
+    pub(super) fn abilities(&self) -> &Abilities {
+        &self.abilities
+    }
+
+    pub(super) fn is_iwarp(&self) -> bool {
+        self.abilities.transport == Transport::Iwarp
     }
 
     pub(super) fn completion_vectors(&self) -> usize {
@@ -87,12 +99,8 @@ impl Device {
     }
 
     pub(super) fn port_is_active(&self) -> bool {
-        // SAFETY: the struct is plain data, and the call fills in its first, older part.
-        unsafe {
-            let mut attr: rdma_sys::ibv_port_attr = mem::zeroed();
-            rdma_sys::ibv_query_port(self.context.as_ptr(), self.port, (&raw mut attr).cast()) == 0
-                && attr.state == rdma_sys::ibv_port_state::IBV_PORT_ACTIVE
-        }
+        query_port(self.context, self.port)
+            .is_ok_and(|attr| attr.state == rdma_sys::ibv_port_state::IBV_PORT_ACTIVE)
     }
 
     pub(super) fn event(&self) -> io::Result<DeviceEvent> {
@@ -137,6 +145,15 @@ impl Device {
     }
 }
 
+/// The context must be that of a [`Device`], or of the id that is about to become its anchor.
+fn query_port(context: NonNull<ibv_context>, port: u8) -> io::Result<ibv_port_attr> {
+    // SAFETY: the struct is plain data.
+    let mut attr: ibv_port_attr = unsafe { mem::zeroed() };
+    // SAFETY: the anchor keeps the context open, and the call fills in the first, older part.
+    done(unsafe { rdma_sys::ibv_query_port(context.as_ptr(), port, (&raw mut attr).cast()) })?;
+    Ok(attr)
+}
+
 impl AsFd for Device {
     fn as_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the descriptor is open as long as the context is.
@@ -148,53 +165,5 @@ impl Drop for Device {
     fn drop(&mut self) {
         // SAFETY: we own it, and all that was made in it held a reference to us.
         released("protection domain", unsafe { rdma_sys::ibv_dealloc_pd(self.pd.as_ptr()) });
-    }
-}
-
-/// What the device may do with a region. No peer is ever given access.
-#[derive(Clone, Copy)]
-pub(super) enum Access {
-    Read = 0,
-    Write = 1,
-}
-
-/// A registered region.
-pub(super) struct Registration {
-    raw: NonNull<ibv_mr>,
-    lkey: u32,
-    _region: Arc<Region>,
-    _device: Arc<Device>,
-}
-
-// SAFETY: libibverbs is thread-safe, and the pointer is used only to deregister.
-unsafe impl Send for Registration {}
-// SAFETY: as above.
-unsafe impl Sync for Registration {}
-
-impl Registration {
-    pub(super) fn new(
-        device: &Arc<Device>,
-        region: &Arc<Region>,
-        access: Access,
-    ) -> io::Result<Self> {
-        let (pd, start) = (device.pd.as_ptr(), region.as_ptr().cast());
-        // SAFETY: the region stays mapped for as long as we hold it.
-        let raw = made(unsafe { rdma_sys::ibv_reg_mr(pd, start, region.size(), access as c_int) })?;
-        // SAFETY: it was just made.
-        let lkey = unsafe { raw.as_ref().lkey };
-        Ok(Self { raw, lkey, _region: Arc::clone(region), _device: Arc::clone(device) })
-    }
-
-    /// Describes the first `len` bytes of a buffer. The device refuses one from another region.
-    #[inline]
-    pub(super) fn describe(&self, buffer: &Buffer, len: usize) -> ibv_sge {
-        ibv_sge { addr: buffer.address(), length: u32::try_from(len).unwrap_or(0), lkey: self.lkey }
-    }
-}
-
-impl Drop for Registration {
-    fn drop(&mut self) {
-        // SAFETY: we own it.
-        released("memory region", unsafe { rdma_sys::ibv_dereg_mr(self.raw.as_ptr()) });
     }
 }

@@ -5,19 +5,19 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use rdma_sys::rdma_cm_event_type as kind;
 use rustix::process::{Resource, getrlimit};
 
 use super::cm::{Channel, CmEvent, CmId};
-use super::cq::Cq;
-use super::device::{Access, Device, DeviceEvent, Registration};
+use super::device::{Device, DeviceEvent};
 use super::qp::{Qp, Role};
-use super::queue::Shared;
-use super::srq::Srq;
-use super::{Connection, VerbsQueue, opened};
+use super::queue::{Anchor, REGISTER};
+use super::{Connection, Inlet, VerbsQueue, opened};
 use crate::fabric::{
-    ConnId, Event, Fabric, Fault, HostFabric, Memory, OpenError, Terms, locked_kibibytes,
+    Adapter, Attachment, ConnId, Event, Fabric, Fault, HostFabric, OpenError, Plan, Receive, Terms,
+    locked_kibibytes,
 };
 use crate::ring::QueuePair;
 
@@ -27,13 +27,23 @@ const LISTENER: ConnId = ConnId(0);
 const NO_SUCH_SERVICE: i32 = 8;
 const CONSUMER_DEFINED: i32 = 28;
 
+/// How often a port that is down is asked for its state, as some drivers never announce it.
+const PORT_CHECK: Duration = Duration::from_millis(500);
+
 /// A listener on one RDMA device, and the connections that no ring or reaper has taken.
 pub struct Verbs {
     _listener: CmId,
     held: BTreeMap<ConnId, Connection>,
     /// The outbound ones among them whose handshake is under way, with their requests.
     dialling: BTreeMap<ConnId, (Vec<u8>, Terms)>,
-    queues: Vec<Arc<Shared>>,
+    /// The inbound ones that wait for their worker, with their replies.
+    prepared: BTreeMap<ConnId, Vec<u8>>,
+    /// Those that were halted, and have no shared receive queue to let go of.
+    flushed: Vec<ConnId>,
+    queues: Vec<Arc<Anchor>>,
+    /// When the port is next asked, while it is down.
+    port_check: Option<Instant>,
+    adapter: Adapter,
     device: Arc<Device>,
     channel: Arc<Channel>,
     local: IpAddr,
@@ -43,7 +53,10 @@ pub struct Verbs {
 impl HostFabric for Verbs {
     type Queue = VerbsQueue;
 
-    fn open(local: SocketAddr, memory: &[Memory]) -> Result<(Self, Vec<VerbsQueue>), OpenError> {
+    fn open(
+        local: SocketAddr,
+        plan: &Plan,
+    ) -> Result<(Self, Vec<Attachment<VerbsQueue>>), OpenError> {
         let unbound = |error: io::Error| match error.raw_os_error() {
             Some(libc::ENODEV | libc::ENOENT | libc::ENOSYS) => OpenError::NoDevice(local.ip()),
             _ => OpenError::from_bind(local, error),
@@ -60,26 +73,35 @@ impl HostFabric for Verbs {
         });
         let device = device.map_err(OpenError::during("open the RDMA device"))?;
 
+        let abilities = device.abilities();
+        let (receive, reason) = abilities.choose(device.name(), plan)?;
+        let sizes = abilities.fit(device.name(), receive, plan)?;
         // Starting from the port spreads several links over the completion vectors too.
-        let queues = (usize::from(local.port())..).zip(memory).map(|(vector, each)| {
-            let register = |region, access| {
-                Registration::new(&device, region, access).map_err(|e| unregistered(e, memory))
-            };
-            let transmit = register(&each.transmit, Access::Read)?;
-            let receive = Arc::new(register(&each.receive, Access::Write)?);
-            let cq = Cq::new(&device, each.credits(), vector);
-            let cq =
-                cq.map_err(OpenError::during("make a completion queue for rings this large"))?;
-            let srq = Srq::new(&device, receive, each.receives);
-            let srq = srq.map_err(OpenError::during("make a shared receive queue"))?;
-            Ok(VerbsQueue::new(Arc::clone(&device), cq, srq, each.receives, transmit))
+        let vectors = usize::from(local.port())..;
+        let queues = plan.transmit.iter().zip(vectors).map(|(transmit, vector)| {
+            VerbsQueue::open(&device, (transmit, plan.sends), sizes, vector)
         });
-        let queues = queues.collect::<Result<Vec<_>, OpenError>>()?;
+        let queues: Vec<_> = queues.collect::<Result<_, _>>().map_err(|error| {
+            blame_locked_memory(error, plan.transmit.len() as u64 * sizes.bytes(plan.sends))
+        })?;
+        let adapter = Adapter {
+            device: device.name().into(),
+            provider: abilities.provider.name.into(),
+            transport: abilities.transport.name().into(),
+            firmware: abilities.firmware.clone(),
+            receive,
+            reason: reason.into(),
+            relaxed_ordering: queues.iter().all(|it| it.queue.has_relaxed_ordering()),
+        };
         let fabric = Self {
             _listener: listener,
             held: BTreeMap::new(),
             dialling: BTreeMap::new(),
-            queues: queues.iter().map(VerbsQueue::shared).collect(),
+            prepared: BTreeMap::new(),
+            flushed: Vec::new(),
+            queues: queues.iter().map(|it| it.queue.anchor()).collect(),
+            port_check: (!device.port_is_active()).then(|| Instant::now() + PORT_CHECK),
+            adapter,
             device,
             channel,
             local: local.ip(),
@@ -92,12 +114,12 @@ impl HostFabric for Verbs {
         vec![self.channel.as_fd(), self.device.as_fd()]
     }
 
-    fn device(&self) -> Option<&str> {
-        Some(self.device.name())
+    fn adapter(&self) -> Option<&Adapter> {
+        Some(&self.adapter)
     }
 
     fn port_is_up(&self) -> bool {
-        self.device.port_is_active()
+        self.port_check.is_none()
     }
 
     fn open_devices() -> usize {
@@ -109,45 +131,42 @@ impl HostFabric for Verbs {
     }
 }
 
-fn unregistered(error: io::Error, memory: &[Memory]) -> OpenError {
-    let bytes: usize = memory.iter().map(|each| each.transmit.size() + each.receive.size()).sum();
-    let needed = locked_kibibytes(bytes as u64);
-    match (error.raw_os_error(), getrlimit(Resource::Memlock).current.map(|limit| limit / 1024)) {
-        (Some(libc::ENOMEM | libc::EPERM), Some(limit)) if limit < needed => {
+/// Names the locked-memory limit, if that is why buffers of this size could not be registered.
+fn blame_locked_memory(error: OpenError, bytes: u64) -> OpenError {
+    let needed = locked_kibibytes(bytes);
+    let limit = getrlimit(Resource::Memlock).current.map(|limit| limit / 1024);
+    match (&error, limit) {
+        (OpenError::System(REGISTER, cause), Some(limit))
+            if limit < needed
+                && matches!(cause.raw_os_error(), Some(libc::ENOMEM | libc::EPERM)) =>
+        {
             OpenError::LockedMemory { limit, needed }
         }
-        _ => OpenError::System("register memory with the RDMA device", error),
+        _ => error,
     }
 }
 
 impl Verbs {
-    /// Gives a held connection its QP, and returns the QP's number.
-    fn create_qp(&mut self, id: ConnId, terms: Terms, receives: bool) -> io::Result<u32> {
+    /// Gives a held connection its QP, and returns the connection.
+    fn create_qp(&mut self, id: ConnId, terms: Terms) -> io::Result<&mut Connection> {
         let connection = self.held.get_mut(&id).ok_or(io::ErrorKind::NotConnected)?;
         let queue = self.queues.get(terms.queue).ok_or(io::ErrorKind::InvalidInput)?;
         if connection.id().device().map(|(context, _)| context) != Some(self.device.context()) {
             return Err(io::ErrorKind::NetworkUnreachable.into());
         }
-        let role = if receives {
-            Role::Receiver(queue.srq())
-        } else {
-            Role::Sender { depth: terms.depth }
-        };
-        let qp = Qp::new(&self.device, queue.cq(), id, role)?;
-        let number = qp.number();
-        connection.set_qp(qp).map(|()| number)
+        let role =
+            if id.is_inbound() { queue.receiver() } else { Role::Sender { depth: terms.depth } };
+        connection.set_qp(Qp::new(&self.device, queue.cq(), id, role)?)?;
+        Ok(connection)
     }
 
     /// Takes the next step in opening an outbound connection.
     fn dial(&mut self, event: CmEvent) -> Result<Option<Event>, Fault> {
         let id = event.context;
         let Some(&(_, terms)) = self.dialling.get(&id) else { return Ok(None) };
-        let qp = match event.kind {
-            kind::RDMA_CM_EVENT_ROUTE_RESOLVED => {
-                self.create_qp(id, terms, false).map_err(Fault::during("make a queue pair"))?
-            }
-            _ => 0,
-        };
+        if event.kind == kind::RDMA_CM_EVENT_ROUTE_RESOLVED {
+            self.create_qp(id, terms).map_err(Fault::during("make a queue pair"))?;
+        }
         let (Some(connection), Some((request, _))) =
             (self.held.get_mut(&id), self.dialling.get(&id))
         else {
@@ -156,22 +175,33 @@ impl Verbs {
         match event.kind {
             kind::RDMA_CM_EVENT_ADDR_RESOLVED => {
                 connection.id().resolve_route().map_err(Fault::during("find a route"))?;
+                return Ok(None);
             }
             kind::RDMA_CM_EVENT_ROUTE_RESOLVED => {
-                connection.id().connect(qp, request).map_err(Fault::during("connect"))?;
+                let qp = connection.qp().map(|qp| qp.number());
+                let asked = qp.and_then(|qp| connection.id().connect(qp, request));
+                return asked.map(|()| None).map_err(Fault::during("connect"));
             }
-            _ => {
+            kind::RDMA_CM_EVENT_CONNECT_RESPONSE => {
                 // The reply may have changed the partition key.
                 connection
                     .initialise()
                     .and_then(|()| connection.join(&self.device, terms.timeout))
                     .map_err(Fault::during("ready a queue pair"))?;
                 connection.id().establish().map_err(Fault::during("end the handshake"))?;
-                self.dialling.remove(&id);
-                return Ok(Some(Event::Established(id, event.data, connection.circuit())));
             }
+            // On iWARP the driver has readied the QP, and the reply comes with the last event.
+            _ => {}
         }
-        Ok(None)
+        self.dialling.remove(&id);
+        Ok(Some(Event::Established(id, event.data, connection.circuit())))
+    }
+
+    /// Reads the port's state, and has it read again soon if it is down.
+    fn check_port(&mut self) -> Event {
+        let is_up = self.device.port_is_active();
+        self.port_check = (!is_up).then(|| Instant::now() + PORT_CHECK);
+        Event::Carrier(is_up)
     }
 
     fn on_cm_event(&mut self, mut event: CmEvent) -> Option<Event> {
@@ -184,15 +214,22 @@ impl Verbs {
         }
         let id = event.context;
         let fault = match event.kind {
+            kind::RDMA_CM_EVENT_ESTABLISHED if id.is_inbound() => {
+                return Some(Event::Established(id, Vec::new(), self.held.get(&id)?.circuit()));
+            }
             kind::RDMA_CM_EVENT_ADDR_RESOLVED
             | kind::RDMA_CM_EVENT_ROUTE_RESOLVED
-            | kind::RDMA_CM_EVENT_CONNECT_RESPONSE => match self.dial(event) {
+            | kind::RDMA_CM_EVENT_CONNECT_RESPONSE
+            | kind::RDMA_CM_EVENT_ESTABLISHED => match self.dial(event) {
                 Ok(news) => return news,
                 Err(fault) => fault,
             },
-            kind::RDMA_CM_EVENT_ESTABLISHED => {
-                return Some(Event::Established(id, Vec::new(), self.held.get(&id)?.circuit()));
-            }
+            // Its status is an error number, and the same whether or not anything listens.
+            kind::RDMA_CM_EVENT_REJECTED if self.device.is_iwarp() => match event.status {
+                _ if !event.data.is_empty() => return Some(Event::Refused(id, event.data)),
+                status if status == -libc::ECONNRESET => Fault::Closed,
+                _ => Fault::NoListener,
+            },
             kind::RDMA_CM_EVENT_REJECTED => match event.status {
                 CONSUMER_DEFINED => return Some(Event::Refused(id, event.data)),
                 NO_SUCH_SERVICE => Fault::NoListener,
@@ -224,7 +261,7 @@ impl Verbs {
             DeviceEvent::QpBroken(id) => {
                 Some(Event::Failed(id, Fault::Send("the queue pair is broken")))
             }
-            DeviceEvent::PortChanged => Some(Event::Carrier(self.device.port_is_active())),
+            DeviceEvent::PortChanged => Some(self.check_port()),
             DeviceEvent::Broken => Some(Event::DeviceLost),
             DeviceEvent::Other => None,
         }
@@ -233,6 +270,7 @@ impl Verbs {
 
 impl Fabric for Verbs {
     type Connection = Connection;
+    type Inlet = Inlet;
 
     fn connect(
         &mut self,
@@ -242,20 +280,30 @@ impl Fabric for Verbs {
         terms: Terms,
     ) -> Result<(), Fault> {
         let cm_id = CmId::new(&self.channel, id).map_err(Fault::during("make a connection id"))?;
-        cm_id.set_tos(terms.tos).map_err(Fault::during("set the traffic class"))?;
+        if terms.tos != 0 {
+            cm_id.set_tos(terms.tos).map_err(Fault::during("set the traffic class"))?;
+        }
         cm_id.resolve_address(self.local, to).map_err(Fault::during("resolve the peer"))?;
         self.held.insert(id, Connection::new(cm_id));
         self.dialling.insert(id, (request, terms));
         Ok(())
     }
 
-    fn accept(&mut self, id: ConnId, reply: &[u8], terms: Terms) -> Result<(), Fault> {
-        let qp = self.create_qp(id, terms, true).map_err(Fault::during("make a queue pair"))?;
+    fn prepare(&mut self, id: ConnId, reply: Vec<u8>, terms: Terms) -> Result<Inlet, Fault> {
+        let device = Arc::clone(&self.device);
+        let connection = self.create_qp(id, terms).map_err(Fault::during("make a queue pair"))?;
+        let inlet = connection.join(&device, terms.timeout).and_then(|()| connection.inlet());
+        self.prepared.insert(id, reply);
+        inlet.map_err(Fault::during("ready a queue pair"))
+    }
+
+    fn accept(&mut self, id: ConnId) -> Result<(), Fault> {
+        let reply = self.prepared.remove(&id).ok_or(Fault::Closed)?;
         let connection = self.held.get_mut(&id).ok_or(Fault::Closed)?;
-        connection
-            .join(&self.device, terms.timeout)
-            .map_err(Fault::during("ready a queue pair"))?;
-        connection.id().accept(qp, reply).map_err(Fault::during("accept"))
+        let has_srq = self.adapter.receive == Receive::Shared;
+        let qp = connection.qp().map(|qp| qp.number());
+        qp.and_then(|qp| connection.id().accept(qp, has_srq, &reply))
+            .map_err(Fault::during("accept"))
     }
 
     fn reject(&mut self, id: ConnId, reply: &[u8]) {
@@ -265,8 +313,10 @@ impl Fabric for Verbs {
     }
 
     fn halt(&mut self, id: ConnId) {
+        self.prepared.remove(&id);
         if let Some(connection) = self.held.get_mut(&id) {
             connection.halt();
+            self.flushed.extend((self.adapter.receive == Receive::Own).then_some(id));
         }
     }
 
@@ -275,7 +325,17 @@ impl Fabric for Verbs {
         self.held.remove(&id)
     }
 
+    fn deadline(&self) -> Option<Instant> {
+        self.port_check
+    }
+
     fn event(&mut self) -> Option<Event> {
+        if let Some(id) = self.flushed.pop() {
+            return Some(Event::Flushed(id));
+        }
+        if self.port_check.is_some_and(|at| at <= Instant::now()) {
+            return Some(self.check_port());
+        }
         let is_empty = |error: &io::Error| error.kind() == io::ErrorKind::WouldBlock;
         loop {
             let news = match self.channel.event() {

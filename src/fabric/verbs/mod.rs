@@ -5,6 +5,7 @@
 //! others would put a pointer.
 #![allow(unsafe_code)]
 
+mod abilities;
 mod calls;
 mod cm;
 mod connection;
@@ -12,10 +13,12 @@ mod cq;
 mod device;
 mod fabric;
 mod opened;
+mod provider;
 mod qp;
 mod queue;
+mod registration;
 mod srq;
 
-pub use connection::Connection;
+pub use connection::{Connection, Inlet};
 pub use fabric::Verbs;
 pub use queue::VerbsQueue;

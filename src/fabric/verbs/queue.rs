@@ -6,62 +6,123 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use arrayvec::ArrayVec;
 
-use super::Connection;
 use super::cq::Cq;
-use super::device::{Device, Registration};
+use super::device::Device;
+use super::qp::{Handle, Role};
+use super::registration::{Access, Registration};
 use super::srq::Srq;
-use crate::fabric::{BATCH, Completion, Completions, Notify, Queue};
-use crate::pool::Buffer;
-use crate::ring::{Chain, ReceiveSlots};
+use super::{Connection, Inlet};
+use crate::fabric::{
+    Attachment, BATCH, Completions, Notify, OpenError, Purpose, Queue, Requests, Sizes, Stock,
+};
+use crate::pool::{Buffer, Region};
+use crate::ring::{Chain, RingId};
+use crate::wire::Tag;
 
 /// What the rail's thread needs of a queue in order to make QPs on it.
-pub(super) struct Shared {
+pub(super) struct Anchor {
     cq: Arc<Cq>,
     /// Locked only to accept a connection and to rebuild.
-    srq: Mutex<Arc<Srq>>,
+    srq: Mutex<Option<Arc<Srq>>>,
+    /// The depth of a connection's own receive queue.
+    window: u16,
 }
 
-impl Shared {
+impl Anchor {
     pub(super) fn cq(&self) -> &Arc<Cq> {
         &self.cq
     }
 
-    pub(super) fn srq(&self) -> Arc<Srq> {
-        Arc::clone(&self.srq.lock().unwrap_or_else(PoisonError::into_inner))
+    /// How an inbound connection gets its buffers.
+    pub(super) fn receiver(&self) -> Role {
+        let srq = self.srq.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        srq.map_or(Role::OwnReceiver { depth: self.window }, Role::SharedReceiver)
     }
 }
 
-/// A completion queue, and a shared receive queue with the buffers that are posted to it.
+/// A completion queue, a shared receive queue if it has one, and the buffers that are posted.
 pub struct VerbsQueue {
-    shared: Arc<Shared>,
-    srq: Arc<Srq>,
-    slots: ReceiveSlots<Buffer>,
-    depth: u16,
+    anchor: Arc<Anchor>,
+    srq: Option<Arc<Srq>>,
+    requests: Requests,
+    sizes: Sizes,
     transmit: Registration,
+    messages: Arc<Registration>,
+    replies: Registration,
     device: Arc<Device>,
     armed: bool,
 }
 
+/// The step of [`VerbsQueue::open`] that fails for a lack of locked memory.
+pub(super) const REGISTER: &str = "register memory with the RDMA device";
+
 impl VerbsQueue {
-    pub(super) fn new(
-        device: Arc<Device>,
-        cq: Cq,
-        srq: Srq,
-        depth: u16,
-        transmit: Registration,
-    ) -> Self {
-        let srq = Arc::new(srq);
-        let shared = Arc::new(Shared { cq: Arc::new(cq), srq: Mutex::new(Arc::clone(&srq)) });
-        Self { shared, srq, slots: ReceiveSlots::new(depth), depth, transmit, device, armed: false }
+    /// Makes one with its buffers, for a worker that transmits from `sends` buffers of `transmit`.
+    pub(super) fn open(
+        device: &Arc<Device>,
+        (transmit, sends): (&Arc<Region>, u16),
+        sizes: Sizes,
+        vector: usize,
+    ) -> Result<Attachment<Self>, OpenError> {
+        let (stock, [messages, replies]) =
+            Stock::map(sizes).map_err(OpenError::during("map buffers for rings this large"))?;
+        let register = |region, access| {
+            Registration::new(device, region, access).map_err(OpenError::during(REGISTER))
+        };
+        let transmit = register(transmit, Access::Read)?;
+        let messages = Arc::new(register(&messages, Access::Write)?);
+        let replies = register(&replies, Access::Write)?;
+        let cq = Cq::new(device, sizes.completions(sends), vector);
+        let cq = cq.map_err(OpenError::during("make a completion queue for rings this large"))?;
+        let srq =
+            sizes.own.is_none().then(|| Srq::new(device, Arc::clone(&messages), sizes.messages));
+        let srq = srq.transpose().map_err(OpenError::during("make a shared receive queue"))?;
+        let srq = srq.map(Arc::new);
+        let window = sizes.own.map_or(0, |own| own.window);
+        let queue = Self {
+            anchor: Arc::new(Anchor { cq: Arc::new(cq), srq: Mutex::new(srq.clone()), window }),
+            srq,
+            requests: Requests::new(sizes),
+            sizes,
+            transmit,
+            messages,
+            replies,
+            device: Arc::clone(device),
+            armed: false,
+        };
+        Ok(Attachment { queue, stock })
     }
 
-    pub(super) fn shared(&self) -> Arc<Shared> {
-        Arc::clone(&self.shared)
+    pub(super) fn anchor(&self) -> Arc<Anchor> {
+        Arc::clone(&self.anchor)
+    }
+
+    pub(super) fn has_relaxed_ordering(&self) -> bool {
+        self.messages.is_relaxed()
+    }
+
+    /// Posts a buffer to a QP's own receive queue, or as a send.
+    #[inline]
+    fn lend(&mut self, qp: &Handle, purpose: Purpose, buffer: Buffer) -> io::Result<()> {
+        let entry = match purpose {
+            Purpose::Message(_) => self.messages.describe(&buffer, buffer.capacity()),
+            Purpose::AwaitedReply(_) => self.replies.describe(&buffer, buffer.capacity()),
+            Purpose::SentReply(_) => self.replies.describe(&buffer, buffer.len()),
+        };
+        let wr_id = self.requests.lend(purpose, buffer, qp.loans());
+        let wr_id = wr_id.ok_or(io::ErrorKind::StorageFull)?;
+        if let Purpose::SentReply(_) = purpose {
+            return qp.post_send(wr_id, entry);
+        }
+        // SAFETY: the requests give the buffer back only for its completion, or once this QP is
+        // destroyed.
+        unsafe { qp.post_receive(wr_id, entry) }
     }
 }
 
 impl Queue for VerbsQueue {
     type Connection = Connection;
+    type Inlet = Inlet;
 
     #[inline]
     fn post_send(
@@ -69,18 +130,42 @@ impl Queue for VerbsQueue {
         connection: &mut Connection,
         chain: &Chain<'_, Buffer>,
     ) -> io::Result<usize> {
-        connection.qp()?.post(&self.transmit, chain)
+        connection.qp()?.handle().post_chain(&self.transmit, chain)
+    }
+
+    fn await_reply(
+        &mut self,
+        connection: &mut Connection,
+        ring: RingId,
+        buffer: Buffer,
+    ) -> io::Result<()> {
+        self.lend(connection.qp()?.handle(), Purpose::AwaitedReply(ring), buffer)
+    }
+
+    fn post_reply(&mut self, inlet: &Inlet, tag: Tag, reply: Buffer) -> io::Result<()> {
+        self.lend(inlet.qp(), Purpose::SentReply(tag), reply)
+    }
+
+    #[inline]
+    fn post_own(&mut self, inlet: &Inlet, tag: Tag, buffer: Buffer) -> io::Result<()> {
+        self.lend(inlet.qp(), Purpose::Message(tag), buffer)
+    }
+
+    fn reclaim(&mut self) -> Vec<(Purpose, Buffer)> {
+        self.requests.reclaim_lent()
     }
 
     #[inline]
     fn post_receive(&mut self, buffers: &mut Vec<Buffer>) -> io::Result<()> {
+        let srq = self.srq.as_ref().ok_or(io::ErrorKind::Unsupported)?;
+        let slots = self.requests.shared_mut();
         while !buffers.is_empty() {
             let mut chain = ArrayVec::new();
             while !chain.is_full()
                 && let Some(buffer) = buffers.pop()
             {
-                let entry = self.srq.memory().describe(&buffer, buffer.capacity());
-                match self.slots.map(buffer) {
+                let entry = self.messages.describe(&buffer, buffer.capacity());
+                match slots.map(buffer) {
                     Ok(wr_id) => chain.push((wr_id, entry)),
                     Err(buffer) => {
                         buffers.push(buffer);
@@ -93,9 +178,8 @@ impl Queue for VerbsQueue {
             }
             // SAFETY: the slots give a buffer back only for its completion, for a request that
             // was not taken, or after the queue is destroyed.
-            if let Err((taken, error)) = unsafe { self.srq.post(&mut chain) } {
-                buffers
-                    .extend(chain.iter().skip(taken).filter_map(|(id, _)| self.slots.cancel(*id)));
+            if let Err((taken, error)) = unsafe { srq.post(&mut chain) } {
+                buffers.extend(chain.iter().skip(taken).filter_map(|(id, _)| slots.cancel(*id)));
                 return Err(error);
             }
         }
@@ -104,32 +188,32 @@ impl Queue for VerbsQueue {
 
     #[inline]
     fn poll(&mut self, out: &mut Completions) -> io::Result<bool> {
-        let count = self.shared.cq.poll(|wr_id, outcome| {
-            out.push(Completion::new(wr_id, outcome, &mut self.slots));
-        })?;
-        Ok(count < BATCH)
+        let each = |wr_id, outcome| out.push(self.requests.complete(wr_id, outcome));
+        Ok(self.anchor.cq.poll(each)? < BATCH)
     }
 
     fn posted(&self) -> usize {
-        self.slots.mapped()
+        self.requests.shared().mapped()
     }
 
     fn overtaken(&self) -> Option<usize> {
-        Some(self.slots.overtaken())
+        Some(self.requests.shared().overtaken())
     }
 
     fn rebuild(&mut self, buffers: &mut Vec<Buffer>) -> io::Result<()> {
-        let new = Arc::new(Srq::new(&self.device, Arc::clone(self.srq.memory()), self.depth)?);
-        *self.shared.srq.lock().unwrap_or_else(PoisonError::into_inner) = Arc::clone(&new);
-        let old = std::mem::replace(&mut self.srq, new);
+        let Some(srq) = &mut self.srq else { return Ok(()) };
+        let new =
+            Arc::new(Srq::new(&self.device, Arc::clone(&self.messages), self.sizes.messages)?);
+        *self.anchor.srq.lock().unwrap_or_else(PoisonError::into_inner) = Some(Arc::clone(&new));
+        let old = std::mem::replace(srq, new);
         let unused = Arc::into_inner(old).ok_or(io::ErrorKind::ResourceBusy.into());
         if let Err(error) = unused.and_then(Srq::destroy) {
             // The device may still write to these, so the next rebuild must not find them. The old
             // queue keeps their memory mapped.
-            self.slots.reclaim(drop);
+            self.requests.shared_mut().reclaim(drop);
             return Err(error);
         }
-        self.slots.reclaim(|buffer| buffers.push(buffer));
+        self.requests.shared_mut().reclaim(|buffer| buffers.push(buffer));
         Ok(())
     }
 }
@@ -138,19 +222,19 @@ impl Notify for VerbsQueue {
     fn arm(&mut self) -> io::Result<bool> {
         let was_armed = std::mem::replace(&mut self.armed, true);
         if !was_armed {
-            self.shared.cq.arm()?;
+            self.anchor.cq.arm()?;
         }
         Ok(!was_armed)
     }
 
     fn acknowledge(&mut self) {
-        self.shared.cq.acknowledge();
+        self.anchor.cq.acknowledge();
         self.armed = false;
     }
 }
 
 impl AsFd for VerbsQueue {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.shared.cq.as_fd()
+        self.anchor.cq.as_fd()
     }
 }

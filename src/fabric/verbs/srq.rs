@@ -8,7 +8,8 @@ use arrayvec::ArrayVec;
 use rdma_sys::{ibv_recv_wr, ibv_sge, ibv_srq, ibv_srq_attr, ibv_srq_init_attr};
 
 use super::calls::{done, made, released};
-use super::device::{Device, Registration};
+use super::device::Device;
+use super::registration::Registration;
 use crate::fabric::BATCH;
 use crate::ring::WrId;
 
@@ -35,11 +36,6 @@ impl Srq {
 
     pub(super) fn as_ptr(&self) -> *mut ibv_srq {
         self.raw.as_ptr()
-    }
-
-    #[inline]
-    pub(super) fn memory(&self) -> &Arc<Registration> {
-        &self.memory
     }
 
     /// Posts a chain. An error comes with the number of requests that were taken before it.

@@ -252,7 +252,8 @@ impl<'a> Node<'a> {
                 == slots("completed") + slots("failed") + slots("reclaimed")
                 && slots("in_flight") + count("connections", "closing") == 0
                 && buffers("tx_free") == buffers("tx_total")
-                && buffers("rx_posted") == buffers("rx_total")
+                && buffers("rx_posted") + status["buffers"]["rx_spare"].as_u64().unwrap_or(0)
+                    == buffers("rx_total")
                 && buffers("waiting_bytes") == 0;
             if rests { Ok(status) } else { Err(format!("link {} to rest: {status:#}", self.n)) }
         })

@@ -1,4 +1,4 @@
-//! A worker's receive buffers: posts them again, and finds out when a device has lost some.
+//! The buffers of a shared receive queue: posts them again, and finds out when a device has lost some.
 
 use std::io;
 
@@ -10,7 +10,7 @@ use crate::fabric::Queue;
 use crate::pool::Buffer;
 
 #[derive(Default)]
-pub(super) struct ReceiveBuffers {
+pub(super) struct SharedBuffers {
     /// Those to post again.
     free: Vec<Buffer>,
     total: usize,
@@ -20,12 +20,8 @@ pub(super) struct ReceiveBuffers {
     has_reported_leak: bool,
 }
 
-impl ReceiveBuffers {
-    /// The buffers of a new queue, or none.
-    pub(super) fn new(buffers: Vec<Buffer>, counters: &Counters) -> Self {
-        counters.rx_total.set(buffers.len() as u64);
-        counters.rx_posted.set(0);
-        counters.rx_lost.set(0);
+impl SharedBuffers {
+    pub(super) fn new(buffers: Vec<Buffer>) -> Self {
         Self { total: buffers.len(), free: buffers, ..Self::default() }
     }
 

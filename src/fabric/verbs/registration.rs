@@ -1,0 +1,78 @@
+//! Memory that is registered with a device.
+
+use std::ffi::c_int;
+use std::io;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use rdma_sys::{ibv_mr, ibv_sge};
+
+use super::calls::{made, released};
+use super::device::Device;
+use crate::pool::{Buffer, Region};
+
+/// Lets the device's reads and writes pass each other on the bus, which some processors need for
+/// full speed. A completion still comes after its data, and nothing else is relied on.
+const RELAXED_ORDERING: c_int = 1 << 20;
+
+/// What the device may do with a region. No peer is ever given access.
+#[derive(Clone, Copy)]
+pub(super) enum Access {
+    Read = 0,
+    Write = 1,
+}
+
+/// A registered region.
+pub(super) struct Registration {
+    raw: NonNull<ibv_mr>,
+    lkey: u32,
+    is_relaxed: bool,
+    _region: Arc<Region>,
+    _device: Arc<Device>,
+}
+
+// SAFETY: libibverbs is thread-safe, and the pointer is used only to deregister.
+unsafe impl Send for Registration {}
+// SAFETY: as above.
+unsafe impl Sync for Registration {}
+
+impl Registration {
+    pub(super) fn new(
+        device: &Arc<Device>,
+        region: &Arc<Region>,
+        access: Access,
+    ) -> io::Result<Self> {
+        region.prefer_huge_pages();
+        let (pd, start) = (device.protection_domain(), region.as_ptr().cast());
+        // SAFETY: the region stays mapped for as long as we hold it.
+        let register =
+            |flags| made(unsafe { rdma_sys::ibv_reg_mr(pd, start, region.size(), flags) });
+        let (raw, is_relaxed) = match register(access as c_int | RELAXED_ORDERING) {
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EOPNOTSUPP)) => {
+                (register(access as c_int)?, false)
+            }
+            outcome => (outcome?, true),
+        };
+        // SAFETY: it was just made.
+        let lkey = unsafe { raw.as_ref().lkey };
+        Ok(Self { raw, lkey, is_relaxed, _region: Arc::clone(region), _device: Arc::clone(device) })
+    }
+
+    /// Whether the provider took the flag for relaxed ordering.
+    pub(super) fn is_relaxed(&self) -> bool {
+        self.is_relaxed
+    }
+
+    /// Describes the first `len` bytes of a buffer. The device refuses one from another region.
+    #[inline]
+    pub(super) fn describe(&self, buffer: &Buffer, len: usize) -> ibv_sge {
+        ibv_sge { addr: buffer.address(), length: u32::try_from(len).unwrap_or(0), lkey: self.lkey }
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        // SAFETY: we own it.
+        released("memory region", unsafe { rdma_sys::ibv_dereg_mr(self.raw.as_ptr()) });
+    }
+}
