@@ -13,6 +13,8 @@ mod backlog;
 mod batching;
 mod broadcast;
 mod buffers;
+#[cfg(test)]
+mod conversation_tests;
 mod counters;
 mod deferred;
 mod device;

@@ -1,0 +1,281 @@
+//! A worker whose one ring leads back to itself, so that it is both ends of a version 2 connection.
+//! As on iWARP, a message must find a buffer.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::io;
+use std::rc::Rc;
+use std::sync::{Arc, mpsc};
+use std::task::Waker;
+use std::time::Instant;
+
+use super::{
+    Admitted, Device, DeviceError, Loss, Mail, Order, PeerId, Report, SendBuffers, Step, Worker,
+};
+use crate::fabric::{
+    Attachment, BATCH, Completion, Completions, ConnId, Fault, Purpose, Queue, Receive, Sizes,
+    Stock,
+};
+use crate::packet::{Offload, VIRTIO_HEADER};
+use crate::pool::Buffer;
+use crate::ring::{self, Chain, RingId};
+use crate::wire::{
+    Goodbye, Greeting, Introduction, Key, RECORDS_FOLLOW, Record, Tag, Trailer, frame_header,
+};
+
+const TAG: Tag = Tag(7);
+
+#[derive(Default)]
+struct Wire {
+    unread: usize,
+    written: usize,
+    own: VecDeque<Buffer>,
+    awaited: Option<(RingId, Buffer)>,
+    replies: Vec<Vec<u8>>,
+    completions: VecDeque<Completion>,
+    /// While this is set, messages land in their buffers and are not polled.
+    held: Option<Vec<Completion>>,
+}
+
+impl Wire {
+    fn land(&mut self, message: &[u8]) {
+        let mut buffer = self.own.pop_front().expect("a message was sent without a credit");
+        buffer.set_len(0);
+        buffer.extend(message);
+        let completion =
+            Completion::Returned { purpose: Purpose::Message(TAG), buffer, is_ok: true };
+        match &mut self.held {
+            Some(held) => held.push(completion),
+            None => self.completions.push_back(completion),
+        }
+    }
+}
+
+/// Both the device and the queue.
+#[derive(Clone, Default)]
+struct Loop(Rc<RefCell<Wire>>);
+
+fn packet() -> Vec<u8> {
+    let mut packet = Vec::new();
+    let headers = etherparse::PacketBuilder::ipv4([10, 1, 0, 1], [10, 0, 0, 1], 64);
+    headers.udp(1, 2).write(&mut packet, &[0; 8000]).unwrap();
+    packet
+}
+
+impl Device for Loop {
+    fn read(&mut self, buffer: &mut [u8]) -> Result<usize, DeviceError> {
+        let unread = &mut self.0.borrow_mut().unread;
+        *unread = unread.checked_sub(1).ok_or(DeviceError::Empty)?;
+        let packet = [vec![0; VIRTIO_HEADER], packet()].concat();
+        buffer[..packet.len()].copy_from_slice(&packet);
+        Ok(packet.len())
+    }
+
+    fn write(&mut self, _: &[u8]) -> Result<(), DeviceError> {
+        self.0.borrow_mut().written += 1;
+        Ok(())
+    }
+}
+
+impl Queue for Loop {
+    type Connection = ();
+    type Inlet = ();
+
+    fn post_send(&mut self, (): &mut (), chain: &Chain<'_, Buffer>) -> io::Result<usize> {
+        let wire = &mut *self.0.borrow_mut();
+        for request in chain.iter() {
+            wire.land(request.buffer);
+            wire.completions.push_back(Completion::Sent(request.wr_id, Ok(())));
+        }
+        Ok(chain.len())
+    }
+
+    fn await_reply(&mut self, (): &mut (), ring: RingId, buffer: Buffer) -> io::Result<()> {
+        assert!(self.0.borrow_mut().awaited.replace((ring, buffer)).is_none());
+        Ok(())
+    }
+
+    fn post_reply(&mut self, (): &(), tag: Tag, reply: Buffer) -> io::Result<()> {
+        let wire = &mut *self.0.borrow_mut();
+        let (ring, mut copy) = wire.awaited.take().expect("a reply was sent unasked");
+        copy.set_len(0);
+        copy.extend(&reply);
+        wire.replies.push(reply.to_vec());
+        for (purpose, buffer) in
+            [(Purpose::AwaitedReply(ring), copy), (Purpose::SentReply(tag), reply)]
+        {
+            wire.completions.push_back(Completion::Returned { purpose, buffer, is_ok: true });
+        }
+        Ok(())
+    }
+
+    fn post_own(&mut self, (): &(), _: Tag, buffer: Buffer) -> io::Result<()> {
+        self.0.borrow_mut().own.push_back(buffer);
+        Ok(())
+    }
+
+    fn post_receive(&mut self, _: &mut Vec<Buffer>) -> io::Result<()> {
+        unreachable!("it has no shared receive queue")
+    }
+
+    fn poll(&mut self, out: &mut Completions) -> io::Result<bool> {
+        let completions = &mut self.0.borrow_mut().completions;
+        out.extend(completions.drain(..BATCH.min(completions.len())));
+        Ok(completions.is_empty())
+    }
+
+    fn posted(&self) -> usize {
+        0
+    }
+}
+
+struct Rig {
+    worker: Worker<Loop, Loop>,
+    wire: Rc<RefCell<Wire>>,
+    reports: mpsc::Receiver<(usize, Report<Loop>)>,
+    now: Instant,
+}
+
+impl Rig {
+    /// The sender and the receiver greet with what each has seen of the handshake.
+    fn new(sent_request: &[u8], received_request: &[u8]) -> Self {
+        let ((keeper, driver), (mail, inbox)) = (ring::table(1), mpsc::channel());
+        let (postbox, reports) = crate::mail::mailbox(Waker::noop().clone());
+        let (both, buffers) = (Loop::default(), SendBuffers::new(128).unwrap());
+        let worker = Worker::new(0, both.clone(), buffers, driver, inbox, postbox);
+        let mut rig = Self { worker, wire: Rc::clone(&both.0), reports, now: Instant::now() };
+        let introduction = |request| {
+            let key = Some(Key::new(b"secret"));
+            Some(Box::new(Introduction::new(Greeting::new(1, 1), key, request, b"reply")))
+        };
+        let stock = Stock::map(Sizes::new(Receive::Own, 256)).unwrap().0;
+        let (id, peer, (traffic, replaces)) = (ConnId::inbound(0), PeerId(1), Default::default());
+        let admitted = Admitted {
+            id,
+            tag: TAG,
+            peer,
+            traffic,
+            replaces,
+            introduction: introduction(received_request),
+        };
+        let opened = keeper.open((), 128).unwrap();
+        for item in [
+            Mail::Attach(Box::new(Attachment { queue: both, stock })),
+            Mail::Order(Order::AddPeer(peer, [192, 0, 2, 1].into(), Arc::default())),
+            Mail::Order(Order::Neighbour([10, 0, 0, 1].into(), Some(peer))),
+            Mail::Order(Order::Admit(Box::new(admitted))),
+            Mail::Inlet(id, ()),
+            Mail::Order(Order::Connected(peer, opened, TAG, introduction(sent_request))),
+        ] {
+            mail.send(item).unwrap();
+            rig.run();
+        }
+        assert!(matches!(rig.reports.try_recv(), Ok((0, Report::Ready(_)))));
+        rig
+    }
+
+    /// Runs rounds, in no time, until the worker is idle. Says until when.
+    fn run(&mut self) -> Option<Instant> {
+        loop {
+            if let Step::Idle(until) = self.worker.step(self.now) {
+                return until;
+            }
+        }
+    }
+
+    /// Has so many packets sent, and says how many arrive.
+    fn send(&mut self, packets: usize) -> usize {
+        self.wire.borrow_mut().unread += packets;
+        self.run();
+        std::mem::take(&mut self.wire.borrow_mut().written)
+    }
+
+    /// Plays a message that the worker's sender did not make.
+    fn play(&mut self, body: &[u8], sequence: u64, is_listening: bool) -> usize {
+        let trailer = Trailer { sequence, is_listening, has_waited: false };
+        self.wire.borrow_mut().land(&[&TAG.emit()[..], body, &trailer.emit()].concat());
+        self.send(0)
+    }
+
+    fn window(&self) -> usize {
+        self.wire.borrow().own.len()
+    }
+
+    /// Why the receiver has ended the connection, and why the sender has.
+    fn goodbyes(&self) -> (Option<Goodbye>, Option<Goodbye>) {
+        let mut goodbyes = (None, None);
+        for (_, report) in self.reports.try_iter() {
+            match report {
+                Report::Ended(_, goodbye) => goodbyes.0 = goodbye,
+                Report::Killed(_, Some(Fault::Goodbye(goodbye))) => goodbyes.1 = Some(goodbye),
+                _ => {}
+            }
+        }
+        goodbyes
+    }
+}
+
+fn records(record: Record) -> Vec<u8> {
+    let mut body = RECORDS_FOLLOW.to_vec();
+    record.emit(&mut body);
+    body
+}
+
+#[test]
+fn a_burst_widens_the_window_and_an_idle_sender_gives_the_buffers_back() {
+    let mut rig = Rig::new(b"request", b"request");
+    assert_eq!((0..100).map(|_| rig.send(1)).sum::<usize>(), 100);
+    assert_eq!((rig.window(), rig.run()), (2, None), "single packets need no more");
+    assert_eq!((rig.send(1000), rig.window()), (1000, 64));
+    for _ in 0..10 {
+        rig.now = rig.run().unwrap_or(rig.now);
+    }
+    assert_eq!((rig.window(), rig.run()), (2, None), "an idle sender kept its credits");
+    assert_eq!(rig.send(1000), 1000);
+}
+
+#[test]
+fn a_sender_waits_for_a_receiver_that_has_stopped_and_loses_nothing() {
+    let mut rig = Rig::new(b"request", b"request");
+    rig.wire.borrow_mut().held = Some(Vec::new());
+    assert_eq!((rig.send(100), rig.window()), (0, 0));
+    // Long enough for the ring to count as silent.
+    rig.now += std::time::Duration::from_millis(500);
+    assert_eq!(rig.send(1), 0);
+    let held = rig.wire.borrow_mut().held.take().unwrap();
+    rig.wire.borrow_mut().completions.extend(held);
+    assert_eq!(rig.send(0), 101);
+}
+
+#[test]
+fn a_handshake_that_was_changed_on_the_way_carries_nothing_and_both_ends_say_why() {
+    let mut rig = Rig::new(b"request with a feature", b"request");
+    assert_eq!(rig.send(1), 0);
+    assert_eq!(rig.goodbyes(), (Some(Goodbye::Key), Some(Goodbye::Key)));
+    let frame = [&frame_header(packet().len(), Offload::default())[..], &packet()].concat();
+    assert_eq!(rig.play(&frame, 1, false), 0);
+}
+
+#[test]
+fn a_message_whose_number_does_not_grow_is_dropped() {
+    let mut rig = Rig::new(b"request", b"request");
+    let frame = [&frame_header(packet().len(), Offload::default())[..], &packet()].concat();
+    assert_eq!([5, 5, 4, 9].map(|sequence| rig.play(&frame, sequence, false)), [1, 0, 0, 1]);
+    assert_eq!(rig.worker.counters().dropped(Loss::BadFrame), 2);
+}
+
+#[test]
+fn a_probe_of_any_size_is_answered_and_a_goodbye_ends_the_connection() {
+    let mut rig = Rig::new(b"request", b"request");
+    for (number, padding) in [(1, 0), (2, 65_500)] {
+        rig.play(&records(Record::Probe(number, padding)), number, true);
+        let reply = rig.wire.borrow_mut().replies.pop().unwrap();
+        let mut rest = &reply[..];
+        let heard = [(); 2].map(|()| Record::take(&mut rest));
+        assert_eq!(heard, [Ok(Record::Credit(1)), Ok(Record::Echo(number))]);
+    }
+    rig.play(&records(Record::Unknown(200)), 3, false);
+    assert_eq!(rig.goodbyes(), (None, None));
+    rig.play(&records(Record::Goodbye(Goodbye::Done)), 4, false);
+    assert_eq!(rig.goodbyes().0, Some(Goodbye::Done));
+}
