@@ -8,7 +8,10 @@ use ibtun::config::{self, Settings};
 use ibtun::control::{Action, Link, Membership};
 use ibtun::fabric::{ConnId, Event};
 use ibtun::packet::{self, Complaint, Offload, VIRTIO_HEADER};
-use ibtun::wire::{self, Datagram, FRAME_HEADER, Hello, Reply, Tag};
+use ibtun::wire::{
+    self, Datagram, FRAME_HEADER, Greeting, Hello, Introduction, Key, Receiving, Record, Reply,
+    Sending, Tag,
+};
 
 pub struct Target {
     pub name: &'static str,
@@ -17,7 +20,7 @@ pub struct Target {
     pub examples: &'static [&'static [u8]],
 }
 
-pub const TARGETS: [Target; 8] = [
+pub const TARGETS: [Target; 9] = [
     Target {
         name: "handshake",
         check: handshake,
@@ -27,6 +30,14 @@ pub const TARGETS: [Target; 8] = [
         name: "framing",
         check: framing,
         examples: &[b"tag!\0\0\0\x03\0\0\0\0\0\0\0\0one\0\0\0\x03\x01\x01\0\x02\0\x01\0\0two"],
+    },
+    Target {
+        name: "records",
+        check: records,
+        examples: &[
+            b"\x01\0\x1dsixteen byte idsastream.\0\0\0\0\0\x03\0\x02\0\x02\x02\0\x10sixteen byte mac",
+            b"\x04\0\x0aa number..\x77\0\x01?\x05\0\x08a number\x06\0\x01\x02",
+        ],
     },
     Target {
         name: "virtio",
@@ -90,7 +101,8 @@ fn handshake(bytes: &[u8]) {
     link.event(Event::Request(ConnId::inbound(0), peer, bytes.into()), now);
     let accepted = matches!(std::iter::from_fn(|| link.action()).last(), Some(Action::Accept(..)));
     let belongs = |it: Hello| {
-        (it.port, it.network_id, it.proof.salt) == (4755, 0, 0) && it.oldest <= 1 && it.newest >= 1
+        (it.port, it.network_id, it.proof.salt) == (4755, 0, 0)
+            && it.oldest.max(1) <= it.newest.min(2)
     };
     assert_eq!(accepted, hello.is_ok_and(belongs));
 }
@@ -108,6 +120,35 @@ fn framing(bytes: &[u8]) {
         (taken, at) = (taken + 1, at + FRAME_HEADER + packet.len());
     }
     assert!(taken <= whole);
+}
+
+/// Records keep their meaning. Either end takes any, and none passes for a greeting with a key.
+fn records(bytes: &[u8]) {
+    let mut rest = bytes;
+    while let Ok(record) = Record::take(&mut rest) {
+        let mut again = Vec::new();
+        record.emit(&mut again);
+        assert_eq!(Record::take(&mut &*again), Ok(record));
+    }
+    for key in [None, Some(Key::new(b"secret"))] {
+        let introduction = || Box::new(Introduction::new(Greeting::new(1, 2), key, b"", b""));
+        let mut receiver = Receiving::new(introduction());
+        let mut sender = Sending::new(introduction()).0;
+        // As a greeting, and then on the connection that it may have opened.
+        for sequence in [1, 2] {
+            let trailer = wire::Trailer { sequence, is_listening: true, has_waited: false };
+            receiver.take_trailer(&mut &mut trailer.emit()[..]).unwrap();
+            receiver.hear(bytes);
+            let mut reply = Vec::new();
+            if receiver.has_reply(Some(1), false) {
+                receiver.reply(Some(1), &mut reply);
+                assert!((1..=wire::MAX_REPLY).contains(&reply.len()));
+            }
+            let is_heard = sender.hear(bytes).is_ok();
+            assert!(key.is_none() || !(is_heard || receiver.is_open()));
+        }
+        let _ = receiver.take_trailer(&mut &mut bytes.to_vec()[..]);
+    }
 }
 
 /// A device's header means the same after it has crossed the wire.
