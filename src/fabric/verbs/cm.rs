@@ -98,6 +98,8 @@ pub(super) struct CmId {
 
 // SAFETY: librdmacm lets any thread use or destroy an id.
 unsafe impl Send for CmId {}
+// SAFETY: it is shared only while one thread is in `connect`, and the kernel orders calls on an id.
+unsafe impl Sync for CmId {}
 
 impl CmId {
     pub(super) fn new(channel: &Arc<Channel>, name: ConnId) -> io::Result<Self> {

@@ -8,8 +8,9 @@ use rdma_sys::ibv_qp_state::{IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS};
 
 use super::cm::{CmId, RETRIES, RNR_RETRIES};
 use super::device::Device;
+use super::dialler::{Dialler, FailedCalls};
 use super::qp::{Handle, Qp};
-use crate::fabric::Circuit;
+use crate::fabric::{Circuit, ConnId};
 use crate::ring::QueuePair;
 
 /// How long a sender waits after finding no receive buffer: 0.64 ms. The default is 655 ms.
@@ -19,9 +20,13 @@ const SOFTWARE_RNR_TIMER: u8 = 27;
 
 /// One end of a reliable connection, at any stage of its making.
 pub struct Connection {
-    // First, so that it is destroyed before the id.
+    // In the order in which they must end.
+    dialler: Option<Dialler>,
     qp: Option<Qp>,
-    id: CmId,
+    id: Arc<CmId>,
+    /// On iWARP the QP's move to the error state tells the peer, and `rdma_disconnect` would only
+    /// wait for a handshake that is under way.
+    must_disconnect: bool,
     circuit: Option<Circuit>,
 }
 
@@ -36,8 +41,33 @@ impl Inlet {
 }
 
 impl Connection {
-    pub(super) fn new(id: CmId) -> Self {
-        Self { qp: None, id, circuit: None }
+    pub(super) fn new(id: CmId, device: &Device) -> Self {
+        let must_disconnect = !device.is_iwarp();
+        Self { dialler: None, qp: None, id: Arc::new(id), must_disconnect, circuit: None }
+    }
+
+    /// Sends its request. If that fails later, the error goes to `failures`.
+    pub(super) fn connect(
+        &mut self,
+        name: ConnId,
+        request: &[u8],
+        device: &Device,
+        failures: &FailedCalls,
+    ) -> io::Result<()> {
+        let qp = self.qp()?.number();
+        if !(device.is_iwarp() && device.abilities().provider.is_software) {
+            return self.id.connect(qp, request);
+        }
+        let id = (name, Arc::clone(&self.id));
+        self.dialler = Some(Dialler::start(id, qp, request.into(), failures)?);
+        Ok(())
+    }
+
+    /// The peer has answered, so the call that sent the request is over or about to be.
+    pub(super) fn end_dialling(&mut self) {
+        if let Some(dialler) = self.dialler.take() {
+            dialler.join();
+        }
     }
 
     pub(super) fn id(&self) -> &CmId {
@@ -99,14 +129,21 @@ impl Connection {
 
 impl QueuePair for Connection {
     fn halt(&mut self) {
+        // It has carried nothing, and its QP belongs to the call that is under way.
+        if self.dialler.is_some() {
+            return;
+        }
         // If this fails, the QP runs until it is destroyed, and no buffer is freed before that.
         if let Some(Err(error)) = self.qp.as_mut().map(Qp::move_to_error) {
             tracing::debug!("cannot halt a queue pair: {error}");
         }
-        self.id.disconnect();
+        if self.must_disconnect {
+            self.id.disconnect();
+        }
     }
 
     fn destroy(mut self) -> Result<(), (Self, io::Error)> {
+        self.dialler = None;
         self.qp.as_mut().map_or(Ok(()), Qp::destroy).map_err(|error| (self, error))
     }
 

@@ -12,6 +12,7 @@ use rustix::process::{Resource, getrlimit};
 
 use super::cm::{Channel, CmEvent, CmId};
 use super::device::{Device, DeviceEvent};
+use super::dialler::FailedCalls;
 use super::qp::{Qp, Role};
 use super::queue::{Anchor, REGISTER};
 use super::{Connection, Inlet, VerbsQueue, opened};
@@ -40,6 +41,7 @@ pub struct Verbs {
     prepared: BTreeMap<ConnId, Vec<u8>>,
     /// Those that were halted, and have no shared receive queue to let go of.
     flushed: Vec<ConnId>,
+    failed_calls: FailedCalls,
     queues: Vec<Arc<Anchor>>,
     /// When the port is next asked, while it is down.
     port_check: Option<Instant>,
@@ -99,6 +101,8 @@ impl HostFabric for Verbs {
             dialling: BTreeMap::new(),
             prepared: BTreeMap::new(),
             flushed: Vec::new(),
+            failed_calls: FailedCalls::new()
+                .map_err(OpenError::during("make an event descriptor"))?,
             queues: queues.iter().map(|it| it.queue.anchor()).collect(),
             port_check: (!device.port_is_active()).then(|| Instant::now() + PORT_CHECK),
             adapter,
@@ -111,7 +115,7 @@ impl HostFabric for Verbs {
     }
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        vec![self.channel.as_fd(), self.device.as_fd()]
+        vec![self.channel.as_fd(), self.device.as_fd(), self.failed_calls.as_fd()]
     }
 
     fn adapter(&self) -> Option<&Adapter> {
@@ -178,8 +182,7 @@ impl Verbs {
                 return Ok(None);
             }
             kind::RDMA_CM_EVENT_ROUTE_RESOLVED => {
-                let qp = connection.qp().map(|qp| qp.number());
-                let asked = qp.and_then(|qp| connection.id().connect(qp, request));
+                let asked = connection.connect(id, request, &self.device, &self.failed_calls);
                 return asked.map(|()| None).map_err(Fault::during("connect"));
             }
             kind::RDMA_CM_EVENT_CONNECT_RESPONSE => {
@@ -191,7 +194,7 @@ impl Verbs {
                 connection.id().establish().map_err(Fault::during("end the handshake"))?;
             }
             // On iWARP the driver has readied the QP, and the reply comes with the last event.
-            _ => {}
+            _ => connection.end_dialling(),
         }
         self.dialling.remove(&id);
         Ok(Some(Event::Established(id, event.data, connection.circuit())))
@@ -209,7 +212,7 @@ impl Verbs {
             let (id, from) = (ConnId::inbound(self.arrivals), newcomer.peer_address()?);
             self.arrivals += 1;
             newcomer.rename(id);
-            self.held.insert(id, Connection::new(newcomer));
+            self.held.insert(id, Connection::new(newcomer, &self.device));
             return Some(Event::Request(id, from, event.data));
         }
         let id = event.context;
@@ -284,7 +287,7 @@ impl Fabric for Verbs {
             cm_id.set_tos(terms.tos).map_err(Fault::during("set the traffic class"))?;
         }
         cm_id.resolve_address(self.local, to).map_err(Fault::during("resolve the peer"))?;
-        self.held.insert(id, Connection::new(cm_id));
+        self.held.insert(id, Connection::new(cm_id, &self.device));
         self.dialling.insert(id, (request, terms));
         Ok(())
     }
@@ -332,6 +335,9 @@ impl Fabric for Verbs {
     fn event(&mut self) -> Option<Event> {
         if let Some(id) = self.flushed.pop() {
             return Some(Event::Flushed(id));
+        }
+        if let Some((id, error)) = self.failed_calls.next() {
+            return Some(Event::Failed(id, Fault::during("connect")(error)));
         }
         if self.port_check.is_some_and(|at| at <= Instant::now()) {
             return Some(self.check_port());

@@ -11,6 +11,7 @@ mod cm;
 mod connection;
 mod cq;
 mod device;
+mod dialler;
 mod fabric;
 mod opened;
 mod provider;
