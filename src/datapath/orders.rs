@@ -87,6 +87,8 @@ pub enum Order {
     Drain(ConnId, Tag),
     /// These buffers were in a ring that has been destroyed.
     Reclaimed(PeerId, Vec<Buffer>),
+    /// A QP has been halted. Some providers flush it only when they are polled, and wake nobody.
+    Poll,
     /// A connection has been destroyed before it had returned its buffers: take them back.
     Reclaim,
     /// No connection uses the shared receive queue: replace it.

@@ -251,6 +251,8 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
                 }
                 self.deferred.push(AfterDrain::Restock(buffers));
             }
+            // Any order is followed by another round.
+            Order::Poll => {}
             Order::Reclaim => self.deferred.push(AfterDrain::Return(queue.reclaim())),
             Order::Rebuild => self.deferred.push(AfterDrain::Rebuild),
             Order::Alert => self.owes_alert = true,

@@ -186,7 +186,10 @@ impl<Q: Queue> Engine<Q> {
             News::Stopped => self.rail.stopped(),
             News::Prepared(id, queue, inlet) => self.workers.give_inlet(queue, id, inlet),
             News::Event(event, connection) => self.take_event(link, event, connection, now),
-            News::Halted(count) => self.rail.halted(count),
+            News::Halted(count) => {
+                self.rail.halted(count);
+                self.workers.order_all(|| Order::Poll);
+            }
             News::Destroyed(Destroyed::Ring(path, buffers)) => {
                 self.rail.destroyed();
                 self.workers.order(path.queue, Order::Reclaimed(path.peer, buffers));
