@@ -55,7 +55,7 @@ impl Connection {
         failures: &FailedCalls,
     ) -> io::Result<()> {
         let qp = self.qp()?.number();
-        if !(device.is_iwarp() && device.abilities().provider.is_software) {
+        if !device.is_software_iwarp() {
             return self.id.connect(qp, request);
         }
         let id = (name, Arc::clone(&self.id));

@@ -92,6 +92,10 @@ impl Device {
         self.abilities.transport == Transport::Iwarp
     }
 
+    pub(super) fn is_software_iwarp(&self) -> bool {
+        self.is_iwarp() && self.abilities.provider.is_software
+    }
+
     pub(super) fn completion_vectors(&self) -> usize {
         // SAFETY: the context is open.
         let vectors = unsafe { (*self.context.as_ptr()).num_comp_vectors };

@@ -160,7 +160,9 @@ impl Qp {
                 max_inline_data: 0,
             },
             qp_type: ibv_qp_type::IBV_QPT_RC,
-            sq_sig_all: 0,
+            // siw lends the pages of an unsignalled send to TCP, which reads them after a later send
+            // has completed. It copies those of a signalled one.
+            sq_sig_all: device.is_software_iwarp().into(),
         };
         // SAFETY: we hold the queues, and through them the domain, until the QP is destroyed.
         let raw =
