@@ -16,7 +16,7 @@ fn a_stopped_peer_is_noticed_holds_up_no_other_and_is_reached_again() {
     // doing, and a single one that the stopped peer costs is missed.
     let mut rounds = 0;
     until("the watchdog", || {
-        a.run("ping -c 20 -A -W 30 10.9.0.3 | grep ' 20 received'");
+        a.run("for _ in {1..20}; do ping -c 1 -W 30 10.9.0.3; done");
         rounds += 1;
         ["stalled", "timeout"].iter().any(|code| a.peer(2)["last_error"]["code"] == *code)
     });
