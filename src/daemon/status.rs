@@ -56,7 +56,6 @@ pub(super) fn link<Q: Queue>(running: &RunningLink<Q>, steps: &Steps) -> LinkSta
         ("outbound", outbound as u64),
         ("inbound", inbound as u64),
         ("closing", closing as u64),
-        ("undrained", running.engine().rail().undrained()),
     ]);
     let tables = numbers([
         ("neighbours", running.link().neighbour_count() as u64),
@@ -74,6 +73,7 @@ pub(super) fn link<Q: Queue>(running: &RunningLink<Q>, steps: &Steps) -> LinkSta
         ("tables", tables),
         ("refusals", refusals.unwrap_or_default()),
         ("drops", numbers(Loss::ALL.iter().map(|&(reason, name)| (name, dropped(reason))))),
+        ("drains", numbers([("timed_out", running.engine().rail().undrained())])),
         ("control", control),
     ];
     let (settings, adapter) = (&running.applied().settings, running.engine().rail().adapter());

@@ -85,7 +85,8 @@ fn promtool_accepts_the_metrics_and_they_agree_with_the_counters() {
     for line in [
         r#"ibtun_carrier{dev="a\"b\\c"} 0"#,
         r#"ibtun_carrier{dev="ibt0"} 1"#,
-        r#"ibtun_tx_slots_total{dev="ibt0",event="posted"} 1"#,
+        // The greeting, and the ping.
+        r#"ibtun_tx_slots_total{dev="ibt0",event="posted"} 2"#,
         r#"ibtun_peer_rx_bytes_total{dev="ibt0",peer="198.51.100.2:4755"} 84"#,
     ] {
         assert!(shown.lines().any(|it| it == line), "{line} in {shown}");
