@@ -6,6 +6,7 @@ _ibtun() {
     local words=() options=() choices='' at=1 kind=-W
     local live='address mtu offload busy-poll tos peer-timeout network-id discover seed allow key-file log'
     local fixed='local port fabric queues txring rxring receive cpus'
+    local tested='local fabric receive queues txring rxring'
     while ((at < COMP_CWORD)) && [[ ${COMP_WORDS[at]} == -* ]]; do
         if [[ ${COMP_WORDS[at]} == -n* ]]; then
             options=(-n "${COMP_WORDS[at + 1]}")
@@ -17,7 +18,7 @@ _ibtun() {
 
     case ${#words[@]}:${words[0]}:${words[1]}:$previous in
         *:-n | *:-netns | *:netns) choices=$(ls /run/netns 2>/dev/null) ;;
-        0:*) choices='link neigh peer daemon doctor monitor metrics config genkey help
+        0:*) choices='link neigh peer daemon doctor selftest monitor metrics config genkey help
             -statistics -details -json -pretty -brief -netns -4 -6' ;;
         1:l*) choices='add set del show showconf reload restart wait help' ;;
         1:n*) choices='add replace del get show flush help' ;;
@@ -25,6 +26,7 @@ _ibtun() {
         1:c*) choices=check ;;
         1:do*) choices=local ;;
         1:m*) choices=dev ;;
+        1:s*) choices=$tested ;;
         1:da* | 2:l*:a*:*) ;;
         2:l* | *:dev) kind=links ;;
         2:c* | *:config | *:key-file) kind=files ;;
@@ -41,6 +43,7 @@ _ibtun() {
                 l*:res*) choices="$fixed $live" ;;
                 l*:w*) choices=timeout ;;
                 [np]*) choices=dev ;;
+                s*) choices=$tested ;;
             esac
             ;;
     esac

@@ -36,11 +36,12 @@ pub(super) enum Command {
     Monitor(Option<String>),
     Metrics(Option<String>),
     Doctor(Option<IpAddr>),
+    SelfTest(Changes),
     CheckConfig(PathBuf),
     GenerateKey,
 }
 
-const OBJECTS: [&str; 11] = [
+const OBJECTS: [&str; 12] = [
     "link",
     "neighbour",
     "neighbor",
@@ -51,6 +52,7 @@ const OBJECTS: [&str; 11] = [
     "metrics",
     "config",
     "genkey",
+    "selftest",
     "help",
 ];
 
@@ -104,6 +106,7 @@ pub(super) fn parse(words: &[String]) -> Result<(Options, Command), Failure> {
                 .map(|word| Settings::default().with(&[("local".into(), word.into())]));
             Command::Doctor(local.transpose()?.map(|settings| settings.local))
         }
+        "selftest" => selftest(&mut words).map_err(with_help)?,
         "monitor" => Command::Monitor(words.any_name()?),
         "metrics" => Command::Metrics(words.any_name()?),
         "config" => {
@@ -158,6 +161,16 @@ fn link(words: &mut Words<'_>) -> Result<Command, Failure> {
             }
         },
     )
+}
+
+fn selftest(words: &mut Words<'_>) -> Result<Command, Failure> {
+    const SETTINGS: [&str; 6] = ["local", "fabric", "receive", "queues", "txring", "rxring"];
+    let refuse = |word: &str| Failure::unknown(word, "a setting of `selftest`", SETTINGS);
+    let changes = settings(words, |word, _| Err(refuse(word)))?;
+    match changes.iter().find(|(name, _)| !SETTINGS.contains(&name.as_str())) {
+        Some((name, _)) => Err(refuse(name)),
+        None => Ok(Command::SelfTest(changes)),
+    }
 }
 
 fn seconds(word: &str) -> Result<Duration, Failure> {
@@ -402,6 +415,8 @@ mod tests {
             ("peer ping dev a", "see `ibtun peer help`"),
             ("link add a config a.toml mtu 1500", "put it in the file"),
             ("doctor local eth0", "an IP address"),
+            ("selftest port 4755", "\"port\" is not a setting of `selftest`"),
+            ("selftest fabrik tcp", "did you mean `fabric`?"),
             ("-x link", "\"-x\" is not an option"),
             ("link add local 192.0.2.1", "name is missing"),
             ("link add a/b local ::1", "not a device name"),

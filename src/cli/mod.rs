@@ -13,6 +13,7 @@ mod output;
 mod peer;
 mod rdma_ports;
 mod run;
+mod selftest;
 mod target;
 mod warnings;
 mod words;

@@ -5,7 +5,9 @@ use std::process::ExitCode;
 
 use super::grammar::{self, Command};
 use super::target::{Target, enter};
-use super::{doctor, help, link, link_output, metrics, monitor, neighbour, peer, warnings};
+use super::{
+    doctor, help, link, link_output, metrics, monitor, neighbour, peer, selftest, warnings,
+};
 use crate::config::store;
 use crate::config::{self, keys};
 use crate::failure::Failure;
@@ -68,6 +70,10 @@ fn run() -> Result<String, Failure> {
         Command::Doctor(local) => {
             let home = home.unwrap_or_else(Namespace::current).map_err(Failure::namespace("."))?;
             let (text, failure) = doctor::run(local, &home, &options)?;
+            print(&text).and(failure.map_or(Ok(String::new()), Err))
+        }
+        Command::SelfTest(changes) => {
+            let (text, failure) = selftest::run(&changes, &options)?;
             print(&text).and(failure.map_or(Ok(String::new()), Err))
         }
         Command::CheckConfig(path) => {

@@ -33,6 +33,11 @@ impl Files {
         let given = std::env::var_os(DIRECTORY_VARIABLE).filter(|path| !path.is_empty());
         let directory = std::path::absolute(given.unwrap_or_else(|| "/run/ibtun".into()));
         let directory = directory.map_err(Failure::cannot("find the run-time directory"))?;
+        Self::within(directory, netlink, index)
+    }
+
+    /// The same in another directory than this process's own.
+    pub fn within(directory: PathBuf, netlink: &Netlink, index: u32) -> Result<Self, Failure> {
         let namespace = netlink.namespace_cookie();
         let namespace =
             namespace.map_err(Failure::cannot("identify the namespace, which needs Linux 5.14"))?;

@@ -118,12 +118,7 @@ pub struct Launch {
 impl Launch {
     /// Starts the daemon in the background, and returns its warnings when it is ready.
     pub fn spawn(&self, up: bool) -> Result<Vec<String>, Failure> {
-        let mut command = self.command(Path::new(OWN_PROGRAM), Mode::Background { up });
-        // Those belong to whatever service is running this command.
-        command
-            .env_remove("NOTIFY_SOCKET")
-            .env_remove("WATCHDOG_USEC")
-            .env_remove("JOURNAL_STREAM");
+        let mut command = self.child(Mode::Background { up });
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
         let mut wait = || {
             let (mut child, mut said) = (command.spawn()?, Vec::new());
@@ -144,6 +139,21 @@ impl Launch {
             (Some(line), _) => Failure::refused(line),
             (None, _) => Failure::refused(format!("the daemon ended with {status}: {said:?}")),
         })
+    }
+
+    /// The command that runs the daemon in the foreground, as a child of this process.
+    pub fn foreground(&self) -> Command {
+        self.child(Mode::Foreground)
+    }
+
+    fn child(&self, mode: Mode) -> Command {
+        let mut command = self.command(Path::new(OWN_PROGRAM), mode);
+        // Those belong to whatever service is running this command.
+        command
+            .env_remove("NOTIFY_SOCKET")
+            .env_remove("WATCHDOG_USEC")
+            .env_remove("JOURNAL_STREAM");
+        command
     }
 
     pub(super) fn command(&self, program: &Path, mode: Mode) -> Command {

@@ -12,7 +12,7 @@ mod underlay;
 
 pub use assignment::{Item, Step, difference, present_items};
 pub use monitor::{DeviceMonitor, DeviceNews};
-pub use namespace::Namespace;
+pub use namespace::{Namespace, path_of_descriptor};
 pub use netlink::{Address, LinkInfo, Netlink};
 pub use route_mirror::RouteMirror;
 pub use sockopt::peer_credentials;

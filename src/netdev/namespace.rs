@@ -2,10 +2,11 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use nix::sched::{CloneFlags, unshare};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 /// Where `ip netns` keeps its names.
@@ -24,7 +25,24 @@ fn identify(path: impl AsRef<Path>) -> io::Result<(u64, u64)> {
     fs::metadata(path).map(|metadata| (metadata.dev(), metadata.ino()))
 }
 
+/// The path by which other processes can open what this one has open, for as long as it has.
+pub fn path_of_descriptor(descriptor: BorrowedFd<'_>) -> io::Result<PathBuf> {
+    Ok(fs::canonicalize("/proc/self")?.join(format!("fd/{}", descriptor.as_raw_fd())))
+}
+
 impl Namespace {
+    /// A new one with no name. Its path is good for as long as this value lives.
+    pub fn create() -> io::Result<Self> {
+        let make = || {
+            unshare(CloneFlags::CLONE_NEWNET)?;
+            File::open("/proc/thread-self/ns/net")
+        };
+        let maker = std::thread::Builder::new().spawn(make)?;
+        let file = maker.join().map_err(|_| io::ErrorKind::Interrupted)??;
+        let path = path_of_descriptor(file.as_fd())?;
+        Ok(Self { file, identity: identify(&path)?, given: Some(path.clone()), anchor: Some(path) })
+    }
+
     /// This thread's namespace.
     pub fn current() -> io::Result<Self> {
         let own = "/proc/thread-self/ns/net";

@@ -31,6 +31,7 @@ mod routing;
 #[cfg(feature = "verbs")]
 mod rxe;
 mod scale;
+mod selftest;
 mod service;
 mod soak;
 mod teardown;
