@@ -3,6 +3,16 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+/// What a port speaks.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Transport {
+    InfiniBand,
+    Roce,
+    Iwarp,
+    /// That of EFA or usNIC, which have no reliable connections.
+    DatagramsOnly,
+}
+
 /// A port of an RDMA device.
 pub(super) struct RdmaPort {
     /// Like `mlx5_0/1`.
@@ -11,12 +21,18 @@ pub(super) struct RdmaPort {
     pub state: String,
     /// The network devices whose addresses it may serve.
     pub netdevs: Vec<String>,
+    pub transport: Transport,
     pub is_hardware: bool,
 }
 
 impl RdmaPort {
     pub(super) fn is_active(&self) -> bool {
         self.state == "ACTIVE"
+    }
+
+    /// Whether it is of a kind that a link can run on.
+    pub(super) fn has_connections(&self) -> bool {
+        self.transport != Transport::DatagramsOnly
     }
 }
 
@@ -35,10 +51,19 @@ fn read(device: &Path, port: &Path) -> RdmaPort {
     let netdevs = (entries(&port.join("gid_attrs/ndevs")).filter_map(|entry| text(&entry)))
         .chain(entries(&device.join("device/net")).map(|entry| last(&entry)))
         .chain(text(&device.join("parent")));
+    let transport = match label(&device.join("node_type")).as_str() {
+        "RNIC" => Transport::Iwarp,
+        "unspecified" | "usNIC" | "usNIC UDP" => Transport::DatagramsOnly,
+        _ if text(&port.join("link_layer")).is_some_and(|it| it == "InfiniBand") => {
+            Transport::InfiniBand
+        }
+        _ => Transport::Roce,
+    };
     RdmaPort {
         name: format!("{}/{}", last(device), last(port)),
         state: label(&port.join("state")),
         netdevs: netdevs.collect(),
+        transport,
         is_hardware: device.join("device").exists(),
     }
 }

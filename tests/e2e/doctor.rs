@@ -212,3 +212,33 @@ fn missing_privileges_and_a_missing_device_node() {
     let found = finding(&lab, &hidden(""), "/dev/net/tun is missing");
     lab.sh.run(&hidden(&format!("{};", found["cure"].as_str().unwrap())));
 }
+
+#[test]
+#[ignore = "needs root"]
+fn advice_fits_the_kind_of_adapter() {
+    let lab = Lab::new();
+    lab.site(1);
+    lab.sh.run(&format!("{} ip link set {} mtu 1500", lab.under, lab.wire));
+    // There is no such hardware here, so its files in sysfs are made up.
+    let said = |node_type: &str, link_layer: &str, command: &str| {
+        let script = format!(
+            "mount -t tmpfs none /sys/class; mkdir -p /sys/class/infiniband/made0; cd $_
+             mkdir -p ports/1 device/net/{}; echo {node_type} >node_type
+             echo 4: ACTIVE >ports/1/state; echo {link_layer} >ports/1/link_layer; ibtun {command}",
+            lab.wire
+        );
+        lab.sh.attempt(&format!("{} unshare --mount bash -ec {}", lab.under, quote(&script))).1
+    };
+    let doctor = "doctor local 198.51.100.1";
+    assert!(said("1: CA", "Ethernet", doctor).contains("slow for RoCE"));
+    for (node_type, link_layer) in [("1: CA", "InfiniBand"), ("4: RNIC", "Ethernet")] {
+        let said = said(node_type, link_layer, doctor);
+        assert!(said.contains("made0/1 is active") && !said.contains("RoCE"), "{said}");
+    }
+
+    let efa = |command| said("7: unspecified", "Unknown", command);
+    let found = efa("doctor");
+    assert!(found.contains("made0/1 has no reliable connections"), "{found}");
+    assert!(found.contains("FAULT this host has no RDMA device") && !found.contains("is active"));
+    assert!(efa("selftest").contains("has reliable connections; use `fabric tcp`"));
+}

@@ -9,7 +9,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 
 use super::report::{Report, Status};
 use crate::advice::quoted;
-use crate::cli::rdma_ports::{self, RdmaPort};
+use crate::cli::rdma_ports::{self, RdmaPort, Transport};
 use crate::cli::target::netlink;
 use crate::config::Settings;
 use crate::fabric::locked_kibibytes;
@@ -83,6 +83,17 @@ pub(super) fn locked_memory(report: &mut Report, settings: &Settings) {
     }
 }
 
+/// The RDMA ports that a link could run on. Each of the others gets a note.
+fn usable_ports(report: &mut Report) -> Vec<RdmaPort> {
+    let (usable, others) = rdma_ports::all().into_iter().partition(RdmaPort::has_connections);
+    for RdmaPort { name, .. } in others {
+        let message =
+            format!("the RDMA port {name} has no reliable connections, which a link needs");
+        report.add(Status::Note, "device", message, None, None);
+    }
+    usable
+}
+
 /// Checks the underlay in this thread's namespace: for one address, or else for any.
 pub(super) fn underlay(
     report: &mut Report,
@@ -95,15 +106,12 @@ pub(super) fn underlay(
     let Some(local) = local else {
         let candidates = addresses.iter().filter(|it| !it.net.addr().is_loopback());
         let candidates: Vec<_> = candidates.filter_map(|it| device(it.index)).collect();
-        let ports = rdma_ports::all();
+        let ports = usable_ports(report);
         module(report, "rdma_ucm", "rdma_cm", "/dev/infiniband/rdma_cm");
         if ports.is_empty() {
             let name = candidates.iter().find(|it| it.is_up()).map_or("DEVICE", |it| &it.name);
-            report.fault(
-                "device",
-                "this host has no RDMA device, so only `fabric tcp` can work",
-                add_rxe(name),
-            );
+            let message = "this host has no RDMA device for a link, so only `fabric tcp` can work";
+            report.fault("device", message, add_rxe(name));
         }
         // One that works is enough.
         let status =
@@ -143,8 +151,10 @@ pub(super) fn underlay(
 
 fn rdma(report: &mut Report, local: IpAddr, netdev::Port { name, mtu, .. }: &netdev::Port) {
     let is_loaded = module(report, "rdma_ucm", "rdma_cm", "/dev/infiniband/rdma_cm");
-    let port = rdma_ports::all().into_iter().find(|port| port.netdevs.contains(name));
+    let port = usable_ports(report).into_iter().find(|port| port.netdevs.contains(name));
     let opens = is_loaded && super::other_fabric::has_rdma_device(local);
+    // RoCE lists every device that it serves. Where there is no RDMA device, the cure is Soft-RoCE.
+    let is_roce = port.as_ref().map_or(!opens, |port| port.transport == Transport::Roce);
     match port {
         Some(port) => {
             examine(&port, report, Status::Fault, Some(name));
@@ -161,8 +171,15 @@ fn rdma(report: &mut Report, local: IpAddr, netdev::Port { name, mtu, .. }: &net
             add_rxe(name),
         ),
     }
-    if *mtu < ROOMY_MTU {
-        let (status, effect) = if *mtu < LEAST_MTU {
+    if is_roce {
+        roce_mtu(report, name, *mtu);
+    }
+}
+
+/// Only RoCE takes the size of its packets from the network device's MTU.
+fn roce_mtu(report: &mut Report, name: &str, mtu: u32) {
+    if mtu < ROOMY_MTU {
+        let (status, effect) = if mtu < LEAST_MTU {
             (Status::Fault, "too small for RoCE")
         } else {
             (Status::Note, "slow for RoCE")

@@ -25,6 +25,12 @@ fn with_active_port(options: &Options) -> Result<IpAddr, Failure> {
             "this host has no RDMA device; see `ibtun doctor`, or use `fabric tcp`",
         ));
     }
+    ports.retain(RdmaPort::has_connections);
+    if ports.is_empty() {
+        return Err(Failure::refused(
+            "no RDMA device of this host has reliable connections; use `fabric tcp`",
+        ));
+    }
     ports.retain(RdmaPort::is_active);
     let netlink = netlink()?;
     let mut candidates = Vec::new();
