@@ -86,6 +86,17 @@ fn links_follow_a_bond_to_its_other_port_and_so_do_those_on_a_vlan() {
     }
 }
 
+/// The daemon does not look under a bridge, so this is how a rail that has restarted too early fares.
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn links_follow_an_address_that_moves_to_another_rdma_device_with_no_other_sign() {
+    let lab = Lab::new();
+    let bond = Bond::new(&lab, "ip link add $top up type bridge; ip link set $bond master $top");
+    let links = bond.links("");
+    bond.is_followed_by(&links);
+    assert!(!links[0].log().contains(NOTICE));
+}
+
 #[test]
 #[ignore = "needs Soft-RoCE"]
 fn links_on_a_macvlan_restart_too() {

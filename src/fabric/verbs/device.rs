@@ -39,6 +39,7 @@ pub(super) enum DeviceEvent {
     LastReceive(ConnId),
     QpBroken(ConnId),
     PortChanged,
+    AddressesChanged,
     Broken,
     Other,
 }
@@ -134,6 +135,8 @@ impl Device {
             DeviceEvent::QpBroken(connection())
         } else if is(&[kind::IBV_EVENT_PORT_ACTIVE, kind::IBV_EVENT_PORT_ERR]) {
             DeviceEvent::PortChanged
+        } else if is(&[kind::IBV_EVENT_GID_CHANGE]) {
+            DeviceEvent::AddressesChanged
         } else if is(&[
             kind::IBV_EVENT_DEVICE_FATAL,
             kind::IBV_EVENT_CQ_ERR,

@@ -33,7 +33,7 @@ const PORT_CHECK: Duration = Duration::from_millis(500);
 
 /// A listener on one RDMA device, and the connections that no ring or reaper has taken.
 pub struct Verbs {
-    _listener: CmId,
+    listener: CmId,
     held: BTreeMap<ConnId, Connection>,
     /// The outbound ones among them whose handshake is under way, with their requests.
     dialling: BTreeMap<ConnId, (Vec<u8>, Terms)>,
@@ -75,6 +75,11 @@ impl HostFabric for Verbs {
         });
         let device = device.map_err(OpenError::during("open the RDMA device"))?;
 
+        // A bond may have changed port between the two bindings.
+        if listener.device().map(|(context, _)| context) != Some(device.context()) {
+            return Err(OpenError::NoDevice(local.ip()));
+        }
+
         let abilities = device.abilities();
         let (receive, reason) = abilities.choose(device.name(), plan)?;
         let sizes = abilities.fit(device.name(), receive, plan)?;
@@ -96,7 +101,7 @@ impl HostFabric for Verbs {
             relaxed_ordering: queues.iter().all(|it| it.queue.has_relaxed_ordering()),
         };
         let fabric = Self {
-            _listener: listener,
+            listener,
             held: BTreeMap::new(),
             dialling: BTreeMap::new(),
             prepared: BTreeMap::new(),
@@ -207,6 +212,16 @@ impl Verbs {
         Event::Carrier(is_up)
     }
 
+    /// Whether the kernel has taken our address from the listener's port. When a bond changes port it
+    /// does that a moment after it tells of the change, so a rail may have started on the old one.
+    fn has_lost_address(&self) -> bool {
+        let Ok(trial) = CmId::new(&self.channel, LISTENER) else { return false };
+        match trial.bind(SocketAddr::new(self.local, 0)) {
+            Ok(()) => trial.device() != self.listener.device(),
+            Err(error) => error.raw_os_error() == Some(libc::ENODEV),
+        }
+    }
+
     fn on_cm_event(&mut self, mut event: CmEvent) -> Option<Event> {
         if let Some(mut newcomer) = event.newcomer.take() {
             let (id, from) = (ConnId::inbound(self.arrivals), newcomer.peer_address()?);
@@ -265,8 +280,12 @@ impl Verbs {
                 Some(Event::Failed(id, Fault::Send("the queue pair is broken")))
             }
             DeviceEvent::PortChanged => Some(self.check_port()),
+            DeviceEvent::AddressesChanged if self.has_lost_address() => {
+                tracing::info!("{} no longer has the address {}", self.device.name(), self.local);
+                Some(Event::DeviceLost)
+            }
             DeviceEvent::Broken => Some(Event::DeviceLost),
-            DeviceEvent::Other => None,
+            DeviceEvent::AddressesChanged | DeviceEvent::Other => None,
         }
     }
 }
