@@ -30,7 +30,11 @@ const GROUPS: [(&str, &str, &str, &str); 7] = [
 
 /// The counters that are of another type or unit than their group, and so a metric of their own.
 const SINGLES: [(&str, &str, &str); 6] = [
-    ("timed_out", "drains_timed_out_total", "Connections that were destroyed with completions missing."),
+    (
+        "timed_out",
+        "drains_timed_out_total",
+        "Connections that were destroyed with completions missing.",
+    ),
     ("in_flight", "tx_slots_in_flight", "Transmit slots that are mapped."),
     ("rx_rebuilds", "rx_rebuilds_total", "Receive queues that were replaced to get buffers back."),
     ("waiting_bytes", "waiting_bytes", "Bytes that wait for a neighbour, connection or member."),

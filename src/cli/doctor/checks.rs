@@ -20,7 +20,9 @@ pub(in crate::cli) fn run(
     let is_privileged = host::privileges(&mut report);
     host::tun(&mut report);
     if local.is_some() || targets.is_empty() {
-        host::locked_memory(&mut report, &Settings::default());
+        let mut settings = Settings::default();
+        settings.local = local.unwrap_or(settings.local);
+        host::locked_memory(&mut report, &settings);
         host::underlay(&mut report, local, true)?;
     }
     for target in targets.iter().filter(|_| local.is_none()) {

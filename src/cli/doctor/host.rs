@@ -1,5 +1,6 @@
 //! What a host needs before a link can run on it.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::net::IpAddr;
 use std::path::Path;
@@ -7,6 +8,7 @@ use std::path::Path;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
+use super::adapter;
 use super::report::{Report, Status};
 use crate::advice::quoted;
 use crate::cli::rdma_ports::{self, RdmaPort, Transport};
@@ -14,12 +16,13 @@ use crate::cli::target::netlink;
 use crate::config::Settings;
 use crate::fabric::locked_kibibytes;
 use crate::failure::Failure;
-use crate::netdev::{self, port_of};
+use crate::netdev::{self, Netlink, port_of};
 
 /// RoCE's largest packet, of 4096 bytes, with its headers.
 const ROOMY_MTU: u32 = 4200;
 /// And its smallest, of 256.
 const LEAST_MTU: u32 = 360;
+const RDMA_CM: &str = "/dev/infiniband/rdma_cm";
 
 fn has(capability: CapabilitySet) -> bool {
     capabilities(None).is_ok_and(|sets| sets.effective.contains(capability))
@@ -71,8 +74,29 @@ pub(super) fn tun(report: &mut Report) {
     module(report, "tun", "tun", "/dev/net/tun");
 }
 
+/// The size of a link's buffers, which depends on its adapter. Without `local`, the most that it
+/// would be on any address.
+fn buffer_bytes(settings: &Settings) -> u64 {
+    // To ask an adapter would have the kernel load the module, and `doctor` changes nothing.
+    if !Path::new(RDMA_CM).exists() {
+        return settings.buffer_bytes();
+    }
+    let mut addresses = vec![settings.local];
+    if settings.local.is_unspecified() {
+        let all = Netlink::open().and_then(|netlink| netlink.addresses()).unwrap_or_default();
+        // One address on each device is enough.
+        let by_device: BTreeMap<_, _> =
+            all.iter().rev().map(|address| (address.index, address.net.addr())).collect();
+        addresses = by_device.into_values().collect();
+    }
+    let adapter = |local| adapter::of(&Settings { local, ..settings.clone() });
+    let sizes =
+        addresses.into_iter().filter_map(adapter).map(|it| settings.buffer_bytes_with(it.receive));
+    sizes.max().unwrap_or_else(|| settings.buffer_bytes())
+}
+
 pub(super) fn locked_memory(report: &mut Report, settings: &Settings) {
-    let needed = locked_kibibytes(settings.buffer_bytes());
+    let needed = locked_kibibytes(buffer_bytes(settings));
     match getrlimit(Resource::Memlock).current.map(|limit| limit / 1024) {
         Some(limit) if limit < needed && !has(CapabilitySet::IPC_LOCK) => report.fault(
             "memlock",
@@ -107,7 +131,7 @@ pub(super) fn underlay(
         let candidates = addresses.iter().filter(|it| !it.net.addr().is_loopback());
         let candidates: Vec<_> = candidates.filter_map(|it| device(it.index)).collect();
         let ports = usable_ports(report);
-        module(report, "rdma_ucm", "rdma_cm", "/dev/infiniband/rdma_cm");
+        module(report, "rdma_ucm", "rdma_cm", RDMA_CM);
         if ports.is_empty() {
             let name = candidates.iter().find(|it| it.is_up()).map_or("DEVICE", |it| &it.name);
             let message = "this host has no RDMA device for a link, so only `fabric tcp` can work";
@@ -150,9 +174,9 @@ pub(super) fn underlay(
 }
 
 fn rdma(report: &mut Report, local: IpAddr, netdev::Port { name, mtu, .. }: &netdev::Port) {
-    let is_loaded = module(report, "rdma_ucm", "rdma_cm", "/dev/infiniband/rdma_cm");
+    let is_loaded = module(report, "rdma_ucm", "rdma_cm", RDMA_CM);
     let port = usable_ports(report).into_iter().find(|port| port.netdevs.contains(name));
-    let opens = is_loaded && super::other_fabric::has_rdma_device(local);
+    let opens = is_loaded && adapter::of(&Settings { local, ..Settings::default() }).is_some();
     // RoCE lists every device that it serves. Where there is no RDMA device, the cure is Soft-RoCE.
     let is_roce = port.as_ref().map_or(!opens, |port| port.transport == Transport::Roce);
     match port {

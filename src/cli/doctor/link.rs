@@ -67,7 +67,11 @@ pub(super) fn examine(
             };
             report.fault("daemon", format!("{dev} has no daemon"), cure);
             if settings.fabric == FabricKind::Verbs {
-                host::locked_memory(report, settings);
+                let check = || {
+                    host::locked_memory(report, settings);
+                    Ok(())
+                };
+                home.within(check).map_err(Failure::cannot("enter the daemon's namespace"))?;
             }
             return Ok(());
         }

@@ -1,5 +1,6 @@
 //! `doctor`: what is wrong, and the command that cures it.
 
+mod adapter;
 mod checks;
 mod host;
 mod link;

@@ -41,15 +41,3 @@ pub(super) fn of(endpoint: SocketAddr, local: IpAddr, ours: FabricKind) -> Optio
         FabricKind::Tcp => None,
     }
 }
-
-#[cfg(feature = "verbs")]
-pub(super) fn has_rdma_device(local: IpAddr) -> bool {
-    let Ok((region, _)) = Region::carve(1, 64) else { return false };
-    let plan = Plan { transmit: Vec::new(), ..Plan::small(region, 2) };
-    crate::fabric::verbs::Verbs::open(SocketAddr::new(local, 0), &plan).is_ok()
-}
-
-#[cfg(not(feature = "verbs"))]
-pub(super) fn has_rdma_device(_local: IpAddr) -> bool {
-    false
-}
