@@ -33,6 +33,23 @@ fn a_stopped_peer_is_noticed_holds_up_no_other_and_is_reached_again() {
 
 #[test]
 #[ignore = "needs root"]
+fn attempts_to_reach_a_host_that_never_answers_hold_up_no_other_and_leave_no_thread() {
+    let lab = Lab::new();
+    let [a, b] = lab.mesh(["", ""]);
+    let threads = || lab.sh.run(&format!("ls /proc/{}/task | wc -l", a.pid()));
+    let before = threads();
+    // The underlay swallows what is sent there, and TCP would try for two minutes.
+    a.ibtun("neigh add 10.9.0.99 lladdr 198.51.100.99 dev ibt0");
+    a.tries("ping -c 1 -W 1 10.9.0.99");
+    a.awaits_error(99, &["timeout", "unreachable"]);
+    a.reaches(&b);
+    a.ibtun("neigh del 10.9.0.99 dev ibt0");
+    a.comes_to_rest();
+    until("the threads to end", || threads() == before);
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_killed_daemon_is_taken_over_with_its_settings_neighbours_and_tcp_connections() {
     let lab = Lab::new();
     let [a, b] = lab.mesh(["mtu 9000 network-id 5 txring 32", "mtu 9000 network-id 5"]);
