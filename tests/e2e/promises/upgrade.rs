@@ -7,11 +7,21 @@ use crate::teardown::Stream;
 #[test]
 #[ignore = "needs root and a release"]
 fn a_released_link_and_this_build_find_each_other_with_a_key_and_carry_traffic_both_ways() {
+    talk_to_a_released_link("receive auto");
+}
+
+#[test]
+#[ignore = "needs root and a release"]
+fn a_released_link_needs_no_credits_to_talk_to_one_with_own_receive_queues() {
+    talk_to_a_released_link("receive own");
+}
+
+fn talk_to_a_released_link(new_settings: &str) {
     let lab = Lab::new();
     let settings = format!("{DISCOVER} {PATIENT} key-file {}", release::key_file(&lab));
     let old = lab.site(1);
     release::start(&release::program(), &old, &settings);
-    let new = lab.link(2, &settings);
+    let new = lab.link(2, &format!("{settings} {new_settings}"));
 
     for (from, to) in [(&old, &new), (&new, &old)] {
         from.reaches(to);
