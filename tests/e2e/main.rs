@@ -25,6 +25,8 @@ mod observing;
 mod overlap;
 mod path_mtu;
 mod promises;
+#[cfg(feature = "verbs")]
+mod receiving;
 mod recovery;
 mod restart;
 mod routing;

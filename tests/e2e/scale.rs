@@ -27,22 +27,22 @@ pub fn ping(tag: Tag, port: u16) -> Vec<u8> {
 }
 
 /// All connect at once and ping. Each takes the link's connection, and waits for the answer.
-fn play<F: HostFabric>() {
+pub fn play<F: HostFabric>() {
     let most = rustix::process::getrlimit(rustix::process::Resource::Nofile).maximum;
     let limit = rustix::process::Rlimit { current: most, maximum: most };
     rustix::process::setrlimit(rustix::process::Resource::Nofile, limit).unwrap();
     let (link, id) = (SocketAddr::from(([198, 51, 100, 1], 4755)), ConnId::outbound(0));
     let directory = std::env::var("IBTUN_RUNTIME_DIR").unwrap();
     let told = |name| std::fs::read_to_string(format!("{directory}/{name}")).unwrap();
-    let first: u16 = told("first").trim().parse().unwrap();
-    let mut ends: Vec<_> = (first..first + PEERS).map(End::<F>::open).collect();
+    let [first, count]: [u16; 2] = ["first", "count"].map(|it| told(it).trim().parse().unwrap());
+    let mut ends: Vec<_> = (first..first + count).map(End::<F>::open).collect();
     for end in &mut ends {
         end.fabric.connect(id, link, old_hello(end.address.port()).emit(), TERMS).unwrap();
     }
     let welcome = Reply(Ok(Welcome { version: 1, tag: Tag(1), mtu: 1500, mac: [0; 16] })).emit();
     let (mut connections, mut answered) = (Vec::new(), std::collections::BTreeSet::new());
     let start = std::time::Instant::now();
-    while answered.len() < PEERS.into() {
+    while answered.len() < count.into() {
         assert!(
             start.elapsed().as_secs() < 200,
             "{} connected, {} answered",
@@ -106,18 +106,18 @@ fn a_thousand_peers_connect_at_once_exchange_packets_and_cost_little() {
     // One ordinary peer first, so that what is measured is not the program's own pages.
     crate::lab::introduce(&[&a, &b]);
     a.pings(&b);
-    let (connected, _) = visit(&a, FIRST);
+    let (connected, _) = visit(&a, FIRST, PEERS);
     assert!(connected <= 100 << 10);
     // The first thousand leave the allocator's caches full, which more peers do not add to. On tcp,
     // buffers go on becoming resident, up to the size of the pools.
-    assert!(fabric() == "tcp" || visit(&a, FIRST + PEERS).1 <= 2 << 10);
+    assert!(fabric() == "tcp" || visit(&a, FIRST + PEERS, PEERS).1 <= 2 << 10);
 }
 
-/// Lists a thousand more peers and has them connect. Gives the bytes that each adds, connected and
+/// Lists so many more peers and has them connect. Gives the bytes that each adds, connected and
 /// closed again.
-fn visit(a: &Node<'_>, first: u16) -> (u64, u64) {
+pub fn visit(a: &Node<'_>, first: u16, count: u16) -> (u64, u64) {
     let (lab, before, ask) = (a.lab, a.memory(), a.hotline());
-    for port in first..first + PEERS {
+    for port in first..first + count {
         let endpoint = SocketAddr::from(([198, 51, 100, 1], port)).into();
         ask(&ibtun::api::Request::AddNeighbour {
             address: address(port).into(),
@@ -126,7 +126,10 @@ fn visit(a: &Node<'_>, first: u16) -> (u64, u64) {
         });
     }
     let listed = a.memory();
-    lab.sh.run(&format!("(cd \"$IBTUN_RUNTIME_DIR\"; echo {} >pid; echo {first} >first)", a.pid()));
+    lab.sh.run(&format!(
+        "(cd \"$IBTUN_RUNTIME_DIR\"; echo {} >pid; echo {first} >first; echo {count} >count)",
+        a.pid()
+    ));
     lab.run_helper();
     let connected: u64 = lab.sh.run("cat \"$IBTUN_RUNTIME_DIR/memory\"").parse().unwrap();
     until("their connections to close", || {
@@ -134,7 +137,7 @@ fn visit(a: &Node<'_>, first: u16) -> (u64, u64) {
     });
     a.comes_to_rest();
     let closed = a.memory();
-    let each = |memory: u64| memory.saturating_sub(before) * 1024 / u64::from(PEERS);
+    let each = |memory: u64| memory.saturating_sub(before) * 1024 / u64::from(count);
     println!(
         "bytes a peer: {} listed, {} connected both ways, {} closed again",
         each(listed),
