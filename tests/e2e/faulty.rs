@@ -1,7 +1,10 @@
 //! Daemons on Soft-RoCE whose verbs calls are made to fail, are recorded, or are under valgrind.
 
+use std::collections::BTreeSet;
+
 use crate::errors::fails_cleanly;
-use crate::lab::{Lab, Node, Probe, eventually, introduce, quote, until};
+use crate::lab::{Lab, Node, Probe, eventually, introduce, until};
+use crate::preload::{preload, reports};
 use crate::teardown::{close_all, holdings};
 use crate::traffic::transfer;
 
@@ -9,18 +12,14 @@ const SMALL: &str = "txring 16 rxring 16";
 
 /// What to put before a command so that every `period`th call of each of `calls` fails.
 fn faulty(lab: &Lab, calls: &str, period: u32) -> String {
-    let source = quote(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/faulty.c"));
-    let library = "\"$TMPDIR/faulty.so\"";
-    lab.sh
-        .run(&format!("[ -e {library} ] || cc -Wall -Werror -shared -fPIC {source} -o {library}"));
-    let (log, hold) = (lab.file("calls"), lab.file("hold"));
-    format!(
-        "LD_PRELOAD={library} FAULTY_LOG={log} FAULTY_HOLD={hold} FAULTY_CALLS='{calls}' FAULTY_PERIOD={period}"
-    )
+    let (library, hold) = (preload(lab, "faulty"), lab.file("hold"));
+    format!("{library} FAULTY_HOLD={hold} FAULTY_CALLS='{calls}' FAULTY_PERIOD={period}")
 }
 
+/// The lines that were reported, sorted, and each once.
 fn recorded(lab: &Lab) -> String {
-    lab.sh.run(&format!("sort -u {}", lab.file("calls")))
+    let lines: BTreeSet<_> = reports(lab).into_iter().map(|line| line + "\n").collect();
+    lines.into_iter().collect()
 }
 
 #[test]

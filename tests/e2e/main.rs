@@ -24,6 +24,8 @@ mod membership;
 mod observing;
 mod overlap;
 mod path_mtu;
+#[cfg(feature = "verbs")]
+mod preload;
 mod promises;
 #[cfg(feature = "verbs")]
 mod receiving;

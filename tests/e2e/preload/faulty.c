@@ -3,27 +3,10 @@
  *
  * FAULTY_CALLS names functions, and every FAULTY_PERIOD-th call of each of them fails.
  * While the file FAULTY_HOLD exists, a call of one of them waits.
- * FAULTY_LOG is the file for the report.
  */
-#define _GNU_SOURCE
-#include <dlfcn.h>
-#include <errno.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
+#include "preload.h"
 
-#include <infiniband/verbs.h>
 #include <rdma/rdma_cma.h>
-
-#undef ibv_reg_mr
-
-#define REPORT(...)                                                   \
-	do {                                                          \
-		FILE *log = fopen(getenv("FAULTY_LOG"), "ae");        \
-		fprintf(log, __VA_ARGS__);                            \
-		fclose(log);                                          \
-	} while (0)
 
 static int fails(const char *name, unsigned *calls)
 {
@@ -31,9 +14,9 @@ static int fails(const char *name, unsigned *calls)
 
 	if (!strstr(getenv("FAULTY_CALLS"), name))
 		return 0;
-	if (!access(getenv("FAULTY_HOLD"), F_OK))
+	if (file_exists("FAULTY_HOLD"))
 		REPORT("held %s\n", name);
-	while (!access(getenv("FAULTY_HOLD"), F_OK))
+	while (file_exists("FAULTY_HOLD"))
 		usleep(10000);
 	if (count % atoi(getenv("FAULTY_PERIOD")))
 		return 0;
@@ -46,7 +29,7 @@ static int fails(const char *name, unsigned *calls)
 	type name parameters                                          \
 	{                                                             \
 		static unsigned calls;                                \
-		typeof(name) *real = dlsym(RTLD_NEXT, #name);         \
+		typeof(name) *real = REAL(name);                      \
 		report;                                               \
 		return fails(#name, &calls) ? failure : real arguments; \
 	}
