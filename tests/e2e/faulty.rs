@@ -81,17 +81,33 @@ fn a_passing_failure_at_any_step_of_a_connection_is_retried_and_leaks_nothing() 
 
 #[test]
 #[ignore = "needs Soft-RoCE"]
-fn queues_are_spread_timers_are_tuned_and_nothing_is_open_to_remote_access() {
+fn queues_are_spread_timers_are_tuned_ordering_is_relaxed_and_nothing_is_open_to_remote_access() {
     let lab = Lab::new();
     let (a, b) = (lab.site(1), lab.link(2, SMALL));
     lab.sh.run(&format!("{} {}", faulty(&lab, "", 1), a.add(SMALL)));
     a.ibtun("link set ibt0 up");
     introduce(&[&a, &b]);
     a.pings(&b);
-    // Access 1 is local write. An RNR timer of 27 is 123 ms, and the default would be 655 ms.
-    let expected = "memory access 0\nmemory access 1\nqp access 0\nretries 6 timeout 15\n\
-                    rnr timer 27\nvector 0\nvector 1\n";
+    // Access 0x1 is local write, and 0x100000 is relaxed ordering. An RNR timer of 27 is 123 ms,
+    // and the default would be 655 ms.
+    let expected = "memory access 0x100000\nmemory access 0x100001\nqp access 0\n\
+                    retries 6 timeout 15\nrnr timer 27\nvector 0\nvector 1\n";
     assert_eq!(recorded(&lab), expected);
+    assert_eq!(a.status()["adapter"]["relaxed_ordering"], true);
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn the_hosts_traffic_class_is_left_alone_until_tos_is_set() {
+    let lab = Lab::new();
+    let (a, b) = (lab.site(1), lab.link(2, SMALL));
+    lab.sh.run(&format!("{} {} up", faulty(&lab, "", 1), a.add(SMALL)));
+    introduce(&[&a, &b]);
+    a.pings(&b);
+    assert!(!recorded(&lab).contains("tos"), "{}", recorded(&lab));
+    a.run("ibtun link set ibt0 tos 104; ibtun peer reset 198.51.100.2 dev ibt0");
+    a.reaches(&b);
+    assert!(recorded(&lab).contains("tos 104\n"), "{}", recorded(&lab));
 }
 
 #[test]

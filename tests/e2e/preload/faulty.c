@@ -39,6 +39,9 @@ typedef struct rdma_cm_id *id;
 WRAP(int, rdma_create_id, -1,
      (struct rdma_event_channel *a, id *b, void *c, enum rdma_port_space d), (a, b, c, d), )
 WRAP(int, rdma_bind_addr, -1, (id a, struct sockaddr *b), (a, b), )
+WRAP(int, rdma_set_option, -1, (id a, int level, int name, void *value, size_t size),
+     (a, level, name, value, size),
+     if (name == RDMA_OPTION_ID_TOS) REPORT("tos %d\n", *(uint8_t *)value))
 WRAP(int, rdma_listen, -1, (id a, int b), (a, b), )
 WRAP(int, rdma_resolve_addr, -1,
      (id a, struct sockaddr *b, struct sockaddr *c, int d), (a, b, c, d), )
@@ -55,7 +58,7 @@ WRAP(struct ibv_qp *, ibv_create_qp, NULL,
 WRAP(int, ibv_destroy_qp, EIO, (struct ibv_qp *a), (a), )
 WRAP(struct ibv_mr *, ibv_reg_mr, NULL,
      (struct ibv_pd *a, void *b, size_t c, int access), (a, b, c, access),
-     REPORT("memory access %d\n", access))
+     REPORT("memory access %#x\n", access))
 WRAP(struct ibv_cq *, ibv_create_cq, NULL,
      (struct ibv_context *a, int b, void *c, struct ibv_comp_channel *d, int vector),
      (a, b, c, d, vector), REPORT("vector %d\n", vector))
