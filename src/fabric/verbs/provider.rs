@@ -1,25 +1,117 @@
-//! What differs between providers.
+//! What differs between providers, and cannot be asked of the device.
+//!
+//! Limits, the transport and whether there is an SRQ at all come from the device itself. All other
+//! differences are met by treating every provider as the least forgiving one. `docs/adapters.md`
+//! lists them.
+
+use std::ops::RangeInclusive;
 
 pub(super) struct Provider {
+    /// As rdma-core calls it.
     pub name: &'static str,
     /// Whether the host's CPUs do the adapter's work.
     pub is_software: bool,
-    /// Why `receive auto` avoids its shared receive queue.
+    /// Why `receive auto` avoids a shared receive queue that the device offers.
     pub srq_defect: Option<&'static str>,
 }
 
+/// The devices that a provider drives.
+struct Row {
+    /// A PCI vendor id, or an IEEE company id: the kernel's drivers differ in which they give.
+    vendors: &'static [u32],
+    parts: &'static [RangeInclusive<u32>],
+    provider: Provider,
+}
+
+const ANY_PART: &[RangeInclusive<u32>] = &[0..=u32::MAX];
+const MELLANOX: &[u32] = &[0x02c9, 0x15b3];
+/// The company id on Omni-Path adapters, and on the InfiniBand ones that came before them.
+const OMNI_PATH: &[u32] = &[0x1175];
+
+const fn hardware(name: &'static str) -> Provider {
+    Provider { name, is_software: false, srq_defect: None }
+}
+
+const fn software(name: &'static str) -> Provider {
+    Provider { name, is_software: true, srq_defect: None }
+}
+
+/// The first row that matches counts.
+static TABLE: [Row; 18] = [
+    // The library is mended in rdma-core 64 and on some stable branches. A program cannot tell
+    // which it has, so the defect is assumed.
+    Row {
+        vendors: &[0x14e4],
+        parts: ANY_PART,
+        provider: Provider {
+            srq_defect: Some("most versions of its library crash when a QP on an SRQ fails"),
+            ..hardware("bnxt_re")
+        },
+    },
+    Row { vendors: &[0x1425], parts: ANY_PART, provider: hardware("cxgb4") },
+    Row { vendors: &[0x1d0f], parts: ANY_PART, provider: hardware("efa") },
+    Row { vendors: &[0x1ded], parts: ANY_PART, provider: hardware("erdma") },
+    Row { vendors: OMNI_PATH, parts: &[0x24f0..=0x24f1], provider: hardware("hfi1verbs") },
+    Row { vendors: OMNI_PATH, parts: ANY_PART, provider: hardware("ipathverbs") },
+    Row { vendors: &[0x19e5], parts: ANY_PART, provider: hardware("hns") },
+    Row { vendors: &[0x1dd8], parts: ANY_PART, provider: hardware("ionic") },
+    Row { vendors: &[0x8086], parts: ANY_PART, provider: hardware("irdma") },
+    Row { vendors: &[0x1414], parts: ANY_PART, provider: hardware("mana") },
+    Row {
+        vendors: MELLANOX,
+        parts: &[0x5a44..=0x5a44, 0x5e8c..=0x5e8c, 0x6274..=0x6282],
+        provider: hardware("mthca"),
+    },
+    Row {
+        vendors: MELLANOX,
+        parts: &[0x1002..=0x1010, 0x6340..=0x676e],
+        provider: hardware("mlx4"),
+    },
+    Row { vendors: MELLANOX, parts: ANY_PART, provider: hardware("mlx5") },
+    Row { vendors: &[0x10df], parts: ANY_PART, provider: hardware("ocrdma") },
+    Row { vendors: &[0x1077], parts: ANY_PART, provider: hardware("qedr") },
+    Row { vendors: &[0x15ad], parts: ANY_PART, provider: hardware("vmw_pvrdma") },
+    Row { vendors: &[0xff_ffff], parts: ANY_PART, provider: software("rxe") },
+    Row { vendors: &[0x62_6d74], parts: ANY_PART, provider: software("siw") },
+];
+
+static UNKNOWN: Provider = hardware("unknown");
+
 impl Provider {
-    /// The provider of a device with these ids.
-    pub(super) fn of(vendor_id: u32, _vendor_part_id: u32) -> &'static Self {
-        match vendor_id {
-            0xff_ffff => &Self { name: "rxe", is_software: true, srq_defect: None },
-            0x62_6d74 => &Self { name: "siw", is_software: true, srq_defect: None },
-            0x14e4 => &Self {
-                name: "bnxt_re",
-                is_software: false,
-                srq_defect: Some("it crashes in polling a halted connection of a shared queue"),
-            },
-            _ => &Self { name: "unknown", is_software: false, srq_defect: None },
+    /// The provider of a device with these ids, as `ibv_query_device` gives them.
+    pub(super) fn of(vendor_id: u32, vendor_part_id: u32) -> &'static Self {
+        let matches = |row: &&Row| {
+            row.vendors.contains(&vendor_id)
+                && row.parts.iter().any(|parts| parts.contains(&vendor_part_id))
+        };
+        TABLE.iter().find(matches).map_or(&UNKNOWN, |row| &row.provider)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_part_tells_the_providers_of_one_vendor_apart() {
+        let mellanox = [0x6278, 0x673c, 0x1007, 0x1011, 0xa2dc];
+        let names = mellanox.map(|part| Provider::of(0x02c9, part).name);
+        assert_eq!(names, ["mthca", "mlx4", "mlx4", "mlx5", "mlx5"]);
+        let names = [0x24f0, 0x7322].map(|part| Provider::of(0x1175, part).name);
+        assert_eq!(names, ["hfi1verbs", "ipathverbs"]);
+    }
+
+    #[test]
+    fn an_unknown_device_is_taken_for_sound_hardware() {
+        let Provider { name, is_software, srq_defect } = Provider::of(0, 0);
+        assert_eq!((*name, *is_software, *srq_defect), ("unknown", false, None));
+    }
+
+    #[test]
+    fn every_provider_has_a_row_in_the_manual() {
+        let manual = include_str!("../../../docs/adapters.md");
+        for Row { provider, .. } in &TABLE {
+            assert!(manual.contains(&format!("\n| `{}` |", provider.name)), "{}", provider.name);
         }
     }
 }
