@@ -38,6 +38,8 @@ mod scale;
 mod selftest;
 mod service;
 mod soak;
+#[cfg(feature = "verbs")]
+mod standins;
 mod teardown;
 mod traffic;
 mod underlay;

@@ -13,12 +13,12 @@ pub fn compile(lab: &Lab, name: &str, options: &str) -> String {
 /// What to put before a command to preload the library `name`.
 pub fn preload(lab: &Lab, name: &str) -> String {
     let library = compile(lab, name, "-shared -fPIC");
-    format!("LD_PRELOAD={library} PRELOAD_LOG={}", lab.file("reports"))
+    format!("LD_PRELOAD={library} PRELOAD_LOG={}", lab.file("reports.log"))
 }
 
 /// Every line that a library has reported in this lab.
 pub fn reports(lab: &Lab) -> Vec<String> {
-    let text = std::fs::read_to_string(lab.file("reports")).unwrap_or_default();
+    let text = std::fs::read_to_string(lab.file("reports.log")).unwrap_or_default();
     text.lines().map(String::from).collect()
 }
 

@@ -13,7 +13,10 @@
 #undef ibv_query_port
 #undef ibv_reg_mr
 
-/* The function that a library's own one stands in front of. */
+/*
+ * The function of this name in rdma-core. Call none directly: these libraries are not linked with
+ * it, and would get the oldest version of the symbol, whose structs differ.
+ */
 #define REAL(name) ((typeof(name) *)dlsym(RTLD_NEXT, #name))
 
 #define REPORT(...)                                             \
