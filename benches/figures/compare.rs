@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use serde_json::json;
 
-use crate::lab::{Lab, Reach, Shell, fabric};
+use crate::lab::{Lab, Reach, Shell, fabric, receive};
 use crate::load::{Job, Path, Place, Sample, rounds, sample, seconds};
 
 /// The addresses are from the range that is set aside for benchmarks.
@@ -93,7 +93,10 @@ impl<'a> Links<'a> {
         let ends = apart.as_ref().map_or(&under.ends, |&(inside, _)| inside).clone();
         let (links, locals) =
             (Self(Path { ends, address: "198.18.47.2".into() }), [client, &under.address]);
-        let settings = std::env::var("IBTUN_BENCH_SETTINGS").unwrap_or_default();
+        let mut settings = std::env::var("IBTUN_BENCH_SETTINGS").unwrap_or_default();
+        if let Some(form) = receive() {
+            settings = format!("receive {form} {settings}");
+        }
         for (n, other) in [(0, 1), (1, 0)] {
             let netns =
                 apart.as_ref().map(|(_, names)| format!("netns {}", names[n])).unwrap_or_default();
@@ -184,6 +187,7 @@ fn measure(under: &Path<'_>, links: &Links<'_>, rivals: Vec<Work<'_>>, only: &[&
     let machine = ours.ends[0].run("echo \"Linux $(uname -r), $(nproc) x$(grep -m1 'model name' /proc/cpuinfo | cut -d: -f2)\"");
     println!("{}", json!({"fact": "machine", "value": machine.trim()}));
     println!("{}", json!({"fact": "fabric", "value": fabric()}));
+    println!("{}", json!({"fact": "adapter", "value": links.status()["adapter"]}));
     println!("{}", json!({"fact": "settings", "value": links.status()["settings"]}));
     println!("{}", json!({"fact": "seconds", "value": seconds()}));
     let rounds = rounds();

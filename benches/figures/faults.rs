@@ -17,7 +17,7 @@ fn summary(values: Vec<f64>) -> Spread {
     Spread::of(values).unwrap()
 }
 
-fn gigabits(from: &Node<'_>, to: &Node<'_>, seconds: u32) -> f64 {
+pub fn gigabits(from: &Node<'_>, to: &Node<'_>, seconds: u32) -> f64 {
     let report = from.iperf(to, &format!("-c {} -t {seconds}", to.address()));
     report["end"]["sum_received"]["bits_per_second"].as_f64().unwrap() / 1e9
 }

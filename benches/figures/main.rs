@@ -11,6 +11,7 @@ mod faults;
 #[path = "../../tests/e2e/lab/mod.rs"]
 mod lab;
 mod load;
+mod receive;
 mod relay;
 mod report;
 mod tables;
@@ -23,6 +24,7 @@ fn main() {
         ["idle"] => faults::idle(),
         ["recovery"] => faults::recovery(),
         ["tables"] => tables::run(),
+        ["receive"] => receive::run(),
         ["down"] => faults::down(),
         ["isolation"] => faults::isolation(),
         _ => eprintln!("This needs root and a network of its own: run tools/bench."),

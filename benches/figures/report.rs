@@ -137,7 +137,8 @@ pub fn run(stem: &str) {
     println!("\n{:<36} {:<24} target", "ratio", "median [range]");
     ratios.iter().for_each(|it| println!("{:<36} {:<24} {}", it.name, it.spread, it.verdict()));
 
-    let title = format!("ibtun on {}: ratios within one run", facts["fabric"].as_str().unwrap());
+    let under = facts["adapter"]["provider"].as_str().or(facts["fabric"].as_str()).unwrap();
+    let title = format!("ibtun on {under}: ratios within one run");
     std::fs::write(format!("{stem}.svg"), chart(&title, &ratios).unwrap()).unwrap();
     let works: Map<_, _> =
         works.into_iter().map(|(name, samples)| (name, json!(samples))).collect();

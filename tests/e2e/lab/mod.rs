@@ -33,7 +33,7 @@ pub fn provider() -> String {
 }
 
 /// The `receive` setting of every link that does not give its own.
-fn receive() -> Option<String> {
+pub fn receive() -> Option<String> {
     std::env::var("IBTUN_TEST_RECEIVE").ok().filter(|form| !form.is_empty())
 }
 
@@ -197,7 +197,8 @@ pub fn introduce(nodes: &[&Node<'_>]) {
 impl Drop for Lab {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            let logs = self.sh.attempt("tail -n 30 \"$IBTUN_RUNTIME_DIR\"/*.log").1;
+            let logs =
+                self.sh.attempt("tail -n 30 \"$IBTUN_RUNTIME_DIR\"/{,../}*.log 2>/dev/null").1;
             eprintln!("{logs}");
         }
         // Each process in these namespaces, and each daemon of a link in them, is this test's.
