@@ -14,6 +14,10 @@ use super::device::Device;
 use crate::fabric::BATCH;
 use crate::ring::WrId;
 
+/// siw's library takes one offset among a device's mappings, 576 KiB, for an error, and fails every QP
+/// that would get it. A completion queue is mapped first, and one of this size covers that offset.
+const SIW_ENTRIES: usize = 32 << 10;
+
 struct Channel {
     raw: NonNull<ibv_comp_channel>,
     _device: Arc<Device>,
@@ -38,6 +42,7 @@ unsafe impl Sync for Cq {}
 
 impl Cq {
     pub(super) fn new(device: &Arc<Device>, entries: usize, vector: usize) -> io::Result<Self> {
+        let entries = if device.is_software_iwarp() { entries.max(SIW_ENTRIES) } else { entries };
         let entries = c_int::try_from(entries).map_err(io::Error::other)?;
         let vector = c_int::try_from(vector % device.completion_vectors());
         let (context, vector) = (device.context().as_ptr(), vector.map_err(io::Error::other)?);
