@@ -291,6 +291,13 @@ impl Link {
         }
     }
 
+    /// The peer has greeted on a worker's ring.
+    pub fn greeted(&mut self, id: PathId, ring: RingId, now: Instant) {
+        if let Some(peer) = self.peers.get_mut(id.peer) {
+            self.outbound.greeted(peer, id, ring, &mut self.cx, now);
+        }
+    }
+
     /// A worker has killed a ring, for a fault or because it was retired.
     pub fn ring_died(&mut self, id: PathId, ring: RingId, fault: Option<Fault>, now: Instant) {
         if let Some(peer) = self.peers.get_mut(id.peer) {

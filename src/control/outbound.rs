@@ -171,11 +171,29 @@ impl Outbound {
         let view = RingView { queue: id.queue, ring, circuit, opened: now };
         let open = OpenRing { connection, view, watchdog: Watchdog::new(now), follows_stall };
         path.enter(PathState::Open(Box::new(open)));
-        let is_reconnect = path.record_success();
+        let is_reconnect = path.record_ring();
         peer.reconnects += u64::from(is_reconnect);
         cx.outbox.notify(ring_notice(peer, id, true));
+        let awaits_greeting = introduction.is_some();
         cx.outbox.order(id.queue, Order::Connected(id.peer, ring, tag, introduction));
-        self.end_backoff(peer, cx, now);
+        if !awaits_greeting {
+            self.greeted(peer, id, ring, cx, now);
+        }
+    }
+
+    /// The peer has greeted on a ring, or speaks version 1 and need not.
+    pub fn greeted(
+        &mut self,
+        peer: &mut Peer,
+        id: PathId,
+        ring: RingId,
+        cx: &mut Context,
+        now: Instant,
+    ) {
+        if let Some(path) = peer.path(id).filter(|path| path.has_ring(ring)) {
+            path.record_success();
+            self.end_backoff(peer, cx, now);
+        }
     }
 
     /// A worker has killed a ring, for a fault or because it was retired.
@@ -188,8 +206,7 @@ impl Outbound {
         cx: &mut Context,
         now: Instant,
     ) {
-        let current = peer.path(id).and_then(|path| path.ring());
-        if current.is_none_or(|view| view.ring != ring) {
+        if peer.path(id).is_none_or(|path| !path.has_ring(ring)) {
             return;
         }
         if let Some(fault) = fault {
@@ -423,7 +440,9 @@ impl Outbound {
         cx: &mut Context,
         now: Instant,
     ) {
-        let Some(open) = peer.path(id).and_then(|path| path.open_ring_mut()) else { return };
+        let Some(path) = peer.path(id) else { return };
+        let is_greeted = !path.is_wanted();
+        let Some(open) = path.open_ring_mut() else { return };
         // If it is dead, its worker's report is on the way.
         let Some(current) = progress(id.queue, open.view.ring) else { return };
         let health =
@@ -431,9 +450,13 @@ impl Outbound {
         self.saw_work |= open.watchdog.saw_work();
         match health {
             RingHealth::Fine => {}
-            RingHealth::Stalled => self.failed(peer, id, PeerError::Stalled, cx, now),
             // Only the worker can know that no packet has come since.
-            RingHealth::Idle => cx.outbox.order(id.queue, Order::Retire(id.peer, open.view.ring)),
+            RingHealth::Idle if is_greeted => {
+                cx.outbox.order(id.queue, Order::Retire(id.peer, open.view.ring));
+            }
+            RingHealth::Stalled | RingHealth::Idle => {
+                self.failed(peer, id, PeerError::Stalled, cx, now);
+            }
         }
     }
 

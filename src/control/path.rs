@@ -74,6 +74,7 @@ enum LastAttempt {
     /// It failed, or there has been none.
     #[default]
     NoRing,
+    /// It opened a ring, and the peer greeted on it.
     Opened,
     /// It opened a ring, which then failed by the peer's silence.
     Stalled,
@@ -82,7 +83,7 @@ enum LastAttempt {
 #[derive(Default)]
 pub struct Path {
     state: PathState,
-    /// Since when the worker has been waiting for an answer.
+    /// Since when the worker has been waiting for a ring that works, or to be told that none will come.
     wanted_since: Option<Instant>,
     backoff: Backoff,
     ticket: Option<Ticket>,
@@ -105,6 +106,10 @@ impl Path {
             PathState::Open(open) => Some(open.view),
             _ => None,
         }
+    }
+
+    pub fn has_ring(&self, ring: RingId) -> bool {
+        self.ring().is_some_and(|view| view.ring == ring)
     }
 
     pub fn open_ring_mut(&mut self) -> Option<&mut OpenRing> {
@@ -168,11 +173,15 @@ impl Path {
     }
 
     /// Notes that the path has got a ring, and says whether it has had one before.
-    pub fn record_success(&mut self) -> bool {
+    pub fn record_ring(&mut self) -> bool {
+        std::mem::replace(&mut self.has_had_ring, true)
+    }
+
+    /// Notes that its ring can carry packets. Until then, a failure is that of the attempt.
+    pub fn record_success(&mut self) {
         self.wanted_since = None;
         self.backoff.reset();
         self.last_attempt = LastAttempt::Opened;
-        std::mem::replace(&mut self.has_had_ring, true)
     }
 
     /// Notes a failure of the ring or the attempt, which has yet to be closed.
@@ -182,7 +191,7 @@ impl Path {
             (PathState::Open(_), PeerError::Stalled | PeerError::Fabric(Fault::Timeout)) => {
                 LastAttempt::Stalled
             }
-            (PathState::Open(_), _) => LastAttempt::Opened,
+            (PathState::Open(_), _) if !self.is_wanted() => LastAttempt::Opened,
             _ => LastAttempt::NoRing,
         };
     }

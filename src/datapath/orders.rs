@@ -104,6 +104,8 @@ pub enum Order {
 pub enum Report<Q: Queue> {
     /// Packets wait for this peer.
     Wanted(PeerId),
+    /// This peer has greeted on this ring, which can now carry them.
+    Greeted(PeerId, RingId),
     /// Packets wait to learn who has this address.
     Unresolved(IpAddr),
     /// A packet from this peer came from this link-local address.

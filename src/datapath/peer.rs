@@ -256,6 +256,11 @@ impl Peer {
         }
     }
 
+    /// Whether its ring speaks version 2, and has had the receiver's greeting.
+    pub(super) fn is_greeted(&self) -> bool {
+        self.session.as_ref().is_some_and(|session| session.is_greeted())
+    }
+
     pub(super) fn has_spare_credits(&self) -> bool {
         self.session.as_ref().is_some_and(|session| session.has_spare_credits())
     }

@@ -229,7 +229,11 @@ impl Peers {
         let id = self.by_ring_index.get(&ring.index()).copied();
         let peer = id.and_then(|id| self.by_id.get_mut(&id)).filter(|it| it.ring() == Some(ring));
         let Some((id, peer)) = id.zip(peer) else { return self.reply_buffers.push(reply.0) };
+        let was_greeted = peer.is_greeted();
         peer.take_reply(reply, &mut self.reply_buffers, guard, queue, reporter);
+        if peer.is_greeted() && !was_greeted {
+            reporter.send(Report::Greeted(id, ring));
+        }
         self.schedule.add(id, peer);
         if peer.has_spare_credits() {
             self.creditors.insert(id);

@@ -151,6 +151,7 @@ impl<Q: Queue> Engine<Q> {
     ) -> Result<(), Alarm> {
         match report {
             Report::Wanted(peer) => link.wanted(PathId { peer, queue }, now),
+            Report::Greeted(peer, ring) => link.greeted(PathId { peer, queue }, ring, now),
             Report::Unresolved(address) => link.unresolved(address, now),
             Report::Heard(peer, address) => link.heard(peer, address, now),
             Report::Killed(killed, fault) => {

@@ -78,6 +78,11 @@ impl Sending {
         Ok(self.is_listening)
     }
 
+    /// Whether the receiver has greeted.
+    pub fn is_greeted(&self) -> bool {
+        self.introduction.is_none()
+    }
+
     /// Whether it has more credits than an idle sender keeps.
     pub fn has_spare_credits(&self) -> bool {
         self.credits.is_some_and(|credits| credits > IDLE_CREDITS)

@@ -8,7 +8,7 @@ use crate::control::inbound::{MAX_PER_PEER, MAX_STRANGERS};
 use crate::control::{Action, Config, Link, MAX_PEERS, NeighbourError, Notice, PathId, PeerError};
 use crate::datapath::{Loss, Order, PeerId};
 use crate::fabric::{ConnId, Event, Fault};
-use crate::ring::{self, Progress};
+use crate::ring::{self, Progress, RingId};
 use crate::wire::{Hello, Refusal, Reply};
 
 const PATH: PathId = PathId { peer: PeerId(1), queue: 0 };
@@ -83,12 +83,19 @@ impl Rig {
     }
 
     fn accept(&mut self, id: ConnId) {
+        let ring = self.accept_without_greeting(id);
+        self.link.greeted(PATH, ring, self.now);
+    }
+
+    fn accept_without_greeting(&mut self, id: ConnId) -> RingId {
         assert!(matches!(
             self.event(Event::Established(id, welcome(), None))[..],
             [Action::Open(..)]
         ));
-        self.link.opened(PATH, ring::table::<(), ()>(1).0.open((), 2).ok(), self.now);
+        let ring = ring::table::<(), ()>(1).0.open((), 2).unwrap();
+        self.link.opened(PATH, Some(ring), self.now);
         assert!(matches!(self.actions()[..], [Action::Order(0, Order::Connected(..))]));
+        ring
     }
 
     fn request(&mut self, n: u64) -> Vec<Action> {
@@ -114,6 +121,21 @@ fn a_stale_reject_is_retried_on_a_fresh_connection_with_growing_jittered_back_of
             "{waited:?}"
         );
         id = fresh;
+    }
+}
+
+#[test]
+fn rings_that_fail_before_the_greeting_back_off_and_their_packets_are_given_up() {
+    let mut rig = Rig::new();
+    let mut id = rig.want();
+    for attempt in 1.. {
+        let opened = rig.accept_without_greeting(id);
+        rig.link.ring_died(PATH, opened, Some(Fault::Limit), rig.now);
+        if let [Action::Kill(..), Action::Order(0, Order::GiveUp(..))] = rig.actions()[..] {
+            return assert!(attempt > 8, "given up after {attempt} attempts");
+        }
+        assert!(attempt < 14, "it connects without end");
+        id = rig.reconnect().0;
     }
 }
 
@@ -265,8 +287,7 @@ fn only_the_attempt_after_a_ring_has_failed_by_silence_gets_the_longer_timeout()
     assert_eq!((waited.as_secs(), terms.timeout), (1, usual));
 
     // The fabric's timeout counts as silence, and a connection that is closed does not.
-    rig.link.event(Event::Established(id, welcome(), None), rig.now);
-    rig.link.opened(PATH, ring::table::<(), ()>(1).0.open((), 2).ok(), rig.now);
+    rig.accept(id);
     rig.event(Event::Failed(id, Fault::Timeout));
     let (id, timeout) = rig.reconnect();
     rig.accept(id);

@@ -155,6 +155,7 @@ impl Fleet {
         let Some(Action::Open(_, path, _)) = self.actions.pop() else { panic!("not opened") };
         let ring = self.ring;
         self.call(|link, now| link.opened(path, Some(ring), now));
+        self.call(|link, now| link.greeted(path, ring, now));
     }
 
     pub fn open(&mut self, path: PathId) {

@@ -294,6 +294,7 @@ fn an_allowed_peer_lasts_while_it_is_sent_to() {
     link.event(Event::Established(id, welcome, None), now);
     let ring = crate::ring::table::<(), ()>(1).0.open((), 2).unwrap();
     link.opened(path, Some(ring), now);
+    link.greeted(path, ring, now);
     link.destroyed(ConnId::inbound(1), now);
     lan.pass(60);
     assert_eq!(lan.links[0].peers().count(), 1);
