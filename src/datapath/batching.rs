@@ -52,6 +52,10 @@ impl<'g, C> RingWriter<'g, C> {
         self.map(message, pool)
     }
 
+    pub(super) fn has_unposted(&mut self) -> bool {
+        self.ring.newest_unposted().is_some()
+    }
+
     /// Adds a frame to the newest message, if that is unposted and has room.
     #[inline]
     fn append(&mut self, frame: &[u8]) -> bool {

@@ -35,6 +35,8 @@ struct Wire {
     completions: VecDeque<Completion>,
     /// While this is set, messages land in their buffers and are not polled.
     held: Option<Vec<Completion>>,
+    /// While this is set, sends neither arrive nor complete.
+    is_cut: bool,
 }
 
 impl Wire {
@@ -83,7 +85,7 @@ impl Queue for Loop {
 
     fn post_send(&mut self, (): &mut (), chain: &Chain<'_, Buffer>) -> io::Result<usize> {
         let wire = &mut *self.0.borrow_mut();
-        for request in chain.iter() {
+        for request in chain.iter().take(if wire.is_cut { 0 } else { chain.len() }) {
             wire.land(request.buffer);
             wire.completions.push_back(Completion::Sent(request.wr_id, Ok(())));
         }
@@ -245,6 +247,20 @@ fn a_sender_waits_for_a_receiver_that_has_stopped_and_loses_nothing() {
     let held = rig.wire.borrow_mut().held.take().unwrap();
     rig.wire.borrow_mut().completions.extend(held);
     assert_eq!(rig.send(0), 101);
+}
+
+#[test]
+fn a_silent_ring_does_not_fill_with_messages_that_give_the_same_credits_back() {
+    let mut rig = Rig::new(b"request", b"request");
+    assert_eq!(rig.send(1000), 1000);
+    let free = rig.worker.counters().tx_free.get();
+    rig.wire.borrow_mut().is_cut = true;
+    for _ in 0..20 {
+        rig.send(1);
+        rig.now += std::time::Duration::from_millis(101);
+    }
+    let taken = free - rig.worker.counters().tx_free.get();
+    assert!(taken <= 64 + 20, "{taken} buffers for a window of 64 and 20 packets");
 }
 
 #[test]

@@ -268,7 +268,10 @@ impl Peer {
     /// Puts an empty message into its ring for each credit that it has had no use for lately.
     pub(super) fn return_credits<C>(&mut self, guard: &mut Guard<'_, C, Buffer>, pool: &mut Pool) {
         let unused = self.session.as_mut().map_or(0, |session| session.take_unused_credits());
-        if let Some(mut ring) = self.writer(guard, 0) {
+        // A slot that is not posted yet has still to spend its credit.
+        if let Some(mut ring) = self.writer(guard, 0)
+            && !ring.has_unposted()
+        {
             for _ in 0..unused {
                 ring.start(&[], pool);
             }
