@@ -49,6 +49,7 @@ pub(super) fn link<Q: Queue>(running: &RunningLink<Q>, steps: &Steps) -> LinkSta
         ("rx_spare", sum(|it| &it.rx_spare)),
         ("rx_lost", sum(|it| &it.rx_lost)),
         ("rx_rebuilds", sum(|it| &it.rx_rebuilds)),
+        ("replies_total", sum(|it| &it.replies_total)),
         ("replies_free", sum(|it| &it.replies_free)),
         ("waiting_bytes", sum(|it| &it.waiting)),
     ]);

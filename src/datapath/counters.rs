@@ -74,6 +74,8 @@ pub struct Counters {
     pub rx_spare: Counter,
     /// Buffers for replies, in either direction, that are free.
     pub replies_free: Counter,
+    /// How many of those there are.
+    pub replies_total: Counter,
     /// Those of the posted that seem to have gone down with a connection.
     pub rx_lost: Counter,
     /// How often the receive queue was rebuilt to get such buffers back.

@@ -67,7 +67,8 @@ pub(super) enum Demand {
 /// The buffers of all windows.
 pub(super) struct Windows {
     spare: Vec<Buffer>,
-    total: usize,
+    /// How many are in windows. It is counted apart from the spare ones, so that a lost one shows.
+    posted: usize,
     largest: u16,
     /// How much of the surplus no window has borrowed.
     surplus: u16,
@@ -75,8 +76,8 @@ pub(super) struct Windows {
 
 impl Windows {
     pub(super) fn new(buffers: Vec<Buffer>, limits: OwnLimits) -> Self {
-        let (total, largest) = (buffers.len(), limits.window.max(IDLE_CREDITS));
-        Self { spare: buffers, total, largest, surplus: limits.surplus }
+        let largest = limits.window.max(IDLE_CREDITS);
+        Self { spare: buffers, posted: 0, largest, surplus: limits.surplus }
     }
 
     /// A buffer for a window that is not full. There may be none for a moment, while a closed
@@ -85,6 +86,7 @@ impl Windows {
     pub(super) fn take(&mut self, window: &mut Window) -> Option<Buffer> {
         let buffer = if window.is_full() { None } else { self.spare.pop() }?;
         window.posted += 1;
+        self.posted += 1;
         window.unannounced = window.unannounced.saturating_add(1);
         Some(buffer)
     }
@@ -97,7 +99,10 @@ impl Windows {
     /// A message has used one of a window's buffers.
     #[inline]
     pub(super) fn note_message(&mut self, window: &mut Window, demand: Demand) {
-        window.posted = window.posted.saturating_sub(1);
+        if window.posted > 0 {
+            window.posted -= 1;
+            self.posted -= 1;
+        }
         let (borrowed, allowed) = (window.borrowed(), 2 * self.surplus);
         let shrinks = match demand {
             Demand::More | Demand::Steady => borrowed > allowed,
@@ -118,12 +123,13 @@ impl Windows {
     /// A connection has closed. Its buffers come back one by one.
     pub(super) fn close(&mut self, window: &Window) {
         self.surplus += window.borrowed();
+        self.posted -= usize::from(window.posted);
     }
 
     #[inline]
     pub(super) fn publish(&self, counters: &Counters) {
         counters.rx_spare.set(self.spare.len() as u64);
-        counters.rx_posted.set((self.total - self.spare.len()) as u64);
+        counters.rx_posted.set(self.posted as u64);
     }
 }
 

@@ -302,6 +302,8 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
     fn take_stock(&mut self, stock: Stock) {
         self.deferred.set_queue_size(self.send_buffers + stock.count());
         let Stock { messages, awaited_replies, sent_replies, own } = stock;
+        let replies = awaited_replies.len() + sent_replies.len();
+        self.reporter.counters().replies_total.set(replies as u64);
         self.inbound = Inbound::new(messages, sent_replies, own, self.reporter.counters());
         *self.transmitter.peers().reply_buffers() = awaited_replies;
     }

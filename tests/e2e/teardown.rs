@@ -83,8 +83,12 @@ pub fn close_all(nodes: &[&Node<'_>]) {
         node.run("ibtun link set ibt0 down; ibtun link set ibt0 up");
     }
     let closed = json!({"outbound": 0, "inbound": 0, "closing": 0});
-    let is_whole =
-        |status: Value| status["connections"] == closed && status["buffers"]["rx_lost"] == 0;
+    let is_whole = |status: Value| {
+        let buffers = &status["buffers"];
+        status["connections"] == closed
+            && buffers["rx_lost"] == 0
+            && buffers["replies_free"] == buffers["replies_total"]
+    };
     until("no connections", || nodes.iter().all(|node| is_whole(node.comes_to_rest())));
 }
 

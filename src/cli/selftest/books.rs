@@ -22,10 +22,11 @@ const NONSENSE: [(&str, &str); 5] = [
 ];
 
 /// In each group, a total and the counters that add up to it.
-const SUMS: [(&str, &str, &[&str]); 3] = [
+const SUMS: [(&str, &str, &[&str]); 4] = [
     ("tx_slots", "posted", &["completed", "failed", "reclaimed"]),
     ("buffers", "tx_total", &["tx_free"]),
     ("buffers", "rx_total", &["rx_posted", "rx_spare"]),
+    ("buffers", "replies_total", &["replies_free"]),
 ];
 
 /// One of a link's counters.
@@ -79,7 +80,7 @@ mod tests {
             ["connections", {"outbound": 0, "inbound": 0, "closing": 0}],
             ["tx_slots", {"posted": 9, "completed": 5, "failed": 1, "reclaimed": 3, "in_flight": 0}],
             ["buffers", {"tx_total": 7, "tx_free": 7, "rx_total": 8, "rx_posted": 2, "rx_spare": 6,
-                "rx_lost": 0, "waiting_bytes": 0}],
+                "rx_lost": 0, "replies_total": 4, "replies_free": 4, "waiting_bytes": 0}],
             ["stale_completions", {"invalid": 0}],
             ["drops", {"bad_frame": 0, "bad_offload": 0, "malformed": 0, "too_big": 0}],
         ]))
