@@ -12,13 +12,24 @@ pub(super) fn check(settings: &Settings) -> Result<(), Failure> {
             "cannot run on these `cpus`: this process may use none of them; see `nproc`",
         ));
     }
+    let (memory, what) = memory();
+    check_memory(settings, memory, what)
+}
+
+/// The most that the buffers may take. The rail holds to it too, as only that learns what
+/// `receive auto` comes to.
+pub(super) fn max_buffer_bytes() -> u64 {
+    memory().0 / 2
+}
+
+/// How much memory the daemon can have, and the words for what limits it.
+fn memory() -> (u64, &'static str) {
     let machine = rustix::system::sysinfo();
     let memory = machine.totalram.saturating_mul(machine.mem_unit.into());
-    check_memory(settings, memory, "this machine's memory")?;
     let cgroups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     match cgroup_limit(&cgroups, Path::new("/sys/fs/cgroup")) {
-        Some(limit) => check_memory(settings, limit, "the memory that its cgroup may use"),
-        None => Ok(()),
+        Some(limit) if limit < memory => (limit, "the memory that its cgroup may use"),
+        _ => (memory, "this machine's memory"),
     }
 }
 

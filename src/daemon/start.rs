@@ -12,6 +12,7 @@ use super::discovery::DiscoverySockets;
 use super::housekeeping::Housekeeping;
 use super::interface::{Claim, Interface, Required};
 use super::launch::Mode;
+use super::limits::max_buffer_bytes;
 use super::logging::Log;
 use super::messages::{ControlThread, Discovery};
 use super::reconfigure::{self, Configured, neighbour_failure};
@@ -112,7 +113,8 @@ pub(super) fn start<F: HostFabric>(
 
 fn layout(settings: &Settings) -> Layout {
     let Settings { txring, rxring, receive, .. } = *settings;
-    Layout { local: settings.endpoint(), txring, rxring, receive, cpus: settings.cpus.clone() }
+    let (local, cpus, max_bytes) = (settings.endpoint(), settings.cpus.clone(), max_buffer_bytes());
+    Layout { local, txring, rxring, receive, max_bytes, cpus }
 }
 
 /// Waits for the rail's first attempt to start.

@@ -35,6 +35,8 @@ pub struct Layout {
     pub rxring: u16,
     /// The form of the receive queues.
     pub receive: ReceiveChoice,
+    /// The most that all buffers may take.
+    pub max_bytes: u64,
     /// Where the workers run, unless that is left to the RDMA device.
     pub cpus: Option<Cpus>,
 }
@@ -132,9 +134,10 @@ impl<F: HostFabric> Opener for HostOpener<F> {
     type Queue = F::Queue;
 
     fn open(&mut self) -> Result<Opened<F, F::Queue>, OpenError> {
-        let Layout { local, txring, rxring, receive, .. } = self.layout;
+        let Layout { local, txring, rxring, receive, max_bytes, .. } = self.layout;
         let (transmit, sends) = (self.transmit.clone(), SendBuffers::count(txring));
-        let (fabric, queues) = F::open(local, &Plan { transmit, sends, txring, rxring, receive })?;
+        let plan = Plan { transmit, sends, txring, rxring, receive, max_bytes };
+        let (fabric, queues) = F::open(local, &plan)?;
         let adapter = fabric.adapter().cloned();
         self.place_workers(adapter.as_ref().map(|adapter| adapter.device.as_str()));
         Ok(Opened { adapter, port_is_up: fabric.port_is_up(), queues, fabric })

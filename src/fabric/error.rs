@@ -25,6 +25,11 @@ pub enum OpenError {
          raise it with `ulimit -l {needed}`, or lower `queues`, `txring` and `rxring`"
     )]
     LockedMemory { limit: u64, needed: u64 },
+    #[error(
+        "with the receive queues that {device} needs, the buffers would take {mebibytes} MiB, over \
+         half of the memory that the daemon can have; lower `queues`, `txring` or `rxring`"
+    )]
+    Memory { device: String, mebibytes: u64 },
     #[error("{device} cannot have `receive shared`, as {reason}; use `receive auto`")]
     NotShared { device: String, reason: &'static str },
     #[error("{device} allows {most} {what}, and this link needs {needed}; lower {settings}")]

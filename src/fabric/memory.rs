@@ -23,6 +23,8 @@ pub struct Plan {
     pub rxring: u16,
     /// The `receive` setting.
     pub receive: ReceiveChoice,
+    /// The most that the buffers of all workers may take.
+    pub max_bytes: u64,
 }
 
 impl Plan {
@@ -34,6 +36,7 @@ impl Plan {
             txring: sends,
             rxring: 4,
             receive: ReceiveChoice::Auto,
+            max_bytes: u64::MAX,
         }
     }
 }

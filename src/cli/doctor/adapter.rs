@@ -10,7 +10,8 @@ pub(super) fn of(settings: &Settings) -> Option<Adapter> {
     use crate::fabric::{HostFabric, Plan};
 
     let Settings { local, rxring, receive, .. } = *settings;
-    let plan = Plan { transmit: Vec::new(), sends: 2, txring: 2, rxring, receive };
+    let plan =
+        Plan { transmit: Vec::new(), sends: 2, txring: 2, rxring, receive, max_bytes: u64::MAX };
     let (fabric, _) = Verbs::open((local, 0).into(), &plan).ok()?;
     fabric.adapter().cloned()
 }

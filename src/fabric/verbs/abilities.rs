@@ -111,6 +111,36 @@ impl Abilities {
                 return Err(OpenError::DeviceLimit { device, what, most, needed, settings });
             }
         }
+        let bytes = plan.transmit.len() as u64 * sizes.bytes(plan.sends);
+        if bytes > plan.max_bytes {
+            return Err(OpenError::Memory { device: device.into(), mebibytes: bytes >> 20 });
+        }
         Ok(sizes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::pool::Region;
+
+    #[test]
+    fn own_queues_that_were_not_asked_for_are_held_to_the_limit_on_memory() {
+        let abilities = Abilities {
+            provider: Provider::of(0, 0),
+            transport: Transport::Iwarp,
+            firmware: String::new(),
+            has_srq: true,
+            max_srq_buffers: u64::MAX,
+            max_requests: u64::MAX,
+            max_completions: u64::MAX,
+            max_region: u64::MAX,
+        };
+        let small = Plan::small(Region::carve(1, 1).unwrap().0, 241);
+        let plan = Plan { rxring: 256, max_bytes: 32 << 20, ..small };
+        assert!(abilities.fit("a", Receive::Shared, &plan).is_ok());
+        let (receive, _) = abilities.choose("a", &plan).unwrap();
+        let error = abilities.fit("a", receive, &plan).unwrap_err();
+        assert!(matches!(error, OpenError::Memory { mebibytes: 62, .. }), "{error}");
     }
 }
