@@ -65,7 +65,14 @@ impl Mode {
     /// Fails, unless a daemon in this mode waits for the error to pass.
     pub(super) fn tolerate(self, error: &OpenError) -> Result<(), Failure> {
         let waits = self.is_successor() || (self == Self::Foreground && error.is_absence());
-        if waits { Ok(()) } else { Err(Failure::refused(error)) }
+        if waits {
+            Ok(())
+        } else if error.is_of_settings() {
+            // systemd does not start the daemon again after a mistake.
+            Err(Failure::mistake(error))
+        } else {
+            Err(Failure::refused(error))
+        }
     }
 
     /// Opens the log of a daemon in the background. Calling the result turns standard error to it,

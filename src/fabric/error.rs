@@ -60,6 +60,11 @@ impl OpenError {
         move |error| Self::System(step, error)
     }
 
+    /// Whether the settings ask for what the device can never do.
+    pub fn is_of_settings(&self) -> bool {
+        matches!(self, Self::Memory { .. } | Self::NotShared { .. } | Self::DeviceLimit { .. })
+    }
+
     /// Whether something is missing that may yet appear.
     pub fn is_absence(&self) -> bool {
         matches!(self, Self::NotLocal(_) | Self::NoDevice(_))

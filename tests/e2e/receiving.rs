@@ -62,7 +62,7 @@ fn links_with_different_forms_talk_and_an_idle_sender_gives_its_buffers_back() {
         assert_eq!(status["drops"]["bad_frame"], 0, "{status}");
     }
     if provider() == "siw" {
-        lab.sh.fails(&lab.site(3).add("receive shared"), 2, &["on iWARP", "`receive auto`"]);
+        lab.sh.fails(&lab.site(3).add("receive shared"), 1, &["on iWARP", "`receive auto`"]);
     }
 }
 

@@ -214,7 +214,7 @@ fn as_irdma_and_erdma_a_link_needs_no_shared_receive_queue() {
 
         let site = lab.site(3);
         let insisting = format!("{} {}", standin.prefix(&lab), site.add("receive shared"));
-        fails_cleanly(&site, &insisting, 2, &["no shared receive queue", "receive auto"]);
+        fails_cleanly(&site, &insisting, 1, &["no shared receive queue", "receive auto"]);
     }
 }
 
@@ -256,7 +256,7 @@ fn rings_beyond_small_limits_are_refused_at_the_start_and_those_within_them_work
     let lab = Lab::new();
     let limited = format!("{} STANDIN_MAX_WR=64 STANDIN_MAX_CQE=4096", preload(&lab, "standin"));
     let site = lab.site(3);
-    fails_cleanly(&site, &format!("{limited} {}", site.add("rxring 32")), 2, &["txring", "64"]);
+    fails_cleanly(&site, &format!("{limited} {}", site.add("rxring 32")), 1, &["txring", "64"]);
 
     survive_teardowns(&pair(&lab, &limited, SMALL), TEARDOWNS);
     assert_eq!(count(&lab, "beyond STANDIN_MAX_WR") + count(&lab, "beyond STANDIN_MAX_CQE"), 0);
