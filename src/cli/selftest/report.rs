@@ -140,7 +140,7 @@ impl Report {
             let firmware = if firmware.is_empty() { "unknown" } else { firmware };
             let kind = format!("{device}, provider {provider}, {transport}, firmware {firmware}");
             lines.extend([("adapter", kind), ("receive", format!("{receive}: {reason}"))]);
-            let ordering = if adapter.relaxed_ordering { "on" } else { "off" };
+            let ordering = if adapter.relaxed_ordering { "asked for" } else { "refused" };
             memory.push(format!("relaxed ordering {ordering}"));
         }
         lines.extend([("link", link.join(", ")), ("memory", memory.join(", "))]);
