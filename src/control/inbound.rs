@@ -230,12 +230,23 @@ impl Inbound {
         self.timers.cancel(id);
         outbox.notify(connection.notice(true));
         let Connection { peer, sender_queue, .. } = *connection;
-        let older = self.of_peer(peer).take_while(|&(other, _)| other != id);
+        self.close_replaced(peer, sender_queue, id, outbox);
+        Some(peer)
+    }
+
+    /// Closes the connections from one queue of a peer that came before its `newest`.
+    pub fn close_replaced(
+        &mut self,
+        peer: PeerId,
+        sender_queue: u16,
+        newest: ConnId,
+        outbox: &mut Outbox,
+    ) {
+        let older = self.of_peer(peer).take_while(|&(other, _)| other != newest);
         let replaced = older.filter(|(_, old)| old.sender_queue == sender_queue);
         for old in replaced.map(|(old, _)| old).collect::<Vec<_>>() {
             self.close(old, outbox);
         }
-        Some(peer)
     }
 
     pub fn close_peer(&mut self, peer: PeerId, outbox: &mut Outbox) {

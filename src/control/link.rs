@@ -426,6 +426,10 @@ impl Link {
         }
         let queue = self.inbound.choose_queue(&request, self.cx.config.queues)?;
         if self.inbound.is_full(queue) {
+            // A peer that has rebooted must not be kept out by its own dead connection.
+            if let Some(peer) = self.peers.id_at(endpoint) {
+                self.inbound.close_replaced(peer, hello.queue, id, &mut self.cx.outbox);
+            }
             self.cx.errors.record_no_room(self.peers.subject(endpoint), &mut self.cx.outbox, now);
             return Err(Refusal::Busy);
         }

@@ -140,6 +140,16 @@ fn rings_that_fail_before_the_greeting_back_off_and_their_packets_are_given_up()
 }
 
 #[test]
+fn a_peers_dead_connection_makes_way_for_it_on_a_full_queue() {
+    let mut rig = Rig::new();
+    rig.link.limit_inbound(Some(1));
+    assert!(matches!(rig.request(0)[..], [_, Action::Accept(..)]));
+    let actions = rig.request(1);
+    let [Action::Halt(old), Action::Reject(..)] = actions[..] else { panic!("{actions:?}") };
+    assert_eq!(old, ConnId::inbound(0));
+}
+
+#[test]
 fn a_silent_peer_costs_one_timeout_and_then_the_waiting_packets() {
     let mut rig = Rig::new();
     rig.want();
