@@ -12,7 +12,7 @@ use super::{Endpoint, FabricKind, LogLevel, values};
 use crate::control::Config;
 use crate::datapath::SendBuffers;
 use crate::engine::Cpus;
-use crate::fabric::{Receive, ReceiveChoice, Sizes};
+use crate::fabric::{Plan, Receive, ReceiveChoice, Sizes};
 use crate::failure::Failure;
 use crate::packet::IPV6_MIN_MTU;
 
@@ -297,6 +297,14 @@ impl Settings {
     pub fn buffer_bytes_with(&self, receive: Receive) -> u64 {
         let each = Sizes::new(receive, self.rxring).bytes(SendBuffers::count(self.txring));
         u64::from(self.queues) * each
+    }
+
+    /// A plan that makes no queue, for asking an adapter whether it can serve these settings with
+    /// buffers of at most so many bytes in all.
+    pub fn trial_plan(&self, max_bytes: u64) -> Plan {
+        let Self { txring, rxring, receive, .. } = *self;
+        let (sends, max_bytes) = (SendBuffers::count(txring), max_bytes / u64::from(self.queues));
+        Plan { transmit: Vec::new(), sends, txring, rxring, receive, max_bytes }
     }
 
     /// Where the link listens.

@@ -3,7 +3,8 @@
 use std::fs;
 use std::path::Path;
 
-use crate::config::Settings;
+use crate::config::{FabricKind, Settings};
+use crate::fabric::try_adapter;
 use crate::failure::Failure;
 
 pub(super) fn check(settings: &Settings) -> Result<(), Failure> {
@@ -14,6 +15,17 @@ pub(super) fn check(settings: &Settings) -> Result<(), Failure> {
     }
     let (memory, what) = memory();
     check_memory(settings, memory, what)
+}
+
+/// Refuses the settings that the adapter could not serve, while the link still runs with the old.
+pub(super) fn check_adapter(settings: &Settings) -> Result<(), Failure> {
+    if settings.fabric == FabricKind::Verbs
+        && let Err(error) = try_adapter(settings.local, &settings.trial_plan(max_buffer_bytes()))
+        && error.is_of_settings()
+    {
+        return Err(Failure::mistake(error));
+    }
+    Ok(())
 }
 
 /// The most that the buffers may take. The rail holds to it too, as only that learns what

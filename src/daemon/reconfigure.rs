@@ -180,6 +180,7 @@ impl Configured {
         let mut new = self.state_from(loaded.config.take())?;
         new.settings = new.changed_settings(changes)?;
         limits::check(&new.settings)?;
+        limits::check_adapter(&new.settings)?;
         let local = new.settings.local;
         if local != self.settings().local {
             let port = Netlink::open().and_then(|netlink| port_of(&netlink, local));

@@ -113,7 +113,8 @@ pub(super) fn start<F: HostFabric>(
 
 fn layout(settings: &Settings) -> Layout {
     let Settings { txring, rxring, receive, .. } = *settings;
-    let (local, cpus, max_bytes) = (settings.endpoint(), settings.cpus.clone(), max_buffer_bytes());
+    let (local, cpus) = (settings.endpoint(), settings.cpus.clone());
+    let max_bytes = max_buffer_bytes() / u64::from(settings.queues);
     Layout { local, txring, rxring, receive, max_bytes, cpus }
 }
 

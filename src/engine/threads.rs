@@ -35,7 +35,7 @@ pub struct Layout {
     pub rxring: u16,
     /// The form of the receive queues.
     pub receive: ReceiveChoice,
-    /// The most that all buffers may take.
+    /// The most that the buffers of one worker may take.
     pub max_bytes: u64,
     /// Where the workers run, unless that is left to the RDMA device.
     pub cpus: Option<Cpus>,

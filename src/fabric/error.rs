@@ -26,8 +26,9 @@ pub enum OpenError {
     )]
     LockedMemory { limit: u64, needed: u64 },
     #[error(
-        "with the receive queues that {device} needs, the buffers would take {mebibytes} MiB, over \
-         half of the memory that the daemon can have; lower `queues`, `txring` or `rxring`"
+        "with the receive queues that {device} needs, the buffers would take {mebibytes} MiB a \
+         queue, over half of the memory that the daemon can have in all; lower `queues`, \
+         `txring` or `rxring`"
     )]
     Memory { device: String, mebibytes: u64 },
     #[error("{device} cannot have `receive shared`, as {reason}; use `receive auto`")]

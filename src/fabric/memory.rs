@@ -23,7 +23,7 @@ pub struct Plan {
     pub rxring: u16,
     /// The `receive` setting.
     pub receive: ReceiveChoice,
-    /// The most that the buffers of all workers may take.
+    /// The most that the buffers of one worker may take.
     pub max_bytes: u64,
 }
 

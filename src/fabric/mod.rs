@@ -10,6 +10,7 @@ mod memory;
 mod queue;
 mod requests;
 pub mod tcp;
+mod trial;
 #[cfg(feature = "verbs")]
 pub mod verbs;
 
@@ -20,3 +21,4 @@ pub use host::HostFabric;
 pub use memory::{Attachment, OwnLimits, Plan, Sizes, Stock, locked_kibibytes};
 pub use queue::{BATCH, Completion, Completions, Notify, Purpose, Queue};
 pub use requests::{Loans, Requests};
+pub use trial::try_adapter;

@@ -258,6 +258,9 @@ fn rings_beyond_small_limits_are_refused_at_the_start_and_those_within_them_work
     let site = lab.site(3);
     fails_cleanly(&site, &format!("{limited} {}", site.add("rxring 32")), 1, &["txring", "64"]);
 
-    survive_teardowns(&pair(&lab, &limited, SMALL), TEARDOWNS);
+    let links = pair(&lab, &limited, SMALL);
+    let restart = format!("ibtun -n {} link restart ibt0 txring 128", links[0].ns);
+    lab.sh.fails(&restart, 1, &["txring", "64"]);
+    survive_teardowns(&links, TEARDOWNS);
     assert_eq!(count(&lab, "beyond STANDIN_MAX_WR") + count(&lab, "beyond STANDIN_MAX_CQE"), 0);
 }

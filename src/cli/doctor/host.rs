@@ -8,13 +8,12 @@ use std::path::Path;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
-use super::adapter;
 use super::report::{Report, Status};
 use crate::advice::quoted;
 use crate::cli::rdma_ports::{self, RdmaPort, Transport};
 use crate::cli::target::netlink;
 use crate::config::Settings;
-use crate::fabric::locked_kibibytes;
+use crate::fabric::{locked_kibibytes, try_adapter};
 use crate::failure::Failure;
 use crate::netdev::{self, Netlink, port_of};
 
@@ -89,7 +88,7 @@ fn buffer_bytes(settings: &Settings) -> u64 {
             all.iter().rev().map(|address| (address.index, address.net.addr())).collect();
         addresses = by_device.into_values().collect();
     }
-    let adapter = |local| adapter::of(&Settings { local, ..settings.clone() });
+    let adapter = |local| try_adapter(local, &settings.trial_plan(u64::MAX)).ok();
     let sizes =
         addresses.into_iter().filter_map(adapter).map(|it| settings.buffer_bytes_with(it.receive));
     sizes.max().unwrap_or_else(|| settings.buffer_bytes())
@@ -176,7 +175,7 @@ pub(super) fn underlay(
 fn rdma(report: &mut Report, local: IpAddr, netdev::Port { name, mtu, .. }: &netdev::Port) {
     let is_loaded = module(report, "rdma_ucm", "rdma_cm", RDMA_CM);
     let port = usable_ports(report).into_iter().find(|port| port.netdevs.contains(name));
-    let opens = is_loaded && adapter::of(&Settings { local, ..Settings::default() }).is_some();
+    let opens = is_loaded && try_adapter(local, &Settings::default().trial_plan(u64::MAX)).is_ok();
     // RoCE lists every device that it serves. Where there is no RDMA device, the cure is Soft-RoCE.
     let is_roce = port.as_ref().map_or(!opens, |port| port.transport == Transport::Roce);
     match port {

@@ -1,6 +1,5 @@
 //! `doctor`: what is wrong, and the command that cures it.
 
-mod adapter;
 mod checks;
 mod host;
 mod link;

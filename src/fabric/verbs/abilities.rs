@@ -111,7 +111,7 @@ impl Abilities {
                 return Err(OpenError::DeviceLimit { device, what, most, needed, settings });
             }
         }
-        let bytes = plan.transmit.len() as u64 * sizes.bytes(plan.sends);
+        let bytes = sizes.bytes(plan.sends);
         if bytes > plan.max_bytes {
             return Err(OpenError::Memory { device: device.into(), mebibytes: bytes >> 20 });
         }
