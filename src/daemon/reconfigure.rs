@@ -214,7 +214,7 @@ impl Configured {
         } else {
             let value = new.words().into_iter().find(|(name, _)| name == setting);
             let value = value.map_or("none".into(), |(_, value)| value);
-            format!("run `{restart} {setting} {}` first", advice::quoted(&value))
+            format!("run `{restart} {setting} {}`", advice::quoted(&value))
         };
         Err(Failure::refused(format!("`{setting}` cannot change while the link runs; {cure}")))
     }

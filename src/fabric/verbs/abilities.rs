@@ -70,7 +70,7 @@ impl Abilities {
         device: &str,
         plan: &Plan,
     ) -> Result<(Receive, &'static str), OpenError> {
-        const SETTING: &str = "the `receive` setting says so";
+        const SETTING: &str = "the link is set to it";
         let obstacle = self.obstacle_to_sharing(plan.rxring);
         match (plan.receive, obstacle) {
             (ReceiveChoice::Own, _) => Ok((Receive::Own, SETTING)),
