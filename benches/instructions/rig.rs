@@ -156,8 +156,15 @@ pub fn worker(peers: u32, len: usize, traffic: Traffic) -> impl FnMut(usize) -> 
         give(Order::AddPeer(peer, address(n), Arc::default()));
         give(Order::Neighbour(address(n), Some(peer)));
         let (counters, replaces) = Default::default();
-        let admitted =
-            Admitted { id, tag, peer, traffic: counters, replaces, introduction: introduction() };
+        let admitted = Admitted {
+            id,
+            tag,
+            peer,
+            sender_queue: 0,
+            traffic: counters,
+            replaces,
+            introduction: introduction(),
+        };
         give(Order::Admit(Box::new(admitted)));
         orders.send(Mail::Inlet(id, ())).unwrap();
         worker.step(now);

@@ -13,7 +13,7 @@ use crate::failure::Failure;
 
 /// Groups of counters that become one metric each: the group, the metric, its label and its help.
 /// As everywhere here, a name that ends in `_total` is a counter.
-const GROUPS: [(&str, &str, &str, &str); 7] = [
+const GROUPS: [(&str, &str, &str, &str); 8] = [
     ("tx_slots", "tx_slots_total", "event", "Transmit slots, by what has happened to them."),
     ("stale_completions", "stale_completions_total", "cause", "Completions that changed nothing."),
     ("buffers", "buffers", "kind", "Buffers: how many there are, and how many are ready or lost."),
@@ -25,6 +25,7 @@ const GROUPS: [(&str, &str, &str, &str); 7] = [
         "reason",
         "Handshakes, datagrams and addresses that were refused.",
     ),
+    ("messages", "messages_total", "event", "Messages that were sent again, came twice or never."),
     ("drops", "drops_total", "reason", "Packets that were dropped."),
 ];
 

@@ -200,7 +200,9 @@ impl Inbound {
         }
         let reply = Reply(Ok(welcome)).emit();
         let introduction = cx.introduction(peer.id(), &welcome, credential.key, [bytes, &reply]);
-        let admitted = Admitted { id, tag, peer: peer.id(), traffic, replaces, introduction };
+        let sender_queue = hello.queue;
+        let admitted =
+            Admitted { id, tag, peer: peer.id(), sender_queue, traffic, replaces, introduction };
         cx.outbox.order(queue, Order::Admit(Box::new(admitted)));
         cx.outbox.act(Action::Accept(id, reply, cx.config.terms(queue)));
         Ok(())

@@ -53,6 +53,11 @@ pub(super) fn link<Q: Queue>(running: &RunningLink<Q>, steps: &Steps) -> LinkSta
         ("replies_free", sum(|it| &it.replies_free)),
         ("waiting_bytes", sum(|it| &it.waiting)),
     ]);
+    let messages = numbers([
+        ("replayed", sum(|it| &it.replayed)),
+        ("repeated", sum(|it| &it.repeated)),
+        ("missed", sum(|it| &it.missed)),
+    ]);
     let connections = numbers([
         ("outbound", outbound as u64),
         ("inbound", inbound as u64),
@@ -74,6 +79,7 @@ pub(super) fn link<Q: Queue>(running: &RunningLink<Q>, steps: &Steps) -> LinkSta
         ("tables", tables),
         ("refusals", refusals.unwrap_or_default()),
         ("drops", numbers(Loss::ALL.iter().map(|&(reason, name)| (name, dropped(reason))))),
+        ("messages", messages),
         ("drains", numbers([("timed_out", running.engine().rail().undrained())])),
         ("control", control),
     ];

@@ -20,6 +20,17 @@ impl Budget {
     pub(super) fn used(&self) -> usize {
         self.used
     }
+
+    /// Takes so many bytes, if they are there.
+    pub(super) fn reserve(&mut self, bytes: usize) -> bool {
+        let fits = self.used + bytes <= self.limit;
+        self.used += if fits { bytes } else { 0 };
+        fits
+    }
+
+    pub(super) fn release(&mut self, bytes: usize) {
+        self.used -= bytes;
+    }
 }
 
 /// Frames, oldest first.

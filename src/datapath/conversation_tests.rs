@@ -10,7 +10,7 @@ use std::task::Waker;
 use std::time::Instant;
 
 use super::{
-    Admitted, Device, DeviceError, Loss, Mail, Order, PeerId, Report, SendBuffers, Step, Worker,
+    Admitted, Device, DeviceError, Mail, Order, PeerId, Report, SendBuffers, Step, Worker,
 };
 use crate::fabric::{
     Attachment, BATCH, Completion, Completions, ConnId, Fault, Purpose, Queue, Receive, Sizes,
@@ -156,6 +156,7 @@ impl Rig {
             id,
             tag: TAG,
             peer,
+            sender_queue: 0,
             traffic,
             replaces,
             introduction: introduction(received_request),
@@ -277,7 +278,8 @@ fn a_message_whose_number_does_not_grow_is_dropped() {
     let mut rig = Rig::new(b"request", b"request");
     let frame = [&frame_header(packet().len(), Offload::default())[..], &packet()].concat();
     assert_eq!([5, 5, 4, 9].map(|sequence| rig.play(&frame, sequence, false)), [1, 0, 0, 1]);
-    assert_eq!(rig.worker.counters().dropped(Loss::BadFrame), 2);
+    let counters = rig.worker.counters();
+    assert_eq!((counters.repeated.get(), counters.missed.get()), (2, 8));
 }
 
 #[test]

@@ -39,7 +39,7 @@ losses! {
     Unreachable = "unreachable",
     /// The link was down.
     LinkDown = "link_down",
-    /// It was unconfirmed when its ring failed or was destroyed.
+    /// It was unconfirmed when its ring failed or was destroyed, and could not be sent again.
     Teardown = "teardown",
     /// Reading it from the device failed.
     TunRead = "tun_read",
@@ -51,6 +51,8 @@ losses! {
     UnknownConnection = "unknown_connection",
     /// It came on an old connection after its successor had delivered.
     Superseded = "superseded",
+    /// It was sent again, and an earlier daemon here may have delivered it.
+    Doubtful = "doubtful",
     /// It came from a peer, and does not fit the MTU.
     TooBig = "too_big",
     /// Its checksum or segments could not be made as described.
@@ -80,6 +82,12 @@ pub struct Counters {
     pub rx_lost: Counter,
     /// How often the receive queue was rebuilt to get such buffers back.
     pub rx_rebuilds: Counter,
+    /// Messages that were sent again after their ring had died.
+    pub replayed: Counter,
+    /// Messages that came a second time, and were passed over.
+    pub repeated: Counter,
+    /// Messages that never came, as the numbers of later ones show.
+    pub missed: Counter,
     /// Bytes that wait for a neighbour, a connection or a slow member.
     pub waiting: Counter,
 }

@@ -2,6 +2,7 @@
 //! its replies.
 
 use std::io;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::attachment::RailQueue;
@@ -9,6 +10,7 @@ use super::counters::Loss;
 use super::orders::{Admitted, Report};
 use super::receive::{Delivery, Destination};
 use super::reporter::Reporter;
+use super::streams::{Arrival, Stream};
 use super::windows::{Demand, Window, Windows};
 use crate::fabric::{ConnId, Queue};
 use crate::pool::Buffer;
@@ -49,8 +51,11 @@ impl Replies {
 }
 
 enum Protocol {
-    One { last_message: Option<Instant> },
-    Two(Receiving),
+    One {
+        last_message: Option<Instant>,
+    },
+    /// It has its stream once it has greeted.
+    Two(Receiving, Option<Arc<Stream>>),
 }
 
 enum State<I> {
@@ -66,6 +71,7 @@ enum State<I> {
 pub(super) struct Connection<Q: Queue> {
     id: ConnId,
     tag: Tag,
+    sender_queue: u16,
     state: State<Q::Inlet>,
     protocol: Protocol,
     delivery: Delivery,
@@ -78,13 +84,14 @@ pub(super) struct Connection<Q: Queue> {
 
 impl<Q: Queue> Connection<Q> {
     pub(super) fn new(admitted: Admitted, window: Option<Window>) -> Self {
-        let Admitted { id, tag, peer, traffic, replaces, introduction } = admitted;
+        let Admitted { id, tag, peer, sender_queue, traffic, replaces, introduction } = admitted;
         Self {
             id,
             tag,
+            sender_queue,
             state: State::Admitted,
             protocol: match introduction {
-                Some(introduction) => Protocol::Two(Receiving::new(introduction)),
+                Some(introduction) => Protocol::Two(Receiving::new(introduction), None),
                 None => Protocol::One { last_message: None },
             },
             delivery: Delivery::new(peer, traffic, replaces),
@@ -104,7 +111,7 @@ impl<Q: Queue> Connection<Q> {
     #[inline]
     pub(super) fn take_replaced(&mut self) -> Vec<Tag> {
         match &self.protocol {
-            Protocol::Two(session) if !session.is_open() => Vec::new(),
+            Protocol::Two(session, _) if !session.is_open() => Vec::new(),
             _ => self.delivery.take_replaced(),
         }
     }
@@ -146,7 +153,8 @@ impl<Q: Queue> Connection<Q> {
         let mut demand = Demand::Steady;
         let mut may_owe_reply = false;
         let mut takes_frames = true;
-        if let Protocol::Two(session) = &mut self.protocol {
+        let mut number = 0;
+        if let Protocol::Two(session, stream) = &mut self.protocol {
             takes_frames = session.is_open();
             if let Ok(trailer) = session.take_trailer(&mut body) {
                 may_owe_reply = trailer.is_listening;
@@ -154,6 +162,13 @@ impl<Q: Queue> Connection<Q> {
                     demand = Demand::Less;
                 } else if trailer.has_waited {
                     demand = Demand::More;
+                }
+                number = trailer.sequence;
+                if let Some(stream) = stream.as_ref().filter(|_| wire::has_frames(body)) {
+                    match stream.arrive(number) {
+                        Arrival::New { missed: 0 } => {}
+                        other => body = self.delivery.sort_out(other, body, reporter),
+                    }
                 }
             } else {
                 self.delivery.count_drops(
@@ -167,7 +182,7 @@ impl<Q: Queue> Connection<Q> {
         let rest =
             if takes_frames { self.delivery.deliver(body, destination, reporter) } else { body };
         if !rest.is_empty() || !takes_frames {
-            self.take_records(rest, reporter);
+            self.take_records(rest, number, destination, reporter);
             demand = Demand::Same;
             may_owe_reply = true;
         }
@@ -185,10 +200,22 @@ impl<Q: Queue> Connection<Q> {
 
     /// Takes what follows the frames that were delivered.
     #[cold]
-    fn take_records(&mut self, rest: &[u8], reporter: &Reporter<Q>) {
+    fn take_records(
+        &mut self,
+        rest: &[u8],
+        number: u64,
+        destination: &mut impl Destination,
+        reporter: &Reporter<Q>,
+    ) {
         match (&mut self.protocol, rest.strip_prefix(&RECORDS_FOLLOW)) {
-            (Protocol::Two(session), Some(records)) => return session.hear(records),
-            (Protocol::Two(session), None) if !session.is_open() => session.hear(&[]),
+            (Protocol::Two(session, stream), Some(records)) => {
+                if let Some(greeted) = session.hear(records) {
+                    let id = (greeted.greeting.stream, self.sender_queue);
+                    *stream = Some(destination.stream(self.delivery.peer(), id, number));
+                }
+                return;
+            }
+            (Protocol::Two(session, _), None) if !session.is_open() => _ = session.hear(&[]),
             _ => {}
         }
         if !rest.is_empty() {
@@ -216,7 +243,7 @@ impl<Q: Queue> Connection<Q> {
     pub(super) fn end(&mut self, reporter: &Reporter<Q>) {
         if !matches!(std::mem::replace(&mut self.state, State::Ended), State::Ended) {
             let goodbye = match &self.protocol {
-                Protocol::Two(session) => session.goodbye(),
+                Protocol::Two(session, _) => session.goodbye(),
                 Protocol::One { .. } => None,
             };
             reporter.send(Report::Ended(self.id, goodbye));
@@ -238,7 +265,7 @@ impl<Q: Queue> Connection<Q> {
         });
         // A goodbye of ours must be on its way before the connection is halted.
         let is_over = !self.is_replying
-            && matches!(&self.protocol, Protocol::Two(session) if session.goodbye().is_some());
+            && matches!(&self.protocol, Protocol::Two(session, _) if session.goodbye().is_some());
         if outcome.is_err() || is_over {
             self.end(reporter);
         }
@@ -271,7 +298,8 @@ impl<Q: Queue> Connection<Q> {
 
     #[inline]
     fn reply(&mut self, replies: &mut Replies, queue: &mut RailQueue<Q>) -> io::Result<bool> {
-        let (State::Open(inlet), Protocol::Two(session)) = (&self.state, &mut self.protocol) else {
+        let (State::Open(inlet), Protocol::Two(session, _)) = (&self.state, &mut self.protocol)
+        else {
             return Ok(true);
         };
         let credit = self.window.as_ref().map(Window::credit);

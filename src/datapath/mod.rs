@@ -27,9 +27,11 @@ mod orders;
 mod peer;
 mod peers;
 mod receive;
+mod replay;
 mod reporter;
 mod shared_buffers;
 mod sleep;
+mod streams;
 #[cfg(test)]
 mod tests;
 mod transmit;
@@ -43,5 +45,6 @@ pub use device::{Device, DeviceError};
 pub use next_hop::{Hop, NextHops};
 pub use orders::{Admitted, Mail, Order, PeerId, Report, Tuning};
 pub use receive::MAX_LINK_LOCAL;
+pub use replay::Unconfirmed;
 pub use sleep::{Next, Sleep};
 pub use worker::{Step, Worker};

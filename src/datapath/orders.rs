@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::counters::{Loss, Traffic};
+use super::replay::Unconfirmed;
 use crate::fabric::{Attachment, ConnId, Fault, Queue};
 use crate::packet::Offloads;
 use crate::pool::Buffer;
@@ -39,6 +40,8 @@ pub struct Admitted {
     pub tag: Tag,
     /// Whose it is.
     pub peer: PeerId,
+    /// Which of that peer's queues it serves.
+    pub sender_queue: u16,
     /// Where its traffic is counted.
     pub traffic: Arc<Traffic>,
     /// Older connections from the same queue of the same peer.
@@ -85,8 +88,10 @@ pub enum Order {
     Admit(Box<Admitted>),
     /// This connection is halted: deliver what it has left, forget its tag, and say so.
     Drain(ConnId, Tag),
+    /// These messages were in a ring that has been halted: send them again, or count them as lost.
+    Unconfirmed(PeerId, RingId, Vec<Unconfirmed>),
     /// These buffers were in a ring that has been destroyed.
-    Reclaimed(PeerId, Vec<Buffer>),
+    Reclaimed(Vec<Buffer>),
     /// A QP has been halted. Some providers flush it only when they are polled, and wake nobody.
     Poll,
     /// A connection has been destroyed before it had returned its buffers: take them back.

@@ -9,16 +9,21 @@ use super::batching::RingWriter;
 use super::broadcast::{BroadcastLog, Cursor};
 use super::counters::{Loss, Traffic};
 use super::orders::Report;
+use super::replay::{Replay, Unconfirmed};
 use super::reporter::Reporter;
 use crate::fabric::{Fault, Queue};
 use crate::pool::{Buffer, Pool};
 use crate::ring::{Guard, Killed, Live, Progress, RingId};
-use crate::wire::{Introduction, MESSAGE_HEADER, Sending, Tag};
+use crate::wire::{self, Introduction, MESSAGE_HEADER, Sending, Tag};
 
 /// After this long without a completion a ring is silent, and nothing more is posted until there
 /// is one. A device sends all that is posted again and again to a peer that has no buffer for it.
 /// Only much later does the control thread's watchdog call the ring stalled, and kill it.
 const SILENCE: Duration = Duration::from_millis(100);
+
+/// A message that comes back from a second ring this long after the first is given up. It may be
+/// what kills them, as on a path that drops large packets.
+const REPLAY_LIFE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy)]
 enum State {
@@ -88,6 +93,10 @@ pub(super) struct Peer {
     session: Option<Box<Sending>>,
     /// The number of its next message, on whichever ring.
     sequence: u64,
+    /// What must be sent before any new frame.
+    replay: Option<Box<Replay>>,
+    /// The oldest message that a ring has last given back, and when that first came back.
+    last_returned: Option<(u64, Instant)>,
     backlog: Backlog,
     /// How far it has read the broadcast log.
     cursor: Cursor,
@@ -103,6 +112,8 @@ impl Peer {
             liveness: Liveness::Idle,
             session: None,
             sequence: 0,
+            replay: None,
+            last_returned: None,
             backlog: Backlog::default(),
             cursor,
             traffic,
@@ -136,7 +147,7 @@ impl Peer {
 
     #[inline]
     pub(super) fn has_waiting_frames(&self, broadcasts: &BroadcastLog) -> bool {
-        self.has_backlog() || broadcasts.has_unread(self.cursor)
+        self.has_backlog() || self.replay.is_some() || broadcasts.has_unread(self.cursor)
     }
 
     /// Notes whether it is scheduled, and says whether it was.
@@ -168,9 +179,8 @@ impl Peer {
 
     /// Takes a ring that speaks version 1.
     pub(super) fn open(&mut self, ring: RingId, tag: Tag) {
+        self.disconnect();
         self.state = State::Open { ring, tag, when_full: WhenFull::Pause };
-        self.liveness = Liveness::Idle;
-        self.session = None;
     }
 
     /// Has its new ring speak version 2, and posts the greeting. Frames can follow that into the
@@ -185,7 +195,7 @@ impl Peer {
     ) {
         let (session, greeting) = Sending::new(introduction);
         self.session = Some(Box::new(session));
-        let Some(mut ring) = self.writer(guard, 0) else { return };
+        let Some(mut ring) = self.ring_writer(guard, 0) else { return };
         let outcome = if ring.start(&greeting, pool) {
             self.await_reply(reply_buffers, guard, queue)
         } else {
@@ -269,7 +279,7 @@ impl Peer {
     pub(super) fn return_credits<C>(&mut self, guard: &mut Guard<'_, C, Buffer>, pool: &mut Pool) {
         let unused = self.session.as_mut().map_or(0, |session| session.take_unused_credits());
         // A slot that is not posted yet has still to spend its credit.
-        if let Some(mut ring) = self.writer(guard, 0)
+        if let Some(mut ring) = self.ring_writer(guard, 0)
             && !ring.has_unposted()
         {
             for _ in 0..unused {
@@ -285,14 +295,94 @@ impl Peer {
     }
 
     fn disconnect(&mut self) {
+        if let Some(ring) = self.ring().filter(|_| self.session.is_some()) {
+            self.replay.get_or_insert_default().await_ring(ring);
+        }
         self.state = State::Unconnected;
         self.liveness = Liveness::Idle;
         self.session = None;
     }
 
-    /// Its ring, if that is alive and takes frames. The worker has so many `silent_rings`.
+    /// Takes the message of a send that has failed on the ring at this index, unless it cannot be
+    /// sent again.
+    pub(super) fn keep_failed(&mut self, index: u16, message: &Buffer) -> bool {
+        let ring = self.ring().filter(|ring| ring.index() == index && self.session.is_some());
+        let Some(ring) = ring else { return false };
+        self.disconnect();
+        let message = Unconfirmed { bytes: message.to_vec(), was_posted: true };
+        self.replay.get_or_insert_default().keep_failed(ring, message);
+        true
+    }
+
+    /// Takes what was in a ring when that was halted, and says how many packets of it are lost.
+    pub(super) fn take_unconfirmed(
+        &mut self,
+        ring: RingId,
+        messages: Vec<Unconfirmed>,
+        budget: &mut Budget,
+        now: Instant,
+    ) -> u64 {
+        if self.ring() == Some(ring) {
+            self.disconnect();
+        }
+        let speaks_version_1 = self.ring().is_some() && self.session.is_none();
+        let Some(replay) = self.replay.as_mut().filter(|replay| replay.awaits(ring)) else {
+            return messages.iter().map(Unconfirmed::packets).sum();
+        };
+        budget.release(replay.bytes());
+        replay.take(ring, messages);
+        let since = match (replay.oldest(), self.last_returned) {
+            (Some(oldest), Some((last, since))) if oldest == last => since,
+            _ => now,
+        };
+        self.last_returned = replay.oldest().map(|oldest| (oldest, since));
+        let is_kept =
+            !speaks_version_1 && now - since <= REPLAY_LIFE && budget.reserve(replay.bytes());
+        let lost = if is_kept { 0 } else { replay.discard() };
+        self.replay.take_if(|replay| replay.is_over());
+        lost
+    }
+
+    /// Drops what was to be sent again.
+    pub(super) fn discard_replay<Q: Queue>(&mut self, budget: &mut Budget, reporter: &Reporter<Q>) {
+        if let Some(replay) = &mut self.replay {
+            budget.release(replay.bytes());
+            reporter.count_drops(Loss::Teardown, replay.discard(), Some(&self.traffic));
+        }
+        self.replay.take_if(|replay| replay.is_over());
+    }
+
+    /// Copies as much of what is to be sent again into its ring as fits. True if that is anything.
+    pub(super) fn send_replay<C>(
+        &mut self,
+        guard: &mut Guard<'_, C, Buffer>,
+        pool: &mut Pool,
+        budget: &mut Budget,
+    ) -> bool {
+        self.replay.take_if(|replay| replay.is_over());
+        if self.replay.is_some()
+            && let Some(mut ring) = self.ring_writer(guard, 0)
+            && let Some(replay) = &mut self.replay
+        {
+            let bytes = replay.send(&mut ring, pool);
+            budget.release(bytes);
+            return bytes > 0;
+        }
+        false
+    }
+
+    /// Its ring, if that is alive and takes new frames. The worker has so many `silent_rings`.
     #[inline]
     pub(super) fn writer<'g, C>(
+        &mut self,
+        guard: &'g mut Guard<'_, C, Buffer>,
+        silent_rings: usize,
+    ) -> Option<RingWriter<'g, C>> {
+        if self.replay.is_some() { None } else { self.ring_writer(guard, silent_rings) }
+    }
+
+    #[inline]
+    fn ring_writer<'g, C>(
         &mut self,
         guard: &'g mut Guard<'_, C, Buffer>,
         silent_rings: usize,
@@ -380,9 +470,16 @@ impl Peer {
     ) {
         let seal = |message: &mut Buffer| {
             let Some(session) = &mut self.session else { return true };
-            let is_empty = message.len() == MESSAGE_HEADER;
-            let Some(trailer) = session.trailer(self.sequence, is_empty) else { return false };
-            self.sequence += 1;
+            let has_frames = wire::has_frames(message.get(MESSAGE_HEADER..).unwrap_or_default());
+            let replay = self.replay.as_mut().filter(|_| has_frames);
+            let repeated = replay.as_ref().and_then(|replay| replay.next_number());
+            let number = repeated.unwrap_or(self.sequence);
+            let Some(trailer) = session.trailer(number, !has_frames) else { return false };
+            if let Some(replay) = replay {
+                replay.note_posted();
+                reporter.counters().replayed.add(repeated.is_some().into());
+            }
+            self.sequence += u64::from(has_frames && repeated.is_none());
             message.extend(&trailer.emit());
             true
         };
@@ -411,11 +508,18 @@ impl Peer {
     pub(super) fn need(&self, broadcasts: &BroadcastLog) -> Need {
         let has_waiting_frames = self.has_waiting_frames(broadcasts);
         match self.state {
-            State::Unconnected if has_waiting_frames => Need::Ring,
+            State::Unconnected if has_waiting_frames && self.has_packets(broadcasts) => Need::Ring,
             State::Open { .. } if has_waiting_frames || self.is_silent() => Need::NextRound,
             State::Retiring(_) => Need::NextRound,
             State::Unconnected | State::Connecting | State::Open { .. } => Need::Nothing,
         }
+    }
+
+    /// Whether it has packets to send now, and does not merely wait to hear of some.
+    fn has_packets(&self, broadcasts: &BroadcastLog) -> bool {
+        self.has_backlog()
+            || broadcasts.has_unread(self.cursor)
+            || self.replay.as_ref().is_some_and(|replay| replay.has_messages())
     }
 
     /// No ring will come: drops all that waits, and shows each frame of its backlog to `dropped`.

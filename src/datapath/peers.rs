@@ -12,6 +12,7 @@ use super::broadcast::BroadcastLog;
 use super::counters::{Loss, Traffic};
 use super::orders::{PeerId, Report};
 use super::peer::{Need, Peer, WhenFull};
+use super::replay::Unconfirmed;
 use super::reporter::Reporter;
 use crate::fabric::{Fault, Queue};
 use crate::pool::{Buffer, Pool};
@@ -56,6 +57,8 @@ pub(super) struct Peers {
     /// How many rings were silent at the last post.
     silent_rings: usize,
     budget: Budget,
+    /// For what is to be sent again: as much as all rings can hold at once.
+    replay_budget: Budget,
     broadcasts: BroadcastLog,
     /// Whether there has been a broadcast since the last post.
     has_new_broadcasts: bool,
@@ -64,6 +67,7 @@ pub(super) struct Peers {
 impl Peers {
     pub(super) fn new(pool: Pool) -> Self {
         Self {
+            replay_budget: Budget::new(pool.free() * wire::BUFFER_SIZE),
             pool,
             reply_buffers: Vec::new(),
             creditors: FxHashSet::default(),
@@ -157,16 +161,17 @@ impl Peers {
         reporter: &Reporter<Q>,
         now: Instant,
     ) -> bool {
-        let Self { pool, by_id, schedule, budget, broadcasts, .. } = self;
+        let Self { pool, by_id, schedule, budget, replay_budget, broadcasts, .. } = self;
         let mut has_moved = false;
         let mut silent_rings = 0;
         schedule.due.retain(|&id| {
             let Some(peer) = by_id.get_mut(&id) else { return false };
-            if peer.has_waiting_frames(broadcasts)
-                && let Some(mut ring) = peer.writer(guard, self.silent_rings)
-            {
-                has_moved |= peer.send_backlog(&mut ring, pool, budget);
-                has_moved |= peer.send_broadcasts(&mut ring, pool, broadcasts, reporter);
+            if peer.has_waiting_frames(broadcasts) {
+                has_moved |= peer.send_replay(guard, pool, replay_budget);
+                if let Some(mut ring) = peer.writer(guard, self.silent_rings) {
+                    has_moved |= peer.send_backlog(&mut ring, pool, budget);
+                    has_moved |= peer.send_broadcasts(&mut ring, pool, broadcasts, reporter);
+                }
             }
             peer.post(guard, queue, reporter, now);
             silent_rings += usize::from(peer.is_silent());
@@ -194,8 +199,7 @@ impl Peers {
     ) {
         let handled = guard.handle_tx_wc(wr_id, outcome.is_ok(), |buffer| self.pool.put(buffer));
         let Handled::Failed(message, killed) = handled else { return };
-        let owner = self.by_ring_index.get(&wr_id.index()).copied();
-        self.count_unconfirmed(owner, &message, reporter);
+        self.take_failed(wr_id.index(), &message, reporter);
         self.pool.put(message);
         if let Some(killed) = killed {
             reporter.send(Report::Killed(killed, outcome.err().map(Fault::Send)));
@@ -267,16 +271,32 @@ impl Peers {
         &mut self.reply_buffers
     }
 
-    /// Counts the packets of a message whose send failed, or whose ring was destroyed first.
-    pub(super) fn count_unconfirmed<Q: Queue>(
-        &self,
-        id: Option<PeerId>,
-        message: &Buffer,
+    /// Keeps or counts the message of a send that has failed on the ring at this index.
+    #[cold]
+    fn take_failed<Q: Queue>(&mut self, index: u16, message: &Buffer, reporter: &Reporter<Q>) {
+        let mut peer = self.by_ring_index.get(&index).and_then(|id| self.by_id.get_mut(id));
+        if !peer.as_mut().is_some_and(|peer| peer.keep_failed(index, message)) {
+            let packets = wire::count_frames(message.get(MESSAGE_HEADER..).unwrap_or_default());
+            reporter.count_drops(Loss::Teardown, packets, peer.map(|peer| peer.traffic()));
+        }
+    }
+
+    /// Keeps or counts what was in a ring when that was halted.
+    pub(super) fn take_unconfirmed<Q: Queue>(
+        &mut self,
+        id: PeerId,
+        ring: RingId,
+        messages: Vec<Unconfirmed>,
         reporter: &Reporter<Q>,
+        now: Instant,
     ) {
-        let packets = wire::count_frames(message.get(MESSAGE_HEADER..).unwrap_or_default());
-        let peer = id.and_then(|id| self.by_id.get(&id));
-        reporter.count_drops(Loss::Teardown, packets, peer.map(|peer| peer.traffic()));
+        let Some(peer) = self.by_id.get_mut(&id) else {
+            let packets = messages.iter().map(Unconfirmed::packets).sum();
+            return reporter.count_drops(Loss::Teardown, packets, None);
+        };
+        let lost = peer.take_unconfirmed(ring, messages, &mut self.replay_budget, now);
+        reporter.count_drops(Loss::Teardown, lost, Some(peer.traffic()));
+        self.schedule.add(id, peer);
     }
 
     /// Puts the buffers of a destroyed ring back into the pool.
@@ -312,6 +332,8 @@ impl Peers {
         if let Some(introduction) = introduction {
             let buffers = (&mut self.pool, &mut self.reply_buffers);
             peer.greet(introduction, buffers, guard, queue, reporter);
+        } else {
+            peer.discard_replay(&mut self.replay_budget, reporter);
         }
         self.by_ring_index.insert(ring.index(), id);
         self.schedule.on_broadcast.insert(id);
@@ -334,6 +356,7 @@ impl Peers {
     ) {
         let Some(peer) = self.by_id.get_mut(&id) else { return };
         peer.give_up(reason, &mut self.budget, &mut self.broadcasts, reporter, dropped);
+        peer.discard_replay(&mut self.replay_budget, reporter);
         self.schedule.on_broadcast.insert(id);
     }
 
@@ -344,7 +367,7 @@ impl Peers {
 
     #[inline]
     pub(super) fn waiting_bytes(&self) -> usize {
-        self.budget.used() + self.broadcasts.bytes()
+        self.budget.used() + self.replay_budget.used() + self.broadcasts.bytes()
     }
 }
 

@@ -10,6 +10,7 @@ use super::icmp::{ConnectionLimit, TooBig};
 use super::offload::SegmentBudget;
 use super::orders::{PeerId, Report};
 use super::reporter::Reporter;
+use super::streams::{Arrival, Stream, StreamId};
 use crate::fabric::Queue;
 use crate::packet;
 use crate::wire::{self, Frame, RECORDS_FOLLOW, TRAILER, Tag};
@@ -20,6 +21,9 @@ pub const MAX_LINK_LOCAL: usize = 4;
 /// Where a peer's packets go.
 pub(super) trait Destination {
     fn mtu(&self) -> u16;
+
+    /// The stream that a peer has greeted with. If it is new, it begins with the number `next`.
+    fn stream(&mut self, peer: PeerId, id: StreamId, next: u64) -> Arc<Stream>;
 
     /// Whether to drop a packet that is above the MTU.
     fn refuses(&mut self, too_big: TooBig<'_>) -> bool;
@@ -101,6 +105,31 @@ impl Delivery {
             }
         }
         frames
+    }
+
+    /// Counts a message that is not simply the next of its stream, and returns what to deliver of it.
+    #[cold]
+    pub(super) fn sort_out<'a, Q: Queue>(
+        &self,
+        arrival: Arrival,
+        body: &'a mut [u8],
+        reporter: &Reporter<Q>,
+    ) -> &'a mut [u8] {
+        match arrival {
+            Arrival::New { missed } => {
+                reporter.counters().missed.add(missed);
+                return body;
+            }
+            Arrival::Repeated => reporter.counters().repeated.add(1),
+            Arrival::Doubtful => {
+                self.count_drops(Loss::Doubtful, wire::count_frames(body), reporter);
+            }
+        }
+        &mut []
+    }
+
+    pub(super) fn peer(&self) -> PeerId {
+        self.peer
     }
 
     pub(super) fn count_drops<Q: Queue>(&self, reason: Loss, packets: u64, reporter: &Reporter<Q>) {

@@ -166,7 +166,8 @@ impl Rig {
 
     fn admit(&self, tag: Tag, replaces: Vec<Tag>) {
         let (id, peer, traffic) = (ConnId::inbound(tag.0.into()), PeerId(1), Arc::default());
-        let admitted = Admitted { id, tag, peer, traffic, replaces, introduction: None };
+        let admitted =
+            Admitted { id, tag, peer, sender_queue: 0, traffic, replaces, introduction: None };
         self.order(Order::Admit(Box::new(admitted)));
     }
 
@@ -244,12 +245,12 @@ fn a_destroyed_rings_buffers_are_not_free_until_its_completions_have_been_polled
     // The completions are more than one poll takes, and each holds its buffer's entry in the queue.
     assert_eq!(rig.complete(), 2 * BATCH);
     let halted = rig.keeper.kill(rig.rings[1]).unwrap().halt().ok().unwrap();
-    rig.order(Order::Reclaimed(PeerId(1), halted.destroy().ok().unwrap().unmap()));
+    rig.order(Order::Reclaimed(halted.destroy().ok().unwrap().unmap()));
     rig.worker.step(rig.now);
     let queued = rig.mock.0.borrow().completions.len() as u64;
     assert!(counters.tx_free.get() + queued <= total, "the completion queue could overrun");
     rig.run();
-    assert_eq!((counters.tx_free.get(), rig.dropped(Loss::Teardown)), (total, 128));
+    assert_eq!(counters.tx_free.get(), total);
 }
 
 #[test]

@@ -13,10 +13,11 @@ use super::device::Device;
 use super::icmp::{IcmpErrors, TooBig};
 use super::inbound::Inbound;
 use super::offload::{PacketWriter, SegmentBudget};
-use super::orders::{Mail, Order, Report, Tuning};
+use super::orders::{Mail, Order, PeerId, Report, Tuning};
 use super::peers::Peers;
 use super::receive::Destination;
 use super::reporter::Reporter;
+use super::streams::{Stream, StreamId, Streams};
 use super::transmit::Transmitter;
 use crate::fabric::{Attachment, Completion, Completions, ConnId, Purpose, Queue, Stock};
 use crate::mail::Post;
@@ -59,6 +60,7 @@ pub struct Worker<Q: Queue, D> {
     driver: Driver<Q::Connection, Buffer>,
     transmitter: Transmitter,
     inbound: Inbound<Q>,
+    streams: Streams,
     writer: PacketWriter,
     mtu: u16,
     icmp: IcmpErrors,
@@ -93,6 +95,7 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
             driver,
             transmitter: Transmitter::new(pool, read_buffer),
             inbound: Inbound::new(Vec::new(), Vec::new(), None, reporter.counters()),
+            streams: Streams::default(),
             writer: PacketWriter::new(),
             mtu: u16::MAX,
             icmp: IcmpErrors::default(),
@@ -170,7 +173,16 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
                     continue;
                 }
             };
-            let mut host = Host { device, mtu: self.mtu, writer, icmp, transmitter, reporter, now };
+            let mut host = Host {
+                device,
+                mtu: self.mtu,
+                streams: &mut self.streams,
+                writer,
+                icmp,
+                transmitter,
+                reporter,
+                now,
+            };
             inbound.receive(owner, message, &mut host, queue, reporter, now);
         }
         let is_reposted = inbound.serve(queue, reporter);
@@ -224,6 +236,7 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
             Order::RemovePeer(peer, host) => {
                 transmitter.peers().remove(peer, reporter);
                 transmitter.next_hops().remove_host(host);
+                self.streams.forget_peer(peer);
             }
             Order::Neighbour(address, peer) => {
                 transmitter.set_neighbour(address, peer);
@@ -245,12 +258,10 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
             Order::Retire(peer, ring) => transmitter.peers().retire(peer, ring),
             Order::Admit(admitted) => inbound.admit(*admitted),
             Order::Drain(id, tag) => self.deferred.push(AfterDrain::Forget(id, tag)),
-            Order::Reclaimed(peer, buffers) => {
-                for message in &buffers {
-                    transmitter.peers().count_unconfirmed(Some(peer), message, reporter);
-                }
-                self.deferred.push(AfterDrain::Restock(buffers));
+            Order::Unconfirmed(peer, ring, messages) => {
+                transmitter.peers().take_unconfirmed(peer, ring, messages, reporter, now);
             }
+            Order::Reclaimed(buffers) => self.deferred.push(AfterDrain::Restock(buffers)),
             // Any order is followed by another round.
             Order::Poll => {}
             Order::Reclaim => self.deferred.push(AfterDrain::Return(queue.reclaim())),
@@ -349,6 +360,7 @@ fn handle<Q: Queue>(
 struct Host<'a, Q: Queue, D> {
     device: &'a mut D,
     mtu: u16,
+    streams: &'a mut Streams,
     writer: &'a mut PacketWriter,
     icmp: &'a mut IcmpErrors,
     transmitter: &'a mut Transmitter,
@@ -360,6 +372,10 @@ impl<Q: Queue, D: Device> Destination for Host<'_, Q, D> {
     #[inline]
     fn mtu(&self) -> u16 {
         self.mtu
+    }
+
+    fn stream(&mut self, peer: PeerId, id: StreamId, next: u64) -> Arc<Stream> {
+        self.streams.join(peer, id, next)
     }
 
     /// If so, an ICMP error goes back, which is how the sender learns the path MTU.

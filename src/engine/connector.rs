@@ -106,6 +106,9 @@ impl<O: Opener> Connector<O> {
             self.announce(Event::Flushed(id), None);
         }
         self.teardown.advance(now);
+        for leftovers in self.teardown.take_leftovers() {
+            self.news.send(News::Leftovers(leftovers));
+        }
         if self.halts_confirmed < self.halts && !self.teardown.is_halting() {
             self.halts_confirmed = self.halts;
             self.news.send(News::Halted(self.halts));

@@ -191,9 +191,12 @@ impl<Q: Queue> Engine<Q> {
                 self.rail.halted(count);
                 self.workers.order_all(|| Order::Poll);
             }
+            News::Leftovers((path, ring, messages)) => {
+                self.workers.order(path.queue, Order::Unconfirmed(path.peer, ring, messages));
+            }
             News::Destroyed(Destroyed::Ring(path, buffers)) => {
                 self.rail.destroyed();
-                self.workers.order(path.queue, Order::Reclaimed(path.peer, buffers));
+                self.workers.order(path.queue, Order::Reclaimed(buffers));
             }
             News::Destroyed(Destroyed::Connection(id)) => {
                 self.rail.destroyed();

@@ -3,9 +3,10 @@
 use std::net::SocketAddr;
 
 use crate::control::PathId;
+use crate::datapath::Unconfirmed;
 use crate::fabric::{Adapter, Attachment, ConnId, Event, OpenError, Queue, Terms};
 use crate::pool::Buffer;
-use crate::ring::Killed;
+use crate::ring::{Killed, RingId};
 
 /// From the control thread. They are carried out in order.
 pub(super) enum Command<Q: Queue> {
@@ -56,12 +57,16 @@ pub(super) enum News<Q: Queue> {
     Event(Event, Option<Q::Connection>),
     /// So many [`Command::Halt`]s and [`Command::DestroyRing`]s have halted their QP, in all.
     Halted(u64),
+    Leftovers(Leftovers),
     Destroyed(Destroyed),
     /// A QP has been destroyed that had not returned all of its completions.
     DestroyedUndrained,
     /// The process holds an RDMA device that is being removed, and cannot let go of it.
     DeviceHeld,
 }
+
+/// A ring that has been halted, and copies of the messages that were in it.
+pub(super) type Leftovers = (PathId, RingId, Vec<Unconfirmed>);
 
 /// What a reaper has finished with.
 pub(super) enum Destroyed {

@@ -7,8 +7,9 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use super::Reaper;
-use super::messages::Destroyed;
+use super::messages::{Destroyed, Leftovers};
 use crate::control::PathId;
+use crate::datapath::Unconfirmed;
 use crate::fabric::ConnId;
 use crate::mail::{Post, mailbox};
 use crate::pool::Buffer;
@@ -58,6 +59,8 @@ impl<C: QueuePair> ToDestroy<C> {
 
 pub(super) struct Teardown<C> {
     in_grace: Vec<(PathId, Killed<C, Buffer>)>,
+    /// What was in the rings that have just been halted.
+    leftovers: Vec<Leftovers>,
     /// Those whose completions have yet to be polled, oldest first, each with the time of its halt.
     draining: Vec<(Instant, ToDestroy<C>)>,
     next_drain_poll: Option<Instant>,
@@ -74,6 +77,7 @@ impl<C: QueuePair + Send + 'static> Teardown<C> {
         let (post, outcomes) = mailbox(waker);
         Self {
             in_grace: Vec::new(),
+            leftovers: Vec::new(),
             draining: Vec::new(),
             next_drain_poll: None,
             retries: VecDeque::new(),
@@ -86,8 +90,16 @@ impl<C: QueuePair + Send + 'static> Teardown<C> {
 
     /// Takes over a ring after step 1.
     pub(super) fn ring(&mut self, path: PathId, killed: Killed<C, Buffer>, now: Instant) {
+        let id = killed.id();
         match killed.halt() {
-            Ok(ring) => self.drain(ToDestroy::Ring(path, ring), now),
+            Ok(ring) => {
+                let copy = |(buffer, was_posted): (&Buffer, bool)| Unconfirmed {
+                    bytes: buffer.to_vec(),
+                    was_posted,
+                };
+                self.leftovers.push((path, id, ring.unconfirmed().map(copy).collect()));
+                self.drain(ToDestroy::Ring(path, ring), now);
+            }
             Err(killed) => self.in_grace.push((path, killed)),
         }
     }
@@ -140,6 +152,11 @@ impl<C: QueuePair + Send + 'static> Teardown<C> {
         self.draining.shrink_to(4 * self.draining.len());
         let waited = self.draining.last().map(|(youngest, _)| now - *youngest);
         self.next_drain_poll = waited.map(|waited| now + waited.clamp(GRACE_POLL, DRAIN_POLL));
+    }
+
+    /// What was in each ring that has been halted since the last call.
+    pub(super) fn take_leftovers(&mut self) -> Vec<Leftovers> {
+        std::mem::take(&mut self.leftovers)
     }
 
     /// The next thing that a reaper has finished with, and whether that had been drained.

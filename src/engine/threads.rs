@@ -44,11 +44,11 @@ pub struct Layout {
 /// The threads of an engine. Dropping this waits for them, so the engine must be dropped first.
 pub struct Threads {
     workers: Vec<JoinHandle<()>>,
-    rail: Option<(JoinHandle<Leftovers>, Arc<Bell>)>,
+    rail: Option<(JoinHandle<Remains>, Arc<Bell>)>,
 }
 
 /// The connector of a rail's thread that has ended, with the connections that it still had.
-type Leftovers = Box<dyn Send>;
+type Remains = Box<dyn Send>;
 
 impl Threads {
     /// Starts a worker for each queue of the device. The rail is stopped. `bell` rings when the
@@ -89,7 +89,7 @@ impl Threads {
         let bell = Arc::clone(&rail_bell);
         let thread = thread::Builder::new().name("ibtun-rail".into());
         threads.rail = Some((
-            thread.spawn(move || Box::new(run_rail(connector, &bell)) as Leftovers)?,
+            thread.spawn(move || Box::new(run_rail(connector, &bell)) as Remains)?,
             rail_bell,
         ));
         Ok((threads, engine))

@@ -103,6 +103,12 @@ impl<Q: QueuePair, B> Halted<Q, B> {
         self.queue.is_drained(self.slots.outstanding().is_none_or(has_polled))
     }
 
+    /// The buffers that are still mapped, oldest first, each with whether the queue was offered it.
+    /// They can only be read, as the device may be reading them too.
+    pub fn unconfirmed(&self) -> impl Iterator<Item = (&B, bool)> {
+        self.slots.mapped()
+    }
+
     /// Step 4: destroy the queue, on a thread that may block for seconds. If that fails, the
     /// buffers stay held back, and the caller tries again later.
     pub fn destroy(self) -> Result<Destroyed<Q, B>, (Self, io::Error)> {

@@ -194,6 +194,14 @@ impl<B> Slots<B> {
         (self.offered > self.tail).then_some(self.offered)
     }
 
+    /// The mapped buffers, oldest first, each with whether it has been offered to the queue.
+    pub(super) fn mapped(&self) -> impl Iterator<Item = (&B, bool)> {
+        (self.tail..self.head).filter_map(|generation| {
+            let slot = at(&self.ring, generation)?.as_ref()?;
+            Some((&slot.buffer, generation < self.offered))
+        })
+    }
+
     /// How many slots come before the one that `wr_id` completes.
     #[inline]
     pub(super) fn position(&self, wr_id: WrId) -> Result<u64, Stale> {

@@ -21,6 +21,15 @@ pub struct Introduction {
     first_proof: Option<Mac>,
 }
 
+/// What the other end has said in a greeting that holds.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Greeted {
+    /// Who it is.
+    pub greeting: Greeting,
+    /// From a receiver that needs credits: the first of them.
+    pub credit: Option<u16>,
+}
+
 fn padded(bytes: &[u8]) -> [u8; COVERED] {
     std::array::from_fn(|at| bytes.get(at).copied().unwrap_or(0))
 }
@@ -51,8 +60,8 @@ impl Introduction {
         }
     }
 
-    /// Checks the other end's greeting, and returns the credits that it gives.
-    pub(super) fn check(&mut self, records: &[u8]) -> Result<Option<u16>, Goodbye> {
+    /// Checks the other end's greeting.
+    pub(super) fn check(&mut self, records: &[u8]) -> Result<Greeted, Goodbye> {
         let mut rest = records;
         let theirs = match Record::take(&mut rest)? {
             Record::Greeting(theirs) => theirs,
@@ -73,7 +82,10 @@ impl Introduction {
             let (_, proof) = proved.filter(holds).ok_or(Goodbye::Key)?;
             self.first_proof.get_or_insert(proof);
         }
-        if theirs.mode == self.ours.mode { Ok(credit) } else { Err(Goodbye::Mode) }
+        if theirs.mode != self.ours.mode {
+            return Err(Goodbye::Mode);
+        }
+        Ok(Greeted { greeting: theirs, credit })
     }
 }
 
@@ -95,9 +107,9 @@ mod tests {
     fn version_2_proofs_keep_their_values_however_the_handshake_was_padded() {
         let (mut sender, mut receiver) = (end(b"ask", &padded(b"yes")), end(b"ask\0\0", b"yes"));
         let first = greeting(&mut sender, None);
-        assert_eq!(receiver.check(&first), Ok(None));
+        assert_eq!(receiver.check(&first).map(|it| it.credit), Ok(None));
         let second = greeting(&mut receiver, Some(2));
-        assert_eq!(sender.check(&second), Ok(Some(2)));
+        assert_eq!(sender.check(&second).map(|it| it.credit), Ok(Some(2)));
         let proofs = [first, second].map(|it| u128::from_be_bytes(*it.last_chunk().unwrap()));
         assert_eq!(
             proofs,
@@ -131,7 +143,7 @@ mod tests {
         let outcomes =
             [Greeting { mode: 1, ..ours }, Greeting { features: !0, ..ours }].map(|it| {
                 let records = greeting(&mut Introduction::new(it, None, b"", b""), None);
-                Introduction::new(ours, None, b"", b"").check(&records)
+                Introduction::new(ours, None, b"", b"").check(&records).map(|it| it.credit)
             });
         assert_eq!(outcomes, [Err(Goodbye::Mode), Ok(None)]);
     }

@@ -56,7 +56,8 @@ impl Tag {
 /// The end of a version 2 message: a sequence number of 7 bytes, and a byte of flags.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Trailer {
-    /// Counts the messages from one worker to one peer, across their connections.
+    /// Counts the messages with frames from one worker to one peer, across their connections. One
+    /// without frames has the number of the next new one.
     pub sequence: u64,
     /// Flag 1: the sender has posted a buffer for one more reply.
     pub is_listening: bool,
@@ -105,6 +106,12 @@ pub fn first_frame(frames: &[u8]) -> Option<&[u8]> {
         return None;
     }
     frames.get(..FRAME_HEADER + len)
+}
+
+/// Whether what follows a tag, without any trailer, begins with a frame and not with records.
+#[inline]
+pub fn has_frames(body: &[u8]) -> bool {
+    body.first_chunk().is_some_and(|length| *length != RECORDS_FOLLOW)
 }
 
 /// How many whole frames there are.

@@ -11,12 +11,13 @@ mod record;
 mod sending;
 
 pub use discovery::{Datagram, MAX_LISTED, Purpose, Say};
-pub use greeting::Introduction;
+pub use greeting::{Greeted, Introduction};
 pub use handshake::{Hello, Proof, Refusal, Reply, VERSION, Welcome};
 pub use key::{Key, Mac, Nonce};
 pub use message::{
     BUFFER_SIZE, FIRST_PACKET, FRAME_HEADER, Frame, MAX_PACKET, MAX_REPLY, MESSAGE_HEADER,
-    RECORDS_FOLLOW, TRAILER, Tag, Trailer, count_frames, first_frame, frame_header, take_frame,
+    RECORDS_FOLLOW, TRAILER, Tag, Trailer, count_frames, first_frame, frame_header, has_frames,
+    take_frame,
 };
 pub use receiving::Receiving;
 pub use record::{Goodbye, Greeting, Record};

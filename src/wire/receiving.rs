@@ -1,6 +1,6 @@
 //! The receiver's side of a version 2 connection: what it has heard, and what it has to reply.
 
-use super::greeting::Introduction;
+use super::greeting::{Greeted, Introduction};
 use super::message::Trailer;
 use super::record::{Goodbye, Record};
 use crate::packet::Malformed;
@@ -19,8 +19,6 @@ enum Stage {
 /// What a receiver knows about one connection.
 pub struct Receiving {
     stage: Stage,
-    /// The lowest number that the next message can have.
-    next_sequence: u64,
     /// Whether the sender has a buffer for a reply.
     may_reply: bool,
     /// The newest probe that has not been answered.
@@ -31,18 +29,14 @@ impl Receiving {
     /// A connection that has just been accepted.
     pub fn new(introduction: Box<Introduction>) -> Self {
         let stage = Stage::Ungreeted(introduction);
-        Self { stage, next_sequence: 0, may_reply: false, probe: None }
+        Self { stage, may_reply: false, probe: None }
     }
 
-    /// Takes the trailer off a message, whose number must be above that of the last.
+    /// Takes the trailer off a message.
     #[inline]
     #[expect(clippy::mut_mut, reason = "the slice is a cursor that loses the trailer")]
     pub fn take_trailer(&mut self, body: &mut &mut [u8]) -> Result<Trailer, Malformed> {
         let trailer = Trailer::take(body)?;
-        if trailer.sequence < self.next_sequence {
-            return Err(Malformed);
-        }
-        self.next_sequence = trailer.sequence + 1;
         self.may_reply |= trailer.is_listening;
         Ok(trailer)
     }
@@ -54,11 +48,14 @@ impl Receiving {
     }
 
     /// Takes the records of a message. Before the connection is open, none at all are a fault too.
-    pub fn hear(&mut self, records: &[u8]) {
+    /// If they are a good greeting, it is returned.
+    pub fn hear(&mut self, records: &[u8]) -> Option<Greeted> {
+        let mut greeted = None;
         let outcome = match std::mem::replace(&mut self.stage, Stage::Open) {
-            Stage::Ungreeted(mut introduction) => {
-                introduction.check(records).map(|_| Stage::Greeted(introduction))
-            }
+            Stage::Ungreeted(mut introduction) => introduction.check(records).map(|heard| {
+                greeted = Some(heard);
+                Stage::Greeted(introduction)
+            }),
             Stage::Greeted(_) => Err(Goodbye::Protocol),
             Stage::Open => self.hear_while_open(records),
             ended @ (Stage::Refusing(_) | Stage::Over(_)) => Ok(ended),
@@ -68,6 +65,7 @@ impl Receiving {
             Err(goodbye) if self.may_reply => Stage::Refusing(goodbye),
             Err(goodbye) => Stage::Over(goodbye),
         };
+        greeted
     }
 
     fn hear_while_open(&mut self, mut records: &[u8]) -> Result<Stage, Goodbye> {

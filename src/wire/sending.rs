@@ -61,7 +61,7 @@ impl Sending {
     /// Takes a reply. True if a buffer must now be posted for the next.
     pub fn hear(&mut self, mut records: &[u8]) -> Result<bool, Goodbye> {
         if let Some(introduction) = &mut self.introduction {
-            self.credits = introduction.check(records)?;
+            self.credits = introduction.check(records)?.credit;
             self.introduction = None;
         } else {
             while !records.is_empty() {

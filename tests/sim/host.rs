@@ -333,6 +333,8 @@ impl Host {
                 net.meet("failed", ledger.failed);
                 net.meet("reclaimed", ledger.reclaimed);
                 net.meet("rebuilds", counters.rx_rebuilds.get());
+                net.meet("replayed", counters.replayed.get());
+                net.meet("repeated", counters.repeated.get());
                 for &(loss, name) in Loss::ALL {
                     net.meet(name, counters.dropped(loss));
                 }

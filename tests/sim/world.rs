@@ -405,7 +405,7 @@ impl World {
             // Invariant 6. A packet that was unconfirmed or cut off may be counted at both ends.
             let lost: u64 = net.flows.0.values().map(|it| u64::from(it.sent - it.delivered)).sum();
             let counted: u64 = Loss::ALL.iter().map(|(_, name)| net.met[name]).sum();
-            let doubtful = net.met["teardown"] + net.met["receive_error"];
+            let doubtful = net.met["teardown"] + net.met["receive_error"] + net.met["doubtful"];
             // A copy for a member that was not known yet is not counted.
             let (copies, missing) = net.flows.copies();
             net.meet("copies", copies);
