@@ -11,7 +11,7 @@ use crate::wire::Welcome;
 
 /// One worker's way to one peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct PathId {
+pub struct LaneId {
     /// The peer.
     pub peer: PeerId,
     /// The worker.
@@ -28,7 +28,7 @@ pub enum Action {
     /// Reject with this reply.
     Reject(ConnId, Vec<u8>),
     /// Put a ring on this connection, and answer with [`opened`](super::Link::opened).
-    Open(ConnId, PathId, u16),
+    Open(ConnId, LaneId, u16),
     /// Destroy a ring, unless its worker has begun to.
     Kill(usize, RingId),
     /// Halt an inbound connection.

@@ -1,4 +1,4 @@
-//! The back-off between a path's attempts to connect or reconnect, and how long each may take.
+//! The back-off between a lane's attempts to connect or reconnect, and how long each may take.
 
 use std::time::{Duration, Instant};
 

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::action::{Action, Notice, PathId};
+use super::action::{Action, LaneId, Notice};
 use super::admission::{Admission, Membership, read_rejection};
 use super::changes::Change;
 use super::config::Config;
@@ -271,7 +271,7 @@ impl Link {
 /// News from the workers.
 impl Link {
     /// A worker has packets for a peer, and no living ring.
-    pub fn wanted(&mut self, id: PathId, now: Instant) {
+    pub fn wanted(&mut self, id: LaneId, now: Instant) {
         self.catch_up(id.peer, now);
         if let Some(peer) = self.peers.get_mut(id.peer) {
             self.outbound.wanted(peer, id, &mut self.cx, now);
@@ -292,14 +292,14 @@ impl Link {
     }
 
     /// The peer has greeted on a worker's ring.
-    pub fn greeted(&mut self, id: PathId, ring: RingId, now: Instant) {
+    pub fn greeted(&mut self, id: LaneId, ring: RingId, now: Instant) {
         if let Some(peer) = self.peers.get_mut(id.peer) {
             self.outbound.greeted(peer, id, ring, &mut self.cx, now);
         }
     }
 
     /// A worker has killed a ring, for a fault or because it was retired.
-    pub fn ring_died(&mut self, id: PathId, ring: RingId, fault: Option<Fault>, now: Instant) {
+    pub fn ring_died(&mut self, id: LaneId, ring: RingId, fault: Option<Fault>, now: Instant) {
         if let Some(peer) = self.peers.get_mut(id.peer) {
             self.outbound.ring_died(peer, id, ring, fault, &mut self.cx, now);
         }
@@ -461,32 +461,32 @@ impl Link {
     ) {
         if self.pings.contains(id) {
             self.pings.accepted(id, reply, &mut self.cx, now);
-        } else if let Some(path) = self.answered_path(id, now)
-            && let Some(peer) = self.peers.get_mut(path.peer)
+        } else if let Some(lane) = self.answered_lane(id, now)
+            && let Some(peer) = self.peers.get_mut(lane.peer)
         {
-            self.outbound.accepted(peer, path, reply, circuit, &mut self.cx, now);
+            self.outbound.accepted(peer, lane, reply, circuit, &mut self.cx, now);
         }
     }
 
     fn outbound_failed(&mut self, id: ConnId, error: PeerError, now: Instant) {
         if self.pings.contains(id) {
             self.pings.failed(id, error, &mut self.cx, now);
-        } else if let Some(path) = self.answered_path(id, now)
-            && let Some(peer) = self.peers.get_mut(path.peer)
+        } else if let Some(lane) = self.answered_lane(id, now)
+            && let Some(peer) = self.peers.get_mut(lane.peer)
         {
-            self.outbound.failed(peer, path, error, &mut self.cx, now);
+            self.outbound.failed(peer, lane, error, &mut self.cx, now);
         }
     }
 
-    /// The path of a connection of which there is news, unless a change has ended the connection.
-    fn answered_path(&mut self, id: ConnId, now: Instant) -> Option<PathId> {
+    /// The lane of a connection of which there is news, unless a change has ended the connection.
+    fn answered_lane(&mut self, id: ConnId, now: Instant) -> Option<LaneId> {
         self.outbound.answered(id);
-        self.catch_up(self.outbound.path_of(id)?.peer, now);
-        self.outbound.path_of(id)
+        self.catch_up(self.outbound.lane_of(id)?.peer, now);
+        self.outbound.lane_of(id)
     }
 
     /// The answer to [`Action::Open`], which must come before any other news.
-    pub fn opened(&mut self, id: PathId, ring: Option<RingId>, now: Instant) {
+    pub fn opened(&mut self, id: LaneId, ring: Option<RingId>, now: Instant) {
         let Some(peer) = self.peers.get_mut(id.peer) else { return };
         if let Some(ring) = ring {
             self.outbound.opened(peer, id, ring, &mut self.cx, now);
@@ -643,7 +643,7 @@ impl Link {
         }
         let Some(peer) = self.peers.get_mut(id) else { return };
         let cx = &mut self.cx;
-        cx.outbox.count_paths();
+        cx.outbox.count_lanes();
         for change in &changes {
             match change {
                 Change::Disconnect => {

@@ -1,17 +1,17 @@
-//! Connections that we send on. This takes each path from state to state: back off, wait for a
+//! Connections that we send on. This takes each lane from state to state: back off, wait for a
 //! turn, make the handshake, open a ring, watch it, and close it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use super::action::{Action, Notice, PathId};
+use super::action::{Action, LaneId, Notice};
 use super::context::Context;
 use super::deadlines::{Deadlines, earliest};
 use super::error_log::Subject;
+use super::lane::{Accepted, Attempt, LaneState, OpenRing, Queued, RingView};
 use super::outbox::Outbox;
 use super::overdue::Overdue;
 use super::pacing::Pacer;
-use super::path::{Accepted, Attempt, OpenRing, PathState, Queued, RingView};
 use super::peer::Peer;
 use super::peer_error::PeerError;
 use super::peers::Peers;
@@ -32,11 +32,11 @@ struct Dial {
 
 #[derive(Default)]
 pub struct Outbound {
-    /// The connection of each path that has one.
-    connections: BTreeMap<ConnId, PathId>,
-    /// By a path's state: the end of its back-off, when its packets are given up if it is still
+    /// The connection of each lane that has one.
+    connections: BTreeMap<ConnId, LaneId>,
+    /// By a lane's state: the end of its back-off, when its packets are given up if it is still
     /// queued, or its connect timeout.
-    timers: Deadlines<PathId>,
+    timers: Deadlines<LaneId>,
     pacer: Pacer,
     overdue: Overdue,
     /// The watchdog's round, and whether that has met a ring with work.
@@ -52,76 +52,76 @@ impl Outbound {
         self.connections.len() + self.overdue.len()
     }
 
-    pub fn path_of(&self, connection: ConnId) -> Option<PathId> {
+    pub fn lane_of(&self, connection: ConnId) -> Option<LaneId> {
         self.connections.get(&connection).copied()
     }
 
     /// A worker has packets for a peer, and no living ring.
-    pub fn wanted(&mut self, peer: &mut Peer, id: PathId, cx: &mut Context, now: Instant) {
-        let Some(path) = peer.path(id) else { return };
-        path.want(now);
+    pub fn wanted(&mut self, peer: &mut Peer, id: LaneId, cx: &mut Context, now: Instant) {
+        let Some(lane) = peer.lane(id) else { return };
+        lane.want(now);
         self.schedule(peer, id, cx, now);
     }
 
-    /// Has a path that is closed and wanted connect, as soon as its back-off and the pacer allow.
-    fn schedule(&mut self, peer: &mut Peer, id: PathId, cx: &mut Context, now: Instant) {
+    /// Has a lane that is closed and wanted connect, as soon as its back-off and the pacer allow.
+    fn schedule(&mut self, peer: &mut Peer, id: LaneId, cx: &mut Context, now: Instant) {
         let peer_is_alive = peer.is_alive(now);
-        let Some(path) = peer.path(id) else { return };
-        let PathState::Closed = path.state() else { return };
-        let Some(gives_up_at) = path.gives_up_at(cx.config.peer_timeout) else { return };
-        let priority = path.priority(peer_is_alive);
+        let Some(lane) = peer.lane(id) else { return };
+        let LaneState::Closed = lane.state() else { return };
+        let Some(gives_up_at) = lane.gives_up_at(cx.config.peer_timeout) else { return };
+        let priority = lane.priority(peer_is_alive);
         if !cx.up {
             self.give_up(peer, id, Loss::LinkDown, &mut cx.outbox, now);
-        } else if let Some(end) = path.backoff().ends(now) {
-            path.enter(PathState::BackingOff);
+        } else if let Some(end) = lane.backoff().ends(now) {
+            lane.enter(LaneState::BackingOff);
             self.timers.set(id, end);
         } else if self.pacer.admits(priority, now) {
             self.begin_attempt(peer, id, cx, now);
         } else {
-            let ticket = path.ticket(&mut self.pacer);
+            let ticket = lane.ticket(&mut self.pacer);
             let place = self.pacer.enqueue(id, priority, ticket, now);
-            path.enter(PathState::Queued(Box::new(Queued { place, since: now })));
+            lane.enter(LaneState::Queued(Box::new(Queued { place, since: now })));
             self.timers.set(id, gives_up_at);
         }
     }
 
-    /// Schedules a path afresh, unless it has a connection.
-    fn reschedule(&mut self, peer: &mut Peer, id: PathId, cx: &mut Context, now: Instant) {
-        let Some(path) = peer.path(id) else { return };
-        if let PathState::BackingOff | PathState::Queued(_) = path.state() {
+    /// Schedules a lane afresh, unless it has a connection.
+    fn reschedule(&mut self, peer: &mut Peer, id: LaneId, cx: &mut Context, now: Instant) {
+        let Some(lane) = peer.lane(id) else { return };
+        if let LaneState::BackingOff | LaneState::Queued(_) = lane.state() {
             self.close(peer, id, &mut cx.outbox, now);
             self.schedule(peer, id, cx, now);
         }
     }
 
-    /// The path has its turn.
-    fn begin_attempt(&mut self, peer: &mut Peer, id: PathId, cx: &mut Context, now: Instant) {
-        let Some(path) = peer.path(id) else { return };
-        let queued_for = match path.state() {
-            PathState::Queued(queued) => now - queued.since,
+    /// The lane has its turn.
+    fn begin_attempt(&mut self, peer: &mut Peer, id: LaneId, cx: &mut Context, now: Instant) {
+        let Some(lane) = peer.lane(id) else { return };
+        let queued_for = match lane.state() {
+            LaneState::Queued(queued) => now - queued.since,
             _ => Duration::ZERO,
         };
-        let dial = Dial { challenge: None, follows_stall: path.record_attempt(), queued_for };
+        let dial = Dial { challenge: None, follows_stall: lane.record_attempt(), queued_for };
         self.connect(peer, id, dial, cx, now);
     }
 
-    fn connect(&mut self, peer: &mut Peer, id: PathId, dial: Dial, cx: &mut Context, now: Instant) {
+    fn connect(&mut self, peer: &mut Peer, id: LaneId, dial: Dial, cx: &mut Context, now: Instant) {
         if !cx.up {
             return self.give_up(peer, id, Loss::LinkDown, &mut cx.outbox, now);
         }
         let Dial { challenge, follows_stall, queued_for } = dial;
         let endpoint = peer.endpoint;
-        let Some(path) = peer.path(id) else { return };
+        let Some(lane) = peer.lane(id) else { return };
         let queue = u16::try_from(id.queue).unwrap_or(0);
         let hello = cx.admission.hello(&cx.config, endpoint, queue, challenge, now);
         let mut terms = cx.config.terms(id.queue);
         terms.timeout = cx.config.silence_timeout(follows_stall);
         let connection = cx.outbox.connect(endpoint, &hello, terms);
-        path.enter(PathState::Connecting(Box::new(Attempt { connection, hello, follows_stall })));
+        lane.enter(LaneState::Connecting(Box::new(Attempt { connection, hello, follows_stall })));
         self.connections.insert(connection, id);
         self.pacer.attempt_started(connection, now);
         self.timers
-            .set(id, now + path.backoff().connect_timeout(cx.config.peer_timeout, queued_for));
+            .set(id, now + lane.backoff().connect_timeout(cx.config.peer_timeout, queued_for));
     }
 
     /// The fabric has news of a connection, whatever that says.
@@ -133,14 +133,14 @@ impl Outbound {
     pub fn accepted(
         &mut self,
         peer: &mut Peer,
-        id: PathId,
+        id: LaneId,
         reply: &[u8],
         circuit: Option<Circuit>,
         cx: &mut Context,
         now: Instant,
     ) {
-        let Some(path) = peer.path(id) else { return };
-        let PathState::Connecting(attempt) = path.state() else { return };
+        let Some(lane) = peer.lane(id) else { return };
+        let LaneState::Connecting(attempt) = lane.state() else { return };
         let Attempt { connection, hello, follows_stall } = **attempt;
         let (welcome, key) = match cx.admission.check_welcome(&hello, reply) {
             Ok(proved) => proved,
@@ -149,7 +149,7 @@ impl Outbound {
         let introduction = cx.introduction(id.peer, &welcome, key, [&hello.emit(), reply]);
         let accepted =
             Accepted { connection, tag: welcome.tag, introduction, circuit, follows_stall };
-        path.enter(PathState::Opening(Box::new(accepted)));
+        lane.enter(LaneState::Opening(Box::new(accepted)));
         self.timers.cancel(id);
         peer.terms = Some((welcome.version, welcome.mtu));
         cx.outbox.act(Action::Open(connection, id, cx.config.txring));
@@ -159,19 +159,19 @@ impl Outbound {
     pub fn opened(
         &mut self,
         peer: &mut Peer,
-        id: PathId,
+        id: LaneId,
         ring: RingId,
         cx: &mut Context,
         now: Instant,
     ) {
-        let Some(path) = peer.path(id) else { return };
-        let PathState::Opening(accepted) = path.state() else { return };
+        let Some(lane) = peer.lane(id) else { return };
+        let LaneState::Opening(accepted) = lane.state() else { return };
         let Accepted { connection, tag, circuit, follows_stall, .. } = **accepted;
         let introduction = accepted.introduction.clone();
         let view = RingView { queue: id.queue, ring, circuit, opened: now };
         let open = OpenRing { connection, view, watchdog: Watchdog::new(now), follows_stall };
-        path.enter(PathState::Open(Box::new(open)));
-        let is_reconnect = path.record_ring();
+        lane.enter(LaneState::Open(Box::new(open)));
+        let is_reconnect = lane.record_ring();
         peer.reconnects += u64::from(is_reconnect);
         cx.outbox.notify(ring_notice(peer, id, true));
         let awaits_greeting = introduction.is_some();
@@ -185,13 +185,13 @@ impl Outbound {
     pub fn greeted(
         &mut self,
         peer: &mut Peer,
-        id: PathId,
+        id: LaneId,
         ring: RingId,
         cx: &mut Context,
         now: Instant,
     ) {
-        if let Some(path) = peer.path(id).filter(|path| path.has_ring(ring)) {
-            path.record_success();
+        if let Some(lane) = peer.lane(id).filter(|lane| lane.has_ring(ring)) {
+            lane.record_success();
             self.end_backoff(peer, cx, now);
         }
     }
@@ -200,13 +200,13 @@ impl Outbound {
     pub fn ring_died(
         &mut self,
         peer: &mut Peer,
-        id: PathId,
+        id: LaneId,
         ring: RingId,
         fault: Option<Fault>,
         cx: &mut Context,
         now: Instant,
     ) {
-        if peer.path(id).is_none_or(|path| !path.has_ring(ring)) {
+        if peer.lane(id).is_none_or(|lane| !lane.has_ring(ring)) {
             return;
         }
         if let Some(fault) = fault {
@@ -217,18 +217,18 @@ impl Outbound {
         }
     }
 
-    /// A path's attempt or ring has failed.
+    /// A lane's attempt or ring has failed.
     pub fn failed(
         &mut self,
         peer: &mut Peer,
-        id: PathId,
+        id: LaneId,
         error: PeerError,
         cx: &mut Context,
         now: Instant,
     ) {
-        let Some(path) = peer.path(id) else { return };
+        let Some(lane) = peer.lane(id) else { return };
         if let PeerError::Refused(Refusal::Challenge(nonce)) = error
-            && let PathState::Connecting(attempt) = path.state()
+            && let LaneState::Connecting(attempt) = lane.state()
             && attempt.hello.awaits_challenge()
         {
             let follows_stall = attempt.follows_stall;
@@ -236,8 +236,8 @@ impl Outbound {
             self.close(peer, id, &mut cx.outbox, now);
             return self.connect(peer, id, dial, cx, now);
         }
-        path.record_failure(&error, &mut cx.random, now);
-        let gives_up = path.gives_up_at(cx.config.peer_timeout).is_some_and(|at| at <= now);
+        lane.record_failure(&error, &mut cx.random, now);
+        let gives_up = lane.gives_up_at(cx.config.peer_timeout).is_some_and(|at| at <= now);
         cx.errors.record(Subject::Peer(peer), error, &mut cx.outbox, now);
         if gives_up {
             self.give_up(peer, id, Loss::Unreachable, &mut cx.outbox, now);
@@ -247,32 +247,32 @@ impl Outbound {
         }
     }
 
-    /// Closes a path, and has its worker drop the packets that wait.
+    /// Closes a lane, and has its worker drop the packets that wait.
     fn give_up(
         &mut self,
         peer: &mut Peer,
-        id: PathId,
+        id: LaneId,
         loss: Loss,
         outbox: &mut Outbox,
         now: Instant,
     ) {
         self.close(peer, id, outbox, now);
-        if let Some(path) = peer.path(id) {
-            path.stop_wanting();
+        if let Some(lane) = peer.lane(id) {
+            lane.stop_wanting();
             outbox.order(id.queue, Order::GiveUp(id.peer, loss));
         }
     }
 
-    /// Takes a path from any state to `Closed`. If it is still wanted, the caller must schedule it.
-    fn close(&mut self, peer: &mut Peer, id: PathId, outbox: &mut Outbox, now: Instant) {
-        let Some(path) = peer.path(id) else { return };
+    /// Takes a lane from any state to `Closed`. If it is still wanted, the caller must schedule it.
+    fn close(&mut self, peer: &mut Peer, id: LaneId, outbox: &mut Outbox, now: Instant) {
+        let Some(lane) = peer.lane(id) else { return };
         self.timers.cancel(id);
-        match path.enter(PathState::Closed) {
-            PathState::Closed | PathState::BackingOff => {}
-            PathState::Queued(queued) => self.pacer.dequeue(queued.place),
-            PathState::Connecting(attempt) => self.destroy(attempt.connection, outbox),
-            PathState::Opening(accepted) => self.destroy(accepted.connection, outbox),
-            PathState::Open(open) => {
+        match lane.enter(LaneState::Closed) {
+            LaneState::Closed | LaneState::BackingOff => {}
+            LaneState::Queued(queued) => self.pacer.dequeue(queued.place),
+            LaneState::Connecting(attempt) => self.destroy(attempt.connection, outbox),
+            LaneState::Opening(accepted) => self.destroy(accepted.connection, outbox),
+            LaneState::Open(open) => {
                 self.connections.remove(&open.connection);
                 self.lost_a_ring.insert(id.peer);
                 peer.record_heard(now);
@@ -287,20 +287,20 @@ impl Outbound {
         outbox.act(Action::Destroy(connection));
     }
 
-    /// Closes every path to a peer that is about to be removed.
+    /// Closes every lane to a peer that is about to be removed.
     pub fn close_peer(&mut self, peer: &mut Peer, outbox: &mut Outbox, now: Instant) {
-        for id in peer.path_ids() {
+        for id in peer.lane_ids() {
             self.close(peer, id, outbox, now);
         }
         self.overdue.close_peer(peer.id(), outbox);
     }
 
-    /// Closes every path to a peer, and starts afresh on those that are wanted.
+    /// Closes every lane to a peer, and starts afresh on those that are wanted.
     pub fn reset_peer(&mut self, peer: &mut Peer, cx: &mut Context, now: Instant) {
         self.close_peer(peer, &mut cx.outbox, now);
-        for id in peer.path_ids() {
-            if let Some(path) = peer.path(id) {
-                path.backoff_mut().reset();
+        for id in peer.lane_ids() {
+            if let Some(lane) = peer.lane(id) {
+                lane.backoff_mut().reset();
             }
             self.schedule(peer, id, cx, now);
         }
@@ -308,12 +308,12 @@ impl Outbound {
 
     /// Has a peer's rings finish their work and close, and starts its attempts again.
     pub fn retire_peer(&mut self, peer: &mut Peer, cx: &mut Context, now: Instant) {
-        for id in peer.path_ids() {
-            match peer.path(id).map(|path| path.state()) {
-                Some(PathState::Open(open)) => {
+        for id in peer.lane_ids() {
+            match peer.lane(id).map(|lane| lane.state()) {
+                Some(LaneState::Open(open)) => {
                     cx.outbox.order(id.queue, Order::Retire(id.peer, open.view.ring));
                 }
-                Some(PathState::Connecting(_) | PathState::Opening(_)) => {
+                Some(LaneState::Connecting(_) | LaneState::Opening(_)) => {
                     self.close(peer, id, &mut cx.outbox, now);
                     self.schedule(peer, id, cx, now);
                 }
@@ -322,21 +322,21 @@ impl Outbound {
         }
     }
 
-    /// Ends the back-off on every path to a peer, as there is reason to think that it now answers.
+    /// Ends the back-off on every lane to a peer, as there is reason to think that it now answers.
     pub fn end_backoff(&mut self, peer: &mut Peer, cx: &mut Context, now: Instant) {
         self.overdue.close_peer(peer.id(), &mut cx.outbox);
-        for id in peer.path_ids() {
-            if let Some(path) = peer.path(id) {
-                path.backoff_mut().reset();
+        for id in peer.lane_ids() {
+            if let Some(lane) = peer.lane(id) {
+                lane.backoff_mut().reset();
             }
             self.reschedule(peer, id, cx, now);
         }
     }
 
-    /// A peer has been heard from, so its paths move up in the pacer's queue.
+    /// A peer has been heard from, so its lanes move up in the pacer's queue.
     pub fn heard_from(&mut self, peer: &mut Peer, cx: &mut Context, now: Instant) {
         peer.record_heard(now);
-        for id in peer.path_ids() {
+        for id in peer.lane_ids() {
             self.reschedule(peer, id, cx, now);
         }
     }
@@ -356,9 +356,9 @@ impl Outbound {
     ) {
         let Some(id) = self.overdue.close(connection, &mut cx.outbox) else { return };
         let Some(peer) = peers.get_mut(id.peer) else { return };
-        let Some(path) = peer.path(id) else { return };
-        path.backoff_mut().record_late_answer();
-        if let PathState::Connecting(_) = path.state() {
+        let Some(lane) = peer.lane(id) else { return };
+        lane.backoff_mut().record_late_answer();
+        if let LaneState::Connecting(_) = lane.state() {
             self.timers.set(id, now + cx.config.peer_timeout);
         }
         self.heard_from(peer, cx, now);
@@ -385,20 +385,20 @@ impl Outbound {
         }
     }
 
-    fn timer_expired(&mut self, peer: &mut Peer, id: PathId, cx: &mut Context, now: Instant) {
-        let Some(path) = peer.path(id) else { return };
-        match path.state() {
-            PathState::BackingOff => self.reschedule(peer, id, cx, now),
-            PathState::Queued(_) => self.give_up(peer, id, Loss::Unreachable, &mut cx.outbox, now),
-            PathState::Connecting(attempt) => {
-                if path.backoff().attempts_are_short() {
+    fn timer_expired(&mut self, peer: &mut Peer, id: LaneId, cx: &mut Context, now: Instant) {
+        let Some(lane) = peer.lane(id) else { return };
+        match lane.state() {
+            LaneState::BackingOff => self.reschedule(peer, id, cx, now),
+            LaneState::Queued(_) => self.give_up(peer, id, Loss::Unreachable, &mut cx.outbox, now),
+            LaneState::Connecting(attempt) => {
+                if lane.backoff().attempts_are_short() {
                     self.connections.remove(&attempt.connection);
                     self.overdue.insert(attempt.connection, id, now + cx.config.peer_timeout);
-                    path.enter(PathState::Closed);
+                    lane.enter(LaneState::Closed);
                 }
                 self.failed(peer, id, Fault::Timeout.into(), cx, now);
             }
-            PathState::Closed | PathState::Opening(_) | PathState::Open(_) => {}
+            LaneState::Closed | LaneState::Opening(_) | LaneState::Open(_) => {}
         }
     }
 
@@ -423,7 +423,7 @@ impl Outbound {
         while cx.outbox.may_visit(slice) {
             let first_in = |range| self.connections.range(range).next().map(|(&key, _)| key);
             let Some(connection) = self.watchdog.next(first_in) else { return true };
-            if let Some(id) = self.path_of(connection)
+            if let Some(id) = self.lane_of(connection)
                 && let Some(peer) = peers.get_mut(id.peer)
             {
                 self.check_ring(peer, id, &progress, cx, now);
@@ -435,14 +435,14 @@ impl Outbound {
     fn check_ring(
         &mut self,
         peer: &mut Peer,
-        id: PathId,
+        id: LaneId,
         progress: impl Fn(usize, RingId) -> Option<Progress>,
         cx: &mut Context,
         now: Instant,
     ) {
-        let Some(path) = peer.path(id) else { return };
-        let is_greeted = !path.is_wanted();
-        let Some(open) = path.open_ring_mut() else { return };
+        let Some(lane) = peer.lane(id) else { return };
+        let is_greeted = !lane.is_wanted();
+        let Some(open) = lane.open_ring_mut() else { return };
         // If it is dead, its worker's report is on the way.
         let Some(current) = progress(id.queue, open.view.ring) else { return };
         let health =
@@ -470,6 +470,6 @@ impl Outbound {
     }
 }
 
-fn ring_notice(peer: &Peer, id: PathId, open: bool) -> Notice {
+fn ring_notice(peer: &Peer, id: LaneId, open: bool) -> Notice {
     Notice::Connection { endpoint: peer.endpoint, inbound: false, queue: id.queue, open }
 }

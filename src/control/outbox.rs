@@ -112,8 +112,8 @@ impl Outbox {
         self.work <= slice.end
     }
 
-    /// Counts a visit to each path of one peer.
-    pub fn count_paths(&mut self) {
+    /// Counts a visit to each lane of one peer.
+    pub fn count_lanes(&mut self) {
         self.work += self.queues as u64;
     }
 

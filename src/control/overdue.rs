@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-use super::action::{Action, PathId};
+use super::action::{Action, LaneId};
 use super::deadlines::Deadlines;
 use super::outbox::Outbox;
 use crate::datapath::PeerId;
@@ -12,33 +12,33 @@ use crate::fabric::ConnId;
 
 #[derive(Default)]
 pub struct Overdue {
-    paths: BTreeMap<ConnId, PathId>,
+    lanes: BTreeMap<ConnId, LaneId>,
     by_peer: BTreeSet<(PeerId, ConnId)>,
     closing_times: Deadlines<ConnId>,
 }
 
 impl Overdue {
     pub fn len(&self) -> usize {
-        self.paths.len()
+        self.lanes.len()
     }
 
     pub fn contains(&self, connection: ConnId) -> bool {
-        self.paths.contains_key(&connection)
+        self.lanes.contains_key(&connection)
     }
 
-    pub fn insert(&mut self, connection: ConnId, path: PathId, until: Instant) {
-        self.paths.insert(connection, path);
-        self.by_peer.insert((path.peer, connection));
+    pub fn insert(&mut self, connection: ConnId, lane: LaneId, until: Instant) {
+        self.lanes.insert(connection, lane);
+        self.by_peer.insert((lane.peer, connection));
         self.closing_times.set(connection, until);
     }
 
-    /// Destroys a connection if it is overdue, and returns the path that it was for.
-    pub fn close(&mut self, connection: ConnId, outbox: &mut Outbox) -> Option<PathId> {
-        let path = self.paths.remove(&connection)?;
-        self.by_peer.remove(&(path.peer, connection));
+    /// Destroys a connection if it is overdue, and returns the lane that it was for.
+    pub fn close(&mut self, connection: ConnId, outbox: &mut Outbox) -> Option<LaneId> {
+        let lane = self.lanes.remove(&connection)?;
+        self.by_peer.remove(&(lane.peer, connection));
         self.closing_times.cancel(connection);
         outbox.act(Action::Destroy(connection));
-        Some(path)
+        Some(lane)
     }
 
     pub fn close_peer(&mut self, peer: PeerId, outbox: &mut Outbox) {

@@ -8,7 +8,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use super::action::PathId;
+use super::action::LaneId;
 use super::deadlines::Deadlines;
 use crate::fabric::ConnId;
 use crate::throttle::Throttle;
@@ -23,13 +23,13 @@ pub const WINDOW_TIME: Duration = Duration::from_millis(100);
 /// The highest comes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Priority {
-    /// The path's last attempt worked, or it has not failed and its peer was lately heard from.
+    /// The lane's last attempt worked, or it has not failed and its peer was lately heard from.
     Working,
     /// Nothing is known of the peer.
     First,
-    /// The path has failed, but its peer was lately heard from, and may be restarting.
+    /// The lane has failed, but its peer was lately heard from, and may be restarting.
     Recovering,
-    /// The path has failed.
+    /// The lane has failed.
     Retry,
 }
 
@@ -43,7 +43,7 @@ impl Priority {
     }
 }
 
-/// Says when a path began to wait. A path keeps it until it has had an attempt, even if its packets
+/// Says when a lane began to wait. A lane keeps it until it has had an attempt, even if its packets
 /// are given up meanwhile.
 #[derive(Clone, Copy)]
 pub struct Ticket(u64);
@@ -57,9 +57,9 @@ pub struct Place {
 
 #[derive(Default)]
 pub struct Pacer {
-    queue: BTreeMap<Place, PathId>,
+    queue: BTreeMap<Place, LaneId>,
     last_ticket: u64,
-    /// When a path last joined the queue.
+    /// When a lane last joined the queue.
     last_joined: Option<Instant>,
     window: Deadlines<ConnId>,
     /// The rate that all retries share.
@@ -85,17 +85,17 @@ impl Pacer {
 
     pub fn enqueue(
         &mut self,
-        path: PathId,
+        lane: LaneId,
         priority: Priority,
         ticket: Ticket,
         now: Instant,
     ) -> Place {
         // Retries take turns. Of the others the newest goes first, so that a packet for one peer
         // need not wait behind a broadcast to thousands that may be silent. The oldest still gets
-        // its turn, since a path that fails becomes a retry.
+        // its turn, since a lane that fails becomes a retry.
         let rank = if priority.is_retry() { ticket.0 } else { u64::MAX - ticket.0 };
         let place = Place { priority, rank };
-        self.queue.insert(place, path);
+        self.queue.insert(place, lane);
         self.last_joined = Some(now);
         place
     }
@@ -104,8 +104,8 @@ impl Pacer {
         self.queue.remove(&place);
     }
 
-    /// Takes the first path from the queue, if its attempt may start now.
-    pub fn next_turn(&mut self, now: Instant) -> Option<PathId> {
+    /// Takes the first lane from the queue, if its attempt may start now.
+    pub fn next_turn(&mut self, now: Instant) -> Option<LaneId> {
         let first = *self.queue.keys().next()?;
         if self.take_turn(first.priority, now) { self.queue.remove(&first) } else { None }
     }
@@ -119,7 +119,7 @@ impl Pacer {
         self.window.cancel(id);
     }
 
-    /// When the first path in the queue may have its turn.
+    /// When the first lane in the queue may have its turn.
     pub fn deadline(&self) -> Option<Instant> {
         let priority = self.queue.keys().next()?.priority;
         let has_room = self.window.next().filter(|_| self.window.len() >= priority.window());

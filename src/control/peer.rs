@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::action::PathId;
-use super::path::{Path, RingView};
+use super::action::LaneId;
+use super::lane::{Lane, RingView};
 use super::peer_error::PeerError;
 use crate::datapath::{PeerId, Traffic};
 
@@ -43,7 +43,7 @@ pub struct Peer {
     pub traffic: Vec<Arc<Traffic>>,
     id: PeerId,
     /// One for each worker.
-    paths: Vec<Path>,
+    lanes: Vec<Lane>,
     last_heard: Option<Instant>,
 }
 
@@ -56,23 +56,23 @@ impl Peer {
             reconnects: 0,
             traffic: (0..queues).map(|_| Arc::default()).collect(),
             id,
-            paths: (0..queues).map(|_| Path::default()).collect(),
+            lanes: (0..queues).map(|_| Lane::default()).collect(),
             last_heard: None,
         }
     }
 
     /// Its open rings.
     pub fn rings(&self) -> impl Iterator<Item = RingView> {
-        self.paths.iter().filter_map(Path::ring)
+        self.lanes.iter().filter_map(Lane::ring)
     }
 
     /// How sending to it stands.
     pub fn state(&self) -> PeerState {
         if self.has_ring() {
             PeerState::Connected
-        } else if self.paths.iter().any(|path| path.backoff().has_failed()) {
+        } else if self.lanes.iter().any(|lane| lane.backoff().has_failed()) {
             PeerState::Failed
-        } else if self.paths.iter().any(Path::is_wanted) {
+        } else if self.lanes.iter().any(Lane::is_wanted) {
             PeerState::Connecting
         } else {
             PeerState::Idle
@@ -87,13 +87,13 @@ impl Peer {
         self.rings().next().is_some()
     }
 
-    pub(super) fn path_ids(&self) -> impl Iterator<Item = PathId> + use<> {
+    pub(super) fn lane_ids(&self) -> impl Iterator<Item = LaneId> + use<> {
         let peer = self.id;
-        (0..self.paths.len()).map(move |queue| PathId { peer, queue })
+        (0..self.lanes.len()).map(move |queue| LaneId { peer, queue })
     }
 
-    pub(super) fn path(&mut self, id: PathId) -> Option<&mut Path> {
-        self.paths.get_mut(id.queue)
+    pub(super) fn lane(&mut self, id: LaneId) -> Option<&mut Lane> {
+        self.lanes.get_mut(id.queue)
     }
 
     pub(super) fn record_heard(&mut self, now: Instant) {

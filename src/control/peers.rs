@@ -88,7 +88,7 @@ impl Peers {
         Ok(id)
     }
 
-    /// Removes a peer whose paths are closed, and tells the workers.
+    /// Removes a peer whose lanes are closed, and tells the workers.
     pub fn remove(&mut self, id: PeerId, outbox: &mut Outbox) {
         if let Some(Entry { peer, .. }) = self.entries.remove(&id) {
             self.by_endpoint.remove(&peer.endpoint);

@@ -186,9 +186,9 @@ impl<O: Opener> Connector<O> {
                     None => self.news.send(News::Destroyed(Destroyed::Connection(id))),
                 }
             }
-            Command::DestroyRing(path, killed) => {
+            Command::DestroyRing(lane, killed) => {
                 self.halts += 1;
-                self.teardown.ring(path, killed, now);
+                self.teardown.ring(lane, killed, now);
             }
             Command::Acknowledge(events) => self.unacknowledged -= events,
         }

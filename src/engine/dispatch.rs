@@ -8,7 +8,7 @@ use std::time::Instant;
 use super::messages::{Command, Destroyed, News};
 use super::rail::Need;
 use super::{Connector, Opener, Rail, Reaper, Workers};
-use crate::control::{Action, Link, PathId};
+use crate::control::{Action, LaneId, Link};
 use crate::datapath::{Order, Report};
 use crate::fabric::{ConnId, Event, Fault, Queue};
 use crate::mail::mailbox;
@@ -150,14 +150,14 @@ impl<Q: Queue> Engine<Q> {
         now: Instant,
     ) -> Result<(), Alarm> {
         match report {
-            Report::Wanted(peer) => link.wanted(PathId { peer, queue }, now),
-            Report::Greeted(peer, ring) => link.greeted(PathId { peer, queue }, ring, now),
+            Report::Wanted(peer) => link.wanted(LaneId { peer, queue }, now),
+            Report::Greeted(peer, ring) => link.greeted(LaneId { peer, queue }, ring, now),
             Report::Unresolved(address) => link.unresolved(address, now),
             Report::Heard(peer, address) => link.heard(peer, address, now),
             Report::Killed(killed, fault) => {
                 let ring = killed.id();
-                let path = self.destroy_ring(queue, killed);
-                link.ring_died(path, ring, fault, now);
+                let lane = self.destroy_ring(queue, killed);
+                link.ring_died(lane, ring, fault, now);
             }
             Report::Ready(id) => self.rail.send(Command::Accept(id)),
             Report::Ended(id, goodbye) => link.inbound_ended(id, goodbye, now),
@@ -191,12 +191,12 @@ impl<Q: Queue> Engine<Q> {
                 self.rail.halted(count);
                 self.workers.order_all(|| Order::Poll);
             }
-            News::Leftovers((path, ring, messages)) => {
-                self.workers.order(path.queue, Order::Unconfirmed(path.peer, ring, messages));
+            News::Leftovers((lane, ring, messages)) => {
+                self.workers.order(lane.queue, Order::Unconfirmed(lane.peer, ring, messages));
             }
-            News::Destroyed(Destroyed::Ring(path, buffers)) => {
+            News::Destroyed(Destroyed::Ring(lane, buffers)) => {
                 self.rail.destroyed();
-                self.workers.order(path.queue, Order::Reclaimed(buffers));
+                self.workers.order(lane.queue, Order::Reclaimed(buffers));
             }
             News::Destroyed(Destroyed::Connection(id)) => {
                 self.rail.destroyed();
@@ -252,7 +252,7 @@ impl<Q: Queue> Engine<Q> {
                     self.rail.send(Command::Prepare { id, reply, terms });
                 }
                 Action::Reject(id, reply) => self.rail.send(Command::Reject { id, reply }),
-                Action::Open(id, path, depth) => self.open_ring(link, id, path, depth, now),
+                Action::Open(id, lane, depth) => self.open_ring(link, id, lane, depth, now),
                 Action::Kill(queue, ring) => {
                     if let Some(killed) = self.workers.kill(queue, ring) {
                         self.destroy_ring(queue, killed);
@@ -272,9 +272,9 @@ impl<Q: Queue> Engine<Q> {
         self.established.take_if(|(held, _)| *held == id).map(|(_, connection)| connection)
     }
 
-    fn open_ring(&mut self, link: &mut Link, id: ConnId, path: PathId, depth: u16, now: Instant) {
+    fn open_ring(&mut self, link: &mut Link, id: ConnId, lane: LaneId, depth: u16, now: Instant) {
         let connection = self.take_established(id);
-        let ring = match connection.map(|it| self.workers.open_ring(path, it, depth)) {
+        let ring = match connection.map(|it| self.workers.open_ring(lane, it, depth)) {
             Some(Ok(ring)) => Some(ring),
             Some(Err(connection)) => {
                 self.established = Some((id, connection));
@@ -282,13 +282,13 @@ impl<Q: Queue> Engine<Q> {
             }
             None => None,
         };
-        link.opened(path, ring, now);
+        link.opened(lane, ring, now);
     }
 
     /// Starts the rest of a ring's teardown, and says whose it was.
-    fn destroy_ring(&mut self, queue: usize, killed: Killed<Q::Connection, Buffer>) -> PathId {
-        let path = self.workers.forget(queue, killed.id());
-        self.rail.destroy_ring(path, killed);
-        path
+    fn destroy_ring(&mut self, queue: usize, killed: Killed<Q::Connection, Buffer>) -> LaneId {
+        let lane = self.workers.forget(queue, killed.id());
+        self.rail.destroy_ring(lane, killed);
+        lane
     }
 }

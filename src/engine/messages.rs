@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use crate::control::PathId;
+use crate::control::LaneId;
 use crate::datapath::Unconfirmed;
 use crate::fabric::{Adapter, Attachment, ConnId, Event, OpenError, Queue, Terms};
 use crate::pool::Buffer;
@@ -37,7 +37,7 @@ pub(super) enum Command<Q: Queue> {
     /// Destroy a connection that has no ring: this one, or else the one that the fabric holds.
     Destroy(ConnId, Option<Q::Connection>),
     /// Take a ring through the rest of `destroy`.
-    DestroyRing(PathId, Killed<Q::Connection, Buffer>),
+    DestroyRing(LaneId, Killed<Q::Connection, Buffer>),
     /// So many more of the fabric's events have been dealt with.
     Acknowledge(usize),
 }
@@ -66,11 +66,11 @@ pub(super) enum News<Q: Queue> {
 }
 
 /// A ring that has been halted, and copies of the messages that were in it.
-pub(super) type Leftovers = (PathId, RingId, Vec<Unconfirmed>);
+pub(super) type Leftovers = (LaneId, RingId, Vec<Unconfirmed>);
 
 /// What a reaper has finished with.
 pub(super) enum Destroyed {
     /// With the buffers that were still mapped.
-    Ring(PathId, Vec<Buffer>),
+    Ring(LaneId, Vec<Buffer>),
     Connection(ConnId),
 }

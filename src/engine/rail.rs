@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use super::messages::Command;
-use crate::control::PathId;
+use crate::control::LaneId;
 use crate::fabric::{Adapter, ConnId, OpenError, Queue};
 use crate::mail::Post;
 use crate::pool::Buffer;
@@ -157,10 +157,10 @@ impl<Q: Queue> Rail<Q> {
         self.send(Command::Destroy(id, connection));
     }
 
-    pub(super) fn destroy_ring(&mut self, path: PathId, killed: Killed<Q::Connection, Buffer>) {
+    pub(super) fn destroy_ring(&mut self, lane: LaneId, killed: Killed<Q::Connection, Buffer>) {
         self.closing += 1;
         self.halts_ordered += 1;
-        self.send(Command::DestroyRing(path, killed));
+        self.send(Command::DestroyRing(lane, killed));
     }
 
     pub(super) fn halted(&mut self, count: u64) {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::Reaper;
 use super::messages::{Destroyed, Leftovers};
-use crate::control::PathId;
+use crate::control::LaneId;
 use crate::datapath::Unconfirmed;
 use crate::fabric::ConnId;
 use crate::mail::{Post, mailbox};
@@ -27,7 +27,7 @@ const WARN_EVERY: Duration = Duration::from_mins(1);
 
 /// What is halted, and waits for its completions or for a reaper.
 enum ToDestroy<C> {
-    Ring(PathId, Halted<C, Buffer>),
+    Ring(LaneId, Halted<C, Buffer>),
     Connection(ConnId, C),
 }
 
@@ -45,9 +45,9 @@ impl<C: QueuePair> ToDestroy<C> {
     /// Steps 4 and 5.
     fn destroy(self) -> Result<Destroyed, (Self, io::Error)> {
         match self {
-            Self::Ring(path, ring) => match ring.destroy() {
-                Ok(destroyed) => Ok(Destroyed::Ring(path, destroyed.unmap())),
-                Err((ring, error)) => Err((Self::Ring(path, ring), error)),
+            Self::Ring(lane, ring) => match ring.destroy() {
+                Ok(destroyed) => Ok(Destroyed::Ring(lane, destroyed.unmap())),
+                Err((ring, error)) => Err((Self::Ring(lane, ring), error)),
             },
             Self::Connection(id, connection) => match connection.destroy() {
                 Ok(()) => Ok(Destroyed::Connection(id)),
@@ -58,7 +58,7 @@ impl<C: QueuePair> ToDestroy<C> {
 }
 
 pub(super) struct Teardown<C> {
-    in_grace: Vec<(PathId, Killed<C, Buffer>)>,
+    in_grace: Vec<(LaneId, Killed<C, Buffer>)>,
     /// What was in the rings that have just been halted.
     leftovers: Vec<Leftovers>,
     /// Those whose completions have yet to be polled, oldest first, each with the time of its halt.
@@ -89,7 +89,7 @@ impl<C: QueuePair + Send + 'static> Teardown<C> {
     }
 
     /// Takes over a ring after step 1.
-    pub(super) fn ring(&mut self, path: PathId, killed: Killed<C, Buffer>, now: Instant) {
+    pub(super) fn ring(&mut self, lane: LaneId, killed: Killed<C, Buffer>, now: Instant) {
         let id = killed.id();
         match killed.halt() {
             Ok(ring) => {
@@ -97,10 +97,10 @@ impl<C: QueuePair + Send + 'static> Teardown<C> {
                     bytes: buffer.to_vec(),
                     was_posted,
                 };
-                self.leftovers.push((path, id, ring.unconfirmed().map(copy).collect()));
-                self.drain(ToDestroy::Ring(path, ring), now);
+                self.leftovers.push((lane, id, ring.unconfirmed().map(copy).collect()));
+                self.drain(ToDestroy::Ring(lane, ring), now);
             }
-            Err(killed) => self.in_grace.push((path, killed)),
+            Err(killed) => self.in_grace.push((lane, killed)),
         }
     }
 
@@ -129,8 +129,8 @@ impl<C: QueuePair + Send + 'static> Teardown<C> {
 
     /// Polls the grace periods and the drains, and tries again what is due.
     pub(super) fn advance(&mut self, now: Instant) {
-        for (path, killed) in std::mem::take(&mut self.in_grace) {
-            self.ring(path, killed, now);
+        for (lane, killed) in std::mem::take(&mut self.in_grace) {
+            self.ring(lane, killed, now);
         }
         if self.next_drain_poll.is_some_and(|at| at <= now) {
             self.reap_drained(now);

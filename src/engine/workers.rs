@@ -5,7 +5,7 @@ use std::task::Waker;
 
 use rustc_hash::FxHashMap;
 
-use crate::control::PathId;
+use crate::control::LaneId;
 use crate::datapath::{Counters, Device, Mail, Order, PeerId, Report, SendBuffers, Worker};
 use crate::fabric::{Attachment, ConnId, Queue};
 use crate::mail::{Post, mailbox};
@@ -108,13 +108,13 @@ impl<Q: Queue> Workers<Q> {
     /// Puts a ring on a connection, or gives that back if the worker has no room for another.
     pub(super) fn open_ring(
         &mut self,
-        path: PathId,
+        lane: LaneId,
         connection: Q::Connection,
         depth: u16,
     ) -> Result<RingId, Q::Connection> {
-        let Some(handle) = self.handles.get_mut(path.queue) else { return Err(connection) };
+        let Some(handle) = self.handles.get_mut(lane.queue) else { return Err(connection) };
         let ring = handle.keeper.open(connection, depth)?;
-        handle.owners.insert(ring, path.peer);
+        handle.owners.insert(ring, lane.peer);
         Ok(ring)
     }
 
@@ -124,12 +124,12 @@ impl<Q: Queue> Workers<Q> {
     }
 
     /// Forgets a ring that was killed, and says whose it was.
-    pub(super) fn forget(&mut self, queue: usize, ring: RingId) -> PathId {
+    pub(super) fn forget(&mut self, queue: usize, ring: RingId) -> LaneId {
         let owner = self.handles.get_mut(queue).and_then(|handle| {
             handle.owners.shrink_to(4 * handle.owners.len());
             handle.owners.remove(&ring)
         });
-        PathId { peer: owner.unwrap_or(PeerId(0)), queue }
+        LaneId { peer: owner.unwrap_or(PeerId(0)), queue }
     }
 }
 

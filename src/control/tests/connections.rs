@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 
 use super::fleet::{config, welcome};
 use crate::control::inbound::{MAX_PER_PEER, MAX_STRANGERS};
-use crate::control::{Action, Config, Link, MAX_PEERS, NeighbourError, Notice, PathId, PeerError};
+use crate::control::{Action, Config, LaneId, Link, MAX_PEERS, NeighbourError, Notice, PeerError};
 use crate::datapath::{Loss, Order, PeerId};
 use crate::fabric::{ConnId, Event, Fault};
 use crate::ring::{self, Progress, RingId};
 use crate::wire::{Hello, Refusal, Reply};
 
-const PATH: PathId = PathId { peer: PeerId(1), queue: 0 };
+const LANE: LaneId = LaneId { peer: PeerId(1), queue: 0 };
 const STEP: Duration = Duration::from_millis(1);
 
 fn peer() -> SocketAddr {
@@ -65,7 +65,7 @@ impl Rig {
     }
 
     fn want(&mut self) -> ConnId {
-        self.link.wanted(PATH, self.now);
+        self.link.wanted(LANE, self.now);
         let [Action::Connect(id, ..)] = self.actions()[..] else { panic!("no connect") };
         id
     }
@@ -75,16 +75,16 @@ impl Rig {
         self.accept(id);
     }
 
-    /// Has the path connect after its back-off, and returns the connection and its timeout.
+    /// Has the lane connect after its back-off, and returns the connection and its timeout.
     fn reconnect(&mut self) -> (ConnId, Duration) {
-        self.link.wanted(PATH, self.now);
+        self.link.wanted(LANE, self.now);
         let [Action::Connect(id, _, _, terms)] = self.wait().1[..] else { panic!("no connect") };
         (id, terms.timeout)
     }
 
     fn accept(&mut self, id: ConnId) {
         let ring = self.accept_without_greeting(id);
-        self.link.greeted(PATH, ring, self.now);
+        self.link.greeted(LANE, ring, self.now);
     }
 
     fn accept_without_greeting(&mut self, id: ConnId) -> RingId {
@@ -93,7 +93,7 @@ impl Rig {
             [Action::Open(..)]
         ));
         let ring = ring::table::<(), ()>(1).0.open((), 2).unwrap();
-        self.link.opened(PATH, Some(ring), self.now);
+        self.link.opened(LANE, Some(ring), self.now);
         assert!(matches!(self.actions()[..], [Action::Order(0, Order::Connected(..))]));
         ring
     }
@@ -130,7 +130,7 @@ fn rings_that_fail_before_the_greeting_back_off_and_their_packets_are_given_up()
     let mut id = rig.want();
     for attempt in 1.. {
         let opened = rig.accept_without_greeting(id);
-        rig.link.ring_died(PATH, opened, Some(Fault::Limit), rig.now);
+        rig.link.ring_died(LANE, opened, Some(Fault::Limit), rig.now);
         if let [Action::Kill(..), Action::Order(0, Order::GiveUp(..))] = rig.actions()[..] {
             return assert!(attempt > 8, "given up after {attempt} attempts");
         }
@@ -166,7 +166,7 @@ fn after_a_timeout_attempts_are_quick_until_a_late_answer_shows_that_the_peer_is
     let mut rig = Rig::new();
     rig.want();
     rig.wait();
-    rig.link.wanted(PATH, rig.now);
+    rig.link.wanted(LANE, rig.now);
     let [Action::Connect(hasty, ..)] = rig.wait().1[..] else { panic!("no connect") };
     let (waited, actions) = rig.wait();
     let [Action::Connect(next, ..)] = actions[..] else { panic!("{actions:?}") };
@@ -195,7 +195,7 @@ fn an_idle_ring_closes_without_an_error_before_its_receiver_would_and_the_link_t
     let (waited, actions) = rig.wait();
     assert!((waited.as_secs(), rig.wakes) == (120, 5));
     let [Action::Order(0, Order::Retire(_, idle))] = actions[..] else { panic!("{actions:?}") };
-    rig.link.ring_died(PATH, idle, None, rig.now);
+    rig.link.ring_died(LANE, idle, None, rig.now);
     rig.now = rig.link.deadline().unwrap();
     rig.link.advance(rig.now, |_, _| None);
     rig.actions();

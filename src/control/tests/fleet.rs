@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use crate::control::outbox::{Outgoing, SLICE};
-use crate::control::{Action, Config, Link, Membership, PathId};
+use crate::control::{Action, Config, LaneId, Link, Membership};
 use crate::datapath::PeerId;
 use crate::fabric::{ConnId, Event};
 use crate::ring::{self, Progress, RingId};
@@ -47,9 +47,9 @@ pub fn address(n: u32) -> IpAddr {
     (0x0a00_0001 + n).to_be_bytes().into()
 }
 
-/// A path to peer `n`, if the peers were added in order.
-pub fn path(n: u32, queue: usize) -> PathId {
-    PathId { peer: PeerId(u64::from(n) + 1), queue }
+/// A lane to peer `n`, if the peers were added in order.
+pub fn lane(n: u32, queue: usize) -> LaneId {
+    LaneId { peer: PeerId(u64::from(n) + 1), queue }
 }
 
 /// A membership that lets every peer in.
@@ -152,14 +152,14 @@ impl Fleet {
     /// The peer accepts an attempt, which gets its ring.
     pub fn accept(&mut self, id: ConnId) {
         self.event(Event::Established(id, welcome(), None));
-        let Some(Action::Open(_, path, _)) = self.actions.pop() else { panic!("not opened") };
+        let Some(Action::Open(_, lane, _)) = self.actions.pop() else { panic!("not opened") };
         let ring = self.ring;
-        self.call(|link, now| link.opened(path, Some(ring), now));
-        self.call(|link, now| link.greeted(path, ring, now));
+        self.call(|link, now| link.opened(lane, Some(ring), now));
+        self.call(|link, now| link.greeted(lane, ring, now));
     }
 
-    pub fn open(&mut self, path: PathId) {
-        self.call(|link, now| link.wanted(path, now));
+    pub fn open(&mut self, lane: LaneId) {
+        self.call(|link, now| link.wanted(lane, now));
         let Some(Action::Connect(id, ..)) = self.actions.pop() else { panic!("no connect") };
         self.accept(id);
     }

@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::fleet::{Fleet, address, endpoint, open_to_all, path};
+use super::fleet::{Fleet, address, endpoint, lane, open_to_all};
 use crate::control::{Action, MAX_NEIGHBOURS, MAX_PEERS, Membership};
 use crate::datapath::Order;
 use crate::fabric::ConnId;
@@ -22,7 +22,7 @@ fn is_kill(action: &Action) -> bool {
 fn with_rings() -> Fleet {
     let mut fleet = Fleet::new(1, PEERS);
     for n in 0..PEERS {
-        fleet.open(path(n, 0));
+        fleet.open(lane(n, 0));
     }
     fleet
 }
@@ -62,7 +62,7 @@ fn going_down_and_up_at_once_ends_every_old_connection_and_no_new_one() {
     fleet.call(|link, now| link.set_up(true, now));
     assert!(fleet.link.is_settling() && fleet.is_due());
     fleet.connect_from(LAST, None).unwrap();
-    fleet.open(path(LAST - 1, 0));
+    fleet.open(lane(LAST - 1, 0));
     fleet.settle();
     assert_eq!(fleet.actions.iter().filter(|it| is_kill(it)).count(), MAX_PEERS);
     assert_eq!((fleet.halted(), fleet.link.connections().0), (old, 1));
@@ -73,7 +73,7 @@ fn going_down_with_many_queues_is_done_in_slices_too() {
     let mut fleet = Fleet::new(64, 100);
     for n in 0..100 {
         for queue in 0..64 {
-            fleet.open(path(n, queue));
+            fleet.open(lane(n, queue));
         }
     }
     fleet.call(|link, now| link.set_up(false, now));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::fleet::config;
-use crate::control::{Action, Config, Link, MAX_PEERS, Membership, NeighbourState, PathId};
+use crate::control::{Action, Config, LaneId, Link, MAX_PEERS, Membership, NeighbourState};
 use crate::datapath::Order;
 use crate::fabric::{ConnId, Event};
 use crate::routes::{Route, Routes, Way};
@@ -124,7 +124,7 @@ impl Lan {
         self.links[1].set_neighbour(inner(0), Some(endpoint(0)), self.now).unwrap();
         let peer = self.links[1].peers().next().unwrap().id();
         self.links[1].reset_peer(endpoint(0), self.now);
-        self.links[1].wanted(PathId { peer, queue: 0 }, self.now);
+        self.links[1].wanted(LaneId { peer, queue: 0 }, self.now);
         let (id, first) = self.request();
         let (challenge, _) = self.present(&first);
         self.links[1].event(Event::Refused(id, challenge), self.now);
@@ -288,17 +288,17 @@ fn an_allowed_peer_lasts_while_it_is_sent_to() {
     let mut lan = Lan::new(&[Membership { discover: false, ..keyed(&[]) }]);
     let (welcome, now) = (lan.present(&Hello::new(4755, 0, 1500, 0).emit()).0, lan.now);
     let link = &mut lan.links[0];
-    let path = PathId { peer: link.peers().next().unwrap().id(), queue: 0 };
-    link.wanted(path, now);
+    let lane = LaneId { peer: link.peers().next().unwrap().id(), queue: 0 };
+    link.wanted(lane, now);
     let Some(Action::Connect(id, ..)) = link.action() else { panic!("no connect") };
     link.event(Event::Established(id, welcome, None), now);
     let ring = crate::ring::table::<(), ()>(1).0.open((), 2).unwrap();
-    link.opened(path, Some(ring), now);
-    link.greeted(path, ring, now);
+    link.opened(lane, Some(ring), now);
+    link.greeted(lane, ring, now);
     link.destroyed(ConnId::inbound(1), now);
     lan.pass(60);
     assert_eq!(lan.links[0].peers().count(), 1);
-    lan.links[0].ring_died(path, ring, None, lan.now);
+    lan.links[0].ring_died(lane, ring, None, lan.now);
     lan.pass(31);
     assert_eq!(lan.links[0].peers().count(), 0);
 }

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use super::fleet::{Fleet, endpoint, number, open_to_all, path};
+use super::fleet::{Fleet, endpoint, lane, number, open_to_all};
 use crate::control::pacing::{RESERVED, WINDOW};
-use crate::control::{Action, PathId};
+use crate::control::{Action, LaneId};
 use crate::datapath::Order;
 use crate::fabric::{ConnId, Event, Fault};
 
@@ -27,12 +27,12 @@ struct Bench {
     fabric: VecDeque<(ConnId, u32)>,
     longest_queue: usize,
     attempts: usize,
-    /// The paths that the workers are waiting for, and the longest that any has waited.
-    waiting: BTreeMap<PathId, Instant>,
+    /// The lanes that the workers are waiting for, and the longest that any has waited.
+    waiting: BTreeMap<LaneId, Instant>,
     longest_wait: Duration,
     /// The connection of each open ring.
-    connected: BTreeMap<PathId, ConnId>,
-    /// Whether a path that is given up is wanted again, as it is under steady traffic.
+    connected: BTreeMap<LaneId, ConnId>,
+    /// Whether a lane that is given up is wanted again, as it is under steady traffic.
     insists: bool,
 }
 
@@ -53,20 +53,20 @@ impl Bench {
         }
     }
 
-    fn want(&mut self, path: PathId) {
-        self.waiting.insert(path, self.fleet.now);
-        self.fleet.call(|link, now| link.wanted(path, now));
+    fn want(&mut self, lane: LaneId) {
+        self.waiting.insert(lane, self.fleet.now);
+        self.fleet.call(|link, now| link.wanted(lane, now));
     }
 
     fn broadcast(&mut self, peers: u32) {
         for n in 0..peers {
-            self.want(path(n, 0));
-            self.want(path(n, 1));
+            self.want(lane(n, 0));
+            self.want(lane(n, 1));
         }
     }
 
-    fn end_wait(&mut self, path: PathId) {
-        let since = self.waiting.remove(&path).expect("an answer to a question");
+    fn end_wait(&mut self, lane: LaneId) {
+        let since = self.waiting.remove(&lane).expect("an answer to a question");
         self.longest_wait = self.longest_wait.max(self.fleet.now - since);
     }
 
@@ -87,13 +87,13 @@ impl Bench {
                     self.fabric.push_back((id, number(to)));
                 }
                 Action::Order(queue, Order::Connected(peer, ..)) => {
-                    self.end_wait(PathId { peer, queue });
-                    self.connected.insert(PathId { peer, queue }, answered.unwrap());
+                    self.end_wait(LaneId { peer, queue });
+                    self.connected.insert(LaneId { peer, queue }, answered.unwrap());
                 }
                 Action::Order(queue, Order::GiveUp(peer, _)) => {
-                    self.end_wait(PathId { peer, queue });
+                    self.end_wait(LaneId { peer, queue });
                     if self.insists {
-                        self.want(PathId { peer, queue });
+                        self.want(LaneId { peer, queue });
                     }
                 }
                 _ => {}
@@ -108,21 +108,21 @@ impl Bench {
         }
     }
 
-    /// Wants a path, and says how many milliseconds it takes to get its ring.
-    fn connect(&mut self, path: PathId) -> u32 {
-        self.connected.remove(&path);
-        self.want(path);
-        self.wait_for(path)
+    /// Wants a lane, and says how many milliseconds it takes to get its ring.
+    fn connect(&mut self, lane: LaneId) -> u32 {
+        self.connected.remove(&lane);
+        self.want(lane);
+        self.wait_for(lane)
     }
 
-    fn wait_for(&mut self, path: PathId) -> u32 {
+    fn wait_for(&mut self, lane: LaneId) -> u32 {
         for waited in 0..5000 {
-            if self.connected.contains_key(&path) {
+            if self.connected.contains_key(&lane) {
                 return waited;
             }
             self.step();
         }
-        panic!("{path:?} has not connected");
+        panic!("{lane:?} has not connected");
     }
 }
 
@@ -130,21 +130,21 @@ impl Bench {
 fn a_live_peer_that_is_reset_goes_ahead_of_thousands_that_refuse_or_are_silent() {
     for habit in [Habit::Refuses, Habit::Silent] {
         let mut bench = Bench::new(DEAD, habit, 1);
-        bench.connect(path(DEAD, 0));
+        bench.connect(lane(DEAD, 0));
         bench.fleet.call(|link, now| assert!(link.reset_peer(endpoint(DEAD), now)));
         bench.broadcast(DEAD / 2);
         // It is neither the oldest nor the newest to want a turn.
         bench.connected.clear();
-        bench.want(path(DEAD, 0));
+        bench.want(lane(DEAD, 0));
         for n in DEAD / 2..DEAD {
-            bench.want(path(n, 0));
-            bench.want(path(n, 1));
+            bench.want(lane(n, 0));
+            bench.want(lane(n, 1));
         }
-        assert!(bench.wait_for(path(DEAD, 0)) < 50);
+        assert!(bench.wait_for(lane(DEAD, 0)) < 50);
         for _ in 0..4 {
             bench.run(1010);
             bench.fleet.call(|link, now| assert!(link.reset_peer(endpoint(DEAD), now)));
-            assert!(bench.connect(path(DEAD, 0)) < 50);
+            assert!(bench.connect(lane(DEAD, 0)) < 50);
         }
         assert!(bench.longest_queue <= WINDOW + RESERVED, "{}", bench.longest_queue);
     }
@@ -155,13 +155,13 @@ fn a_first_packet_for_one_peer_does_not_wait_behind_a_broadcast_to_silent_ones()
     let mut bench = Bench::new(DEAD, Habit::Silent, 1);
     bench.broadcast(DEAD);
     bench.run(500);
-    assert!(bench.connect(path(DEAD, 0)) < 150);
+    assert!(bench.connect(lane(DEAD, 0)) < 150);
 }
 
 #[test]
 fn retries_share_a_bounded_rate_and_wait_for_first_attempts_and_for_a_peer_that_restarts() {
     let mut bench = Bench::new(1000, Habit::Refuses, 2);
-    let (unknown, restarting) = (path(1000, 0), path(1001, 0));
+    let (unknown, restarting) = (lane(1000, 0), lane(1001, 0));
     bench.connect(restarting);
     bench.broadcast(1000);
     bench.run(4000);
@@ -196,7 +196,7 @@ fn a_dead_peer_that_connects_to_us_is_tried_at_once() {
     bench.run(4000);
     bench.habits[500] = Habit::Accepts;
     bench.fleet.connect_from(500, None).unwrap();
-    assert!(bench.wait_for(path(500, 0)) < 10);
+    assert!(bench.wait_for(lane(500, 0)) < 10);
 }
 
 #[test]
@@ -209,7 +209,7 @@ fn a_thousand_live_peers_are_connected_as_fast_as_the_fabric_can_go() {
 }
 
 #[test]
-fn packets_are_given_up_after_about_peer_timeout_whether_or_not_their_path_has_had_a_turn() {
+fn packets_are_given_up_after_about_peer_timeout_whether_or_not_their_lane_has_had_a_turn() {
     let mut bench = Bench::new(DEAD, Habit::Silent, 0);
     bench.insists = false;
     bench.broadcast(DEAD);
@@ -239,5 +239,5 @@ fn a_dead_peer_that_answers_a_roll_call_goes_ahead_of_the_other_retries() {
     bench.run(4000);
     bench.habits[500] = Habit::Accepts;
     bench.fleet.answer(500, &question, Vec::new());
-    assert!(bench.wait_for(path(500, 0)) < 50);
+    assert!(bench.wait_for(lane(500, 0)) < 50);
 }

@@ -23,16 +23,16 @@ pub struct RingView {
     pub opened: Instant,
 }
 
-/// The states, in the order in which a path goes through them. The large ones are boxed, since most
-/// paths are closed.
+/// The states, in the order in which a lane goes through them. The large ones are boxed, since most
+/// lanes are closed.
 #[derive(Default)]
-pub enum PathState {
+pub enum LaneState {
     /// No packet waits.
     #[default]
     Closed,
     /// Packets wait for the back-off to end.
     BackingOff,
-    /// Packets wait for the pacer to give the path its turn.
+    /// Packets wait for the pacer to give the lane its turn.
     Queued(Box<Queued>),
     /// The request is on its way.
     Connecting(Box<Attempt>),
@@ -68,7 +68,7 @@ pub struct OpenRing {
     pub follows_stall: bool,
 }
 
-/// How a path's last attempt ended.
+/// How a lane's last attempt ended.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum LastAttempt {
     /// It failed, or there has been none.
@@ -81,8 +81,8 @@ enum LastAttempt {
 }
 
 #[derive(Default)]
-pub struct Path {
-    state: PathState,
+pub struct Lane {
+    state: LaneState,
     /// Since when the worker has been waiting for a ring that works, or to be told that none will come.
     wanted_since: Option<Instant>,
     backoff: Backoff,
@@ -91,19 +91,19 @@ pub struct Path {
     has_had_ring: bool,
 }
 
-impl Path {
-    pub fn state(&self) -> &PathState {
+impl Lane {
+    pub fn state(&self) -> &LaneState {
         &self.state
     }
 
     /// Moves to a state, and returns the one before.
-    pub fn enter(&mut self, state: PathState) -> PathState {
+    pub fn enter(&mut self, state: LaneState) -> LaneState {
         std::mem::replace(&mut self.state, state)
     }
 
     pub fn ring(&self) -> Option<RingView> {
         match &self.state {
-            PathState::Open(open) => Some(open.view),
+            LaneState::Open(open) => Some(open.view),
             _ => None,
         }
     }
@@ -114,7 +114,7 @@ impl Path {
 
     pub fn open_ring_mut(&mut self) -> Option<&mut OpenRing> {
         match &mut self.state {
-            PathState::Open(open) => Some(open),
+            LaneState::Open(open) => Some(open),
             _ => None,
         }
     }
@@ -172,7 +172,7 @@ impl Path {
         follows_stall
     }
 
-    /// Notes that the path has got a ring, and says whether it has had one before.
+    /// Notes that the lane has got a ring, and says whether it has had one before.
     pub fn record_ring(&mut self) -> bool {
         std::mem::replace(&mut self.has_had_ring, true)
     }
@@ -188,10 +188,10 @@ impl Path {
     pub fn record_failure(&mut self, error: &PeerError, random: &mut fastrand::Rng, now: Instant) {
         self.backoff.record_failure(error, random, now);
         self.last_attempt = match (&self.state, error) {
-            (PathState::Open(_), PeerError::Stalled | PeerError::Fabric(Fault::Timeout)) => {
+            (LaneState::Open(_), PeerError::Stalled | PeerError::Fabric(Fault::Timeout)) => {
                 LastAttempt::Stalled
             }
-            (PathState::Open(_), _) if !self.is_wanted() => LastAttempt::Opened,
+            (LaneState::Open(_), _) if !self.is_wanted() => LastAttempt::Opened,
             _ => LastAttempt::NoRing,
         };
     }
