@@ -30,6 +30,7 @@ mod promises;
 #[cfg(feature = "verbs")]
 mod receiving;
 mod recovery;
+mod replay;
 mod restart;
 mod routing;
 #[cfg(feature = "verbs")]
