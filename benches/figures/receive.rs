@@ -11,8 +11,9 @@ use crate::load::{rounds, seconds};
 use crate::report::Spread;
 
 const IDLE_PEERS: u8 = 255;
-/// The link that they are all peers of has their addresses in its subnet.
-const HUB: &str = "receive own address none address 10.9.0.1/16";
+/// The link that they are all peers of has their addresses in its subnet. All are patient, as a guest
+/// takes longer than the default allows to make 510 connections at once.
+const HUB: &str = "receive own address none address 10.9.0.1/16 peer-timeout 60";
 const DISCARD: u16 = 9;
 
 pub fn run() {
@@ -89,7 +90,8 @@ impl<'a> Crowd<'a> {
             let (port, address) = (5000 + u16::from(n), address(n));
             let settings = format!(
                 "local = '198.51.100.9'\nport = {port}\nnetns = '{}'\naddress = ['{address}/16']\n\
-                 queues = 1\ntxring = 2\nrxring = 4\n[neigh]\n'10.9.0.1' = '198.51.100.1:4755'\n",
+                 queues = 1\ntxring = 2\nrxring = 4\npeer-timeout = 60\n\
+                 [neigh]\n'10.9.0.1' = '198.51.100.1:4755'\n",
                 site.ns
             );
             let file = lab.write(&format!("idle{n}.toml"), &settings);
