@@ -1,6 +1,8 @@
 //! Receive queues of a connection's own, against a shared one and among many peers.
 
+use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
+use std::time::Duration;
 
 use ibtun::api::Request;
 use socket2::SockRef;
@@ -112,13 +114,26 @@ impl<'a> Crowd<'a> {
     fn connect(&self) {
         let open = || UdpSocket::bind(("0.0.0.0", DISCARD));
         let (at_hub, at_peers) = (self.hub.within(open), self.site.within(open));
+        // The count of connections includes attempts, so only an arrival shows that one is open.
+        let mut awaited = [(); 2].map(|()| (1..=IDLE_PEERS).collect::<BTreeSet<_>>());
         until("every idle peer to be connected", || {
-            for n in 1..=IDLE_PEERS {
+            let [from_peers, from_hub] = &mut awaited;
+            for &n in &*from_peers {
                 SockRef::from(&at_peers).bind_device(Some(format!("idle{n}").as_bytes())).unwrap();
-                at_peers.send_to(b"?", (self.hub.address(), DISCARD)).unwrap();
-                at_hub.send_to(b"?", (address(n), DISCARD)).unwrap();
+                at_peers.send_to(&[n], (self.hub.address(), DISCARD)).unwrap();
             }
-            self.is_connected()
+            SockRef::from(&at_peers).bind_device(None).unwrap();
+            for &n in &*from_hub {
+                at_hub.send_to(&[n], (address(n), DISCARD)).unwrap();
+            }
+            for (socket, awaited) in [(&at_hub, from_peers), (&at_peers, from_hub)] {
+                socket.set_read_timeout(Some(Duration::from_secs(1))).unwrap();
+                let mut sender = [0];
+                while socket.recv(&mut sender).is_ok() {
+                    awaited.remove(&sender[0]);
+                }
+            }
+            awaited.iter().all(BTreeSet::is_empty)
         });
         self.hub.comes_to_rest();
     }
