@@ -178,7 +178,8 @@ fn measure(under: &Path<'_>, links: &Links<'_>, rivals: Vec<Work<'_>>, only: &[&
     works.push(("request-polling", Box::new(|| links.with("busy-poll", 200, || ours.request()))));
     works.push(("underlay", Box::new(|| under.stream(""))));
     works.push(("memory", Box::new(|| links.memory())));
-    works.push(("memory-allowed", Box::new(|| sample(32.0 * queues + 8.0, "MiB"))));
+    let each = if links.status()["rails"][0]["receive"] == "own" { 64.0 } else { 32.0 };
+    works.push(("memory-allowed", Box::new(move || sample(each * queues + 8.0, "MiB"))));
     for name in only {
         assert!(works.iter().any(|(known, _)| known == name), "there is no work named {name:?}");
     }
