@@ -164,7 +164,11 @@ impl<Q: Queue> Connection<Q> {
                     demand = Demand::More;
                 }
                 number = trailer.sequence;
-                if let Some(stream) = stream.as_ref().filter(|_| wire::has_frames(body)) {
+                if let Some(stream) = stream
+                    && takes_frames
+                    && !self.delivery.is_superseded()
+                    && wire::has_frames(body)
+                {
                     match stream.arrive(number) {
                         Arrival::New { missed: 0 } => {}
                         other => body = self.delivery.sort_out(other, body, reporter),
