@@ -10,7 +10,8 @@ use std::task::Waker;
 use std::time::Instant;
 
 use super::{
-    Admitted, Device, DeviceError, Mail, Order, PeerId, Report, SendBuffers, Step, Worker,
+    Admitted, Device, DeviceError, Loss, Mail, Order, PeerId, Report, SendBuffers, Step,
+    Unconfirmed, Worker,
 };
 use crate::fabric::{
     Attachment, BATCH, Completion, Completions, ConnId, Fault, Purpose, Queue, Receive, Sizes,
@@ -134,7 +135,9 @@ impl Queue for Loop {
 struct Rig {
     worker: Worker<Loop, Loop>,
     wire: Rc<RefCell<Wire>>,
+    mail: mpsc::Sender<Mail<Loop>>,
     reports: mpsc::Receiver<(usize, Report<Loop>)>,
+    ring: RingId,
     now: Instant,
 }
 
@@ -145,7 +148,8 @@ impl Rig {
         let (postbox, reports) = crate::mail::mailbox(Waker::noop().clone());
         let (both, buffers) = (Loop::default(), SendBuffers::new(128).unwrap());
         let worker = Worker::new(0, both.clone(), buffers, driver, inbox, postbox);
-        let mut rig = Self { worker, wire: Rc::clone(&both.0), reports, now: Instant::now() };
+        let (opened, wire) = (keeper.open((), 128).unwrap(), Rc::clone(&both.0));
+        let mut rig = Self { worker, wire, mail, reports, ring: opened, now: Instant::now() };
         let introduction = |request| {
             let key = Some(Key::new(b"secret"));
             Some(Box::new(Introduction::new(Greeting::new(1, 1), key, request, b"reply")))
@@ -161,7 +165,6 @@ impl Rig {
             replaces,
             introduction: introduction(received_request),
         };
-        let opened = keeper.open((), 128).unwrap();
         for item in [
             Mail::Attach(Box::new(Attachment { queue: both, stock })),
             Mail::Order(Order::AddPeer(peer, [192, 0, 2, 1].into(), Arc::default())),
@@ -170,7 +173,7 @@ impl Rig {
             Mail::Inlet(id, ()),
             Mail::Order(Order::Connected(peer, opened, TAG, introduction(sent_request))),
         ] {
-            mail.send(item).unwrap();
+            rig.mail.send(item).unwrap();
             rig.run();
         }
         assert!(matches!(rig.reports.try_recv(), Ok((0, Report::Ready(_)))));
@@ -271,6 +274,23 @@ fn a_handshake_that_was_changed_on_the_way_carries_nothing_and_both_ends_say_why
     assert_eq!(rig.goodbyes(), (Some(Goodbye::Key), Some(Goodbye::Key)));
     let frame = [&frame_header(packet().len(), Offload::default())[..], &packet()].concat();
     assert_eq!(rig.play(&frame, 1, false), 0);
+}
+
+#[test]
+fn what_a_ring_gives_back_after_its_peer_was_given_up_is_counted_and_asks_for_no_ring() {
+    let mut rig = Rig::new(b"request with a feature", b"request");
+    let header = frame_header(packet().len(), Offload::default());
+    let bytes = [&TAG.emit()[..], &header, &packet()].concat();
+    let messages = vec![Unconfirmed { bytes, was_posted: false }];
+    for order in [
+        Order::GiveUp(PeerId(1), Loss::Unreachable),
+        Order::Unconfirmed(PeerId(1), rig.ring, messages),
+    ] {
+        rig.mail.send(Mail::Order(order)).unwrap();
+        rig.run();
+    }
+    assert_eq!(rig.worker.counters().dropped(Loss::Teardown), 1);
+    assert!(!rig.reports.try_iter().any(|(_, report)| matches!(report, Report::Wanted(..))));
 }
 
 #[test]

@@ -51,7 +51,7 @@ losses! {
     UnknownConnection = "unknown_connection",
     /// It came on an old connection after its successor had delivered.
     Superseded = "superseded",
-    /// It was sent again, and an earlier daemon here may have delivered it.
+    /// It was sent again, by a peer that had been forgotten, so it may have been delivered before.
     Doubtful = "doubtful",
     /// It came from a peer, and does not fit the MTU.
     TooBig = "too_big",

@@ -325,31 +325,28 @@ impl Peer {
         if self.ring() == Some(ring) {
             self.disconnect();
         }
-        let speaks_version_1 = self.ring().is_some() && self.session.is_none();
         let Some(replay) = self.replay.as_mut().filter(|replay| replay.awaits(ring)) else {
             return messages.iter().map(Unconfirmed::packets).sum();
         };
         budget.release(replay.bytes());
         replay.take(ring, messages);
-        let since = match (replay.oldest(), self.last_returned) {
-            (Some(oldest), Some((last, since))) if oldest == last => since,
-            _ => now,
-        };
-        self.last_returned = replay.oldest().map(|oldest| (oldest, since));
-        let is_kept =
-            !speaks_version_1 && now - since <= REPLAY_LIFE && budget.reserve(replay.bytes());
+        // One that has never been posted would get the next number.
+        let oldest = replay.oldest().unwrap_or(self.sequence);
+        let since = self.last_returned.filter(|&(last, _)| last == oldest).map_or(now, |it| it.1);
+        let is_kept = now - since <= REPLAY_LIFE && budget.reserve(replay.bytes());
+        self.last_returned = (is_kept && replay.has_messages()).then_some((oldest, since));
         let lost = if is_kept { 0 } else { replay.discard() };
         self.replay.take_if(|replay| replay.is_over());
         lost
     }
 
-    /// Drops what was to be sent again.
+    /// Drops what was to be sent again. What a dead ring has yet to give back is dropped as it comes.
     pub(super) fn discard_replay<Q: Queue>(&mut self, budget: &mut Budget, reporter: &Reporter<Q>) {
-        if let Some(replay) = &mut self.replay {
+        self.last_returned = None;
+        if let Some(mut replay) = self.replay.take() {
             budget.release(replay.bytes());
             reporter.count_drops(Loss::Teardown, replay.discard(), Some(&self.traffic));
         }
-        self.replay.take_if(|replay| replay.is_over());
     }
 
     /// Copies as much of what is to be sent again into its ring as fits. True if that is anything.
