@@ -134,6 +134,10 @@ impl Peers {
         }
     }
 
+    pub(super) fn contains(&self, id: PeerId) -> bool {
+        self.by_id.contains_key(&id)
+    }
+
     /// Keeps a frame until every peer has had it.
     pub(super) fn broadcast<Q: Queue>(&mut self, frame: &[u8], reporter: &Reporter<Q>) {
         if !self.broadcasts.push(frame) {

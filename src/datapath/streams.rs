@@ -1,4 +1,4 @@
-//! How far each sender's messages have come, across its connections and rails, so that none is
+//! How far each sender's messages have come, across its connections, so that none is
 //! delivered twice or after a later one.
 
 use std::sync::Arc;
@@ -21,7 +21,7 @@ pub(super) enum Arrival {
     New { missed: u64 },
     /// It has come before, or a later one has.
     Repeated,
-    /// It is from before this worker knew the stream, so another daemon may have delivered it.
+    /// It is from before this worker knew the stream, so it may have been delivered then.
     Doubtful,
 }
 
@@ -45,34 +45,30 @@ impl Stream {
 /// To forget a stream is always safe: what its sender then repeats is doubtful, and is dropped.
 #[derive(Default)]
 pub(super) struct Streams {
-    by_id: FxHashMap<StreamId, Arc<Stream>>,
-    /// Those that each peer has begun, oldest first.
-    by_peer: FxHashMap<PeerId, Vec<StreamId>>,
+    /// Oldest first.
+    by_peer: FxHashMap<PeerId, Vec<(StreamId, Arc<Stream>)>>,
 }
 
 impl Streams {
     /// The stream that a peer has greeted with. If it is new, it begins with the number `next`.
     pub(super) fn join(&mut self, peer: PeerId, id: StreamId, next: u64) -> Arc<Stream> {
-        if let Some(known) = self.by_id.get(&id) {
+        let begun = self.by_peer.entry(peer).or_default();
+        if let Some((_, known)) = begun.iter().find(|(its, _)| *its == id) {
             return Arc::clone(known);
         }
-        let begun = self.by_peer.entry(peer).or_default();
-        let same_queue = begun.iter().position(|&(_, queue)| queue == id.1);
+        let same_queue = begun.iter().position(|((_, queue), _)| *queue == id.1);
         if let Some(old) = same_queue.or((begun.len() >= MAX_PER_PEER).then_some(0)) {
-            self.by_id.remove(&begun.remove(old));
+            begun.remove(old);
         }
-        begun.reserve_exact(1);
-        begun.push(id);
         let stream = Arc::new(Stream { first: next, next: Counter::default() });
         stream.next.set(next);
-        self.by_id.insert(id, Arc::clone(&stream));
+        begun.reserve_exact(1);
+        begun.push((id, Arc::clone(&stream)));
         stream
     }
 
     pub(super) fn forget_peer(&mut self, peer: PeerId) {
-        for id in self.by_peer.remove(&peer).unwrap_or_default() {
-            self.by_id.remove(&id);
-        }
+        self.by_peer.remove(&peer);
     }
 }
 
@@ -89,6 +85,7 @@ mod tests {
         assert_eq!(arrivals, [Doubtful, New { missed: 0 }, New { missed: 2 }]);
         let second = streams.join(peer, (7, 0), 10);
         assert_eq!([8, 9].map(|number| second.arrive(number)), [Repeated, New { missed: 0 }]);
+        assert_eq!(streams.join(PeerId(2), (7, 0), 0).arrive(0), New { missed: 0 });
         streams.forget_peer(peer);
         assert_eq!(streams.join(peer, (7, 0), 10).arrive(9), Doubtful);
     }
@@ -100,6 +97,6 @@ mod tests {
             streams.join(PeerId(1), (n.into(), 0), 0);
             streams.join(PeerId(2), (u64::MAX, n), 0);
         }
-        assert_eq!(streams.by_id.len(), 1 + MAX_PER_PEER);
+        assert_eq!(streams.by_peer.values().flatten().count(), 1 + MAX_PER_PEER);
     }
 }

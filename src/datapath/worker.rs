@@ -375,7 +375,12 @@ impl<Q: Queue, D: Device> Destination for Host<'_, Q, D> {
     }
 
     fn stream(&mut self, peer: PeerId, id: StreamId, next: u64) -> Arc<Stream> {
-        self.streams.join(peer, id, next)
+        let stream = self.streams.join(peer, id, next);
+        // A greeting can outlast its peer, and nothing else would forget it then.
+        if !self.transmitter.peers().contains(peer) {
+            self.streams.forget_peer(peer);
+        }
+        stream
     }
 
     /// If so, an ICMP error goes back, which is how the sender learns the path MTU.
