@@ -84,7 +84,7 @@ pub struct Counters {
     pub rx_rebuilds: Counter,
     /// Messages that were sent again after their ring had died.
     pub replayed: Counter,
-    /// Messages that came a second time, and were passed over.
+    /// Messages that came a second time or after a later one, and were passed over.
     pub repeated: Counter,
     /// Messages that never came, as the numbers of later ones show.
     pub missed: Counter,

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Instant;
 
 use rustc_hash::FxHashMap;
@@ -13,6 +14,7 @@ use super::orders::{Admitted, PeerId};
 use super::receive::{Destination, packets_in};
 use super::reporter::Reporter;
 use super::shared_buffers::SharedBuffers;
+use super::streams::Stream;
 use super::windows::{Window, Windows};
 use crate::fabric::{ConnId, OwnLimits, Queue};
 use crate::pool::Buffer;
@@ -157,8 +159,21 @@ impl<Q: Queue> Inbound<Q> {
         if connection.receive(body, destination, self.buffers.windows(), reporter, now) {
             connection.schedule(&mut self.due);
         }
-        for tag in connection.take_replaced() {
-            if let Some(older) = self.connections.get_mut(&tag) {
+        let replaced = connection.take_replaced();
+        if !replaced.is_empty() {
+            let stream = connection.stream().cloned();
+            self.supersede(&replaced, stream.as_ref());
+        }
+    }
+
+    /// Has older connections deliver no more, now that one with this stream follows them. Those of the
+    /// same stream may go on, since its numbers keep them in order.
+    #[cold]
+    fn supersede(&mut self, older: &[Tag], stream: Option<&Arc<Stream>>) {
+        for tag in older {
+            if let Some(older) = self.connections.get_mut(tag)
+                && !older.stream().zip(stream).is_some_and(|(its, new)| Arc::ptr_eq(its, new))
+            {
                 older.delivery().supersede();
             }
         }

@@ -140,6 +140,13 @@ impl<Q: Queue> Connection<Q> {
         }
     }
 
+    pub(super) fn stream(&self) -> Option<&Arc<Stream>> {
+        match &self.protocol {
+            Protocol::One { .. } => None,
+            Protocol::Two(_, stream) => stream.as_ref(),
+        }
+    }
+
     /// Takes what follows a message's tag. True if it may now need buffers or have a reply due.
     #[inline]
     pub(super) fn receive(
@@ -164,11 +171,7 @@ impl<Q: Queue> Connection<Q> {
                     demand = Demand::More;
                 }
                 number = trailer.sequence;
-                if let Some(stream) = stream
-                    && takes_frames
-                    && !self.delivery.is_superseded()
-                    && wire::has_frames(body)
-                {
+                if let Some(stream) = stream.as_ref().filter(|_| wire::has_frames(body)) {
                     match stream.arrive(number) {
                         Arrival::New { missed: 0 } => {}
                         other => body = self.delivery.sort_out(other, body, reporter),

@@ -128,11 +128,6 @@ impl Delivery {
         &mut []
     }
 
-    #[inline]
-    pub(super) fn is_superseded(&self) -> bool {
-        self.is_superseded
-    }
-
     pub(super) fn peer(&self) -> PeerId {
         self.peer
     }
