@@ -135,8 +135,11 @@ fn the_log_level_changes_at_run_time() {
 fn a_closed_pipe_is_no_error_and_the_shell_completes_every_word_of_the_help() {
     let lab = Lab::new();
     let a = lab.link(1, "");
+    let pipe = lab.file("pipe");
+    a.run(&format!("mkfifo {pipe}"));
     for command in ["help", "-s -d link", "monitor", "metrics"] {
-        assert_eq!(a.run(&format!("exec 3> >(true); wait $!; ibtun {command} >&3")), "");
+        // A pipe opens for writing only while it has a reader, so one is opened and then closed.
+        assert_eq!(a.run(&format!("exec 4<>{pipe} 3>{pipe} 4<&-; ibtun {command} >&3")), "");
     }
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/packaging/ibtun.bash");
     let complete = |line: &str| {
