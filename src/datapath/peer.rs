@@ -215,7 +215,10 @@ impl Peer {
     ) {
         let heard = match &mut self.session {
             Some(session) if is_ok => session.hear(&reply).map_err(Fault::Goodbye),
-            _ => Err(Fault::Closed),
+            _ => {
+                let ring = self.ring().and_then(|id| guard.ring(id));
+                Err(ring.map_or(Fault::Closed, |mut ring| Q::cause_of_end(ring.queue())))
+            }
         };
         reply_buffers.push(reply);
         let outcome = match heard {

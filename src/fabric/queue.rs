@@ -5,6 +5,7 @@ use std::os::fd::AsFd;
 
 use arrayvec::ArrayVec;
 
+use super::error::Fault;
 use crate::pool::Buffer;
 use crate::ring::{Chain, RingId, Stale, WrId};
 use crate::wire::Tag;
@@ -89,6 +90,11 @@ pub trait Queue {
         ring: RingId,
         buffer: Buffer,
     ) -> io::Result<()>;
+
+    /// Why a ring's connection has given back that buffer with no reply in it.
+    fn cause_of_end(_connection: &Self::Connection) -> Fault {
+        Fault::Closed
+    }
 
     /// Begins to receive from a connection that is about to be accepted.
     fn open_inlet(&mut self, _inlet: &Self::Inlet) -> io::Result<()> {

@@ -1,17 +1,19 @@
 //! The rail thread's side of the TCP fabric: listening, connecting and the handshake.
 
 use std::collections::BTreeMap;
-use std::io::{self, Read, Write};
+use std::io;
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use rustc_hash::FxHashMap;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
-use socket2::{Domain, SockRef, Socket, Type};
+use socket2::{Domain, SockRef, Type};
 
+use super::socket::Socket;
 use super::stream::progress;
 use super::{Connection, Inlet, TcpQueue};
 use crate::fabric::{
@@ -44,6 +46,8 @@ pub struct Tcp {
     epoll: OwnedFd,
     listener: TcpListener,
     held: BTreeMap<ConnId, (Connection, Handshake)>,
+    /// The sockets that were taken, so that their end is told with its cause.
+    taken: FxHashMap<ConnId, Weak<Socket>>,
     news: Vec<Event>,
     local: IpAddr,
     arrivals: u64,
@@ -88,6 +92,7 @@ impl HostFabric for Tcp {
             epoll,
             listener,
             held: BTreeMap::new(),
+            taken: FxHashMap::default(),
             news: Vec::new(),
             local: local.ip(),
             arrivals: 0,
@@ -101,11 +106,11 @@ impl HostFabric for Tcp {
     }
 }
 
-fn socket(address: SocketAddr) -> io::Result<Socket> {
-    Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)
+fn socket(address: SocketAddr) -> io::Result<socket2::Socket> {
+    socket2::Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)
 }
 
-fn tune(socket: &Socket, local: IpAddr, terms: Terms) -> io::Result<()> {
+fn tune(socket: &socket2::Socket, local: IpAddr, terms: Terms) -> io::Result<()> {
     socket.set_tcp_nodelay(true)?;
     socket.set_tcp_user_timeout(Some(terms.timeout))?;
     match local {
@@ -115,7 +120,7 @@ fn tune(socket: &Socket, local: IpAddr, terms: Terms) -> io::Result<()> {
 }
 
 /// Writes one step of the handshake, for which a new socket always has room.
-fn say(mut socket: &TcpStream, parts: &[&[u8]]) -> io::Result<()> {
+fn say(socket: &Socket, parts: &[&[u8]]) -> io::Result<()> {
     let mut padded = parts.concat();
     padded.resize(HANDSHAKE_BYTES, 0);
     socket.write_all(&padded)
@@ -152,10 +157,8 @@ impl Tcp {
     /// Takes the next step on a socket that epoll has reported.
     fn advance(&mut self, id: ConnId) -> io::Result<Option<Event>> {
         let (connection, handshake) = self.held.get_mut(&id).ok_or(io::ErrorKind::BrokenPipe)?;
-        let mut socket = &**connection.socket();
-        if let Some(error) = socket.take_error()? {
-            return Err(error);
-        }
+        let socket = &**connection.socket();
+        socket.check()?;
         let mut event = None;
         match handshake {
             Handshake::Connecting(request) => {
@@ -251,7 +254,14 @@ impl Fabric for Tcp {
     }
 
     fn take(&mut self, id: ConnId) -> Option<Connection> {
-        self.held.remove(&id).map(|(connection, _)| connection)
+        let (connection, _) = self.held.remove(&id)?;
+        if self.taken.len() == self.taken.capacity() {
+            // A socket that is closed before its end has been told leaves its entry behind.
+            self.taken.retain(|_, socket| socket.strong_count() > 0);
+            self.taken.reserve(self.taken.len());
+        }
+        self.taken.insert(id, Arc::downgrade(connection.socket()));
+        Some(connection)
     }
 
     fn deadline(&self) -> Option<Instant> {
@@ -272,9 +282,12 @@ impl Fabric for Tcp {
                 epoll::wait(&self.epoll, &mut events, Some(&Timespec::default())).ok()?;
             let event = match ConnId(events.first()?.data.u64()) {
                 LISTENER => self.next_arrival(),
-                id => self.advance(id).unwrap_or_else(|error| {
-                    Some(Event::Failed(id, Fault::during("connect")(error)))
-                }),
+                id => match self.taken.remove(&id).and_then(|socket| socket.upgrade()) {
+                    Some(socket) => Some(Event::Failed(id, socket.cause_of_end())),
+                    None => self.advance(id).unwrap_or_else(|error| {
+                        Some(Event::Failed(id, Fault::during("connect")(error)))
+                    }),
+                },
             };
             self.news.extend(event);
         }

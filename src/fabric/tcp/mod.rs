@@ -10,6 +10,7 @@
 mod fabric;
 mod queue;
 mod replies;
+mod socket;
 mod stream;
 
 pub use fabric::Tcp;

@@ -12,7 +12,7 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 
 use super::replies::AwaitedReplies;
 use super::stream::{Connection, Inlet, Reader};
-use crate::fabric::{BATCH, Completion, Completions, ConnId, Notify, Purpose, Queue, Sizes};
+use crate::fabric::{BATCH, Completion, Completions, ConnId, Fault, Notify, Purpose, Queue, Sizes};
 use crate::pool::Buffer;
 use crate::ring::{Chain, Kind, RingId, WrId};
 use crate::wire::Tag;
@@ -111,6 +111,10 @@ impl Queue for TcpQueue {
     ) -> io::Result<()> {
         self.done.extend(self.replies.add(connection.socket(), ring, buffer));
         Ok(())
+    }
+
+    fn cause_of_end(connection: &Connection) -> Fault {
+        connection.socket().cause_of_end()
     }
 
     fn open_inlet(&mut self, inlet: &Inlet) -> io::Result<()> {

@@ -2,7 +2,6 @@
 
 use std::io;
 use std::mem::MaybeUninit;
-use std::net::TcpStream;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
@@ -10,6 +9,7 @@ use rustc_hash::FxHashMap;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 
+use super::socket::Socket;
 use super::stream::Reader;
 use crate::fabric::{Completion, Purpose};
 use crate::pool::Buffer;
@@ -35,7 +35,7 @@ impl AwaitedReplies {
     /// Waits for one reply. If that cannot be, it gives the completion that says so.
     pub(super) fn add(
         &mut self,
-        socket: &Arc<TcpStream>,
+        socket: &Arc<Socket>,
         ring: RingId,
         buffer: Buffer,
     ) -> Option<Completion> {

@@ -1,11 +1,12 @@
 //! Messages on a byte stream.
 
-use std::io::{self, IoSlice, IoSliceMut, Read, Write};
-use std::net::{Shutdown, TcpStream};
+use std::io::{self, IoSlice, IoSliceMut};
+use std::net::TcpStream;
 use std::sync::Arc;
 
 use arrayvec::ArrayVec;
 
+use super::socket::Socket;
 use crate::fabric::ConnId;
 use crate::pool::Buffer;
 use crate::ring::{MAX_CHAIN, QueuePair, Request};
@@ -14,17 +15,17 @@ const PREFIX: usize = 4;
 
 /// A socket, and how much of its next message has been written.
 pub struct Connection {
-    socket: Arc<TcpStream>,
+    socket: Arc<Socket>,
     written: usize,
 }
 
 impl Connection {
     pub(super) fn new(socket: TcpStream) -> Self {
-        Self { socket: Arc::new(socket), written: 0 }
+        Self { socket: Arc::new(Socket::new(socket)), written: 0 }
     }
 
     #[inline]
-    pub(super) fn socket(&self) -> &Arc<TcpStream> {
+    pub(super) fn socket(&self) -> &Arc<Socket> {
         &self.socket
     }
 
@@ -41,7 +42,7 @@ impl Connection {
             rest.map(IoSlice::new)
         });
         let unwritten: ArrayVec<_, { 2 * MAX_CHAIN }> = unwritten.collect();
-        match (&*self.socket).write_vectored(&unwritten) {
+        match self.socket.write_vectored(&unwritten) {
             Ok(count) => self.written += count,
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
             Err(error) => return Err(error),
@@ -56,8 +57,7 @@ impl Connection {
 
 impl QueuePair for Connection {
     fn halt(&mut self) {
-        // This fails only if the connection has ended already.
-        let _ = self.socket.shutdown(Shutdown::Both);
+        self.socket.shut_down();
     }
 
     fn destroy(self) -> Result<(), (Self, io::Error)> {
@@ -73,11 +73,11 @@ impl QueuePair for Connection {
 /// The socket of an inbound connection, as its worker has it.
 pub struct Inlet {
     id: ConnId,
-    socket: Arc<TcpStream>,
+    socket: Arc<Socket>,
 }
 
 impl Inlet {
-    pub(super) fn new(id: ConnId, socket: Arc<TcpStream>) -> Self {
+    pub(super) fn new(id: ConnId, socket: Arc<Socket>) -> Self {
         Self { id, socket }
     }
 
@@ -85,21 +85,21 @@ impl Inlet {
         self.id
     }
 
-    pub(super) fn socket(&self) -> &Arc<TcpStream> {
+    pub(super) fn socket(&self) -> &Arc<Socket> {
         &self.socket
     }
 
     /// Writes a whole reply. There is room for it, unless the sender asks for some and reads none.
     pub(super) fn write(&self, reply: &[u8]) -> bool {
         let prefix = u32::try_from(reply.len()).unwrap_or(0).to_be_bytes();
-        let written = (&*self.socket).write_vectored(&[&prefix[..], reply].map(IoSlice::new));
+        let written = self.socket.write_vectored(&[&prefix[..], reply].map(IoSlice::new));
         written.is_ok_and(|count| count == PREFIX + reply.len())
     }
 }
 
 /// The reading end of a connection.
 pub(super) struct Reader {
-    socket: Arc<TcpStream>,
+    socket: Arc<Socket>,
     prefix: [u8; PREFIX],
     prefix_read: usize,
     /// The message so far.
@@ -109,12 +109,12 @@ pub(super) struct Reader {
 }
 
 impl Reader {
-    pub(super) fn new(socket: Arc<TcpStream>) -> Self {
+    pub(super) fn new(socket: Arc<Socket>) -> Self {
         Self { socket, prefix: [0; PREFIX], prefix_read: 0, partial: None, spilled: Vec::new() }
     }
 
     /// One that reads a single message into this buffer.
-    pub(super) fn for_one(socket: Arc<TcpStream>, mut buffer: Buffer) -> Self {
+    pub(super) fn for_one(socket: Arc<Socket>, mut buffer: Buffer) -> Self {
         buffer.set_len(0);
         Self { partial: Some(buffer), ..Self::new(socket) }
     }
@@ -122,7 +122,7 @@ impl Reader {
     /// Reads on, into a buffer from `free`, and returns a message once it is whole.
     pub(super) fn read(&mut self, free: &mut Vec<Buffer>) -> io::Result<Option<Buffer>> {
         if let Some(missing @ [_, ..]) = self.prefix.get_mut(self.prefix_read..) {
-            self.prefix_read += progress((&*self.socket).read(missing))?;
+            self.prefix_read += progress(self.socket.read(missing))?;
             if self.prefix_read < PREFIX {
                 return Ok(None);
             }
@@ -142,21 +142,20 @@ impl Reader {
         // The next length comes with the same call.
         let mut next = [0; PREFIX];
         let mut parts = [IoSliceMut::new(missing), IoSliceMut::new(&mut next)];
-        let have = have + progress((&*self.socket).read_vectored(&mut parts))?;
+        let have = have + progress(self.socket.read_vectored(&mut parts))?;
         buffer.set_len(have.min(len));
         let Some(beyond) = have.checked_sub(len) else { return Ok(None) };
         (self.prefix, self.prefix_read) = (next, beyond);
         Ok(self.partial.take())
     }
 
-    pub(super) fn socket(&self) -> &TcpStream {
+    pub(super) fn socket(&self) -> &Socket {
         &self.socket
     }
 
     /// Shuts the connection down, and gives back the buffer of a half-read message.
     pub(super) fn close(self) -> Option<Buffer> {
-        // This fails only if the connection has ended already.
-        let _ = self.socket.shutdown(Shutdown::Both);
+        self.socket.shut_down();
         self.partial
     }
 
