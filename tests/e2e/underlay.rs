@@ -79,12 +79,16 @@ fn an_address_that_cannot_be_restored_keeps_no_route_away_and_doctor_names_what_
 fn a_switch_that_drops_large_packets_is_coped_with_where_tcp_probes_the_mtu() {
     let lab = Lab::new();
     let (nodes, switch) = ([lab.site(1), lab.site(2)], lab.namespace("switch"));
-    lab.sh.run(&format!("ip -n {switch} link add bridge up type bridge"));
+    // The narrow hop is inside the switch. A veth refuses a packet that its other end cannot take,
+    // and a sender that is refused like that never starts to probe.
+    lab.sh.run(&format!("ip -n {switch} link add trunk1 mtu 1500 type veth peer name trunk2"));
     for node in &nodes {
         let (n, other) = (node.n, 3 - node.n);
         node.run(&format!(
-            "ip link add cable mtu 9000 up type veth peer name port{n} mtu 1500 netns {switch}
-             ip -n {switch} link set port{n} master bridge up
+            "ip link add cable mtu 9000 up type veth peer name port{n} mtu 9000 netns {switch}
+             ip -n {switch} link add bridge{n} up type bridge
+             ip -n {switch} link set port{n} master bridge{n} up
+             ip -n {switch} link set trunk{n} master bridge{n} up
              ethtool -K cable tso off gso off >/dev/null
              ip address add 203.0.113.{n}/24 dev cable
              sysctl -qw net.ipv4.tcp_mtu_probing=1
@@ -97,4 +101,7 @@ fn a_switch_that_drops_large_packets_is_coped_with_where_tcp_probes_the_mtu() {
     assert!(a.tries("ping -c 1 -W 0.2 -M do -s 4000 203.0.113.2").contains(" 0 received"));
     a.reaches_address("-s 30000 10.9.0.2");
     transfer(a, b, "10.9.0.2", 1);
+    // A timeout that is taken for a close gives the next connection no time to probe.
+    let logs = a.log() + &b.log();
+    assert!(!logs.contains("the peer closed the connection"), "{logs}");
 }
