@@ -135,7 +135,7 @@ pub fn start(namespaces: [&str; 2], addresses: [IpAddr; 2]) {
         start_worker(namespaces[n], queue, addresses[1 - n])
     });
     for (mail, ring) in workers {
-        let (rail, introduction) = (RailId::default(), Some(introduction()));
+        let (rail, introduction) = (RailId::default(), introduction());
         mail.send(Mail::Order(Order::Connected(
             PEER,
             NewRing { ring, rail, tag: TAG, introduction },
@@ -165,7 +165,7 @@ fn start_worker(namespace: &str, queue: Ideal, neighbour: IpAddr) -> (Post<Mail<
     mail.send(Mail::Attach(RailId::default(), Box::new(Attachment { queue, stock })));
     let (merges, busy_poll) = (safe_to_merge(offloads), BusyPoll::default());
     let (id, (traffic, replaces), introduction) =
-        (ConnId::inbound(0), Default::default(), Some(introduction()));
+        (ConnId::inbound(0), Default::default(), introduction());
     let admitted =
         Admitted { id, tag: TAG, peer: PEER, sender_queue: 0, traffic, replaces, introduction };
     for order in [

@@ -166,9 +166,8 @@ pub fn worker(peers: u32, len: usize, traffic: Traffic) -> impl FnMut(usize) -> 
     let give = |order| orders.send(Mail::Order(order)).unwrap();
     for n in 0..peers {
         let greeting = Greeting::new(n.into(), 1);
-        let introduction = || {
-            Some(Box::new(Introduction::new(greeting, key, &[], &[]).with_encryption(encryption)))
-        };
+        let introduction =
+            || Box::new(Introduction::new(greeting, key, &[], &[]).with_encryption(encryption));
         let (peer, id, tag) = (PeerId(n.into()), ConnId::inbound(n.into()), Tag(n));
         give(Order::AddPeer(peer, address(n), Arc::default()));
         give(Order::Copies(peer, Copies::Sent));

@@ -117,10 +117,7 @@ impl<'a> Prober<'a> {
         }
         let (connection, reply) = answer;
         let verdict = Reply::parse(&reply).map_err(|_| "what answers there is not ibtun")?.0;
-        let Welcome { version: 2.., tag, .. } = verdict.map_err(|refusal| refusal.to_string())?
-        else {
-            return Err("the peer speaks version 1, which has no probes".into());
-        };
+        let Welcome { tag, .. } = verdict.map_err(|refusal| refusal.to_string())?;
         // The peer may know the link by another of these.
         let end = |(place, &local): (u8, &IpAddr)| End {
             place,

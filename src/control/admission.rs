@@ -11,7 +11,6 @@ use super::config::Config;
 use super::neighbour::check_endpoint;
 use super::nonces::Nonces;
 use super::peer_error::PeerError;
-use crate::packet::Mode;
 use crate::wire::{Datagram, Encryption, Hello, Key, Keys, Nonce, Refusal, Reply, Welcome};
 
 /// The settings that say who belongs.
@@ -64,8 +63,6 @@ pub struct Request<'a> {
     pub hello: Hello,
     /// As it was received.
     pub bytes: &'a [u8],
-    /// The version to speak.
-    pub version: u8,
     pub credential: Credential,
     /// Whether both ends would encrypt. Its greeting then must.
     pub is_encrypted: bool,
@@ -230,9 +227,6 @@ impl Admission {
         reply: &[u8],
     ) -> Result<(Welcome, Option<Key>), PeerError> {
         let welcome = Reply::parse(reply).map_err(|_| PeerError::Foreign)?.0?;
-        if welcome.version < hello.oldest {
-            return Err(Refusal::Version.into());
-        }
         let key =
             self.membership.keys.iter().flatten().copied().find(|key| welcome.proves(key, hello));
         if key.is_some() || self.membership.own_key().is_none() {
@@ -256,23 +250,22 @@ impl Admission {
         if !self.may_join(known_as, is_listed) {
             return Err(Refusal::Unlisted);
         }
-        let version = hello.common_version().ok_or(Refusal::Version)?;
+        if !hello.offers_our_version() {
+            return Err(Refusal::Version);
+        }
         if hello.network_id != config.network_id {
             return Err(Refusal::NetworkId(config.network_id));
         }
-        // Version 1 carries only IP, whatever else a request says.
-        let mode = if version < 2 { Mode::Ip } else { hello.additions.mode };
-        if mode != config.mode {
+        if hello.additions.mode != config.mode {
             return Err(Refusal::Mode);
         }
         let credential = self.check_proof([endpoint, at], &hello, now)?;
         let both = [self.membership.encryption, hello.additions.encryption];
-        let is_encrypted =
-            version >= 2 && credential.key.is_some() && !both.contains(&Encryption::Off);
+        let is_encrypted = credential.key.is_some() && !both.contains(&Encryption::Off);
         if !is_encrypted && both.contains(&Encryption::On) {
             return Err(Refusal::Encryption);
         }
-        Ok(Request { endpoint, hello, bytes, version, credential, is_encrypted })
+        Ok(Request { endpoint, hello, bytes, credential, is_encrypted })
     }
 
     fn check_proof(

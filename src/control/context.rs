@@ -12,7 +12,7 @@ use super::outbox::Outbox;
 use super::paths::Path;
 use super::rails::Rails;
 use crate::datapath::PeerId;
-use crate::wire::{Encryption, Expected, Greeting, Hello, Introduction, Key, Nonce, Welcome};
+use crate::wire::{Encryption, Expected, Greeting, Hello, Introduction, Key, Nonce};
 
 /// The link's settings, and the parts that serve all the others.
 pub struct Context {
@@ -58,21 +58,18 @@ impl Context {
         hello
     }
 
-    /// What a worker needs in order to greet a peer after this handshake, unless that has chosen
-    /// version 1.
+    /// What a worker needs in order to greet a peer after this handshake.
     pub fn introduction(
         &self,
         (peer, expected): (PeerId, Option<Expected>),
-        welcome: &Welcome,
         (key, encryption): (Option<Key>, Encryption),
         [request, reply]: [&[u8]; 2],
-    ) -> Option<Box<Introduction>> {
+    ) -> Box<Introduction> {
         // A worker numbers its messages from zero for each peer that it is told of.
         let greeting = Greeting::new(self.node, self.first_stream.wrapping_add(peer.0));
         let greeting = Greeting { mode: self.config.mode as u8, ..greeting };
         let introduction =
             Introduction::new(greeting, key, request, reply).with_encryption(encryption);
-        (welcome.version >= 2)
-            .then(|| Box::new(introduction.with_rails(self.rails.ends(), expected)))
+        Box::new(introduction.with_rails(self.rails.ends(), expected))
     }
 }

@@ -19,7 +19,9 @@ use super::sweep::Sweep;
 use super::watchdog::IdleTimer;
 use crate::datapath::{Admitted, Order, PeerId, Traffic};
 use crate::fabric::{Circuit, ConnId, RailId};
-use crate::wire::{Encryption, Mac, PING_QUEUE, PROBE_QUEUE, Refusal, Reply, Tag, Welcome};
+use crate::wire::{
+    Encryption, Mac, PING_QUEUE, PROBE_QUEUE, Refusal, Reply, Tag, VERSION, Welcome,
+};
 
 /// The most connections that have yet to say who they are. One more replaces the oldest.
 pub const MAX_STRANGERS: usize = 1024;
@@ -203,7 +205,7 @@ impl Inbound {
         cx: &mut Context,
         now: Instant,
     ) -> Result<(), Refusal> {
-        let Request { endpoint, hello, bytes, version, credential, is_encrypted } = *request;
+        let Request { endpoint, hello, bytes, credential, is_encrypted } = *request;
         if self.by_peer.get(&peer.id()).is_some_and(|ids| ids.len() >= MAX_PER_PEER) {
             return Err(Refusal::Busy);
         }
@@ -229,17 +231,17 @@ impl Inbound {
         self.by_peer.entry(peer.id()).or_default().push(id);
         self.by_queue.entry((id.rail(), queue)).or_default().insert(id);
         self.timers.set(id, now + cx.config.peer_timeout);
-        peer.terms = Some((version, hello.mtu));
+        peer.terms = Some((VERSION, hello.mtu));
 
-        let mut welcome = Welcome { version, tag, mtu: cx.config.mtu, mac: Mac::default() };
+        let mut welcome =
+            Welcome { version: VERSION, tag, mtu: cx.config.mtu, mac: Mac::default() };
         if let Some(key) = credential.key {
             welcome = welcome.signed(&key, &hello);
         }
         let reply = Reply(Ok(welcome)).emit();
         let whom = (peer.id(), peer.expected_at(endpoint));
         let encryption = if is_encrypted { Encryption::On } else { Encryption::Off };
-        let introduction =
-            cx.introduction(whom, &welcome, (credential.key, encryption), [bytes, &reply]);
+        let introduction = cx.introduction(whom, (credential.key, encryption), [bytes, &reply]);
         let sender_queue = hello.queue;
         let admitted =
             Admitted { id, tag, peer: peer.id(), sender_queue, traffic, replaces, introduction };

@@ -65,7 +65,7 @@ pub struct Accepted {
     pub connection: ConnId,
     pub path: Path,
     pub tag: Tag,
-    pub introduction: Option<Box<Introduction>>,
+    pub introduction: Box<Introduction>,
     pub circuit: Option<Circuit>,
     pub follows_stall: bool,
 }

@@ -423,7 +423,7 @@ impl Link {
     /// The peer has greeted on a worker's ring.
     pub fn greeted(&mut self, id: LaneId, ring: RingId, greeted: &Greeted, now: Instant) {
         let Some(path) = self.path_of_ring(id, ring, now) else { return };
-        self.take_greeting(id.peer, path.to, Some(greeted), now);
+        self.take_greeting(id.peer, path.to, greeted, now);
         if let Some(peer) = self.peers.get_mut(id.peer) {
             self.outbound.greeted(peer, id, (ring, greeted.is_encrypted), &mut self.cx, now);
         }
@@ -436,7 +436,7 @@ impl Link {
             if let Some(peer) = self.peers.get_mut(peer).filter(|_| greeted.is_encrypted) {
                 Outbound::replace_clear_rings(peer, &mut self.cx.outbox);
             }
-            self.take_greeting(peer, from, Some(greeted), now);
+            self.take_greeting(peer, from, greeted, now);
         }
     }
 
@@ -562,12 +562,6 @@ impl Link {
         };
         let endpoint = SocketAddr::new(from.to_canonical(), hello.port);
         self.catch_up_at(endpoint, now);
-        // In version 1 there is no greeting to show whose an endpoint is.
-        if hello.newest < 2
-            && let Some(peer) = self.peers.id_at(endpoint)
-        {
-            self.forget_endpoint(peer, endpoint);
-        }
         if let Err(refusal) = self.admit(id, endpoint, (hello, request), now) {
             let Context { errors, outbox, .. } = &mut self.cx;
             errors.record_refusal(
@@ -577,7 +571,7 @@ impl Link {
                 outbox,
                 now,
             );
-            self.inbound.refuse(id, refusal.for_version(hello.newest), outbox);
+            self.inbound.refuse(id, refusal, outbox);
         }
     }
 
@@ -621,9 +615,6 @@ impl Link {
             self.pings.start_back(Path { rail: id.rail(), to: endpoint }, &mut self.cx, now);
         }
         let peer = peer.id();
-        if request.version < 2 {
-            self.peers.raise_copies(peer, Copies::Sent, &mut self.cx.outbox);
-        }
         self.discovery.peer_connected(caller.known_as, &mut self.cx, now);
         if let Some((news, mut review)) = hello.additions.rails.zip(self.review(peer, now)) {
             review.take_news(news);
@@ -684,10 +675,6 @@ impl Link {
         let Some(peer) = self.peers.get_mut(id.peer) else { return };
         if let Some(ring) = ring {
             self.outbound.opened(peer, id, ring, &mut self.cx, now);
-            // It needs no greeting if it speaks version 1.
-            if let Some(path) = peer.working_path(id) {
-                self.take_greeting(id.peer, path.to, None, now);
-            }
             self.ticker.tick_soon(now);
         } else {
             self.outbound.failed(peer, id, Fault::Limit.into(), &mut self.cx, now);
@@ -823,16 +810,9 @@ impl Link {
         }
     }
 
-    /// Takes what a peer has said of itself at one of its endpoints. In version 1 that is nothing.
-    fn take_greeting(
-        &mut self,
-        mut id: PeerId,
-        at: SocketAddr,
-        greeted: Option<&Greeted>,
-        now: Instant,
-    ) {
-        let node = greeted.map(|greeted| greeted.greeting.node);
-        let mut ends = greeted.map(|greeted| greeted.ends.clone()).unwrap_or_default();
+    /// Takes what a peer has said of itself at one of its endpoints.
+    fn take_greeting(&mut self, mut id: PeerId, at: SocketAddr, greeted: &Greeted, now: Instant) {
+        let mut ends = greeted.ends.clone();
         ends.retain(|end| self.cx.check_other(end.endpoint).is_ok());
         // Behind a NAT, the addresses that it knows are not those that lead to it.
         if ends.iter().all(|end| end.endpoint != at) {
@@ -840,7 +820,7 @@ impl Link {
         }
         let Some(peer) = self.peers.get_mut(id) else { return };
         let is_news = peer.paths().ends() != ends;
-        peer.paths_mut().set_greeting(node, ends.clone());
+        peer.paths_mut().set_greeting(greeted.greeting.node, ends.clone());
         while let Some(Merge { kept, gone }) =
             twins::next_merge(&mut self.peers, &self.neighbours, id)
         {

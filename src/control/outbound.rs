@@ -20,7 +20,7 @@ use super::watchdog::{RingHealth, Watchdog};
 use crate::datapath::{Loss, NewRing, Order, PeerId};
 use crate::fabric::{Circuit, ConnId, FabricKind, Fault, RailId};
 use crate::ring::{Progress, RingId};
-use crate::wire::{Encryption, Goodbye, Nonce, Refusal};
+use crate::wire::{Encryption, Nonce, Refusal};
 
 /// An attempt that has had no answer for this long makes its path suspect.
 const SLOW_ATTEMPT: Duration = Duration::from_millis(200);
@@ -172,13 +172,9 @@ impl Outbound {
         let expected = peer.expected_at(path.to);
         let introduction = cx.introduction(
             (id.peer, expected),
-            &welcome,
             (key, hello.additions.encryption),
             [&hello.emit(), reply],
         );
-        if expected.is_some() && introduction.is_none() {
-            return self.failed(peer, id, Fault::Goodbye(Goodbye::Identity).into(), cx, now);
-        }
         let accepted =
             Accepted { connection, path, tag: welcome.tag, introduction, circuit, follows_stall };
         let Some(lane) = peer.lane(id) else { return };
@@ -225,15 +221,11 @@ impl Outbound {
         let is_reconnect = lane.record_ring();
         peer.reconnects += u64::from(is_reconnect);
         cx.outbox.notify(ring_notice(peer, id, true));
-        let awaits_greeting = introduction.is_some();
         let new = NewRing { ring, rail: connection.rail(), tag, introduction };
         cx.outbox.order(id.queue, Order::Connected(id.peer, new));
-        if !awaits_greeting {
-            self.greeted(peer, id, (ring, false), cx, now);
-        }
     }
 
-    /// The peer has greeted on a ring, or speaks version 1 and need not.
+    /// The peer has greeted on a ring.
     pub fn greeted(
         &mut self,
         peer: &mut Peer,

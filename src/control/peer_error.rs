@@ -29,7 +29,7 @@ pub enum PeerError {
     Mode,
     #[error(
         "it was refused, as one link has `encrypt on` and the other does not encrypt; \
-         both need `encrypt` and a key. The first release cannot encrypt"
+         both need `encrypt` and a key"
     )]
     Encryption,
     #[error(

@@ -18,7 +18,7 @@ pub struct Merge {
 /// carried packets, or else the older. Two that are listed both stay.
 pub fn next_merge(peers: &mut Peers, neighbours: &Neighbours, id: PeerId) -> Option<Merge> {
     let peer = peers.get(id)?;
-    let (node, ends) = (peer.node(), peer.paths().ends().to_vec());
+    let (node, ends) = (peer.node()?, peer.paths().ends().to_vec());
     let is_listed = neighbours.is_listed(peer.endpoint);
     let claim = (is_listed, peers.is_confirmed(id), Reverse(id));
     for end in &ends {
@@ -28,10 +28,9 @@ pub fn next_merge(peers: &mut Peers, neighbours: &Neighbours, id: PeerId) -> Opt
         let other_is_listed = neighbours.is_listed(twin.endpoint);
         // A peer with another node has restarted if it is known by this endpoint. Otherwise it is
         // another link, which has once named it.
-        let has_moved =
-            twin.endpoint != end.endpoint && twin.node().is_some_and(|its| Some(its) != node);
+        let has_moved = twin.endpoint != end.endpoint && twin.node().is_some_and(|its| its != node);
         // Nobody's word can give it the addresses of a permanent neighbour.
-        let is_unproved = other_is_listed && !is_listed && twin.node() != node;
+        let is_unproved = other_is_listed && !is_listed && twin.node() != Some(node);
         if has_moved || is_unproved {
             continue;
         }

@@ -1,4 +1,4 @@
-//! A worker whose one ring leads back to itself, so that it is both ends of a version 2 connection.
+//! A worker whose one ring leads back to itself, so that it is both ends of a connection.
 //! As on iWARP, a message must find a buffer.
 
 use std::cell::RefCell;
@@ -177,7 +177,7 @@ impl Rig {
     fn connect(&mut self, sent_request: &[u8], received_request: &[u8]) {
         let introduction = |request| {
             let key = Some(Key::new(b"secret"));
-            Some(Box::new(Introduction::new(Greeting::new(1, 1), key, request, b"reply")))
+            Box::new(Introduction::new(Greeting::new(1, 1), key, request, b"reply"))
         };
         let number = u32::from(self.ring.index());
         let (id, tag, peer) = (ConnId::inbound(number.into()), Tag(TAG.0 + number), PeerId(1));

@@ -18,9 +18,6 @@ use crate::wire::{
     self, MAX_REPLY, PING_QUEUE, PROBE_QUEUE, RECORDS_FOLLOW, Receiving, TRAILER, Tag,
 };
 
-/// A version 1 sender cannot say that it has run out of buffers. It is taken to need more while its
-/// messages follow each other this closely.
-const BURST: Duration = Duration::from_millis(10);
 /// A goodbye waits for the completion of the reply before it, and the end for its own. Either may never
 /// come, and the sender would then go on for ever.
 const GOODBYE_PATIENCE: Duration = Duration::from_secs(1);
@@ -55,14 +52,6 @@ impl Replies {
     }
 }
 
-enum Protocol {
-    One {
-        last_message: Option<Instant>,
-    },
-    /// It has its stream once it has greeted.
-    Two(Receiving, Option<Arc<Stream>>),
-}
-
 enum State<I> {
     /// The rail has yet to make its QP.
     Admitted,
@@ -78,7 +67,9 @@ pub(super) struct Connection<Q: Queue> {
     tag: Tag,
     sender_queue: u16,
     state: State<Q::Inlet>,
-    protocol: Protocol,
+    session: Receiving,
+    /// It has its stream once the sender has greeted.
+    stream: Option<Arc<Stream>>,
     delivery: Delivery,
     /// Its own receive queue, if it has one.
     window: Option<Window>,
@@ -97,10 +88,8 @@ impl<Q: Queue> Connection<Q> {
             tag,
             sender_queue,
             state: State::Admitted,
-            protocol: match introduction {
-                Some(introduction) => Protocol::Two(Receiving::new(introduction), None),
-                None => Protocol::One { last_message: None },
-            },
+            session: Receiving::new(introduction),
+            stream: None,
             delivery: Delivery::new(peer, traffic, replaces),
             window,
             is_replying: false,
@@ -118,10 +107,7 @@ impl<Q: Queue> Connection<Q> {
     /// greeting is not enough: their last messages may be waiting still.
     #[inline]
     pub(super) fn take_replaced(&mut self) -> Vec<Tag> {
-        match &self.protocol {
-            Protocol::Two(session, _) if !session.is_open() => Vec::new(),
-            _ => self.delivery.take_replaced(),
-        }
+        if self.session.is_open() { self.delivery.take_replaced() } else { Vec::new() }
     }
 
     pub(super) fn is_ping(&self) -> bool {
@@ -153,17 +139,14 @@ impl<Q: Queue> Connection<Q> {
     }
 
     pub(super) fn stream(&self) -> Option<&Arc<Stream>> {
-        match &self.protocol {
-            Protocol::One { .. } => None,
-            Protocol::Two(_, stream) => stream.as_ref(),
-        }
+        self.stream.as_ref()
     }
 
     /// Takes what follows a message's tag. True if it may now need buffers or have a reply due.
     #[inline]
     pub(super) fn receive(
         &mut self,
-        mut body: &mut [u8],
+        body: &mut [u8],
         destination: &mut impl Destination,
         windows: Option<&mut Windows>,
         reporter: &Reporter<Q>,
@@ -171,38 +154,30 @@ impl<Q: Queue> Connection<Q> {
     ) -> bool {
         let mut demand = Demand::Steady;
         let mut may_owe_reply = false;
-        let mut takes_frames = true;
         let mut number = 0;
-        if let Protocol::Two(session, stream) = &mut self.protocol {
-            let end = body.last_chunk::<TRAILER>().copied();
-            let Ok(text) = session.open(body) else {
-                self.end_if_overdue(reporter, now);
-                return self.refuse(end, windows, reporter);
-            };
-            body = text;
-            takes_frames = session.is_open();
-            if let Ok(trailer) = session.take_trailer(&mut body) {
-                may_owe_reply = trailer.is_listening;
-                if body.is_empty() {
-                    demand = Demand::Less;
-                } else if trailer.has_waited {
-                    demand = Demand::More;
-                }
-                number = trailer.sequence;
-                if let Some(stream) = stream.as_ref().filter(|_| wire::has_frames(body)) {
-                    match stream.arrive(number) {
-                        Arrival::New { missed: 0 } => {}
-                        other => body = self.delivery.sort_out(other, body, reporter),
-                    }
-                }
-            } else {
-                self.delivery.count_drops(
-                    Loss::BadFrame,
-                    wire::count_frames(body).max(1),
-                    reporter,
-                );
-                body = &mut [];
+        let end = body.last_chunk::<TRAILER>().copied();
+        let Ok(mut body) = self.session.open(body) else {
+            self.end_if_overdue(reporter, now);
+            return self.refuse(end, windows, reporter);
+        };
+        let takes_frames = self.session.is_open();
+        if let Ok(trailer) = self.session.take_trailer(&mut body) {
+            may_owe_reply = trailer.is_listening;
+            if body.is_empty() {
+                demand = Demand::Less;
+            } else if trailer.has_waited {
+                demand = Demand::More;
             }
+            number = trailer.sequence;
+            if let Some(stream) = self.stream.as_ref().filter(|_| wire::has_frames(body)) {
+                match stream.arrive(number) {
+                    Arrival::New { missed: 0 } => {}
+                    other => body = self.delivery.sort_out(other, body, reporter),
+                }
+            }
+        } else {
+            self.delivery.count_drops(Loss::BadFrame, wire::count_frames(body).max(1), reporter);
+            body = &mut [];
         }
         let rest =
             if takes_frames { self.delivery.deliver(body, destination, reporter) } else { body };
@@ -215,11 +190,6 @@ impl<Q: Queue> Connection<Q> {
         let Some((windows, window)) = windows.zip(self.window.as_mut()) else {
             return may_owe_reply;
         };
-        if let Protocol::One { last_message } = &mut self.protocol
-            && last_message.replace(now).is_some_and(|then| now - then < BURST)
-        {
-            demand = Demand::More;
-        }
         windows.note_message(window, demand);
         true
     }
@@ -243,11 +213,10 @@ impl<Q: Queue> Connection<Q> {
 
     #[cold]
     fn end_if_overdue(&mut self, reporter: &Reporter<Q>, now: Instant) {
-        if let Protocol::Two(session, _) = &mut self.protocol
-            && session.is_ending()
+        if self.session.is_ending()
             && now - *self.ending_since.get_or_insert(now) >= GOODBYE_PATIENCE
         {
-            session.leave_unsaid();
+            self.session.leave_unsaid();
             self.end(reporter);
         }
     }
@@ -261,20 +230,19 @@ impl<Q: Queue> Connection<Q> {
         destination: &mut impl Destination,
         reporter: &Reporter<Q>,
     ) {
-        match (&mut self.protocol, rest.strip_prefix(&RECORDS_FOLLOW)) {
-            (Protocol::Two(session, stream), Some(records)) => {
-                // A probe is not sent by the peer's daemon, so its greeting is no news of that.
-                if let Some(greeted) =
-                    session.hear(records).filter(|_| self.sender_queue != PROBE_QUEUE)
-                {
-                    let id = ((greeted.greeting.node, greeted.greeting.stream), self.sender_queue);
-                    *stream = Some(destination.stream(self.delivery.peer(), id, number));
-                    reporter.send(Report::Met(self.id, Box::new(greeted)));
-                }
-                return;
+        if let Some(records) = rest.strip_prefix(&RECORDS_FOLLOW) {
+            // A probe is not sent by the peer's daemon, so its greeting is no news of that.
+            if let Some(greeted) =
+                self.session.hear(records).filter(|_| self.sender_queue != PROBE_QUEUE)
+            {
+                let id = ((greeted.greeting.node, greeted.greeting.stream), self.sender_queue);
+                self.stream = Some(destination.stream(self.delivery.peer(), id, number));
+                reporter.send(Report::Met(self.id, Box::new(greeted)));
             }
-            (Protocol::Two(session, _), None) if !session.is_open() => _ = session.hear(&[]),
-            _ => {}
+            return;
+        }
+        if !self.session.is_open() {
+            self.session.hear(&[]);
         }
         if !rest.is_empty() {
             self.delivery.count_drops(Loss::BadFrame, wire::count_frames(rest).max(1), reporter);
@@ -300,11 +268,7 @@ impl<Q: Queue> Connection<Q> {
     /// Stops posting to it, and has the control thread close it.
     pub(super) fn end(&mut self, reporter: &Reporter<Q>) {
         if !matches!(std::mem::replace(&mut self.state, State::Ended), State::Ended) {
-            let goodbye = match &self.protocol {
-                Protocol::Two(session, _) => session.goodbye(),
-                Protocol::One { .. } => None,
-            };
-            reporter.send(Report::Ended(self.id, goodbye));
+            reporter.send(Report::Ended(self.id, self.session.goodbye()));
         }
     }
 
@@ -322,8 +286,7 @@ impl<Q: Queue> Connection<Q> {
             Ok(is_filled && has_replied)
         });
         // A goodbye of ours must be on its way before the connection is halted.
-        let is_over = !self.is_replying
-            && matches!(&self.protocol, Protocol::Two(session, _) if session.goodbye().is_some());
+        let is_over = !self.is_replying && self.session.goodbye().is_some();
         if outcome.is_err() || is_over {
             self.end(reporter);
         }
@@ -356,16 +319,13 @@ impl<Q: Queue> Connection<Q> {
 
     #[inline]
     fn reply(&mut self, replies: &mut Replies, queue: &mut RailQueue<Q>) -> io::Result<bool> {
-        let (State::Open(inlet), Protocol::Two(session, _)) = (&self.state, &mut self.protocol)
-        else {
-            return Ok(true);
-        };
+        let State::Open(inlet) = &self.state else { return Ok(true) };
         let credit = self.window.as_ref().map(Window::credit);
         let are_enough = self.window.as_ref().is_some_and(Window::has_enough_credit);
-        if self.is_replying || !session.has_reply(credit, are_enough) {
+        if self.is_replying || !self.session.has_reply(credit, are_enough) {
             return Ok(true);
         }
-        let Some(reply) = replies.write(session, credit) else { return Ok(false) };
+        let Some(reply) = replies.write(&mut self.session, credit) else { return Ok(false) };
         if let Some(window) = &mut self.window {
             window.note_announced();
         }

@@ -48,8 +48,8 @@ pub struct Admitted {
     pub traffic: Arc<Traffic>,
     /// Older connections from the same queue of the same peer.
     pub replaces: Vec<Tag>,
-    /// For its greeting, unless it speaks version 1.
-    pub introduction: Option<Box<Introduction>>,
+    /// For its greeting.
+    pub introduction: Box<Introduction>,
 }
 
 /// A ring that has been opened for a peer.
@@ -61,8 +61,8 @@ pub struct NewRing {
     pub rail: RailId,
     /// What each of its messages is to begin with.
     pub tag: Tag,
-    /// For its greeting, unless the peer speaks version 1.
-    pub introduction: Option<Box<Introduction>>,
+    /// For its greeting.
+    pub introduction: Box<Introduction>,
 }
 
 /// From the control thread to a worker.

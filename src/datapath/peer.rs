@@ -79,7 +79,7 @@ pub(super) struct Peer {
     rail: RailId,
     tag: Tag,
     liveness: Liveness,
-    /// Its ring's greeting and credits, unless that speaks version 1.
+    /// Its ring's greeting and credits, while it has a ring.
     session: Option<Box<Sending>>,
     /// While it has a ring.
     queueing: Option<Box<Queueing>>,
@@ -188,7 +188,7 @@ impl Peer {
         is_unconnected
     }
 
-    /// Takes a ring that speaks version 1.
+    /// Takes a new ring. [`Self::greet`] must follow at once.
     pub(super) fn open(
         &mut self,
         ring: RingId,
@@ -205,8 +205,8 @@ impl Peer {
         self.when_full = WhenFull::Pause;
     }
 
-    /// Has its new ring speak version 2, and posts the greeting. Frames can follow that into the
-    /// ring at once, where they wait for the reply as they would for any credit.
+    /// Posts the greeting on its new ring. Frames can follow that into the ring at once, where they
+    /// wait for the reply as they would for any credit.
     pub(super) fn greet<Q: Queue>(
         &mut self,
         introduction: Box<Introduction>,
@@ -384,7 +384,6 @@ impl Peer {
 
     pub(super) fn retire(&mut self, id: RingId, ending: Ending) {
         if matches!(self.state, State::Open(ring) if ring == id) {
-            let ending = if self.session.is_some() { ending } else { Ending::Empty };
             self.state = State::Retiring(id, ending);
         }
     }
@@ -437,10 +436,10 @@ impl Peer {
         self.liveness = Liveness::Idle;
     }
 
-    /// Takes the message of a send that has failed on the ring at this index, unless it cannot be
-    /// sent again.
+    /// Takes the message of a send that has failed on the ring at this index. Returns false if that
+    /// is no longer its ring.
     pub(super) fn keep_failed(&mut self, index: u16, message: &Buffer) -> bool {
-        let ring = self.ring().filter(|ring| ring.index() == index && self.session.is_some());
+        let ring = self.ring().filter(|ring| ring.index() == index);
         let Some(ring) = ring else { return false };
         self.disconnect();
         let message = Unconfirmed { bytes: message.to_vec(), was_posted: true };
@@ -660,14 +659,15 @@ impl Peer {
         now: Instant,
     ) {
         let Some(queue) = queues.get_mut(self.rail.index()) else { return };
-        let Some(queueing) = &mut self.queueing else { return };
+        let (Some(queueing), Some(session)) = (&mut self.queueing, &mut self.session) else {
+            return;
+        };
         let mut release = queueing.release(ring.progress(), ring.unposted().start, now);
         // No new frame enters the ring until all that is sent again has been posted.
         if self.replay.is_some() {
             release.lift_limit();
         }
         let mut seal = |message: &mut Buffer| {
-            let Some(session) = &mut self.session else { return true };
             let has_frames = wire::has_frames(message.get(MESSAGE_HEADER..).unwrap_or_default());
             let replay = self.replay.as_mut().filter(|_| has_frames);
             let repeated = replay.as_ref().and_then(|replay| replay.next_number());

@@ -440,11 +440,7 @@ impl Peers {
         let Some(peer) = self.by_id.get_mut(&id) else { return };
         let queueing = guard.ring(ring).map(|it| Box::new(Queueing::new(self.mode, it.progress())));
         peer.open(ring, rail, tag, queueing);
-        if let Some(introduction) = introduction {
-            peer.greet(introduction, &mut self.pool, guard, queues, reporter, now);
-        } else {
-            peer.discard_replay(&mut self.replay_budget, reporter);
-        }
+        peer.greet(introduction, &mut self.pool, guard, queues, reporter, now);
         self.by_ring_index.insert(ring.index(), id);
         self.schedule.on_broadcast.insert(id);
         self.schedule.add(id, peer);

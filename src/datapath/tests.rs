@@ -1,7 +1,8 @@
 //! A worker in virtual time, between a device and a queue that do only what a test tells them.
+//! Only greetings are completed and answered without being told. No peer needs credits.
 
 use std::cell::RefCell;
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::rc::Rc;
 use std::sync::{Arc, mpsc};
@@ -12,11 +13,16 @@ use super::{
     Admitted, BusyPoll, Device, DeviceError, Forwarding, Loss, Mail, NewRing, Order, PeerId,
     SendBuffers, Step, Tuning, Worker,
 };
-use crate::fabric::{Attachment, BATCH, Completion, Completions, ConnId, Queue, RailId, Stock};
+use crate::fabric::{
+    Attachment, BATCH, Completion, Completions, ConnId, Purpose, Queue, RailId, Stock,
+};
 use crate::packet::{Checksum, Offload, Offloads, Protocol, Segments, VIRTIO_HEADER};
 use crate::pool::{Buffer, Region};
 use crate::ring::{self, Chain, Keeper, QueuePair, RingId, WrId};
-use crate::wire::{BUFFER_SIZE, Tag, frame_header};
+use crate::wire::{
+    BUFFER_SIZE, Greeting, Introduction, MAX_REPLY, MESSAGE_HEADER, RECORDS_FOLLOW, Receiving,
+    Sending, TRAILER, Tag, Trailer, frame_header, has_frames,
+};
 
 const PEERS: u8 = 17;
 
@@ -27,10 +33,31 @@ struct Traces {
     /// What is read before those.
     frames: VecDeque<Vec<u8>>,
     written: Vec<Vec<u8>>,
-    /// The messages that have been posted.
+    /// The messages with frames that have been posted, without their trailers.
     messages: Vec<Vec<u8>>,
     posted: Vec<WrId>,
     completions: VecDeque<Completion>,
+    /// The buffers for replies, by the index of the ring that waits.
+    awaited: HashMap<u16, (RingId, Buffer)>,
+}
+
+impl Traces {
+    /// Plays a receiver that takes a ring's greeting and answers it.
+    fn answer_greeting(&mut self, wr_id: WrId, body: &[u8]) {
+        let (mut receiver, mut reply) = (Receiving::new(introduction(0)), Vec::new());
+        receiver.hear(body.strip_prefix(&RECORDS_FOLLOW).unwrap()).expect("a greeting");
+        receiver.reply(None, &mut reply);
+        let (ring, mut buffer) = self.awaited.remove(&wr_id.index()).unwrap();
+        buffer.set_len(0);
+        buffer.extend(&reply);
+        let reply =
+            Completion::Returned { purpose: Purpose::AwaitedReply(ring), buffer, is_ok: true };
+        self.completions.extend([Completion::Sent(wr_id, Ok(())), reply]);
+    }
+}
+
+fn introduction(node: u128) -> Box<Introduction> {
+    Box::new(Introduction::new(Greeting::new(node, 1), None, &[], &[]))
 }
 
 /// Both the device and the queue.
@@ -73,18 +100,29 @@ impl Queue for Mock {
     type Inlet = ();
 
     fn post_send(&mut self, _: &mut Qp, chain: &Chain<'_, Buffer>) -> io::Result<usize> {
-        let Traces { posted, messages, .. } = &mut *self.0.borrow_mut();
-        posted.extend(chain.iter().map(|request| request.wr_id));
-        messages.extend(chain.iter().map(|request| request.buffer.to_vec()));
+        let traces = &mut *self.0.borrow_mut();
+        for request in chain.iter() {
+            let message = &request.buffer[..request.buffer.len() - TRAILER];
+            let body = &message[MESSAGE_HEADER..];
+            if has_frames(body) {
+                traces.posted.push(request.wr_id);
+                traces.messages.push(message.to_vec());
+            } else {
+                traces.answer_greeting(request.wr_id, body);
+            }
+        }
         Ok(chain.len())
     }
 
-    fn await_reply(&mut self, _: &mut Qp, _: RingId, _: Buffer) -> io::Result<()> {
-        unreachable!("its peers speak version 1")
+    fn await_reply(&mut self, _: &mut Qp, ring: RingId, buffer: Buffer) -> io::Result<()> {
+        self.0.borrow_mut().awaited.insert(ring.index(), (ring, buffer));
+        Ok(())
     }
 
-    fn post_reply(&mut self, (): &(), _: Tag, _: Buffer) -> io::Result<()> {
-        unreachable!("its peers speak version 1")
+    fn post_reply(&mut self, (): &(), tag: Tag, buffer: Buffer) -> io::Result<()> {
+        let sent = Completion::Returned { purpose: Purpose::SentReply(tag), buffer, is_ok: true };
+        self.0.borrow_mut().completions.push_back(sent);
+        Ok(())
     }
 
     fn post_receive(&mut self, buffers: &mut Vec<Buffer>) -> io::Result<()> {
@@ -103,7 +141,7 @@ impl Queue for Mock {
     }
 }
 
-/// A worker that has a ring to each peer.
+/// A worker that has a ring to each peer, on which both ends have greeted.
 pub(super) struct Rig {
     worker: Worker<Mock, Mock>,
     mock: Mock,
@@ -111,6 +149,8 @@ pub(super) struct Rig {
     rings: Vec<RingId>,
     mail: mpsc::Sender<Mail<Mock>>,
     now: Instant,
+    /// The number of the next message on each inbound connection.
+    sequences: HashMap<Tag, u64>,
 }
 
 impl Rig {
@@ -125,18 +165,28 @@ impl Rig {
         let mock = Mock::default();
         let buffers = SendBuffers::new(slots).unwrap();
         let worker = Worker::new(0, (mock.clone(), forwarding), buffers, driver, inbox, reports);
-        let attachment = Attachment { queue: mock.clone(), stock: Stock::default() };
+        let replies = || Region::carve(PEERS.into(), MAX_REPLY).unwrap().1;
+        let stock =
+            Stock { awaited_replies: replies(), sent_replies: replies(), ..Stock::default() };
+        let attachment = Attachment { queue: mock.clone(), stock };
         mail.send(Mail::Attach(RailId::default(), Box::new(attachment))).unwrap();
         let rings = (0..PEERS).map(|_| keeper.open(Qp, slots).unwrap()).collect();
-        let rig = Self { worker, mock, keeper, rings, mail, now: Instant::now() };
+        let (now, sequences) = (Instant::now(), HashMap::new());
+        let mut rig = Self { worker, mock, keeper, rings, mail, now, sequences };
         for n in 0..PEERS {
             let peer = PeerId(n.into());
             rig.order(Order::AddPeer(peer, [192, 0, 2, n].into(), Arc::default()));
             rig.order(Order::Copies(peer, super::Copies::Sent));
             rig.order(Order::Neighbour([10, 0, 0, n].into(), Some(peer)));
             let (rail, tag) = (RailId::default(), Tag(n.into()));
-            let opened = NewRing { ring: rig.rings[usize::from(n)], rail, tag, introduction: None };
+            let opened = NewRing {
+                ring: rig.rings[usize::from(n)],
+                rail,
+                tag,
+                introduction: introduction(1),
+            };
             rig.order(Order::Connected(peer, opened));
+            rig.run();
         }
         rig
     }
@@ -174,6 +224,25 @@ impl Rig {
         std::mem::take(posted).len()
     }
 
+    /// Completes sends until no more are posted, and says how many there were.
+    fn complete_all(&mut self) -> usize {
+        let mut total = 0;
+        loop {
+            self.run();
+            match self.complete() {
+                0 => return total,
+                count => total += count,
+            }
+        }
+    }
+
+    /// Shows the worker that the path to a peer is fast, so that its ring posts all that it takes.
+    /// A ring that has only greeted posts 8 messages at a time.
+    fn warm_up(&mut self, peer: u8) {
+        self.offer(&[peer; 256]);
+        assert_eq!(self.complete_all(), 256);
+    }
+
     /// Completes the oldest send to peer 1, if there is one, so many milliseconds from now.
     pub(super) fn complete_oldest_after(&mut self, milliseconds: u64) -> bool {
         self.now += Duration::from_millis(milliseconds);
@@ -204,15 +273,36 @@ impl Rig {
         std::mem::take(&mut self.mock.0.borrow_mut().messages)
     }
 
-    fn admit(&self, tag: Tag, replaces: Vec<Tag>) {
+    fn admit(&mut self, tag: Tag, replaces: Vec<Tag>) {
         self.admit_from(PeerId(1), tag, replaces);
     }
 
-    pub(super) fn admit_from(&self, peer: PeerId, tag: Tag, replaces: Vec<Tag>) {
+    /// Opens an inbound connection. Its sender greets as a new node, as it would after a restart.
+    pub(super) fn admit_from(&mut self, peer: PeerId, tag: Tag, replaces: Vec<Tag>) {
         let (id, traffic) = (ConnId::inbound(tag.0.into()), Arc::default());
-        let admitted =
-            Admitted { id, tag, peer, sender_queue: 0, traffic, replaces, introduction: None };
+        let admitted = Admitted {
+            id,
+            tag,
+            peer,
+            sender_queue: 0,
+            traffic,
+            replaces,
+            introduction: introduction(1),
+        };
         self.order(Order::Admit(Box::new(admitted)));
+        self.mail.send(Mail::Inlet(id, ())).unwrap();
+        self.run();
+        let (mut sender, greeting) = Sending::new(introduction(tag.0.into()));
+        self.land(tag, &greeting, sender.trailer(0, true).unwrap());
+    }
+
+    fn land(&mut self, tag: Tag, body: &[u8], trailer: Trailer) {
+        let bytes = [&tag.emit()[..], body, &trailer.emit()].concat();
+        let mut message = Region::carve(1, BUFFER_SIZE).unwrap().1.remove(0);
+        message.set_len(bytes.len());
+        message.copy_from_slice(&bytes);
+        self.mock.0.borrow_mut().completions.push_back(Completion::Received(message));
+        self.run();
     }
 
     /// Has the worker receive a message, and says how many writes came of it.
@@ -221,12 +311,10 @@ impl Rig {
     }
 
     pub(super) fn writes_for(&mut self, tag: Tag, frames: &[u8]) -> Vec<Vec<u8>> {
-        let bytes = [&tag.emit()[..], frames].concat();
-        let mut message = Region::carve(1, BUFFER_SIZE).unwrap().1.remove(0);
-        message.set_len(bytes.len());
-        message.copy_from_slice(&bytes);
-        self.mock.0.borrow_mut().completions.push_back(Completion::Received(message));
-        self.run();
+        let next = self.sequences.entry(tag).or_default();
+        let trailer = Trailer { sequence: *next, is_listening: false, has_waited: false };
+        *next += 1;
+        self.land(tag, frames, trailer);
         std::mem::take(&mut self.mock.0.borrow_mut().written)
     }
 
@@ -261,6 +349,7 @@ fn a_workers_long_rounds_are_not_taken_for_a_slow_path() {
 #[test]
 fn sixteen_silent_rings_count_as_one_when_the_pool_is_shared_out() {
     let mut rig = Rig::new(128);
+    rig.warm_up(0);
     let flood = (1..PEERS).collect::<Vec<_>>().repeat(20);
     assert_eq!(rig.send(0, &flood), 128);
     assert_eq!(rig.send(200, &flood), 0);
@@ -306,12 +395,13 @@ fn back_pressure_bridges_a_change_of_ring_and_holds_up_nothing_for_one_that_does
         rig.run();
         let halted = rig.keeper.kill(rig.rings[1]).unwrap().halt().ok().unwrap();
         rig.order(Order::Reclaimed(halted.destroy().ok().unwrap().unmap()));
+        rig.order(Order::Unconfirmed(PeerId(1), rig.rings[1], Vec::new()));
         rig.offer(&[1; 100]);
         let until = rig.run().unwrap();
         assert_eq!((rig.unread(), rig.dropped(Loss::WaitFull)), (67, 0));
         if does_come {
             let (next, rail) = (rig.keeper.open(Qp, 128).unwrap(), RailId::default());
-            let opened = NewRing { ring: next, rail, tag: Tag(0), introduction: None };
+            let opened = NewRing { ring: next, rail, tag: Tag(0), introduction: introduction(1) };
             rig.order(Order::Connected(PeerId(1), opened));
         } else {
             rig.now = until;
@@ -319,7 +409,7 @@ fn back_pressure_bridges_a_change_of_ring_and_holds_up_nothing_for_one_that_does
         assert_eq!((rig.run(), rig.unread()), (None, 0));
         // The 32 that have waited fill four messages.
         let expected = if does_come { (4 + 68, 0) } else { (0, 68) };
-        assert_eq!((rig.complete(), rig.dropped(Loss::WaitFull)), expected);
+        assert_eq!((rig.complete_all(), rig.dropped(Loss::WaitFull)), expected);
     }
 }
 
@@ -328,6 +418,7 @@ fn a_destroyed_rings_buffers_are_not_free_until_its_completions_have_been_polled
     let mut rig = Rig::new(128);
     let counters = rig.worker.counters();
     let total = u64::from(SendBuffers::count(128));
+    rig.warm_up(1);
     rig.offer(&[1; 128]);
     rig.run();
     // The completions are more than one poll takes, and each holds its buffer's entry in the queue.

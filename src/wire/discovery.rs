@@ -167,7 +167,7 @@ mod tests {
     }
 
     #[test]
-    fn version_1_datagrams_keep_their_bytes() {
+    fn datagrams_keep_their_bytes() {
         let (address, mapped) =
             ([10, 9, 0, 2].into(), b"\0\0\0\0\0\0\0\0\0\0\xff\xff\x0a\x09\0\x02");
         for (kind, say, body) in [

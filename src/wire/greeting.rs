@@ -1,4 +1,4 @@
-//! The exchange of greetings that follows a version 2 handshake, and its authentication.
+//! The exchange of greetings that follows a handshake, and its authentication.
 //!
 //! A proof covers the handshake's bytes as they were received, with any fields that this release
 //! does not know. So nobody on the way can take out what either end has offered.
@@ -212,7 +212,7 @@ mod tests {
     }
 
     #[test]
-    fn version_2_proofs_keep_their_values_however_the_handshake_was_padded() {
+    fn proofs_keep_their_values_however_the_handshake_was_padded() {
         let (mut sender, mut receiver) = (end(b"ask", &padded(b"yes")), end(b"ask\0\0", b"yes"));
         let first = greeting(&mut sender, None);
         assert_eq!(receiver.check(&first).map(|it| it.credit), Ok(None));

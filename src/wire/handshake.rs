@@ -9,9 +9,10 @@ use super::field::{endpoint_bytes, take};
 use super::{Encryption, Key, Mac, Nonce, Tag};
 use crate::packet::{Malformed, Mode};
 
-/// The newest version of the protocol that this build speaks.
+/// The only version of the protocol that this build speaks.
 pub const VERSION: u8 = 2;
-const OLDEST_VERSION: u8 = 1;
+/// What a refusal has in its version field. No version has been agreed, and readers ignore it.
+const REFUSAL_VERSION: u8 = 1;
 const MAGIC: [u8; 4] = *b"IBTN";
 
 /// A sender's request.
@@ -36,7 +37,7 @@ pub struct Hello {
     pub queue: u16,
     /// All zeros from a sender that has no key.
     pub proof: Proof,
-    /// What the first release does not send.
+    /// The optional fields after the MAC.
     pub additions: Additions,
 }
 
@@ -108,12 +109,12 @@ pub struct Proof {
 }
 
 impl Hello {
-    /// A request that offers every version of this build.
+    /// A request that offers the version of this build.
     pub fn new(port: u16, network_id: u32, mtu: u32, queue: u16) -> Self {
         let proof = Proof::default();
         Self {
             newest: VERSION,
-            oldest: OLDEST_VERSION,
+            oldest: VERSION,
             port,
             network_id,
             mtu,
@@ -123,18 +124,16 @@ impl Hello {
         }
     }
 
-    /// The same from a link in this mode. Version 1 would take its frames for IP packets.
+    /// The same from a link in this mode.
     #[must_use]
     pub fn in_mode(self, mode: Mode) -> Self {
-        let oldest = if mode == Mode::Ip { self.oldest } else { 2 };
-        Self { oldest, additions: Additions { mode, ..self.additions }, ..self }
+        Self { additions: Additions { mode, ..self.additions }, ..self }
     }
 
-    /// The same from a link with this setting. Version 1 cannot encrypt.
+    /// The same from a link with this setting.
     #[must_use]
     pub fn with_encryption(self, encryption: Encryption) -> Self {
-        let oldest = if encryption == Encryption::On { 2 } else { self.oldest };
-        Self { oldest, additions: Additions { encryption, ..self.additions }, ..self }
+        Self { additions: Additions { encryption, ..self.additions }, ..self }
     }
 
     /// Whether its sender has a key, and has not been told what to prove with it.
@@ -163,10 +162,9 @@ impl Hello {
         key.verifies(&[&self.covered(ends, nonce)], &self.proof.mac)
     }
 
-    /// The newest version that both the sender and this build speak.
-    pub fn common_version(&self) -> Option<u8> {
-        let version = self.newest.min(VERSION);
-        (version >= self.oldest.max(OLDEST_VERSION)).then_some(version)
+    /// Whether the sender speaks the version of this build.
+    pub fn offers_our_version(&self) -> bool {
+        (self.oldest..=self.newest).contains(&VERSION)
     }
 
     /// Reads a request.
@@ -245,13 +243,6 @@ pub enum Refusal {
 }
 
 impl Refusal {
-    /// The same for a sender that speaks nothing newer. Version 1 knows no later verdict, and what it
-    /// needs in each such case is an upgrade.
-    #[must_use]
-    pub fn for_version(self, newest: u8) -> Self {
-        if newest < 2 && self.verdict() > 7 { Self::Version } else { self }
-    }
-
     pub(super) fn from_verdict(verdict: u8, network_id: u32) -> Self {
         match verdict {
             1 => Self::Unlisted,
@@ -330,7 +321,7 @@ impl Reply {
         let detail = u32::from_be_bytes(take(&mut rest)?);
         let mtu = u32::from_be_bytes(take(&mut rest)?);
         Ok(Self(match verdict {
-            0 if (OLDEST_VERSION..=VERSION).contains(&version) => {
+            0 if version == VERSION => {
                 Ok(Welcome { version, tag: Tag(detail), mtu, mac: take(&mut rest)? })
             }
             0 => Err(Refusal::Version),
@@ -370,7 +361,8 @@ struct ReplyFields {
 
 impl ReplyFields {
     fn refusing(refusal: Refusal) -> Self {
-        let plain = Self { version: OLDEST_VERSION, verdict: refusal.verdict(), ..Self::default() };
+        let plain =
+            Self { version: REFUSAL_VERSION, verdict: refusal.verdict(), ..Self::default() };
         match refusal {
             Refusal::NetworkId(ours) => Self { detail: ours, ..plain },
             Refusal::Challenge(nonce) => Self { mac_or_nonce: nonce.emit(), ..plain },
@@ -383,20 +375,18 @@ impl ReplyFields {
 mod tests {
     use super::*;
 
-    const HELLO: &[u8] = b"IBTN\x01\x01\x12\x93\0\0\0\x07\0\0\xff\xf0\0\x02\
+    const HELLO: &[u8] = b"IBTN\x02\x02\x12\x93\0\0\0\x07\0\0\xff\xf0\0\x02\
         \0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0";
 
     #[test]
-    fn version_1_requests_keep_their_bytes() {
-        let ours = Hello::new(4755, 7, 65520, 2);
-        assert_eq!((ours.newest, ours.oldest), (2, 1));
-        let hello = Hello { newest: 1, ..ours };
+    fn requests_keep_their_bytes() {
+        let hello = Hello::new(4755, 7, 65520, 2);
         assert_eq!(hello.emit(), HELLO);
         assert_eq!(Hello::parse(HELLO), Ok(hello));
     }
 
     #[test]
-    fn additions_keep_their_bytes_and_leave_the_proofs_as_version_1_has_them() {
+    fn additions_keep_their_bytes_and_do_not_change_the_proofs() {
         let (key, nonce, ends) =
             (Key::new(b"a"), Nonce::default(), [([192, 0, 2, 1], 1).into(); 2]);
         let old = Hello::parse(HELLO).unwrap();
@@ -414,15 +404,15 @@ mod tests {
         assert_eq!(Hello::parse(&new.emit()), Ok(new));
         assert_eq!(Hello::parse(&[HELLO, &[0; 6]].concat()), Ok(old));
         assert_eq!(new.signed(&key, ends, nonce).proof, old.signed(&key, ends, nonce).proof);
-        let welcome = Welcome { version: 1, tag: Tag(3), mtu: 1500, mac: [0; 16] };
+        let welcome = Welcome { version: 2, tag: Tag(3), mtu: 1500, mac: [0; 16] };
         assert_eq!(welcome.signed(&key, &new), welcome.signed(&key, &old));
     }
 
     #[test]
-    fn version_1_replies_keep_their_bytes() {
-        let welcome = Welcome { version: 1, tag: Tag(0x0102_0304), mtu: 1500, mac: [0; 16] };
+    fn replies_keep_their_bytes() {
+        let welcome = Welcome { version: 2, tag: Tag(0x0102_0304), mtu: 1500, mac: [0; 16] };
         for (verdict, bytes) in [
-            (Ok(welcome), b"IBTN\x01\0\0\0\x01\x02\x03\x04\0\0\x05\xdc"),
+            (Ok(welcome), b"IBTN\x02\0\0\0\x01\x02\x03\x04\0\0\x05\xdc"),
             (Err(Refusal::Unlisted), b"IBTN\x01\x01\0\0\0\0\0\0\0\0\0\0"),
             (Err(Refusal::Version), b"IBTN\x01\x02\0\0\0\0\0\0\0\0\0\0"),
             (Err(Refusal::NetworkId(9)), b"IBTN\x01\x03\0\0\0\0\0\x09\0\0\0\0"),
@@ -444,8 +434,9 @@ mod tests {
     fn proofs_keep_their_values_and_hold_for_one_key_nonce_and_pair_of_endpoints() {
         let (key, nonce) = (Key::new(b"secret"), Nonce { stamp: 5, check: 6 });
         let [from, to] = [1, 2].map(|n| SocketAddr::from(([192, 0, 2, n], 4755)));
-        let hello =
-            Hello { proof: Proof { salt: 4, ..Proof::default() }, ..Hello::parse(HELLO).unwrap() };
+        // A MAC covers the version fields whatever they hold. The values below were recorded with 1.
+        let proof = Proof { salt: 4, ..Proof::default() };
+        let hello = Hello { newest: 1, oldest: 1, proof, ..Hello::parse(HELLO).unwrap() };
         let hello = hello.signed(&key, [from, to], nonce);
         let welcome =
             Welcome { version: 1, tag: Tag(3), mtu: 1500, mac: [0; 16] }.signed(&key, &hello);
@@ -462,20 +453,22 @@ mod tests {
     }
 
     #[test]
-    fn the_newest_version_that_both_speak_is_chosen() {
-        assert_eq!(Hello::parse(HELLO).unwrap().common_version(), Some(1));
-        let mut later = [HELLO, b"fields of version 3"].concat();
-        later[4] = 3;
-        assert_eq!(Hello::parse(&later).unwrap().common_version(), Some(2));
-        later[5] = 3;
-        assert_eq!(Hello::parse(&later).unwrap().common_version(), None);
+    fn a_request_offers_our_version_only_if_its_range_includes_it() {
+        let offers = |(oldest, newest)| {
+            let mut request = [HELLO, b"fields of version 3"].concat();
+            request[4..6].copy_from_slice(&[newest, oldest]);
+            Hello::parse(&request).unwrap().offers_our_version()
+        };
+        assert_eq!([(2, 2), (1, 2), (2, 3)].map(offers), [true; 3]);
+        assert_eq!([(1, 1), (3, 3), (3, 1)].map(offers), [false; 3]);
     }
 
     #[test]
     fn a_welcome_in_a_version_that_was_not_offered_is_a_refusal() {
-        let reply =
-            Reply(Ok(Welcome { version: VERSION + 1, tag: Tag(1), mtu: 1500, mac: [0; 16] }));
-        assert_eq!(Reply::parse(&reply.emit()), Ok(Reply(Err(Refusal::Version))));
+        for version in [VERSION - 1, VERSION + 1] {
+            let reply = Reply(Ok(Welcome { version, tag: Tag(1), mtu: 1500, mac: [0; 16] }));
+            assert_eq!(Reply::parse(&reply.emit()), Ok(Reply(Err(Refusal::Version))));
+        }
     }
 
     #[test]

@@ -1,15 +1,14 @@
 //! A message: the tag of its connection, then one frame for each whole packet.
 //!
 //! ```text
-//! version 1  │ tag (4) │ frame │ frame │ …
-//! version 2  │ tag (4) │ frame │ frame │ … [│ zeros (4) │ record │ …] │ trailer (8) │
+//! message  │ tag (4) │ frame │ frame │ … [│ zeros (4) │ record │ …] │ trailer (8) │
 //!
 //! frame    0        4       5          6          8            10            12
 //!          │ length │ flags │ gso_type │ gso_size │ csum_start │ csum_offset │ packet
 //! ```
 //!
-//! Version 2 adds only at the end. So a packet is read to the same place in a buffer whichever peer
-//! it is for, and a message is given its trailer at the last moment, when it can grow no more.
+//! The trailer comes last, so that a message can be given it at the last moment, when the message
+//! can grow no more.
 
 use crate::packet::{Malformed, Offload, OffloadFields, VIRTIO_HEADER};
 
@@ -19,7 +18,7 @@ pub const MESSAGE_HEADER: usize = 4;
 pub const FRAME_HEADER: usize = 12;
 /// Where the first packet of a message starts.
 pub const FIRST_PACKET: usize = MESSAGE_HEADER + FRAME_HEADER;
-/// The bytes at the end of a version 2 message.
+/// The bytes at the end of a message.
 pub const TRAILER: usize = 8;
 /// The bytes that follow those on an encrypted connection, and the last of them.
 pub const SEAL: usize = 24;
@@ -56,7 +55,7 @@ impl Tag {
     }
 }
 
-/// The end of a version 2 message: a sequence number of 7 bytes, and a byte of flags.
+/// The end of a message: a sequence number of 7 bytes, and a byte of flags.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Trailer {
     /// Counts the messages with frames from one worker to one peer, across their connections. One
@@ -140,12 +139,7 @@ pub fn count_frames(mut frames: &[u8]) -> u64 {
 /// How many packets there are after the tag of a message, if it is sealed.
 fn count_sealed(body: &[u8]) -> Option<u64> {
     let &[high, low, 0, SEALED] = body.last_chunk()? else { return None };
-    // One of version 1 has no trailer, and so may end in any way.
-    let mut rest = body;
-    while let Some(frame) = first_frame(rest) {
-        rest = rest.get(frame.len()..)?;
-    }
-    (!rest.is_empty()).then(|| u16::from_be_bytes([high, low]).into())
+    Some(u16::from_be_bytes([high, low]).into())
 }
 
 /// How many packets are lost with what follows the tag of any message. Junk counts as one.
@@ -224,7 +218,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn version_1_messages_keep_their_bytes() {
+    fn tags_and_frames_keep_their_bytes() {
         let offload = Offload::from_fields(1, 0x81, [1448, 20, 16]).unwrap();
         let plain = frame_header(1, Offload::default());
         let built = [&Tag(0xa1b2_c3d4).emit()[..], &frame_header(2, offload), b"ab", &plain, b"c"];
@@ -243,7 +237,7 @@ mod tests {
     }
 
     #[test]
-    fn version_2_trailers_keep_their_bytes_and_unknown_flags_are_ignored() {
+    fn trailers_keep_their_bytes_and_unknown_flags_are_ignored() {
         let plain =
             Trailer { sequence: 0x01_0203_0405_0607, is_listening: false, has_waited: false };
         for (trailer, flags) in [

@@ -1,4 +1,4 @@
-//! The receiver's side of a version 2 connection: what it has heard, and what it has to reply.
+//! The receiver's side of a connection: what it has heard, and what it has to reply.
 
 use super::cipher::Ciphers;
 use super::greeting::{Greeted, Introduction};

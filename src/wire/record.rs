@@ -1,4 +1,4 @@
-//! Records: the control messages of version 2. Each has a type and a length, so a reader passes over
+//! Records: the control messages of a connection. Each has a type and a length, so a reader passes over
 //! those that it does not know, and over what follows the fields that it does.
 //!
 //! ```text
@@ -221,7 +221,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn version_2_records_keep_their_bytes() {
+    fn records_keep_their_bytes() {
         let greeting = Greeting { node: 1 << 120 | 2, stream: 3, mode: 4, features: 5 };
         let endpoint = ([192, 0, 2, 1], 4755).into();
         let end =

@@ -1,4 +1,4 @@
-//! The sender's side of a version 2 connection: its greeting, its credits, its probes and its
+//! The sender's side of a connection: its greeting, its credits, its probes and its
 //! trailers.
 //!
 //! Neither end ever sends what the other has no buffer for, since iWARP would end the connection.

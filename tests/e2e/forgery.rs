@@ -137,15 +137,21 @@ fn forge<F: HostFabric>(member: &mut Member<F>) {
 fn downgrade<F: HostFabric>(member: &mut Member<F>) {
     use Encryption::{Off, Prefer};
     use Rebuff::{Greeting, Request};
-    let [whole, no_flags, version_1]: [fn(Hello) -> Hello; 3] =
-        [|it| it, |it| it.with_encryption(Off), |it| Hello { newest: 1, ..it }];
+    let [whole, no_flags, version_1, both_versions]: [fn(Hello) -> Hello; 4] = [
+        |it| it,
+        |it| it.with_encryption(Off),
+        |it| Hello { newest: 1, oldest: 1, ..it },
+        |it| Hello { oldest: 1, ..it },
+    ];
     member.honest_call(WOULD);
     for (link, offer, on_the_way, rebuff) in [
         (MUST, Prefer, no_flags, Request(Refusal::Encryption)),
-        (MUST, Prefer, version_1, Request(Refusal::Key)),
+        (MUST, Prefer, version_1, Request(Refusal::Version)),
+        (MUST, Prefer, both_versions, Request(Refusal::Key)),
         (MUST, Off, whole, Greeting(Goodbye::Encryption)),
         (WOULD, Prefer, no_flags, Greeting(Goodbye::Key)),
-        (WOULD, Prefer, version_1, Request(Refusal::Key)),
+        (WOULD, Prefer, version_1, Request(Refusal::Version)),
+        (WOULD, Prefer, both_versions, Request(Refusal::Key)),
     ] {
         assert_eq!(member.call(link, offer, on_the_way).err(), Some(rebuff));
     }

@@ -12,7 +12,10 @@ use ibtun::netdev::Namespace;
 use ibtun::packet::{Checksum, Offload};
 use ibtun::pool::{Buffer, Region};
 use ibtun::ring::{self, Handled, WrId};
-use ibtun::wire::{BUFFER_SIZE, Hello, Reply, Tag, frame_header};
+use ibtun::wire::{
+    BUFFER_SIZE, Greeting, Hello, Introduction, Key, MESSAGE_HEADER, RECORDS_FOLLOW, Receiving,
+    Reply, Sending, Tag, Trailer, frame_header,
+};
 
 use crate::lab::{Lab, eventually, fabric, is_helper, until};
 
@@ -21,9 +24,14 @@ pub const TERMS: Terms = Terms { queue: 0, depth: 4, tos: 0, timeout: Duration::
 /// An IP header with nothing behind it.
 pub const PACKET: &[u8] = b"\x45\0\0\x14\0\0\0\0\x40\xfd\0\0\x0a\x09\0\x02\x0a\x09\0\x01";
 
-/// The request of a peer that speaks only version 1, and so needs no greeting.
-pub fn old_hello(port: u16) -> Hello {
-    Hello { newest: 1, ..Hello::new(port, 0, 1500, 0) }
+/// The request of a peer that listens at this port.
+pub fn hello_from(port: u16) -> Hello {
+    Hello::new(port, 0, 1500, 0)
+}
+
+/// The end of the message with this number.
+pub fn trailer(sequence: u64) -> Vec<u8> {
+    Trailer { sequence, is_listening: false, has_waited: false }.emit().into()
 }
 
 /// One end of a connection, with no daemon around it.
@@ -36,6 +44,8 @@ pub struct End<F: HostFabric> {
     receives: Vec<Buffer>,
     /// For the replies that it waits for.
     replies: Vec<Buffer>,
+    /// For the replies that it sends.
+    sent_replies: Vec<Buffer>,
     heard: Option<Buffer>,
 }
 
@@ -44,8 +54,10 @@ impl<F: HostFabric> End<F> {
         let (transmit, buffers) = Region::carve(4, 1 << 17).unwrap();
         let address = SocketAddr::from(([198, 51, 100, 1], port));
         let (fabric, mut queues) = F::open(address, &Plan::small(transmit, 4)).unwrap();
-        let Attachment { mut queue, stock: Stock { mut messages, own, awaited_replies, .. } } =
-            queues.remove(0);
+        let Attachment {
+            mut queue,
+            stock: Stock { mut messages, own, awaited_replies, sent_replies },
+        } = queues.remove(0);
         if own.is_none() {
             queue.post_receive(&mut messages).unwrap();
         }
@@ -56,17 +68,53 @@ impl<F: HostFabric> End<F> {
             buffers,
             receives: messages,
             replies: awaited_replies,
+            sent_replies,
             heard: None,
         }
     }
 
-    pub fn accept(&mut self, id: ConnId, reply: &[u8]) {
+    pub fn accept(&mut self, id: ConnId, reply: &[u8]) -> F::Inlet {
         let inlet = self.fabric.prepare(id, reply.into(), TERMS).unwrap();
         self.queue.open_inlet(&inlet).unwrap();
         for buffer in self.receives.drain(..self.receives.len().min(4)) {
             self.queue.post_own(&inlet, Tag(0), buffer).unwrap();
         }
         self.fabric.accept(id).unwrap();
+        inlet
+    }
+
+    /// Each end is a node of its own, which is named after its port.
+    fn introduction(&self, key: Option<Key>, request: &[u8], reply: &[u8]) -> Box<Introduction> {
+        Introduction::new(Greeting::new(self.address.port().into(), 1), key, request, reply).into()
+    }
+
+    /// Exchanges greetings on a connection that this handshake has opened, and returns its tag.
+    pub fn greet(
+        &mut self,
+        connection: &mut F::Connection,
+        key: Option<Key>,
+        hello: &Hello,
+        reply: &[u8],
+    ) -> Tag {
+        let tag = Reply::parse(reply).unwrap().0.unwrap().tag;
+        let (mut session, records) = Sending::new(self.introduction(key, &hello.emit(), reply));
+        let message =
+            [&tag.emit()[..], &records, &session.trailer(0, true).unwrap().emit()].concat();
+        session.hear(&mut self.ask(connection, &message)).unwrap();
+        tag
+    }
+
+    /// Answers the greeting of a sender that has no key, and asks it for no credits.
+    pub fn answer_greeting(&mut self, inlet: &F::Inlet, message: &mut [u8]) {
+        let mut session = Receiving::new(self.introduction(None, &[], &[]));
+        let (mut body, mut records) = (&mut message[MESSAGE_HEADER..], Vec::new());
+        session.take_trailer(&mut body).unwrap();
+        session.hear(body.strip_prefix(&RECORDS_FOLLOW).unwrap()).expect("a greeting");
+        session.reply(None, &mut records);
+        let mut reply = self.sent_replies.pop().unwrap();
+        reply.set_len(0);
+        reply.extend(&records);
+        self.queue.post_reply(inlet, Tag(0), reply).unwrap();
     }
 
     /// Connects, doing `meanwhile` as it waits, and returns the reply too.
@@ -76,7 +124,7 @@ impl<F: HostFabric> End<F> {
         to: SocketAddr,
         meanwhile: impl FnMut(),
     ) -> (F::Connection, Vec<u8>) {
-        let (connection, reply) = self.request(n, to, &old_hello(self.address.port()), meanwhile);
+        let (connection, reply) = self.request(n, to, &hello_from(self.address.port()), meanwhile);
         (connection.expect("a welcome"), reply)
     }
 
@@ -162,19 +210,20 @@ impl<F: HostFabric> End<F> {
 fn misbehave<F: HostFabric>() {
     let mut end = End::<F>::open(9);
     let (mut connection, reply) = end.connect(0, ([198, 51, 100, 1], 4755).into(), || ());
-    let tag = Reply::parse(&reply).unwrap().0.unwrap().tag.emit();
+    let tag = end.greet(&mut connection, None, &hello_from(9), &reply).emit();
     let frame = |packet: &[u8], offload| [&frame_header(packet.len(), offload), packet].concat();
     let plain = frame(PACKET, Offload::default());
     let beyond = Offload { checksum: Some(Checksum { start: 9000, offset: 6 }), segments: None };
     for message in [
         vec![1, 2],
-        [&tag.map(|byte| !byte)[..], &plain].concat(),
-        [&tag[..], &plain[..20]].concat(),
+        [&tag.map(|byte| !byte)[..], &plain, &trailer(0)].concat(),
+        [&tag[..], &plain[..20], &trailer(0)].concat(),
         [
             &tag[..],
             &frame(b"\0 is no IP version", Offload::default()),
             &frame(PACKET, beyond),
             &plain,
+            &trailer(1),
         ]
         .concat(),
         // Too long for any buffer. This ends the connection.

@@ -6,7 +6,7 @@ use ibtun::fabric::tcp::Tcp;
 use ibtun::fabric::{ConnId, Event, HostFabric};
 use ibtun::wire::{Hello, Key, Refusal, Reply};
 
-use crate::impostor::{End, TERMS, old_hello};
+use crate::impostor::{End, TERMS, hello_from};
 use crate::lab::{DISCOVER, Lab, Node, PATIENT, Probe, eventually, fabric, is_helper, until};
 
 #[test]
@@ -51,24 +51,25 @@ fn replay<F: HostFabric>() {
         end.fabric.connect(id, link, hello.emit(), TERMS).unwrap();
         eventually(|| match end.fabric.event() {
             Some(Event::Established(it, reply, _) | Event::Refused(it, reply)) if it == id => {
-                Ok((id, Reply::parse(&reply).unwrap().0))
+                Ok((id, Reply::parse(&reply).unwrap().0, reply))
             }
             other => Err(format!("a reply, not {other:?}")),
         })
     };
-    let mut hello = old_hello(9);
+    let mut hello = hello_from(9);
     hello.proof.salt = 1;
-    let (_, Err(Refusal::Challenge(nonce))) = present(&mut end, hello) else {
+    let (_, Err(Refusal::Challenge(nonce)), _) = present(&mut end, hello) else {
         panic!("no challenge")
     };
-    let proof =
-        hello.signed(&Key::new(b"a secret that is long enough"), [end.address, link], nonce);
-    let (id, welcome) = present(&mut end, proof);
+    let key = Key::new(b"a secret that is long enough");
+    let proof = hello.signed(&key, [end.address, link], nonce);
+    let (id, _, welcome) = present(&mut end, proof);
     for recorded in [hello, proof, proof] {
         assert!(matches!(present(&mut end, recorded).1, Err(Refusal::Challenge(_))));
     }
     let mut connection = end.fabric.take(id).unwrap();
-    end.say(&mut connection, &crate::scale::ping(welcome.unwrap().tag, 9));
+    let tag = end.greet(&mut connection, Some(key), &proof, &welcome);
+    end.say(&mut connection, &crate::scale::ping(tag, 9));
 }
 
 #[test]

@@ -8,7 +8,7 @@ use ibtun::fabric::verbs::Verbs;
 use ibtun::fabric::{ConnId, Event, Fabric, Receive, Sizes};
 use ibtun::wire::{Hello, Refusal, Reply};
 
-use crate::impostor::{End, TERMS, old_hello};
+use crate::impostor::{End, TERMS, hello_from};
 use crate::lab::{Lab, PATIENT, Probe, eventually, is_helper, provider, setting, until};
 
 #[test]
@@ -90,7 +90,7 @@ fn past_the_limit_of_own_queues_a_peer_gets_a_counted_refusal() {
         let (mut end, link) = (End::<Verbs>::open(9), SocketAddr::from(([198, 51, 100, 1], 4755)));
         let verdicts = (0..21).map(|queue| {
             let id = ConnId::outbound(queue.into());
-            end.fabric.connect(id, link, Hello { queue, ..old_hello(9) }.emit(), TERMS).unwrap();
+            end.fabric.connect(id, link, Hello { queue, ..hello_from(9) }.emit(), TERMS).unwrap();
             eventually(|| match end.fabric.event() {
                 Some(Event::Established(_, reply, _) | Event::Refused(_, reply)) => {
                     Ok(Reply::parse(&reply).unwrap().0.err())

@@ -1,29 +1,33 @@
 //! One daemon, and a thousand peers that a helper plays.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{Ipv4Addr, SocketAddr};
 
 use ibtun::fabric::tcp::Tcp;
-use ibtun::fabric::{Completion, Completions, ConnId, Event, HostFabric, Queue};
+use ibtun::fabric::{Completion, Completions, ConnId, Event, HostFabric, Purpose, Queue};
 use ibtun::packet::Offload;
-use ibtun::wire::{FIRST_PACKET, Reply, Tag, Welcome, frame_header};
+use ibtun::wire::{FIRST_PACKET, Reply, Tag, VERSION, Welcome, frame_header};
 
-use crate::impostor::{End, TERMS, old_hello};
+use crate::impostor::{End, TERMS, hello_from, trailer};
 use crate::lab::{Lab, Node, fabric, is_helper, lladdr, resident, until};
 
 const PEERS: u16 = 1000;
 /// The first peer's port. Each has the address `10.9.0.0` plus its port.
 const FIRST: u16 = 10_000;
+/// The most connections of the link's that wait for a greeting at once. Each holds one of its buffers
+/// for replies, and the link would close a connection for which it has none.
+const MOST_UNGREETED: usize = 128;
 
 fn address(port: u16) -> Ipv4Addr {
     Ipv4Addr::from(0x0a09_0000 + u32::from(port))
 }
 
-/// A message with one echo request for link 1.
+/// A connection's first message after the greeting, with one echo request for link 1.
 pub fn ping(tag: Tag, port: u16) -> Vec<u8> {
     let mut message = [&tag.emit()[..], &frame_header(28, Offload::default())].concat();
     let builder = etherparse::PacketBuilder::ipv4(address(port).octets(), [10, 9, 0, 1], 64);
     builder.icmpv4_echo_request(port, 0).write(&mut message, &[]).unwrap();
-    message
+    [message, trailer(0)].concat()
 }
 
 /// All connect at once and ping. Each takes the link's connection, and waits for the answer.
@@ -37,10 +41,12 @@ pub fn play<F: HostFabric>() {
     let [first, count]: [u16; 2] = ["first", "count"].map(|it| told(it).trim().parse().unwrap());
     let mut ends: Vec<_> = (first..first + count).map(End::<F>::open).collect();
     for end in &mut ends {
-        end.fabric.connect(id, link, old_hello(end.address.port()).emit(), TERMS).unwrap();
+        end.fabric.connect(id, link, hello_from(end.address.port()).emit(), TERMS).unwrap();
     }
-    let welcome = Reply(Ok(Welcome { version: 1, tag: Tag(1), mtu: 1500, mac: [0; 16] })).emit();
-    let (mut connections, mut answered) = (Vec::new(), std::collections::BTreeSet::new());
+    let welcome =
+        Reply(Ok(Welcome { version: VERSION, tag: Tag(1), mtu: 1500, mac: [0; 16] })).emit();
+    let (mut connections, mut answered) = (Vec::new(), BTreeSet::new());
+    let (mut ungreeted, mut inlets) = (BTreeMap::new(), Vec::new());
     let start = std::time::Instant::now();
     while answered.len() < count.into() {
         assert!(
@@ -51,16 +57,19 @@ pub fn play<F: HostFabric>() {
         );
         for end in &mut ends {
             let port = end.address.port();
+            if ungreeted.len() >= MOST_UNGREETED && !ungreeted.contains_key(&port) {
+                continue;
+            }
             match end.fabric.event() {
                 Some(Event::Established(it, reply, _)) if it == id => {
-                    let (tag, mut connection) = (
-                        Reply::parse(&reply).unwrap().0.unwrap().tag,
-                        end.fabric.take(id).unwrap(),
-                    );
+                    let mut connection = end.fabric.take(id).unwrap();
+                    let tag = end.greet(&mut connection, None, &hello_from(port), &reply);
                     end.say(&mut connection, &ping(tag, port));
                     connections.push(connection);
                 }
-                Some(Event::Request(it, ..)) => end.accept(it, &welcome),
+                Some(Event::Request(it, ..)) => {
+                    _ = ungreeted.insert(port, end.accept(it, &welcome))
+                }
                 Some(event @ (Event::Failed(..) | Event::Refused(..))) => {
                     panic!("{port}: {event:?}")
                 }
@@ -68,9 +77,21 @@ pub fn play<F: HostFabric>() {
             }
             let mut polled = Completions::new();
             end.queue.poll(&mut polled).unwrap();
-            if let [Completion::Received(message) | Completion::Returned { buffer: message, .. }] =
-                &polled[..]
-            {
+            for completion in polled {
+                let (Completion::Received(mut message)
+                | Completion::Returned {
+                    buffer: mut message,
+                    purpose: Purpose::Message(_),
+                    ..
+                }) = completion
+                else {
+                    continue;
+                };
+                if let Some(inlet) = ungreeted.remove(&port) {
+                    end.answer_greeting(&inlet, &mut message);
+                    inlets.push(inlet);
+                    continue;
+                }
                 assert_eq!(
                     ibtun::packet::addresses(&message[FIRST_PACKET..]).unwrap().1,
                     address(port)
@@ -86,7 +107,7 @@ pub fn play<F: HostFabric>() {
     )
     .unwrap();
     // The kernel closes a thousand of everything sooner than they would themselves.
-    std::mem::forget((connections, ends));
+    std::mem::forget((connections, inlets, ends));
 }
 
 #[test]

@@ -78,7 +78,6 @@ fn the_first_seeds_meet_every_fault_and_every_defence() {
         "loans reclaimed",
         "credit returned",
         "connections_full",
-        "version 1",
         "sealed",
         "stale reject",
         "post fails",

@@ -11,7 +11,7 @@ use ibtun::engine::Job;
 use ibtun::fabric::{Circuit, ConnId, Event, Fault, Loans};
 use ibtun::pool::Region;
 use ibtun::ring::{Kind, WrId};
-use ibtun::wire::{Hello, MESSAGE_HEADER, TRAILER, count_packets};
+use ibtun::wire::{MESSAGE_HEADER, TRAILER, count_packets};
 
 use crate::packets::Flows;
 use crate::topology::{HOSTS, QUEUES, RAILS, Topology, host_of, port_at, port_endpoint, rail_of};
@@ -174,8 +174,6 @@ pub struct Qp {
     pub inlet: std::rc::Weak<QpId>,
     /// What it is to be accepted with.
     pub reply: Option<Vec<u8>>,
-    /// Whether its request was turned into one of version 1, whose senders have no credits.
-    is_old: bool,
 }
 
 impl Qp {
@@ -198,7 +196,6 @@ impl Qp {
             loans: Arc::default(),
             inlet: std::rc::Weak::new(),
             reply: None,
-            is_old: false,
         }
     }
 }
@@ -245,8 +242,6 @@ pub struct Net {
     pub malice: f64,
     pub is_tracing: bool,
     pub has_multicast: bool,
-    /// The host whose requests, and those to it, offer only version 1.
-    pub old_host: Option<usize>,
     /// If all must be encrypted: how many messages each QP has been given.
     pub sealed: Option<BTreeMap<QpId, u32>>,
     pub topology: Topology,
@@ -508,7 +503,7 @@ impl Net {
         None
     }
 
-    fn request(&mut self, from: QpId, to: usize, mut bytes: Vec<u8>) {
+    fn request(&mut self, from: QpId, to: usize, bytes: Vec<u8>) {
         let Some(sender) = self.qps.get(&from).map(|qp| qp.port) else { return };
         if !self.joined(sender, to) {
             return;
@@ -523,12 +518,7 @@ impl Net {
         }
         let id = ConnId::inbound(self.ports[to].arrivals).on(rail_of(to));
         self.ports[to].arrivals += 1;
-        let is_old = self.old_host.is_some_and(|old| old == host_of(to) || old == host_of(sender));
-        if is_old {
-            bytes = Hello { newest: 1, ..Hello::parse(&bytes).unwrap() }.emit();
-            self.meet("version 1", 1);
-        }
-        self.add(Qp { is_old, ..Qp::new(to, id, 0, Some(from)) });
+        self.add(Qp::new(to, id, 0, Some(from)));
         let announced = self.random.bool().then_some(Event::Arrived(id));
         self.ports[to].events.extend(announced);
         self.ports[to].events.push_back(Event::Request(id, port_endpoint(sender).ip(), bytes));
@@ -619,7 +609,7 @@ impl Net {
             return self.ports[qp.port].queues[qp.queue].srq.pop_front();
         };
         // On iWARP this would end the connection.
-        assert!(qp.is_old || !receives.is_empty(), "a message was sent without a credit");
+        assert!(!receives.is_empty(), "a message was sent without a credit");
         receives.pop_front()
     }
 

@@ -67,27 +67,18 @@ pub fn run(seed: u64) -> Outcome {
         _ => Kind::Hostile,
     };
     let is_gentle = kind != Kind::Hostile;
-    let mut topology = Topology::random(if kind == Kind::Failover { 2 } else { 1 }, &mut random);
+    let topology = Topology::random(if kind == Kind::Failover { 2 } else { 1 }, &mut random);
     let malice = if is_gentle { 0.0 } else { [0.1, 0.5, 1.0, 2.0][random.usize(..4)] };
     let (discover, has_multicast) = (random.bool(), random.bool());
     let keyed = random.bool();
     let encryption = if keyed && seed.is_multiple_of(2) { Encryption::On } else { Encryption::Off };
     let custom = Custom { discover, seeded: discover && !has_multicast, keyed, encryption };
     let chatter = if is_gentle || random.u8(..3) > 0 { 0.0 } else { 0.3 };
-    // With a key, the network could not change a request.
-    let old_host =
-        (!custom.keyed && kind != Kind::Failover && random.bool()).then(|| random.usize(..HOSTS));
-    if let Some(host) = old_host {
-        // It would take each address that it discovers for another member.
-        topology.rails[host] = 1;
-        topology.is_flat &= !discover;
-    }
     net(|net| {
         *net = Net {
             random: random.fork(),
             malice,
             has_multicast,
-            old_host,
             sealed: (encryption == Encryption::On).then(Default::default),
             topology,
             ..Net::default()
@@ -106,9 +97,7 @@ pub fn run(seed: u64) -> Outcome {
         World { kind, hosts, flows, random, epoch, trace: 0, steps: 0, custom, chatter };
 
     net(|net| {
-        net.note(format_args!(
-            "{topology:?}, discover {discover}, multicast {has_multicast}, old {old_host:?}"
-        ));
+        net.note(format_args!("{topology:?}, discover {discover}, multicast {has_multicast}"));
     });
     if kind == Kind::Failover {
         // Only a greeting tells a host of another's further rails.

@@ -39,13 +39,11 @@ pub(super) struct PeerCheck<'a> {
 
 impl PeerCheck<'_> {
     pub(super) fn run(&self, report: &mut Report) -> Result<(), Failure> {
-        let (dev, settings) = (&self.target.info().name, self.settings);
+        let dev = &self.target.info().name;
         let known = self.peers()?;
-        // A daemon of the first release does not say what its seeds stand for, and has no names.
-        let seeds = settings.seed.iter().filter_map(|seed| seed.socket(settings.port));
-        let seeds = seeds.chain(self.target.demand::<LinkStatus>(&Request::ShowLink)?.seeds);
+        let seeds = self.target.demand::<LinkStatus>(&Request::ShowLink)?.seeds;
         let mut endpoints: BTreeSet<_> =
-            seeds.filter(|&seed| self.endpoint_toward(seed) != seed).collect();
+            seeds.into_iter().filter(|&seed| self.endpoint_toward(seed) != seed).collect();
         for peer in &known {
             let error = peer.last_error.as_ref().filter(|_| peer.state == PeerState::Refused);
             match error.filter(|_| !endpoints.contains(&peer.endpoint)) {
@@ -93,13 +91,11 @@ impl PeerCheck<'_> {
             let peer = known.iter().find(|it| it.endpoint == answer.endpoint);
             self.judge(report, answer, peer, has_company);
         }
-        // Version 1 has neither probes nor pings in return.
-        let modern =
-            answers.iter().filter(|it| it.outcome.as_ref().is_ok_and(|terms| terms.0 >= 2));
-        let modern: BTreeSet<_> = modern.map(|answer| answer.endpoint).collect();
-        let modern: Vec<_> = known.iter().filter(|peer| modern.contains(&peer.endpoint)).collect();
-        self.reach.sizes(report, &modern);
-        self.reach.way_back(report, &modern)
+        let answered: BTreeSet<_> =
+            answers.iter().filter(|it| it.outcome.is_ok()).map(|it| it.endpoint).collect();
+        let reached: Vec<_> = known.iter().filter(|it| answered.contains(&it.endpoint)).collect();
+        self.reach.sizes(report, &reached);
+        self.reach.way_back(report, &reached)
     }
 
     fn peers(&self) -> Result<Vec<PeerStatus>, Failure> {

@@ -72,8 +72,8 @@ impl Paths {
         &self.ends
     }
 
-    pub fn set_greeting(&mut self, node: Option<u128>, ends: Vec<End>) {
-        self.node = node;
+    pub fn set_greeting(&mut self, node: u128, ends: Vec<End>) {
+        self.node = Some(node);
         self.ends = ends.into();
         self.heard = Vec::new();
     }

@@ -9,7 +9,7 @@ use crate::control::{Action, Config, LaneId, Link, MAX_PEERS, NeighbourError, No
 use crate::datapath::{Loss, Order, PeerId};
 use crate::fabric::{ConnId, Event, Fault, RailId};
 use crate::ring::{self, Progress, RingId};
-use crate::wire::{Hello, Refusal, Reply};
+use crate::wire::{Hello, Refusal, Reply, Tag, Welcome};
 
 const LANE: LaneId = LaneId { peer: PeerId(1), queue: 0 };
 const STEP: Duration = Duration::from_millis(1);
@@ -115,6 +115,40 @@ impl Rig {
             peer().ip(),
             Hello::new(4755, 0, 1500, 0).emit(),
         ))
+    }
+
+    /// The code of the error that `peer show` gives for the peer.
+    fn last_error(&self) -> Option<&'static str> {
+        Some(self.link.peers().next()?.last_error.as_ref()?.0.code())
+    }
+}
+
+#[test]
+fn a_peer_that_offers_only_version_1_is_refused_and_both_ends_show_why() {
+    let (mut receiver, mut sender) = (Rig::new(), Rig::new());
+    let request = Hello { newest: 1, oldest: 1, ..Hello::new(4755, 0, 1500, 0) }.emit();
+    let actions = receiver.event(Event::Request(ConnId::inbound(0), peer().ip(), request));
+    let [Action::Reject(_, reply)] = &actions[..] else { panic!("{actions:?}") };
+    assert_eq!(Reply::parse(reply), Ok(Reply(Err(Refusal::Version))));
+
+    let id = sender.want();
+    sender.event(Event::Refused(id, reply.clone()));
+    assert_eq!([receiver.last_error(), sender.last_error()], [Some("version"); 2]);
+}
+
+#[test]
+fn a_receiver_of_version_1_gets_no_ring_whether_it_refuses_or_accepts() {
+    let welcome = Welcome { version: 1, tag: Tag(1), mtu: 1500, mac: [0; 16] };
+    for accepts in [false, true] {
+        let mut rig = Rig::new();
+        let id = rig.want();
+        let actions = rig.event(if accepts {
+            Event::Established(id, Reply(Ok(welcome)).emit(), None)
+        } else {
+            Event::Refused(id, Reply(Err(Refusal::Version)).emit())
+        });
+        assert!(matches!(actions[..], [Action::Destroy(old)] if old == id), "{actions:?}");
+        assert_eq!(rig.last_error(), Some("version"));
     }
 }
 

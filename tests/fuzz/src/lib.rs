@@ -29,7 +29,7 @@ pub const TARGETS: [Target; 10] = [
     Target {
         name: "handshake",
         check: handshake,
-        examples: &[b"IBTN\x01\x01\x12\x93\0\0\0\0\0\0\xff\xf0\0\x01\0\0\0\0\0\0\0\0a stamp.sixteen byte mac", b"IBTN\x01\0\0\0tag!\0\0\xff\xf0sixteen byte mac"],
+        examples: &[b"IBTN\x02\x02\x12\x93\0\0\0\0\0\0\xff\xf0\0\x01\0\0\0\0\0\0\0\0a stamp.sixteen byte mac", b"IBTN\x02\0\0\0tag!\0\0\xff\xf0sixteen byte mac"],
     },
     Target {
         name: "framing",
@@ -127,9 +127,9 @@ fn handshake(bytes: &[u8]) {
     let accepted = std::iter::from_fn(|| link.action()).any(|it| matches!(it, Action::Accept(..)));
     let belongs = |it: Hello| {
         (it.port, it.network_id, it.proof.salt) == (4755, 0, 0)
-            && it.oldest.max(1) <= it.newest.min(2)
+            && (it.oldest..=it.newest).contains(&2)
             && it.additions.encryption != wire::Encryption::On
-            && (it.newest == 1 || it.additions.mode == ibtun::packet::Mode::Ip)
+            && it.additions.mode == ibtun::packet::Mode::Ip
     };
     assert_eq!(accepted, hello.is_ok_and(belongs));
 }
