@@ -674,7 +674,7 @@ impl Link {
     pub fn opened(&mut self, id: LaneId, ring: Option<RingId>, now: Instant) {
         let Some(peer) = self.peers.get_mut(id.peer) else { return };
         if let Some(ring) = ring {
-            self.outbound.opened(peer, id, ring, &mut self.cx, now);
+            Outbound::opened(peer, id, ring, &mut self.cx, now);
             self.ticker.tick_soon(now);
         } else {
             self.outbound.failed(peer, id, Fault::Limit.into(), &mut self.cx, now);

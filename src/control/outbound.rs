@@ -186,14 +186,7 @@ impl Outbound {
     }
 
     /// The connection has got its ring.
-    pub fn opened(
-        &mut self,
-        peer: &mut Peer,
-        id: LaneId,
-        ring: RingId,
-        cx: &mut Context,
-        now: Instant,
-    ) {
+    pub fn opened(peer: &mut Peer, id: LaneId, ring: RingId, cx: &mut Context, now: Instant) {
         let sent_before = peer.sent_by(id.queue);
         let Some(lane) = peer.lane(id) else { return };
         let LaneState::Opening(accepted) = lane.state() else { return };

@@ -68,7 +68,7 @@ pub fn play<F: HostFabric>() {
                     connections.push(connection);
                 }
                 Some(Event::Request(it, ..)) => {
-                    _ = ungreeted.insert(port, end.accept(it, &welcome))
+                    ungreeted.insert(port, end.accept(it, &welcome));
                 }
                 Some(event @ (Event::Failed(..) | Event::Refused(..))) => {
                     panic!("{port}: {event:?}")
