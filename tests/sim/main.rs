@@ -90,6 +90,7 @@ fn the_first_seeds_meet_every_fault_and_every_defence() {
         "tun write fails",
         "turn inside a guard",
         "straggler",
+        "straggler across a reboot",
         "reboot",
         "freeze",
         "vanish",

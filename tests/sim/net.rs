@@ -242,6 +242,8 @@ pub struct Net {
     pub malice: f64,
     pub is_tracing: bool,
     pub has_multicast: bool,
+    /// A host that has rebooted, and when the last message from before that arrives.
+    pub straggling: Option<(usize, Duration)>,
     /// If all must be encrypted: how many messages each QP has been given.
     pub sealed: Option<BTreeMap<QpId, u32>>,
     pub topology: Topology,
@@ -392,6 +394,29 @@ impl Net {
         rest
     }
 
+    /// Delays the next message with packets on each connection from a host that is about to reboot,
+    /// for long enough that the host may connect again. Returns false if there is no such message.
+    pub fn delay_last_messages(&mut self, host: usize) -> bool {
+        let mut messages = Vec::new();
+        for (&id, qp) in &self.qps {
+            if host_of(qp.port) == host
+                && !qp.id.is_inbound()
+                && qp.state == QpState::Ready
+                && let (Some(send), Some(far)) = (qp.sends.front(), self.reachable_peer(id))
+                && count_packets(&send.read_late()[MESSAGE_HEADER..]) > 0
+            {
+                messages.push(Task::Straggler(far, send.read_late().to_vec()));
+            }
+        }
+        let has_any = !messages.is_empty();
+        let delay = Duration::from_millis(self.random.u64(..2000));
+        for message in messages {
+            self.straggling = Some((host, self.now + delay));
+            self.after(delay, message);
+        }
+        has_any
+    }
+
     /// Goes back to what [`Self::isolate`] returned, with all that has been counted since.
     pub fn resume(&mut self, mut rest: Self) {
         rest.take_tallies(self);
@@ -539,7 +564,12 @@ impl Net {
             path_mtu: None,
         });
         self.ports[qp.port].events.push_back(Event::Established(qp.id, bytes, circuit));
-        // An old connection that stays open for that lets a straggler meet its successor.
+        // If the handshake never ends, the old connection stays open, and a straggler on it can
+        // arrive after the messages of its successor.
+        let sender = host_of(self.qps[&to].port);
+        if self.straggling.is_some_and(|(host, until)| host == sender && self.now < until) {
+            return;
+        }
         let is_timely = self.agenda.values().any(|task| matches!(task, Task::Straggler(..)));
         if !self.fault("handshake never ends", if is_timely { 0.7 } else { 0.15 }) {
             self.tell(from, move |id| Event::Established(id, Vec::new(), circuit));

@@ -479,6 +479,14 @@ impl World {
     /// To the others, a host vanishes and is back at once. Its old self first runs on in a network
     /// of its own, until it has counted as dropped all that it held.
     fn reboot(&mut self, index: usize) {
+        // With several rails, it could come back as another peer, whose packets have no order with
+        // those of its old self.
+        let straggles = net(|net| {
+            net.topology.rails[index] == 1 && net.fault("straggler across a reboot", 1.0)
+        });
+        if straggles {
+            self.leave_stragglers(index);
+        }
         let mut old = self.hosts.remove(index);
         let shape = old.shape;
         old.frozen_until = self.now();
@@ -488,6 +496,27 @@ impl World {
         self.hosts = other_hosts;
         net(|net| net.resume(other_net));
         self.hosts.insert(index, Host::boot(index, shape, self.epoch));
+        if straggles {
+            self.send_from(index);
+        }
+    }
+
+    /// Has a host send, until some of its messages are on the wire. After a reboot it numbers its
+    /// messages anew, so a receiver must drop these once the new connection has delivered.
+    fn leave_stragglers(&mut self, host: usize) {
+        self.send_from(host);
+        for _ in 0..200 {
+            if net(|net| net.delay_last_messages(host)) {
+                return;
+            }
+            self.pass(Duration::from_micros(20));
+        }
+    }
+
+    fn send_from(&self, host: usize) {
+        for &flow in self.flows.iter().filter(|flow| flow.from == host) {
+            Self::inject(flow, 1);
+        }
     }
 
     /// Lets every connection close, and checks what must hold at rest.
