@@ -150,7 +150,6 @@ pub enum QpState {
     Error,
 }
 
-#[expect(clippy::struct_excessive_bools, reason = "they are independent")]
 pub struct Qp {
     pub port: usize,
     pub id: ConnId,
