@@ -5,6 +5,8 @@ mod directory;
 mod endpoint;
 pub mod file;
 pub mod keys;
+#[cfg(test)]
+mod recorded_tests;
 mod runtime;
 mod saved;
 mod settings;

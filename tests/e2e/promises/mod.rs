@@ -1,8 +1,10 @@
-//! What a release has promised to its users, held by running that release against this build.
-//!
-//! `tools/test promises` builds each release, and names its directory in `IBTUN_TEST_RELEASE`.
+//! What the releases have promised to their users, checked against the files in `tests/recorded`.
 
-mod config;
 mod output;
-mod release;
 mod upgrade;
+
+/// The text of a file in `tests/recorded`.
+fn recorded(name: &str) -> String {
+    let path = format!("{}/tests/recorded/{name}", env!("CARGO_MANIFEST_DIR"));
+    std::fs::read_to_string(&path).expect(&path)
+}

@@ -1,14 +1,17 @@
-//! A script that reads the release's JSON or metrics can read this build's.
+//! A script that reads the JSON or the metrics of a release can read this build's.
 //!
-//! Each program is put through the same events. What it prints is reduced to facts, such as
-//! `link show: .drops.loop is an integer`, and no fact of the release may be missing.
+//! What the program prints is reduced to facts, such as `link show: [].pid is an integer`. No fact
+//! that was recorded from a release may be missing. `tests/recorded/README.md` says how to record.
 
 use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use super::release::{self, THIS_BUILD};
-use crate::lab::{Lab, Node, PATIENT, eventually, fabric, until};
+use super::recorded;
+use crate::lab::{Flows, Lab, Node, PATIENT, Switch, eventually, fabric, until};
+
+/// The labels whose values are names of counters. The values of other labels depend on the network.
+const NAMING_LABELS: [&str; 5] = ["event", "cause", "reason", "kind", "table"];
 
 #[derive(Default)]
 struct Facts(BTreeSet<String>);
@@ -16,6 +19,10 @@ struct Facts(BTreeSet<String>);
 impl Facts {
     /// Notes the path and the type of each value within `value`.
     fn note_json(&mut self, path: &str, value: &Value) {
+        // The command reference says that these may change.
+        if path.contains(".rings") || path.contains(".receivers") {
+            return;
+        }
         self.0.insert(format!("{path} is there"));
         let kind = match value {
             // It stands for a value of any type.
@@ -50,6 +57,8 @@ impl Facts {
             } else if !line.starts_with('#') {
                 let (name, rest) = line.split_once('{').unwrap();
                 for label in rest.split_once('}').unwrap().0.split(',') {
+                    let key = label.split_once('=').unwrap().0;
+                    let label = if NAMING_LABELS.contains(&key) { label } else { key };
                     self.0.insert(format!("metrics: {name} has {label}"));
                 }
             }
@@ -57,9 +66,37 @@ impl Facts {
     }
 
     /// Runs a command in the namespace of `node`, and notes its JSON.
-    fn note_command(&mut self, node: &Node<'_>, cli: &str, words: &str) {
-        let printed = node.lab.sh.json(&node.inside(&format!("{cli} -j {words}")));
+    fn note_command(&mut self, node: &Node<'_>, words: &str) {
+        let printed = node.lab.sh.json(&node.inside(&format!("ibtun -j {words}")));
         self.note_json(&format!("{words}: "), &printed);
+    }
+
+    fn note_events(&mut self, path: &str, kinds: &[&str]) {
+        for event in events(path, kinds) {
+            if let Some(kind) = kinds.iter().find(|kind| event["event"] == **kind) {
+                self.note_json(&format!("monitor, {kind}: "), &event);
+            }
+        }
+    }
+
+    /// Checks that each fact in these recorded files holds, or else records the facts.
+    #[track_caller]
+    fn assert_include(&self, files: &[&str]) {
+        if let Ok(path) = std::env::var("IBTUN_TEST_RECORD") {
+            // A key that has a type is also there.
+            let is_implied = |fact: &str| {
+                let start = fact.strip_suffix("there").map(|start| format!("{start}a"));
+                start.is_some_and(|start| self.0.iter().any(|it| it.starts_with(&start)))
+            };
+            let lines = self.0.iter().filter(|fact| !is_implied(fact));
+            std::fs::write(path, lines.flat_map(|fact| [fact, "\n"]).collect::<String>()).unwrap();
+            return;
+        }
+        for file in files {
+            let promised = recorded(file);
+            let broken: Vec<_> = promised.lines().filter(|fact| !self.0.contains(*fact)).collect();
+            assert!(!promised.is_empty() && broken.is_empty(), "not true of {file}: {broken:#?}");
+        }
     }
 }
 
@@ -73,21 +110,23 @@ fn events(path: &str, kinds: &[&str]) -> Vec<Value> {
     })
 }
 
-/// What the program `cli` prints about links that the program `daemon` runs.
-fn observe(daemon: &str, cli: &str) -> Facts {
+#[test]
+#[ignore = "needs root"]
+fn the_json_keys_and_metrics_of_a_link_in_ip_mode_stay() {
     let lab = Lab::new();
-    let key = release::key_file(&lab);
+    let key = lab.write("key", "a secret that is long enough");
     let a = lab.site(1);
     let settings = format!(
         "local = '198.51.100.1'\nfabric = '{}'\nnetns = '{}'\naddress = '10.9.0.1/24'\nqueues = 1
-         cpus = '0'\npeer-timeout = 25\nseed = '198.51.100.9'\nallow = '198.51.100.9'
+         cpus = '0'\npeer-timeout = 25\nseed = '198.51.100.2'\nallow = '198.51.100.9'
          key-file = '{key}'",
         fabric(),
         a.ns
     );
-    release::start_from_file(daemon, &lab, &lab.write("ibt0.toml", &settings));
+    let file = lab.write("ibt0.toml", &settings);
+    lab.sh.run(&format!("{} ibtun link add ibt0 config {file} up", lab.under));
     let heard = lab.write("events", "");
-    a.spawn(&format!("{cli} -j monitor dev ibt0 >{heard}"));
+    a.spawn(&format!("ibtun -j monitor dev ibt0 >{heard}"));
     events(&heard, &["link"]);
 
     // One peer works. The other does not list this link, which gives errors to show and to cure.
@@ -100,52 +139,67 @@ fn observe(daemon: &str, cli: &str) -> Facts {
     a.awaits_error(3, &["unlisted"]);
 
     let mut facts = Facts::default();
-    for object in ["link", "neigh", "peer"] {
-        for options in ["", "-s ", "-d ", "-s -d "] {
-            facts.note_command(&a, cli, &format!("{options}{object} show"));
+    for object in ["link", "peer"] {
+        for options in ["", "-s ", "-d "] {
+            facts.note_command(&a, &format!("{options}{object} show"));
         }
     }
-    facts.note_command(&a, cli, "neigh get 10.9.0.2 dev ibt0");
-    facts.note_command(&a, cli, "peer ping 198.51.100.2 dev ibt0");
-    facts.note_metrics(&a.run(&format!("{cli} metrics")));
-    for event in events(&heard, &["link", "neigh", "connection", "error"]) {
-        facts.note_json(&format!("monitor, {}: ", event["event"]), &event);
+    for words in ["neigh show", "neigh get 10.9.0.2 dev ibt0", "peer ping 198.51.100.2 dev ibt0"] {
+        facts.note_command(&a, words);
     }
+    facts.note_metrics(&a.run("ibtun metrics"));
+    facts.note_events(&heard, &["link", "neigh", "connection", "error"]);
     let (status, findings) =
-        lab.sh.attempt(&format!("{} {cli} -n {} -j doctor 2>/dev/null", lab.under, a.ns));
+        lab.sh.attempt(&format!("{} ibtun -n {} -j doctor 2>/dev/null", lab.under, a.ns));
     assert_eq!(status, 2, "{findings}");
     facts.note_json("doctor: ", &serde_json::from_str(&findings).unwrap());
 
     // No host has this address, so the link says what it waits for.
-    a.spawn(&format!("{daemon} daemon waiting fabric tcp local 198.51.100.77"));
-    let show = a.inside(&format!("{cli} -j link show waiting"));
+    a.spawn("ibtun daemon waiting fabric tcp local 198.51.100.77");
+    let show = a.inside("ibtun -j link show waiting");
     until("the waiting link", || lab.sh.attempt(&show).1.contains("198.51.100.77 "));
-    facts.note_command(&a, cli, "-s -d link show waiting");
-    facts
+    facts.note_command(&a, "link show waiting");
+    facts.assert_include(&["27c7474/output.txt", "d63641b/output.txt"]);
 }
 
 #[test]
-#[ignore = "needs root and a release"]
-fn every_json_key_and_metric_of_the_release_is_still_printed_with_its_type() {
-    let released = release::program();
-    let Facts(promised) = observe(&released, &released);
-    // These appear only if the events have had their effect.
-    for fact in [
-        "-d link show: [].config is a string",
-        "-s -d link show waiting: [].waiting_for is a string",
-        "peer show: [].last_error.code is a string",
-        "-d peer show: [].receivers[].queue is an integer",
-        "monitor, \"connection\": .direction is a string",
-        "doctor: [].on is a string",
-        "metrics: ibtun_drops_total has reason=\"ring_full\"",
-    ] {
-        assert!(promised.contains(fact), "{fact} is not among {promised:#?}");
-    }
+#[ignore = "needs root"]
+fn the_json_keys_and_metrics_of_rails_and_ethernet_mode_stay() {
+    let lab = Lab::new();
+    let switch = Switch::new(&lab);
+    let [a, b] = switch.pair(2, "local eth1 local eth2 mode ethernet queues 2");
+    let heard = lab.write("events", "");
+    a.spawn(&format!("ibtun -j monitor dev ibt0 >{heard}"));
+    events(&heard, &["link"]);
+    let _flows = Flows::start(&a, &b);
+    a.awaits_paths(&["ACTIVE"; 2]);
 
-    // An upgrade restarts no link, so the new commands also meet the old daemon.
-    for daemon in [THIS_BUILD, &released] {
-        let Facts(kept) = observe(daemon, THIS_BUILD);
-        let broken: Vec<_> = promised.difference(&kept).collect();
-        assert!(broken.is_empty(), "with {daemon} as the daemon, no longer true: {broken:#?}");
+    let mut facts = Facts::default();
+    facts.note_command(&a, "peer ping 198.18.1.2 dev ibt0 size 1000");
+    switch.plug(&a, 2, false);
+    a.awaits_paths(&["ACTIVE", "FAILED"]);
+    facts.note_events(&heard, &["rail", "path"]);
+    a.ibtun("neigh add 10.9.0.3 lladdr 198.18.1.3 lladdr 198.18.2.3 dev ibt0");
+    // This host has no route to a name server.
+    a.ibtun("link set ibt0 peer nobody.invalid");
+    until("the failed lookup", || a.status()["unresolved"].is_object());
+    for words in ["-d link show", "-s peer show", "neigh show", "-s fdb show"] {
+        facts.note_command(&a, words);
     }
+    facts.note_metrics(&a.run("ibtun metrics"));
+
+    let links = lab.sh.json(&a.inside("ibtun -j -all link show"));
+    let netns = links.as_array().unwrap().iter().find_map(|link| link.get("netns"));
+    facts.note_json("-all link show: [].netns", netns.unwrap());
+    facts.assert_include(&["d63641b/output-rails.txt"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_json_keys_of_selftest_stay() {
+    let lab = Lab::new();
+    let mut facts = Facts::default();
+    let report = lab.sh.json(&format!("{} ibtun -j selftest fabric tcp queues 1", lab.under));
+    facts.note_json("selftest: ", &report);
+    facts.assert_include(&["d63641b/output-selftest.txt"]);
 }

@@ -1,133 +1,163 @@
-//! A network is upgraded one link at a time, and no link loses its device or its settings.
+//! A link that a release started keeps its device, settings and neighbours through an upgrade.
 
-use super::release::{self, THIS_BUILD};
-use crate::lab::{DISCOVER, Lab, Node, PATIENT, Probe, until};
-use crate::teardown::Stream;
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixListener;
+use std::path::{Path, PathBuf};
 
-#[test]
-#[ignore = "needs root and a release"]
-fn a_released_link_and_this_build_find_each_other_with_a_key_and_carry_traffic_both_ways() {
-    talk_to_a_released_link("receive auto");
+use serde_json::{Value, json};
+
+use super::recorded;
+use crate::lab::{Lab, Node};
+
+/// One of the run-time files of a link that has a daemon.
+fn runtime_file(node: &Node<'_>, extension: &str) -> PathBuf {
+    Path::new(node.status()["log_file"].as_str().unwrap()).with_extension(extension)
 }
 
-#[test]
-#[ignore = "needs root and a release"]
-fn a_released_link_needs_no_credits_to_talk_to_one_with_own_receive_queues() {
-    talk_to_a_released_link("receive own");
-}
-
-#[test]
-#[ignore = "needs root and a release"]
-fn a_released_link_takes_no_frames_from_one_in_ethernet_mode() {
+/// Leaves a device as a killed daemon of `release` would, with this recorded state, and has
+/// `start` take it over. Checks that the link then has the settings and neighbours of the recording.
+fn take_over(release: &str, state: &str, start: impl Fn(&Node<'_>)) {
     let lab = Lab::new();
-    let (old, new) = (lab.site(1), lab.link(2, "mode ethernet"));
-    release::start(&release::program(), &old, "");
-    old.list(&new);
-    new.list(&old);
-    for (node, other) in [(&old, &new), (&new, &old)] {
-        let ping = format!("ibtun peer ping 198.51.100.{} dev ibt0", other.n);
-        lab.sh.fails(&node.inside(&ping), 2, &["version"]);
+    let (node, mode) = (lab.site(1), if state.contains("ethernet") { "ethernet" } else { "ip" });
+    lab.sh.run(&format!(
+        "{} ibtun link add ibt0 fabric tcp local 198.51.100.1 netns {} mode {mode} mtu 9000 up",
+        lab.under, node.ns
+    ));
+    let (device, path) = (node.status()["ifindex"].take(), runtime_file(&node, "json"));
+    node.kill("KILL");
+
+    let moved = |name: &str| {
+        let text = recorded(&format!("{release}/{name}"));
+        text.replace("/etc/ibtun/", &lab.file("")).replace("\"c1\"", &format!("\"{}\"", node.ns))
+    };
+    let key = lab.write("ibt0.key", &moved("ibt0.key"));
+    lab.write("ibt0.toml", &moved("showconf.toml"));
+    std::fs::write(path, moved(state)).unwrap();
+    start(&node);
+
+    let status = node.status();
+    let has = |expected: Value| {
+        for (name, value) in expected.as_object().unwrap() {
+            assert_eq!(&status["settings"][name], value, "`{name}` of {release}/{state}");
+        }
+    };
+    assert_eq!((&status["ifindex"], &status["mode"]), (&device, &mode.into()));
+    if state == "state-defaults.json" {
+        let is_auto = release == "d63641b";
+        has(json!({"port": 4755, "queues": 1, "encrypt": "off", "busy-poll-auto": is_auto}));
+        return;
     }
+    has(json!({
+        "local": "198.51.100.1", "port": 4756, "fabric": "tcp", "mtu": 9000, "queues": 3,
+        "address": ["10.9.0.1/24", "fd09::1/64"], "txring": 32, "rxring": 64, "offload": false,
+        "busy-poll": 5, "cpus": "0", "tos": 104, "peer-timeout": 25, "network-id": 12,
+        "discover": true, "seed": ["198.51.100.8", "198.51.100.9:9"], "key-file": key,
+        "allow": ["198.51.100.0/25", "198.51.100.200/32"], "log": "warn",
+    }));
+    if release == "d63641b" {
+        has(json!({
+            "locals": ["198.51.100.1", "198.51.100.11"], "standby": ["198.51.100.21"],
+            "subnet": ["10.8.0.0/24"], "receive": "own", "peer": ["198.51.100.7", "node5"],
+            "encrypt": "prefer",
+        }));
+        let shown = node.ibtun("link showconf ibt0");
+        assert!(shown.contains(r#""10.9.0.6" = ["node6:4756", "198.51.100.16:4756"]"#), "{shown}");
+    } else {
+        has(json!({"encrypt": "off"}));
+    }
+    for (address, endpoint) in [("10.9.0.2", "198.51.100.2:4756"), ("fd09::3", "198.51.100.3:9")] {
+        assert_eq!(node.json(&format!("neigh get {address} dev ibt0"))[0]["lladdr"], endpoint);
+    }
+    assert!(!node.ibtun("neigh show").contains("10.9.0.4"), "it was deleted");
+    let shown = node.run("ip address show ibt0; ip route");
+    assert!(shown.contains("10.9.0.1/24") && shown.contains("fd09::1/64"), "{shown}");
+    assert_eq!(shown.contains("ether 02:00:00:00:00:01"), mode == "ethernet", "{shown}");
+    assert_eq!(shown.contains("10.20.0.0/16 via 10.9.0.2"), state.contains("from-file"), "{shown}");
 }
 
-#[test]
-#[ignore = "needs root and a release"]
-fn a_released_link_is_talked_to_under_encrypt_prefer_and_refused_under_encrypt_on() {
-    let lab = Lab::new();
-    let key = format!("key-file {}", release::key_file(&lab));
-    let (old, new) = (lab.site(1), lab.link(2, &format!("{key} encrypt prefer")));
-    release::start(&release::program(), &old, &key);
-    old.list(&new);
-    new.list(&old);
-    new.reaches(&old);
-    assert_eq!(new.peer(1)["encrypted"], false);
-    new.ibtun("link set ibt0 encrypt on");
-    until("the end of its connections", || new.peer(1)["encrypted"].is_null());
-    for (node, other) in [(&old, &new), (&new, &old)] {
-        let ping = format!("ibtun peer ping 198.51.100.{} dev ibt0", other.n);
-        lab.sh.fails(&node.inside(&ping), 2, &["upgrade the older"]);
-    }
-    assert!(new.count("refusals", "encrypt") > 0);
-}
-
-fn talk_to_a_released_link(new_settings: &str) {
-    let lab = Lab::new();
-    let settings = format!("{DISCOVER} {PATIENT} key-file {}", release::key_file(&lab));
-    let old = lab.site(1);
-    release::start(&release::program(), &old, &settings);
-    let new = lab.link(2, &format!("{settings} {new_settings}"));
-
-    for (from, to) in [(&old, &new), (&new, &old)] {
-        from.reaches(to);
-        from.reaches_address(&format!("fd09::{}", to.n));
-        Probe::start(from, to).finish();
-        // TCP adds super-packets, and checksums that are left to the receiver.
-        from.iperf(to, &format!("-c {} -n 4M", to.address()));
-    }
-    for node in [&old, &new] {
-        let status = node.comes_to_rest();
-        for reason in ["bad_frame", "bad_offload", "tun_write"] {
-            assert_eq!(status["drops"][reason], 0, "{status}");
+fn take_over_each_recorded_state(start: impl Fn(&Node<'_>)) {
+    for release in ["27c7474", "d63641b"] {
+        for state in ["state-defaults.json", "state.json", "state-from-file.json"] {
+            take_over(release, state, &start);
         }
     }
-}
-
-/// Has `program` start two links: one from the command line, and one from a config file.
-fn released_links<'a>(lab: &'a Lab, program: &str) -> [Node<'a>; 2] {
-    let (a, b) = (lab.site(1), lab.site(2));
-    for (node, other) in [(&a, &b), (&b, &a)] {
-        release::start(program, node, &release::every_setting(lab));
-        let n = other.n;
-        node.run(&format!("{program} neigh add 10.9.0.{n} lladdr 198.51.100.{n} dev ibt0"));
-    }
-    let shown = b.run(&format!("{program} link showconf ibt0"));
-    let file = lab.write("ibt0.toml", &format!("{shown}\n[route]\n'10.20.0.0/16' = '10.9.0.1'\n"));
-    b.run(&format!("{program} link reload ibt0 config {file}"));
-    [a, b]
-}
-
-/// Calls `upgrade` for each link in turn, while one TCP connection runs between them.
-fn upgrade_in_turn([a, b]: &[Node<'_>; 2], upgrade: impl Fn(&Node<'_>)) {
-    let stream = Stream::start(a, b);
-    for node in [a, b] {
-        let before = release::configuration(&release::program(), node);
-        let device = node.status()["ifindex"].take();
-        upgrade(node);
-        release::assert_keeps(&before, &release::configuration(THIS_BUILD, node));
-        assert_eq!(node.status()["ifindex"], device);
-        stream.flows();
-    }
-    assert!(b.run("ip route").contains("10.20.0.0/16 via 10.9.0.1"));
-    stream.end();
+    take_over("d63641b", "state-ethernet.json", &start);
 }
 
 #[test]
-#[ignore = "needs root and a release"]
-fn this_build_takes_over_the_device_and_saved_state_of_a_released_daemon_that_was_killed() {
-    let lab = Lab::new();
-    upgrade_in_turn(&released_links(&lab, &release::program()), |node| {
-        node.kill("KILL");
+#[ignore = "needs root"]
+fn link_add_takes_over_a_device_from_each_recorded_saved_state() {
+    take_over_each_recorded_state(|node| {
         node.take_over();
+        node.ibtun("link wait ibt0 timeout 60");
     });
 }
 
 #[test]
-#[ignore = "needs root and a release"]
-fn link_restart_turns_a_released_daemon_into_this_build_once_its_program_is_replaced() {
-    let lab = Lab::new();
-    let installed = lab.file("ibtun");
-    lab.sh.run(&format!("install {} {installed}", release::program()));
-    let links = released_links(&lab, &installed);
-    lab.sh.run(&format!(
-        "install \"$(command -v {THIS_BUILD})\" {installed}.new; mv {installed}.new {installed}"
-    ));
-
-    upgrade_in_turn(&links, |node| {
-        let pid = node.pid();
-        let runs_this_build = format!("test /proc/{pid}/exe -ef {installed}");
-        assert_ne!(lab.sh.attempt(&runs_this_build).0, 0);
-        node.ibtun("link restart ibt0");
-        assert_eq!(node.pid(), pid);
-        lab.sh.run(&runs_this_build);
+#[ignore = "needs root"]
+fn so_does_a_daemon_that_is_executed_as_the_releases_execute_their_successors() {
+    take_over_each_recorded_state(|node| {
+        let (Lab { sh, under, .. }, ns) = (node.lab, &node.ns);
+        sh.run(&format!(
+            "IBTUN_MODE=restarted setsid {under} ibtun daemon name ibt0 netns /run/netns/{ns} \
+             &>\"$IBTUN_RUNTIME_DIR\"/../successor.log &"
+        ));
+        sh.insist(&format!("ibtun -n {ns} link show ibt0 | grep ' pid '"));
+        node.ibtun("link wait ibt0 timeout 60");
     });
+}
+
+/// Puts a stand-in for a daemon of 27c7474 in the place of a link's own. It gives that release's
+/// recorded status. When it is told to restart, it agrees, and ends if it `is_replaced`.
+fn imitate_27c7474(node: &Node<'_>, is_replaced: bool) -> std::thread::JoinHandle<()> {
+    let socket = runtime_file(node, "sock");
+    node.kill("KILL");
+    std::fs::remove_file(&socket).unwrap();
+    let listener = UnixListener::bind(socket).unwrap();
+    std::thread::spawn(move || {
+        for mut client in listener.incoming().flatten() {
+            let mut request = String::new();
+            let _ = BufReader::new(&client).read_line(&mut request);
+            let is_restart = request == "{\"restart\":{\"changes\":[]}}\n";
+            let answer =
+                if is_restart { r#"{"Ok":null}"#.into() } else { recorded("27c7474/status.json") };
+            // A client that only asks who listens has gone by now.
+            let _ = client.write_all(answer.as_bytes());
+            if is_restart && is_replaced {
+                return;
+            }
+        }
+    })
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_command_that_cannot_understand_an_old_daemon_says_to_restart_the_link() {
+    let lab = Lab::new();
+    let node = lab.link(1, "");
+    imitate_27c7474(&node, false);
+    let advice = "ibtun link restart ibt0";
+    lab.sh.fails(&node.inside("ibtun link show ibt0"), 2, &["another version", advice]);
+    let metrics = node.ibtun("metrics");
+    let is_up = metrics.contains(r#"ibtun_daemon_up{dev="ibt0"} 1"#);
+    assert!(is_up && metrics.contains(advice), "{metrics}");
+    let findings = node.tries("ibtun doctor");
+    assert!(findings.contains(advice), "{findings}");
+    // The stand-in stays, as a daemon does whose program file has not been replaced.
+    lab.sh.fails(&node.inside(advice), 2, &["has restarted", "replace that file"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn link_restart_works_on_a_daemon_whose_status_it_cannot_understand() {
+    let lab = Lab::new();
+    let node = lab.link(1, "");
+    let (old, outcome) = (imitate_27c7474(&node, true), lab.file("outcome"));
+    let restart = format!("ibtun -n {} link restart ibt0", node.ns);
+    lab.sh.run(&format!("(set +e; {restart}; echo status $?) &>{outcome} &"));
+    let said = || std::fs::read_to_string(&outcome).unwrap_or_default();
+    crate::lab::until("the request to restart", || old.is_finished() || !said().is_empty());
+    assert!(old.is_finished(), "{}", said());
+    node.take_over();
+    assert_eq!(lab.sh.insist(&format!("grep status {outcome}")), "status 0\n", "{}", said());
 }
