@@ -6,15 +6,14 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 
 use ipnet::IpNet;
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::{Map, json};
 
 use super::{Changes, Endpoint, HostName, Settings};
 use crate::control::{Lladdr, NeighbourError, check_endpoint};
-use crate::datapath::BusyPoll;
-use crate::fabric::ReceiveChoice;
 use crate::failure::Failure;
 use crate::netdev::{Item, Local};
-use crate::packet::{Mode, is_link_local, is_unicast};
+use crate::packet::{is_link_local, is_unicast};
 use crate::wire::{Encryption, MAX_ENDS};
 
 pub(super) const FORMAT: u32 = 1;
@@ -25,12 +24,11 @@ pub struct Saved {
     /// The version of this format.
     pub format: u32,
     /// The link's settings.
-    #[serde(serialize_with = "without_unused_additions")]
+    #[serde(deserialize_with = "with_omitted_settings")]
     pub settings: Settings,
     /// Its permanent neighbours, each with its ports. One in a `subnet` may be the link itself.
     pub neighbours: BTreeMap<IpAddr, Lladdr<Endpoint>>,
     /// The routes from its config file, with their gateways.
-    #[serde(default)]
     pub routes: BTreeMap<IpNet, IpAddr>,
     /// The device's namespace, as it was given.
     pub netns: Option<String>,
@@ -44,27 +42,25 @@ pub struct Saved {
     pub found: BTreeMap<String, Vec<IpAddr>>,
 }
 
-/// Leaves out a setting that the first release lacks, while it has its default. That release refuses
-/// what it does not know, and so can still take over a link that makes no use of it.
-fn without_unused_additions<S: Serializer>(settings: &Settings, to: S) -> Result<S::Ok, S::Error> {
-    let mut value = serde_json::json!(settings);
-    let additions = [
-        ("receive", settings.receive == ReceiveChoice::Auto),
-        ("standby", settings.standby.is_empty()),
-        ("mode", settings.mode == Mode::Ip),
-        ("subnet", settings.subnet.is_empty()),
-        ("peer", settings.peer.is_empty()),
-        ("adopt", !settings.adopt),
-        ("encrypt", settings.encrypt == Encryption::Off),
-        ("mac", settings.mac.is_none()),
-        // The default is `auto`, so the first of these says all.
-        ("busy-poll", settings.busy_poll == BusyPoll::Auto),
-        ("busy-poll-auto", true),
+/// Reads settings from which an earlier release has left some out. In format 1, a missing setting
+/// has the value that is listed here, even if its default has changed since.
+fn with_omitted_settings<'de, D: Deserializer<'de>>(from: D) -> Result<Settings, D::Error> {
+    let omitted = [
+        ("standby", json!([])),
+        ("mode", json!("ip")),
+        ("adopt", json!(false)),
+        ("mac", json!(null)),
+        ("subnet", json!([])),
+        ("receive", json!("auto")),
+        ("busy-poll", json!("auto")),
+        ("peer", json!([])),
+        ("encrypt", json!("off")),
     ];
-    if let Some(map) = value.as_object_mut() {
-        map.retain(|name, _| !additions.contains(&(name, true)));
+    let mut settings = Map::deserialize(from)?;
+    for (name, value) in omitted {
+        settings.entry(name).or_insert(value);
     }
-    value.serialize(to)
+    serde_json::from_value(settings.into()).map_err(serde::de::Error::custom)
 }
 
 /// Whether a link with these settings could have a neighbour, as far as that shows without a lookup.

@@ -115,8 +115,8 @@ pub struct Settings {
     pub log: LogLevel,
 }
 
-/// In JSON `local` is one value, as the first release has it. If there are more, `locals` has all.
-/// `busy-poll` is always a number there, so `auto` is a 0 with `busy-poll-auto`.
+/// Scripts rely on the type of each JSON key. So `local` is always one value, and `locals` has all
+/// if there are more. `busy-poll` is always a number, and `auto` is a 0 with `busy-poll-auto`.
 impl Serialize for Settings {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let mut map = self.by_name();
@@ -549,7 +549,7 @@ mod tests {
     }
 
     #[test]
-    fn json_has_the_first_local_under_its_old_key_and_there_is_a_queue_for_each() {
+    fn json_has_the_first_local_on_its_own_and_there_is_a_queue_for_each() {
         let many = |count, rest| {
             let locals: Vec<_> = (1..=count).map(|n| format!("local 192.0.2.{n}")).collect();
             set(&format!("{} {rest}", locals.join(" ")))

@@ -2,8 +2,7 @@
 //!
 //! It is a [`Saved`] in JSON, followed by an [`Amendment`] for each small change since. Appending
 //! one costs the same however large the tables are. The file is written anew, in one step, once the
-//! amendments take as much room as the rest, and before a daemon ends. It is of no use after a
-//! reboot, so it is never synced.
+//! amendments take as much room as the rest. It is of no use after a reboot, so it is never synced.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -82,18 +81,13 @@ pub struct Store {
     saved: Saved,
     /// How many more bytes may be appended. Zero if the file may not end with a whole amendment.
     room: usize,
-    is_amended: bool,
 }
 
 impl Store {
     /// Saves the state of a link that starts, unless the file has it already, as `loaded`.
     pub fn new(files: Files, saved: Saved, loaded: Option<&Saved>) -> Result<Self, Failure> {
-        let is_saved = loaded == Some(&saved);
-        let mut store = Self { files, saved, room: 0, is_amended: is_saved };
-        if !is_saved {
-            store.room = write(&store.files, &store.saved)?;
-        }
-        Ok(store)
+        let room = if loaded == Some(&saved) { 0 } else { write(&files, &saved)? };
+        Ok(Self { files, saved, room })
     }
 
     /// The state.
@@ -111,7 +105,6 @@ impl Store {
             self.room = write(&self.files, &self.saved)?;
         }
         let room = std::mem::take(&mut self.room);
-        self.is_amended = true;
         let appended = File::options().append(true).open(&path);
         appended.and_then(|mut file| file.write_all(&line)).map_err(unwritten)?;
         self.room = room.saturating_sub(line.len());
@@ -141,15 +134,14 @@ impl Store {
     pub fn replace(&mut self, saved: Saved) -> Result<Saved, Failure> {
         if saved != self.saved {
             self.room = write(&self.files, &saved)?;
-            self.is_amended = false;
         }
         Ok(std::mem::replace(&mut self.saved, saved))
     }
 
-    /// Writes the file without amendments, as every release can read it, and with what has been
-    /// `found` for its names. If that fails it is still whole.
+    /// Saves the addresses that were `found` for the host names. If that fails, the file is still
+    /// whole.
     pub fn close(mut self, found: BTreeMap<String, Vec<IpAddr>>) {
-        if self.is_amended || found != self.saved.found {
+        if found != self.saved.found {
             self.saved.found = found;
             let _ = write(&self.files, &self.saved);
         }
@@ -186,9 +178,11 @@ mod tests {
         "netns": "c1", "config": "/etc/ibtun/a.toml"}"#;
 
     #[test]
-    fn format_1_opens_whole() {
-        let again = serde_json::to_value(parse(FORMAT_1.as_bytes()).unwrap()).unwrap();
-        assert_eq!(again, serde_json::from_str::<serde_json::Value>(FORMAT_1).unwrap());
+    fn every_setting_is_written_even_if_it_has_its_default() {
+        let written = serde_json::json!(parse(FORMAT_1.as_bytes()).unwrap());
+        for name in Settings::names() {
+            assert!(written["settings"].get(name).is_some(), "{name}");
+        }
     }
 
     #[test]
@@ -226,8 +220,8 @@ mod tests {
         let saved = store.saved().clone();
         assert_eq!((saved.neighbours.len(), &load(&files).unwrap()), (10_001, &saved));
 
-        store.close(BTreeMap::new());
-        let plain = serde_json::from_slice::<Saved>(&fs::read(files.saved_state()).unwrap());
-        assert_eq!(plain.unwrap(), saved);
+        let found = BTreeMap::from([("node2".into(), vec![[192, 0, 2, 2].into()])]);
+        store.close(found.clone());
+        assert_eq!(load(&files).unwrap(), Saved { found, ..saved });
     }
 }
