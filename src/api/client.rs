@@ -9,6 +9,7 @@ use serde::de::DeserializeOwned;
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::request::{PATIENCE, Request, daemon_ends};
+use crate::advice;
 use crate::config::Files;
 use crate::failure::Failure;
 use crate::netdev::peer_credentials;
@@ -58,11 +59,13 @@ impl<'a> Client<'a> {
                     "the daemon of {name} ended before it answered; see whether the change was made"
                 )))),
                 Ok(0) => Err(io::ErrorKind::ConnectionReset.into()),
-                Ok(_) => match serde_json::from_slice(&bytes)? {
-                    Err(failure) if failure == daemon_ends() => {
+                Ok(_) => match serde_json::from_slice(&bytes) {
+                    Ok(Err(failure)) if failure == daemon_ends() => {
                         Err(io::ErrorKind::ConnectionReset.into())
                     }
-                    answer => Ok(answer),
+                    Ok(answer) => Ok(answer),
+                    Err(error) if error.is_data() => Ok(Err(self.other_version())),
+                    Err(error) => Err(error.into()),
                 },
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock && request.is_change() => {
                     Ok(Err(Failure::refused(format!(
@@ -74,6 +77,16 @@ impl<'a> Client<'a> {
             }
         })?;
         answer.transpose()
+    }
+
+    /// The error of [`Self::ask`] for an answer in JSON that is not what this program expects.
+    pub fn other_version(&self) -> Failure {
+        Failure::refused(format!(
+            "cannot understand the daemon of {}, which runs another version of ibtun; \
+             run `ibtun link restart {}`",
+            self.name,
+            advice::link(self.name)
+        ))
     }
 
     /// Connects and talks, again and again while the daemon is being replaced.

@@ -31,40 +31,17 @@ pub enum Request {
     ShowFdb,
     FlushFdb,
     Monitor,
-    Reload {
-        file: Option<PathBuf>,
-    },
-    Restart {
-        changes: Changes,
-    },
+    Reload { file: Option<PathBuf> },
+    Restart { changes: Changes },
     DeleteLink,
-    PingPeer {
-        endpoint: Endpoint,
-        #[serde(default)]
-        asks_back: bool,
-    },
-    SetLink {
-        changes: Changes,
-        up: Option<bool>,
-    },
-    AddNeighbour {
-        address: IpAddr,
-        endpoint: Lladdr<Endpoint>,
-        replace: bool,
-    },
-    DeleteNeighbour {
-        address: IpAddr,
-    },
+    PingPeer { endpoint: Endpoint, asks_back: bool },
+    SetLink { changes: Changes, up: Option<bool> },
+    AddNeighbour { address: IpAddr, endpoint: Lladdr<Endpoint>, replace: bool },
+    DeleteNeighbour { address: IpAddr },
     FlushNeighbours,
-    AddPeer {
-        endpoint: Endpoint,
-    },
-    DeletePeer {
-        endpoint: Endpoint,
-    },
-    ResetPeer {
-        endpoint: Endpoint,
-    },
+    AddPeer { endpoint: Endpoint },
+    DeletePeer { endpoint: Endpoint },
+    ResetPeer { endpoint: Endpoint },
 }
 
 impl Request {

@@ -25,17 +25,13 @@ pub struct LinkStatus {
     pub settings: Settings,
     pub config: Option<PathBuf>,
     pub rdma_device: Option<String>,
-    /// A daemon of the first release gives none.
-    #[serde(default)]
     pub rails: Vec<RailStatus>,
     pub locked_bytes: u64,
     /// Why the link has no carrier.
     pub waiting_for: Option<String>,
     /// The host names that have no address, with the reason.
-    #[serde(default)]
     pub unresolved: BTreeMap<String, String>,
     /// What the seeds stand for.
-    #[serde(default)]
     pub seeds: Vec<SocketAddr>,
     /// Groups of counters, by name.
     pub counters: Vec<(String, Numbers)>,
@@ -84,16 +80,11 @@ impl RailStatus {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct PeerStatus {
     pub endpoint: SocketAddr,
-    /// A daemon of the first release gives neither of these.
-    #[serde(default)]
     pub node: Option<String>,
-    #[serde(default)]
     pub paths: Vec<PathView>,
-    /// How many of its pings have been let in. A daemon of the first release does not tell.
-    #[serde(default)]
+    /// How many of its pings have been let in. It is `None` for a refused endpoint.
     pub pings: Option<u64>,
     /// Whether all of its connections are encrypted, if it has any.
-    #[serde(default)]
     pub encrypted: Option<bool>,
     pub state: PeerState,
     /// For how many seconds its oldest ring has been open.
@@ -179,7 +170,7 @@ pub struct Outbound {
     pub ring: u16,
     pub generation: u64,
     pub fill: u64,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub rdma_device: Option<String>,
     #[serde(flatten)]
     pub circuit: Option<Circuit>,
@@ -188,7 +179,7 @@ pub struct Outbound {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Inbound {
     pub queue: usize,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub rdma_device: Option<String>,
     #[serde(flatten)]
     pub circuit: Option<Circuit>,

@@ -3,10 +3,12 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use serde::Deserialize;
+
 use super::target::{Target, enter, netlink};
 use super::warnings;
 use crate::api::{LinkStatus, Request};
-use crate::config::{self, Changes, Saved};
+use crate::config::{self, Changes, Saved, Settings};
 use crate::failure::Failure;
 use crate::{advice, slow_file};
 
@@ -83,10 +85,17 @@ pub(super) fn reload(name: &str, file: Option<&Path>) -> Result<(), Failure> {
     demand_from_files(&Target::named(name)?, &Request::Reload { file })
 }
 
+/// The part of a [`LinkStatus`] that the daemons of all releases give. `link restart` is how an old
+/// daemon is upgraded, so it must not need more from one.
+#[derive(Deserialize)]
+struct StatusOfAnyRelease {
+    settings: Settings,
+}
+
 /// Asks for a change that reads the config file, and warns if that has undone a protection.
 fn demand_from_files(target: &Target, request: &Request) -> Result<(), Failure> {
     // Not from the saved state, which may hang. Once the daemon has written that, it does not.
-    let old: LinkStatus = target.demand(&Request::ShowLink)?;
+    let old: StatusOfAnyRelease = target.demand(&Request::ShowLink)?;
     target.demand::<()>(request)?;
     if let Ok(new) = config::store::load(target.files()) {
         warnings::print(&new.lost_protections(&old.settings));
@@ -105,7 +114,19 @@ pub(super) fn restart(name: &str, changes: Changes) -> Result<(), Failure> {
     let target = Target::named(name)?;
     // The old one answers nothing after this.
     demand_from_files(&target, &Request::Restart { changes })?;
-    let status: Option<LinkStatus> = poll(Some(EXIT_PATIENCE), || target.ask(&Request::ShowLink))?;
+    let status: Option<LinkStatus> = match poll(Some(EXIT_PATIENCE), || {
+        target.ask(&Request::ShowLink)
+    }) {
+        // The usual advice, to restart the link, has just been followed.
+        Err(failure) if failure == target.client().other_version() => {
+            return Err(Failure::refused(format!(
+                "{name} has restarted, but its program file is another version of ibtun; replace \
+                 that file and try again, or stop the daemon and run `ibtun link add {}`",
+                advice::new_link(name)
+            )));
+        }
+        other => other?,
+    };
     match status.map(|status| status.waiting_for) {
         Some(None) => Ok(()),
         Some(Some(why)) => {

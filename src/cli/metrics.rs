@@ -7,6 +7,7 @@ use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricT
 use serde_json::Value;
 
 use super::target::Target;
+use super::warnings;
 use crate::api::{LinkStatus, PeerStatus, RailState, Request};
 use crate::control::{PathState, PeerState};
 use crate::failure::Failure;
@@ -181,13 +182,15 @@ pub(super) fn show(targets: &[Target]) -> Result<String, Failure> {
         families.link = vec![("dev", &target.info().name)];
         families.link.extend(target.netns().map(|netns| ("netns", netns)));
         // A daemon that does not answer is a thing to report, and no reason to report nothing.
-        let status: Option<LinkStatus> = target.ask(&Request::ShowLink).ok().flatten();
-        families.add(
-            "daemon_up",
-            "Whether the link's daemon answers.",
-            &[],
-            u8::from(status.is_some()),
-        );
+        let (status, answers) = match target.ask::<LinkStatus>(&Request::ShowLink) {
+            Ok(Some(status)) => (Some(status), true),
+            Err(failure) if failure == target.client().other_version() => {
+                warnings::print(&[failure.message]);
+                (None, true)
+            }
+            Ok(None) | Err(_) => (None, false),
+        };
+        families.add("daemon_up", "Whether the link's daemon answers.", &[], u8::from(answers));
         families.add(
             "carrier",
             "Whether the link is up and has carrier.",

@@ -47,6 +47,11 @@ pub(super) fn examine(
 
     let status: LinkStatus = match (target.ask(&Request::ShowLink), pid) {
         (Ok(Some(status)), _) => status,
+        (Err(failure), _) if failure == target.client().other_version() => {
+            let message = format!("the daemon of {dev} runs another version of ibtun");
+            report.fault("daemon", message, format!("{ibtun} link restart {name}"));
+            return Ok(());
+        }
         (Err(_), Some(pid)) => {
             report.fault(
                 "daemon",
