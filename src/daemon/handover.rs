@@ -22,10 +22,9 @@ type Identity = (u64, u64, i64, i64);
 
 #[derive(Serialize, Deserialize)]
 struct Handover {
-    /// Only d63641b writes this, to name its successor. If that was 27c7474, which passes the
-    /// descriptor on unread, the keys may be out of date by now and must not be used.
-    #[serde(skip_serializing)]
-    program: Option<Identity>,
+    /// Who it is for. Any other program may have inherited the descriptor through one that did not
+    /// read it, and by then the keys may be out of date.
+    program: Identity,
     keys: Vec<Option<[u8; 32]>>,
 }
 
@@ -34,10 +33,10 @@ fn identify(program: &Path) -> io::Result<Identity> {
     Ok((file.dev(), file.ino(), file.mtime(), file.mtime_nsec()))
 }
 
-/// Writes the keys to a file, which a program inherits if it is executed while the file is open.
-pub(super) fn leave(keys: &Keys) -> io::Result<File> {
+/// The file for `program`, which inherits it if it is executed while this is open.
+pub(super) fn leave(keys: &Keys, program: &Path) -> io::Result<File> {
     let keys = keys.iter().map(|key| key.map(Key::to_bytes)).collect();
-    let bytes = serde_json::to_vec(&Handover { program: None, keys })?;
+    let bytes = serde_json::to_vec(&Handover { program: identify(program)?, keys })?;
     let mut file = File::from(memfd_create(NAME, MemfdFlags::empty())?);
     file.write_all(&bytes).map(|()| file)
 }
@@ -53,7 +52,7 @@ pub(super) fn take(inherited: &[RawFd]) -> Option<Keys> {
         }
         if let Ok(handover) =
             serde_json::from_slice::<Handover>(&fs::read(path).unwrap_or_default())
-            && handover.program.is_none_or(|program| Some(program) == own)
+            && Some(handover.program) == own
         {
             keys = Some(handover.keys.into_iter().map(|key| key.map(Key::from_bytes)).collect());
         }
@@ -69,21 +68,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_keys_that_are_left_are_taken() {
+    fn keys_are_taken_only_by_the_program_that_they_were_left_for() {
         let keys = vec![Some(Key::new(b"one")), None];
-        assert_eq!(take(&[leave(&keys).unwrap().into_raw_fd()]), Some(keys));
-    }
-
-    #[test]
-    fn keys_from_d63641b_are_taken_only_by_the_program_that_they_were_left_for() {
-        let taken = |program: &str| {
-            let program = identify(Path::new(program)).unwrap();
-            let file = File::from(memfd_create(NAME, MemfdFlags::empty()).unwrap());
-            let handover = serde_json::json!({"program": program, "keys": [vec![7; 32], null]});
-            serde_json::to_writer(&file, &handover).unwrap();
-            take(&[file.into_raw_fd()])
-        };
-        assert_eq!(taken(OWN_PROGRAM), Some(vec![Some(Key::from_bytes([7; 32])), None]));
-        assert_eq!(taken("/bin/sh"), None);
+        let taken = |program| take(&[leave(&keys, Path::new(program)).unwrap().into_raw_fd()]);
+        assert_eq!([taken(OWN_PROGRAM), taken("/bin/sh")], [Some(keys.clone()), None]);
     }
 }

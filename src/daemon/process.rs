@@ -174,12 +174,12 @@ fn execute_successor(
         changes: Changes::new(),
     };
     let execute = |program: &Path| {
+        // Without this, the successor reads the key file.
+        let _handover = (!keys.is_empty()).then(|| handover::leave(keys, program));
         let mut command = launch.command(program, mode);
         command.env(DIRECTORY_VARIABLE, interface.files().directory());
         command.env(PROGRAM_VARIABLE, installed).exec()
     };
-    // Without this, the successor reads the key file.
-    let _handover = (!keys.is_empty()).then(|| handover::leave(keys));
     // This fails only for a set that is not valid.
     let _ = signals::unblock_stop();
     if mode == Mode::Restarted {
