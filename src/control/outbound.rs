@@ -242,6 +242,9 @@ impl Outbound {
             if lane.set_avoided(false) {
                 cx.outbox.order(id.queue, Order::Failed(id.peer, false));
             }
+            // `busy` only asks for another attempt, and that attempt has now succeeded.
+            peer.last_error
+                .take_if(|(error, _)| matches!(error, PeerError::Refused(Refusal::Busy)));
             peer.use_path(id, cx, now);
             self.end_backoff(peer, cx, now);
         }

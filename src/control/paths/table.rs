@@ -38,7 +38,6 @@ pub struct PathView {
     /// Why it has failed.
     pub cause: Option<String>,
     /// Whether it has failed, answers again, and has yet to prove steady.
-    #[serde(default)]
     pub held_back: bool,
     /// The bytes of the packets that were sent on it.
     pub tx_bytes: u64,

@@ -124,6 +124,19 @@ impl Rig {
 }
 
 #[test]
+fn the_last_error_stays_after_recovery_unless_the_peer_was_only_busy() {
+    for (refusal, afterwards) in [(Refusal::Busy, None), (Refusal::Down, Some("down"))] {
+        let mut rig = Rig::new();
+        let id = rig.want();
+        rig.event(Event::Refused(id, Reply(Err(refusal)).emit()));
+        assert!(rig.last_error().is_some());
+        let (id, _) = rig.reconnect();
+        rig.accept(id);
+        assert_eq!(rig.last_error(), afterwards);
+    }
+}
+
+#[test]
 fn a_peer_that_offers_only_version_1_is_refused_and_both_ends_show_why() {
     let (mut receiver, mut sender) = (Rig::new(), Rig::new());
     let request = Hello { newest: 1, oldest: 1, ..Hello::new(4755, 0, 1500, 0) }.emit();
