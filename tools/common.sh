@@ -69,44 +69,10 @@ build_ibtun() {
     [[ -x $ibtun ]]
 }
 
-# Builds the test or benchmark that these cargo options select, and prints its path. The profile
-# is `checked`, unless $harness_profile names another.
+# Builds the test or benchmark that these cargo options select, and prints its path.
 build_harness() {
     need_to_build
     need jq
-    cargo build --locked --profile "${harness_profile:-checked}" "$@" \
-        --message-format json-render-diagnostics |
+    cargo build --locked "$@" --message-format json-render-diagnostics |
         jq -r 'select(.executable and .target.kind != ["bin"]) | .executable' | grep .
-}
-
-# The commits that users run. This build must keep all that each has promised.
-# shellcheck disable=SC2034 # The tools that source this use it.
-releases=(27c7474)
-
-# Builds the released commit $1 unless it is cached, and prints the directory that has its `ibtun`
-# and its example config file. With `fast` for $2 it is built as for users, and otherwise quickly.
-build_release() {
-    local name=ibtun-$1 shelf=$PWD/target/released/$1${2:+-$2} program
-    # With --examples, the dependencies get the features that they have in a build of the tests.
-    local options=(--profile checked --examples --config "profile.checked.package.$name.opt-level=1"
-        --config "profile.checked.package.$name.debug=false")
-    [[ ${2:-} != fast ]] || options=(--release)
-    if [[ ! -x $shelf/ibtun ]]; then
-        git cat-file -e "$1^{commit}" ||
-            { echo "The history lacks the release $1; run git fetch --unshallow" >&2 && return 1; }
-        rm -rf "$shelf"
-        mkdir -p "$shelf/source"
-        git archive "$1" | tar -x -C "$shelf/source" || return
-        # It is built in our target directory, to share the dependencies. Under another name it
-        # replaces nothing of ours.
-        sed -i -e "0,/^name = \"ibtun\"/s//name = \"$name\"/" -e 's|"tests/fuzz", ||' \
-            -e '$a [lib]\nname = "ibtun"' "$shelf/source/Cargo.toml"
-        # The new name changes the lock file, but no version in it.
-        program=$(cargo build --manifest-path "$shelf/source/Cargo.toml" --bins "${options[@]}" \
-            --target-dir "${CARGO_TARGET_DIR:-target}" --message-format json-render-diagnostics |
-            jq -r 'select(.target.kind == ["bin"]) | .executable') || return
-        cp "$shelf/source/packaging/ibt0.toml" "$shelf" && mv "$program" "$shelf/ibtun" || return
-        rm -r "$shelf/source"
-    fi
-    echo "$shelf"
 }
