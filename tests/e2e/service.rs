@@ -1,8 +1,7 @@
 //! The package and its unit under a real systemd, by the README's commands.
 
-use crate::doctor::finding;
 use crate::lab::{Lab, Node, quote, until};
-use crate::teardown::Stream;
+use crate::mission::teardown::Stream;
 
 /// The commands of the README's block that has these words.
 fn block(words: &str) -> &'static str {
@@ -64,7 +63,7 @@ impl Drop for Systemd<'_> {
     }
 }
 
-fn disposable_lab() -> Lab {
+pub fn disposable_lab() -> Lab {
     assert!(std::path::Path::new("/run/job/init").exists(), "this would change the machine");
     Lab::new()
 }
@@ -158,19 +157,4 @@ fn runs_as_an_ordinary_user(systemd: &Systemd<'_>, a: &Node<'_>, b: &Node<'_>) {
     a.reaches(b);
     until("the unit to be ready", || systemd.show("ActiveState") == "active");
     systemd.run(&format!("grep 'CapPrm:.0*$' /proc/{}/status", systemd.show("MainPID")));
-}
-
-#[test]
-#[ignore = "needs a guest"]
-fn doctor_has_a_missing_provider_installed() {
-    let lab = disposable_lab();
-    let (_site, doctor) = (lab.site(1), "ibtun -j doctor local 198.51.100.1");
-    // The guest has no network, so the package was fetched outside it.
-    lab.sh.run(&format!(
-        "cp {}/target/install/ibverbs-providers_*.deb /var/cache/apt/archives
-         dpkg --purge --force-depends ibverbs-providers",
-        env!("CARGO_MANIFEST_DIR")
-    ));
-    lab.sh.run(finding(&lab, doctor, "lack the provider")["cure"].as_str().unwrap());
-    lab.sh.run(doctor);
 }

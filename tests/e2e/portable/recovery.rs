@@ -1,0 +1,169 @@
+//! Peers, daemons, devices and addresses that go away, and come back.
+
+use crate::lab::{Lab, Probe, until};
+use crate::mission::teardown::Stream;
+
+#[test]
+#[ignore = "needs root"]
+fn a_stopped_peer_is_noticed_holds_up_no_other_and_is_reached_again() {
+    let lab = Lab::new();
+    let [a, stopped, healthy] = lab.mesh(["queues 1", "rxring 16", ""]);
+    let flood = Probe::start(&a, &stopped);
+    flood.flows();
+    a.pings(&healthy);
+    stopped.freeze();
+    // Each of these is sent only once the one before has come back, so none is lost by its own
+    // doing, and a single one that the stopped peer costs is missed.
+    let mut rounds = 0;
+    until("the watchdog", || {
+        a.run("for _ in {1..20}; do ping -c 1 -W 30 10.9.0.3; done");
+        rounds += 1;
+        ["stalled", "timeout"].iter().any(|code| a.peer(2)["last_error"]["code"] == *code)
+    });
+    assert_eq!((&a.peer(3)["drops"], &a.peer(3)["reconnects"]), (&0.into(), &0.into()));
+    assert!(a.peer(2)["drops"].as_u64() > Some(0), "after {rounds} rounds");
+    let probe = Probe::start(&a, &healthy);
+    a.run("ibtun link set ibt0 down; ibtun link set ibt0 up");
+    probe.finish();
+    stopped.thaw();
+    flood.finish();
+    assert!(a.comes_to_rest()["tx_slots"]["reclaimed"].as_u64() > Some(0));
+    stopped.comes_to_rest();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn attempts_to_reach_a_host_that_never_answers_hold_up_no_other_and_leave_no_thread() {
+    let lab = Lab::new();
+    let [a, b] = lab.mesh(["", ""]);
+    let threads = || lab.sh.run(&format!("ls /proc/{}/task | wc -l", a.pid()));
+    let before = threads();
+    // The underlay swallows what is sent there, and TCP would try for two minutes.
+    a.ibtun("neigh add 10.9.0.99 lladdr 198.51.100.99 dev ibt0");
+    a.tries("ping -c 1 -W 1 10.9.0.99");
+    a.awaits_error(99, &["timeout", "unreachable"]);
+    a.reaches(&b);
+    a.ibtun("neigh del 10.9.0.99 dev ibt0");
+    a.comes_to_rest();
+    until("the threads to end", || threads() == before);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_killed_daemon_is_taken_over_with_its_settings_neighbours_and_tcp_connections() {
+    let lab = Lab::new();
+    let [a, b] = lab.mesh(["mtu 9000 network-id 5 txring 32", "mtu 9000 network-id 5"]);
+    a.run("ip route add 10.20.0.0/16 via 10.9.0.2");
+    let stream = Stream::start(&a, &b);
+    for (node, signal) in [(&a, "KILL"), (&b, "KILL"), (&a, "TERM")] {
+        let view = || {
+            let status = node.status();
+            (status["ifindex"].clone(), status["settings"].clone(), node.ibtun("neigh"))
+        };
+        let before = view();
+        node.kill(signal);
+        assert_eq!(view(), before);
+        node.take_over();
+        assert_eq!(view(), before);
+        stream.flows();
+    }
+    assert!(a.run("ip route").contains("10.20.0.0/16 via 10.9.0.2"));
+
+    // Offloads outlive a daemon, and a new one may have other queues.
+    b.kill("KILL");
+    b.start("offload off queues 3");
+    stream.end();
+    assert!(b.run("ethtool -k ibt0").contains("tx-checksumming: off"));
+    a.comes_to_rest();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_daemon_whose_program_was_replaced_is_taken_over_by_the_new_one() {
+    let lab = Lab::new();
+    let (a, b) = (lab.site(1), lab.link(2, ""));
+    let program = lab.file("ibtun");
+    let install =
+        format!("install \"$(command -v ibtun)\" {program}.new; mv {program}.new {program}");
+    lab.sh.run(&format!("{install}; {} {program} link add {}", lab.under, a.arguments("")));
+    a.ibtun("link set ibt0 up");
+    crate::lab::introduce(&[&a, &b]);
+    let stream = Stream::start(&a, &b);
+    lab.sh.run(&install);
+    stream.flows();
+    a.kill("TERM");
+    lab.sh.run(&format!("{} {program} link add ibt0 netns {}", lab.under, a.ns));
+    stream.end();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn losing_the_underlay_address_is_a_loss_of_carrier_that_mends_itself() {
+    let lab = Lab::new();
+    let [a, b] = lab.mesh(["", ""]);
+    let probe = Probe::start(&b, &a);
+    b.run("ip route add 10.20.0.0/16 via 10.9.0.1");
+    let address = |verb| {
+        lab.sh.run(&format!("{} ip address {verb} 198.51.100.2/24 dev {}", lab.under, lab.wire))
+    };
+    probe.flows();
+    let (before, workers) = (b.count("tx_slots", "posted"), b.workers());
+    address("del");
+    until("no carrier, and the reason", || {
+        let shown = b.ibtun("link");
+        shown.contains("NO-CARRIER") && shown.contains("waiting: 198.51.100.2 is not an address")
+    });
+    // The workers and their counters live on.
+    assert!(b.count("tx_slots", "posted") >= before && b.workers() == workers);
+    address("add");
+    probe.finish();
+    assert!(b.run("ip route").contains("10.20.0.0/16"));
+    b.comes_to_rest();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn deleting_the_device_under_load_ends_the_daemon_with_one_line() {
+    let lab = Lab::new();
+    let (a, b) = (lab.site(1), lab.link(2, ""));
+    let log = lab.file("said");
+    let daemon = format!("{} ibtun daemon {}", lab.under, a.arguments(""));
+    lab.sh.run(&format!("({daemon} || echo failed; echo ended) >{log} 2>&1 &"));
+    until("the link", || a.ibtun("link").contains("pid"));
+    crate::lab::introduce(&[&a, &b]);
+    let probes = [Probe::start(&a, &b), Probe::start(&b, &a)];
+    probes.iter().for_each(Probe::flows);
+    a.run("ip link del ibt0");
+    until("the daemon to end", || std::fs::read_to_string(&log).unwrap().ends_with("ended\n"));
+    let said = std::fs::read_to_string(&log).unwrap();
+    let last: Vec<_> = said.lines().skip(1).collect();
+    assert!(last.len() == 2 && last[0].ends_with("as the device was deleted"), "{said}");
+    assert_eq!(lab.sh.run("ls \"$IBTUN_RUNTIME_DIR\"/*.json | wc -l"), "1\n");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn deleting_the_namespace_ends_the_daemon() {
+    let lab = Lab::new();
+    let a = lab.link(1, "");
+    let pid = a.pid();
+    lab.sh.run(&format!("ip netns del {}", a.ns));
+    until("the daemon to end", || !lab.sh.is_running(pid));
+    assert_eq!(lab.sh.run("ls \"$IBTUN_RUNTIME_DIR\""), "");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_connection_that_came_while_descriptors_ran_out_is_taken_once_there_are_some() {
+    let lab = Lab::new();
+    // Only TCP needs a descriptor for each connection. The sender makes a single attempt.
+    let [a, b] = lab.mesh(["fabric tcp peer-timeout 3600 queues 1"; 2]);
+    let pid = b.pid();
+    let limit = |count: u32| lab.sh.run(&format!("prlimit --pid {pid} --nofile={count}:"));
+    limit(16);
+    a.tries("ping -c 1 -W 0.1 10.9.0.2");
+    let backlog = format!("{} ss -Hltn src 198.51.100.2:4755 | awk '{{ print $2 }}'", lab.under);
+    until("the backlog", || lab.sh.run(&backlog) == "1\n");
+    limit(1024);
+    until("the connection", || a.peer(2)["state"] == "CONNECTED");
+}

@@ -1,0 +1,169 @@
+//! One daemon, and a thousand peers that a helper plays.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{Ipv4Addr, SocketAddr};
+
+use ibtun::fabric::tcp::Tcp;
+use ibtun::fabric::{Completion, Completions, ConnId, Event, HostFabric, Purpose, Queue};
+use ibtun::packet::Offload;
+use ibtun::wire::{FIRST_PACKET, Reply, Tag, VERSION, Welcome, frame_header};
+
+use crate::lab::{Lab, Node, fabric, is_helper, lladdr, resident, until};
+use crate::portable::impostor::{End, TERMS, hello_from, trailer};
+
+const PEERS: u16 = 1000;
+/// The first peer's port. Each has the address `10.9.0.0` plus its port.
+const FIRST: u16 = 10_000;
+/// The most connections of the link's that wait for a greeting at once. Each holds one of its buffers
+/// for replies, and the link would close a connection for which it has none.
+const MOST_UNGREETED: usize = 128;
+
+fn address(port: u16) -> Ipv4Addr {
+    Ipv4Addr::from(0x0a09_0000 + u32::from(port))
+}
+
+/// A connection's first message after the greeting, with one echo request for link 1.
+pub fn ping(tag: Tag, port: u16) -> Vec<u8> {
+    let mut message = [&tag.emit()[..], &frame_header(28, Offload::default())].concat();
+    let builder = etherparse::PacketBuilder::ipv4(address(port).octets(), [10, 9, 0, 1], 64);
+    builder.icmpv4_echo_request(port, 0).write(&mut message, &[]).unwrap();
+    [message, trailer(0)].concat()
+}
+
+/// All connect at once and ping. Each takes the link's connection, and waits for the answer.
+pub fn play<F: HostFabric>() {
+    let most = rustix::process::getrlimit(rustix::process::Resource::Nofile).maximum;
+    let limit = rustix::process::Rlimit { current: most, maximum: most };
+    rustix::process::setrlimit(rustix::process::Resource::Nofile, limit).unwrap();
+    let (link, id) = (SocketAddr::from(([198, 51, 100, 1], 4755)), ConnId::outbound(0));
+    let directory = std::env::var("IBTUN_RUNTIME_DIR").unwrap();
+    let told = |name| std::fs::read_to_string(format!("{directory}/{name}")).unwrap();
+    let [first, count]: [u16; 2] = ["first", "count"].map(|it| told(it).trim().parse().unwrap());
+    let mut ends: Vec<_> = (first..first + count).map(End::<F>::open).collect();
+    for end in &mut ends {
+        end.fabric.connect(id, link, hello_from(end.address.port()).emit(), TERMS).unwrap();
+    }
+    let welcome =
+        Reply(Ok(Welcome { version: VERSION, tag: Tag(1), mtu: 1500, mac: [0; 16] })).emit();
+    let (mut connections, mut answered) = (Vec::new(), BTreeSet::new());
+    let (mut ungreeted, mut inlets) = (BTreeMap::new(), Vec::new());
+    let start = std::time::Instant::now();
+    while answered.len() < count.into() {
+        assert!(
+            start.elapsed().as_secs() < 200,
+            "{} connected, {} answered",
+            connections.len(),
+            answered.len()
+        );
+        for end in &mut ends {
+            let port = end.address.port();
+            if ungreeted.len() >= MOST_UNGREETED && !ungreeted.contains_key(&port) {
+                continue;
+            }
+            match end.fabric.event() {
+                Some(Event::Established(it, reply, _)) if it == id => {
+                    let mut connection = end.fabric.take(id).unwrap();
+                    let tag = end.greet(&mut connection, None, &hello_from(port), &reply);
+                    end.say(&mut connection, &ping(tag, port));
+                    connections.push(connection);
+                }
+                Some(Event::Request(it, ..)) => {
+                    ungreeted.insert(port, end.accept(it, &welcome));
+                }
+                Some(event @ (Event::Failed(..) | Event::Refused(..))) => {
+                    panic!("{port}: {event:?}")
+                }
+                _ => {}
+            }
+            let mut polled = Completions::new();
+            end.queue.poll(&mut polled).unwrap();
+            for completion in polled {
+                let (Completion::Received(mut message)
+                | Completion::Returned {
+                    buffer: mut message,
+                    purpose: Purpose::Message(_),
+                    ..
+                }) = completion
+                else {
+                    continue;
+                };
+                if let Some(inlet) = ungreeted.remove(&port) {
+                    end.answer_greeting(&inlet, &mut message);
+                    inlets.push(inlet);
+                    continue;
+                }
+                assert_eq!(
+                    ibtun::packet::addresses(&message[FIRST_PACKET..]).unwrap().1,
+                    address(port)
+                );
+                answered.insert(port);
+            }
+        }
+    }
+    let pid = told("pid");
+    std::fs::write(
+        format!("{directory}/memory"),
+        resident(pid.trim().parse().unwrap()).to_string(),
+    )
+    .unwrap();
+    // The kernel closes a thousand of everything sooner than they would themselves.
+    std::mem::forget((connections, inlets, ends));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_thousand_peers_connect_at_once_exchange_packets_and_cost_little() {
+    if is_helper() {
+        #[cfg(feature = "verbs")]
+        if fabric() == "verbs" {
+            return play::<ibtun::fabric::verbs::Verbs>();
+        }
+        assert_eq!(fabric(), "tcp");
+        return play::<Tcp>();
+    }
+    let lab = Lab::new();
+    let (a, b) =
+        (lab.link(1, "address none address 10.9.0.1/16 peer-timeout 120"), lab.link(2, ""));
+    // One ordinary peer first, so that what is measured is not the program's own pages.
+    crate::lab::introduce(&[&a, &b]);
+    a.pings(&b);
+    let (connected, _) = visit(&a, FIRST, PEERS);
+    assert!(connected <= 100 << 10);
+    // The first thousand leave the allocator's caches full, which more peers do not add to. On tcp,
+    // buffers go on becoming resident, up to the size of the pools.
+    assert!(fabric() == "tcp" || visit(&a, FIRST + PEERS, PEERS).1 <= 2 << 10);
+}
+
+/// Lists so many more peers and has them connect. Gives the bytes that each adds, connected and
+/// closed again.
+pub fn visit(a: &Node<'_>, first: u16, count: u16) -> (u64, u64) {
+    let (lab, before, ask) = (a.lab, a.memory(), a.hotline());
+    for port in first..first + count {
+        let endpoint = lladdr(&format!("198.51.100.1:{port}"));
+        ask(&ibtun::api::Request::AddNeighbour {
+            address: address(port).into(),
+            endpoint,
+            replace: false,
+        });
+    }
+    let listed = a.memory();
+    lab.sh.run(&format!(
+        "(cd \"$IBTUN_RUNTIME_DIR\"; echo {} >pid; echo {first} >first; echo {count} >count)",
+        a.pid()
+    ));
+    lab.run_helper();
+    let connected: u64 = lab.sh.run("cat \"$IBTUN_RUNTIME_DIR/memory\"").parse().unwrap();
+    until("their connections to close", || {
+        a.count("connections", "outbound") + a.count("connections", "inbound") <= 2
+    });
+    a.comes_to_rest();
+    let closed = a.memory();
+    let each = |memory: u64| memory.saturating_sub(before) * 1024 / u64::from(count);
+    println!(
+        "bytes a peer: {} listed, {} connected both ways, {} closed again",
+        each(listed),
+        each(connected),
+        each(closed)
+    );
+    (each(connected), each(closed))
+}

@@ -1,0 +1,8 @@
+//! Tests that need Soft-RoCE, or a kernel module that the guest has.
+
+mod bond;
+mod device;
+pub mod faulty;
+mod rails;
+pub mod standins;
+mod vlan;
