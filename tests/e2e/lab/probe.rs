@@ -28,7 +28,8 @@ pub struct Probe {
 /// Datagram `number`: small ones that are batched, and large ones that are not.
 fn datagram(number: u64) -> Vec<u8> {
     let words = [1, 8, 170, 20, 1100, 3, 7000, 500][usize::try_from(number % 8).unwrap()];
-    (0..words).flat_map(|word| (number + (word << 48)).to_be_bytes()).collect()
+    let words: Vec<_> = (0..words).map(|word| (number + (word << 48)).to_be_bytes()).collect();
+    words.into_flattened()
 }
 
 impl Probe {

@@ -44,20 +44,25 @@ fn stale(status: &Value) -> u64 {
     status["stale_completions"].as_object().unwrap().values().filter_map(Value::as_u64).sum()
 }
 
+/// How often a test tears a ring down. An emulated CPU needs up to a second for each time.
+fn teardowns() -> u64 {
+    setting("IBTUN_TEST_TEARDOWNS", if fabric() == "tcp" { 200 } else { 40 })
+}
+
 #[test]
 #[ignore = "needs root"]
-fn two_hundred_rounds_of_reset_and_down_leave_daemons_stream_and_books_whole() {
+fn many_rounds_of_reset_and_down_leave_daemons_stream_and_books_whole() {
     let lab = Lab::new();
     let [a, b] = lab.mesh(["", ""]);
     let pids = [a.pid(), b.pid()];
     let (stream, probe) = (Stream::start(&a, &b), Probe::start(&a, &b));
     let (ask, endpoint) = ([a.hotline(), b.hotline()], "198.51.100.2".parse().unwrap());
     let reset = Request::ResetPeer { endpoint };
-    for round in 0..200 {
+    for round in 0..teardowns() {
         ask[0](&reset);
         probe.flows();
         for up in [false, true].map(Some) {
-            ask[round % 2](&Request::SetLink { changes: Vec::new(), up });
+            ask[usize::from(round % 2 == 1)](&Request::SetLink { changes: Vec::new(), up });
         }
         probe.flows();
         // Without a rest, TCP would back off until it offered no load.
@@ -73,7 +78,7 @@ fn two_hundred_rounds_of_reset_and_down_leave_daemons_stream_and_books_whole() {
     close_all(&[&a, &b]);
     let status = a.status();
     println!("{}", json!([status["tx_slots"], status["stale_completions"], status["buffers"]]));
-    assert!(a.peer(2)["reconnects"].as_u64() >= Some(400));
+    assert!(a.peer(2)["reconnects"].as_u64() >= Some(2 * teardowns()));
     assert!(status["tx_slots"]["reclaimed"].as_u64() > Some(0) && stale(&status) > 0);
     assert_eq!(status["stale_completions"]["invalid"], 0);
 }
@@ -132,7 +137,7 @@ fn many_teardowns_under_load_harm_no_packet_and_leak_nothing() {
     close_all(&[&a, &b]);
     let warm = [holdings(&a).1, holdings(&b).1];
 
-    let count = setting("IBTUN_TEST_TEARDOWNS", 200);
+    let count = teardowns();
     let arrived = tear_down(count);
     close_all(&[&a, &b]);
     for (index, node) in [&a, &b].into_iter().enumerate() {

@@ -2,7 +2,7 @@
 
 use std::net::{SocketAddr, UdpSocket};
 
-use crate::lab::{Lab, Node, PATIENT, Probe, lladdr, until};
+use crate::lab::{Lab, Node, PATIENT, Probe, fabric, lladdr, until};
 
 /// Pings with no payload, with the most that the MTU takes, and around each boundary between.
 pub fn ping_every_size(from: &Node<'_>, to: &Node<'_>) {
@@ -49,7 +49,8 @@ pub fn carries_everything(nodes: [&Node<'_>; 3]) {
         ping_every_size(from, to);
         iperf_every_way(from, to);
     }
-    transfer(a, b, "10.9.0.2", 256);
+    // An emulated CPU hashes slowly. The smaller size still goes round every ring twice.
+    transfer(a, b, "10.9.0.2", if fabric() == "tcp" { 256 } else { 32 });
     for node in nodes {
         let drops = node.comes_to_rest()["drops"].take();
         for reason in ["malformed", "oversize", "bad_frame", "bad_offload", "tun_read", "tun_write"]

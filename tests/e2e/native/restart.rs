@@ -3,6 +3,7 @@
 use ibtun::api::Request;
 
 use crate::lab::{Lab, Lease, introduce, until};
+use crate::mission::teardown::Stream;
 use crate::native::doctor::cure;
 
 #[test]
@@ -178,4 +179,50 @@ fn a_setting_that_is_given_twice_gets_a_warning_and_the_later_value() {
     let warning = r#"`queues` is given twice; "3" is used, and "2" is not"#;
     assert_eq!(said, format!("ibtun: warning: {warning}\n"));
     assert_eq!(a.status()["settings"]["queues"], 3);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_daemon_whose_program_was_replaced_is_taken_over_by_the_new_one() {
+    let lab = Lab::new();
+    let (a, b) = (lab.site(1), lab.link(2, ""));
+    let program = lab.file("ibtun");
+    let install =
+        format!("install \"$(command -v ibtun)\" {program}.new; mv {program}.new {program}");
+    lab.sh.run(&format!("{install}; {} {program} link add {}", lab.under, a.arguments("")));
+    a.ibtun("link set ibt0 up");
+    crate::lab::introduce(&[&a, &b]);
+    let stream = Stream::start(&a, &b);
+    lab.sh.run(&install);
+    stream.flows();
+    a.kill("TERM");
+    lab.sh.run(&format!("{} {program} link add ibt0 netns {}", lab.under, a.ns));
+    stream.end();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn deleting_the_namespace_ends_the_daemon() {
+    let lab = Lab::new();
+    let a = lab.link(1, "");
+    let pid = a.pid();
+    lab.sh.run(&format!("ip netns del {}", a.ns));
+    until("the daemon to end", || !lab.sh.is_running(pid));
+    assert_eq!(lab.sh.run("ls \"$IBTUN_RUNTIME_DIR\""), "");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_connection_that_came_while_descriptors_ran_out_is_taken_once_there_are_some() {
+    let lab = Lab::new();
+    // Only TCP needs a descriptor for each connection. The sender makes a single attempt.
+    let [a, b] = lab.mesh(["fabric tcp peer-timeout 3600 queues 1"; 2]);
+    let pid = b.pid();
+    let limit = |count: u32| lab.sh.run(&format!("prlimit --pid {pid} --nofile={count}:"));
+    limit(16);
+    a.tries("ping -c 1 -W 0.1 10.9.0.2");
+    let backlog = format!("{} ss -Hltn src 198.51.100.2:4755 | awk '{{ print $2 }}'", lab.under);
+    until("the backlog", || lab.sh.run(&backlog) == "1\n");
+    limit(1024);
+    until("the connection", || a.peer(2)["state"] == "CONNECTED");
 }

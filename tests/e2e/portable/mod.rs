@@ -3,10 +3,9 @@
 pub mod errors;
 mod features;
 mod forgery;
+mod handshake;
 pub mod impostor;
-mod membership;
 mod merging;
 mod recovery;
-pub mod scale;
 mod selftest;
 pub mod soak;

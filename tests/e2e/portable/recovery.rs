@@ -79,25 +79,6 @@ fn a_killed_daemon_is_taken_over_with_its_settings_neighbours_and_tcp_connection
 
 #[test]
 #[ignore = "needs root"]
-fn a_daemon_whose_program_was_replaced_is_taken_over_by_the_new_one() {
-    let lab = Lab::new();
-    let (a, b) = (lab.site(1), lab.link(2, ""));
-    let program = lab.file("ibtun");
-    let install =
-        format!("install \"$(command -v ibtun)\" {program}.new; mv {program}.new {program}");
-    lab.sh.run(&format!("{install}; {} {program} link add {}", lab.under, a.arguments("")));
-    a.ibtun("link set ibt0 up");
-    crate::lab::introduce(&[&a, &b]);
-    let stream = Stream::start(&a, &b);
-    lab.sh.run(&install);
-    stream.flows();
-    a.kill("TERM");
-    lab.sh.run(&format!("{} {program} link add ibt0 netns {}", lab.under, a.ns));
-    stream.end();
-}
-
-#[test]
-#[ignore = "needs root"]
 fn losing_the_underlay_address_is_a_loss_of_carrier_that_mends_itself() {
     let lab = Lab::new();
     let [a, b] = lab.mesh(["", ""]);
@@ -139,31 +120,4 @@ fn deleting_the_device_under_load_ends_the_daemon_with_one_line() {
     let last: Vec<_> = said.lines().skip(1).collect();
     assert!(last.len() == 2 && last[0].ends_with("as the device was deleted"), "{said}");
     assert_eq!(lab.sh.run("ls \"$IBTUN_RUNTIME_DIR\"/*.json | wc -l"), "1\n");
-}
-
-#[test]
-#[ignore = "needs root"]
-fn deleting_the_namespace_ends_the_daemon() {
-    let lab = Lab::new();
-    let a = lab.link(1, "");
-    let pid = a.pid();
-    lab.sh.run(&format!("ip netns del {}", a.ns));
-    until("the daemon to end", || !lab.sh.is_running(pid));
-    assert_eq!(lab.sh.run("ls \"$IBTUN_RUNTIME_DIR\""), "");
-}
-
-#[test]
-#[ignore = "needs root"]
-fn a_connection_that_came_while_descriptors_ran_out_is_taken_once_there_are_some() {
-    let lab = Lab::new();
-    // Only TCP needs a descriptor for each connection. The sender makes a single attempt.
-    let [a, b] = lab.mesh(["fabric tcp peer-timeout 3600 queues 1"; 2]);
-    let pid = b.pid();
-    let limit = |count: u32| lab.sh.run(&format!("prlimit --pid {pid} --nofile={count}:"));
-    limit(16);
-    a.tries("ping -c 1 -W 0.1 10.9.0.2");
-    let backlog = format!("{} ss -Hltn src 198.51.100.2:4755 | awk '{{ print $2 }}'", lab.under);
-    until("the backlog", || lab.sh.run(&backlog) == "1\n");
-    limit(1024);
-    until("the connection", || a.peer(2)["state"] == "CONNECTED");
 }

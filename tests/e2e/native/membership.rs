@@ -1,13 +1,6 @@
-//! Who may join. Recorded handshakes and datagrams are also played back in the unit tests.
+//! Who may join, and the rotation of keys.
 
-use std::net::SocketAddr;
-
-use ibtun::fabric::tcp::Tcp;
-use ibtun::fabric::{ConnId, Event, HostFabric};
-use ibtun::wire::{Hello, Key, Refusal, Reply};
-
-use crate::lab::{DISCOVER, Lab, Node, PATIENT, Probe, eventually, fabric, is_helper, until};
-use crate::portable::impostor::{End, TERMS, hello_from};
+use crate::lab::{DISCOVER, Lab, Node, PATIENT, Probe, until};
 
 #[test]
 #[ignore = "needs root"]
@@ -40,58 +33,6 @@ fn an_outsider_of_any_kind_gets_no_packet_in_and_both_ends_say_why() {
     }
     assert_eq!((connections(), a.status()["stats64"]["rx"]["packets"].take()), (before, received));
     assert_eq!((a.count("tables", "peers"), &a.peer(2)["reconnects"]), (1, &0.into()));
-}
-
-/// Plays a member that connects, and then somebody who has recorded that.
-fn replay<F: HostFabric>() {
-    let (mut end, link) = (End::<F>::open(9), SocketAddr::from(([198, 51, 100, 1], 4755)));
-    let mut attempts = 0..;
-    let mut present = |end: &mut End<F>, hello: Hello| {
-        let id = ConnId::outbound(attempts.next().unwrap());
-        end.fabric.connect(id, link, hello.emit(), TERMS).unwrap();
-        eventually(|| match end.fabric.event() {
-            Some(Event::Established(it, reply, _) | Event::Refused(it, reply)) if it == id => {
-                Ok((id, Reply::parse(&reply).unwrap().0, reply))
-            }
-            other => Err(format!("a reply, not {other:?}")),
-        })
-    };
-    let mut hello = hello_from(9);
-    hello.proof.salt = 1;
-    let (_, Err(Refusal::Challenge(nonce)), _) = present(&mut end, hello) else {
-        panic!("no challenge")
-    };
-    let key = Key::new(b"a secret that is long enough");
-    let proof = hello.signed(&key, [end.address, link], nonce);
-    let (id, _, _welcome) = present(&mut end, proof);
-    for recorded in [hello, proof, proof] {
-        assert!(matches!(present(&mut end, recorded).1, Err(Refusal::Challenge(_))));
-    }
-    let _connection = end.fabric.take(id).unwrap();
-}
-
-#[test]
-#[ignore = "needs root"]
-fn a_replayed_handshake_is_refused_and_the_connection_that_it_copies_goes_on() {
-    if is_helper() {
-        #[cfg(feature = "verbs")]
-        if fabric() == "verbs" {
-            return replay::<ibtun::fabric::verbs::Verbs>();
-        }
-        assert_eq!(fabric(), "tcp");
-        return replay::<Tcp>();
-    }
-    let lab = Lab::new();
-    let a = lab.link(
-        1,
-        &format!(
-            "key-file {} allow 198.51.100.1",
-            lab.write("key", "a secret that is long enough")
-        ),
-    );
-    lab.run_helper();
-    // The device's own count would not do: the reply finds no neighbour, and an ICMP error follows.
-    until("its packet", || a.run("nstat -asz IcmpInEchos | awk 'NR == 2 { print $2 }'") == "1\n");
 }
 
 #[test]
