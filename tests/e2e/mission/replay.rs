@@ -1,5 +1,6 @@
 //! What a ring had not had confirmed is sent again. These tests need Soft-RoCE, since on tcp and on
-//! iWARP a send is confirmed before it has arrived.
+//! iWARP a send is confirmed before it has arrived. They also need a shared receive queue, since a sender
+//! with credits posts nothing that a stopped receiver would leave unconfirmed.
 
 use std::net::UdpSocket;
 use std::time::Duration;
