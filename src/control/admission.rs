@@ -1,7 +1,6 @@
 //! Who may join, and authentication: how each end of a handshake or a datagram proves its key.
 
-use std::collections::BTreeSet;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::time::Instant;
 
 use ipnet::IpNet;
@@ -11,6 +10,7 @@ use super::config::Config;
 use super::neighbour::check_endpoint;
 use super::nonces::Nonces;
 use super::peer_error::PeerError;
+use crate::packet::PrefixSet;
 use crate::wire::{Datagram, Encryption, Hello, Key, Keys, Nonce, Refusal, Reply, Welcome};
 
 /// The settings that say who belongs.
@@ -87,34 +87,11 @@ pub struct Difference {
     pub voids_members: bool,
 }
 
-/// The `allow` setting. A lookup is one probe for each prefix length, however many prefixes there
-/// are.
-#[derive(Default)]
-struct AllowList {
-    prefixes: FxHashSet<IpNet>,
-    lengths: BTreeSet<u8>,
-}
-
-impl AllowList {
-    fn new(prefixes: &[IpNet]) -> Self {
-        let mut lengths = BTreeSet::new();
-        for prefix in prefixes {
-            lengths.insert(prefix.prefix_len());
-        }
-        Self { prefixes: prefixes.iter().map(IpNet::trunc).collect(), lengths }
-    }
-
-    fn contains(&self, address: IpAddr) -> bool {
-        let mut candidates = self.lengths.iter().filter_map(|&len| IpNet::new(address, len).ok());
-        candidates.any(|prefix| self.prefixes.contains(&prefix.trunc()))
-    }
-}
-
 pub struct Admission {
     local: SocketAddr,
     membership: Membership,
     seeds: FxHashSet<SocketAddr>,
-    allowed: AllowList,
+    allowed: PrefixSet,
     credentials: Vec<Credential>,
     last_key_id: u64,
     nonces: Nonces,
@@ -126,7 +103,7 @@ impl Admission {
             local,
             membership: Membership::default(),
             seeds: FxHashSet::default(),
-            allowed: AllowList::default(),
+            allowed: PrefixSet::default(),
             credentials: vec![Credential { id: KeyId(0), key: None }],
             last_key_id: 0,
             nonces,
@@ -156,7 +133,7 @@ impl Admission {
             self.seeds = new.seeds.iter().copied().collect();
         }
         if old.allow != new.allow {
-            self.allowed = AllowList::new(&new.allow);
+            self.allowed = new.allow.iter().copied().collect();
         }
         self.credentials = new.accepted().iter().map(|&key| self.credential_for(key)).collect();
         self.membership = new;
@@ -320,19 +297,5 @@ pub fn read_rejection(reply: &[u8]) -> PeerError {
     match Reply::parse(reply) {
         Ok(Reply(Err(refusal))) => PeerError::Refused(refusal),
         _ => PeerError::Foreign,
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_allow_list_matches_prefixes_of_any_length_and_family_however_they_are_written() {
-        let prefixes = ["10.1.2.3/16", "192.0.2.7/32", "fd00::/64"].map(|it| it.parse().unwrap());
-        let list = AllowList::new(&prefixes);
-        let addresses = ["10.1.9.9", "192.0.2.7", "fd00::5", "10.2.0.1", "192.0.2.8", "fd01::5"];
-        let found = addresses.map(|it| list.contains(it.parse().unwrap()));
-        assert_eq!(found, [true, true, true, false, false, false]);
     }
 }

@@ -10,6 +10,7 @@ mod merge;
 mod merge_tests;
 mod mode;
 mod offload;
+mod prefixes;
 #[cfg(test)]
 mod samples;
 mod segment;
@@ -21,4 +22,5 @@ pub use ip::{AddressPair, Malformed, addresses, is_link_local, is_unicast, link_
 pub use merge::{Merged, merge};
 pub use mode::Mode;
 pub use offload::{Checksum, Offload, OffloadFields, Offloads, Protocol, Segments, VIRTIO_HEADER};
+pub use prefixes::PrefixSet;
 pub use segment::{finish_checksum, segment};
