@@ -19,6 +19,7 @@ mod rail_output;
 mod rdma_ports;
 mod run;
 mod selftest;
+mod showconf;
 mod target;
 mod warnings;
 mod words;

@@ -7,10 +7,9 @@ use super::grammar::{self, Command};
 use super::target::{Target, enter};
 use super::{
     doctor, ensure, fdb, help, link, link_output, metrics, monitor, neighbour, peer, selftest,
-    warnings,
+    showconf, warnings,
 };
 use crate::api::Request;
-use crate::config::store;
 use crate::config::{self, keys};
 use crate::failure::Failure;
 use crate::netdev::Namespace;
@@ -59,11 +58,7 @@ fn run() -> Result<String, Failure> {
             targets.retain(|target| !only_up || target.info().is_up());
             link_output::show(&targets, &options)
         }
-        Command::ShowConfig(name) => {
-            let write =
-                if options.brief { config::file::write_briefly } else { config::file::write };
-            write(&store::load(Target::named(&name)?.files())?).map_err(Failure::refused)
-        }
+        Command::ShowConfig(name) => showconf::run(&name, &options),
         Command::Reload(name, file) => link::reload(&name, file.as_deref()).map(nothing),
         Command::Restart(name, changes) => link::restart(&name, changes).map(nothing),
         Command::ShowNeighbours(name, only) => neighbour::show(&select(name)?, only, &options),

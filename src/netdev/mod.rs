@@ -1,6 +1,7 @@
 //! The kernel's side of a link: the TUN device, netlink, namespaces and the view of the underlay.
 
 mod assignment;
+mod inventory;
 mod kernel;
 mod local;
 mod monitor;
@@ -15,6 +16,7 @@ mod underlay;
 mod underlay_watcher;
 
 pub use assignment::{Item, Step, difference, is_in_use, present_items};
+pub use inventory::Inventory;
 pub use kernel::safe_to_merge;
 pub use local::Local;
 pub use monitor::{DeviceMonitor, DeviceNews};

@@ -155,6 +155,8 @@ pub struct Address {
     pub is_usable: bool,
     /// Whether IPv6 has made it up for a while, for privacy.
     pub is_temporary: bool,
+    /// Whether it never expires, unlike one from DHCP or from a router advertisement.
+    pub is_permanent: bool,
 }
 
 impl Address {
@@ -175,7 +177,8 @@ impl Address {
         let net = IpNet::new(address?, header.prefix_len).ok()?;
         // IPv6 has another meaning for this flag.
         let is_temporary = net.addr().is_ipv6() && has(AddressHeaderFlags::Secondary);
-        Some(Self { index: header.index, net, is_usable, is_temporary })
+        let is_permanent = has(AddressHeaderFlags::Permanent);
+        Some(Self { index: header.index, net, is_usable, is_temporary, is_permanent })
     }
 }
 

@@ -25,6 +25,8 @@ pub(super) struct KernelRoute {
     /// The address that it prefers as a source.
     pub source: Option<IpAddr>,
     pub has_next_hop_object: bool,
+    /// Whether it sets an MTU, a TCP parameter or the like.
+    pub has_options: bool,
 }
 
 pub(super) struct NextHop {
@@ -109,6 +111,7 @@ impl KernelRoute {
             hops,
             source,
             has_next_hop_object,
+            has_options: attributes.iter().any(|it| matches!(it, RouteAttribute::Metrics(_))),
         })
     }
 }
