@@ -18,7 +18,7 @@ pub(super) fn run(launch: &Launch, up: bool) -> Result<bool, Failure> {
     };
     let running = store::load(target.files())?;
     let mut wanted = match &file {
-        Some(file) => file.clone(),
+        Some(file) => file.clone().keeping(&running.protection()),
         None => Saved { settings: running.settings.with(&launch.changes)?, ..running.clone() },
     };
     running.settings.check_same_device(&wanted.settings)?;

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use super::target::{Target, enter, netlink};
 use super::warnings;
 use crate::api::{LinkStatus, Request};
-use crate::config::{self, Changes, Saved, Settings};
+use crate::config::{self, Changes, Saved, Settings, protection};
 use crate::failure::Failure;
 use crate::{advice, slow_file};
 
@@ -65,16 +65,28 @@ pub(super) fn wait(name: &str, timeout: Option<Duration>) -> Result<(), Failure>
 pub(super) fn change(name: &str, request: &Request) -> Result<(), Failure> {
     let target = Target::named(name)?;
     target.demand::<()>(request)?;
-    if let Request::SetLink { changes, .. } = request
-        && changes.iter().any(|(setting, _)| {
-            ["address", "subnet", "seed", "peer", "local", "standby", "allow"]
-                .contains(&setting.as_str())
-        })
-        && let Ok(saved) = config::store::load(target.files())
+    let Request::SetLink { changes, .. } = request else { return Ok(()) };
+    let state_if_any_of = |names: &[&str]| {
+        let is_changed = changes.iter().any(|(name, _)| names.contains(&name.as_str()));
+        is_changed.then(|| config::store::load(target.files()).ok()).flatten()
+    };
+    if let Some(saved) =
+        state_if_any_of(&["address", "subnet", "seed", "peer", "local", "standby", "allow"])
     {
         warnings::print(&saved.warnings());
     }
+    if let Some(saved) = state_if_any_of(&["key-file", "encrypt"]) {
+        warn_if_file_lacks_protection(&saved);
+    }
     Ok(())
+}
+
+/// Only a link with a key can have protection that its config file lacks.
+fn warn_if_file_lacks_protection(saved: &Saved) {
+    let path = saved.config.as_deref().filter(|_| saved.settings.key_file.is_some());
+    if let Some(Ok(file)) = path.map(read_config) {
+        warnings::print(protection::missing_from_file(&saved.settings, &file.settings).as_slice());
+    }
 }
 
 /// Has the daemon read its files again. A `file` is its config file from now on.
@@ -98,7 +110,8 @@ fn demand_from_files(target: &Target, request: &Request) -> Result<(), Failure> 
     let old: StatusOfAnyRelease = target.demand(&Request::ShowLink)?;
     target.demand::<()>(request)?;
     if let Ok(new) = config::store::load(target.files()) {
-        warnings::print(&new.lost_protections(&old.settings));
+        warnings::print(&protection::lost(&old.settings, &new.settings));
+        warn_if_file_lacks_protection(&new);
     }
     Ok(())
 }

@@ -15,8 +15,8 @@ use crate::failure::Failure;
 use crate::pool::{Buffer, Region};
 use crate::ring::{self, Driver, RingId};
 use crate::wire::{
-    BUFFER_SIZE, End, Greeting, Hello, Introduction, Key, Nonce, PROBE_QUEUE, RECORDS_FOLLOW,
-    Record, Refusal, Reply, SEAL, Sending, Tag, Welcome,
+    BUFFER_SIZE, Encryption, End, Greeting, Hello, Introduction, Key, Nonce, PROBE_QUEUE,
+    RECORDS_FOLLOW, Record, Refusal, Reply, SEAL, Sending, Tag, Welcome,
 };
 
 /// The bytes of a message that has a probe with no padding.
@@ -45,14 +45,16 @@ pub(super) struct Outcome {
 pub(super) struct Prober<'a> {
     settings: &'a Settings,
     key: Option<Key>,
+    encryption: Encryption,
     locals: Vec<IpAddr>,
 }
 
 impl<'a> Prober<'a> {
     /// For a link with these settings and these underlay addresses.
     pub(super) fn new(settings: &'a Settings, locals: Vec<IpAddr>) -> Result<Self, Failure> {
-        let keys = settings.key_file.as_deref().map(keys::load).transpose()?;
-        Ok(Self { settings, key: keys.and_then(|keys| *keys.first()?), locals })
+        let keys = settings.key_file.as_deref().map(keys::load).transpose()?.unwrap_or_default();
+        let encryption = settings.encryption_with(&keys);
+        Ok(Self { settings, key: keys.first().copied().flatten(), encryption, locals })
     }
 
     /// Sends `size` bytes from this thread's namespace, and waits for the answer for as long as
@@ -103,7 +105,8 @@ impl<'a> Prober<'a> {
         fabric: &mut EitherFabric,
         Route { local, to, .. }: Route,
     ) -> Result<(Connection, Tag, Introduction), String> {
-        let Settings { port, network_id, mtu, mode, tos, encrypt, .. } = *self.settings;
+        let Settings { port, network_id, mtu, mode, tos, .. } = *self.settings;
+        let encrypt = self.encryption;
         let mut hello =
             Hello::new(port, network_id, mtu, PROBE_QUEUE).in_mode(mode).with_encryption(encrypt);
         if self.key.is_some() {

@@ -9,12 +9,22 @@ use ipnet::IpNet;
 use serde_json::{Map, Value};
 use toml::Spanned;
 use toml::de::{DeString, DeTable, DeValue};
+use toml_parser::lexer::TokenKind;
 
+use super::networks::Networks;
+use super::protection::Waiver;
+use super::values::MAX_LIST;
 use super::{Endpoint, Saved, Settings, check_row, text};
 use crate::control::{Lladdr, MAX_NEIGHBOURS, MAX_PEERS, NeighbourError};
 use crate::failure::Failure;
 use crate::netdev::Local;
 use crate::packet::is_unicast;
+
+/// The parser needs up to 150 bytes for each token, and more for each list or table, so the size of
+/// a file is no sufficient limit. A row of a table has six tokens, so this allows for 300,000 rows.
+const MAX_TOKENS: usize = 2_000_000;
+/// Each neighbour may have a list of endpoints, and a dotted key.
+const MAX_NESTED: usize = 2 * MAX_NEIGHBOURS + 1000;
 
 type Entry<'a> = (&'a Spanned<DeString<'a>>, &'a Spanned<DeValue<'a>>);
 
@@ -32,6 +42,7 @@ pub fn read(path: &Path) -> Result<Saved, Failure> {
 /// Checks the text of the file at `path`.
 pub fn parse(text: &str, path: &Path) -> Result<Saved, Failure> {
     let source = Source { text, path };
+    source.check_size()?;
     let file = DeTable::parse(text).map_err(|error| source.syntax_error(&error))?;
     let mut saved = Saved::new(Settings::default());
     saved.config = Some(path.into());
@@ -53,17 +64,22 @@ pub fn parse(text: &str, path: &Path) -> Result<Saved, Failure> {
             }
         }
     }
+    let names = |name: &str| file.get_ref().keys().any(|key| **key.get_ref() == *name);
+    if !names("mtu") {
+        saved.settings.mtu = saved.settings.default_mtu();
+    }
+    saved.waivers = Waiver::in_file(&saved.settings, names("key-file"));
     saved.settings.check().and_then(|()| saved.settings.check_mtu()).map_err(|error| {
         let key = file.get_ref().keys().find(|key| **key.get_ref() == error.name);
         source.mistake(key.map_or(0, |key| key.span().start), error)
     })?;
     // In this order, as a gateway may be a neighbour.
-    let mut peers = BTreeSet::new();
+    let (mut peers, networks) = (BTreeSet::new(), saved.networks(&saved.settings));
     source.table("neigh", neighbours, |address, endpoints| {
-        neighbour(&mut saved, &mut peers, address, endpoints)
+        neighbour(&mut saved, &networks, &mut peers, address, endpoints)
     })?;
     source.table("route", routes, |prefix, gateways| match gateways {
-        [gateway] => route(&mut saved, prefix, gateway),
+        [gateway] => route(&mut saved, &networks, prefix, gateway),
         _ => Err("give one gateway".into()),
     })?;
     Ok(saved)
@@ -82,6 +98,26 @@ impl Source<'_> {
     fn mistake(&self, offset: usize, words: impl Display) -> Failure {
         let path = self.path.to_string_lossy();
         Failure::mistake(format!("{}:{}: {words}", path.escape_debug(), self.line(offset)))
+    }
+
+    /// Refuses a file that would take too much memory to parse.
+    fn check_size(&self) -> Result<(), Failure> {
+        use TokenKind::{Dot, LeftCurlyBracket, LeftSquareBracket};
+
+        let mut nested = 0;
+        for (count, token) in toml_parser::Source::new(self.text).lex().enumerate() {
+            nested +=
+                usize::from(matches!(token.kind(), LeftSquareBracket | LeftCurlyBracket | Dot));
+            let excess = if count > MAX_TOKENS {
+                "is too long; it may have about 300,000 lines"
+            } else if nested > MAX_NESTED {
+                "has too many lists, tables or unquoted addresses"
+            } else {
+                continue;
+            };
+            return Err(self.mistake(token.span().start(), format!("the file {excess}")));
+        }
+        Ok(())
     }
 
     fn syntax_error(&self, error: &toml::de::Error) -> Failure {
@@ -137,6 +173,8 @@ impl Source<'_> {
                 let value = i128::from_str_radix(number.as_str(), number.radix());
                 return Ok(value.map_or_else(|_| number.to_string(), |value| value.to_string()));
             }
+            // The setting's own check then says which values it allows.
+            DeValue::Float(number) if Settings::has(name) => return Ok(number.to_string()),
             DeValue::Table(_) if name.parse::<u8>().is_ok() => {
                 "begins an address, which needs quotes"
             }
@@ -152,6 +190,10 @@ impl Source<'_> {
             DeValue::Array(values) if Settings::is_list(name) => values,
             _ => std::slice::from_ref(value),
         };
+        if values.len() > MAX_LIST {
+            let why = format!("{name:?} may have at most {MAX_LIST} values");
+            return Err(self.mistake(key.span().start, why));
+        }
         for value in values {
             let mut word = self.word((key, value))?;
             if name == "key-file" && !matches!(&*word, "none" | "") {
@@ -187,6 +229,7 @@ fn pasting_error(line: &str) -> Option<String> {
 /// Adds an entry, unless it is this host's own in a table that a fleet shares, and no `subnet` needs it.
 fn neighbour(
     saved: &mut Saved,
+    networks: &Networks,
     peers: &mut BTreeSet<Endpoint>,
     address: &str,
     endpoints: &[String],
@@ -200,12 +243,12 @@ fn neighbour(
     // Without addresses to compare, only the one inside can show whose entry it is.
     let is_own = (saved.settings.locals().any(|it| it.address().is_none())
         || lladdr.iter().any(|it| it.name().is_some()))
-        && saved.settings.address.iter().any(|net| net.addr() == address);
+        && networks.is_own(address);
     match check_row(&saved.settings, address, &lladdr) {
         _ if is_own => return Ok(()),
         Err(NeighbourError::Own(_)) => return Ok(()),
         checked => {
-            saved.check_for_mix_up(&saved.settings, address, &lladdr)?;
+            networks.check_neighbour(address, &lladdr)?;
             checked.map_err(|error| error.to_string())?;
         }
     }
@@ -222,7 +265,12 @@ fn neighbour(
 }
 
 /// The same for a route.
-fn route(saved: &mut Saved, prefix: &str, gateway: &str) -> Result<(), String> {
+fn route(
+    saved: &mut Saved,
+    networks: &Networks,
+    prefix: &str,
+    gateway: &str,
+) -> Result<(), String> {
     let gateway = gateway.parse().ok().filter(|&gateway| is_unicast(gateway));
     let gateway: IpAddr = gateway.ok_or("give the gateway's IP address, with no prefix")?;
     let prefix = match prefix {
@@ -230,16 +278,15 @@ fn route(saved: &mut Saved, prefix: &str, gateway: &str) -> Result<(), String> {
         _ => prefix.parse().or_else(|_| prefix.parse::<IpAddr>().map(IpNet::from)).ok(),
     };
     let prefix = prefix.ok_or("give a prefix, like 10.20.0.0/16, or default")?;
-    let own = &saved.settings.address;
     if prefix != prefix.trunc() {
         Err(format!("this has bits beyond its length; give {}", prefix.trunc()))
     } else if prefix.addr().is_ipv6() && gateway.is_ipv4() {
         Err("an IPv6 route needs an IPv6 gateway".into())
-    } else if let Err(why) = saved.check_gateway(&saved.settings, gateway) {
-        Err(why)
-    } else if own.iter().all(|net| net.addr() != gateway)
-        && saved.routes.insert(prefix, gateway).is_some()
+    } else if let Err(why) =
+        networks.check_gateway(gateway, saved.neighbours.contains_key(&gateway))
     {
+        Err(why)
+    } else if !networks.is_own(gateway) && saved.routes.insert(prefix, gateway).is_some() {
         Err("this prefix is listed twice".into())
     } else {
         Ok(())
@@ -257,7 +304,8 @@ pub fn write_briefly(saved: &Saved) -> Result<String, toml::ser::Error> {
     let local = saved.settings.local.clone();
     let is_known = !local.iter().any(Local::is_subnet);
     let queues = is_known.then(|| Settings { local, ..Settings::default() }.queue_count());
-    write_all_but(saved, &Settings { queues, ..Settings::default() }.by_name())
+    let mtu = saved.settings.default_mtu();
+    write_all_but(saved, &Settings { mtu, queues, ..Settings::default() }.by_name())
 }
 
 fn write_all_but(saved: &Saved, omitted: &Map<String, Value>) -> Result<String, toml::ser::Error> {
@@ -363,7 +411,8 @@ key-file = "ibt0.key"
             ("9000", "90000", 3, r#"mtu "90000" is not valid"#),
             ("9000", "[9000]", 3, r#""mtu" takes one value"#),
             (r#"["10.9.0.1/24"]"#, "'10.9.0.1/24, fd09::1/64'", 2, r#"values as ["a", "b"]"#),
-            ("9000", "9000.0", 3, r#""mtu" takes text"#),
+            ("9000", "9000.0", 3, r#"mtu "9000.0" is not valid; give a number from 68"#),
+            ("mtu = 9000", "busy-poll = 1.5", 3, "give a number from 0 to 1000000, or auto"),
             ("offload = false", "mtu = 1500", 4, r#"duplicate key, for "mtu"; give it once"#),
             ("key-file = \"ibt0.key\"", "discover = true", 5, "needs `allow` or `key-file`"),
             ("local = \"192.0.2.1\"", "local = 192.0.2.1", 1, r#"for "local"; write KEY = VALUE"#),

@@ -1,10 +1,11 @@
 //! The key file: secrets for authentication, one a line. Several allow for key rotation, and
 //! the line `none` lets a link without a key be given its first.
 
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use super::{Settings, text};
+use rustix::process::{Resource, Rlimit, setrlimit};
+
+use super::{Settings, secrecy, text};
 use crate::failure::Failure;
 use crate::wire::{Encryption, Key, Keys};
 
@@ -12,35 +13,74 @@ const MAX_KEYS: usize = 16;
 /// A recorded handshake lets a secret be guessed at leisure.
 const SHORTEST: usize = 16;
 
-/// The keys in a file that only its owner can read.
+/// The keys in a file that no other user can read.
 pub fn load(path: &Path) -> Result<Keys, Failure> {
+    forbid_core_files();
     let (text, metadata) = text::read_text(path)?;
-    if metadata.mode() & 0o077 != 0 {
-        return Err(Failure::mistake(format!(
-            "the key file {path:?} is open to other users; run `chmod 600` on it"
-        )));
-    }
-    let lines = text.trim_start_matches('\u{feff}').lines().zip(1..);
+    secrecy::check(path, &metadata)?;
     let mut keys = Vec::new();
-    for (line, number) in lines {
-        match line.split('#').next().unwrap_or_default().trim() {
+    for (line, number) in text.trim_start_matches('\u{feff}').lines().zip(1..) {
+        let mistake =
+            |why| Failure::mistake(format!("line {number} of the key file {path:?} {why}"));
+        match secret_in(line).map_err(mistake)? {
             "" => {}
-            "none" => keys.push(None),
-            secret if secret.len() >= SHORTEST => keys.push(Some(Key::new(secret.as_bytes()))),
-            _ => {
-                return Err(Failure::mistake(format!(
-                    "line {number} of the key file {path:?} has under {SHORTEST} characters; use `ibtun genkey`"
+            _ if keys.len() == MAX_KEYS => {
+                return Err(mistake(format!(
+                    "is one too many; give it at most {MAX_KEYS} secrets"
                 )));
             }
+            "none" => keys.push(None),
+            secret => keys.push(Some(Key::new(secret.as_bytes()))),
         }
     }
-    let secrets = keys.iter().flatten().count();
-    if secrets == 0 || keys.len() > MAX_KEYS {
+    if keys.iter().all(Option::is_none) {
         return Err(Failure::mistake(format!(
-            "the key file {path:?} has {secrets} secrets; give it 1 to {MAX_KEYS} lines, from `ibtun genkey`"
+            "the key file {path:?} has no secret; `ibtun genkey` prints one"
         )));
     }
     Ok(keys)
+}
+
+/// A line without its comment and the spaces around it. A line is refused if the secret that it gives
+/// is probably not what its author meant. Otherwise a comment or a PEM marker, which anyone can guess,
+/// would be a valid key. The error never repeats the line.
+fn secret_in(line: &str) -> Result<&str, String> {
+    const QUOTES: [char; 9] = ['"', '\'', '`', '‘', '’', '“', '”', '«', '»'];
+    const COMMENT_MARKS: [&str; 7] = [";", "//", "/*", "--", "<!--", "===", "***"];
+
+    let (before, comment) = line.split_once('#').map_or((line, None), |it| (it.0, Some(it.1)));
+    let secret = before.trim();
+    // In a phrase, `#9` is more likely a word than the start of a comment.
+    let is_cut = comment.is_some_and(|comment| {
+        !before.ends_with(char::is_whitespace)
+            || secret.contains(' ') && comment.starts_with(|it: char| !it.is_whitespace())
+    });
+    let is_comment = |word: &str| COMMENT_MARKS.iter().any(|mark| word.starts_with(mark));
+    // Debug output escapes what is not printable. It would also escape an accent that came first.
+    let is_invisible = |it: &char| {
+        it.is_control() || !it.is_ascii() && format!("a{it}").escape_debug().any(|it| it == '\\')
+    };
+    let why = if secret.is_empty() || secret == "none" {
+        return Ok(secret);
+    } else if secret.starts_with("-----") {
+        "is a PEM marker; a key file holds secrets from `ibtun genkey`".into()
+    } else if secret.split_whitespace().any(is_comment) {
+        "seems to have a comment; begin that with `#`".into()
+    } else if secret.starts_with(QUOTES) || secret.ends_with(QUOTES) {
+        "has quotes, which would be part of the secret; remove them".into()
+    } else if secret.contains('\r') {
+        "ends with CR alone; save the file with LF or CR LF".into()
+    } else if let Some(odd) = secret.chars().find(is_invisible) {
+        format!("has the invisible character U+{:04X}; remove it", u32::from(odd))
+    } else if is_cut {
+        "has a `#`, which would cut the secret short; put spaces around it if it begins a comment"
+            .into()
+    } else if secret.len() < SHORTEST {
+        format!("has under {SHORTEST} characters; use `ibtun genkey`")
+    } else {
+        return Ok(secret);
+    };
+    Err(why)
 }
 
 /// The keys of a link with these settings, if it has a key file.
@@ -52,13 +92,22 @@ pub fn load_for(settings: &Settings) -> Result<Option<Keys>, Failure> {
 
 /// Refuses keys with which a link that has these settings could send nothing.
 pub fn check(keys: &Keys, settings: &Settings) -> Result<(), Failure> {
-    if settings.encrypt == Encryption::On && keys.first() == Some(&None) {
+    if settings.encrypt == Some(Encryption::On) && keys.first() == Some(&None) {
         return Err(Failure::mistake(
             "`encrypt on` needs a secret on the first line of the key file, which has `none` there; \
              swap the lines, and reload the link",
         ));
     }
     Ok(())
+}
+
+/// Keeps this process's memory out of core files from now on. The programs that it executes inherit
+/// that, so it also holds for a daemon to which the keys are handed at a restart.
+fn forbid_core_files() {
+    // A core handler is started whatever the limit is, unless that is just one byte.
+    let _ = setrlimit(Resource::Core, Rlimit { current: Some(1), maximum: Some(1) });
+    // Where the limit cannot be set or is not heeded, the file at least has no memory.
+    let _ = std::fs::write("/proc/self/coredump_filter", "0");
 }
 
 /// Bytes that nobody can guess.
@@ -93,9 +142,45 @@ mod tests {
     }
 
     #[test]
+    fn a_line_that_is_probably_not_meant_as_the_secret_is_refused_by_its_number() {
+        for (line, cause) in [
+            ("; the storage key", "a comment"),
+            ("//the old storage key", "a comment"),
+            ("SECRET ; the new one", "a comment"),
+            ("-----BEGIN PRIVATE KEY-----", "PEM marker"),
+            ("SECRET#more", "cut the secret short"),
+            ("correct horse battery #9 staple", "cut the secret short"),
+            ("\"SECRET\"", "quotes"),
+            ("key = 'SECRET'", "quotes"),
+            ("“SECRET”", "quotes"),
+            ("SECRET\u{200b}", "U+200B"),
+            ("\u{feff}SECRET", "U+FEFF"),
+            ("SECRET\u{a0}SECRET", "U+00A0"),
+            ("SECRET\rSECRET", "CR alone"),
+        ] {
+            let text = format!("SECRET\n{line}\n").replace("SECRET", "5ec2e75ec2e75ec2e7");
+            let error = read(&text, 0o600).unwrap_err();
+            assert!(error.starts_with("line 2 ") && error.contains(cause), "{line}: {error}");
+            assert!(!error.contains("5ec2e7"), "{error}");
+        }
+        let error = read(&"a secret that is long enough\n".repeat(17), 0o600).unwrap_err();
+        assert!(error.starts_with("line 17 "), "{error}");
+    }
+
+    #[test]
+    fn any_other_line_is_a_secret_as_it_stands() {
+        for secret in
+            ["it's a long phrase; really", "a+b/c//d0123456789==", "cafe\u{301} crème à 日本"]
+        {
+            let keys = read(&format!("\u{a0}{secret}\t# a comment; \"quoted\"\n"), 0o600);
+            assert_eq!(keys, Ok(vec![Some(Key::new(secret.as_bytes()))]));
+        }
+    }
+
+    #[test]
     fn a_file_that_is_empty_weak_or_open_to_others_is_refused() {
-        assert!(read("# a comment\nnone\n", 0o400).unwrap_err().contains("has 0 secrets"));
+        assert!(read("# a comment\nnone\n", 0o400).unwrap_err().contains("has no secret"));
         assert!(read("\nsecret", 0o400).unwrap_err().contains("line 2 "));
-        assert!(read("one", 0o640).unwrap_err().contains("chmod 600"));
+        assert!(read("one", 0o604).unwrap_err().contains("chmod 600"));
     }
 }

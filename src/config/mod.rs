@@ -5,10 +5,13 @@ mod directory;
 mod endpoint;
 pub mod file;
 pub mod keys;
+mod networks;
+pub mod protection;
 #[cfg(test)]
 mod recorded_tests;
 mod runtime;
 mod saved;
+mod secrecy;
 mod settings;
 pub mod store;
 mod text;

@@ -32,6 +32,7 @@ fn open(name: &str) -> Saved {
 fn assert_opens(name: &str, expected: &Value) {
     let saved = open(name);
     let mut found = saved.settings.by_name();
+    found.insert("encrypt".into(), json!(saved.settings.encryption()));
     let Saved { neighbours, routes, netns, config, taken, .. } = &saved;
     let rest = json!({
         "neighbours": neighbours, "routes": routes, "netns": netns, "config": config,

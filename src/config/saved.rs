@@ -9,14 +9,16 @@ use ipnet::IpNet;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, json};
 
+use super::networks::Networks;
+use super::protection::{Protection, Waiver};
 use super::{Changes, Endpoint, HostName, Settings};
 use crate::control::{Lladdr, NeighbourError, check_endpoint};
 use crate::failure::Failure;
 use crate::netdev::{Item, Local};
-use crate::packet::{is_link_local, is_unicast};
-use crate::wire::{Encryption, MAX_ENDS};
+use crate::packet::is_unicast;
+use crate::wire::MAX_ENDS;
 
-pub(super) const FORMAT: u32 = 1;
+pub(super) const FORMAT: u32 = 2;
 
 /// What a daemon needs in order to take a device over.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,6 +36,9 @@ pub struct Saved {
     pub netns: Option<String>,
     /// Its config file.
     pub config: Option<PathBuf>,
+    /// The lines of that file that asked for less protection, when it was last read.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub waivers: BTreeSet<Waiver>,
     /// The addresses that it has taken in its `subnet`s.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub taken: Vec<IpNet>,
@@ -87,7 +92,25 @@ impl Saved {
     /// A link with these settings and nothing else.
     pub fn new(settings: Settings) -> Self {
         let (neighbours, routes, netns, config, taken, found) = Default::default();
-        Self { format: FORMAT, settings, neighbours, routes, netns, config, taken, found }
+        let waivers = BTreeSet::new();
+        Self { format: FORMAT, settings, neighbours, routes, netns, config, waivers, taken, found }
+    }
+
+    /// The key and the encryption that a config file must not take away unasked.
+    pub fn protection(&self) -> Protection {
+        Protection::new(&self.settings, self.waivers.clone())
+    }
+
+    /// What this config file makes of a link that has this protection.
+    #[must_use]
+    pub fn keeping(mut self, protection: &Protection) -> Self {
+        protection.keep_in(&mut self.settings, &self.waivers);
+        self
+    }
+
+    /// The networks that the link would have with these settings.
+    pub(super) fn networks(&self, settings: &Settings) -> Networks {
+        Networks::new(settings, self.netns.is_none())
     }
 
     /// The addresses and routes that its device should have while it is up.
@@ -98,7 +121,8 @@ impl Saved {
     /// The same with other settings, and other addresses in their subnets.
     pub fn items_with(&self, settings: &Settings, taken: &[IpNet]) -> Vec<Item> {
         let addresses = settings.address.iter().chain(taken).copied();
-        let routes = self.routes.iter().filter(|(_, to)| taken.iter().all(|it| it.addr() != **to));
+        let own: BTreeSet<IpAddr> = taken.iter().map(IpNet::addr).collect();
+        let routes = self.routes.iter().filter(|(_, gateway)| !own.contains(gateway));
         let routes = routes.map(|(&prefix, &gateway)| Item::Route(prefix, gateway));
         addresses.filter(|&it| settings.can_have(it)).map(Item::Address).chain(routes).collect()
     }
@@ -115,13 +139,15 @@ impl Saved {
         self.settings.check_same_device(&self.settings.with(changes)?)?;
         let new = self.settings.changed(changes)?;
         if !new.networks().eq(self.settings.networks()) {
+            let networks = self.networks(&new);
             for (&address, lladdr) in &self.neighbours {
-                self.check_for_mix_up(&new, address, lladdr).map_err(|why| {
+                networks.check_neighbour(address, lladdr).map_err(|why| {
                     Failure::mistake(format!("the neighbour {address} would not fit: {why}"))
                 })?;
             }
             for &gateway in self.routes.values() {
-                self.check_gateway(&new, gateway).map_err(Failure::mistake)?;
+                let is_neighbour = self.neighbours.contains_key(&gateway);
+                networks.check_gateway(gateway, is_neighbour).map_err(Failure::mistake)?;
             }
         }
         if (&new.local, &new.standby, new.port)
@@ -143,16 +169,6 @@ impl Saved {
         Ok(new)
     }
 
-    pub(super) fn check_gateway(&self, settings: &Settings, gateway: IpAddr) -> Result<(), String> {
-        let is_on_link = settings.networks().next().is_none()
-            || settings.networks().any(|net| net.contains(&gateway))
-            || self.neighbours.contains_key(&gateway)
-            || is_link_local(gateway);
-        is_on_link.then_some(()).ok_or_else(|| {
-            format!("the gateway {gateway} is in no `address` of the link, nor under [neigh]")
-        })
-    }
-
     /// Catches an address inside the link that is given for one underneath, or for a peer's.
     pub fn check_for_mix_up(
         &self,
@@ -160,23 +176,12 @@ impl Saved {
         address: IpAddr,
         lladdr: &Lladdr<Endpoint>,
     ) -> Result<(), String> {
-        let own = &settings.address;
-        if own.iter().any(|net| net.addr() == address) {
-            return Err(format!("{address} is this link's own address; give the peer's"));
-        }
-        lladdr
-            .iter()
-            .filter_map(Endpoint::address)
-            .try_for_each(|it| self.check_underlay(settings, it))
+        self.networks(settings).check_neighbour(address, lladdr)
     }
 
-    /// Catches an address inside the link that is given for a peer's `local` address. In another
-    /// namespace, the link's subnets may well be those of the underlay.
+    /// Catches an address inside the link that is given for a peer's `local` address.
     pub fn check_underlay(&self, settings: &Settings, underlay: IpAddr) -> Result<(), String> {
-        if self.netns.is_none() && settings.networks().any(|net| net.contains(&underlay)) {
-            return Err(format!("{underlay} is inside this link; give the peer's `local` address"));
-        }
-        Ok(())
+        self.networks(settings).check_underlay(underlay)
     }
 
     /// The name of a setting or table in which it is not as `wanted`. That may leave `queues` open.
@@ -190,25 +195,6 @@ impl Saved {
             .map(|(name, _)| name)
             .or_else(|| (self.neighbours != wanted.neighbours).then(|| "[neigh]".into()))
             .or_else(|| (self.routes != wanted.routes).then(|| "[route]".into()))
-    }
-
-    /// A warning for each protection that the link had with the `old` settings and lacks now. A config
-    /// file undoes `link set`, which is easy to forget.
-    pub fn lost_protections(&self, old: &Settings) -> Vec<String> {
-        let new = &self.settings;
-        let keys = old.key_file.as_ref().filter(|_| new.key_file.is_none()).map(|path| {
-            format!("the link no longer has the `key-file` {path:?}, so peers need no key")
-        });
-        let encryption = match (old.encrypt, new.encrypt) {
-            (Encryption::On | Encryption::Prefer, Encryption::Off) => {
-                Some("the link no longer has `encrypt`, so its traffic is in the clear")
-            }
-            (Encryption::On, Encryption::Prefer) => {
-                Some("the link no longer has `encrypt on`, so a peer may talk to it in the clear")
-            }
-            _ => None,
-        };
-        keys.into_iter().chain(encryption.map(String::from)).collect()
     }
 
     /// What is most likely a mistake in the settings, but does not keep the link from starting.
@@ -251,9 +237,10 @@ impl Saved {
             warnings
                 .push(format!("`local` stands for IPv{version} addresses, and `allow` has none"));
         }
+        let networks = self.networks(&self.settings);
         for (name, endpoints) in [("seed", seed), ("peer", peer)] {
             let mut hosts = endpoints.iter().filter_map(Endpoint::address);
-            if let Some(why) = hosts.find_map(|it| self.check_underlay(&self.settings, it).err()) {
+            if let Some(why) = hosts.find_map(|it| networks.check_underlay(it).err()) {
                 warnings.push(format!("the {name} {why}"));
             }
         }

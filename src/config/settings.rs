@@ -17,7 +17,7 @@ use crate::fabric::{MAX_RAILS, Plan, RailId, Receive, ReceiveChoice, Sizes};
 use crate::failure::Failure;
 use crate::netdev::{LinkInfo, Local};
 use crate::packet::{IPV6_MIN_MTU, MacAddress, Mode};
-use crate::wire::Encryption;
+use crate::wire::{Encryption, Key};
 
 /// Settings by name, as they were typed.
 pub type Changes = Vec<(String, String)>;
@@ -26,6 +26,10 @@ pub type Changes = Vec<(String, String)>;
 /// more, if `tcp_mtu_probing` lets it. A connection that is given up before then never gets through.
 const TCP_MTU_PROBING: Duration = Duration::from_secs(15);
 
+const DEFAULT_MTU: u32 = 65520;
+/// A bridge drops a frame that is too large for one of its ports, and sends no error. So the default in
+/// Ethernet mode is the MTU that VMs and containers have by default.
+const DEFAULT_ETHERNET_MTU: u32 = 1500;
 /// A TAP device counts its header against the 65,535 bytes.
 const MAX_ETHERNET_MTU: u32 = 65521;
 
@@ -111,12 +115,14 @@ pub struct Settings {
     pub peer: Vec<Endpoint>,
     pub allow: Vec<IpNet>,
     pub key_file: Option<PathBuf>,
-    pub encrypt: Encryption,
+    /// `None` unless it was given. [`Self::encryption`] fills in the default.
+    pub encrypt: Option<Encryption>,
     pub log: LogLevel,
 }
 
 /// Scripts rely on the type of each JSON key. So `local` is always one value, and `locals` has all
 /// if there are more. `busy-poll` is always a number, and `auto` is a 0 with `busy-poll-auto`.
+/// `encrypt` is always the value in force, and `encrypt-default` says that none was given.
 impl Serialize for Settings {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let mut map = self.by_name();
@@ -126,6 +132,8 @@ impl Serialize for Settings {
         }
         map.insert("busy-poll".into(), self.busy_poll.microseconds().into());
         map.insert("busy-poll-auto".into(), (self.busy_poll == BusyPoll::Auto).into());
+        map.insert("encrypt".into(), serde_json::json!(self.encryption()));
+        map.insert("encrypt-default".into(), self.encrypt.is_none().into());
         map.serialize(serializer)
     }
 }
@@ -138,6 +146,9 @@ impl<'de> Deserialize<'de> for Settings {
         map.insert("local".into(), all);
         if map.shift_remove("busy-poll-auto") == Some(true.into()) {
             map.shift_remove("busy-poll");
+        }
+        if map.shift_remove("encrypt-default") == Some(true.into()) {
+            map.shift_remove("encrypt");
         }
         let settings = Self::deserialize(map).map_err(serde::de::Error::custom)?;
         settings.check_ranges().map_err(serde::de::Error::custom)?;
@@ -157,7 +168,7 @@ impl Default for Settings {
             mac: None,
             address: Vec::new(),
             subnet: Vec::new(),
-            mtu: 65520,
+            mtu: DEFAULT_MTU,
             queues: None,
             txring: 128,
             rxring: 256,
@@ -173,7 +184,7 @@ impl Default for Settings {
             peer: Vec::new(),
             allow: Vec::new(),
             key_file: None,
-            encrypt: Encryption::Off,
+            encrypt: None,
             log: LogLevel::Info,
         }
     }
@@ -223,7 +234,7 @@ impl Settings {
             "peer" => values::add(&mut self.peer, word, values::endpoint)?,
             "allow" => values::add(&mut self.allow, word, values::prefix)?,
             "key-file" => self.key_file = values::optional(word, values::file)?,
-            "encrypt" => self.encrypt = values::encryption(word)?,
+            "encrypt" => self.encrypt = Some(values::encryption(word)?),
             "log" => self.log = values::log_level(word)?,
             _ => return Err("the name of a setting".into()),
         }
@@ -252,7 +263,30 @@ impl Settings {
         for (name, word) in changes {
             new.change(name, word)?;
         }
+        if new.mode != self.mode && changes.iter().all(|(name, _)| name != "mtu") {
+            new.mtu = new.default_mtu();
+        }
         Ok(new)
+    }
+
+    /// The MTU of a link that was given none. For an adopted device, [`Self::fit_to`] then replaces it.
+    pub(super) fn default_mtu(&self) -> u32 {
+        if self.mode == Mode::Ethernet && !self.adopt { DEFAULT_ETHERNET_MTU } else { DEFAULT_MTU }
+    }
+
+    /// The `encrypt` setting, which by default is on for a link that has a key.
+    pub fn encryption(&self) -> Encryption {
+        let default = if self.key_file.is_some() { Encryption::On } else { Encryption::Off };
+        self.encrypt.unwrap_or(default)
+    }
+
+    /// What the link asks of its peers while it has these keys. The line `none` admits peers that have
+    /// no key and so cannot encrypt. Only an `encrypt on` that was given overrides that.
+    pub fn encryption_with(&self, keys: &[Option<Key>]) -> Encryption {
+        match self.encrypt {
+            None if keys.contains(&None) => Encryption::Prefer,
+            _ => self.encryption(),
+        }
     }
 
     /// The same for a link that is to run, so it is checked as a whole too.
@@ -290,7 +324,7 @@ impl Settings {
             let message = "`discover on` needs `allow` or `key-file`, or anyone could join";
             return Err(SettingError::new("discover", message));
         }
-        if self.encrypt != Encryption::Off && self.key_file.is_none() {
+        if self.encryption() != Encryption::Off && self.key_file.is_none() {
             let message = "`encrypt` needs `key-file`; `ibtun genkey` makes a secret for one";
             return Err(SettingError::new("encrypt", message));
         }
@@ -371,7 +405,7 @@ impl Settings {
                 "which has one queue; give `queues 1`, or make it with `multi_queue`".into(),
             );
         }
-        if self.mtu == Self::default().mtu {
+        if self.mtu == DEFAULT_MTU {
             self.mtu = *mtu;
         }
         Ok(())
@@ -501,7 +535,7 @@ impl Settings {
     /// The changes that would make these settings, for showing them.
     pub fn words(&self) -> Changes {
         let mut words = Changes::new();
-        for (name, value) in self.by_name() {
+        for (name, value) in (Self { encrypt: Some(self.encryption()), ..self.clone() }).by_name() {
             let values = if let Value::Array(values) = value { values } else { vec![value] };
             for value in values {
                 let word = match value {

@@ -59,7 +59,7 @@ fn parse(bytes: &[u8]) -> io::Result<Saved> {
         format: u32,
     }
     let Header { format } = Header::deserialize(&mut serde_json::Deserializer::from_slice(bytes))?;
-    if format != FORMAT {
+    if !(1..=FORMAT).contains(&format) {
         return Err(io::Error::other(format!("format {format} is from a later ibtun")));
     }
     let mut reader = serde_json::Deserializer::from_slice(bytes);
@@ -72,7 +72,20 @@ fn parse(bytes: &[u8]) -> io::Result<Saved> {
             Err(error) => return Err(error.into()),
         }
     }
+    if format == 1 {
+        migrate_from_format_1(&mut saved);
+    }
     Ok(saved)
+}
+
+/// Format 1 does not tell whether `encrypt off` was given or was the default. A link that has a key
+/// keeps it, as its peers may be unable to encrypt. Without a key there was no choice to make, so a
+/// key that is added later brings today's default.
+fn migrate_from_format_1(saved: &mut Saved) {
+    saved.format = FORMAT;
+    if saved.settings.key_file.is_none() {
+        saved.settings.encrypt = None;
+    }
 }
 
 /// A link's state, and its file. A change that cannot be written is not made.
@@ -186,9 +199,24 @@ mod tests {
     }
 
     #[test]
+    fn format_1_keeps_a_link_with_a_key_in_the_clear_also_once_it_is_written_as_format_2() {
+        use crate::wire::Encryption::{Off, On};
+
+        let keyless = FORMAT_1.replace(r#""/etc/ibtun/a.key""#, "null");
+        for (text, with_new_key) in [(FORMAT_1, Off), (&keyless, On)] {
+            let written = serde_json::json!(parse(text.as_bytes()).unwrap());
+            assert_eq!(written["format"], 2);
+            let settings = parse(written.to_string().as_bytes()).unwrap().settings;
+            assert_eq!(settings.encryption(), Off);
+            let changed = settings.with(&[("key-file".into(), "/new.key".into())]).unwrap();
+            assert_eq!(changed.encryption(), with_new_key);
+        }
+    }
+
+    #[test]
     fn a_later_format_or_a_bad_value_is_named() {
         let error = |text: &str| parse(text.as_bytes()).unwrap_err().to_string();
-        assert_eq!(error(r#"{"format": 2, "settings": 5}"#), "format 2 is from a later ibtun");
+        assert_eq!(error(r#"{"format": 3, "settings": 5}"#), "format 3 is from a later ibtun");
         assert!(
             error(&FORMAT_1.replace("\"queues\": 3", "\"queues\": 0")).contains("queues \"0\"")
         );

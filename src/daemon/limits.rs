@@ -3,13 +3,10 @@
 use std::fs;
 use std::path::Path;
 
-use rustix::process::{Resource, Rlimit, setrlimit};
-
 use crate::config::{FabricChoice, Settings};
 use crate::fabric::try_adapter;
 use crate::failure::Failure;
 use crate::netdev::{Netlink, Underlay};
-use crate::wire::Encryption;
 
 /// The ports that these settings stand for just now.
 pub(super) fn underlay(settings: &Settings, own_device: Option<u32>) -> Result<Underlay, Failure> {
@@ -92,16 +89,6 @@ fn cgroup_limit(cgroups: &str, root: &Path) -> Option<u64> {
         }
     }
     limits.into_iter().min()
-}
-
-/// Once the link has encrypted, this process leaves no core file.
-pub(super) fn keep_keys_from_core_files(settings: &Settings) {
-    if settings.encrypt != Encryption::Off {
-        // A core handler is started whatever the limit is, unless that is just one byte.
-        let _ = setrlimit(Resource::Core, Rlimit { current: Some(1), maximum: Some(1) });
-        // Where the limit cannot be set or is not heeded, the file at least has no memory.
-        let _ = fs::write("/proc/self/coredump_filter", "0");
-    }
 }
 
 #[cfg(test)]

@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use super::messages::{Change, Loaded, Origin, Task};
+use crate::config::protection::Protection;
 use crate::config::{file, keys};
 use crate::failure::Failure;
 use crate::mail::Post;
@@ -21,17 +22,19 @@ const LEAST_TIME: Duration = Duration::from_millis(500);
 /// The file to read. A config file names the key file to read after it.
 #[derive(Clone, PartialEq, Eq)]
 pub(super) enum Source {
-    Config(PathBuf),
+    /// With what the link keeps if the file does not mention its key.
+    Config(PathBuf, Protection),
     Keys(PathBuf),
 }
 
 impl Source {
     fn read(self) -> Result<Loaded, Failure> {
         let (config, key_file) = match self {
-            Self::Config(path) => {
+            Self::Config(path, protection) => {
                 let config = file::read(&path)?;
-                let key_file = config.settings.key_file.clone();
-                (Some(config), key_file)
+                let mut settings = config.settings.clone();
+                protection.keep_in(&mut settings, &config.waivers);
+                (Some(config), settings.key_file)
             }
             Self::Keys(path) => (None, Some(path)),
         };
@@ -41,7 +44,7 @@ impl Source {
 
     fn describe(&self) -> String {
         match self {
-            Self::Config(path) => format!("{path:?} or its key file"),
+            Self::Config(path, _) => format!("{path:?} or its key file"),
             Self::Keys(path) => format!("{path:?}"),
         }
     }

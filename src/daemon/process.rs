@@ -94,8 +94,11 @@ fn claim(launch: &Launch, mode: Mode) -> Result<Claim, Failure> {
 /// What the link is to be, given the file that was named and what the last daemon saved.
 fn plan(named: Option<Saved>, old: Option<&Saved>, changes: &Changes) -> Result<Saved, Failure> {
     match (named, old) {
-        (Some(named), _) => Ok(named),
-        (None, Some(Saved { config: Some(path), .. })) if changes.is_empty() => file::read(path),
+        (Some(named), None) => Ok(named),
+        (Some(named), Some(old)) => Ok(named.keeping(&old.protection())),
+        (None, Some(Saved { config: Some(path), .. })) if changes.is_empty() => {
+            plan(Some(file::read(path)?), old, changes)
+        }
         (None, Some(old)) => {
             Ok(Saved { settings: old.changed_settings(changes)?, config: None, ..old.clone() })
         }

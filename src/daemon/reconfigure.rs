@@ -14,7 +14,7 @@ use super::messages::{Applied, Change, ControlThread, Loaded, Update};
 use super::neighbour_order::NeighbourOrder;
 use crate::advice;
 use crate::config::store::Store;
-use crate::config::{Changes, Directory, Saved, Settings};
+use crate::config::{Changes, Directory, Saved, Settings, protection};
 use crate::control::NeighbourError;
 use crate::fabric::OpenError;
 use crate::failure::Failure;
@@ -89,11 +89,12 @@ impl Configured {
     pub(super) fn source(&self, change: &Change) -> Result<Option<Source>, Failure> {
         let saved = self.store.saved();
         let own_keys = || saved.settings.key_file.clone().map(Source::Keys);
-        let own_files = || saved.config.clone().map(Source::Config).or_else(own_keys);
+        let config = |path| Source::Config(path, saved.protection());
+        let own_files = || saved.config.clone().map(config).or_else(own_keys);
         let new_keys = |changes| Ok(saved.settings.changed(changes)?.key_file.map(Source::Keys));
         match change {
             Change::Set { changes, .. } if names(changes, "key-file") => new_keys(changes),
-            Change::Reload(file) => Ok(file.clone().map(Source::Config).or_else(own_files)),
+            Change::Reload(file) => Ok(file.clone().map(config).or_else(own_files)),
             Change::Restart(changes) if changes.is_empty() => Ok(own_files()),
             Change::Restart(changes) => new_keys(changes),
             Change::LoadKeys => Ok(own_keys()),
@@ -212,7 +213,7 @@ impl Configured {
             Some(mut file) => {
                 saved.settings.check_same_device(&file.settings)?;
                 file.settings.fit_to(self.interface.info())?;
-                Ok(Saved { netns: saved.netns.clone(), ..file })
+                Ok(Saved { netns: saved.netns.clone(), ..keep_protection(file, saved) })
             }
         }
     }
@@ -269,7 +270,7 @@ impl Configured {
         let known = old.warnings();
         let new = self.store.saved();
         let warnings = new.warnings().into_iter().filter(|it| !known.contains(it));
-        for warning in warnings.chain(new.lost_protections(&old.settings)) {
+        for warning in warnings.chain(protection::lost(&old.settings, &new.settings)) {
             tracing::warn!("{warning}");
         }
         Ok(old)
@@ -307,7 +308,6 @@ impl Configured {
 
     /// Puts the settings in the store into force, with the keys and sockets that were got for them.
     fn take_settings(&mut self, loaded: &Loaded, sockets: Option<Discovery>) {
-        limits::keep_keys_from_core_files(self.settings());
         self.take_keys(loaded);
         // The link has no carrier while it is to discover and has no sockets.
         if let Some(sockets) = sockets {
@@ -387,6 +387,16 @@ impl Configured {
         }
         true
     }
+}
+
+/// What a config file makes of a link that was `old`, with a warning if the link keeps more.
+fn keep_protection(file: Saved, old: &Saved) -> Saved {
+    let in_file = file.settings.clone();
+    let new = file.keeping(&old.protection());
+    if let Some(warning) = protection::missing_from_file(&new.settings, &in_file) {
+        tracing::warn!("{warning}");
+    }
+    new
 }
 
 /// What the control thread is to go by.

@@ -108,7 +108,7 @@ impl RunningLink {
             allow: settings.allow.clone(),
             // Without them the link has no carrier, and so lets nobody in.
             keys: keys.clone().unwrap_or_default(),
-            encryption: settings.encrypt,
+            encryption: settings.encryption_with(keys.as_deref().unwrap_or_default()),
         };
         self.link.set_membership(membership, now);
         self.arrange_rails();

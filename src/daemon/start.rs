@@ -20,7 +20,7 @@ use super::reconfigure::{self, Configured, neighbour_failure};
 use super::running::RunningLink;
 use crate::api::{RailStatus, Server};
 use crate::config::store::Store;
-use crate::config::{Directory, Saved, Settings, keys};
+use crate::config::{Directory, Saved, Settings, keys, protection};
 use crate::datapath::Fdb;
 use crate::engine::{Layout, Threads};
 use crate::fabric::OpenError;
@@ -43,7 +43,6 @@ pub(super) fn start(
     log: &Log,
 ) -> Result<Daemon, Failure> {
     let (Claim { mut interface, mut saved, loaded }, now) = (claim, Instant::now());
-    super::limits::keep_keys_from_core_files(&saved.settings);
     let failed = Failure::cannot("set up the daemon");
     let bell = Bell::new().map_err(&failed)?;
     let (own_device, settings) = (interface.index_in_underlay(), &saved.settings);
@@ -96,8 +95,10 @@ pub(super) fn start(
         other => other?,
     }
     let (level, warnings) = (settings.log, saved.warnings());
-    let losses =
-        loaded.as_ref().map(|old| saved.lost_protections(&old.settings)).unwrap_or_default();
+    let losses = loaded
+        .as_ref()
+        .map(|old| protection::lost(&old.settings, &saved.settings))
+        .unwrap_or_default();
     let store = Store::new(interface.files().clone(), saved, loaded.as_ref())?;
     interface.keep()?;
     interface.prune(&store.saved().items());

@@ -12,8 +12,8 @@ const PROTOCOL: &str = "Noise_NNpsk0_25519_ChaChaPoly_SHA256";
 /// An ephemeral public key, and the authenticator of an empty payload.
 pub type NoiseMessage = [u8; 48];
 
-/// The `encrypt` setting.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+/// The `encrypt` setting, from the weakest value to the strongest.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Encryption {
     /// Never.

@@ -14,7 +14,7 @@ use crate::cli::options::Options;
 use crate::cli::target::Target;
 use crate::cli::target::netlink;
 use crate::config::store;
-use crate::config::{self, FabricChoice, Saved, Settings, keys};
+use crate::config::{FabricChoice, Saved};
 use crate::failure::Failure;
 use crate::netdev::{Item, Namespace, Step, difference, is_in_use, present_items};
 use crate::packet::Mode;
@@ -36,7 +36,7 @@ pub(super) fn examine(
     let pid = target.client().pid()?;
 
     if is_privileged {
-        files(report, config.as_deref(), settings);
+        super::files::check(report, dev, saved);
     }
 
     let own = target.home()?;
@@ -106,21 +106,6 @@ pub(super) fn examine(
         }
     }
     Ok(())
-}
-
-/// Those that the next start will read. An error in one names its own cure.
-fn files(report: &mut Report, file: Option<&Path>, settings: &Settings) {
-    let read = file.map(config::file::read).transpose();
-    let read =
-        read.and_then(|file| keys::load_for(file.as_ref().map_or(settings, |it| &it.settings)));
-    match read {
-        Err(failure) => report.add(Status::Fault, "files", failure, None, None),
-        Ok(Some(keys)) if keys.contains(&None) => {
-            let message = "the key file has the line `none`, so peers need no key yet";
-            report.add(Status::Note, "files", message, None, None);
-        }
-        Ok(_) => {}
-    }
 }
 
 /// What the link was given and its device lacks. `set` is how a command that changes it begins.

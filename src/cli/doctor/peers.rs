@@ -189,7 +189,7 @@ impl PeerCheck<'_> {
             recent_errors(report, &subject, peer);
             if let Some(peer) = peer {
                 rails::paths(report, &subject, peer, settings);
-                if settings.encrypt != Encryption::Off && peer.encrypted == Some(false) {
+                if settings.encryption() != Encryption::Off && peer.encrypted == Some(false) {
                     let message = format!("{subject} has a connection in the clear");
                     report.add(Status::Note, "encrypt", message, None, None);
                 }
@@ -241,9 +241,10 @@ impl PeerCheck<'_> {
                 message += ". Then add it again, with the other `mode`";
                 (!has_company, format!("link del {name}"))
             }
-            ("encrypt", ..) => {
-                (settings.encrypt == Encryption::Off, format!("link set {name} encrypt prefer"))
-            }
+            ("encrypt", ..) => (
+                settings.encryption() == Encryption::Off,
+                format!("link set {name} encrypt prefer"),
+            ),
             ("down", ..) => (false, format!("link set {name} up")),
             ("version", ..) => {
                 message += ". Install the same release there first";

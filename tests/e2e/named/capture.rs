@@ -10,7 +10,7 @@ fn a_capture_of_encrypted_links_shows_no_packet_through_those_faults_and_the_ren
     for lab in &cables[0] {
         lab.sh.run(&format!("umask 077; echo {SECRET} >/run/tmp/cables.key"));
     }
-    let links = links(&cables, "key-file /run/tmp/cables.key");
+    let links = links(&cables, "key-file /run/tmp/cables.key encrypt off");
     let [a, b] = &links;
     assert_eq!(capture(a, tcpdump, || _ = a.run(&format!("{PING} -f -c 20"))), [true; 2]);
 

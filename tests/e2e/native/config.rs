@@ -177,19 +177,3 @@ fn a_change_of_address_that_fails_leaves_the_routes_that_others_have_added() {
         assert_eq!(a.run("ip route"), before, "{words}");
     }
 }
-
-#[test]
-#[ignore = "needs root"]
-fn a_config_file_that_takes_the_keys_away_says_so_in_the_log() {
-    let lab = Lab::new();
-    let (a, key) = (lab.site(1), lab.write("key", "a secret that is long enough"));
-    lab.sh.run(&format!("{} ibtun link add ibt0 config {}", lab.under, file(&a, "", &[], "")));
-    let logs = |count| until("a warning", || a.log().matches("peers need no key").count() == count);
-    a.ibtun(&format!("link set ibt0 key-file {key}"));
-    a.ibtun("link reload ibt0");
-    logs(1);
-    a.ibtun(&format!("link set ibt0 key-file {key}"));
-    a.kill("TERM");
-    a.take_over();
-    logs(2);
-}

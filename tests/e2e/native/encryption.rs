@@ -63,7 +63,7 @@ fn a_changed_message_delivers_nothing_and_ends_only_its_connection() {
 #[ignore = "needs root"]
 fn a_peer_that_does_not_encrypt_is_refused_and_both_ends_say_why() {
     let lab = Lab::new();
-    let [a, b] = lab.mesh([&keyed(&lab, "encrypt prefer"), &keyed(&lab, "")]);
+    let [a, b] = lab.mesh([&keyed(&lab, "encrypt prefer"), &keyed(&lab, "encrypt off")]);
     a.reaches(&b);
     assert!(a.ibtun("metrics").contains(r#"peer_in_clear{dev="ibt0",peer="198.51.100.2:4755"} 1"#));
     assert!(a.tries("ibtun doctor").contains("has a connection in the clear"));
@@ -90,7 +90,7 @@ fn a_peer_that_does_not_encrypt_is_refused_and_both_ends_say_why() {
 #[ignore = "needs root"]
 fn a_live_cluster_is_converted_without_the_loss_of_a_ping() {
     let lab = Lab::new();
-    let [a, b] = lab.lan([keyed(&lab, PATIENT).as_str(); 2]);
+    let [a, b] = lab.lan([keyed(&lab, &format!("encrypt off {PATIENT}")).as_str(); 2]);
     a.reaches(&b);
     let report = lab.file("pings");
     a.spawn(&format!("ping -i 0.01 10.9.0.2 >{report} & echo $! >{report}.pid; wait"));
@@ -117,7 +117,7 @@ fn a_live_cluster_is_converted_without_the_loss_of_a_ping() {
 #[ignore = "needs root"]
 fn a_peer_that_only_sends_learns_that_it_can_encrypt() {
     let lab = Lab::new();
-    let [a, b] = lab.mesh([&keyed(&lab, "encrypt prefer"), &keyed(&lab, "")]);
+    let [a, b] = lab.mesh([&keyed(&lab, "encrypt prefer"), &keyed(&lab, "encrypt off")]);
     // Not even a router solicitation goes back.
     b.run("sysctl -w net.ipv6.conf.ibt0.disable_ipv6=1");
     let probe = Probe::start(&a, &b);

@@ -66,7 +66,7 @@ fn an_address_follows_a_station_that_moves_and_is_learnt_again_after_a_flush() {
 #[ignore = "needs root"]
 fn a_frame_that_is_too_big_for_the_peer_gets_icmp() {
     let lab = Lab::new();
-    let [a, b] = lab.mesh([ETHERNET, "mode ethernet mtu 4000"]);
+    let [a, b] = lab.mesh(["mode ethernet mtu 9000", "mode ethernet mtu 4000"]);
     for (address, words) in [("10.9.0.2", "(mtu = 4000)"), ("fd09::2", "too big: mtu=4000")] {
         a.reaches_address(address);
         let said = a.tries(&format!("ping -n -c 1 -W 30 -M do -s 4000 {address}"));
@@ -80,7 +80,7 @@ fn a_frame_that_is_too_big_for_the_peer_gets_icmp() {
 #[ignore = "needs root"]
 fn a_third_host_does_not_refuse_a_flooded_frame_in_the_name_of_its_station() {
     let lab = Lab::new();
-    let [a, b, c] = lab.mesh([ETHERNET, ETHERNET, "mode ethernet mtu 1500"]);
+    let [a, b, c] = lab.mesh(["mode ethernet mtu 9000", "mode ethernet mtu 9000", ETHERNET]);
     a.reaches(&b);
     a.reaches(&c);
     until("a flooded ping", || {

@@ -20,6 +20,7 @@ mod ports;
 pub mod recipes;
 mod restart;
 mod routing;
+mod safe_defaults;
 pub mod scale;
 pub mod selftest;
 mod underlay;

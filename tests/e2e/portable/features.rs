@@ -18,7 +18,7 @@ fn eight_links_find_each_other_by_multicast() {
 fn packets_of_any_size_cross_in_both_modes_and_with_either_form_of_receive_queue() {
     for mode in ["ip", "ethernet"] {
         let lab = Lab::new();
-        let settings = keyed(&lab, &format!("encrypt on mode {mode} {PATIENT}"));
+        let settings = keyed(&lab, &format!("encrypt on mode {mode} mtu 65520 {PATIENT}"));
         let [a, b] = lab.mesh([&settings, &format!("{settings} receive own")]);
         a.reaches(&b);
         a.run(

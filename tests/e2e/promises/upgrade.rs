@@ -16,7 +16,7 @@ fn runtime_file(node: &Node<'_>, extension: &str) -> PathBuf {
 
 /// Leaves a device as a killed daemon of `release` would, with this recorded state, and has
 /// `start` take it over. Checks that the link then has the settings and neighbours of the recording.
-fn take_over(release: &str, state: &str, start: impl Fn(&Node<'_>)) {
+fn take_over(release: &str, state: &str, reads_file: bool, start: impl Fn(&Node<'_>)) {
     let lab = Lab::new();
     let (node, mode) = (lab.site(1), if state.contains("ethernet") { "ethernet" } else { "ip" });
     lab.sh.run(&format!(
@@ -63,7 +63,9 @@ fn take_over(release: &str, state: &str, start: impl Fn(&Node<'_>)) {
         let shown = node.ibtun("link showconf ibt0");
         assert!(shown.contains(r#""10.9.0.6" = ["node6:4756", "198.51.100.16:4756"]"#), "{shown}");
     } else {
-        has(json!({"encrypt": "off"}));
+        // Saved state keeps its meaning, but a config file that leaves a setting out gets today's default.
+        let is_from_file = reads_file && state.contains("from-file");
+        has(json!({"encrypt": if is_from_file { "on" } else { "off" }}));
     }
     for (address, endpoint) in [("10.9.0.2", "198.51.100.2:4756"), ("fd09::3", "198.51.100.3:9")] {
         assert_eq!(node.json(&format!("neigh get {address} dev ibt0"))[0]["lladdr"], endpoint);
@@ -75,19 +77,20 @@ fn take_over(release: &str, state: &str, start: impl Fn(&Node<'_>)) {
     assert_eq!(shown.contains("10.20.0.0/16 via 10.9.0.2"), state.contains("from-file"), "{shown}");
 }
 
-fn take_over_each_recorded_state(start: impl Fn(&Node<'_>)) {
+/// `reads_file` says whether `start` has the link read its config file again.
+fn take_over_each_recorded_state(reads_file: bool, start: impl Fn(&Node<'_>)) {
     for release in ["27c7474", "d63641b"] {
         for state in ["state-defaults.json", "state.json", "state-from-file.json"] {
-            take_over(release, state, &start);
+            take_over(release, state, reads_file, &start);
         }
     }
-    take_over("d63641b", "state-ethernet.json", &start);
+    take_over("d63641b", "state-ethernet.json", reads_file, &start);
 }
 
 #[test]
 #[ignore = "needs root"]
 fn link_add_takes_over_a_device_from_each_recorded_saved_state() {
-    take_over_each_recorded_state(|node| {
+    take_over_each_recorded_state(true, |node| {
         node.take_over();
         node.ibtun("link wait ibt0 timeout 60");
     });
@@ -96,7 +99,7 @@ fn link_add_takes_over_a_device_from_each_recorded_saved_state() {
 #[test]
 #[ignore = "needs root"]
 fn so_does_a_daemon_that_is_executed_as_the_releases_execute_their_successors() {
-    take_over_each_recorded_state(|node| {
+    take_over_each_recorded_state(false, |node| {
         let (Lab { sh, under, .. }, ns) = (node.lab, &node.ns);
         sh.run(&format!(
             "IBTUN_MODE=restarted setsid {under} ibtun daemon name ibt0 netns /run/netns/{ns} \

@@ -20,7 +20,7 @@ fn sixty_four_links_find_each_other() {
 fn a_capture_shows_no_packet_through_resets_failover_and_the_renewal_of_keys() {
     let lab = Lab::new();
     let switch = Switch::new(&lab);
-    let [a, b] = switch.pair(2, &keyed(&lab, "local 198.18.0.0/16 queues 1"));
+    let [a, b] = switch.pair(2, &keyed(&lab, "local 198.18.0.0/16 queues 1 encrypt off"));
     let tcpdump = b.inside("tcpdump tcp port 4755");
     let pings = || _ = lab.sh.insist(&a.inside(&format!("{PING} -f -c 20")));
     assert_eq!(capture(&a, &tcpdump, pings), [true; 2]);

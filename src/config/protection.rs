@@ -1,0 +1,91 @@
+//! A link loses its key or its encryption only if someone asks for exactly that.
+//!
+//! A reload, a restart and a takeover all make the link what its config file says. But a file that
+//! does not mention the key has not asked to remove it. Neither has a line that was already there
+//! when a command gave the link more protection.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::Settings;
+use crate::wire::Encryption;
+
+/// A line of a config file that asks for less than full protection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Waiver {
+    /// `key-file = "none"`.
+    NoKey,
+    /// `encrypt = "off"` or `encrypt = "prefer"`.
+    Encrypt(Encryption),
+}
+
+impl Waiver {
+    /// Those of a config file with these settings.
+    pub(super) fn in_file(settings: &Settings, names_key_file: bool) -> BTreeSet<Self> {
+        let no_key = (names_key_file && settings.key_file.is_none()).then_some(Self::NoKey);
+        let encrypt = settings.encrypt.filter(|&it| it != Encryption::On).map(Self::Encrypt);
+        no_key.into_iter().chain(encrypt).collect()
+    }
+}
+
+/// The protection that a link has.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Protection {
+    key_file: Option<PathBuf>,
+    encrypt: Option<Encryption>,
+    encryption: Encryption,
+    /// The waivers that its config file had when it was last read.
+    known: BTreeSet<Waiver>,
+}
+
+impl Protection {
+    pub(super) fn new(settings: &Settings, known: BTreeSet<Waiver>) -> Self {
+        let (key_file, encrypt) = (settings.key_file.clone(), settings.encrypt);
+        Self { key_file, encrypt, encryption: settings.encryption(), known }
+    }
+
+    /// Adds to the settings of a config file what they would take away without a new waiver.
+    pub fn keep_in(&self, file: &mut Settings, waivers: &BTreeSet<Waiver>) {
+        let asks_for = |waiver| waivers.contains(&waiver) && !self.known.contains(&waiver);
+        if file.key_file.is_none() {
+            // What a file without a key says about encryption is not about this key.
+            if self.key_file.is_some() && !asks_for(Waiver::NoKey) {
+                (file.key_file, file.encrypt) = (self.key_file.clone(), self.encrypt);
+            }
+        } else if file.encryption() < self.encryption
+            && !asks_for(Waiver::Encrypt(file.encryption()))
+        {
+            file.encrypt = self.encrypt;
+        }
+    }
+}
+
+/// Describes the protection that a running link has and its config file lacks. Saved state does not
+/// outlast a reboot, so the link would then start without that protection.
+pub fn missing_from_file(running: &Settings, file: &Settings) -> Option<String> {
+    let what = match &running.key_file {
+        Some(path) if file.key_file.is_none() => format!("`key-file` {path:?}"),
+        _ if file.encryption() < running.encryption() => "encryption".into(),
+        _ => return None,
+    };
+    Some(format!(
+        "the link keeps its {what}, which its config file lacks; add that to the file, or the link \
+         will start without it after a reboot"
+    ))
+}
+
+/// A warning for each protection that the link had with the `old` settings and lacks now.
+pub fn lost(old: &Settings, new: &Settings) -> Vec<String> {
+    let keys = old.key_file.as_ref().filter(|_| new.key_file.is_none()).map(|path| {
+        format!("the link no longer has the `key-file` {path:?}, so peers need no key")
+    });
+    let encryption = match new.encryption() {
+        same_or_more if same_or_more >= old.encryption() => None,
+        Encryption::Off => Some("the link no longer has `encrypt`, so its traffic is in the clear"),
+        _ => Some("the link no longer has `encrypt on`, so a peer may talk to it in the clear"),
+    };
+    keys.into_iter().chain(encryption.map(String::from)).collect()
+}
