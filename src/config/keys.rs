@@ -60,7 +60,9 @@ fn secret_in(line: &str) -> Result<&str, String> {
     let is_invisible = |it: &char| {
         it.is_control() || !it.is_ascii() && format!("a{it}").escape_debug().any(|it| it == '\\')
     };
-    let why = if secret.is_empty() || secret == "none" {
+    let why = if line.trim().contains('\r') {
+        "ends with CR alone; save the file with LF or CR LF".into()
+    } else if secret.is_empty() || secret == "none" {
         return Ok(secret);
     } else if secret.starts_with("-----") {
         "is a PEM marker; a key file holds secrets from `ibtun genkey`".into()
@@ -68,8 +70,6 @@ fn secret_in(line: &str) -> Result<&str, String> {
         "seems to have a comment; begin that with `#`".into()
     } else if secret.starts_with(QUOTES) || secret.ends_with(QUOTES) {
         "has quotes, which would be part of the secret; remove them".into()
-    } else if secret.contains('\r') {
-        "ends with CR alone; save the file with LF or CR LF".into()
     } else if let Some(odd) = secret.chars().find(is_invisible) {
         format!("has the invisible character U+{:04X}; remove it", u32::from(odd))
     } else if is_cut {
@@ -156,7 +156,7 @@ mod tests {
             ("SECRET\u{200b}", "U+200B"),
             ("\u{feff}SECRET", "U+FEFF"),
             ("SECRET\u{a0}SECRET", "U+00A0"),
-            ("SECRET\rSECRET", "CR alone"),
+            ("# a comment\rSECRET", "CR alone"),
         ] {
             let text = format!("SECRET\n{line}\n").replace("SECRET", "5ec2e75ec2e75ec2e7");
             let error = read(&text, 0o600).unwrap_err();
