@@ -14,7 +14,7 @@ pub(super) fn run(name: &str, options: &Options) -> Result<String, Failure> {
     let target = Target::named(name)?;
     let mut saved = store::load(target.files())?;
     let impossible = |why| Failure::refused(format!("no config file can bring {name} back: {why}"));
-    saved.netns = saved.netns.map(lasting_namespace).transpose().map_err(impossible)?;
+    saved.netns = saved.netns.as_deref().map(lasting_namespace).transpose().map_err(impossible)?;
     if let Some(path) = saved.settings.key_file.as_deref().filter(|it| is_of_a_process(it)) {
         return Err(impossible(format!(
             "its key file {path:?} lasts only as long as a process; give it a `key-file` that stays"
@@ -71,14 +71,14 @@ fn warn_of_surroundings(target: &Target, has_proxies: bool) {
 }
 
 /// A way to name this thread's namespace that does not depend on a process.
-fn lasting_namespace(given: String) -> Result<String, String> {
+fn lasting_namespace(given: &str) -> Result<String, String> {
     let here = Namespace::current().map_err(|error| error.to_string())?.identity();
     let is_lasting = |which: &String| {
         Namespace::open(which).is_ok_and(|namespace| {
             namespace.identity() == here && !namespace.path().is_some_and(is_of_a_process)
         })
     };
-    [given.clone()].into_iter().chain(Namespace::names()).find(is_lasting).ok_or_else(|| {
+    [given.to_owned()].into_iter().chain(Namespace::names()).find(is_lasting).ok_or_else(|| {
         format!(
             "its namespace is known only as {given:?}, which lasts only as long as a process; \
              name the namespace with `ip netns attach NAME PID`"

@@ -118,7 +118,13 @@ mod tests {
     fn a_device_keeps_its_oldest_address_of_either_family() {
         let address = |(index, net): (u32, &str)| {
             let is_temporary = net.contains("dead");
-            Address { index, net: net.parse().unwrap(), is_usable: true, is_temporary }
+            Address {
+                index,
+                net: net.parse().unwrap(),
+                is_usable: true,
+                is_permanent: true,
+                is_temporary,
+            }
         };
         let listed = [
             (3, "192.0.2.9/24"),
