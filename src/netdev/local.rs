@@ -33,6 +33,17 @@ impl Local {
         matches!(self, Self::Subnet(_))
     }
 
+    /// Whether it is this address, or a subnet that can stand for this address.
+    pub(super) fn covers(&self, address: IpAddr) -> bool {
+        match self {
+            Self::Address(own) => *own == address,
+            Self::Subnet(subnet) => {
+                subnet.contains(&address) && (!address.is_loopback() || subnet.addr().is_loopback())
+            }
+            Self::Device(_) => false,
+        }
+    }
+
     /// Whether it is of IPv6. A device's name does not say.
     pub fn is_ipv6(&self) -> Option<bool> {
         match self {
@@ -43,15 +54,16 @@ impl Local {
     }
 }
 
-/// Each device's primary address among these, in the order of the devices.
+/// Each device's primary address among these, in the order of the devices. That is its oldest usable
+/// address, and a deprecated one only if it has no other.
 pub(super) fn primaries<'a>(addresses: impl Iterator<Item = &'a Address>) -> Vec<Address> {
     let mut by_device = std::collections::BTreeMap::new();
-    for address in
-        addresses.filter(|it| it.is_usable && !it.is_temporary && !is_link_local(it.net.addr()))
-    {
+    for address in addresses.filter(|it| it.is_usable && it.can_be_chosen()) {
+        let best = by_device.entry(address.index).or_insert(*address);
         // The kernel lists the oldest IPv4 address first, and the oldest IPv6 address last.
-        if address.net.addr().is_ipv6() || !by_device.contains_key(&address.index) {
-            by_device.insert(address.index, *address);
+        let is_older = address.net.addr().is_ipv6();
+        if (address.is_deprecated, !is_older) < (best.is_deprecated, true) {
+            *best = *address;
         }
     }
     by_device.into_values().collect()
@@ -118,7 +130,15 @@ mod tests {
     fn a_device_keeps_its_oldest_address_of_either_family() {
         let address = |(index, net): (u32, &str)| {
             let is_temporary = net.contains("dead");
-            Address { index, net: net.parse().unwrap(), is_usable: true, is_temporary }
+            let (net, is_deprecated) = (net.parse().unwrap(), net.contains("01d"));
+            Address {
+                index,
+                net,
+                is_usable: true,
+                is_temporary,
+                is_deprecated,
+                ..Address::default()
+            }
         };
         let listed = [
             (3, "192.0.2.9/24"),
@@ -126,6 +146,7 @@ mod tests {
             (2, "2001:db8::1/64"),
             (2, "2001:db8::9/64"),
             (2, "2001:db8::dead/64"),
+            (2, "2001:db8::01d/64"),
             (2, "fe80::1/64"),
         ];
         let found = primaries(listed.map(address).iter());

@@ -1,6 +1,8 @@
 //! The kernel's side of a link: the TUN device, netlink, namespaces and the view of the underlay.
 
+mod address_probe;
 mod assignment;
+mod host_address;
 mod kernel;
 mod local;
 mod monitor;
@@ -14,7 +16,9 @@ mod tun;
 mod underlay;
 mod underlay_watcher;
 
+pub use address_probe::{AddressProbe, ProbeReply};
 pub use assignment::{Item, Step, difference, is_in_use, present_items};
+pub use host_address::HostAddress;
 pub use kernel::safe_to_merge;
 pub use local::Local;
 pub use monitor::{DeviceMonitor, DeviceNews};
@@ -23,5 +27,5 @@ pub use netlink::{Address, LinkInfo, Netlink};
 pub use route_mirror::RouteMirror;
 pub use sockopt::peer_credentials;
 pub use tun::{Tun, TunKind, TunQueue};
-pub use underlay::{Port, Underlay, port_of};
+pub use underlay::{Port, Underlay, Unusable, port_of};
 pub use underlay_watcher::UnderlayWatcher;

@@ -26,7 +26,7 @@ use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE};
 
 use super::TunKind;
-use crate::packet::{MacAddress, Mode};
+use crate::packet::{MacAddress, Mode, is_link_local};
 
 /// How often a list is asked for, while the kernel says that it changed as it was read.
 const DUMP_TRIES: usize = 100;
@@ -53,6 +53,8 @@ pub struct LinkInfo {
     pub tun: Option<TunKind>,
     /// The bridge that it is a port of.
     pub bridge: Option<u32>,
+    /// Its driver, if it is a virtual device.
+    pub kind: Option<InfoKind>,
     pub is_bond: bool,
     /// For a bond that uses one port at a time, the one that it uses.
     pub active_port: Option<u32>,
@@ -98,6 +100,10 @@ impl LinkInfo {
                     is_bridged =
                         details.contains(&link::LinkInfo::PortKind(link::InfoPortKind::Bridge));
                     info.is_bond = is(InfoKind::Bond);
+                    info.kind = details.iter().find_map(|detail| match detail {
+                        link::LinkInfo::Kind(kind) => Some(kind.clone()),
+                        _ => None,
+                    });
                     info.tun = details.iter().find_map(tun_kind);
                     info.active_port = details.iter().find_map(active_port);
                 }
@@ -145,7 +151,8 @@ fn active_port(detail: &link::LinkInfo) -> Option<u32> {
 }
 
 /// An address of a device.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
+#[expect(clippy::struct_excessive_bools, reason = "they are the kernel's independent flags")]
 pub struct Address {
     /// The device's interface index.
     pub index: u32,
@@ -155,9 +162,22 @@ pub struct Address {
     pub is_usable: bool,
     /// Whether IPv6 has made it up for a while, for privacy.
     pub is_temporary: bool,
+    /// Whether IPv6 has found that another host has it.
+    pub is_duplicate: bool,
+    /// Whether its preferred lifetime is over.
+    pub is_deprecated: bool,
+    /// Whether it is an additional IPv4 address in a subnet that its device already has.
+    pub is_secondary: bool,
+    /// Whether it is an IPv6 address with a lifetime, as one from a router's advertisement is.
+    pub is_autoconfigured: bool,
 }
 
 impl Address {
+    /// Whether a device or a subnet in `local` may stand for an address of this kind.
+    pub(super) fn can_be_chosen(&self) -> bool {
+        !self.is_temporary && !is_link_local(self.net.addr())
+    }
+
     pub(super) fn parse(payload: &[u8]) -> Option<Self> {
         let AddressMessage { header, attributes, .. } = AddressMessage::parse(payload).ok()?;
         let mut address = None;
@@ -175,7 +195,16 @@ impl Address {
         let net = IpNet::new(address?, header.prefix_len).ok()?;
         // IPv6 has another meaning for this flag.
         let is_temporary = net.addr().is_ipv6() && has(AddressHeaderFlags::Secondary);
-        Some(Self { index: header.index, net, is_usable, is_temporary })
+        Some(Self {
+            index: header.index,
+            net,
+            is_usable,
+            is_temporary,
+            is_duplicate: has(AddressHeaderFlags::Dadfailed),
+            is_deprecated: has(AddressHeaderFlags::Deprecated),
+            is_secondary: net.addr().is_ipv4() && has(AddressHeaderFlags::Secondary),
+            is_autoconfigured: net.addr().is_ipv6() && !has(AddressHeaderFlags::Permanent),
+        })
     }
 }
 
@@ -208,6 +237,18 @@ impl Netlink {
     pub fn link(&self, index: u32) -> io::Result<Option<LinkInfo>> {
         let answer = self.ask(RouteNetlinkMessage::GetLink(link_message(index)), 0);
         absent_if(answer.and_then(|payload| LinkInfo::parse(&payload)), libc::ENODEV)
+    }
+
+    /// Every device in the namespace.
+    pub fn links(&self) -> io::Result<Vec<LinkInfo>> {
+        for _ in 0..DUMP_TRIES {
+            let mut all = Vec::new();
+            let request = RouteNetlinkMessage::GetLink(LinkMessage::default());
+            if self.dump(request, |payload| all.extend(LinkInfo::parse(payload)))? {
+                return Ok(all);
+            }
+        }
+        Err(io::Error::other("the devices keep changing"))
     }
 
     /// The speed of the device with this name in Mbit/s, if it tells.

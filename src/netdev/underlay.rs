@@ -78,10 +78,21 @@ pub fn port_of(netlink: &Netlink, local: IpAddr) -> io::Result<Option<Port>> {
     Ok(Underlay::read(netlink, std::slice::from_ref(&local), None)?.ports(&local).first().cloned())
 }
 
+/// An address that a device has, and that IPv6's duplicate address detection has not passed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unusable {
+    /// The detection has not finished.
+    Tentative(IpAddr),
+    /// Another host has the address.
+    Duplicate(IpAddr),
+}
+
 /// The ports that each of a link's `local` and `standby` values stands for.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Underlay {
     ports: BTreeMap<Local, Vec<Port>>,
+    /// For a value that has no port, an address that it would stand for if that were usable.
+    unusable: BTreeMap<Local, Unusable>,
     /// The devices that it was read from, also those that have not been chosen.
     devices: Vec<u32>,
 }
@@ -93,10 +104,16 @@ impl Underlay {
         let is_ipv6 = locals.iter().find_map(Local::is_ipv6).unwrap_or(false);
         for local in locals {
             let mut ports = Vec::new();
-            for (index, address) in holders(netlink, local, &addresses, is_ipv6)? {
+            let matching = matching(netlink, local, &addresses, is_ipv6)?;
+            for (index, address) in holders(netlink, local, &matching)? {
                 if local.address().is_some() || Some(index) != own_device {
                     ports.extend(Port::read(netlink, index, address)?);
                 }
+            }
+            if let Some(address) = matching.iter().find(|it| ports.is_empty() && !it.is_usable) {
+                let kind =
+                    if address.is_duplicate { Unusable::Duplicate } else { Unusable::Tentative };
+                underlay.unusable.insert(local.clone(), kind(address.net.addr()));
             }
             for port in &ports {
                 underlay.devices.push(port.index);
@@ -115,9 +132,9 @@ impl Underlay {
         self.ports.get(local).map_or(&[], Vec::as_slice)
     }
 
-    /// The address that a value stands for first.
-    pub fn first_address(&self, local: &Local) -> Option<IpNet> {
-        Some(self.ports(local).first()?.address)
+    /// Why a value has no port, if it does match an address of this host.
+    pub fn unusable(&self, local: &Local) -> Option<Unusable> {
+        self.unusable.get(local).copied()
     }
 
     /// Those of all values.
@@ -130,7 +147,8 @@ impl Underlay {
         self.ports.contains_key(local)
     }
 
-    pub(super) fn lacks_any(&self) -> bool {
+    /// Whether some value stands for no port.
+    pub fn lacks_any(&self) -> bool {
         self.ports.values().any(Vec::is_empty)
     }
 
@@ -153,30 +171,31 @@ impl Underlay {
     }
 }
 
-/// The devices that a value stands for, each with its address.
-fn holders(
+/// The addresses that a value may stand for, whether or not they are usable.
+fn matching(
     netlink: &Netlink,
     local: &Local,
     addresses: &[Address],
     is_ipv6: bool,
+) -> io::Result<Vec<Address>> {
+    let device = if let Local::Device(name) = local { netlink.index(name)? } else { None };
+    let is_meant = |it: &&Address| {
+        let is_on_device = Some(it.index) == device && it.net.addr().is_ipv6() == is_ipv6;
+        (is_on_device || local.covers(it.net.addr()))
+            && (local.address().is_some() || it.can_be_chosen())
+    };
+    Ok(addresses.iter().filter(is_meant).copied().collect())
+}
+
+/// The devices that a value stands for, each with its address.
+fn holders(
+    netlink: &Netlink,
+    local: &Local,
+    matching: &[Address],
 ) -> io::Result<Vec<(u32, IpNet)>> {
-    let all = addresses.iter();
     let found = match local {
-        Local::Address(address) => {
-            all.filter(|it| it.net.addr() == *address && it.is_usable).copied().collect()
-        }
-        Local::Device(name) => {
-            let index = netlink.index(name)?;
-            primaries(
-                all.filter(|it| Some(it.index) == index && it.net.addr().is_ipv6() == is_ipv6),
-            )
-        }
-        Local::Subnet(subnet) => {
-            let is_meant = |it: IpAddr| {
-                subnet.contains(&it) && (!it.is_loopback() || subnet.addr().is_loopback())
-            };
-            primaries(all.filter(|it| is_meant(it.net.addr())))
-        }
+        Local::Address(_) => matching.iter().filter(|it| it.is_usable).copied().collect(),
+        _ => primaries(matching.iter()),
     };
     match local.address() {
         Some(address) if found.is_empty() => Ok(routed_here(netlink, address)?
