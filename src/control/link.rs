@@ -12,7 +12,7 @@ use super::changes::Change;
 use super::config::Config;
 use super::context::Context;
 use super::deadlines::{Deadlines, earliest};
-use super::discovery::{Answer, Discovery, News};
+use super::discovery::{Answer, Discovery, News, Tenures};
 use super::error_log::{ErrorLog, Refusals};
 use super::failover::{Failover, Review};
 use super::inbound::Inbound;
@@ -277,6 +277,27 @@ impl Link {
     /// Takes the addresses that it answers for besides its own.
     pub fn set_proxies(&mut self, proxies: Arc<BTreeSet<IpAddr>>, now: Instant) {
         self.discovery.set_proxies(proxies, &self.cx, now);
+    }
+
+    /// Takes the addresses that the link has derived, with the times at which it took them.
+    pub fn set_tenures(&mut self, tenures: &Tenures, now: Instant) {
+        self.discovery.set_tenures(tenures, &self.cx, now);
+    }
+
+    /// A derived address that the link must give up, and the member that took it earlier.
+    pub fn next_lost_address(&mut self) -> Option<(IpAddr, SocketAddr)> {
+        self.discovery.next_lost_address()
+    }
+
+    /// The member that has said that it has an address. If there is none, the members are asked for the
+    /// address until a call with `asks` false.
+    pub fn find_holder(&mut self, address: IpAddr, asks: bool, now: Instant) -> Option<SocketAddr> {
+        if asks {
+            self.unresolved(address, now);
+        } else {
+            self.discovery.stop_resolving(address);
+        }
+        self.neighbours.learnt_from(address)
     }
 
     /// Adds or replaces a permanent neighbour, or deletes one of any kind.

@@ -41,6 +41,7 @@ pub use action::{Action, LaneId, Notice};
 pub use admission::Membership;
 pub use config::Config;
 pub use deadlines::Deadlines;
+pub use discovery::Tenures;
 pub use error_log::Refusals;
 pub use lane::RingView;
 pub use link::Link;

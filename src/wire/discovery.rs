@@ -18,6 +18,9 @@ const HEAD: usize = 32;
 /// The most addresses or endpoints in one datagram, which then fits any IPv6 path.
 pub const MAX_LISTED: usize = 64;
 
+/// The most derived addresses in one datagram, for the same reason.
+pub const MAX_DERIVED: usize = 48;
+
 /// How a question was put. Its answers repeat this.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
@@ -44,6 +47,8 @@ pub enum Say {
     No(Refusal),
     /// Kind 5: I am being deleted.
     Bye,
+    /// Kind 6: I derived these addresses, and took them at these times, in nanoseconds since 1970.
+    Derived(Vec<(IpAddr, u64)>),
 }
 
 impl Say {
@@ -54,6 +59,7 @@ impl Say {
             Self::Members(_) => 3,
             Self::No(_) => 4,
             Self::Bye => 5,
+            Self::Derived(_) => 6,
         }
     }
 
@@ -68,6 +74,7 @@ impl Say {
                 Ok(Self::No(Refusal::from_verdict(verdict, network_id)))
             }
             5 => Ok(Self::Bye),
+            6 => Ok(Self::Derived(parse_list(body, parse_derived))),
             _ => Err(Malformed),
         }
     }
@@ -79,8 +86,18 @@ impl Say {
             Self::Have(addresses) => addresses.iter().copied().flat_map(address_bytes).collect(),
             Self::Members(members) => members.iter().copied().flat_map(endpoint_bytes).collect(),
             Self::No(refusal) => vec![refusal.verdict()],
+            Self::Derived(addresses) => addresses.iter().flat_map(derived_bytes).collect(),
         }
     }
+}
+
+fn derived_bytes(&(address, since): &(IpAddr, u64)) -> Vec<u8> {
+    [&address_bytes(address)[..], &since.to_be_bytes()].concat()
+}
+
+fn parse_derived(bytes: &[u8; 24]) -> (IpAddr, u64) {
+    let [address @ .., t0, t1, t2, t3, t4, t5, t6, t7] = *bytes;
+    (parse_address(&address), u64::from_be_bytes([t0, t1, t2, t3, t4, t5, t6, t7]))
 }
 
 /// Reads up to [`MAX_LISTED`] items of `N` bytes each, and ignores what follows them.
@@ -177,6 +194,7 @@ mod tests {
             (3, Say::Members(vec![(address, 258).into()]), [&mapped[..], &[1, 2]].concat()),
             (4, Say::No(Refusal::NetworkId(7)), vec![3]),
             (5, Say::Bye, Vec::new()),
+            (6, Say::Derived(vec![(address, 258)]), [&mapped[..], &[0; 6], &[1, 2]].concat()),
         ] {
             let rest = b"\x02\0\0\0\0\x07\0\0\0\x09\0\0\0\0\0\0\0\x05\0\0\0\0\0\0\0\x06";
             let bytes = [&b"IBTD\x01"[..], &[kind], rest, &[0; 16], &body].concat();

@@ -13,7 +13,7 @@ mod record;
 mod sending;
 
 pub use cipher::{Ciphers, Opener, Sealer};
-pub use discovery::{Datagram, MAX_LISTED, Purpose, Say};
+pub use discovery::{Datagram, MAX_DERIVED, MAX_LISTED, Purpose, Say};
 pub use greeting::{Expected, Greeted, Introduction, MAX_ENDS};
 pub use handshake::{
     Additions, Hello, PING_QUEUE, PROBE_QUEUE, Proof, RailNews, Refusal, Reply, VERSION, Welcome,

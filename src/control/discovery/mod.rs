@@ -8,5 +8,7 @@ mod resolver;
 mod roll_call;
 mod roster;
 mod sender;
+mod tenure;
 
 pub use protocol::{Answer, Discovery, News};
+pub use tenure::Tenures;

@@ -13,6 +13,7 @@ use super::resolver::Resolver;
 use super::roll_call::RollCall;
 use super::roster::{Member, Roster};
 use super::sender::{Question, Sender, is_enabled};
+use super::tenure::{Tenure, Tenures};
 use crate::control::context::Context;
 use crate::control::deadlines::earliest;
 use crate::control::neighbours::Neighbours;
@@ -60,6 +61,7 @@ pub struct Discovery {
     resolver: Resolver,
     member_lists: MemberLists,
     link_local: LinkLocalSources,
+    tenure: Tenure,
     /// Who has been asked because it connected, which it does once for each of its queues.
     asked_on_connecting: OnceASecond,
     /// Who has been asked because a list named it, as that of every seed does.
@@ -79,6 +81,7 @@ impl Discovery {
             resolver: Resolver::default(),
             member_lists: MemberLists::default(),
             link_local: LinkLocalSources::default(),
+            tenure: Tenure::default(),
             asked_on_connecting: OnceASecond::default(),
             asked_from_lists: OnceASecond::default(),
             last_members: Vec::new(),
@@ -103,6 +106,18 @@ impl Discovery {
         self.proxies = proxies;
         self.sender.next_edition();
         self.restart(cx, now);
+    }
+
+    /// Takes the addresses that the link has derived, and has them announced if they have changed.
+    pub fn set_tenures(&mut self, tenures: &Tenures, cx: &Context, now: Instant) {
+        if self.tenure.set(tenures) {
+            self.sender.next_edition();
+            self.restart(cx, now);
+        }
+    }
+
+    pub fn next_lost_address(&mut self) -> Option<(IpAddr, SocketAddr)> {
+        self.tenure.next_lost()
     }
 
     fn answers_for(&self, address: IpAddr) -> bool {
@@ -212,6 +227,7 @@ impl Discovery {
                     addresses,
                 }));
             }
+            (Say::Derived(addresses), Ok(_)) => self.tenure.compare(from, addresses),
             (Say::Members(members), Ok(_)) => {
                 for &member in members {
                     if !self.is_member(peers.caller(member, neighbours).known_as)
@@ -270,6 +286,9 @@ impl Discovery {
                 .filter(|&address| Some(address) != target);
             let addresses = target.into_iter().chain(others).take(MAX_LISTED).collect();
             self.sender.reply(&question, Say::Have(addresses), cx);
+            if let Some(statement) = self.tenure.statement() {
+                self.sender.reply(&question, statement, cx);
+            }
         }
         if question.purpose == Purpose::Seed {
             self.member_lists.begin(question, &self.roster, &self.sender, cx, now);
