@@ -14,7 +14,7 @@ pub mod store;
 mod text;
 mod values;
 
-pub use directory::{Directory, Place};
+pub use directory::{Choice, Directory, Place, with_host_part};
 pub use endpoint::{Endpoint, HostName};
 pub use runtime::{DIRECTORY_VARIABLE, Files};
 pub use saved::{Saved, check_row};

@@ -112,7 +112,7 @@ impl Work {
             } else if let Some(task) = tasks.pop_front() {
                 self.perform(task, now);
             } else if !self.found.is_empty() {
-                self.take_found();
+                self.link.follow_lookups(std::mem::take(&mut self.found));
             } else if self.lookups.deadline().is_some_and(|at| at <= now) {
                 self.lookups.advance(self.link.settings(), now);
             } else if let Some((origin, failure)) = self.loader.set_slow_aside(now) {
@@ -121,6 +121,8 @@ impl Work {
                 && let Some(job) = self.jobs.pop_front()
             {
                 self.begin(job);
+            } else if self.link.address_deadline().is_some_and(|at| at <= now) {
+                self.link.follow_addresses();
             } else {
                 let sources = [bell.as_fd(), self.link.interface().as_fd()];
                 mail::sleep(&mut mail::readable(sources), self.deadline());
@@ -134,6 +136,7 @@ impl Work {
         let deadlines = [
             self.loader.deadline(),
             self.lookups.deadline(),
+            self.link.address_deadline(),
             self.next_retry.filter(|_| lacks_something),
             is_anchored.then_some(self.next_namespace_check),
         ];
@@ -177,7 +180,7 @@ impl Work {
                     self.apply(reading, *loaded, now);
                 }
             }
-            Task::Underlay(ports, first) => self.link.follow_underlay(ports, first),
+            Task::Underlay(ports, lacks_ports) => self.link.follow_underlay(ports, lacks_ports),
             Task::LookedUp(name, found) => {
                 if self.lookups.finish(&name, &found, self.link.settings(), now) {
                     self.found.push((name, found));
@@ -188,16 +191,10 @@ impl Work {
                     self.lookups.doubt(name, now);
                 }
             }
+            Task::Unlisted => self.lookups.doubt_all(now),
+            Task::AddressLost(address, member) => self.link.concede(address, member),
             Task::Stop => {}
         }
-    }
-
-    fn take_found(&mut self) {
-        self.link.change_directory(|directory| {
-            for (name, found) in self.found.drain(..) {
-                directory.set_name(name, found);
-            }
-        });
     }
 
     /// Has the link's new names looked up, and forgets those that it no longer has.
@@ -265,6 +262,9 @@ impl Work {
         let is_made = outcome.is_ok();
         if is_made && may_change_names {
             self.follow_names();
+        }
+        if !(is_made && is_restart) {
+            self.link.follow_addresses();
         }
         if is_made && is_reload {
             self.lookups.refresh(Instant::now());

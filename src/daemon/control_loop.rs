@@ -163,7 +163,7 @@ impl ControlLoop {
         change(&mut self.link);
         let ports = self.link.ports();
         if places(&ports) != before {
-            self.configurator.send(Task::Underlay(ports, self.link.first_address()));
+            self.configurator.send(Task::Underlay(ports, self.link.lacks_ports()));
         }
     }
 
@@ -176,6 +176,9 @@ impl ControlLoop {
             Update::ForgetPeer(endpoint) => {
                 let error = self.link.link_mut().forget_peer(endpoint, now).err();
                 return Ok(error.map(|error| (endpoint.ip(), error)).into_iter().collect());
+            }
+            Update::FindHolder { address, asks, reply } => {
+                let _ = reply.send(self.link.find_holder(address, asks, now));
             }
             Update::Settings(applied) => {
                 self.log.set_level(applied.settings.log);

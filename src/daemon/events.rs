@@ -1,12 +1,14 @@
 //! Telling monitors what happens, pings how they have ended, and the log how the rails stand.
 
 use std::net::SocketAddr;
+use std::time::Instant;
 
 use super::messages::Task;
 use super::running::RunningLink;
-use crate::api::{Change, Pong, RailStatus, Server};
+use crate::api::{Change, MissingAddress, Pong, RailStatus, Server};
 use crate::control::{NeighbourView, Notice, PathView};
 use crate::mail::Post;
+use crate::throttle::Throttle;
 
 /// How the link stands.
 pub(super) fn of_link(link: &RunningLink) -> Change {
@@ -31,11 +33,45 @@ pub(super) struct Publisher {
     /// What monitors were last told about the link.
     last: Change,
     rails: Vec<RailStatus>,
+    missing_addresses: Vec<MissingAddress>,
+    /// How many endpoints had been refused as not listed when the configurator was last told.
+    unlisted: u64,
+    unlisted_tasks: Throttle<2, 500>,
 }
 
 impl Publisher {
     pub(super) fn new(link: &RunningLink) -> Self {
-        Self { last: of_link(link), rails: Vec::new() }
+        Self {
+            last: of_link(link),
+            rails: Vec::new(),
+            missing_addresses: Vec::new(),
+            unlisted: 0,
+            unlisted_tasks: Throttle::default(),
+        }
+    }
+
+    /// Logs the addresses that the link cannot take, and tells the configurator what may change its
+    /// own addresses or those of its names.
+    fn publish_addresses(&mut self, link: &mut RunningLink, configurator: &Post<Task>) {
+        let missing = &link.applied().derived.missing;
+        if *missing != self.missing_addresses {
+            for new in missing.iter().filter(|it| !self.missing_addresses.contains(it)) {
+                if new.state.is_fault() {
+                    tracing::error!("{new}");
+                } else {
+                    tracing::info!("{new}");
+                }
+            }
+            self.missing_addresses.clone_from(missing);
+        }
+        while let Some((address, member)) = link.link_mut().next_lost_address() {
+            configurator.send(Task::AddressLost(address, member));
+        }
+        let unlisted = link.link().refusals().unlisted;
+        if unlisted != self.unlisted && self.unlisted_tasks.allows(Instant::now()) {
+            self.unlisted = unlisted;
+            configurator.send(Task::Unlisted);
+        }
     }
 
     fn publish_rails(&mut self, link: &RunningLink, server: &mut Server) {
@@ -74,6 +110,7 @@ impl Publisher {
         configurator: &Post<Task>,
     ) {
         self.publish_rails(link, server);
+        self.publish_addresses(link, configurator);
         let state = of_link(link);
         if state != self.last {
             self.last = state.clone();

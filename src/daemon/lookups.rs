@@ -12,20 +12,26 @@ use crate::mail::Post;
 const MAX_RUNNING: usize = 64;
 /// A name is not looked up again sooner than this. While that fails, the gap doubles up to the longest.
 const SHORTEST_GAP: Duration = Duration::from_secs(1);
-/// This is also how often a seed is looked up, as nothing tells that one cannot be reached.
+/// A seed is looked up at least this often too, as nothing tells that one cannot be reached.
 const LONGEST_GAP: Duration = Duration::from_secs(30);
+/// How often a name that resolves is looked up again.
+const REFRESH: Duration = Duration::from_secs(10);
+/// Every host of a fleet looks up every other, so with many names both kinds of repetition slow down:
+/// to 10 lookups a second in all, and to 50 while unlisted endpoints are being refused.
+const REFRESH_PER_NAME: Duration = Duration::from_millis(100);
+const DOUBT_PER_NAME: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy)]
 enum State {
     Due(Instant),
     Running,
-    /// Its last lookup was good, and ended then.
-    Found(Instant),
 }
 
 struct Entry {
     state: State,
     gap: Duration,
+    /// When its last lookup ended.
+    ended: Instant,
 }
 
 pub(super) struct Lookups {
@@ -35,11 +41,19 @@ pub(super) struct Lookups {
     queue: BTreeSet<(Instant, HostName)>,
     /// How many threads there are, also for names that are no longer wanted.
     running: usize,
+    /// When all names were last due because of a refusal, or will be.
+    all_doubted: Option<Instant>,
 }
 
 impl Lookups {
     pub(super) fn new(tasks: Post<Task>) -> Self {
-        Self { tasks, names: BTreeMap::new(), queue: BTreeSet::new(), running: 0 }
+        Self {
+            tasks,
+            names: BTreeMap::new(),
+            queue: BTreeSet::new(),
+            running: 0,
+            all_doubted: None,
+        }
     }
 
     /// These are the link's names now. The new ones are looked up.
@@ -48,36 +62,54 @@ impl Lookups {
         self.queue.retain(|(_, name)| names.contains(name));
         for name in names {
             if !self.names.contains_key(name) {
-                self.names
-                    .insert(name.clone(), Entry { state: State::Due(now), gap: SHORTEST_GAP });
+                self.names.insert(
+                    name.clone(),
+                    Entry { state: State::Due(now), gap: SHORTEST_GAP, ended: now },
+                );
                 self.queue.insert((now, name.clone()));
             }
         }
     }
 
-    /// Has every name looked up now.
-    pub(super) fn refresh(&mut self, now: Instant) {
+    /// Has every name looked up by this time.
+    pub(super) fn refresh(&mut self, at: Instant) {
         for name in self.names.keys().cloned().collect::<Vec<_>>() {
-            self.schedule(&name, now);
+            self.schedule(&name, at);
         }
     }
 
     /// The host behind a name cannot be reached, so the name may have another address by now.
     pub(super) fn doubt(&mut self, name: &HostName, now: Instant) {
-        if let Some(&Entry { state: State::Found(at), .. }) = self.names.get(name) {
-            self.schedule(name, now.max(at + SHORTEST_GAP));
+        if let Some(entry) = self.names.get(name) {
+            self.schedule(name, now.max(entry.ended + SHORTEST_GAP));
         }
     }
 
-    fn schedule(&mut self, name: &HostName, at: Instant) {
-        let Some(entry) = self.names.get_mut(name) else { return };
-        match entry.state {
-            State::Running => return,
-            State::Due(old) => _ = self.queue.remove(&(old, name.clone())),
-            State::Found(_) => {}
+    /// An endpoint was refused as not listed, so any name may have that address by now.
+    pub(super) fn doubt_all(&mut self, now: Instant) {
+        if self.all_doubted.is_some_and(|at| at > now) {
+            return;
         }
-        entry.state = State::Due(at);
-        self.queue.insert((at, name.clone()));
+        let gap = SHORTEST_GAP.max(self.for_each_name(DOUBT_PER_NAME));
+        let at = self.all_doubted.map_or(now, |last| now.max(last + gap));
+        self.all_doubted = Some(at);
+        self.refresh(at);
+    }
+
+    fn for_each_name(&self, time: Duration) -> Duration {
+        time.saturating_mul(self.names.len().try_into().unwrap_or(u32::MAX))
+    }
+
+    /// Brings a name's next lookup forward to `at`, unless it is sooner or is running.
+    fn schedule(&mut self, name: &HostName, at: Instant) {
+        if let Some(entry) = self.names.get_mut(name)
+            && let State::Due(old) = entry.state
+            && at < old
+        {
+            entry.state = State::Due(at);
+            self.queue.remove(&(old, name.clone()));
+            self.queue.insert((at, name.clone()));
+        }
     }
 
     /// Starts those that are due. [`Task::LookedUp`] follows for each.
@@ -108,20 +140,24 @@ impl Lookups {
         now: Instant,
     ) -> bool {
         self.running -= 1;
+        let refresh = REFRESH.max(self.for_each_name(REFRESH_PER_NAME));
         let Some(entry) = self.names.get_mut(name) else { return false };
         // It may have been dropped and added again meanwhile, and then has another lookup coming.
         let State::Running = entry.state else { return true };
         let gap = std::mem::replace(&mut entry.gap, SHORTEST_GAP);
-        entry.state = State::Found(now);
-        if let Err(why) = found {
+        let wait = if let Err(why) = found {
             if gap == SHORTEST_GAP {
                 tracing::warn!("cannot look up {name}, and will try again: {why}");
             }
             entry.gap = LONGEST_GAP.min(2 * gap);
-            self.schedule(name, now + gap);
+            gap
         } else if settings.seed.iter().any(|seed| seed.name() == Some(name)) {
-            self.schedule(name, now + LONGEST_GAP);
-        }
+            refresh.min(LONGEST_GAP)
+        } else {
+            refresh
+        };
+        (entry.state, entry.ended) = (State::Due(now + wait), now);
+        self.queue.insert((now + wait, name.clone()));
         true
     }
 

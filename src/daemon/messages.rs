@@ -5,11 +5,10 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::mpsc;
 
-use ipnet::IpNet;
-
 use super::discovery::Discovery;
+use crate::api::MissingAddress;
 use crate::config::{Changes, Endpoint, HostName, Saved, Settings};
-use crate::control::{Lladdr, NeighbourError};
+use crate::control::{Lladdr, NeighbourError, Tenures};
 use crate::failure::Failure;
 use crate::mail::Post;
 use crate::netdev::{LinkInfo, Port};
@@ -65,12 +64,16 @@ pub(super) enum Task {
     Change(Origin, Change),
     /// The reading with this number has ended.
     Loaded(u64, Box<Result<Loaded, Failure>>),
-    /// The link's addresses are on these ports now, and its first `local` stands for this one.
-    Underlay(Vec<Port>, Option<IpNet>),
+    /// The link's addresses are on these ports now, and whether some `local` or `standby` has none.
+    Underlay(Vec<Port>, bool),
     /// The lookup of this name has ended.
     LookedUp(HostName, Result<Vec<IpAddr>, String>),
     /// The peer at this address, which was found by a name, cannot be reached.
     Unreached(IpAddr),
+    /// An endpoint was refused as not listed. It may be the new address of a name.
+    Unlisted,
+    /// The member at this endpoint took a derived address before this link did.
+    AddressLost(IpAddr, SocketAddr),
     /// Finish the change that is under way, and drop the others.
     Stop,
 }
@@ -85,9 +88,20 @@ pub(super) struct Applied {
     /// The addresses that names stand for, and why the other names have none.
     pub named_hosts: BTreeSet<IpAddr>,
     pub unresolved: BTreeMap<String, String>,
+    pub derived: Derived,
     pub offloads: Offloads,
     /// Whether the device is in the daemon's namespace, where the link could be routed into itself.
     pub shares_namespace: bool,
+}
+
+/// How the addresses that the link derives stand.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct Derived {
+    pub tenures: Tenures,
+    /// The subnets in which the link has no address. It is not ready while there are any.
+    pub missing: Vec<MissingAddress>,
+    /// Why it has no MAC address yet. It has no carrier until it has one.
+    pub awaited_mac: Option<String>,
 }
 
 /// From the configurator. Each is a bounded amount of work.
@@ -98,6 +112,12 @@ pub(super) enum Update {
     /// List these peers, or take them off the list.
     Peers(Vec<Lladdr>, bool),
     ForgetPeer(SocketAddr),
+    /// Say who is known to have an address, and start or stop asking the members for it.
+    FindHolder {
+        address: IpAddr,
+        asks: bool,
+        reply: mpsc::Sender<Sighting>,
+    },
     Device(Box<LinkInfo>),
     Discovery(Discovery),
     Done(Origin, Result<(), Failure>),
@@ -105,6 +125,14 @@ pub(super) enum Update {
     Restart(Origin),
     /// The link, its device or its namespace, as named, has been deleted.
     Deleted(&'static str),
+}
+
+/// The answer to [`Update::FindHolder`].
+pub(super) enum Sighting {
+    /// The link is down or has no carrier.
+    Offline,
+    Nobody,
+    Member(SocketAddr),
 }
 
 /// The neighbours or peers of an update that were refused.

@@ -6,8 +6,10 @@
 mod chores;
 mod configurator;
 mod control_loop;
+mod derivation;
 mod descriptors;
 mod discovery;
+mod duplicate_check;
 mod events;
 mod handover;
 mod housekeeping;

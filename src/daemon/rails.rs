@@ -8,7 +8,7 @@ use crate::api::{RailState, RailStatus};
 use crate::config::{FabricChoice, Settings};
 use crate::engine::{PortState, Rail, Site, Threads};
 use crate::fabric::{EitherQueue, FabricKind, MAX_RAILS, OpenError, RailId, Share};
-use crate::netdev::{Local, Port, Underlay};
+use crate::netdev::{Local, Port, Underlay, Unusable};
 
 pub(super) type Engine = crate::engine::Engine<EitherQueue>;
 
@@ -21,6 +21,8 @@ struct Wanted {
     is_standby: bool,
     fabric: FabricKind,
     port: Option<Port>,
+    /// Why it has no port, if the host does have its address.
+    unusable: Option<Unusable>,
     /// `None` while its address is not known, or there is no room for it.
     place: Option<RailId>,
 }
@@ -91,6 +93,7 @@ fn wanted(settings: &Settings, underlay: &Underlay) -> Vec<Wanted> {
                     is_standby,
                     fabric,
                     port: port.cloned(),
+                    unusable: underlay.unusable(local),
                     place: None,
                 };
                 match all.iter_mut().find(|other| other.is_same(&new)) {
@@ -240,7 +243,7 @@ fn obstacle(
     use RailState::{Down, Waiting};
 
     let Some(Port { name, is_up, has_carrier, .. }) = &wanted.port else {
-        return Some((Waiting, OpenError::absence_of(&wanted.local).to_string()));
+        return Some((Waiting, OpenError::absence_of(&wanted.local, wanted.unusable).to_string()));
     };
     let Some(rail) = rail else {
         return Some((Waiting, format!("the link has {MAX_RAILS} rails, which is the limit")));

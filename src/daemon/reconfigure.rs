@@ -1,16 +1,16 @@
 //! Changing a link, all or nothing, for `link set`, a reload, key rotation or a neighbour: first
 //! its device, then its saved state, then the control thread.
 
+mod addresses;
 mod members;
 
-use ipnet::IpNet;
-
+use super::derivation::Derivation;
 use super::discovery::Discovery;
 use super::interface::{Interface, Required};
 use super::limits;
 use super::listing::{self, ListedPeers, tell_neighbours};
 use super::loader::Source;
-use super::messages::{Applied, Change, ControlThread, Loaded, Update};
+use super::messages::{Applied, Change, ControlThread, Derived, Loaded, Update};
 use super::neighbour_order::NeighbourOrder;
 use crate::advice;
 use crate::config::store::Store;
@@ -30,6 +30,9 @@ pub(super) struct Configured {
     /// Those that the rails are on.
     ports: Vec<Port>,
     directory: Directory,
+    derivation: Derivation,
+    /// What the control thread was last told of the derived addresses.
+    told: Derived,
     peers: ListedPeers,
     control: ControlThread,
     // Last, so that its lock outlasts the rest.
@@ -44,10 +47,23 @@ impl Configured {
         keys: Result<Keys, String>,
         (discovery, ports): (Discovery, Vec<Port>),
         directory: Directory,
+        derivation: Derivation,
         control: ControlThread,
     ) -> Self {
         let peers = ListedPeers::new(directory.peers(&store.saved().settings));
-        Self { store, keys, discovery, ports, directory, peers, control, interface }
+        let told = derivation.derived().clone();
+        Self {
+            store,
+            keys,
+            discovery,
+            ports,
+            directory,
+            derivation,
+            told,
+            peers,
+            control,
+            interface,
+        }
     }
 
     pub(super) fn interface(&self) -> &Interface {
@@ -131,8 +147,8 @@ impl Configured {
         self.check_live(&new, false)?;
         self.check_keys(&new, loaded)?;
         let sockets = self.open_new_sockets(&new)?;
+        let taken = self.addresses_after(None, &new);
         let (saved, old) = (self.store.saved(), self.settings());
-        let taken = self.directory.addresses(saved, &new);
         let names_addresses = names(changes, "address") || names(changes, "subnet");
         let touches_device = names_addresses
             || taken != saved.taken
@@ -159,6 +175,7 @@ impl Configured {
         self.interface.set_up(up)?;
         self.tell_device();
         if up {
+            self.retake_addresses();
             self.restore();
         }
         Ok(())
@@ -252,15 +269,17 @@ impl Configured {
         }
         let underlay = limits::underlay(new, self.interface.index_in_underlay())?;
         match added.find(|local| underlay.ports(local).is_empty()) {
-            Some(local) => Err(Failure::refused(OpenError::absence_of(local))),
+            Some(local) => {
+                Err(Failure::refused(OpenError::absence_of(local, underlay.unusable(local))))
+            }
             None => limits::check(new),
         }
     }
 
     /// Gives the device and the store a whole new state, and returns the old one.
     fn replace(&mut self, mut new: Saved) -> Result<Saved, Failure> {
-        new.taken.clone_from(&self.store.saved().taken);
-        new.taken = self.directory.addresses(&new, &new.settings);
+        new.inherit(self.store.saved());
+        new.taken = self.addresses_after(Some(&new), &new.settings);
         let items = new.items();
         let configured = self.interface.configure(&new.settings, &self.directory);
         let added = configured.and_then(|()| self.interface.add(&items, Required::New));
@@ -316,7 +335,14 @@ impl Configured {
         // In this order, so that no peer is listed under keys that were not meant for it.
         let peers = self.directory.peers(self.settings());
         self.peers.retain(&peers, &self.control);
-        let applied = applied(&self.interface, self.saved(), &self.directory, self.keys.clone());
+        let applied = applied(
+            &self.interface,
+            self.saved(),
+            &self.directory,
+            &self.derivation,
+            self.keys.clone(),
+        );
+        self.told.clone_from(&applied.derived);
         self.control.call(Update::Settings(Box::new(applied)));
         self.peers.extend(&peers, &self.control);
         if !self.settings().discover {
@@ -343,9 +369,9 @@ impl Configured {
     }
 
     /// An address of the link has come, gone or moved.
-    pub(super) fn follow_underlay(&mut self, ports: Vec<Port>, first: Option<IpNet>) {
+    pub(super) fn follow_underlay(&mut self, ports: Vec<Port>, lacks_ports: bool) {
         let own = ports.iter().map(|port| port.address).collect();
-        self.change_directory(|directory| directory.set_underlay(own, first));
+        self.change_directory(|directory| directory.set_underlay(own, lacks_ports));
         let mut left = self.discovery.clone();
         left.retain(&ports);
         self.set_discovery(left);
@@ -394,6 +420,7 @@ pub(super) fn applied(
     interface: &Interface,
     saved: &Saved,
     directory: &Directory,
+    derivation: &Derivation,
     keys: Result<Keys, String>,
 ) -> Applied {
     Applied {
@@ -402,7 +429,8 @@ pub(super) fn applied(
         keys,
         seeds: directory.seeds(&saved.settings),
         named_hosts: directory.named_hosts(),
-        unresolved: directory.unresolved(),
+        unresolved: directory.unresolved(saved),
+        derived: derivation.derived().clone(),
         offloads: interface.offloads(),
         shares_namespace: interface.namespace().is_current(),
     }

@@ -6,10 +6,8 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
-use ipnet::IpNet;
-
 use super::discovery::Discovery;
-use super::messages::{Applied, Refused};
+use super::messages::{Applied, Refused, Sighting};
 use super::rails::{Engine, RailTable};
 use crate::api::RailStatus;
 use crate::control::{Link, Lladdr, Membership};
@@ -111,6 +109,7 @@ impl RunningLink {
             encryption: settings.encrypt,
         };
         self.link.set_membership(membership, now);
+        self.link.set_tenures(&self.applied.derived.tenures, now);
         self.arrange_rails();
     }
 
@@ -185,9 +184,16 @@ impl RunningLink {
         self.rails.ports()
     }
 
-    /// The address that its first `local` stands for.
-    pub(super) fn first_address(&self) -> Option<IpNet> {
-        self.underlay.first_address(self.applied.settings.local.first()?)
+    /// Whether a value of `local` or `standby` stands for no port.
+    pub(super) fn lacks_ports(&self) -> bool {
+        self.underlay.lacks_any()
+    }
+
+    pub(super) fn find_holder(&mut self, address: IpAddr, asks: bool, now: Instant) -> Sighting {
+        if !self.device.is_up() || self.waiting_for().is_some() {
+            return Sighting::Offline;
+        }
+        self.link.find_holder(address, asks, now).map_or(Sighting::Nobody, Sighting::Member)
     }
 
     pub(super) fn rails(&self) -> Vec<RailStatus> {
@@ -205,9 +211,14 @@ impl RunningLink {
             return Some(format!("cannot start without keys: {error}"));
         }
         if self.engine.rails().any(|(_, rail)| rail.has_carrier()) {
-            return None;
+            return self.applied.derived.awaited_mac.clone();
         }
         self.rails().into_iter().find_map(|rail| rail.waiting_for)
+    }
+
+    /// Why the link is not ready for use: it has no carrier, or lacks an address that it is to take.
+    pub(super) fn unready(&self) -> Option<String> {
+        self.waiting_for().or_else(|| Some(self.applied.derived.missing.first()?.to_string()))
     }
 
     /// Does what is due, up to a bound.

@@ -104,6 +104,7 @@ pub(super) fn link(running: &RunningLink, steps: &Steps, now: Instant) -> LinkSt
         waiting_for: running.waiting_for(),
         seeds: running.applied().seeds.clone(),
         unresolved: running.applied().unresolved.clone(),
+        missing_addresses: running.applied().derived.missing.clone(),
         counters: counters.map(|(name, group)| (name.into(), group)).into(),
     }
 }

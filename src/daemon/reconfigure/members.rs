@@ -2,15 +2,17 @@
 
 use std::net::IpAddr;
 
+use ipnet::IpNet;
+
 use super::{Configured, neighbour_failure};
 use crate::config::store::Amendment;
-use crate::config::{Changes, Directory, Endpoint, Place, check_row};
+use crate::config::{Changes, Directory, Endpoint, HostName, Place, Saved, check_row};
 use crate::control::{Lladdr, MAX_NEIGHBOURS, NeighbourError};
-use crate::daemon::interface::Required;
 use crate::daemon::listing::{self, tell_neighbours};
 use crate::daemon::messages::{Loaded, Update};
 use crate::daemon::neighbour_order::NeighbourOrder;
 use crate::failure::Failure;
+use crate::netdev::Netlink;
 
 impl Configured {
     pub(super) fn add_neighbour(
@@ -102,6 +104,40 @@ impl Configured {
         }
     }
 
+    /// Follows the results of some lookups, and saves them for a daemon that comes after a crash.
+    pub(in crate::daemon) fn follow_lookups(
+        &mut self,
+        mut results: Vec<(HostName, Result<Vec<IpAddr>, String>)>,
+    ) {
+        let networks = self.networks();
+        results.retain(|(name, found)| {
+            !found.as_ref().is_ok_and(|found| self.directory.knows(name, found, &networks))
+        });
+        if results.is_empty() {
+            return;
+        }
+        self.change_directory(|directory| {
+            for (name, found) in results {
+                directory.set_name(name, found, &networks);
+            }
+        });
+        let (saved, found) = (self.store.saved(), self.directory.found());
+        if found != saved.found
+            && let Err(failure) = self.store.replace(Saved { found, ..saved.clone() })
+        {
+            tracing::warn!("{failure}");
+        }
+    }
+
+    /// The link's own networks, including those that were added with `ip`. There are none if its device
+    /// is in another namespace, where the underlay's addresses may be used again.
+    fn networks(&self) -> Vec<IpNet> {
+        let Some(device) = self.interface.index_in_underlay() else { return Vec::new() };
+        let addresses = Netlink::open().and_then(|netlink| netlink.addresses()).unwrap_or_default();
+        let added = addresses.iter().filter(|it| it.index == device).map(|it| it.net);
+        self.settings().networks().chain(added).collect()
+    }
+
     /// Follows what has been found out about names or about this host.
     pub(in crate::daemon) fn change_directory(&mut self, change: impl FnOnce(&mut Directory)) {
         let old = self.directory.clone();
@@ -115,26 +151,8 @@ impl Configured {
             NeighbourOrder::new(&old, &new, false);
         let changes = before_settings.into_iter().chain(after_settings);
         listing::warn(&tell_neighbours(&self.control, changes), "neighbours");
-        if let Err(failure) = self.interface.set_mac(&saved.settings, &self.directory) {
-            tracing::warn!("{failure}");
-        }
-        self.retake_addresses();
+        self.follow_addresses();
         self.take_settings(&Loaded::default(), None);
-    }
-
-    /// Gives the link other addresses in its subnets, if it should have others by now.
-    fn retake_addresses(&mut self) {
-        let saved = self.store.saved();
-        let taken = self.directory.addresses(saved, &saved.settings);
-        if taken == saved.taken {
-            return;
-        }
-        let items = saved.items_with(&saved.settings, &taken);
-        let added = self.interface.add(&items, Required::Nothing);
-        if let Err(failure) = added.and(self.store.set(saved.settings.clone(), taken)) {
-            tracing::warn!("{failure}");
-        }
-        self.interface.prune(&items);
     }
 }
 

@@ -8,25 +8,29 @@ use crate::lab::{Lab, Node, Switch, quote, until};
 
 /// Hosts on one switch, which have the names `node1` and so on. They share a file of host names, and
 /// their name server is at 198.18.1.53.
-struct Fleet<'a> {
+pub struct Fleet<'a> {
     lab: &'a Lab,
     switch: Switch<'a>,
     hosts_file: String,
 }
 
 impl<'a> Fleet<'a> {
-    fn new(lab: &'a Lab) -> Self {
+    pub fn new(lab: &'a Lab) -> Self {
         lab.write("resolv.conf", "nameserver 198.18.1.53\noptions timeout:30 attempts:5\n");
         lab.write("nsswitch.conf", "hosts: files dns\n");
         Self { lab, switch: Switch::new(lab), hosts_file: lab.write("hosts", "") }
     }
 
-    fn name(&self, lines: &str) {
+    pub fn switch(&self) -> &Switch<'a> {
+        &self.switch
+    }
+
+    pub fn name(&self, lines: &str) {
         std::fs::write(&self.hosts_file, lines).unwrap();
     }
 
     /// A command line that runs `command` as the host would.
-    fn on(&self, node: &Node<'_>, command: &str) -> String {
+    pub fn on(&self, node: &Node<'_>, command: &str) -> String {
         let script = format!(
             "for file in hosts resolv.conf nsswitch.conf; do mount --bind {}/$file /etc/$file; done
              hostname node{}; {command}",
@@ -40,7 +44,7 @@ impl<'a> Fleet<'a> {
         )
     }
 
-    fn start(&self, n: u8, file: &str) -> Node<'a> {
+    pub fn start(&self, n: u8, file: &str) -> Node<'a> {
         let node = self.switch.host(n, 1);
         self.lab.sh.run(&self.on(&node, &format!("ibtun link add ibt0 config {file} up")));
         node
@@ -48,7 +52,7 @@ impl<'a> Fleet<'a> {
 }
 
 /// The manual's config file that has these words, on tcp and on the lab's underlay.
-fn manuals_file(lab: &Lab, words: &str) -> String {
+pub fn manuals_file(lab: &Lab, words: &str) -> String {
     let text = crate::manual::block(include_str!("../../../docs/fleet.md"), words);
     lab.write("ibt0.toml", &format!("fabric = 'tcp'\n{}", text.replace("192.0.2.", "198.18.1.")))
 }

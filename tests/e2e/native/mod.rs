@@ -5,6 +5,7 @@ pub mod adopt;
 mod commands;
 mod config;
 mod control_thread;
+mod derived;
 pub mod discovery;
 pub mod doctor;
 mod doctor_network;
