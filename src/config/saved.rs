@@ -37,7 +37,13 @@ pub struct Saved {
     /// The addresses that it has taken in its `subnet`s.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub taken: Vec<IpNet>,
-    /// The addresses that its host names had when the last daemon ended.
+    /// When it took each of them, in nanoseconds since 1970.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub taken_at: BTreeMap<IpAddr, u64>,
+    /// The underlay address from which its MAC address is made.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mac_source: Option<IpAddr>,
+    /// The addresses that its host names last had.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub found: BTreeMap<String, Vec<IpAddr>>,
 }
@@ -87,7 +93,27 @@ impl Saved {
     /// A link with these settings and nothing else.
     pub fn new(settings: Settings) -> Self {
         let (neighbours, routes, netns, config, taken, found) = Default::default();
-        Self { format: FORMAT, settings, neighbours, routes, netns, config, taken, found }
+        let (taken_at, mac_source) = Default::default();
+        Self {
+            format: FORMAT,
+            settings,
+            neighbours,
+            routes,
+            netns,
+            config,
+            taken,
+            taken_at,
+            mac_source,
+            found,
+        }
+    }
+
+    /// Copies what the link has derived and looked up, which no config file holds.
+    pub fn inherit(&mut self, old: &Self) {
+        self.taken.clone_from(&old.taken);
+        self.taken_at.clone_from(&old.taken_at);
+        self.mac_source = old.mac_source;
+        self.found.clone_from(&old.found);
     }
 
     /// The addresses and routes that its device should have while it is up.

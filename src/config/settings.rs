@@ -342,7 +342,7 @@ impl Settings {
     }
 
     /// Whether a device with this MTU can have an address.
-    pub(super) fn can_have(&self, address: IpNet) -> bool {
+    pub fn can_have(&self, address: IpNet) -> bool {
         address.addr().is_ipv4() || self.mtu as usize >= IPV6_MIN_MTU
     }
 
