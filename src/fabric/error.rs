@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 
-use crate::netdev::Local;
+use crate::netdev::{Local, Unusable};
 use crate::wire::Goodbye;
 
 /// Why a link cannot listen.
@@ -21,6 +21,16 @@ pub enum OpenError {
     NoAddressOn(String),
     #[error("the underlay has no address in {0}; give `local` a subnet that `ip address` lists")]
     NoAddressIn(IpNet),
+    #[error(
+        "{0} is tentative, as duplicate address detection has not finished; that takes a second or \
+         two once its port has carrier"
+    )]
+    Tentative(IpAddr),
+    #[error(
+        "{0} failed duplicate address detection, as another host has it; `ip address` shows it as \
+         `dadfailed`. Give one of the hosts another address"
+    )]
+    DuplicateAddress(IpAddr),
     #[error(
         "no RDMA device has the address {0}; add one with \
          `rdma link add rxe0 type rxe netdev DEV`, or use `fabric tcp`"
@@ -67,11 +77,13 @@ impl OpenError {
     }
 
     /// What keeps a value of `local` or `standby` from standing for any address.
-    pub fn absence_of(local: &Local) -> Self {
-        match local {
-            Local::Address(address) => Self::NotLocal(*address),
-            Local::Device(name) => Self::NoAddressOn(name.clone()),
-            Local::Subnet(subnet) => Self::NoAddressIn(*subnet),
+    pub fn absence_of(local: &Local, unusable: Option<Unusable>) -> Self {
+        match (unusable, local) {
+            (Some(Unusable::Tentative(address)), _) => Self::Tentative(address),
+            (Some(Unusable::Duplicate(address)), _) => Self::DuplicateAddress(address),
+            (None, Local::Address(address)) => Self::NotLocal(*address),
+            (None, Local::Device(name)) => Self::NoAddressOn(name.clone()),
+            (None, Local::Subnet(subnet)) => Self::NoAddressIn(*subnet),
         }
     }
 
@@ -89,7 +101,12 @@ impl OpenError {
     pub fn is_absence(&self) -> bool {
         matches!(
             self,
-            Self::NotLocal(_) | Self::NoAddressOn(_) | Self::NoAddressIn(_) | Self::NoDevice(_)
+            Self::NotLocal(_)
+                | Self::NoAddressOn(_)
+                | Self::NoAddressIn(_)
+                | Self::Tentative(_)
+                | Self::DuplicateAddress(_)
+                | Self::NoDevice(_)
         )
     }
 }

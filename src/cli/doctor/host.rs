@@ -148,11 +148,6 @@ pub(super) fn underlay(
     let holder = port_of(&netlink, local).map_err(Failure::cannot("list the addresses"))?;
     let Some(holder) = holder else {
         let near = addresses.iter().find(|it| it.net.contains(&local));
-        if near.is_some_and(|it| it.net.addr() == local) {
-            let message = format!("{local} cannot be used, as another host has it or may have it");
-            report.add(Status::Fault, "address", message, None, None);
-            return Ok(None);
-        }
         let near = near.and_then(|it| {
             Some((it.net.prefix_len().to_string(), quoted(&device(it.index)?.name)))
         });

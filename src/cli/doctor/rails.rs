@@ -26,10 +26,17 @@ pub(super) fn ports(report: &mut Report, settings: &Settings) -> Result<Vec<Port
         let mut addresses: Vec<_> =
             underlay.ports(local).iter().map(|it| it.address.addr()).collect();
         if addresses.is_empty() {
-            match local.address() {
+            let unusable = underlay.unusable(local);
+            match local.address().filter(|_| unusable.is_none()) {
                 Some(address) => addresses.push(address),
                 None => {
-                    report.add(Status::Fault, "address", OpenError::absence_of(local), None, None);
+                    report.add(
+                        Status::Fault,
+                        "address",
+                        OpenError::absence_of(local, unusable),
+                        None,
+                        None,
+                    );
                 }
             }
         }
