@@ -16,6 +16,8 @@ pub(super) struct Housekeeping {
     watchdog: Watchdog,
     /// Why the link had no carrier when that was last told.
     waiting_for: Option<String>,
+    /// Why it was not ready when the service manager was last told.
+    unready: Option<String>,
     /// The most connections that there have been since the heap was last trimmed.
     most_connections: usize,
 }
@@ -28,9 +30,11 @@ impl Housekeeping {
             tun,
             watchdog: Watchdog::new(Instant::now()),
             waiting_for: link.waiting_for(),
+            unready: link.unready(),
             most_connections: 0,
         };
         housekeeping.tell_carrier();
+        housekeeping.tell_readiness();
         housekeeping.chores.wait();
         Ok(housekeeping)
     }
@@ -47,6 +51,11 @@ impl Housekeeping {
             self.chores.add(service::report_alive);
         }
         self.follow_carrier(link.waiting_for());
+        let unready = link.unready();
+        if unready != self.unready {
+            self.unready = unready;
+            self.tell_readiness();
+        }
         self.trim_heap(link.connections());
     }
 
@@ -70,8 +79,12 @@ impl Housekeeping {
         self.chores.add(move || {
             // This fails only if the device is gone, which the configurator tells.
             let _ = tun.set_carrier(waiting_for.is_none());
-            service::report(waiting_for.as_deref());
         });
+    }
+
+    fn tell_readiness(&self) {
+        let unready = self.unready.clone();
+        self.chores.add(move || service::report(unready.as_deref()));
     }
 
     /// Gives memory back, each time that half of many connections have gone.

@@ -10,7 +10,8 @@ fn notify(states: &[NotifyState<'_>]) {
     }
 }
 
-/// The link is ready only once it has carrier, so that what is ordered after it can use it.
+/// The link is ready only once it has carrier and its addresses, so that what is ordered after it
+/// can use it.
 pub(super) fn report(waiting_for: Option<&str>) {
     match waiting_for {
         Some(why) => notify(&[NotifyState::Status(&format!("Waiting: {why}"))]),

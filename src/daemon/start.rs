@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use super::configurator::Configurator;
 use super::control_loop::{ControlLoop, Inputs};
+use super::derivation::Derivation;
 use super::discovery::Discovery;
 use super::housekeeping::Housekeeping;
 use super::interface::{Claim, Interface, Required};
@@ -51,18 +52,16 @@ pub(super) fn start(
         UnderlayWatcher::open(settings.locals().cloned().collect(), own_device).map_err(&failed)?;
     let underlay = watcher.underlay().clone();
     if let Some(local) = settings.local.first().filter(|_| underlay.all_ports().next().is_none()) {
-        mode.tolerate(&OpenError::absence_of(local))?;
+        mode.tolerate(&OpenError::absence_of(local, underlay.unusable(local)))?;
     }
-    let directory = directory(settings, &underlay);
-    saved.taken = loaded.as_ref().map(|old| old.taken.clone()).unwrap_or_default();
-    saved.taken = directory.addresses(&saved, &saved.settings);
-    saved.found = loaded.as_ref().map(|old| old.found.clone()).unwrap_or_default();
+    let mut directory = directory(&underlay);
+    let derivation = Derivation::start(&interface, &mut directory, &mut saved, loaded.as_ref());
     let settings = &saved.settings;
     let configured = interface.configure(settings, &directory);
 
     let engine = Threads::start(layout(settings, now)?, interface.tun().queues(), &bell)
         .map_err(Failure::cannot("start workers with rings this large"))?;
-    let applied = reconfigure::applied(&interface, &saved, &directory, keys.clone());
+    let applied = reconfigure::applied(&interface, &saved, &directory, &derivation, keys.clone());
     let seed = u128::from_ne_bytes(keys::random()?);
     let mut link = RunningLink::new(engine, applied, (interface.info().clone(), underlay), seed);
     let neighbours =
@@ -110,8 +109,15 @@ pub(super) fn start(
     let (inputs, control) =
         follow_kernel(&interface, store.saved().settings.mode, watcher, bell).map_err(&failed)?;
     interface.files().mark_restart(false);
-    let configured =
-        Configured::new(interface, store, keys, (discovery.clone(), ports), directory, control);
+    let configured = Configured::new(
+        interface,
+        store,
+        keys,
+        (discovery.clone(), ports),
+        directory,
+        derivation,
+        control,
+    );
     let configurator = Configurator::start(configured).map_err(&failed)?;
 
     let rails = if link.waiting_for().is_none() { link.rails() } else { Vec::new() };
@@ -128,10 +134,12 @@ pub(super) fn start(
 }
 
 /// What is known before any name has been looked up.
-fn directory(settings: &Settings, underlay: &Underlay) -> Directory {
+fn directory(underlay: &Underlay) -> Directory {
     let mut directory = Directory::new(rustix::system::uname().nodename().to_string_lossy().into());
-    let first = settings.local.first().and_then(|local| underlay.first_address(local));
-    directory.set_underlay(underlay.all_ports().map(|port| port.address).collect(), first);
+    directory.set_underlay(
+        underlay.all_ports().map(|port| port.address).collect(),
+        underlay.lacks_any(),
+    );
     directory
 }
 
