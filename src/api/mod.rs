@@ -11,6 +11,6 @@ pub use events::{Change, Event};
 pub use request::Request;
 pub use server::{Answer, Server};
 pub use status::{
-    FdbEntry, Inbound, LastError, LinkStatus, Numbers, Outbound, PeerStatus, Pong, RailState,
-    RailStatus, unix_seconds,
+    FdbEntry, Inbound, LastError, LinkStatus, MissingAddress, MissingState, Numbers, Outbound,
+    PeerStatus, Pong, RailState, RailStatus, unix_seconds,
 };

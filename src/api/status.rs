@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -31,6 +32,8 @@ pub struct LinkStatus {
     pub waiting_for: Option<String>,
     /// The host names that have no address, with the reason.
     pub unresolved: BTreeMap<String, String>,
+    #[serde(default)]
+    pub missing_addresses: Vec<MissingAddress>,
     /// What the seeds stand for.
     pub seeds: Vec<SocketAddr>,
     /// Groups of counters, by name.
@@ -41,6 +44,40 @@ impl LinkStatus {
     /// That of the first rail that has one.
     pub fn adapter(&self) -> Option<&Adapter> {
         self.rails.iter().find_map(|rail| rail.adapter.as_ref())
+    }
+}
+
+/// A `subnet` in which the link has no address.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MissingAddress {
+    pub subnet: IpNet,
+    pub state: MissingState,
+    pub reason: String,
+}
+
+impl std::fmt::Display for MissingAddress {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(out, "no address in {}: {}", self.subnet, self.reason)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum MissingState {
+    /// A lookup or the check for a duplicate is under way.
+    Checking,
+    /// It needs an underlay address or carrier first.
+    Waiting,
+    /// Another host has the address.
+    Duplicate,
+    /// No address can be derived, or the kernel refuses it.
+    Unavailable,
+}
+
+impl MissingState {
+    /// Whether someone must act, because waiting will not help.
+    pub fn is_fault(self) -> bool {
+        matches!(self, Self::Duplicate | Self::Unavailable)
     }
 }
 

@@ -1,7 +1,6 @@
 //! `link ensure`: a `link add` that may be repeated.
 
 use super::target::Target;
-use super::warnings;
 use crate::advice::{self, quoted};
 use crate::api::Request;
 use crate::config::{Changes, Saved, Settings, store};
@@ -14,7 +13,7 @@ pub(super) fn run(launch: &Launch, up: bool) -> Result<bool, Failure> {
     let file = launch.config.as_deref().map(super::link::read_config).transpose()?;
     let netns = launch.netns.as_deref().or(file.as_ref().and_then(|file| file.netns.as_deref()));
     let Some(target) = find_running(&launch.name, netns)? else {
-        return launch.spawn(up).map(|said| warnings::print(&said)).map(|()| true);
+        return super::link::add(launch, up).map(|()| true);
     };
     let running = store::load(target.files())?;
     let mut wanted = match &file {

@@ -7,13 +7,18 @@ use serde::Deserialize;
 
 use super::target::{Target, enter, netlink};
 use super::warnings;
-use crate::api::{LinkStatus, Request};
+use crate::api::{LinkStatus, MissingState, Request};
 use crate::config::{self, Changes, Saved, Settings};
+use crate::daemon::Launch;
 use crate::failure::Failure;
+use crate::netdev::Namespace;
 use crate::{advice, slow_file};
 
 /// A daemon may need seconds to let go of dead peers.
 const EXIT_PATIENCE: Duration = Duration::from_secs(15);
+
+/// How long `link add` waits for the lookups and the duplicate check of a derived address.
+const ADDRESS_PATIENCE: Duration = Duration::from_secs(3);
 
 /// Polls `check` until it has a result or the time is up.
 fn poll<T>(
@@ -30,6 +35,25 @@ fn poll<T>(
             (start.elapsed() / 4).clamp(Duration::from_millis(2), Duration::from_millis(50)),
         );
     }
+}
+
+/// Starts a daemon. If the link is about to take an address in a `subnet`, this waits for that.
+pub(super) fn add(launch: &Launch, up: bool) -> Result<(), Failure> {
+    warnings::print(&launch.spawn(up)?);
+    let file = launch.config.as_deref().filter(|path| path.is_file());
+    let file = file.and_then(|path| read_config(path).ok());
+    let netns = launch.netns.clone().or(file.and_then(|file| file.netns));
+    let namespace = netns.as_deref().map_or_else(Namespace::current, Namespace::open);
+    let find = || Ok(Target::named(&launch.name).ok());
+    // The link runs, so nothing that goes wrong from here on fails the command.
+    let Ok(Some(target)) = namespace.and_then(|it| it.within(find)) else { return Ok(()) };
+    let outcome = poll(Some(ADDRESS_PATIENCE), || {
+        let missing = target.demand::<LinkStatus>(&Request::ShowLink)?.missing_addresses;
+        Ok(missing.iter().all(|it| it.state != MissingState::Checking).then_some(missing))
+    });
+    let faults = outcome.into_iter().flatten().flatten().filter(|it| it.state.is_fault());
+    warnings::print(&faults.map(|it| format!("{} has {it}", launch.name)).collect::<Vec<_>>());
+    Ok(())
 }
 
 /// Deletes the device, which ends its daemon, and then whatever files are left. An adopted device
@@ -52,10 +76,16 @@ pub(super) fn delete(name: &str) -> Result<(), Failure> {
 }
 
 pub(super) fn wait(name: &str, timeout: Option<Duration>) -> Result<(), Failure> {
-    let ready = || Ok(Target::named(name)?.info().has_carrier().then_some(()));
+    let ready = || {
+        let target = Target::named(name)?;
+        let lacks_address = |saved: Saved| saved.taken.len() < saved.settings.subnet.len();
+        let is_ready = target.info().has_carrier()
+            && !config::store::load(target.files()).is_ok_and(lacks_address);
+        Ok(is_ready.then_some(()))
+    };
     poll(timeout, ready)?.ok_or_else(|| {
         Failure::refused(format!(
-            "{name} is down or has no carrier; see `ibtun link show {}`",
+            "{name} is down or has no carrier, or lacks its address in a `subnet`; see `ibtun link show {}`",
             advice::link(name)
         ))
     })

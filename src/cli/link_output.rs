@@ -56,6 +56,7 @@ fn row(target: &Target, options: &Options) -> Result<Row, Failure> {
     row.keys(json!({
         "fabric": fabric, "local": local, "port": port, "pid": pid, "waiting_for": waiting_for,
         "unresolved": status.as_ref().map(|it| &it.unresolved).filter(|it| !it.is_empty()),
+        "missing_addresses": status.as_ref().map(|it| &it.missing_addresses).filter(|it| !it.is_empty()),
         "mode": mode, "rails": rails.iter().map(rail_keys).collect::<Vec<_>>(),
     }));
     if options.brief {
@@ -72,6 +73,9 @@ fn row(target: &Target, options: &Options) -> Result<Row, Failure> {
     }
     for (name, why) in status.iter().flat_map(|status| &status.unresolved) {
         row.line(format!("unresolved: {name}: {why}"));
+    }
+    for missing in status.iter().flat_map(|status| &status.missing_addresses) {
+        row.line(missing.to_string());
     }
     if options.details {
         details(&mut row, target, &settings, status.as_ref());

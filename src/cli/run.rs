@@ -46,9 +46,7 @@ fn run() -> Result<String, Failure> {
         Command::Help(object) => Ok(help::text(object)),
         Command::Version => Ok(format!("ibtun {}\n", env!("CARGO_PKG_VERSION"))),
         Command::Daemon(launch) => crate::daemon::run(&launch).map(nothing),
-        Command::AddLink(launch, up) => {
-            launch.spawn(up).map(|said| warnings::print(&said)).map(nothing)
-        }
+        Command::AddLink(launch, up) => link::add(&launch, up).map(nothing),
         Command::EnsureLink(launch, up) => {
             Ok(if ensure::run(&launch, up)? { "changed\n" } else { "" }.into())
         }

@@ -7,7 +7,7 @@ use super::firewall::Needs;
 use super::peers::PeerCheck;
 use super::reach::ReachCheck;
 use super::report::{Report, Status};
-use super::{host, rails};
+use super::{derived, host, rails};
 use crate::advice::{self, quoted};
 use crate::api::{LinkStatus, Request};
 use crate::cli::options::Options;
@@ -91,11 +91,7 @@ pub(super) fn examine(
     } else {
         report.ok("link", format!("{dev} is up, with the daemon {}", status.pid));
         rails::running(report, dev, &status, &format!("{ibtun} link restart {name}"));
-        for (name, why) in &status.unresolved {
-            let message =
-                format!("{dev}: the name {name} has no address: {why}; check DNS and /etc/hosts");
-            report.add(Status::Fault, "name", message, None, None);
-        }
+        derived::examine(report, dev, &status, &format!("{ibtun} link set {name}"));
         missing_items(report, target, saved, &format!("{ibtun} link set {name}"), options)?;
         if is_privileged {
             let config = config.as_deref();
@@ -139,15 +135,6 @@ fn missing_items(
     if needs_address && !is_in_use(&netlink, index).map_err(&unlisted)? {
         let message = format!("{dev} has no address and no route, so nothing is sent through it");
         report.fault("address", message, format!("{set} address ADDRESS/LENGTH"));
-    }
-    for subnet in
-        settings.subnet.iter().filter(|it| !saved.taken.iter().any(|net| net.trunc() == **it))
-    {
-        let message = format!(
-            "{dev} has no address in {subnet}: no neighbour there names this host, and the host part \
-             of `local` is no free address"
-        );
-        report.fault("address", message, format!("{set} address ADDRESS/LENGTH subnet none"));
     }
     if let Some(bridge) = target.info().bridge.filter(|_| settings.networks().next().is_some()) {
         let bridge = netlink.link(bridge).map_err(&unlisted)?.map(|it| it.name).unwrap_or_default();

@@ -1,6 +1,7 @@
 //! `doctor`: what is wrong, and the command that cures it.
 
 mod checks;
+mod derived;
 mod firewall;
 mod host;
 mod link;
