@@ -42,7 +42,13 @@ pub struct Saved {
     /// The addresses that it has taken in its `subnet`s.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub taken: Vec<IpNet>,
-    /// The addresses that its host names had when the last daemon ended.
+    /// When it took each of them, in nanoseconds since 1970.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub taken_at: BTreeMap<IpAddr, u64>,
+    /// The underlay address from which its MAC address is made.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mac_source: Option<IpAddr>,
+    /// The addresses that its host names last had.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub found: BTreeMap<String, Vec<IpAddr>>,
 }
@@ -92,8 +98,28 @@ impl Saved {
     /// A link with these settings and nothing else.
     pub fn new(settings: Settings) -> Self {
         let (neighbours, routes, netns, config, taken, found) = Default::default();
-        let waivers = BTreeSet::new();
-        Self { format: FORMAT, settings, neighbours, routes, netns, config, waivers, taken, found }
+        let (waivers, taken_at, mac_source) = Default::default();
+        Self {
+            format: FORMAT,
+            settings,
+            neighbours,
+            routes,
+            netns,
+            config,
+            waivers,
+            taken,
+            taken_at,
+            mac_source,
+            found,
+        }
+    }
+
+    /// Copies what the link has derived and looked up, which no config file holds.
+    pub fn inherit(&mut self, old: &Self) {
+        self.taken.clone_from(&old.taken);
+        self.taken_at.clone_from(&old.taken_at);
+        self.mac_source = old.mac_source;
+        self.found.clone_from(&old.found);
     }
 
     /// The key and the encryption that a config file must not take away unasked.
