@@ -8,6 +8,8 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 const SEE_HELP: &str = "see `ibtun help`";
+/// A longer word is no misspelling, and comparing it with each known word would be slow.
+const LONGEST_MISSPELLING: usize = 32;
 
 /// One line that says what failed and what to do, and an exit status.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
@@ -34,7 +36,8 @@ impl Failure {
     pub fn unknown<'a>(word: &str, kind: &str, known: impl IntoIterator<Item = &'a str>) -> Self {
         let distance = |it: &str| strsim::osa_distance(word, it);
         let close = known.into_iter().filter(|it| {
-            word.len() > 2 && (distance(it) <= (word.len() / 3).min(3) || it.starts_with(word))
+            (3..=LONGEST_MISSPELLING).contains(&word.len())
+                && (distance(it) <= (word.len() / 3).min(3) || it.starts_with(word))
         });
         Self::mistake(match close.min_by_key(|it| distance(it)) {
             Some(meant) => format!("{word:?} is not {kind}; did you mean `{meant}`?"),

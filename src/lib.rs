@@ -42,6 +42,9 @@ pub mod wire;
 
 mod advice;
 mod counter;
+mod link_name;
+mod open_files;
+mod printable;
 mod slow_file;
 mod sync;
 mod throttle;
