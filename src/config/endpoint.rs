@@ -1,5 +1,6 @@
 //! An endpoint as a user gives it.
 
+use std::cmp::Ordering;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::str::FromStr;
@@ -10,9 +11,32 @@ use serde::{Deserialize, Serialize};
 use crate::failure::Failure;
 use crate::packet::is_unicast;
 
-/// A host's name, as it was typed.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct HostName(Arc<str>);
+/// A host's name. It is shown as it was typed, and compared without regard to case, as in DNS.
+#[derive(Clone, Debug)]
+pub struct HostName {
+    typed: Arc<str>,
+    lowercase: Arc<str>,
+}
+
+impl PartialEq for HostName {
+    fn eq(&self, other: &Self) -> bool {
+        self.lowercase == other.lowercase
+    }
+}
+
+impl Eq for HostName {}
+
+impl PartialOrd for HostName {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl Ord for HostName {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.lowercase.cmp(&other.lowercase)
+    }
+}
 
 impl HostName {
     /// `None` for what DNS does not allow, and for a mistyped address.
@@ -27,17 +51,18 @@ impl HostName {
         let is_numeric = |label: &str| label.bytes().all(|it| it.is_ascii_digit());
         let is_address = labels.clone().take(3).all(is_numeric)
             || labels.clone().next_back().is_some_and(is_numeric);
-        (word.len() < 255 && !is_address && labels.all(is_label)).then(|| Self(word.into()))
+        (word.len() < 255 && !is_address && labels.all(is_label))
+            .then(|| Self { typed: word.into(), lowercase: word.to_ascii_lowercase().into() })
     }
 
     /// Whether it is the same as `other`.
     pub fn is(&self, other: &str) -> bool {
-        self.0.trim_end_matches('.').eq_ignore_ascii_case(other.trim_end_matches('.'))
+        self.typed.trim_end_matches('.').eq_ignore_ascii_case(other.trim_end_matches('.'))
     }
 
     /// Whether it is the same as `other`, or one of them is the other without its domain.
     pub fn matches(&self, other: &str) -> bool {
-        let [one, other] = [&*self.0, other].map(|name| name.trim_end_matches('.'));
+        let [one, other] = [&*self.typed, other].map(|name| name.trim_end_matches('.'));
         let is_short = |short: &str, long: &str| {
             long.split_once('.').is_some_and(|(host, _)| host.eq_ignore_ascii_case(short))
         };
@@ -47,7 +72,7 @@ impl HostName {
     /// Asks the system for those of its addresses that a link at `local` could reach, of which there is
     /// at least one. That may take as long as a name server likes.
     pub fn look_up(&self, local: IpAddr) -> Result<Vec<IpAddr>, String> {
-        let found = (&*self.0, 0).to_socket_addrs().map_err(|error| error.to_string())?;
+        let found = (&*self.typed, 0).to_socket_addrs().map_err(|error| error.to_string())?;
         let mut found: Vec<_> = found.map(|it| it.ip().to_canonical()).collect();
         // Many a host has a loopback address for its own name.
         found.retain(|&it| is_unicast(it) && it.is_loopback() == local.is_loopback());
@@ -62,7 +87,7 @@ impl HostName {
 
 impl fmt::Display for HostName {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(out)
+        self.typed.fmt(out)
     }
 }
 
