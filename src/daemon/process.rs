@@ -64,6 +64,7 @@ fn prepare_process(mode: Mode) {
     // The tcp fabric has a descriptor for each connection.
     let most = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+    crate::open_files::keep_spares();
     // Storage may run over the link, and must not be waited for in order to find memory.
     let _ = rustix::process::configure_io_flusher_behavior(true);
     let _ = std::fs::write("/proc/self/oom_score_adj", "-1000");

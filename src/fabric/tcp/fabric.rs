@@ -20,6 +20,7 @@ use crate::fabric::{
     Attachment, ConnId, Event, Fabric, Fault, HostFabric, OpenError, Plan, RailId, Receive, Stock,
     Terms,
 };
+use crate::open_files;
 use crate::ring::QueuePair;
 
 const LISTENER: ConnId = ConnId(0);
@@ -148,6 +149,7 @@ impl Tcp {
     }
 
     fn arrive(&mut self) -> io::Result<Event> {
+        open_files::check_room_for_connection()?;
         let (socket, from) = self.listener.accept()?;
         // Asks for another edge if more are waiting.
         let key = EventData::new_u64(LISTENER.0);
@@ -214,7 +216,8 @@ impl Fabric for Tcp {
         request: Vec<u8>,
         terms: Terms,
     ) -> Result<(), Fault> {
-        let started = socket(to).and_then(|socket| {
+        let opened = open_files::check_room_for_connection().and_then(|()| socket(to));
+        let started = opened.and_then(|socket| {
             tune(&socket, self.local, terms)?;
             // The peer knows us by our source address.
             socket.bind(&SocketAddr::new(self.local, 0).into())?;
