@@ -73,6 +73,9 @@ impl Interface {
         let gone = || Failure::mistake(format!("the device {name} is gone"));
 
         let found = find()?;
+        if found.is_none() {
+            crate::link_name::check_new(name)?;
+        }
         let device = found.as_ref().and_then(|files| netlink.link(files.index()).ok()?);
         let (held, mut loaded) = match found.as_ref().filter(|files| files.exist()) {
             Some(files) => (Some(lock(files, name)?), Some(store::load(files)?)),

@@ -96,7 +96,7 @@ impl Mode {
             // The link is up and running, whether or not anyone still waits to hear so.
             let _ = std::env::set_current_dir("/");
             for warning in warnings {
-                let _ = writeln!(io::stderr(), "{WARNING}{warning}");
+                let _ = writeln!(io::stderr(), "{WARNING}{}", crate::printable::line(warning));
             }
             let _ = io::stderr().write_all(READY.as_bytes());
             let _ = rustix::stdio::dup2_stderr(&log);

@@ -17,6 +17,7 @@ use tracing_subscriber::util::SubscriberInitExt;
 use tracing_subscriber::{Layer, Registry, fmt, reload};
 
 use crate::config::LogLevel;
+use crate::printable;
 
 /// A log file of ours starts afresh at this size, as it is in memory.
 const MAX_FILE: u64 = 1 << 20;
@@ -143,7 +144,9 @@ impl Write for Line<'_> {
 
 impl Drop for Line<'_> {
     fn drop(&mut self) {
-        if self.entries.try_send(Entry::Line(std::mem::take(&mut self.text))).is_err() {
+        let text = String::from_utf8_lossy(&self.text);
+        let line = printable::line(text.strip_suffix('\n').unwrap_or(&text)) + "\n";
+        if self.entries.try_send(Entry::Line(line.into())).is_err() {
             DROPPED.fetch_add(1, Relaxed);
         }
     }

@@ -101,6 +101,10 @@ impl LinkInfo {
                     info.tun = details.iter().find_map(tun_kind);
                     info.active_port = details.iter().find_map(active_port);
                 }
+                // A name need not be UTF-8.
+                Err(_) if attribute.kind() == libc::IFLA_IFNAME => {
+                    info.name = String::from_utf8_lossy(attribute.value()).replace('\0', "");
+                }
                 _ => {}
             }
         }
