@@ -19,4 +19,4 @@ pub use endpoint::{Endpoint, HostName};
 pub use runtime::{DIRECTORY_VARIABLE, Files};
 pub use saved::{Saved, check_row};
 pub use settings::{Changes, SettingError, Settings};
-pub use values::{FabricChoice, LogLevel};
+pub use values::{FabricChoice, LogLevel, MAX_LIST};

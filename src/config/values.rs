@@ -16,7 +16,7 @@ use crate::packet::{Mode, is_unicast};
 use crate::wire::Encryption;
 
 /// The most values of a setting that may repeat.
-const MAX_LIST: usize = 8192;
+pub const MAX_LIST: usize = 8192;
 
 /// The `fabric` setting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,6 +1,5 @@
 //! Where workers run: on the CPUs that were given, or else on those near the RDMA device.
 
-use std::collections::BTreeSet;
 use std::fmt;
 use std::str::FromStr;
 
@@ -12,7 +11,8 @@ use serde::{Deserialize, Serialize};
 #[serde(into = "String", try_from = "String")]
 pub struct Cpus {
     text: String,
-    numbers: Vec<usize>,
+    /// For each CPU, whether it is in the list.
+    is_listed: Vec<bool>,
 }
 
 impl Cpus {
@@ -26,7 +26,8 @@ impl Cpus {
     pub fn usable(&self) -> Option<CpuSet> {
         let allowed = sched_getaffinity(None).ok()?;
         let mut usable = CpuSet::new();
-        for &cpu in self.numbers.iter().filter(|&&cpu| allowed.is_set(cpu)) {
+        let listed = self.is_listed.iter().enumerate().filter(|(_, is_listed)| **is_listed);
+        for (cpu, _) in listed.filter(|&(cpu, _)| allowed.is_set(cpu)) {
             usable.set(cpu);
         }
         (usable.count() > 0).then_some(usable)
@@ -38,15 +39,14 @@ impl FromStr for Cpus {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let cpu = |word: &str| word.parse::<usize>().ok().filter(|&cpu| cpu < CpuSet::MAX_CPU);
-        let mut numbers = BTreeSet::<usize>::new();
+        let mut is_listed = vec![false; CpuSet::MAX_CPU];
         for range in text.split(',') {
             let (first, last) = range.split_once('-').unwrap_or((range, range));
-            match (cpu(first), cpu(last)) {
-                (Some(first), Some(last)) if first <= last => numbers.extend(first..=last),
-                _ => return Err("a list of CPUs, like 0-3,8"),
-            }
+            let range = cpu(first).zip(cpu(last)).filter(|(first, last)| first <= last);
+            let cpus = range.and_then(|(first, last)| is_listed.get_mut(first..=last));
+            cpus.ok_or("a list of CPUs, like 0-3,8")?.fill(true);
         }
-        Ok(Self { text: text.into(), numbers: numbers.into_iter().collect() })
+        Ok(Self { text: text.into(), is_listed })
     }
 }
 
