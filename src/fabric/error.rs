@@ -26,7 +26,7 @@ pub enum OpenError {
          `rdma link add rxe0 type rxe netdev DEV`, or use `fabric tcp`"
     )]
     NoDevice(IpAddr),
-    #[error("{0} is in use; choose another `port`, or delete the link that has it")]
+    #[error("{0} is in use by another link or program; choose another `port`")]
     PortTaken(SocketAddr),
     #[error("no permission to listen at {0}; run as root, or choose a `port` above 1023")]
     PortForbidden(SocketAddr),
