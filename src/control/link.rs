@@ -170,6 +170,11 @@ impl Link {
         outbound.chain(self.inbound.encryption_of(peer.id())).min()
     }
 
+    /// Whether a permanent neighbour or the `peer` setting names a peer.
+    pub fn is_listed(&self, peer: &Peer) -> bool {
+        self.neighbours.is_listed(peer.endpoint)
+    }
+
     /// The paths to a peer.
     pub fn paths_of(&self, peer: &Peer) -> Vec<PathView> {
         peer.path_views(&self.cx.rails)

@@ -246,7 +246,7 @@ impl Work {
 
     /// Makes a change and answers it. False if it has failed.
     fn make(&mut self, Job { origin, change, .. }: Job, loaded: Loaded) -> bool {
-        let is_restart = matches!(change, Change::Restart(_));
+        let is_restart = matches!(change, Change::Restart(..));
         let is_reload = matches!(change, Change::Reload(_));
         let is_delete = matches!(change, Change::Delete);
         // To go through all neighbours for each that is added would take ever longer.
@@ -258,7 +258,7 @@ impl Work {
                 self.link.saved().neighbours.get(address).is_some_and(has_name)
             }
             // These settings are the next daemon's.
-            Change::Restart(_) => false,
+            Change::Restart(..) => false,
             _ => true,
         };
         let outcome = self.link.change(change, loaded);

@@ -35,7 +35,8 @@ pub(super) enum Change {
     },
     /// Read this config file, or else the link's own, and the key file.
     Reload(Option<PathBuf>),
-    Restart(Changes),
+    /// With these settings, or with this config file. With neither, the link's own file is read.
+    Restart(Changes, Option<PathBuf>),
     AddNeighbour {
         address: IpAddr,
         lladdr: Lladdr<Endpoint>,

@@ -94,8 +94,9 @@ impl Configured {
         match change {
             Change::Set { changes, .. } if names(changes, "key-file") => new_keys(changes),
             Change::Reload(file) => Ok(file.clone().map(Source::Config).or_else(own_files)),
-            Change::Restart(changes) if changes.is_empty() => Ok(own_files()),
-            Change::Restart(changes) => new_keys(changes),
+            Change::Restart(_, Some(file)) => Ok(Some(Source::Config(file.clone()))),
+            Change::Restart(changes, None) if changes.is_empty() => Ok(own_files()),
+            Change::Restart(changes, None) => new_keys(changes),
             Change::LoadKeys => Ok(own_keys()),
             _ => Ok(None),
         }
@@ -111,7 +112,7 @@ impl Configured {
                 up.map_or(Ok(()), |up| self.set_up(up))
             }
             Change::Reload(_) => self.reload(loaded),
-            Change::Restart(changes) => self.prepare_restart(&changes, loaded),
+            Change::Restart(changes, _) => self.prepare_restart(&changes, loaded),
             Change::AddNeighbour { address, lladdr, replace } => {
                 self.add_neighbour(address, lladdr, replace)
             }

@@ -81,7 +81,10 @@ impl Requests {
                 }
                 self.hand_over(ticket, Change::Reload(file))
             }
-            Request::Restart { changes } => self.hand_over(ticket, Change::Restart(changes)),
+            Request::Restart { changes } => self.hand_over(ticket, Change::Restart(changes, None)),
+            Request::RestartFrom { file } => {
+                self.hand_over(ticket, Change::Restart(Vec::new(), Some(file)))
+            }
             Request::DeleteLink => self.hand_over(ticket, Change::Delete),
             Request::AddNeighbour { address, endpoint, replace } => {
                 let lladdr = endpoint.map(|endpoint| endpoint.clone().or_port(port));

@@ -26,6 +26,8 @@ pub(super) struct RunningLink {
     link: Link,
     engine: Engine,
     applied: Applied,
+    /// How often the keys in `applied` have changed.
+    key_changes: u64,
     device: LinkInfo,
     underlay: Underlay,
     rails: RailTable,
@@ -49,6 +51,7 @@ impl RunningLink {
             link: Link::new(applied.settings.config(), seed),
             engine,
             applied,
+            key_changes: 0,
             device,
             underlay,
             rails: RailTable::default(),
@@ -68,6 +71,10 @@ impl RunningLink {
     /// The state machine, for a command. A turn must follow.
     pub(super) fn link_mut(&mut self) -> &mut Link {
         &mut self.link
+    }
+
+    pub(super) fn key_changes(&self) -> u64 {
+        self.key_changes
     }
 
     pub(super) fn engine(&self) -> &Engine {
@@ -94,6 +101,7 @@ impl RunningLink {
     }
 
     pub(super) fn set_settings(&mut self, applied: Applied, now: Instant) {
+        self.key_changes += u64::from(self.applied.keys != applied.keys);
         self.applied = applied;
         self.spread_settings(now);
     }

@@ -8,6 +8,7 @@ use crate::api::{FdbEntry, Inbound, LastError, LinkStatus, Numbers, Outbound, Pe
 use crate::control::{Peer, PeerState};
 use crate::counter::Counter;
 use crate::datapath::{Counters, Loss, SendBuffers, Station, Traffic};
+use crate::open_files;
 use crate::ring::Ledger;
 
 fn numbers<'a>(pairs: impl IntoIterator<Item = (&'a str, u64)>) -> Numbers {
@@ -104,6 +105,10 @@ pub(super) fn link(running: &RunningLink, steps: &Steps, now: Instant) -> LinkSt
         waiting_for: running.waiting_for(),
         seeds: running.applied().seeds.clone(),
         unresolved: running.applied().unresolved.clone(),
+        // The client that asks has one descriptor, which a connection could have after it.
+        out_of_descriptors: (!open_files::has_room_for(open_files::RESERVE))
+            .then(open_files::limit),
+        key_changes: running.key_changes(),
         counters: counters.map(|(name, group)| (name.into(), group)).into(),
     }
 }
@@ -119,6 +124,7 @@ pub(super) fn fdb(running: &RunningLink, now: Instant) -> impl Iterator<Item = F
 pub(super) fn peers(running: &RunningLink, now: Instant) -> Vec<PeerStatus> {
     let outsiders = running.link().outsiders(now).map(|(endpoint, (fault, at))| PeerStatus {
         endpoint,
+        listed: false,
         node: None,
         paths: Vec::new(),
         pings: None,
@@ -150,6 +156,7 @@ fn describe(running: &RunningLink, peer: &Peer, now: Instant) -> PeerStatus {
     let slots = outbound.len() as u64 * u64::from(running.applied().settings.txring);
     PeerStatus {
         endpoint: peer.endpoint,
+        listed: running.link().is_listed(peer),
         node: peer.node().map(|node| format!("{node:032x}")),
         paths: running.link().paths_of(peer),
         pings: Some(peer.pings),
