@@ -1,6 +1,6 @@
 //! The client's end of the control socket.
 
-use std::io::{self, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use serde::de::DeserializeOwned;
 use socket2::{Domain, SockAddr, Socket, Type};
 
+use super::events::Event;
 use super::request::{PATIENCE, Request, daemon_ends};
 use crate::advice;
 use crate::config::Files;
@@ -39,8 +40,9 @@ impl<'a> Client<'a> {
 
     /// Asks for events, and returns the socket on which they come.
     pub fn subscribe(&self) -> Result<Option<UnixStream>, Failure> {
-        self.exchange(|socket| {
-            send(&socket, &Request::Monitor)?;
+        let line = Request::Monitor.encode()?;
+        self.exchange(|mut socket| {
+            socket.write_all(&line)?;
             socket.set_read_timeout(None).map(|()| socket)
         })
     }
@@ -50,9 +52,9 @@ impl<'a> Client<'a> {
     /// A change is sent again only if it cannot have been made: the daemon has said so, or has
     /// closed the socket with the request unread, which the kernel tells by a reset.
     pub fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<Option<T>, Failure> {
-        let name = self.name;
+        let (name, line) = (self.name, request.encode()?);
         let answer: Option<Result<T, Failure>> = self.exchange(|mut socket| {
-            send(&socket, request)?;
+            socket.write_all(&line)?;
             let mut bytes = Vec::new();
             match socket.read_to_end(&mut bytes) {
                 Ok(0) if request.is_change() => Ok(Err(Failure::refused(format!(
@@ -138,8 +140,12 @@ impl<'a> Client<'a> {
     }
 }
 
-fn send(mut socket: &UnixStream, request: &Request) -> io::Result<()> {
-    let mut bytes = serde_json::to_vec(request)?;
-    bytes.push(b'\n');
-    socket.write_all(&bytes)
+/// The events on a socket from [`Client::subscribe`] until the daemon ends, or else its refusal.
+pub fn read_events(socket: UnixStream) -> impl Iterator<Item = Result<Event, Failure>> {
+    let lines = BufReader::new(socket).lines().map_while(Result::ok);
+    // A later daemon may have events that this program does not know.
+    lines.filter_map(|line| match serde_json::from_str(&line) {
+        Ok(event) => Some(Ok(event)),
+        Err(_) => serde_json::from_str::<Result<(), Failure>>(&line).ok()?.err().map(Err),
+    })
 }

@@ -6,9 +6,9 @@ mod request;
 mod server;
 mod status;
 
-pub use client::Client;
+pub use client::{Client, read_events};
 pub use events::{Change, Event};
-pub use request::Request;
+pub use request::{MAX_REQUEST, Request, request_too_large};
 pub use server::{Answer, Server};
 pub use status::{
     FdbEntry, Inbound, LastError, LinkStatus, Numbers, Outbound, PeerStatus, Pong, RailState,

@@ -9,20 +9,27 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::Serialize;
 
 use super::events::{Change, Event};
-use super::request::{PATIENCE, Request, daemon_ends};
+use super::request::{MAX_REQUEST, PATIENCE, Request, daemon_ends, request_too_large};
 use crate::failure::Failure;
 use crate::netdev::peer_credentials;
+use crate::open_files;
 
 /// One more client than this replaces the oldest that may not change the link, or else the oldest.
-/// Those that await an answer are neither counted nor replaced.
+/// Monitors, and clients that await an answer, are neither counted nor replaced.
 const MAX_CLIENTS: usize = 128;
 /// While this many await an answer, new clients stay in the listener's backlog.
 const MAX_AWAITING: usize = 128;
-const MAX_REQUEST: usize = 1 << 20;
+/// One more monitor than this is refused. Users who may not change the link are counted apart, so
+/// that they cannot keep out those who may.
+const MAX_MONITORS: usize = 128;
+/// How many descriptors a command may need: its socket, and the files and sockets of a change.
+const COMMAND_DESCRIPTORS: usize = 4;
+/// While descriptors are scarce, a client that has not sent its request in this time makes way.
+const GRACE: Duration = Duration::from_millis(100);
 /// How far a monitor may fall behind, in bytes. Beyond that its events are counted and dropped.
 const MAX_BACKLOG: usize = 1 << 20;
 /// How long one turn answers other users, and how long the listener rests after an error.
@@ -57,6 +64,7 @@ struct Session {
     socket: UnixStream,
     ticket: u64,
     privileged: bool,
+    accepted: Instant,
     deadline: Option<Instant>,
     progress: Progress,
     unwritten: VecDeque<u8>,
@@ -88,13 +96,21 @@ impl Server {
         mut answer: impl FnMut(Request, u64) -> Result<Answer, Failure>,
     ) {
         let start = Instant::now();
+        let mut monitors = Monitors::among(&self.sessions);
         let mut goes_on = |session: &mut Session| {
-            let must_wait = !session.privileged && start.elapsed() > SLICE;
+            let privileged = session.privileged;
+            let must_wait = !privileged && start.elapsed() > SLICE;
             if session.deadline.is_some_and(|at| at <= now) {
                 session.say_last_word(still_busy);
                 return false;
             }
-            must_wait || session.read(&mut answer).is_ok()
+            let admit_and_answer = |request, ticket| {
+                if request == Request::Monitor {
+                    monitors.admit(privileged)?;
+                }
+                answer(request, ticket)
+            };
+            must_wait || session.read(admit_and_answer).is_ok()
         };
         self.sessions.retain_mut(&mut goes_on);
         self.rests_until = None;
@@ -102,20 +118,38 @@ impl Server {
             if self.awaiting() >= MAX_AWAITING {
                 break;
             }
-            let socket = self.listener.accept();
+            let socket = self.accept(now);
             let failed = socket.as_ref().is_err_and(|it| it.kind() != io::ErrorKind::WouldBlock);
             self.rests_until = failed.then_some(now + SLICE);
-            let Ok((socket, _)) = socket else { break };
+            let Ok(socket) = socket else { break };
             self.tickets += 1;
             let Ok(mut session) = Session::new(socket, self.tickets, now) else { continue };
             if !goes_on(&mut session) {
                 continue;
             }
             self.sessions.push(session);
-            if self.sessions.len() - self.awaiting() > MAX_CLIENTS {
+            if self.sessions.iter().filter(|it| it.may_be_replaced()).count() > MAX_CLIENTS {
                 self.make_room();
             }
         }
+    }
+
+    /// Takes the next client. While descriptors are scarce, it waits for those before it.
+    fn accept(&mut self, now: Instant) -> io::Result<UnixStream> {
+        let mut listener = [PollFd::new(&self.listener, PollFlags::IN)];
+        if poll(&mut listener, Some(&Timespec::default())) == Ok(0) {
+            return Err(io::ErrorKind::WouldBlock.into());
+        }
+        open_files::keep_spares();
+        if !open_files::has_room_for(COMMAND_DESCRIPTORS) {
+            self.sessions.retain(|session| {
+                !matches!(session.progress, Progress::Reading(_)) || now < session.accepted + GRACE
+            });
+            if !self.sessions.iter().all(Session::is_monitor) {
+                return Err(io::ErrorKind::ResourceBusy.into());
+            }
+        }
+        self.listener.accept().map(|(socket, _)| socket)
     }
 
     fn awaiting(&self) -> usize {
@@ -123,7 +157,7 @@ impl Server {
     }
 
     fn make_room(&mut self) {
-        let others = self.sessions.iter().enumerate().filter(|(_, it)| !it.is_awaiting());
+        let others = self.sessions.iter().enumerate().filter(|(_, it)| it.may_be_replaced());
         if let Some((oldest, _)) = others.min_by_key(|(_, session)| session.privileged) {
             self.sessions.remove(oldest).say_last_word(still_busy);
         }
@@ -202,6 +236,37 @@ impl Server {
     }
 }
 
+/// How many monitors there are.
+struct Monitors {
+    privileged: usize,
+    others: usize,
+}
+
+impl Monitors {
+    fn among(sessions: &[Session]) -> Self {
+        let monitors = sessions.iter().filter(|session| session.is_monitor());
+        let privileged = monitors.clone().filter(|session| session.privileged).count();
+        Self { privileged, others: monitors.count() - privileged }
+    }
+
+    /// Counts one more, or says why there is no room for it.
+    fn admit(&mut self, privileged: bool) -> Result<(), Failure> {
+        let count = if privileged { &mut self.privileged } else { &mut self.others };
+        if *count >= MAX_MONITORS {
+            return Err(Failure::refused(format!(
+                "the daemon has {MAX_MONITORS} monitors already, which is the limit; end one of them"
+            )));
+        }
+        // A monitor keeps its descriptor, so it must leave enough for commands.
+        if !open_files::has_room_for(COMMAND_DESCRIPTORS) {
+            let shortage = open_files::shortage(open_files::limit());
+            return Err(Failure::refused(format!("{shortage}; run `ibtun doctor`")));
+        }
+        *count += 1;
+        Ok(())
+    }
+}
+
 fn still_busy() -> Failure {
     Failure::refused("the daemon is still busy, and may yet make the change; see its log")
 }
@@ -212,11 +277,20 @@ impl Session {
         let (_, user) = peer_credentials(socket.as_fd())?;
         let privileged = user == 0 || user == rustix::process::geteuid().as_raw();
         let (deadline, progress) = (Some(now + PATIENCE), Progress::Reading(Vec::new()));
-        Ok(Self { socket, ticket, privileged, deadline, progress, unwritten: VecDeque::new() })
+        let unwritten = VecDeque::new();
+        Ok(Self { socket, ticket, privileged, accepted: now, deadline, progress, unwritten })
     }
 
     fn is_awaiting(&self) -> bool {
         matches!(self.progress, Progress::Awaiting)
+    }
+
+    fn is_monitor(&self) -> bool {
+        matches!(self.progress, Progress::Streaming(..))
+    }
+
+    fn may_be_replaced(&self) -> bool {
+        !self.is_awaiting() && !self.is_monitor()
     }
 
     /// Before it is closed: writes the answer that it has, or else `excuse` if it is owed one.
@@ -278,6 +352,7 @@ impl Session {
             Ok(_) => {
                 Err(Failure::cannot("change the link")(io::ErrorKind::PermissionDenied.into()))
             }
+            Err(_) if request.len() == MAX_REQUEST => Err(request_too_large()),
             Err(_) => Err(Failure::refused(
                 "the daemon does not know this request; after an upgrade, run `ibtun link restart`",
             )),
@@ -322,6 +397,7 @@ mod tests {
             }
         }
         assert_eq!(taken, MAX_REQUEST);
+        assert!(heard(endless).contains("limit of 1 MiB"));
         assert!(heard(garbled).contains("does not know this request"));
         assert_eq!(heard(good), r#"{"Ok":"ShowLink"}"#);
         assert_eq!(turn(now + PATIENCE), 0);

@@ -14,7 +14,7 @@ use crate::control::{PathState, PathView, PeerError, PeerState};
 use crate::fabric::{Adapter, Circuit, FabricKind};
 use crate::netdev::Local;
 use crate::packet::MacAddress;
-use crate::wire::{Refusal, Welcome};
+use crate::wire::Welcome;
 
 /// Named numbers, in the order in which they are shown.
 pub type Numbers = Map<String, Value>;
@@ -33,6 +33,11 @@ pub struct LinkStatus {
     pub unresolved: BTreeMap<String, String>,
     /// What the seeds stand for.
     pub seeds: Vec<SocketAddr>,
+    /// The limit on open files, while the daemon has reached it.
+    pub out_of_descriptors: Option<u64>,
+    /// How often this daemon has been given other keys. It tells nothing about them.
+    #[serde(default)]
+    pub key_changes: u64,
     /// Groups of counters, by name.
     pub counters: Vec<(String, Numbers)>,
 }
@@ -80,6 +85,9 @@ impl RailStatus {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct PeerStatus {
     pub endpoint: SocketAddr,
+    /// Whether a permanent neighbour or the `peer` setting names it.
+    #[serde(default)]
+    pub listed: bool,
     pub node: Option<String>,
     pub paths: Vec<PathView>,
     /// How many of its pings have been let in. It is `None` for a refused endpoint.
@@ -148,19 +156,13 @@ pub struct Pong {
     pub endpoint: SocketAddr,
     /// The version and the peer's MTU.
     pub outcome: Result<(u8, u32), LastError>,
-    /// The peer's network, if that was its reason to refuse.
-    pub network_id: Option<u32>,
 }
 
 impl Pong {
     pub fn new(endpoint: SocketAddr, outcome: Result<Welcome, PeerError>) -> Self {
-        let network_id = match outcome {
-            Err(PeerError::Refused(Refusal::NetworkId(theirs))) => Some(theirs),
-            _ => None,
-        };
         let outcome = outcome.map(|welcome| (welcome.version, welcome.mtu));
         let outcome = outcome.map_err(|fault| LastError::new(&fault, Duration::ZERO));
-        Self { endpoint, outcome, network_id }
+        Self { endpoint, outcome }
     }
 }
 
