@@ -68,10 +68,22 @@ impl fmt::Display for Needs {
     }
 }
 
-/// A firewall, and the command that opens the ports in it.
+/// A firewall that may keep the ports shut.
 pub(super) struct Firewall {
     pub name: String,
-    pub cure: String,
+    /// The command that opens them, unless it would also let in a host that is blocked.
+    pub cure: Option<String>,
+}
+
+impl Firewall {
+    /// The cure goes before all of these rules, and so would override one that blocks a host.
+    fn new(name: String, rules: &str, cure: String) -> Self {
+        let blocks_a_host = |rule: &str| {
+            let has = |words: &[&str]| rule.split_whitespace().any(|word| words.contains(&word));
+            has(&["saddr", "-s", "--match-set"]) && has(&["drop", "reject", "DROP", "REJECT"])
+        };
+        Self { name, cure: (!rules.lines().any(blocks_a_host)).then_some(cure) }
+    }
 }
 
 /// Those in this thread's namespace that may keep a port shut.
@@ -108,9 +120,12 @@ fn in_nftables(ruleset: &str, needs: &Needs) -> Vec<Firewall> {
         }
         found.push(if name == "firewalld" {
             let add = |protocol: &str, port| {
-                format!("firewall-cmd --permanent --add-port={port}/{protocol}")
+                // A reload would discard the rules that are not permanent.
+                let option = format!("--add-port={port}/{protocol}");
+                format!("firewall-cmd --permanent {option} && firewall-cmd {option}")
             };
-            Firewall { name: name.into(), cure: needs.commands(add) + " && firewall-cmd --reload" }
+            // firewalld applies the rules for single hosts before those for ports.
+            Firewall { name: name.into(), cure: Some(needs.commands(add)) }
         } else {
             let open = |chain: &&str| {
                 let place = format!("{family} {} {}", quoted(name), quoted(chain));
@@ -119,31 +134,29 @@ fn in_nftables(ruleset: &str, needs: &Needs) -> Vec<Firewall> {
                 })
             };
             let cure = inputs.iter().map(open).collect::<Vec<_>>().join(" && ");
-            Firewall { name: format!("nftables, in the table {family} {name}"), cure }
+            Firewall::new(format!("nftables, in the table {family} {name}"), &rules, cure)
         });
     }
     found
 }
 
-fn in_iptables(rules: &str, program: &str, needs: &Needs) -> Option<Firewall> {
+fn in_iptables(all_rules: &str, program: &str, needs: &Needs) -> Option<Firewall> {
     // Docker, for one, drops only what is forwarded.
     let is_for_input = |rule: &&str| {
         rule.split(' ').nth(1).is_some_and(|chain| chain == "INPUT" || chain.contains("input"))
     };
-    let rules = rules.lines().filter(is_for_input).collect::<Vec<_>>().join("\n");
+    let rules = all_rules.lines().filter(is_for_input).collect::<Vec<_>>().join("\n");
     if !needs.may_be_shut_by(&rules) {
         return None;
     }
     Some(if rules.contains(" ufw") {
-        Firewall {
-            name: "ufw".into(),
-            cure: needs.commands(|protocol, port| format!("ufw prepend allow {port}/{protocol}")),
-        }
+        let allow = |protocol: &str, port| format!("ufw prepend allow {port}/{protocol}");
+        Firewall::new("ufw".into(), all_rules, needs.commands(allow))
     } else {
         let insert = |protocol: &str, port| {
             format!("{program} -I INPUT -p {protocol} --dport {port} -j ACCEPT")
         };
-        Firewall { name: program.into(), cure: needs.commands(insert) }
+        Firewall::new(program.into(), all_rules, needs.commands(insert))
     })
 }
 
@@ -164,10 +177,12 @@ mod tests {
         };
         let found =
             in_nftables(&(table("router", "forward") + &table("firewalld", "input")), &needs());
-        let [Firewall { cure, .. }] = &found[..] else { panic!("{} firewalls", found.len()) };
+        let [Firewall { cure: Some(cure), .. }] = &found[..] else {
+            panic!("{} firewalls", found.len())
+        };
         assert!(cure.starts_with("firewall-cmd --permanent --add-port=4756/tcp && "), "{cure}");
 
-        let cure = |rules| in_iptables(rules, "iptables", &needs()).map(|it| it.cure);
+        let cure = |rules| in_iptables(rules, "iptables", &needs()).and_then(|it| it.cure);
         assert_eq!(cure("-P INPUT ACCEPT\n-P FORWARD DROP\n-A DOCKER -j DROP"), None);
         let ufw = "-P INPUT DROP\n-A INPUT -j ufw-before-input\n-A ufw-user-input -p tcp --dport 4756 -j ACCEPT";
         assert_eq!(cure(ufw).unwrap(), "ufw prepend allow 4756/tcp && ufw prepend allow 4755/udp");

@@ -134,7 +134,9 @@ pub(super) fn underlay(
         let ports = usable_ports(report);
         module(report, "rdma_ucm", "rdma_cm", RDMA_CM);
         if ports.is_empty() {
-            let name = candidates.iter().find(|it| it.is_up()).map_or("DEVICE", |it| &it.name);
+            // A guess could open Soft-RoCE's port on a public network.
+            let mut up = candidates.iter().filter(|it| it.is_up()).map(|it| it.name.as_str());
+            let name = up.next().filter(|&first| up.all(|it| it == first)).unwrap_or("DEVICE");
             let message = "this host has no RDMA device for a link, so only `fabric tcp` can work";
             report.fault("device", message, add_rxe(report, name));
         }
@@ -157,7 +159,9 @@ pub(super) fn underlay(
             Some((it.net.prefix_len().to_string(), quoted(&device(it.index)?.name)))
         });
         let (length, name) = near.unwrap_or_else(|| ("LENGTH".into(), "DEVICE".into()));
-        let cure = format!("ip address add {local}/{length} dev {name}");
+        // It may be another host's address, given by mistake, and adding it would take its traffic.
+        let cure =
+            format!("! ping -c 1 -W 1 {local} && ip address add {local}/{length} dev {name}");
         report.fault("address", format!("{local} is not an address of this host"), cure);
         return Ok(None);
     };
@@ -210,8 +214,10 @@ fn soft_roce(report: &mut Report, port: &RdmaPort, netdev: &str) {
     match netdev::rdma::is_jammed(device) {
         Ok(false) => {}
         Ok(true) => {
-            let message =
-                format!("Soft-RoCE has jammed on {device}: no program can make a connection there");
+            let message = format!(
+                "Soft-RoCE has jammed on {device}: no program can make a connection there. The cure also \
+                 ends the connections that are still open on it"
+            );
             let (device, netdev) = (quoted(device), quoted(netdev));
             let cure = format!(
                 "rdma link delete {device} && rdma link add {device} type rxe netdev {netdev}"
@@ -228,21 +234,18 @@ fn soft_roce(report: &mut Report, port: &RdmaPort, netdev: &str) {
 /// Only RoCE takes the size of its packets from the network device's MTU.
 fn roce_mtu(report: &mut Report, name: &str, mtu: u32) {
     if mtu < ROOMY_MTU {
-        let (status, effect) = if mtu < LEAST_MTU {
-            (Status::Fault, "too small for RoCE")
+        // Every Ethernet carries 1500 bytes. More would cut the host off, unless its switch agrees.
+        let (status, effect, cure) = if mtu < LEAST_MTU {
+            let cure = format!("ip link set dev {} mtu 1500", quoted(name));
+            (Status::Fault, "too small for RoCE", Some(cure))
         } else {
-            (Status::Note, "slow for RoCE")
+            (Status::Note, "slow for RoCE", None)
         };
         let message = format!(
-            "{name} has mtu {mtu}, which is {effect}; every host and switch needs the same"
+            "{name} has mtu {mtu}, which is {effect}; {ROOMY_MTU} or more is best, on every switch \
+             first and then on every host"
         );
-        report.add(
-            status,
-            "mtu",
-            message,
-            Some(format!("ip link set dev {} mtu 9000", quoted(name))),
-            None,
-        );
+        report.add(status, "mtu", message, cure, None);
     } else {
         report.ok("mtu", format!("{name} has mtu {mtu}"));
     }
@@ -266,7 +269,8 @@ fn examine(port: &RdmaPort, report: &mut Report, status: Status, netdev: Option<
         return report.ok("port", format!("the RDMA port {name} is active"));
     }
     let (hint, cure) = match state.as_str() {
-        "INIT" => ("the fabric has no subnet manager", Some("systemctl restart opensm".into())),
+        // One that is started here may lack the fabric's partitions, and would then join them all.
+        "INIT" => ("the fabric has no subnet manager, so start it where it is configured", None),
         _ => ("check its cable too", netdev.map(|netdev| set_up(netdev))),
     };
     let message = format!("the RDMA port {name} is in state {state}; {hint}");

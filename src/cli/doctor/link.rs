@@ -3,11 +3,13 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
+use ipnet::IpNet;
+
 use super::firewall::Needs;
 use super::peers::PeerCheck;
 use super::reach::ReachCheck;
 use super::report::{Report, Status};
-use super::{host, rails};
+use super::{daemon, host, rails};
 use crate::advice::{self, quoted};
 use crate::api::{LinkStatus, Request};
 use crate::cli::options::Options;
@@ -16,6 +18,7 @@ use crate::cli::target::netlink;
 use crate::config::store;
 use crate::config::{self, FabricChoice, Saved, Settings, keys};
 use crate::failure::Failure;
+use crate::link_name;
 use crate::netdev::{Item, Namespace, Step, difference, is_in_use, present_items};
 use crate::packet::Mode;
 
@@ -25,12 +28,18 @@ const MOST_NAMED: usize = 8;
 pub(super) fn examine(
     report: &mut Report,
     target: &Target,
-    home: &Namespace,
+    caller: &Namespace,
     is_privileged: bool,
     options: &Options,
 ) -> Result<(), Failure> {
-    let saved @ Saved { settings, netns, config, .. } = &store::load(target.files())?;
     let (dev, name) = (&target.info().name, advice::link(&target.info().name));
+    if link_name::check(dev).is_err() {
+        return Err(Failure::refused(
+            "commands cannot use this name; rename it with `ip link set`",
+        ));
+    }
+    let saved @ Saved { settings, netns, config, .. } = &store::load(target.files())
+        .map_err(|_| Failure::refused("its saved state is damaged, or is from a later ibtun"))?;
     let ibtun =
         options.netns.as_deref().map_or("ibtun".into(), |it| format!("ibtun -n {}", quoted(it)));
     let pid = target.client().pid()?;
@@ -40,8 +49,10 @@ pub(super) fn examine(
     }
 
     let own = target.home()?;
-    let here = Namespace::current().map_err(Failure::namespace("."))?;
-    let home = own.as_ref().unwrap_or(if netns.is_some() { home } else { &here });
+    let here = options.netns.as_deref().map_or_else(Namespace::current, Namespace::open);
+    let here = here.map_err(Failure::namespace("."))?;
+    let home = own.as_ref().unwrap_or(if netns.is_some() { caller } else { &here });
+    report.set_cure_namespace(Some(home), caller);
     let checks = || Ok(rails::ports(report, settings));
     let ports = home.within(checks).map_err(Failure::cannot("enter the daemon's namespace"))??;
 
@@ -53,11 +64,7 @@ pub(super) fn examine(
             return Ok(());
         }
         (Err(_), Some(pid)) => {
-            report.fault(
-                "daemon",
-                format!("the daemon of {dev} does not answer"),
-                format!("kill -CONT {pid}"),
-            );
+            daemon::silent(report, dev, pid);
             return Ok(());
         }
         _ => {
@@ -83,6 +90,11 @@ pub(super) fn examine(
             return Ok(());
         }
     };
+    if let Some(limit) = status.out_of_descriptors {
+        daemon::out_of_descriptors(report, dev, pid.unwrap_or(status.pid), limit);
+        // Every handshake would fail, and the peers would be blamed.
+        return Ok(());
+    }
     if let Some(why) = &status.waiting_for {
         // The cause has its own finding, or else names its cure.
         report.add(Status::Fault, "link", format!("{dev} has no carrier: {why}"), None, None);
@@ -96,7 +108,9 @@ pub(super) fn examine(
                 format!("{dev}: the name {name} has no address: {why}; check DNS and /etc/hosts");
             report.add(Status::Fault, "name", message, None, None);
         }
-        missing_items(report, target, saved, &format!("{ibtun} link set {name}"), options)?;
+        report.set_cure_namespace(Some(&here), caller);
+        missing_items(report, target, saved, &format!("{ibtun} link set {name}"))?;
+        report.set_cure_namespace(Some(home), caller);
         if is_privileged {
             let config = config.as_deref();
             let reach =
@@ -129,7 +143,6 @@ fn missing_items(
     target: &Target,
     saved: &Saved,
     set: &str,
-    options: &Options,
 ) -> Result<(), Failure> {
     let (dev, settings) = (&target.info().name, &saved.settings);
     let (netlink, index) = (netlink()?, target.info().index);
@@ -147,7 +160,11 @@ fn missing_items(
             "{dev} has no address in {subnet}: no neighbour there names this host, and the host part \
              of `local` is no free address"
         );
-        report.fault("address", message, format!("{set} address ADDRESS/LENGTH subnet none"));
+        // `none` before a value changes nothing, so it is left out.
+        let addresses = list_words("address", settings.address.iter()) + " address ADDRESS/LENGTH";
+        let addresses = addresses.trim_start_matches("address none ");
+        let subnets = list_words("subnet", settings.subnet.iter().filter(|it| *it != subnet));
+        report.fault("address", message, format!("{set} {addresses} {subnets}"));
     }
     if let Some(bridge) = target.info().bridge.filter(|_| settings.networks().next().is_some()) {
         let bridge = netlink.link(bridge).map_err(&unlisted)?.map(|it| it.name).unwrap_or_default();
@@ -155,7 +172,10 @@ fn missing_items(
             "{dev} is a port of {bridge}, which takes all of its frames, so its own addresses are of no \
              use. Give them to {bridge} instead"
         );
-        report.fault("address", message, format!("{set} address none subnet none"));
+        // The bridge gets them first, so that the host never loses them.
+        let give = |net| format!("ip address replace {net} dev {} && ", quoted(&bridge));
+        let given: String = settings.address.iter().chain(&saved.taken).map(give).collect();
+        report.fault("address", message, format!("{given}{set} address none subnet none"));
     }
     let present = present_items(&netlink, index).map_err(&unlisted)?;
     let (mut addresses, mut routes) = (Vec::new(), Vec::new());
@@ -182,7 +202,7 @@ fn missing_items(
         }
         let mut cure = format!("{set} {words}");
         if missing.iter().any(|item| item.needs_ipv6())
-            && let Some(turn_on) = ipv6_cure(dev, options)
+            && let Some(turn_on) = ipv6_cure(dev)
         {
             message += "; IPv6 is off";
             cure = format!("{turn_on} && {cure}");
@@ -193,15 +213,15 @@ fn missing_items(
 }
 
 /// The command that turns IPv6 on for a device in this thread's namespace, if it is off.
-fn ipv6_cure(dev: &str, options: &Options) -> Option<String> {
+fn ipv6_cure(dev: &str) -> Option<String> {
     let key = format!("net/ipv6/conf/{dev}/disable_ipv6");
-    if std::fs::read_to_string(format!("/proc/sys/{key}")).ok()?.trim() == "0" {
-        return None;
-    }
-    let sysctl = format!("sysctl -w {}", quoted(&format!("{key}=0")));
-    let namespace = options.netns.as_deref().and_then(|which| Namespace::open(which).ok());
-    Some(match namespace.as_ref().and_then(Namespace::path) {
-        Some(path) => format!("nsenter --net={} {sysctl}", quoted(&path.to_string_lossy())),
-        None => sysctl,
-    })
+    let is_off = std::fs::read_to_string(format!("/proc/sys/{key}")).ok()?.trim() != "0";
+    is_off.then(|| format!("sysctl -w {}", quoted(&format!("{key}=0"))))
+}
+
+/// The values of a list as the words that set it. A command replaces the whole list, so a cure must
+/// repeat each value that is to stay.
+fn list_words<'a>(name: &str, values: impl Iterator<Item = &'a IpNet>) -> String {
+    let words: Vec<_> = values.map(|value| format!("{name} {value}")).collect();
+    if words.is_empty() { format!("{name} none") } else { words.join(" ") }
 }

@@ -1,6 +1,11 @@
 //! `doctor`: what is wrong, and the command that cures it.
+//!
+//! People run cures without reading them, so a cure must be harmless even if the diagnosis is wrong.
+//! It deletes no link, drops no value from a list, weakens no encryption, and does not change who
+//! may join a network. Where only such a step would help, the message describes the choice.
 
 mod checks;
+mod daemon;
 mod firewall;
 mod host;
 mod link;
@@ -8,6 +13,7 @@ mod other_fabric;
 mod peers;
 mod rails;
 mod reach;
+mod refusals;
 mod report;
 mod sizes;
 mod threads;

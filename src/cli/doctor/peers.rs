@@ -8,15 +8,14 @@ use std::time::{Duration, Instant, SystemTime};
 use super::reach::ReachCheck;
 use super::report::{Report, Status};
 use super::threads::at_once;
-use super::{other_fabric, rails};
+use super::{other_fabric, rails, refusals};
 use crate::advice::{self, quoted};
-use crate::api::{LinkStatus, PeerStatus, Pong, Request, unix_seconds};
+use crate::api::{LastError, LinkStatus, PeerStatus, Pong, Request, unix_seconds};
 use crate::cli::target::Target;
 use crate::config::{Settings, keys};
 use crate::control::PeerState;
 use crate::failure::Failure;
 use crate::netdev::{Namespace, Port};
-use crate::packet::Mode;
 use crate::wire::Encryption;
 
 /// How long a link that has just started may need in order to find its first member.
@@ -42,29 +41,19 @@ impl PeerCheck<'_> {
         let dev = &self.target.info().name;
         let known = self.peers()?;
         let seeds = self.target.demand::<LinkStatus>(&Request::ShowLink)?.seeds;
-        let mut endpoints: BTreeSet<_> =
+        let seeds: BTreeSet<_> =
             seeds.into_iter().filter(|&seed| self.endpoint_toward(seed) != seed).collect();
+        let note_stranger = |report: &mut Report, endpoint: SocketAddr, error: &LastError| {
+            let message = format!("{dev}: {endpoint}: {}", refusals::of_stranger(error));
+            report.add(Status::Note, "peer", message, None, None);
+        };
+        let mut endpoints = seeds.clone();
         for peer in &known {
             let error = peer.last_error.as_ref().filter(|_| peer.state == PeerState::Refused);
-            match error.filter(|_| !endpoints.contains(&peer.endpoint)) {
-                // It may well belong elsewhere, and must not be able to suggest a change here.
-                Some(error) => {
-                    report.add(
-                        Status::Note,
-                        "peer",
-                        format!("{dev}: {}: {}", peer.endpoint, error.message),
-                        None,
-                        None,
-                    );
-                }
+            match error.filter(|_| !seeds.contains(&peer.endpoint)) {
+                Some(error) => note_stranger(report, peer.endpoint, error),
                 None => _ = endpoints.insert(peer.endpoint),
             }
-        }
-        if endpoints.is_empty() && !known.is_empty() {
-            let message = format!("{dev} has no peers, only the refusals above");
-            report.add(Status::Fault, "peer", message, None, None);
-        } else if endpoints.is_empty() {
-            self.isolation(report);
         }
         let ping = |&endpoint: &SocketAddr| {
             let peer = known.iter().find(|it| it.endpoint == endpoint);
@@ -76,9 +65,21 @@ impl PeerCheck<'_> {
         let loops = self.loops()?;
         let answers = at_once(&Vec::from_iter(endpoints), ping);
         let answers = answers.into_iter().collect::<Result<Vec<Pong>, _>>()?;
-        let has_company = answers.iter().any(|it| it.outcome.is_ok());
         let is_looping = self.loops()? > loops;
+        let mut has_peers = false;
         for answer in &answers {
+            let peer = known.iter().find(|it| it.endpoint == answer.endpoint);
+            let is_listed = seeds.contains(&answer.endpoint) || peer.is_some_and(|it| it.listed);
+            // Discovery also finds the links of other networks, and remembers hosts that were shut out.
+            if let Err(error) = &answer.outcome
+                && !is_listed
+                && refusals::is_about_membership(error)
+                && !(error.code == "key" && self.gives_no_key_yet())
+            {
+                note_stranger(report, answer.endpoint, error);
+                continue;
+            }
+            has_peers = true;
             if is_looping
                 && answer
                     .outcome
@@ -88,8 +89,13 @@ impl PeerCheck<'_> {
                 self.routing_loop(report, answer.endpoint);
                 continue;
             }
-            let peer = known.iter().find(|it| it.endpoint == answer.endpoint);
-            self.judge(report, answer, peer, has_company);
+            self.judge(report, answer, peer);
+        }
+        if !has_peers && known.is_empty() {
+            self.isolation(report);
+        } else if !has_peers {
+            let message = format!("{dev} has no peers, only the refusals above");
+            report.add(Status::Fault, "peer", message, None, None);
         }
         let answered: BTreeSet<_> =
             answers.iter().filter(|it| it.outcome.is_ok()).map(|it| it.endpoint).collect();
@@ -132,11 +138,10 @@ impl PeerCheck<'_> {
                  Every firewall must let in {}",
                 reach.traffic()
             );
-            report.fault(
-                "peer",
-                message,
-                format!("{ibtun} link set {} seed ENDPOINT", advice::link(dev)),
-            );
+            // The command replaces the whole list.
+            let kept = settings.seed.iter().map(|it| format!(" seed {}", quoted(&it.to_string())));
+            let (name, kept) = (advice::link(dev), kept.collect::<Vec<_>>().concat());
+            report.fault("peer", message, format!("{ibtun} link set {name}{kept} seed ENDPOINT"));
         }
     }
 
@@ -173,19 +178,11 @@ impl PeerCheck<'_> {
         );
     }
 
-    /// Where this link `has_company`, a peer that differs from it is the one to change.
-    fn judge(
-        &self,
-        report: &mut Report,
-        Pong { endpoint, outcome, network_id }: &Pong,
-        peer: Option<&PeerStatus>,
-        has_company: bool,
-    ) {
-        let Self { ibtun, settings, .. } = self;
-        let (name, dev) =
-            (advice::link(&self.target.info().name), quoted(&self.target.info().name));
+    /// Reports how the handshake with a peer has ended.
+    fn judge(&self, report: &mut Report, pong: &Pong, peer: Option<&PeerStatus>) {
+        let (endpoint, settings) = (pong.endpoint, self.settings);
         let subject = format!("{}: {endpoint}", self.target.info().name);
-        let Err(error) = outcome else {
+        let Err(error) = &pong.outcome else {
             recent_errors(report, &subject, peer);
             if let Some(peer) = peer {
                 rails::paths(report, &subject, peer, settings);
@@ -196,80 +193,80 @@ impl PeerCheck<'_> {
             }
             return;
         };
-        let own = self.endpoint_toward(*endpoint);
-        let other = || Ok(other_fabric::of(*endpoint, own.ip(), settings.fabric));
+        let own = self.endpoint_toward(endpoint);
+        let other = || Ok(other_fabric::of(endpoint, own.ip(), settings.fabric));
         let is_silent =
             matches!(&*error.code, "no_listener" | "closed" | "timeout" | "unreachable");
         let fabric = is_silent.then(|| self.home.within(other).ok().flatten()).flatten();
-        let mut message = error.message.clone();
-        // A command for the peer, or else one for this link.
-        let (is_ours, cure) = match (&*error.code, fabric, network_id) {
-            (_, Some(theirs), _) => {
+        let (check, (message, cure)) = match fabric {
+            Some(theirs) => {
                 let ours = settings.fabric;
-                message = format!("the peer is on fabric {theirs}, and this link on {ours}");
-                let fabric = if has_company { ours } else { theirs };
-                (!has_company, format!("link restart {name} fabric {fabric}"))
+                let message = format!("the peer is on fabric {theirs}, and this link on {ours}");
+                // `auto` has both fabrics, so the link keeps the peers that it reaches now.
+                let name = advice::link(&self.target.info().name);
+                ("fabric", (message, Cure::Here(format!("link restart {name} fabric auto"))))
             }
-            (.., Some(theirs)) => {
-                let id = if has_company { settings.network_id } else { *theirs };
-                (!has_company, format!("link set {name} network-id {id}"))
-            }
-            ("unlisted", ..) if settings.mode == Mode::Ethernet => {
-                (false, format!("peer add {} dev {dev}", quoted(&own.to_string())))
-            }
-            ("unlisted", ..) => {
-                let own = quoted(&own.to_string());
-                let add = |address| format!("neigh replace {address} lladdr {own} dev {dev}");
-                let all: Vec<_> =
-                    settings.address.iter().map(|net| add(net.addr().to_string())).collect();
-                (false, if all.is_empty() { add("ADDRESS".into()) } else { all.join(" && ibtun ") })
-            }
-            ("key", ..) if self.gives_no_key_yet() => {
-                message += ". Put the secret before `none` in this link's key file";
-                (true, format!("link reload {name}"))
-            }
-            ("key", ..) => {
-                message += ". Copy the file first";
-                let ours =
-                    settings.key_file.as_ref().map(|path| path.to_string_lossy().into_owned());
-                let is_ours = ours.is_none();
-                let path =
-                    ours.unwrap_or_else(|| format!("/etc/ibtun/{}.key", self.target.info().name));
-                (is_ours, format!("link set {name} key-file {}", quoted(&path)))
-            }
-            ("mode", ..) => {
-                message += ". Then add it again, with the other `mode`";
-                (!has_company, format!("link del {name}"))
-            }
-            ("encrypt", ..) => {
-                (settings.encrypt == Encryption::Off, format!("link set {name} encrypt prefer"))
-            }
-            ("down", ..) => (false, format!("link set {name} up")),
-            ("version", ..) => {
-                message += ". Install the same release there first";
-                (false, format!("link restart {name}"))
-            }
-            ("timeout" | "unreachable", ..) => {
-                self.reach.blame_firewall(
-                    report,
-                    &format!("{}: a peer does not answer", self.target.info().name),
-                );
-                let traffic = self.reach.traffic();
-                message = format!(
-                    "{message}. If its own check finds only that this host is silent too, the network \
-                     between them drops {traffic}"
-                );
-                (false, "doctor".into())
-            }
-            _ => (false, "doctor".into()),
+            None => ("peer", self.diagnose(report, error, own)),
         };
-        let lasting = self.config.filter(|_| is_ours);
+        let lasting = self.config.filter(|_| matches!(cure, Cure::Here(_)));
         let lasting = lasting.map(|path| format!(". To keep the cure, put it in {path:?} too"));
         let message = format!("{subject}: {message}{}", lasting.unwrap_or_default());
-        let (ibtun, on) = if is_ours { (&**ibtun, None) } else { ("ibtun", Some(endpoint.ip())) };
-        let check = if fabric.is_some() { "fabric" } else { "peer" };
-        report.add(Status::Fault, check, message, Some(format!("{ibtun} {cure}")), on);
+        let (cure, on) = match cure {
+            Cure::Here(words) => (format!("{} {words}", self.ibtun), None),
+            // A link on another port is likely to have another name, and ours may be a third link's.
+            Cure::AtPeer(words) if endpoint.port() == settings.port => {
+                (format!("ibtun {words}"), Some(endpoint.ip()))
+            }
+            Cure::AtPeer(_) | Cure::Unknown => ("ibtun doctor".into(), Some(endpoint.ip())),
+        };
+        report.add(Status::Fault, check, message, Some(cure), on);
     }
+
+    /// Explains a handshake that has failed. `own` is this link's endpoint toward the peer.
+    fn diagnose(&self, report: &mut Report, error: &LastError, own: SocketAddr) -> (String, Cure) {
+        let (dev, settings, message) = (&self.target.info().name, self.settings, &error.message);
+        let name = advice::link(dev);
+        match (&*error.code, &settings.key_file) {
+            ("key" | "encrypt", Some(path)) if self.gives_no_key_yet() => {
+                // A reload would also undo whatever `link set` has changed.
+                let path = quoted(&path.to_string_lossy());
+                let advice = "Put the secret before `none` in this link's key file, once every \
+                              member has the secret";
+                let cure = Cure::Here(format!("link set {name} key-file {path}"));
+                (format!("{message}. {advice}"), cure)
+            }
+            _ if refusals::is_about_membership(error) => {
+                (refusals::of_listed_peer(error, dev, settings, own), Cure::Unknown)
+            }
+            // Only the end that does not encrypt is changed, and `prefer` keeps its other peers.
+            ("encrypt", Some(_)) if settings.encrypt == Encryption::Off => {
+                (message.clone(), Cure::Here(format!("link set {name} encrypt prefer")))
+            }
+            ("down", _) => (message.clone(), Cure::AtPeer(format!("link set {name} up"))),
+            ("version", _) => (
+                format!("{message}. If that is the peer, install the new release there first"),
+                Cure::AtPeer(format!("link restart {name}")),
+            ),
+            ("timeout" | "unreachable", _) => {
+                self.reach.blame_firewall(report, &format!("{dev}: a peer does not answer"));
+                let message = format!(
+                    "{message}. If its own check finds only that this host is silent too, the network \
+                     between them drops {}",
+                    self.reach.traffic()
+                );
+                (message, Cure::Unknown)
+            }
+            _ => (message.clone(), Cure::Unknown),
+        }
+    }
+}
+
+/// The words of an `ibtun` command that repairs a handshake, and where to run it.
+enum Cure {
+    Here(String),
+    AtPeer(String),
+    /// The peer's own `doctor` may know more.
+    Unknown,
 }
 
 /// What may be wrong with a peer that shakes hands.

@@ -8,7 +8,6 @@ use super::firewall::{self, Needs};
 use super::report::{Report, Status};
 use super::sizes;
 use super::threads::at_once;
-use crate::advice::{self, quoted};
 use crate::api::{PeerStatus, Pong, Request, unix_seconds};
 use crate::cli::probe::{Prober, Route};
 use crate::cli::target::Target;
@@ -19,6 +18,8 @@ use crate::netdev::{Namespace, Port};
 
 /// How often the daemon is asked whether its peers have called back.
 const POLL: Duration = Duration::from_millis(50);
+/// Why a firewall has no cure.
+const BLOCKS_HOSTS: &str = ". It blocks some hosts by their address, so add the rules after those";
 
 /// A link that runs.
 pub(super) struct ReachCheck<'a> {
@@ -39,13 +40,8 @@ impl ReachCheck<'_> {
                 "{symptom}, and this host's firewall ({}) must let in {}",
                 suspect.name, self.needs
             );
-            let cure = match self.home.path().filter(|_| !self.home.is_current()) {
-                Some(path) => {
-                    format!("nsenter --net={} sh -c {}", path.display(), quoted(&suspect.cure))
-                }
-                None => suspect.cure.clone(),
-            };
-            report.fault("firewall", message, cure);
+            let caution = if suspect.cure.is_some() { "" } else { BLOCKS_HOSTS };
+            report.add(Status::Fault, "firewall", message + caution, suspect.cure.clone(), None);
         }
         !suspects.is_empty()
     }
@@ -85,7 +81,7 @@ impl ReachCheck<'_> {
                         "{dev}: {endpoint} takes this link's key, but gives none that this link takes. \
                          Put the secret first in its key file"
                     );
-                    let cure = format!("ibtun link reload {}", advice::link(dev));
+                    let cure = "ibtun doctor".into();
                     report.add(Status::Fault, "peer", message, Some(cure), Some(endpoint.ip()));
                 }
             }

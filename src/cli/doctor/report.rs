@@ -6,9 +6,15 @@ use std::net::IpAddr;
 use serde::Serialize;
 use serde_json::json;
 
+use crate::advice::quoted;
 use crate::cli::options::Options;
 use crate::cli::output::{Row, render, word};
 use crate::failure::Failure;
+use crate::netdev::Namespace;
+
+/// The programs in cures that act on the network namespace in which they run.
+const NETWORK_TOOLS: [&str; 8] =
+    ["ip", "sysctl", "rdma", "nft", "iptables", "ip6tables", "ufw", "firewall-cmd"];
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -34,6 +40,8 @@ struct Finding {
 #[derive(Default)]
 pub(super) struct Report {
     findings: Vec<Finding>,
+    /// The path of the namespace that is being checked, unless it is the caller's.
+    cure_namespace: Option<String>,
     netns: Option<String>,
 }
 
@@ -47,6 +55,7 @@ impl Report {
         on: Option<IpAddr>,
     ) {
         let (message, netns) = (message.to_string(), self.netns.clone());
+        let cure = cure.map(|cure| if on.is_none() { self.in_cure_namespace(cure) } else { cure });
         // Links may share an underlay.
         if self.findings.iter().all(|it| (&it.message, &it.netns) != (&message, &netns)) {
             self.findings.push(Finding { check, status, message, cure, on, netns });
@@ -56,6 +65,26 @@ impl Report {
     /// The findings from now on are about a link in this other namespace.
     pub(super) fn set_netns(&mut self, netns: Option<&str>) {
         self.netns = netns.map(String::from);
+    }
+
+    /// The cures from now on are for the devices in this namespace, or else in the caller's.
+    pub(super) fn set_cure_namespace(&mut self, namespace: Option<&Namespace>, caller: &Namespace) {
+        let other = namespace.filter(|namespace| namespace.identity() != caller.identity());
+        self.cure_namespace =
+            other.and_then(Namespace::path).map(|path| path.to_string_lossy().into_owned());
+    }
+
+    /// In the caller's namespace, the cure could change another device that has the same name.
+    fn in_cure_namespace(&self, cure: String) -> String {
+        let mut programs = cure.split(" && ").filter_map(|command| command.split(' ').next());
+        match &self.cure_namespace {
+            Some(path) if programs.any(|program| NETWORK_TOOLS.contains(&program)) => {
+                let is_compound = cure.contains(" && ");
+                let command = if is_compound { format!("sh -c {}", quoted(&cure)) } else { cure };
+                format!("nsenter --net={} {command}", quoted(path))
+            }
+            _ => cure,
+        }
     }
 
     pub(super) fn ok(&mut self, check: &'static str, message: impl Display) {
@@ -83,12 +112,12 @@ impl Report {
             } else {
                 word(&finding.status)
             };
-            let netns = finding.netns.as_ref().map(|it| format!("[netns {}] ", it.escape_debug()));
+            let netns = finding.netns.as_ref().map(|it| format!("[netns {it}] "));
             let mut row =
                 Row::new(format!("{status:<5} {}{}", netns.unwrap_or_default(), finding.message));
             if let Some(cure) = &finding.cure {
                 let on = finding.on.map(|host| format!(" on {host}")).unwrap_or_default();
-                row.line(format!("  cure{on}: {cure}"));
+                row.command(&format!("  cure{on}: {cure}"));
             }
             row.keys(json!(finding));
             row

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use super::report::Report;
+use super::report::{Report, Status};
 use crate::advice::quoted;
 use crate::cli::probe::{Prober, Route, SMALLEST};
 use crate::fabric::FabricKind;
 use crate::netdev::Port;
+use crate::packet::IPV6_MIN_MTU;
 
 /// During the search a probe is given this long, or so many times as long as a greeting has taken.
 const LEAST_PATIENCE: Duration = Duration::from_millis(400);
@@ -59,7 +60,10 @@ pub(super) fn report(report: &mut Report, subject: &str, route: Route, port: &Po
     // TCP with timestamps, and the message's length; or UDP, and RoCE's header and checksum.
     let headers = ip + if fabric == FabricKind::Tcp { 32 + 4 } else { 8 + 12 + 4 };
     let (mtu, name) = (u32::from(largest) + headers, &port.name);
-    report.fault(
+    // A smaller MTU would take the IPv6 addresses from the port.
+    let is_harmless = mtu as usize >= IPV6_MIN_MTU;
+    report.add(
+        Status::Fault,
         "mtu",
         format!(
             "{subject}: the path from {local} to {} on {fabric} loses every message of more than \
@@ -68,7 +72,8 @@ pub(super) fn report(report: &mut Report, subject: &str, route: Route, port: &Po
             to.ip(),
             port.mtu
         ),
-        format!("ip link set dev {} mtu {mtu}", quoted(name)),
+        is_harmless.then(|| format!("ip link set dev {} mtu {mtu}", quoted(name))),
+        None,
     );
 }
 
