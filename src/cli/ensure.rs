@@ -1,52 +1,69 @@
-//! `link ensure`: a `link add` that may be repeated.
+//! `link ensure`: making a link what a command or a config file says, whether or not it exists.
 
 use super::target::Target;
-use super::warnings;
-use crate::advice::{self, quoted};
-use crate::api::Request;
+use super::{link, warnings};
+use crate::api::{LinkStatus, Request};
 use crate::config::{Changes, Saved, Settings, store};
 use crate::daemon::Launch;
 use crate::failure::Failure;
 use crate::netdev::Namespace;
 
-/// Adds the link, unless it runs as it is described. Says whether anything has changed.
-pub(super) fn run(launch: &Launch, up: bool) -> Result<bool, Failure> {
-    let file = launch.config.as_deref().map(super::link::read_config).transpose()?;
+/// Adds the link or changes it, and sets it up or down if `up` says so. Returns whether anything
+/// has changed.
+pub(super) fn run(launch: &Launch, up: Option<bool>) -> Result<bool, Failure> {
+    let file = launch.config.as_deref().map(link::read_config).transpose()?;
     let netns = launch.netns.as_deref().or(file.as_ref().and_then(|file| file.netns.as_deref()));
     let Some(target) = find_running(&launch.name, netns)? else {
-        return launch.spawn(up).map(|said| warnings::print(&said)).map(|()| true);
+        return launch.spawn(up == Some(true)).map(|said| warnings::print(&said)).map(|()| true);
     };
-    let running = store::load(target.files())?;
-    let mut wanted = match &file {
+    let has_changed = apply(&target, file.as_ref(), &launch.changes)?;
+    let up = up.filter(|&up| up != target.info().is_up());
+    if up.is_some() {
+        target.demand::<()>(&Request::SetLink { changes: Changes::new(), up })?;
+    }
+    Ok(has_changed || up.is_some())
+}
+
+/// Gives a running link all that is in the file, or else these settings. The daemon is restarted
+/// only for a setting that cannot change while it runs.
+fn apply(target: &Target, file: Option<&Saved>, changes: &Changes) -> Result<bool, Failure> {
+    let old = store::load(target.files())?;
+    let mut wanted = match file {
         Some(file) => file.clone(),
-        None => Saved { settings: running.settings.with(&launch.changes)?, ..running.clone() },
+        None => Saved { settings: old.settings.with(changes)?, ..old.clone() },
     };
-    running.settings.check_same_device(&wanted.settings)?;
+    old.settings.check_same_device(&wanted.settings)?;
     wanted.settings.fit_to(target.info())?;
-    if let Some(what) = running.first_difference(&wanted) {
-        let ibtun = netns.map_or("ibtun".into(), |it| format!("ibtun -n {}", quoted(it)));
-        let name = advice::link(&launch.name);
-        let needs_restart = running.settings.needs_restart(&Settings {
-            queues: wanted.settings.queues.or(running.settings.queues),
-            ..wanted.settings.clone()
-        });
-        let cure = match &launch.config {
-            Some(_) if needs_restart.is_some() && wanted.config == running.config => {
-                format!("restart {name}")
-            }
-            Some(path) => format!("reload {name} config {}", quoted(&path.to_string_lossy())),
-            None => format!("restart {name} {}", words(&launch.changes)),
+    wanted.settings.queues = wanted.settings.queues.or(old.settings.queues);
+    let path = file.and_then(|file| file.config.clone());
+
+    if old.settings.needs_restart(&wanted.settings).is_some() {
+        let request = match path {
+            Some(file) => Request::RestartFrom { file },
+            None => Request::Restart { changes: changes.clone() },
         };
-        return Err(Failure::refused(format!(
-            "the link {} exists, and differs in `{what}`; `{ibtun} link {cure}` changes it",
-            launch.name
-        )));
+        return link::replace_daemon(target, &request).map(|()| true);
     }
-    let must_set_up = up && !target.info().is_up();
-    if must_set_up {
-        target.demand::<()>(&Request::SetLink { changes: Changes::new(), up: Some(true) })?;
+    let key_changes = || target.demand::<LinkStatus>(&Request::ShowLink).map(|it| it.key_changes);
+    let old_key_changes = key_changes()?;
+    if old.first_difference(&wanted).is_none() {
+        // The secrets in the key file may be new. Setting its path again has the daemon read them.
+        let given =
+            file.map(|file| &file.settings).map_or_else(|| changes.clone(), Settings::words);
+        let changes: Changes = given.into_iter().filter(|(name, _)| name == "key-file").collect();
+        if !changes.is_empty() {
+            target.demand::<()>(&Request::SetLink { changes, up: None })?;
+        }
+    } else if path.is_some() {
+        link::demand_from_files(target, &Request::Reload { file: path })?;
+    } else {
+        link::change(target, &Request::SetLink { changes: changes.clone(), up: None })?;
     }
-    Ok(must_set_up)
+    // Only the result shows what the daemon has made of the request.
+    let new = store::load(target.files())?;
+    Ok(old.first_difference(&new).is_some()
+        || old.config != new.config
+        || key_changes()? != old_key_changes)
 }
 
 /// The link, if it has a daemon. Whatever else has the name is left for `link add` to explain.
@@ -58,9 +75,4 @@ fn find_running(name: &str, netns: Option<&str>) -> Result<Option<Target>, Failu
     };
     let has_daemon = target.client().pid()?.is_some();
     Ok(has_daemon.then_some(target))
-}
-
-fn words(changes: &Changes) -> String {
-    let pairs = changes.iter().map(|(name, value)| format!("{name} {}", quoted(value)));
-    pairs.collect::<Vec<_>>().join(" ")
 }

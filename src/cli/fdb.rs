@@ -14,7 +14,8 @@ use crate::packet::Mode;
 fn select(name: Option<&str>) -> Result<Vec<Target>, Failure> {
     let mut found = Vec::new();
     for target in Target::select(name)? {
-        if store::load(target.files())?.settings.mode == Mode::Ethernet {
+        let Some(saved) = target.tolerate(store::load(target.files()))? else { continue };
+        if saved.settings.mode == Mode::Ethernet {
             found.push(target);
         } else if let Some(name) = name {
             return Err(Failure::refused(format!(

@@ -4,14 +4,15 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::help;
 use super::options::Options;
 use super::words::{Words, device_name, expand, mistake, unexpected};
+use super::{help, limits};
 use crate::api::Request;
 use crate::config::{Changes, Endpoint, Settings};
-use crate::control::Lladdr;
+use crate::control::{Lladdr, NeighbourError};
 use crate::daemon::Launch;
 use crate::failure::Failure;
+use crate::wire::MAX_ENDS;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Command {
@@ -21,7 +22,8 @@ pub(super) enum Command {
     Daemon(Launch),
     /// And whether to set it up.
     AddLink(Launch, bool),
-    EnsureLink(Launch, bool),
+    /// And whether to set it up or down, if either was said.
+    EnsureLink(Launch, Option<bool>),
     DeleteLink(String),
     WaitForLink(String, Option<Duration>),
     /// And whether only those that are up.
@@ -41,8 +43,8 @@ pub(super) enum Command {
     Change(String, Request),
     Monitor(Option<String>),
     Metrics(Option<String>),
-    /// With these values of `local`.
-    Doctor(Changes),
+    /// For this link alone, or for a new one with these values of `local`.
+    Doctor(Option<String>, Changes),
     SelfTest(Changes),
     CheckConfig(PathBuf),
     GenerateKey,
@@ -50,7 +52,7 @@ pub(super) enum Command {
 
 impl Command {
     fn takes_all(&self) -> bool {
-        matches!(self, Self::ShowLinks(..) | Self::Metrics(_) | Self::Monitor(_) | Self::Doctor(_))
+        matches!(self, Self::ShowLinks(..) | Self::Metrics(_) | Self::Monitor(_) | Self::Doctor(..))
     }
 }
 
@@ -117,14 +119,7 @@ pub(super) fn parse(words: &[String]) -> Result<(Options, Command), Failure> {
         "peer" => peer(&mut words).map_err(with_help)?,
         "fdb" => fdb(&mut words).map_err(with_help)?,
         "daemon" => Command::Daemon(launch(&mut words).map_err(with_help)?.0),
-        "doctor" => {
-            let mut changes = Changes::new();
-            while let Some(word) = words.option("local")? {
-                changes.push(("local".into(), word.into()));
-            }
-            Settings::default().with(&changes)?;
-            Command::Doctor(changes)
-        }
+        "doctor" => doctor(&mut words).map_err(with_help)?,
         "selftest" => selftest(&mut words).map_err(with_help)?,
         "monitor" => Command::Monitor(words.any_name()?),
         "metrics" => Command::Metrics(words.any_name()?),
@@ -150,7 +145,9 @@ fn link(words: &mut Words<'_>) -> Result<Command, Failure> {
             &["add", "set", "delete"],
             &["wait", "showconf", "reload", "restart", "ensure"],
         )? {
-            "add" => launch(words).map(|(launch, up)| Command::AddLink(launch, up))?,
+            "add" => {
+                launch(words).map(|(launch, up)| Command::AddLink(launch, up == Some(true)))?
+            }
             "ensure" => launch(words).map(|(launch, up)| Command::EnsureLink(launch, up))?,
             "set" => {
                 let (name, mut up) = (words.name("dev")?, None);
@@ -186,6 +183,17 @@ fn link(words: &mut Words<'_>) -> Result<Command, Failure> {
             }
         },
     )
+}
+
+fn doctor(words: &mut Words<'_>) -> Result<Command, Failure> {
+    let mut locals = Changes::new();
+    while let Some(word) = words.option("local")? {
+        locals.push(("local".into(), word.into()));
+    }
+    limits::check(&locals)?;
+    Settings::default().with(&locals)?;
+    let name = if locals.is_empty() { words.any_name()? } else { None };
+    Ok(Command::Doctor(name, locals))
 }
 
 fn selftest(words: &mut Words<'_>) -> Result<Command, Failure> {
@@ -224,8 +232,8 @@ fn not_a_setting(word: &str) -> Failure {
     }
 }
 
-/// What to start, and whether `up` was said.
-fn launch(words: &mut Words<'_>) -> Result<(Launch, bool), Failure> {
+/// What to start, and whether `up` or `down` was said.
+fn launch(words: &mut Words<'_>) -> Result<(Launch, Option<bool>), Failure> {
     if let [first, second, ..] = words.rest()
         && (first == "local" && second.parse::<IpAddr>().is_ok()
             || first == "config" && second.contains(['.', '/']))
@@ -233,13 +241,13 @@ fn launch(words: &mut Words<'_>) -> Result<(Launch, bool), Failure> {
         return Err(mistake("the device's name is missing"));
     }
     words.skip("dev");
-    let (name, mut netns, mut config, mut up) = (words.name("name")?, None, None, false);
+    let (name, mut netns, mut config, mut up) = (words.name("name")?, None, None, None);
     let changes = settings(words, |word, words| match word {
         "netns" => words.single_value(word).map(|value| netns = Some(value.into())),
         "config" => words.single_value(word).map(|value| config = Some(value.into())),
         "up" | "down" => {
             words.note_value("the state", word);
-            up = word == "up";
+            up = Some(word == "up");
             Ok(())
         }
         _ => Err(not_a_setting(word)),
@@ -267,6 +275,7 @@ fn settings<'a>(
             other(word, words)?;
         }
     }
+    limits::check(&changes)?;
     let checked = Settings::default().with(&changes)?;
     // The daemon has another working directory.
     if let Some(path) = checked.key_file {
@@ -293,6 +302,9 @@ impl<'a> Arguments<'a> {
             match word {
                 "dev" if found.dev.is_none() => found.dev = Some(device_name(words.value(word)?)?),
                 "size" if keyword == word => found.size = Some(words.single_value(word)?),
+                "lladdr" if found.lladdr.len() >= MAX_ENDS => {
+                    return Err(Failure::mistake(NeighbourError::TooManyEndpoints));
+                }
                 "lladdr" if keyword == word => found.lladdr.push(words.value(word)?.parse()?),
                 "nud" if keyword == "lladdr" && words.skip("permanent") => {}
                 "to" if takes_subject && found.subject.is_none() => {}
@@ -396,6 +408,7 @@ mod tests {
             ("l sh a up", "link show up dev a"),
             ("l showc a", "link showconf dev a"),
             ("mo a", "monitor dev a"),
+            ("doc a", "doctor dev a"),
             ("-h", "help"),
         ] {
             assert_eq!(line(short).unwrap(), line(long).unwrap(), "{short}");

@@ -5,7 +5,7 @@ use crate::failure::Failure;
 /// Has a mistake in a command of `object` point to that object's page, if it has its own.
 pub(super) fn point_to_page(failure: Failure, object: &str) -> Failure {
     match object {
-        "link" | "peer" | "fdb" | "daemon" | "selftest" => failure.with_help_on(object),
+        "link" | "peer" | "fdb" | "daemon" | "doctor" | "selftest" => failure.with_help_on(object),
         "neighbour" | "neighbor" => failure.with_help_on("neigh"),
         _ => failure,
     }
@@ -20,6 +20,7 @@ pub(super) fn text(object: &str) -> String {
         "peer" => include_str!("help/peer.txt").into(),
         "fdb" => include_str!("help/fdb.txt").into(),
         "config" => [include_str!("help/config.txt"), SETTINGS].concat(),
+        "doctor" => include_str!("help/doctor.txt").into(),
         "selftest" => include_str!("help/selftest.txt").into(),
         "help" => MAIN.into(),
         _ => {

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use super::target::{Target, enter, netlink};
 use super::warnings;
 use crate::api::{LinkStatus, Request};
-use crate::config::{self, Changes, Saved, Settings};
+use crate::config::{self, Saved, Settings};
 use crate::failure::Failure;
 use crate::{advice, slow_file};
 
@@ -62,8 +62,7 @@ pub(super) fn wait(name: &str, timeout: Option<Duration>) -> Result<(), Failure>
 }
 
 /// Has the daemon make a change, and warns if new settings mix up the link and its underlay.
-pub(super) fn change(name: &str, request: &Request) -> Result<(), Failure> {
-    let target = Target::named(name)?;
+pub(super) fn change(target: &Target, request: &Request) -> Result<(), Failure> {
     target.demand::<()>(request)?;
     if let Request::SetLink { changes, .. } = request
         && changes.iter().any(|(setting, _)| {
@@ -93,7 +92,7 @@ struct StatusOfAnyRelease {
 }
 
 /// Asks for a change that reads the config file, and warns if that has undone a protection.
-fn demand_from_files(target: &Target, request: &Request) -> Result<(), Failure> {
+pub(super) fn demand_from_files(target: &Target, request: &Request) -> Result<(), Failure> {
     // Not from the saved state, which may hang. Once the daemon has written that, it does not.
     let old: StatusOfAnyRelease = target.demand(&Request::ShowLink)?;
     target.demand::<()>(request)?;
@@ -109,11 +108,11 @@ pub(super) fn read_config(path: &Path) -> Result<Saved, Failure> {
     saved.ok_or_else(|| slow_file::still_waiting(format!("{path:?}")))
 }
 
-/// Has the daemon replace itself, and waits for the new one.
-pub(super) fn restart(name: &str, changes: Changes) -> Result<(), Failure> {
-    let target = Target::named(name)?;
+/// Asks the daemon for a restart, and waits for the new one.
+pub(super) fn replace_daemon(target: &Target, restart: &Request) -> Result<(), Failure> {
+    let name = &target.info().name;
     // The old one answers nothing after this.
-    demand_from_files(&target, &Request::Restart { changes })?;
+    demand_from_files(target, restart)?;
     let status: Option<LinkStatus> = match poll(Some(EXIT_PATIENCE), || {
         target.ask(&Request::ShowLink)
     }) {

@@ -4,7 +4,7 @@ use netlink_packet_route::link::{LinkFlags, Stats64};
 use serde_json::json;
 
 use super::options::Options;
-use super::output::{Row, phrases, render};
+use super::output::{Row, render};
 use super::rail_output::{self, rail_keys, rail_line};
 use super::target::Target;
 use crate::api::{LinkStatus, Request};
@@ -13,6 +13,7 @@ use crate::config::store;
 use crate::fabric::Adapter;
 use crate::failure::Failure;
 use crate::netdev::LinkInfo;
+use crate::open_files;
 
 const OPERSTATES: [&str; 7] =
     ["UNKNOWN", "NOTPRESENT", "DOWN", "LOWERLAYERDOWN", "TESTING", "DORMANT", "UP"];
@@ -34,7 +35,8 @@ const FLAGS: [(LinkFlags, &str); 12] = [
 ];
 
 pub(super) fn show(targets: &[Target], options: &Options) -> Result<String, Failure> {
-    let rows = targets.iter().map(|target| row(target, options));
+    let rows =
+        targets.iter().filter_map(|target| target.tolerate(row(target, options)).transpose());
     Ok(render(rows.collect::<Result<_, _>>()?, options))
 }
 
@@ -51,12 +53,14 @@ fn row(target: &Target, options: &Options) -> Result<Row, Failure> {
     let local = first.map(|rail| rail.local.to_string()).unwrap_or_default();
     let pid = status.as_ref().map(|status| status.pid);
     let waiting_for = status.as_ref().and_then(|status| status.waiting_for.as_ref());
+    let out_of_descriptors = status.as_ref().and_then(|status| status.out_of_descriptors);
 
     let mut row = kernel_row(target, options.brief);
     row.keys(json!({
         "fabric": fabric, "local": local, "port": port, "pid": pid, "waiting_for": waiting_for,
         "unresolved": status.as_ref().map(|it| &it.unresolved).filter(|it| !it.is_empty()),
         "mode": mode, "rails": rails.iter().map(rail_keys).collect::<Vec<_>>(),
+        "out_of_descriptors": out_of_descriptors,
     }));
     if options.brief {
         return Ok(row);
@@ -70,6 +74,9 @@ fn row(target: &Target, options: &Options) -> Result<Row, Failure> {
     if let Some(absence) = waiting_for {
         row.line(format!("waiting: {absence}"));
     }
+    if let Some(limit) = out_of_descriptors {
+        row.line(open_files::shortage(limit));
+    }
     for (name, why) in status.iter().flat_map(|status| &status.unresolved) {
         row.line(format!("unresolved: {name}: {why}"));
     }
@@ -79,7 +86,7 @@ fn row(target: &Target, options: &Options) -> Result<Row, Failure> {
     if options.statistics {
         kernel_statistics(&mut row, &target.info().stats);
         for (name, numbers) in status.iter().flat_map(|status| &status.counters) {
-            row.paragraph(&format!("{name}:"), phrases(numbers));
+            row.counters(&format!("{name}:"), numbers);
             row.keys(json!({ name: numbers }));
         }
     }
@@ -88,8 +95,7 @@ fn row(target: &Target, options: &Options) -> Result<Row, Failure> {
 
 fn kernel_row(target: &Target, brief: bool) -> Row {
     let info @ LinkInfo { index, name, mtu, qdisc, txqlen, .. } = target.info();
-    let netns =
-        target.netns().map(|netns| format!(" netns {}", netns.escape_debug())).unwrap_or_default();
+    let netns = target.netns().map(|netns| format!(" netns {netns}")).unwrap_or_default();
     let no_carrier = info.is_up() && !info.flags.contains(LinkFlags::Running);
     let flags = FLAGS.iter().filter(|(flag, _)| info.flags.contains(*flag)).map(|(_, name)| *name);
     let flags: Vec<_> = no_carrier.then_some("NO-CARRIER").into_iter().chain(flags).collect();

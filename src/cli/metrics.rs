@@ -11,6 +11,7 @@ use super::warnings;
 use crate::api::{LinkStatus, PeerStatus, RailState, Request};
 use crate::control::{PathState, PeerState};
 use crate::failure::Failure;
+use crate::printable;
 
 /// Groups of counters that become one metric each: the group, the metric, its label and its help.
 /// As everywhere here, a name that ends in `_total` is a counter.
@@ -61,7 +62,7 @@ impl Families<'_> {
         let pair = |&(name, value): &(&str, &str)| {
             let mut pair = LabelPair::default();
             pair.set_name(name.into());
-            pair.set_value(value.into());
+            pair.set_value(printable::escape(value));
             pair
         };
         let (mut metric, value) = (Metric::default(), value.into().as_f64().unwrap_or_default());
@@ -89,6 +90,12 @@ impl Families<'_> {
             "Memory that is registered with the RDMA device.",
             &[],
             status.locked_bytes,
+        );
+        self.add(
+            "out_of_descriptors",
+            "Whether the daemon has reached its limit on open files.",
+            &[],
+            u8::from(status.out_of_descriptors.is_some()),
         );
         for rail in &status.rails {
             let (local, fabric) = (rail.local.to_string(), rail.fabric.to_string());
@@ -199,8 +206,11 @@ pub(super) fn show(targets: &[Target]) -> Result<String, Failure> {
         );
         let Some(status) = status else { continue };
         families.add_link(status);
-        let peers: Vec<PeerStatus> = target.ask(&Request::ShowPeers)?.unwrap_or_default();
-        let peers = peers.into_iter().filter(|peer| peer.state != PeerState::Refused);
+        let peers = target.ask::<Vec<PeerStatus>>(&Request::ShowPeers).unwrap_or_else(|failure| {
+            warnings::print(&[format!("the metrics of peers are left out: {failure}")]);
+            None
+        });
+        let peers = peers.into_iter().flatten().filter(|peer| peer.state != PeerState::Refused);
         peers.for_each(|peer| families.add_peer(peer));
     }
     TextEncoder::new()

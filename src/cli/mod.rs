@@ -5,6 +5,7 @@ mod ensure;
 mod fdb;
 mod grammar;
 mod help;
+mod limits;
 mod link;
 mod link_output;
 mod metrics;
@@ -20,6 +21,7 @@ mod rdma_ports;
 mod run;
 mod selftest;
 mod target;
+mod timestamp;
 mod warnings;
 mod words;
 

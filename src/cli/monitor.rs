@@ -1,31 +1,40 @@
 //! `monitor`: the events of every daemon, those that start later included.
 
 use std::collections::BTreeMap;
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use super::namespaces;
 use super::options::Options;
 use super::output::word;
 use super::rail_output::path_line;
 use super::target::Target;
 use super::target::netlink;
-use crate::api::{Change, Event};
+use super::{namespaces, timestamp};
+use crate::api::{Change, Event, read_events};
 use crate::config::Files;
 use crate::control::PathView;
 use crate::failure::Failure;
 use crate::netdev::LinkInfo;
+use crate::printable;
 
 /// How often new daemons are looked for.
 const PATROL: Duration = Duration::from_millis(250);
 const LONGEST_REST: Duration = Duration::from_secs(2);
 
-/// From a link's reader: an event, or `None` at its daemon's end.
-type News = (Files, Option<Event>);
+/// What a link's reader has heard.
+enum News {
+    Event(Event),
+    Refused(Failure),
+    /// A daemon that has answered closes the connection only when it ends. Before that, it may also
+    /// close it to make room for other clients.
+    Closed {
+        has_answered: bool,
+    },
+}
 
 pub(super) fn run(name: Option<&str>, options: &Options) -> Result<(), Failure> {
     let named = name.map(|name| Target::select_by(Some(name), options)).transpose()?;
@@ -36,7 +45,7 @@ pub(super) fn run(name: Option<&str>, options: &Options) -> Result<(), Failure> 
         None => name.is_none_or(|name| name == target.info().name),
     };
     // Without a buffer, so that a slow reader is felt by the daemon, which counts what it drops.
-    let (post, news) = mpsc::sync_channel::<News>(0);
+    let (post, news) = mpsc::sync_channel(0);
     let (mut watched, mut next_patrol) = (BTreeMap::new(), Instant::now());
     loop {
         if next_patrol <= Instant::now() {
@@ -56,12 +65,19 @@ pub(super) fn run(name: Option<&str>, options: &Options) -> Result<(), Failure> 
             next_patrol = began + PATROL + (10 * began.elapsed()).min(LONGEST_REST);
         }
         let (event, netns, is_last) = match (news.recv_timeout(PATROL), &only) {
-            (Ok((files, Some(event))), _) => {
+            (Ok((files, News::Event(event))), _) => {
                 (event, watched.get(&files).and_then(Target::netns).map(String::from), false)
             }
-            (Ok((files, None)), _) => {
+            (Ok((files, News::Refused(failure))), _) => {
+                let dev = watched.get(&files).map_or("a link", |target| &target.info().name);
+                return Err(Failure::refused(format!("cannot monitor {dev}: {failure}")));
+            }
+            (Ok((files, News::Closed { has_answered })), _) => {
                 let Some(was) = watched.remove(&files) else { continue };
                 let now = look_up(&was)?;
+                if !has_answered && now.is_some() {
+                    continue;
+                }
                 let is_last = now.is_none() && only.is_some();
                 (without_daemon(&was, now.as_ref()), was.netns().map(String::from), is_last)
             }
@@ -90,16 +106,19 @@ fn without_daemon(was: &Target, now: Option<&LinkInfo>) -> Event {
     Event::now(&info.name, Change::Link { state: state.into(), mtu: info.mtu })
 }
 
-fn read(files: &Files, socket: UnixStream, post: &mpsc::SyncSender<News>) {
-    let lines = BufReader::new(socket).lines().map_while(Result::ok);
-    // A later daemon may have events that this program does not know.
-    let events = lines.filter_map(|line| serde_json::from_str(&line).ok()).map(Some);
+fn read(files: &Files, socket: UnixStream, post: &mpsc::SyncSender<(Files, News)>) {
     // This fails only as the program ends.
-    let _ = events.chain([None]).try_for_each(|event| post.send((files.clone(), event)).ok());
+    let send = |news| drop(post.send((files.clone(), news)));
+    let mut has_answered = false;
+    for event in read_events(socket) {
+        has_answered = true;
+        send(event.map_or_else(News::Refused, News::Event));
+    }
+    send(News::Closed { has_answered });
 }
 
 fn print(
-    event @ Event { dev, change, .. }: &Event,
+    event @ Event { time, dev, change }: &Event,
     netns: Option<&str>,
     options: &Options,
 ) -> io::Result<()> {
@@ -147,7 +166,11 @@ fn print(
     let (mut object, mut text) = (json!(event), text);
     if let Some((netns, keys)) = netns.zip(object.as_object_mut()) {
         keys.insert("netns".into(), netns.into());
-        text = format!("[netns {}]{text}", netns.escape_debug());
+        text = format!("[netns {netns}]{text}");
     }
-    writeln!(io::stdout(), "{}", if options.json { object.to_string() } else { text })
+    if options.json {
+        writeln!(io::stdout(), "{object}")
+    } else {
+        writeln!(io::stdout(), "{} {}", timestamp::text(*time), printable::line(&text))
+    }
 }

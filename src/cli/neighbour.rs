@@ -48,8 +48,9 @@ pub(super) fn show(
     only: Option<IpAddr>,
     options: &Options,
 ) -> Result<String, Failure> {
-    let rows = targets.iter().map(|target| rows(target, only, options));
-    Ok(render(rows.collect::<Result<Vec<_>, _>>()?.into_iter().flatten().collect(), options))
+    let rows = targets.iter().map(|target| target.tolerate(rows(target, only, options)));
+    let rows = rows.filter_map(Result::transpose).collect::<Result<Vec<_>, _>>()?;
+    Ok(render(rows.into_iter().flatten().collect(), options))
 }
 
 pub(super) fn get(target: &Target, address: IpAddr, options: &Options) -> Result<String, Failure> {

@@ -6,7 +6,7 @@ use std::time::{Instant, SystemTime};
 use serde_json::{Value, json};
 
 use super::options::Options;
-use super::output::{Row, phrases, render, word};
+use super::output::{Row, render, word};
 use super::probe::{Prober, Route};
 use super::rail_output::{path_keys, path_line};
 use super::target::Target;
@@ -123,7 +123,7 @@ fn row(dev: &str, peer: &PeerStatus, options: &Options) -> Row {
         row.line(format!("last error {age} s ago: {}", error.message));
     }
     if options.statistics && !peer.counters.is_empty() {
-        row.paragraph("", phrases(&peer.counters));
+        row.counters("", &peer.counters);
         row.keys(Value::Object(peer.counters.clone()));
     }
     if options.details {

@@ -18,8 +18,7 @@ use crate::netdev::Namespace;
 /// Runs the command that the process was given.
 pub fn main() -> ExitCode {
     let Err(failure) = run().and_then(|text| print(&text)) else { return ExitCode::SUCCESS };
-    // There is nowhere else to say it.
-    let _ = writeln!(io::stderr(), "ibtun: {failure}");
+    warnings::print_error(&failure);
     failure.status.into()
 }
 
@@ -37,7 +36,7 @@ fn run() -> Result<String, Failure> {
     let (options, command) = grammar::parse(&words.collect::<Result<Vec<_>, _>>()?)?;
     warnings::print(&options.warnings);
     let home = // These may need the caller's name servers, or its underlay.
-        matches!(command, Command::Doctor(_) | Command::PingPeer(..) | Command::ResetPeer(..)).then(Namespace::current);
+        matches!(command, Command::Doctor(..) | Command::PingPeer(..) | Command::ResetPeer(..)).then(Namespace::current);
     let home = || home.unwrap_or_else(Namespace::current).map_err(Failure::namespace("."));
     options.netns.as_deref().map(enter).transpose()?;
     let (nothing, select) =
@@ -65,7 +64,9 @@ fn run() -> Result<String, Failure> {
             write(&store::load(Target::named(&name)?.files())?).map_err(Failure::refused)
         }
         Command::Reload(name, file) => link::reload(&name, file.as_deref()).map(nothing),
-        Command::Restart(name, changes) => link::restart(&name, changes).map(nothing),
+        Command::Restart(name, changes) => {
+            link::replace_daemon(&Target::named(&name)?, &Request::Restart { changes }).map(nothing)
+        }
         Command::ShowNeighbours(name, only) => neighbour::show(&select(name)?, only, &options),
         Command::GetNeighbour(name, address) => {
             neighbour::get(&Target::named(&name)?, address, &options)
@@ -82,11 +83,13 @@ fn run() -> Result<String, Failure> {
             let endpoint = peer::look_up(&target, endpoint, &home()?)?;
             target.demand(&Request::ResetPeer { endpoint }).map(nothing)
         }
-        Command::Change(name, request) => link::change(&name, &request).map(nothing),
+        Command::Change(name, request) => {
+            link::change(&Target::named(&name)?, &request).map(nothing)
+        }
         Command::Monitor(name) => monitor::run(name.as_deref(), &options).map(nothing),
         Command::Metrics(name) => metrics::show(&select(name)?),
-        Command::Doctor(locals) => {
-            let (text, failure) = doctor::run(&locals, &home()?, &options)?;
+        Command::Doctor(name, locals) => {
+            let (text, failure) = doctor::run(name.as_deref(), &locals, &home()?, &options)?;
             print(&text).and(failure.map_or(Ok(String::new()), Err))
         }
         Command::SelfTest(changes) => {

@@ -1,11 +1,9 @@
 //! Finding links, and reaching their daemons.
 
-use std::io::{self, Write};
-
 use serde::de::DeserializeOwned;
 
-use super::namespaces;
 use super::options::Options;
+use super::{namespaces, warnings};
 use crate::advice;
 use crate::api::{Client, Request};
 use crate::config::Files;
@@ -116,16 +114,21 @@ impl Target {
         &self,
         request: &Request,
     ) -> Result<Option<T>, Failure> {
-        self.ask(request).or_else(|failure| {
-            if !self.is_one_of_many {
-                return Err(failure);
-            }
-            let _ = writeln!(io::stderr(), "ibtun: {failure}");
-            Ok(None)
-        })
+        self.tolerate(self.ask(request)).map(Option::flatten)
     }
 
-    /// The same, where there must be one.
+    /// In a listing of several links, prints a failure that concerns this one and gives `None`.
+    pub(super) fn tolerate<T>(&self, result: Result<T, Failure>) -> Result<Option<T>, Failure> {
+        match result {
+            Err(failure) if self.is_one_of_many => {
+                warnings::print_error(failure);
+                Ok(None)
+            }
+            other => other.map(Some),
+        }
+    }
+
+    /// The daemon's answer, where there must be a daemon.
     pub(super) fn demand<T: DeserializeOwned>(&self, request: &Request) -> Result<T, Failure> {
         let name = &self.info.name;
         self.ask(request)?.ok_or_else(|| {

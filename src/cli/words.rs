@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::failure::Failure;
+use crate::link_name;
 
 pub(super) fn mistake(what: impl std::fmt::Display) -> Failure {
     Failure::usage(what)
@@ -19,28 +20,20 @@ pub(super) fn expand<'a>(word: &str, kind: &str, choices: &[&'a str]) -> Result<
 }
 
 pub(super) fn device_name(word: &str) -> Result<String, Failure> {
-    if word.starts_with('-') {
-        return Err(mistake(format!("{word:?} is not a device name, and options come first")));
-    }
-    let forbidden = |c: char| c.is_whitespace() || c.is_control() || "/:%".contains(c);
-    if word.len() > 15 || matches!(word, "" | "." | "..") || word.contains(forbidden) {
-        return Err(Failure::mistake(format!(
-            "{word:?} is not a device name; give 1 to 15 bytes, with no space, `/`, `:` or `%`"
-        )));
-    }
-    Ok(word.into())
+    link_name::check(word).map(|()| word.into())
 }
 
 pub(super) struct Words<'a> {
     rest: &'a [String],
     /// The latest value of each keyword that takes only one.
     given: BTreeMap<String, String>,
-    warnings: Vec<String>,
+    /// At most one for each of those keywords.
+    warnings: BTreeMap<String, String>,
 }
 
 impl<'a> Words<'a> {
     pub(super) fn new(words: &'a [String]) -> Self {
-        Self { rest: words, given: BTreeMap::new(), warnings: Vec::new() }
+        Self { rest: words, given: BTreeMap::new(), warnings: BTreeMap::new() }
     }
 
     /// Those that are left.
@@ -79,8 +72,8 @@ impl<'a> Words<'a> {
     /// Warns if this replaces another value.
     pub(super) fn note_value(&mut self, of: &str, value: &str) {
         if let Some(old) = self.given.insert(of.into(), value.into()).filter(|old| old != value) {
-            self.warnings
-                .push(format!("{of} is given twice; {value:?} is used, and {old:?} is not"));
+            let warning = format!("{of} is given twice; {value:?} is used, and {old:?} is not");
+            self.warnings.insert(of.into(), warning);
         }
     }
 
@@ -94,7 +87,7 @@ impl<'a> Words<'a> {
         let is_first = |word: &str| word.starts_with('h') && "help".starts_with(word);
         self.rest.iter().any(|word| word == "--help" || word == "-h")
             || matches!(self.rest, [word] if is_first(word))
-            || matches!(self.rest, [_, word] if word == "help")
+            || matches!(self.rest, [first, word] if word == "help" && first != "dev")
     }
 
     /// An object's command, which is `show` if there is none. Of those that begin alike, `early`
@@ -126,6 +119,9 @@ impl<'a> Words<'a> {
 
     /// Checks that none is left, and gives the warnings.
     pub(super) fn end(self) -> Result<Vec<String>, Failure> {
-        self.peek().map_or(Ok(self.warnings), |word| Err(unexpected(word)))
+        match self.peek() {
+            None => Ok(self.warnings.into_values().collect()),
+            Some(word) => Err(unexpected(word)),
+        }
     }
 }

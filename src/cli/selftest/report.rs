@@ -114,7 +114,7 @@ impl Report {
         lines.extend(self.log.iter().map(|line| ("log", line.clone())));
         lines.push(("verdict", verdict.into()));
         let lines: Vec<_> = lines.iter().map(|(head, rest)| format!("{head:<10} {rest}")).collect();
-        let mut row = Row::new(lines.join("\n"));
+        let mut row = Row::with_lines(&lines);
         row.keys(json!(self));
         row.keys(json!({ "verdict": verdict }));
         let failure = self.fault().map(|Outcome { check, message, .. }| {
