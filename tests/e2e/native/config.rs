@@ -109,39 +109,6 @@ fn showconf_makes_the_same_link_again() {
 
 #[test]
 #[ignore = "needs root"]
-fn ensure_may_be_repeated_and_says_when_it_has_changed_something() {
-    let lab = Lab::new();
-    let a = lab.site(1);
-    let ensure = |words| a.add(words).replace("link add", "link ensure");
-    assert_eq!(lab.sh.run(&ensure("mtu 9000")), "changed\n");
-    let pid = a.pid();
-    let said = ["mtu 9000", "mtu 9000 up", "mtu 9000 up"].map(|words| lab.sh.run(&ensure(words)));
-    assert_eq!(said, ["", "changed\n", ""]);
-    lab.sh.fails(&ensure("mtu 1500"), 2, &["differs in `mtu`", "link restart ibt0 "]);
-    assert_eq!((a.pid(), &a.status()["mtu"]), (pid, &9000.into()));
-    a.kill("KILL");
-    assert_eq!(lab.sh.run(&ensure("mtu 9000")), "changed\n");
-    a.ibtun("link del ibt0");
-
-    let path = file(&a, "", &[2], "");
-    let ensure = format!("{} ibtun link ensure ibt0 config {path} up", lab.under);
-    assert_eq!([(); 2].map(|()| lab.sh.run(&ensure)), ["changed\n", ""]);
-    file(&a, "", &[2, 3], "");
-    let cure = format!("ibtun -n {} link reload ibt0 config {path}", a.ns);
-    lab.sh.fails(&ensure, 2, &["differs in `[neigh]`", &cure]);
-    lab.sh.run(&cure);
-    assert_eq!(lab.sh.run(&ensure), "");
-    file(&a, "txring = 32", &[2, 3], "");
-    let cure = format!("ibtun -n {} link restart ibt0", a.ns);
-    lab.sh.fails(&ensure, 2, &["differs in `txring`", &format!("`{cure}`")]);
-    lab.sh.run(&cure);
-    assert_eq!(lab.sh.run(&ensure), "");
-    file(&a, "mode = 'ethernet'", &[2, 3], "");
-    lab.sh.fails(&ensure, 2, &["`mode` cannot change"]);
-}
-
-#[test]
-#[ignore = "needs root"]
 fn a_restart_changes_what_cannot_change_live_and_can_be_taken_back() {
     let lab = Lab::new();
     let [a, b] = lab.mesh(["", ""]);

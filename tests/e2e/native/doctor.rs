@@ -38,6 +38,13 @@ pub fn cure(node: &Node<'_>, peer: &Node<'_>, words: &str) {
     }
 }
 
+/// Has `peer` list `node`, by the command that is in the message about its refusal.
+#[track_caller]
+pub fn list_as_advised(node: &Node<'_>, peer: &Node<'_>) {
+    let found = finding(node.lab, &doctor(node), "does not list this endpoint");
+    peer.run(found["message"].as_str().unwrap().split('`').nth(1).unwrap());
+}
+
 #[track_caller]
 pub fn is_well(node: &Node<'_>, peer: &Node<'_>) {
     node.lab.sh.insist(&doctor(node));
@@ -50,20 +57,17 @@ fn a_peer_that_disagrees_or_is_down() {
     let lab = Lab::new();
     let (a, b) = (lab.link(1, ""), lab.link(2, "network-id 7"));
     a.list(&b);
-    a.ibtun(&format!(
-        "link set ibt0 down key-file {}",
-        lab.write("a key", "a secret that is long enough").replace(' ', "\\ ")
-    ));
+    let key = quote(&lab.write("a key", "a secret that is long enough"));
+    a.ibtun(&format!("link set ibt0 down key-file {key}"));
     b.ibtun("link set ibt0 down");
-    for words in [
-        "ibt0 is down",
-        "does not list this endpoint",
-        "is in network 7",
-        "does not accept this link's key",
-        "the peer's link is down",
-    ] {
-        cure(&a, &b, words);
-    }
+    cure(&a, &b, "ibt0 is down");
+    list_as_advised(&a, &b);
+    // Whether the two belong in one network is not for `doctor` to decide.
+    finding(&lab, &doctor(&a), "is in network 7");
+    b.ibtun("link set ibt0 network-id 0");
+    finding(&lab, &doctor(&a), "does not accept this link's key");
+    b.ibtun(&format!("link set ibt0 key-file {key}"));
+    cure(&a, &b, "the peer's link is down");
     is_well(&a, &b);
 }
 
@@ -89,13 +93,12 @@ fn an_address_on_a_port_of_a_bridge() {
     let [a, b] = lab.mesh(["mode ethernet"; 2]);
     a.run("ip link add br0 up type bridge; ip link set ibt0 master br0");
     cure(&a, &b, "Give them to br0");
-    a.run("ip address add 10.9.0.1/24 dev br0");
     is_well(&a, &b);
 }
 
 #[test]
 #[ignore = "needs root"]
-fn the_odd_one_out_is_told_to_change_and_a_stranger_is_no_fault() {
+fn a_listed_peer_of_another_network_is_a_fault_and_a_stranger_is_no_fault() {
     let lab = Lab::new();
     let [a, b, c] = lab.mesh(["", "", "network-id 7"]);
     let stranger =
@@ -103,9 +106,9 @@ fn the_odd_one_out_is_told_to_change_and_a_stranger_is_no_fault() {
     stranger.list(&a);
     a.ibtun("link set ibt0 allow 198.51.100.4");
     lab.sh.attempt(&stranger.inside("ibtun peer ping 198.51.100.1 dev ibt0"));
-    cure(&a, &c, "is in network 7");
+    assert_eq!(finding(&lab, &doctor(&a), "is in network 7")["status"], "fault");
+    c.ibtun("link set ibt0 network-id 0");
     is_well(&a, &b);
-    assert_eq!(c.status()["settings"]["network-id"], 0);
     assert!(lab.sh.run(&doctor(&a)).contains("198.51.100.4:4755"));
 }
 

@@ -81,7 +81,7 @@ fn a_peer_that_does_not_encrypt_is_refused_and_both_ends_say_why() {
     }
     // Each device has had one packet: the error that its own daemon made for its ping.
     assert_eq!([&a, &b].map(received), before.map(|packets| packets + 1));
-    cure(&a, &b, "one link has `encrypt on`");
+    cure(&b, &a, "one link has `encrypt on`");
     a.reaches(&b);
     awaits_encryption(&b, &a);
 }

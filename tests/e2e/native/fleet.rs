@@ -197,7 +197,7 @@ fn peers_are_added_and_deleted_without_neighbours() {
     a.ibtun("peer del 198.51.100.2:4755 dev ibt0");
     assert_eq!(a.count("tables", "peers"), 0);
     lab.sh.fails(&b.inside("ibtun peer ping 198.51.100.1 dev ibt0"), 2, &["does not list"]);
-    crate::native::doctor::cure(&b, &a, "does not list this endpoint");
+    crate::native::doctor::list_as_advised(&b, &a);
     assert_eq!(a.status()["settings"]["peer"][1], "198.51.100.2:4755");
     a.ibtun("peer del 198.51.100.2 dev ibt0");
     a.list(&b);

@@ -69,7 +69,11 @@ fn a_stopped_daemon_hides_no_other_link_and_a_monitor_ends_with_a_device_that_ha
     lab.sh.insist(&format!("ip netns pids {} | xargs -I@ cat /proc/@/wchan | grep futex", a.ns));
     a.ibtun("link del ibt0");
     let heard = || std::fs::read_to_string(&said).unwrap();
-    until("its end", || heard() == "[LINK] ibt0 state DELETED mtu 65520\nended\n");
+    until("its end", || {
+        heard()
+            .split_once(' ')
+            .is_some_and(|(_, rest)| rest == "[LINK] ibt0 state DELETED mtu 65520\nended\n")
+    });
 }
 
 #[test]

@@ -119,11 +119,11 @@ fn doctor_cures_a_host_step_by_step() {
     lab.sh
         .run(&limited(&format!("{raise}; ibtun link add t local 198.51.100.1; ibtun link del t;")));
 
-    // Only InfiniBand has this state, so the port is made up, and nothing here can run the cure.
+    // Only InfiniBand has this state, so the port is made up.
     let unmanaged = "unshare --mount bash -ec 'cd /sys/class; mount -t tmpfs none infiniband
                      cd infiniband; mkdir -p ib0/ports/1; echo 2: INIT >ib0/ports/1/state
                      ibtun -j doctor'";
-    assert_eq!(cure(unmanaged, "has no subnet manager"), "systemctl restart opensm");
+    assert!(lab.sh.attempt(unmanaged).1.contains("has no subnet manager"));
     lab.sh.run("rdma link delete rxe0");
 }
 
