@@ -25,7 +25,7 @@ _ibtun() {
         1:p*) choices='add del show reset ping help' ;;
         1:f*) choices='show flush help' ;;
         1:c*) choices=check ;;
-        1:do*) choices=local ;;
+        1:do*) choices='dev local help' ;;
         1:m*) choices=dev ;;
         1:s*) choices=$tested ;;
         1:da* | 2:l*:[ae]*:*) ;;
