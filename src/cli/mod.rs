@@ -5,6 +5,7 @@ mod ensure;
 mod fdb;
 mod grammar;
 mod help;
+mod limits;
 mod link;
 mod link_output;
 mod metrics;
@@ -21,6 +22,7 @@ mod run;
 mod selftest;
 mod showconf;
 mod target;
+mod timestamp;
 mod warnings;
 mod words;
 

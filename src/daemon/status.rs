@@ -8,6 +8,7 @@ use crate::api::{FdbEntry, Inbound, LastError, LinkStatus, Numbers, Outbound, Pe
 use crate::control::{Peer, PeerState};
 use crate::counter::Counter;
 use crate::datapath::{Counters, Loss, SendBuffers, Station, Traffic};
+use crate::open_files;
 use crate::ring::Ledger;
 
 fn numbers<'a>(pairs: impl IntoIterator<Item = (&'a str, u64)>) -> Numbers {
@@ -105,6 +106,10 @@ pub(super) fn link(running: &RunningLink, steps: &Steps, now: Instant) -> LinkSt
         seeds: running.applied().seeds.clone(),
         unresolved: running.applied().unresolved.clone(),
         missing_addresses: running.applied().derived.missing.clone(),
+        // The client that asks has one descriptor, which a connection could have after it.
+        out_of_descriptors: (!open_files::has_room_for(open_files::RESERVE))
+            .then(open_files::limit),
+        key_changes: running.key_changes(),
         counters: counters.map(|(name, group)| (name.into(), group)).into(),
     }
 }
@@ -120,6 +125,7 @@ pub(super) fn fdb(running: &RunningLink, now: Instant) -> impl Iterator<Item = F
 pub(super) fn peers(running: &RunningLink, now: Instant) -> Vec<PeerStatus> {
     let outsiders = running.link().outsiders(now).map(|(endpoint, (fault, at))| PeerStatus {
         endpoint,
+        listed: false,
         node: None,
         paths: Vec::new(),
         pings: None,
@@ -151,6 +157,7 @@ fn describe(running: &RunningLink, peer: &Peer, now: Instant) -> PeerStatus {
     let slots = outbound.len() as u64 * u64::from(running.applied().settings.txring);
     PeerStatus {
         endpoint: peer.endpoint,
+        listed: running.link().is_listed(peer),
         node: peer.node().map(|node| format!("{node:032x}")),
         paths: running.link().paths_of(peer),
         pings: Some(peer.pings),

@@ -90,7 +90,7 @@ fn the_readme_leads_from_a_package_to_a_unit_that_keeps_a_connection_through_eve
     let pid = systemd.show("MainPID");
     let facts = systemd.run(&format!("grep -h -e CapEff -e NoNewPrivs -e Seccomp: /proc/{pid}/status; cat /proc/{pid}/oom_score_adj; cut -d' ' -f9 /proc/{pid}/stat"));
     let (facts, flags) = facts.trim().rsplit_once('\n').unwrap();
-    assert_eq!(facts, "CapEff:\t0000000001001000\nNoNewPrivs:\t1\nSeccomp:\t2\n-1000");
+    assert_eq!(facts, "CapEff:\t0000000001003000\nNoNewPrivs:\t1\nSeccomp:\t2\n-1000");
     assert_ne!(flags.parse::<u32>().unwrap() & 0x8_0000, 0, "PF_MEMALLOC_NOIO");
 
     systemd.run("sed -i 's/^mtu.*/mtu = 9000/' /etc/ibtun/ibt0.toml; systemctl reload ibtun@ibt0; grep -x 9000 /sys/class/net/ibt0/mtu");
