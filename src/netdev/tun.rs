@@ -130,8 +130,11 @@ impl Tun {
         let first = attach(name, first_flags)?;
         let mut queues = Vec::new();
         for index in 0..count {
-            let reader = if index == 0 { Arc::clone(&first) } else { attach(name, flags)? };
-            let writer = attach(name, flags)?;
+            // The kernel records each packet as received on the queue number that its writer had
+            // when it was detached. RPS and XDP warn if the device has no such queue. So the writer
+            // attaches first, and gets the number `index`. Detaching it gives the reader that number.
+            let writer = if index == 0 { Arc::clone(&first) } else { attach(name, flags)? };
+            let reader = attach(name, flags)?;
             request(&writer, libc::TUNSETQUEUE, "", libc::IFF_DETACH_QUEUE)?;
             queues.push(TunQueue { reader, writer, has_header: true });
         }
