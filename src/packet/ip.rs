@@ -1,8 +1,8 @@
-//! The addresses in an IP header.
+//! The addresses and the protocol in an IP header.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use etherparse::{Ipv4HeaderSlice, Ipv6HeaderSlice};
+use etherparse::{IpNumber, Ipv4HeaderSlice, Ipv6HeaderSlice};
 
 /// A packet, or its description, is not what it claims to be.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,6 +42,16 @@ impl AddressPair {
 #[inline]
 pub fn addresses(packet: &[u8]) -> Result<(IpAddr, IpAddr), Malformed> {
     AddressPair::of(packet).map(AddressPair::addresses)
+}
+
+/// Whether a TCP header directly follows the packet's IP header.
+#[inline]
+pub fn is_tcp(packet: &[u8]) -> bool {
+    let protocol = match Ipv4HeaderSlice::from_slice(packet) {
+        Ok(header) => Some(header.protocol()),
+        Err(_) => Ipv6HeaderSlice::from_slice(packet).ok().map(|header| header.next_header()),
+    };
+    protocol == Some(IpNumber::TCP)
 }
 
 /// A packet's source, if that is link-local.

@@ -251,9 +251,9 @@ fn bad_messages_and_failed_writes_are_counted_and_the_daemon_goes_on() {
     lab.run_helper();
     until("the connection to end", || a.count("connections", "inbound") == 0);
     let status = a.comes_to_rest();
-    let drops =
-        ["bad_frame", "unknown_connection", "tun_write"].map(|it| status["drops"][it].as_u64());
-    assert_eq!(drops, [2, 1, 2].map(Some), "{status}");
+    let drops = ["bad_frame", "unknown_connection", "bad_offload", "tun_write"]
+        .map(|it| status["drops"][it].as_u64());
+    assert_eq!(drops, [2, 1, 1, 1].map(Some), "{status}");
     assert_eq!(status["stats64"]["rx"]["packets"], 1);
     a.pings(&b);
 }
