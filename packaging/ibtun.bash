@@ -4,7 +4,7 @@
 _ibtun() {
     local current=${COMP_WORDS[COMP_CWORD]} previous=${COMP_WORDS[COMP_CWORD - 1]}
     local words=() options=() choices='' at=1 kind=-W
-    local live='local standby address subnet mtu mac offload busy-poll tos peer-timeout network-id discover seed peer allow key-file encrypt log'
+    local live='local standby address subnet mtu mac offload merge-udp busy-poll tos peer-timeout network-id discover seed peer allow key-file encrypt log'
     local fixed='port fabric queues txring rxring receive cpus'
     local tested='local fabric receive queues txring rxring'
     while ((at < COMP_CWORD)) && [[ ${COMP_WORDS[at]} == -* ]]; do
@@ -35,7 +35,7 @@ _ibtun() {
         *:mode) choices='ip ethernet' ;;
         *:receive) choices='auto shared own' ;;
         *:busy-poll) choices=auto ;;
-        *:offload | *:discover | *:adopt) choices='on off' ;;
+        *:offload | *:merge-udp | *:discover | *:adopt) choices='on off' ;;
         *:encrypt) choices='off prefer on' ;;
         *:log) choices='error warn info debug trace' ;;
         *:n*:[ar]*:*) choices='lladdr dev' ;;

@@ -58,6 +58,7 @@ fn defaults() -> Value {
         "cpus": null, "tos": 0, "peer-timeout": 3, "network-id": 0, "discover": false, "seed": [],
         "peer": [], "allow": [], "key-file": null, "encrypt": "off", "log": "info",
         "neighbours": {}, "routes": {}, "netns": null, "config": null, "taken": [], "found": {},
+        "merge-udp": false,
     })
 }
 

@@ -29,7 +29,7 @@ const TCP_MTU_PROBING: Duration = Duration::from_secs(15);
 /// A TAP device counts its header against the 65,535 bytes.
 const MAX_ETHERNET_MTU: u32 = 65521;
 
-const NAMES: [&str; 27] = [
+const NAMES: [&str; 28] = [
     "local",
     "standby",
     "port",
@@ -45,6 +45,7 @@ const NAMES: [&str; 27] = [
     "rxring",
     "receive",
     "offload",
+    "merge-udp",
     "busy-poll",
     "cpus",
     "tos",
@@ -101,6 +102,7 @@ pub struct Settings {
     pub rxring: u16,
     pub receive: ReceiveChoice,
     pub offload: bool,
+    pub merge_udp: bool,
     pub busy_poll: BusyPoll,
     pub cpus: Option<Cpus>,
     pub tos: u8,
@@ -163,6 +165,7 @@ impl Default for Settings {
             rxring: 256,
             receive: ReceiveChoice::Auto,
             offload: true,
+            merge_udp: false,
             busy_poll: BusyPoll::Auto,
             cpus: None,
             tos: 0,
@@ -213,6 +216,7 @@ impl Settings {
             "rxring" => self.rxring = values::ring_size(word)?,
             "receive" => self.receive = values::receive(word)?,
             "offload" => self.offload = values::switch(word)?,
+            "merge-udp" => self.merge_udp = values::switch(word)?,
             "busy-poll" => self.busy_poll = values::busy_poll(word)?,
             "cpus" => self.cpus = values::optional(word, |word| Ok(word.parse::<Cpus>()?))?,
             "tos" => self.tos = values::number(word, 0..=u8::MAX)?,
