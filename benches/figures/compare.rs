@@ -38,7 +38,7 @@ pub fn run(only: &[&str]) {
         let under = Path { ends: [here.clone(), here], address: "198.51.100.2".into() };
         let (links, release) = start_links(&under, "198.51.100.1", Some((&inside, namespaces)));
         let mut works = Vec::new();
-        add_datagrams(&mut works, ["udp-64", "udp-1400", "round-trips"], &links.path);
+        add_own_datagrams(&mut works, &links);
         add_release(&mut works, &links, release.as_ref());
         return measure(&under, &links, works, only);
     }
@@ -74,7 +74,7 @@ pub fn run(only: &[&str]) {
         ("underlay-full-1G", Box::new(|| shaped(&under, 1000, &under))),
     ];
     add_datagrams(&mut works, ["vxlan-udp-64", "vxlan-udp-1400", "vxlan-round-trips"], &vxlan);
-    add_datagrams(&mut works, ["udp-64", "udp-1400", "round-trips"], &links.path);
+    add_own_datagrams(&mut works, &links);
     add_release(&mut works, &links, release.as_ref());
     measure(&under, &links, works, only);
 }
@@ -92,6 +92,15 @@ fn start_links<'a>(
 fn add_datagrams<'a>(works: &mut Vec<Work<'a>>, names: [&'static str; 3], path: &'a Path<'_>) {
     for (name, (size, window)) in names.into_iter().zip([(64, WINDOW), (1400, WINDOW), (64, 1)]) {
         works.push((name, Box::new(move || path.datagrams(size, window))));
+    }
+}
+
+/// Adds this build's datagram workloads, with the default settings and with `merge-udp on`.
+fn add_own_datagrams<'a>(works: &mut Vec<Work<'a>>, links: &'a Links<'_>) {
+    add_datagrams(works, ["unmerged-udp-64", "unmerged-udp-1400", "round-trips"], &links.path);
+    for (name, size) in [("udp-64", 64), ("udp-1400", 1400)] {
+        let work = move || links.path.datagrams(size, WINDOW);
+        works.push((name, Box::new(move || links.with(BOTH_ENDS, "merge-udp", "on", work))));
     }
 }
 

@@ -28,6 +28,8 @@ const RATIOS: &[(&str, &str, Measure, Target)] = &[
     ("udp-1400", "vxlan-udp-1400", VALUE, Target::AtLeast(1.5)),
     ("udp-64", "released-udp-64", VALUE, Target::AtLeast(1.4)),
     ("udp-1400", "released-udp-1400", VALUE, Target::AtLeast(1.4)),
+    ("unmerged-udp-64", "vxlan-udp-64", VALUE, Target::None),
+    ("unmerged-udp-1400", "vxlan-udp-1400", VALUE, Target::None),
     ("round-trips", "vxlan-round-trips", VALUE, Target::AtLeast(1.0)),
     ("round-trips", "released-round-trips", VALUE, Target::None),
     ("cpu-10", "released-cpu-10", VALUE, Target::AtMost(1.5)),

@@ -123,9 +123,10 @@ impl RunningLink {
         }
         let ports = self.rails.ports();
         self.discovery.retain(&ports);
+        let offloads = if settings.merge_udp { *offloads } else { offloads.without_udp() };
         let tuning = Tuning {
-            offloads: *offloads,
-            merges: crate::netdev::safe_to_merge(*offloads),
+            offloads,
+            merges: crate::netdev::safe_to_merge(offloads),
             mtu: settings.mtu.try_into().unwrap_or(u16::MAX),
             busy_poll: settings.busy_poll,
             underlay: ports

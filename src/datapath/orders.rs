@@ -21,7 +21,7 @@ pub struct PeerId(pub u64);
 /// What a worker goes by.
 #[derive(Clone, Debug)]
 pub struct Tuning {
-    /// What the device takes.
+    /// The work that may be left to the device. The worker does the rest before it writes a packet.
     pub offloads: Offloads,
     /// The super-packets that the worker may make of a peer's plain ones.
     pub merges: Offloads,

@@ -58,10 +58,11 @@ pub fn merge<'a>(
     out: &mut Vec<u8>,
 ) -> Option<Merged> {
     let first = Segment::parse(mode, first)?;
-    let (offload, shared) = (first.offload_of_run()?, first.shared_headers()?);
+    let offload = first.offload_of_run()?;
     if !offload.suits(offloads) || !first.may_lead() {
         return None;
     }
+    let shared = first.shared_headers()?;
     let mut merged = Merged { offload, followers: 0, follower_bytes: 0 };
     let (start, mut last, mut len) = (out.len(), first, first.bytes.len());
     for next in following.take((MAX_RUN - 1).into()).map_while(|it| Segment::parse(mode, it)) {

@@ -21,6 +21,17 @@ pub enum Offloads {
     TcpAndUdp,
 }
 
+impl Offloads {
+    /// The same offloads, except for UDP super-packets.
+    #[must_use]
+    pub fn without_udp(self) -> Self {
+        match self {
+            Self::None => Self::None,
+            Self::Tcp | Self::TcpAndUdp => Self::Tcp,
+        }
+    }
+}
+
 /// A checksum that so far covers only the pseudo-header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Checksum {

@@ -22,8 +22,10 @@ fn a_socket_gets_each_datagram_of_a_run_as_it_was_sent() {
         ("ethernet", "off", "10.9.0.2:7"),
     ] {
         let lab = Lab::new();
-        let [a, b] =
-            lab.mesh([&format!("mode {mode} offload {offload} queues 1"), &format!("mode {mode}")]);
+        let [a, b] = lab.mesh([
+            &format!("mode {mode} offload {offload} queues 1"),
+            &format!("mode {mode} merge-udp on"),
+        ]);
         a.pings(&b);
         let receiver = b.within(|| UdpSocket::bind(address));
         receiver.set_read_timeout(Some(Duration::from_mins(1))).unwrap();
