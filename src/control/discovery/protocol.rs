@@ -49,6 +49,20 @@ impl Answer {
     }
 }
 
+/// Whether a multicast request, or an answer to one, comes from a separate network on this underlay.
+///
+/// Links on all ports share one multicast group. Those on different ports belong together only if
+/// they were given the same network id, and 0 means that none was given.
+fn is_from_another_tenant(
+    datagram: &Datagram,
+    from: SocketAddr,
+    at: SocketAddr,
+    network_id: u32,
+) -> bool {
+    let shares_id = network_id != 0 && datagram.network_id == network_id;
+    datagram.purpose == Purpose::Group && from.port() != at.port() && !shares_id
+}
+
 pub struct Discovery {
     /// They hold the link's own addresses.
     routes: Arc<Routes>,
@@ -181,6 +195,9 @@ impl Discovery {
         let is_awaited =
             matches!(datagram.say, Say::Ask(_) | Say::Bye) || cx.admission.is_fresh(nonce, now);
         if !is_awaited || !is_enabled(cx) || cx.rails.has_endpoint(from) || !cx.rails.names(at) {
+            return None;
+        }
+        if is_from_another_tenant(&datagram, from, at, cx.config.network_id) {
             return None;
         }
         let caller = peers.caller(from, neighbours);

@@ -59,11 +59,11 @@ fn eight_links_find_each_other_through_one_seed_where_there_is_no_multicast() {
 
 #[test]
 #[ignore = "needs root"]
-fn the_underlay_may_be_ipv6_and_the_ports_may_differ() {
+fn the_underlay_may_be_ipv6_and_with_a_network_id_the_ports_may_differ() {
     let lab = Lab::new();
     let [a, b] = lab.lan([
-        "local 2001:db8::1 allow 2001:db8::/64",
-        "local 2001:db8::2 allow 2001:db8::/64 port 9",
+        "local 2001:db8::1 allow 2001:db8::/64 network-id 7",
+        "local 2001:db8::2 allow 2001:db8::/64 network-id 7 port 9",
     ]);
     a.pings(&b);
     b.run("ping -c 1 -W 30 fd09::1");
