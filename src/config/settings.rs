@@ -85,6 +85,7 @@ impl From<SettingError> for Failure {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case", default, deny_unknown_fields, remote = "Self")]
 #[expect(missing_docs, reason = "the command reference has them")]
+#[expect(clippy::struct_excessive_bools, reason = "each is an independent setting")]
 pub struct Settings {
     pub local: Vec<Local>,
     pub standby: Vec<Local>,
