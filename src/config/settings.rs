@@ -33,7 +33,7 @@ const DEFAULT_ETHERNET_MTU: u32 = 1500;
 /// A TAP device counts its header against the 65,535 bytes.
 const MAX_ETHERNET_MTU: u32 = 65521;
 
-const NAMES: [&str; 27] = [
+const NAMES: [&str; 28] = [
     "local",
     "standby",
     "port",
@@ -49,6 +49,7 @@ const NAMES: [&str; 27] = [
     "rxring",
     "receive",
     "offload",
+    "merge-udp",
     "busy-poll",
     "cpus",
     "tos",
@@ -88,6 +89,7 @@ impl From<SettingError> for Failure {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case", default, deny_unknown_fields, remote = "Self")]
 #[expect(missing_docs, reason = "the command reference has them")]
+#[expect(clippy::struct_excessive_bools, reason = "each is an independent setting")]
 pub struct Settings {
     pub local: Vec<Local>,
     pub standby: Vec<Local>,
@@ -105,6 +107,7 @@ pub struct Settings {
     pub rxring: u16,
     pub receive: ReceiveChoice,
     pub offload: bool,
+    pub merge_udp: bool,
     pub busy_poll: BusyPoll,
     pub cpus: Option<Cpus>,
     pub tos: u8,
@@ -174,6 +177,7 @@ impl Default for Settings {
             rxring: 256,
             receive: ReceiveChoice::Auto,
             offload: true,
+            merge_udp: false,
             busy_poll: BusyPoll::Auto,
             cpus: None,
             tos: 0,
@@ -224,6 +228,7 @@ impl Settings {
             "rxring" => self.rxring = values::ring_size(word)?,
             "receive" => self.receive = values::receive(word)?,
             "offload" => self.offload = values::switch(word)?,
+            "merge-udp" => self.merge_udp = values::switch(word)?,
             "busy-poll" => self.busy_poll = values::busy_poll(word)?,
             "cpus" => self.cpus = values::optional(word, |word| Ok(word.parse::<Cpus>()?))?,
             "tos" => self.tos = values::number(word, 0..=u8::MAX)?,
