@@ -32,14 +32,12 @@ pub struct LinkStatus {
     pub waiting_for: Option<String>,
     /// The host names that have no address, with the reason.
     pub unresolved: BTreeMap<String, String>,
-    #[serde(default)]
     pub missing_addresses: Vec<MissingAddress>,
     /// What the seeds stand for.
     pub seeds: Vec<SocketAddr>,
     /// The limit on open files, while the daemon has reached it.
     pub out_of_descriptors: Option<u64>,
     /// How often this daemon has been given other keys. It tells nothing about them.
-    #[serde(default)]
     pub key_changes: u64,
     /// Groups of counters, by name.
     pub counters: Vec<(String, Numbers)>,
@@ -123,7 +121,6 @@ impl RailStatus {
 pub struct PeerStatus {
     pub endpoint: SocketAddr,
     /// Whether a permanent neighbour or the `peer` setting names it.
-    #[serde(default)]
     pub listed: bool,
     pub node: Option<String>,
     pub paths: Vec<PathView>,

@@ -1,7 +1,7 @@
 //! `link ensure`: making a link what a command or a config file says, whether or not it exists.
 
-use super::target::Target;
 use super::link;
+use super::target::Target;
 use crate::api::{LinkStatus, Request};
 use crate::config::{Changes, Saved, Settings, store};
 use crate::daemon::Launch;

@@ -47,9 +47,7 @@ impl Amendment {
 pub fn load(files: &Files) -> Result<Saved, Failure> {
     let path = files.saved_state();
     fs::read(&path).and_then(|bytes| parse(&bytes)).map_err(|error| {
-        Failure::refused(format!(
-            "cannot read {path:?}: {error}; `ibtun link del` removes the link"
-        ))
+        Failure::refused(format!("cannot read the link's saved state in {path:?}: {error}"))
     })
 }
 

@@ -3,8 +3,6 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use ipnet::IpNet;
-
 use super::firewall::Needs;
 use super::peers::PeerCheck;
 use super::reach::ReachCheck;
@@ -185,11 +183,4 @@ fn ipv6_cure(dev: &str) -> Option<String> {
     let key = format!("net/ipv6/conf/{dev}/disable_ipv6");
     let is_off = std::fs::read_to_string(format!("/proc/sys/{key}")).ok()?.trim() != "0";
     is_off.then(|| format!("sysctl -w {}", quoted(&format!("{key}=0"))))
-}
-
-/// The values of a list as the words that set it. A command replaces the whole list, so a cure must
-/// repeat each value that is to stay.
-fn list_words<'a>(name: &str, values: impl Iterator<Item = &'a IpNet>) -> String {
-    let words: Vec<_> = values.map(|value| format!("{name} {value}")).collect();
-    if words.is_empty() { format!("{name} none") } else { words.join(" ") }
 }
