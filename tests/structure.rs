@@ -14,9 +14,9 @@ use syn::{Attribute, ImplItem, Item, UseTree, Visibility};
 
 /// Each may import only those after it. A top-level file that is not listed takes its place from
 /// its imports: it is below all that use it.
-const LAYERS: [&str; 14] = [
+const LAYERS: [&str; 15] = [
     "cli", "daemon", "api", "config", "engine", "control", "datapath", "fabric", "netdev", "wire",
-    "packet", "ring", "rcu", "pool",
+    "packet", "routes", "ring", "rcu", "pool",
 ];
 
 /// All that `cli` may import from `daemon`. It reaches one that runs only through `api`.

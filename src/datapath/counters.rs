@@ -24,6 +24,8 @@ losses! {
     NoNeighbour = "no_neighbour",
     /// Too many packets were waiting to learn who has.
     UnresolvedFull = "unresolved_full",
+    /// Its gateway depends on something that a TUN device does not show, such as its mark.
+    NoGateway = "no_gateway",
     /// It was for every member, and one of them could not take it, or there is none.
     Multicast = "multicast",
     /// It is the link's own traffic to a peer, and was routed into the link.

@@ -21,6 +21,7 @@ mod deferred;
 mod device;
 mod fdb;
 mod flight;
+mod flow_reader;
 mod flows;
 mod forwarding;
 mod icmp;

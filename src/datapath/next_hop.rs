@@ -6,10 +6,11 @@ use std::sync::Arc;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::counters::Loss;
+use super::flow_reader::FlowReader;
 use super::loops::LoopCheck;
 use super::orders::PeerId;
 use crate::packet::{self, AddressPair};
-use crate::routes::Routes;
+use crate::routes::{Flow, Routes, Way};
 
 /// Where a packet goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,8 +35,11 @@ pub struct NextHops {
     /// The peers that this worker has failed to reach.
     failed: FxHashSet<PeerId>,
     loops: LoopCheck,
-    /// The last lookup. Most packets follow one like them.
+    /// The last lookup that the addresses alone decided. Most packets follow one like them.
     last: Option<(AddressPair, Hop)>,
+    /// The last lookup that routing rules decided.
+    last_by_rules: Option<(Flow, Result<Hop, Loss>)>,
+    flows: FlowReader,
 }
 
 impl NextHops {
@@ -45,38 +49,64 @@ impl NextHops {
         let pair = AddressPair::of(packet).map_err(|_| Loss::Malformed)?;
         match &self.last {
             Some((last, hop)) if *last == pair => Ok(*hop),
-            _ => self.look_up(pair),
+            _ => self.look_up(pair, packet),
         }
     }
 
     #[inline]
-    fn look_up(&mut self, pair: AddressPair) -> Result<Hop, Loss> {
+    fn look_up(&mut self, pair: AddressPair, packet: &[u8]) -> Result<Hop, Loss> {
         let (source, destination) = pair.addresses();
         if self.loops.is_loop((source, destination)) {
             return Err(Loss::Loop);
         }
         let is_group = destination.is_multicast() || destination == Ipv4Addr::BROADCAST;
-        let next = if is_group { None } else { self.routes.next_hop(source, destination) };
-        let hop = match &next {
-            None => Hop::Everyone,
-            Some(next) => match self.neighbours.get(next) {
-                Some(&peer) if self.failed.is_empty() => Hop::Peer(peer),
-                _ => self.avoid_failed(pair, next),
-            },
+        let hop = if is_group {
+            Hop::Everyone
+        } else if let Some(way) = self.routes.by_destination(destination) {
+            self.hop_on(way, pair)
+        } else {
+            return self.look_up_by_rules(pair, packet);
         };
         self.last = Some((pair, hop));
         Ok(hop)
     }
 
+    #[inline(never)]
+    fn look_up_by_rules(&mut self, pair: AddressPair, packet: &[u8]) -> Result<Hop, Loss> {
+        let flow = self.flows.read(pair, packet).ok_or(Loss::Malformed)?;
+        if let Some((last, hop)) = self.last_by_rules
+            && last == flow
+        {
+            return hop;
+        }
+        let way = self.routes.by_rules(&flow).map_err(|_| Loss::NoGateway);
+        let hop = way.map(|way| self.hop_on(way, pair));
+        self.last_by_rules = Some((flow, hop));
+        hop
+    }
+
+    #[expect(clippy::inline_always, reason = "a call would slow down the lookup without rules")]
+    #[inline(always)]
+    fn hop_on(&self, way: &Way, pair: AddressPair) -> Hop {
+        let (source, destination) = pair.addresses();
+        match &way.next_hop(source, destination) {
+            None => Hop::Everyone,
+            Some(next) => match self.neighbours.get(next) {
+                Some(&peer) if self.failed.is_empty() => Hop::Peer(peer),
+                _ => self.avoid_failed(way, pair, next),
+            },
+        }
+    }
+
     /// The hop for a packet whose `next` hop may be unknown or have failed. Another gateway of its
     /// route then takes it, if one works.
     #[cold]
-    fn avoid_failed(&self, pair: AddressPair, next: &IpAddr) -> Hop {
+    fn avoid_failed(&self, way: &Way, pair: AddressPair, next: &IpAddr) -> Hop {
         let (from, to) = pair.addresses();
         let working = |gateway| {
             self.neighbours.get(&gateway).copied().filter(|peer| !self.failed.contains(peer))
         };
-        let detour = || working(self.routes.detour(from, to, |it| working(it).is_some())?);
+        let detour = || working(way.detour(from, to, |it| working(it).is_some())?);
         match self.neighbours.get(next).copied() {
             Some(peer) if !self.failed.contains(&peer) => Hop::Peer(peer),
             Some(peer) => detour().map_or(Hop::Peer(peer), |other| Hop::Detour(peer, other)),
@@ -86,18 +116,19 @@ impl NextHops {
 
     /// Whether a packet is for the broadcast address of one of the link's subnets.
     pub(super) fn is_broadcast(&self, packet: &[u8]) -> bool {
-        packet::addresses(packet).is_ok_and(|(from, to)| self.routes.next_hop(from, to).is_none())
+        packet::addresses(packet)
+            .is_ok_and(|(_, to)| self.routes.by_destination(to) == Some(&Way::Broadcast))
     }
 
     /// Replaces the routes.
     pub fn set_routes(&mut self, routes: Arc<Routes>) {
         self.routes = routes;
-        self.last = None;
+        self.forget_lookups();
     }
 
     /// Adds, replaces or deletes a neighbour.
     pub fn set_neighbour(&mut self, address: IpAddr, peer: Option<PeerId>) {
-        self.last = None;
+        self.forget_lookups();
         match peer {
             Some(peer) => self.neighbours.insert(address, peer),
             None => self.neighbours.remove(&address),
@@ -105,20 +136,25 @@ impl NextHops {
     }
 
     pub(super) fn set_failed(&mut self, peer: PeerId, has_failed: bool) {
-        self.last = None;
+        self.forget_lookups();
         _ = if has_failed { self.failed.insert(peer) } else { self.failed.remove(&peer) };
     }
 
     pub(super) fn loops(&mut self) -> &mut LoopCheck {
-        self.last = None;
+        self.forget_lookups();
         &mut self.loops
+    }
+
+    fn forget_lookups(&mut self) {
+        self.last = None;
+        self.last_by_rules = None;
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::routes::{Route, Way};
+    use crate::routes::Route;
 
     fn gateway(n: u8) -> IpAddr {
         [10, 9, 0, n].into()

@@ -4,10 +4,10 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
-use netlink_packet_core::Parseable;
+use netlink_packet_core::{Emitable, NlasIterator, ParseableParametrized};
 use netlink_packet_route::route::{
-    RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteNextHopFlags, RouteProtocol,
-    RouteType, RouteVia,
+    RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteLwEnCapType, RouteMessage,
+    RouteNextHopFlags, RoutePreference, RouteProtocol, RouteType, RouteVia,
 };
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 
@@ -25,6 +25,16 @@ pub(super) struct KernelRoute {
     /// The address that it prefers as a source.
     pub source: Option<IpAddr>,
     pub has_next_hop_object: bool,
+    /// The number of that object. With `nexthop_compat_mode=0`, `hops` is then empty.
+    pub next_hop_object: Option<u32>,
+    /// The sources of a source-specific route.
+    pub from: Option<IpNet>,
+    /// The type of service that it is for, or zero for any.
+    pub tos: u8,
+    /// Among IPv6 routes with the same metric, the kernel uses the one with the highest preference.
+    pub preference: i8,
+    /// Whether the kernel skips it, because its device has no carrier.
+    pub is_dead: bool,
 }
 
 pub(super) struct NextHop {
@@ -70,21 +80,31 @@ pub(super) fn dump(
 
 impl KernelRoute {
     pub(super) fn parse(payload: &[u8]) -> Option<Self> {
-        let RouteMessage { header, attributes, .. } = RouteMessage::parse(payload).ok()?;
+        let header = RouteHeader::parse(payload).ok()?;
+        // One by one, so that an attribute that the crate cannot parse does not hide the route.
+        let context = (header.address_family, header.kind, RouteLwEnCapType::None);
+        let attributes: Vec<_> = NlasIterator::new(payload.get(header.buffer_len()..)?)
+            .filter_map(|raw| RouteAttribute::parse_with_param(&raw.ok()?, context).ok())
+            .collect();
         let mut destination = match header.address_family {
             AddressFamily::Inet => IpAddr::from(Ipv4Addr::UNSPECIFIED),
             AddressFamily::Inet6 => Ipv6Addr::UNSPECIFIED.into(),
             _ => return None,
         };
         let (mut table, mut metric, mut hops) = (header.table.into(), 0, Vec::new());
-        let (mut source, mut has_next_hop_object) = (None, false);
+        let (mut source, mut next_hop_object, mut from, mut preference) = (None, None, None, 0);
         for attribute in &attributes {
             match attribute {
                 RouteAttribute::Destination(prefix) => destination = address(prefix)?,
                 RouteAttribute::Table(id) => table = *id,
                 RouteAttribute::Priority(priority) => metric = *priority,
                 RouteAttribute::PrefSource(preferred) => source = address(preferred),
-                RouteAttribute::NhId(_) => has_next_hop_object = true,
+                RouteAttribute::NhId(id) => next_hop_object = Some(*id),
+                RouteAttribute::Source(prefix) => {
+                    from = IpNet::new(address(prefix)?, header.source_prefix_length).ok();
+                }
+                RouteAttribute::Preference(RoutePreference::High) => preference = 1,
+                RouteAttribute::Preference(RoutePreference::Low) => preference = -1,
                 &RouteAttribute::Oif(device) => {
                     let gateway = gateway(&attributes);
                     hops.push(NextHop { device, gateway, weight: 1, is_dead: false });
@@ -108,7 +128,12 @@ impl KernelRoute {
             protocol: header.protocol,
             hops,
             source,
-            has_next_hop_object,
+            has_next_hop_object: next_hop_object.is_some(),
+            next_hop_object,
+            from,
+            tos: header.tos,
+            preference,
+            is_dead: header.flags.contains(RouteFlags::Dead),
         })
     }
 }

@@ -1,27 +1,24 @@
-//! A mirror of the kernel's routes through one device.
+//! A mirror of the kernel's routes through one device, and of its routing rules.
 //!
 //! A notification that may concern them is only a cue to read them all again. The kernel does not
 //! announce every deletion, and drops notifications when they come too fast; neither matters this
 //! way. Those that cannot concern them are passed over, most of them inside the kernel.
 
-use std::collections::BTreeSet;
 use std::io;
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use netlink_packet_core::NLM_F_REPLACE;
-use netlink_packet_route::route::RouteType;
 use socket2::{SockFilter, SockRef};
 
+use super::Address;
 use super::monitor::{Monitor, Notification};
-use super::route_list::{self, KernelRoute};
-use super::{Address, Netlink};
+use super::route_list::KernelRoute;
+use super::route_objects::Object;
+use super::route_reader::{Reading, RouteReader};
 use crate::mail::Post;
-use crate::routes::{Route, Routes, Way};
+use crate::routes::Routes;
 
-/// The most routes that are mirrored.
-const MAX_ROUTES: usize = 1 << 21;
 /// After each reading the thread rests this many times as long, in case routes never stop changing.
 const REST: u32 = 4;
 /// More IPv6 routes than this may come in several parts. The kernel then finds its place again by
@@ -30,34 +27,26 @@ const ONE_PART: usize = 16;
 /// The group for next-hop objects, and their messages.
 const NEXT_HOP_GROUP: i32 = 1 << 31;
 const NEXT_HOP_MESSAGES: [u16; 2] = [104, 105];
+/// The groups for the rules of IPv4 and of IPv6.
+const RULE_GROUPS: i32 = 1 << (libc::RTNLGRP_IPV4_RULE - 1) | 1 << (libc::RTNLGRP_IPV6_RULE - 1);
+/// The instruction of classic BPF that ends a filter, with the number of bytes to keep.
+const RETURN: u16 = 0x06;
 
 /// The sockets of a mirror that has yet to start.
 pub struct RouteMirror {
-    netlink: Netlink,
+    reader: RouteReader,
     monitor: Monitor,
     index: u32,
-}
-
-/// The routes at one moment, and what else can take one of them away unannounced.
-#[derive(Default)]
-struct Reading {
-    routes: Arc<Routes>,
-    ipv6_routes: usize,
-    /// The other devices of multipath routes.
-    devices: BTreeSet<u32>,
-    /// Preferred source addresses.
-    sources: BTreeSet<IpAddr>,
-    has_next_hop_objects: bool,
 }
 
 impl RouteMirror {
     /// Opens one in this thread's namespace, for the device with this index.
     pub fn open(index: u32) -> io::Result<Self> {
-        let routes = libc::RTMGRP_IPV4_ROUTE | libc::RTMGRP_IPV6_ROUTE;
+        let routes = libc::RTMGRP_IPV4_ROUTE | libc::RTMGRP_IPV6_ROUTE | RULE_GROUPS;
         let monitor =
             Monitor::open(routes | libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | NEXT_HOP_GROUP)?;
         SockRef::from(&monitor).attach_filter(&filter(index))?;
-        Ok(Self { netlink: Netlink::open()?, monitor, index })
+        Ok(Self { reader: RouteReader::open(index)?, monitor, index })
     }
 
     /// Starts a thread that posts the routes now, and after each change. It lasts as long as the
@@ -98,36 +87,16 @@ impl RouteMirror {
         }
     }
 
+    /// Reads the routes, and has the kernel pass the notifications that may concern them.
     fn read(&self) -> io::Result<Reading> {
-        let (mut reading, mut routes) = (Reading::default(), Vec::new());
-        route_list::dump(&self.netlink, &route_list::through(self.index), |route| {
-            reading.ipv6_routes += usize::from(route.prefix.addr().is_ipv6());
-            reading.devices.extend(route.hops.iter().map(|hop| hop.device));
-            reading.sources.extend(route.source);
-            reading.has_next_hop_objects |= route.has_next_hop_object;
-            if routes.len() < MAX_ROUTES {
-                routes.extend(self.ours(&route));
+        self.reader.read(|needs_all_routes| {
+            let socket = SockRef::from(&self.monitor);
+            if needs_all_routes {
+                socket.attach_filter(&[SockFilter::new(RETURN, 0, 0, u32::MAX)])
+            } else {
+                socket.attach_filter(&filter(self.index))
             }
-        })?;
-        if routes.len() == MAX_ROUTES {
-            tracing::warn!("only the first {MAX_ROUTES} routes through the link are followed");
-        }
-        reading.routes = Arc::new(Routes::new(routes));
-        Ok(reading)
-    }
-
-    /// The part of a route that leads through the device.
-    fn ours(&self, route: &KernelRoute) -> Option<Route> {
-        let hops = route.hops.iter().filter(|hop| hop.device == self.index && !hop.is_dead);
-        let hops: Vec<_> = hops.map(|hop| (hop.gateway, hop.weight)).collect();
-        let way = match route.kind {
-            _ if hops.is_empty() => return None,
-            RouteType::Unicast => Way::Hops(hops),
-            RouteType::Broadcast => Way::Broadcast,
-            RouteType::Local => Way::Local,
-            _ => return None,
-        };
-        Some(Route { prefix: route.prefix, policy: route.policy, metric: route.metric, way })
+        })
     }
 
     fn wait_for_change(&self, last: &Reading) {
@@ -144,17 +113,25 @@ impl RouteMirror {
     fn may_concern(&self, notification: &Notification<'_>, last: &Reading) -> bool {
         let is_involved = |index| index == self.index || last.devices.contains(&index);
         match notification.kind {
+            _ if last.has_all_routes => true,
+            libc::RTM_NEWRULE | libc::RTM_DELRULE => true,
             libc::RTM_NEWROUTE | libc::RTM_DELROUTE => {
                 let Some(route) = KernelRoute::parse(notification.payload) else { return true };
                 // Of a replacement, only the new route is told.
                 let replaces = notification.flags & NLM_F_REPLACE != 0;
                 route.hops.iter().any(|hop| hop.device == self.index)
+                    || (route.has_next_hop_object && route.hops.is_empty())
                     || (replaces && last.routes.has(route.prefix))
             }
             libc::RTM_NEWADDR | libc::RTM_DELADDR => Address::parse(notification.payload)
                 .is_none_or(|it| is_involved(it.index) || last.sources.contains(&it.net.addr())),
-            kind if NEXT_HOP_MESSAGES.contains(&kind) => last.has_next_hop_objects,
-            _ => notification.link().is_some_and(|link| is_involved(link.index)),
+            kind if NEXT_HOP_MESSAGES.contains(&kind) => {
+                last.has_next_hop_objects
+                    || Object::parse(notification.payload).is_none_or(|it| it.may_use(self.index))
+            }
+            _ => notification
+                .link()
+                .is_some_and(|link| last.has_rules_on_devices || is_involved(link.index)),
         }
     }
 }
@@ -180,7 +157,6 @@ fn filter(index: u32) -> [SockFilter; 14] {
     const A_TO_X: u16 = 0x07;
     const IF_EQUAL: u16 = 0x15;
     const IF_ANY_BIT: u16 = 0x45;
-    const RETURN: u16 = 0x06;
     // A load from here gives the offset of attribute X among those that begin at A, or zero.
     const FIND_ATTRIBUTE: u32 = (libc::SKF_AD_OFF + libc::SKF_AD_NLATTR).cast_unsigned();
     const TYPE: u32 = 4;

@@ -1,0 +1,132 @@
+//! Reading the routes and rules that decide the next hops of a link's packets.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+use std::io;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use netlink_packet_route::route::{RouteMessage, RouteType};
+use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
+
+use super::Netlink;
+use super::route_list::{self, KernelRoute};
+use super::route_objects::Objects;
+use super::route_rules::{self, RuleList};
+use crate::routes::{Route, Routes, Scope, Way, depends_on_rules};
+
+/// The most routes that are read. Those through the link come first.
+const MAX_ROUTES: usize = 1 << 21;
+
+/// The sockets for reading. They stay with the namespace that they were opened in.
+pub struct RouteReader {
+    netlink: Netlink,
+    objects: Socket,
+    index: u32,
+}
+
+/// The routes at one moment, and what else can change them unannounced.
+#[derive(Default)]
+pub(super) struct Reading {
+    pub routes: Arc<Routes>,
+    pub ipv6_routes: usize,
+    /// The other devices of multipath routes.
+    pub devices: BTreeSet<u32>,
+    /// Preferred source addresses.
+    pub sources: BTreeSet<IpAddr>,
+    pub has_next_hop_objects: bool,
+    /// Whether the routes of all devices were needed.
+    pub has_all_routes: bool,
+    pub has_rules_on_devices: bool,
+}
+
+impl RouteReader {
+    /// Opens one in this thread's namespace, for the device with this index.
+    pub fn open(index: u32) -> io::Result<Self> {
+        Ok(Self { netlink: Netlink::open()?, objects: Socket::new(NETLINK_ROUTE)?, index })
+    }
+
+    /// The routes and rules as they are now.
+    pub fn routes(&self) -> io::Result<Arc<Routes>> {
+        Ok(self.read(|_| Ok(()))?.routes)
+    }
+
+    /// `prepare` is told whether the routes of other devices are needed, before they are read.
+    pub(super) fn read(&self, prepare: impl FnOnce(bool) -> io::Result<()>) -> io::Result<Reading> {
+        let RuleList { rules, depends_on_devices } = route_rules::dump(&self.netlink, self.index)?;
+        let mut reading =
+            Reading { has_rules_on_devices: depends_on_devices, ..Reading::default() };
+        let mut ours = Vec::new();
+        self.dump(&route_list::through(self.index), |route| {
+            reading.ipv6_routes += usize::from(route.prefix.addr().is_ipv6());
+            reading.devices.extend(route.hops.iter().map(|hop| hop.device));
+            reading.sources.extend(route.source);
+            reading.has_next_hop_objects |= route.has_next_hop_object;
+            if let Some(way) = self.way_through_link(route).filter(|_| ours.len() < MAX_ROUTES) {
+                ours.push((route.preference, convert(route, way)));
+            }
+        })?;
+        if ours.len() == MAX_ROUTES {
+            tracing::warn!("only the first {MAX_ROUTES} routes through the link are followed");
+        }
+        ours.sort_by_key(|(preference, _)| Reverse(*preference));
+        let mut routes: Vec<_> = ours.into_iter().map(|(_, route)| route).collect();
+
+        // The other routes show which rules a packet in the link cannot have come by.
+        reading.has_all_routes =
+            [false, true].into_iter().any(|is_ipv6| depends_on_rules(&routes, &rules, is_ipv6));
+        prepare(reading.has_all_routes)?;
+        if reading.has_all_routes {
+            self.dump(&RouteMessage::default(), |route| {
+                reading.ipv6_routes += usize::from(route.prefix.addr().is_ipv6());
+                if routes.len() < MAX_ROUTES && self.way_through_link(route).is_none() {
+                    routes.extend(other_way(route).map(|way| convert(route, way)));
+                }
+            })?;
+        }
+        reading.routes = Arc::new(Routes::with_rules(routes, &rules));
+        Ok(reading)
+    }
+
+    /// Lists routes, and fills in the next hops of those that only name a next-hop object.
+    fn dump(&self, filter: &RouteMessage, mut each: impl FnMut(&KernelRoute)) -> io::Result<()> {
+        let mut objects = None;
+        route_list::dump(&self.netlink, filter, |mut route| {
+            if let Some(id) = route.next_hop_object.filter(|_| route.hops.is_empty())
+                && let Ok(objects) = objects.get_or_insert_with(|| Objects::dump(&self.objects))
+            {
+                route.hops = objects.hops(id);
+            }
+            each(&route);
+        })?;
+        objects.transpose().map(drop)
+    }
+
+    /// The part of a route that leads through the device.
+    fn way_through_link(&self, route: &KernelRoute) -> Option<Way> {
+        let hops = route.hops.iter().filter(|hop| hop.device == self.index && !hop.is_dead);
+        let hops: Vec<_> = hops.map(|hop| (hop.gateway, hop.weight)).collect();
+        match route.kind {
+            _ if hops.is_empty() => None,
+            RouteType::Unicast => Some(Way::Hops(hops)),
+            RouteType::Broadcast => Some(Way::Broadcast),
+            RouteType::Local => Some(Way::Local),
+            _ => None,
+        }
+    }
+}
+
+/// Where a route leads that does not lead through the link. `None` if the kernel skips it.
+fn other_way(route: &KernelRoute) -> Option<Way> {
+    match route.kind {
+        RouteType::Throw => Some(Way::Throw),
+        RouteType::BlackHole | RouteType::Unreachable | RouteType::Prohibit => Some(Way::Reject),
+        _ if route.is_dead || route.hops.iter().all(|hop| hop.is_dead) => None,
+        _ => Some(Way::Elsewhere),
+    }
+}
+
+fn convert(route: &KernelRoute, way: Way) -> Route {
+    let policy = route.policy.map(|table| Scope { table, source: route.from, tos: route.tos });
+    Route { prefix: route.prefix, policy, metric: route.metric, way }
+}
