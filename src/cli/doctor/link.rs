@@ -97,6 +97,7 @@ pub(super) fn examine(
             report.add(Status::Fault, "name", message, None, None);
         }
         missing_items(report, target, saved, &format!("{ibtun} link set {name}"), options)?;
+        super::policy::rules(report, target.info(), &status)?;
         if is_privileged {
             let config = config.as_deref();
             let reach =

@@ -6,6 +6,7 @@ mod host;
 mod link;
 mod other_fabric;
 mod peers;
+mod policy;
 mod rails;
 mod reach;
 mod report;
