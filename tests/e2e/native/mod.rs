@@ -16,6 +16,7 @@ mod membership;
 mod observing;
 mod overlap;
 mod path_mtu;
+pub mod policy;
 mod ports;
 pub mod recipes;
 mod restart;

@@ -7,3 +7,4 @@ mod own_queues;
 mod rails;
 pub mod standins;
 mod vlan;
+mod vrf;
