@@ -38,7 +38,7 @@ pub struct NextHops {
     /// The last lookup that the addresses alone decided. Most packets follow one like them.
     last: Option<(AddressPair, Hop)>,
     /// The last lookup that routing rules decided.
-    last_by_rules: Option<(Flow, Result<Hop, Loss>)>,
+    last_by_rules: Box<Option<(Flow, Result<Hop, Loss>)>>,
     flows: FlowReader,
 }
 
@@ -74,14 +74,14 @@ impl NextHops {
     #[inline(never)]
     fn look_up_by_rules(&mut self, pair: AddressPair, packet: &[u8]) -> Result<Hop, Loss> {
         let flow = self.flows.read(pair, packet).ok_or(Loss::Malformed)?;
-        if let Some((last, hop)) = self.last_by_rules
+        if let Some((last, hop)) = *self.last_by_rules
             && last == flow
         {
             return hop;
         }
         let way = self.routes.by_rules(&flow).map_err(|_| Loss::NoGateway);
         let hop = way.map(|way| self.hop_on(way, pair));
-        self.last_by_rules = Some((flow, hop));
+        *self.last_by_rules = Some((flow, hop));
         hop
     }
 
@@ -147,7 +147,7 @@ impl NextHops {
 
     fn forget_lookups(&mut self) {
         self.last = None;
-        self.last_by_rules = None;
+        *self.last_by_rules = None;
     }
 }
 

@@ -45,7 +45,7 @@ impl Object {
                     object.gateway = v4.or(<[u8; 16]>::try_from(value).map(IpAddr::from)).ok();
                 }
                 GROUP => {
-                    object.members = value.as_chunks().0.iter().map(|it| member(*it)).collect()
+                    object.members = value.as_chunks().0.iter().map(|it| member(*it)).collect();
                 }
                 _ => {}
             }
