@@ -104,6 +104,7 @@ pub(super) fn examine(
         derived::examine(report, dev, &status, &format!("{ibtun} link set {name}"));
         report.set_cure_namespace(Some(&here), caller);
         missing_items(report, target, saved, &format!("{ibtun} link set {name}"))?;
+        super::policy::rules(report, target.info(), &status)?;
         report.set_cure_namespace(Some(home), caller);
         if is_privileged {
             let config = config.as_deref();

@@ -13,6 +13,7 @@ mod host;
 mod link;
 mod other_fabric;
 mod peers;
+mod policy;
 mod rails;
 mod reach;
 mod refusals;

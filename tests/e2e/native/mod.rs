@@ -22,6 +22,7 @@ mod odd_words;
 mod offloads;
 mod overlap;
 mod path_mtu;
+pub mod policy;
 mod ports;
 pub mod recipes;
 mod restart;
