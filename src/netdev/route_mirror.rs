@@ -69,6 +69,7 @@ impl RouteMirror {
 
     fn follow(&self, post: &Post<Arc<Routes>>) {
         let mut last = Reading::default();
+        let mut is_first = true;
         loop {
             let began = Instant::now();
             let mut reading = match self.read() {
@@ -81,7 +82,7 @@ impl RouteMirror {
                     continue;
                 }
             };
-            let has_changed = reading.routes != last.routes;
+            let has_changed = std::mem::take(&mut is_first) || reading.routes != last.routes;
             if has_changed {
                 post.send(Arc::clone(&reading.routes));
             } else {
