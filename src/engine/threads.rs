@@ -43,6 +43,8 @@ pub struct Layout {
 /// The threads of an engine. Dropping this waits for them, so the engine must be dropped first.
 pub struct Threads {
     workers: Vec<JoinHandle<()>>,
+    /// Each worker waits until its sender here is dropped.
+    holds: Vec<mpsc::Sender<()>>,
     rails: Vec<(JoinHandle<Remains>, Arc<Bell>)>,
     shared: Arc<Shared>,
 }
@@ -52,13 +54,19 @@ type Remains = Box<dyn Send>;
 
 impl Threads {
     /// Starts a worker for each queue of the device. `bell` rings when the engine needs a turn.
+    /// The workers wait for [`Self::release_workers`].
     pub fn start(
         layout: Layout,
         queues: &[TunQueue],
         bell: &Arc<Bell>,
     ) -> io::Result<(Self, Engine<EitherQueue>)> {
         // In this order, so that after a failure the workers are told to stop before the wait.
-        let mut threads = Self { workers: Vec::new(), rails: Vec::new(), shared: Arc::default() };
+        let mut threads = Self {
+            workers: Vec::new(),
+            holds: Vec::new(),
+            rails: Vec::new(),
+            shared: Arc::default(),
+        };
         let mut workers = Workers::new(MAX_RINGS, Arc::clone(bell).into());
         let (mut transmit, mut ids) = (Vec::new(), Vec::new());
         for (index, queue) in queues.iter().enumerate() {
@@ -67,8 +75,11 @@ impl Threads {
             let device = (queue.clone(), Forwarding::new(layout.fdb.clone()));
             let mut worker = workers.add(device, buffers, Arc::clone(&bell).into());
             let (id_post, id) = mpsc::channel();
+            let (hold, released) = mpsc::channel();
+            threads.holds.push(hold);
             let work = move || {
                 let _ = id_post.send(gettid());
+                let _ = released.recv();
                 worker.run(&bell);
             };
             let thread = thread::Builder::new().name(format!("ibtun-queue{index}"));
@@ -78,6 +89,11 @@ impl Threads {
         threads.shared = Arc::new(Shared { layout, transmit, worker_ids: ids });
         threads.shared.place_workers(None, Share::WHOLE);
         Ok((threads, Engine::new(workers, Arc::clone(bell).into())))
+    }
+
+    /// Lets the workers run. Until then, packets wait in the device's queues.
+    pub fn release_workers(&mut self) {
+        self.holds.clear();
     }
 
     /// The workers' table of MAC addresses, in Ethernet mode.
@@ -103,6 +119,7 @@ impl Threads {
 
 impl Drop for Threads {
     fn drop(&mut self) {
+        self.release_workers();
         // A thread that panicked has said so itself.
         for worker in self.workers.drain(..) {
             let _ = worker.join();
