@@ -3,6 +3,7 @@
 mod assignment;
 mod kernel;
 mod local;
+pub mod mark;
 mod monitor;
 mod namespace;
 mod netlink;
@@ -22,6 +23,7 @@ pub use namespace::{Namespace, path_of_descriptor};
 pub use netlink::{Address, LinkInfo, Netlink};
 pub use route_mirror::RouteMirror;
 pub use sockopt::peer_credentials;
+pub use tun::anchor::Anchor;
 pub use tun::{Tun, TunKind, TunQueue};
 pub use underlay::{Port, Underlay, port_of};
 pub use underlay_watcher::UnderlayWatcher;

@@ -14,7 +14,7 @@ use netlink_packet_core::{
 use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
 use netlink_packet_route::link::{
     self, InfoBond, InfoData, InfoKind, InfoTun, LinkAttribute, LinkFlags, LinkHeader, LinkMessage,
-    Stats64,
+    Prop, State, Stats64,
 };
 use netlink_packet_route::neighbour::{
     NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage,
@@ -37,6 +37,7 @@ const DUMP_TRIES: usize = 100;
 pub struct LinkInfo {
     pub index: u32,
     pub name: String,
+    pub alternative_names: Vec<String>,
     pub flags: LinkFlags,
     pub mtu: u32,
     /// That of an Ethernet device.
@@ -78,6 +79,9 @@ impl LinkInfo {
         for attribute in attributes.map_while(Result::ok) {
             match LinkAttribute::parse_with_param(&attribute, header.interface_family) {
                 Ok(LinkAttribute::IfName(name)) => info.name = name,
+                Ok(LinkAttribute::PropList(properties)) => {
+                    info.alternative_names = properties.into_iter().filter_map(name_in).collect();
+                }
                 Ok(LinkAttribute::Mtu(mtu)) => info.mtu = mtu,
                 Ok(LinkAttribute::Address(bytes)) => {
                     info.mac = bytes.try_into().ok().map(MacAddress);
@@ -111,12 +115,17 @@ impl LinkInfo {
     }
 }
 
+fn name_in(property: Prop) -> Option<String> {
+    if let Prop::AltIfName(name) = property { Some(name) } else { None }
+}
+
 fn tun_kind(detail: &link::LinkInfo) -> Option<TunKind> {
-    // The attributes `IFLA_TUN_*`. Only a device with several queues has the last, of four bytes.
+    // The attributes `IFLA_TUN_*`. Only a device with several queues has the last two, of four bytes.
     const TYPE: u16 = 3;
     const VNET_HDR: u16 = 5;
     const MULTI_QUEUE: u16 = 7;
     const NUM_QUEUES: u16 = 8;
+    const NUM_DISABLED_QUEUES: u16 = 9;
     let link::LinkInfo::Data(InfoData::Tun(attributes)) = detail else { return None };
     let byte = |kind| {
         let is_it = |it: &&InfoTun| (it.kind(), it.value_len()) == (kind, 1);
@@ -124,17 +133,19 @@ fn tun_kind(detail: &link::LinkInfo) -> Option<TunKind> {
         attributes.iter().find(is_it)?.emit_value(&mut value);
         Some(i32::from(value[0]))
     };
-    let mut queues = [0; 4];
-    if let Some(count) = attributes.iter().find(|it| (it.kind(), it.value_len()) == (NUM_QUEUES, 4))
-    {
-        count.emit_value(&mut queues);
-    }
+    let count = |kind| {
+        let mut value = [0; 4];
+        if let Some(found) = attributes.iter().find(|it| (it.kind(), it.value_len()) == (kind, 4)) {
+            found.emit_value(&mut value);
+        }
+        u32::from_ne_bytes(value)
+    };
     let mode = if byte(TYPE)? == libc::IFF_TAP { Mode::Ethernet } else { Mode::Ip };
     Some(TunKind {
         mode,
         is_multi_queue: byte(MULTI_QUEUE)? != 0,
         has_header: byte(VNET_HDR)? != 0,
-        is_open: queues != [0; 4],
+        descriptors: count(NUM_QUEUES).saturating_add(count(NUM_DISABLED_QUEUES)),
     })
 }
 
@@ -235,6 +246,24 @@ impl Netlink {
         let mut message = link_message(index);
         message.attributes.push(LinkAttribute::Address(mac.0.into()));
         self.ask(RouteNetlinkMessage::SetLink(message), NLM_F_ACK).map(drop)
+    }
+
+    /// Changes the operstate of a device that has carrier from `UNKNOWN` to `UP`. From then on the
+    /// kernel has it follow the carrier.
+    pub fn set_operstate_up(&self, index: u32) -> io::Result<()> {
+        let mut message = link_message(index);
+        message.attributes.push(LinkAttribute::OperState(State::Up));
+        self.ask(RouteNetlinkMessage::SetLink(message), NLM_F_ACK).map(drop)
+    }
+
+    /// Gives a device an alternative name.
+    pub fn add_alternative_name(&self, index: u32, name: &str) -> io::Result<()> {
+        self.ask(RouteNetlinkMessage::NewLinkProp(name_message(index, name)), NLM_F_ACK).map(drop)
+    }
+
+    /// Takes an alternative name from a device.
+    pub fn delete_alternative_name(&self, index: u32, name: &str) -> io::Result<()> {
+        self.ask(RouteNetlinkMessage::DelLinkProp(name_message(index, name)), NLM_F_ACK).map(drop)
     }
 
     /// Deletes a device, if it is still there.
@@ -416,6 +445,12 @@ fn absent_if<T>(result: io::Result<T>, errno: i32) -> io::Result<Option<T>> {
 fn link_message(index: u32) -> LinkMessage {
     let mut message = LinkMessage::default();
     message.header.index = index;
+    message
+}
+
+fn name_message(index: u32, name: &str) -> LinkMessage {
+    let mut message = link_message(index);
+    message.attributes.push(LinkAttribute::PropList(vec![Prop::AltIfName(name.into())]));
     message
 }
 

@@ -1,6 +1,8 @@
 //! A TUN or TAP device. One that a link makes has several queues and virtio-net headers.
 #![allow(unsafe_code)]
 
+pub mod anchor;
+
 use std::ffi::{c_int, c_short, c_ulong};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
@@ -28,8 +30,8 @@ pub struct TunKind {
     pub is_multi_queue: bool,
     /// Whether a virtio-net header comes before each packet.
     pub has_header: bool,
-    /// Whether it is known that some program has a queue of it.
-    pub is_open: bool,
+    /// How many descriptors are open on it. The kernel tells that only for a multi-queue device.
+    pub descriptors: u32,
 }
 
 /// One queue of the device. Each packet has a virtio-net header before it, even if the device has none.

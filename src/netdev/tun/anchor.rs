@@ -1,0 +1,84 @@
+//! Keeping a device open, and so keeping its carrier, while one daemon replaces another.
+//!
+//! The kernel takes the carrier away when the last descriptor of a device is closed. It sets the
+//! carrier only for the first descriptor that is attached, so more can come and go unnoticed.
+
+use std::io;
+use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+use std::sync::Arc;
+
+use rustix::io::{FdFlags, fcntl_setfd};
+
+use super::{Tun, TunKind, TunQueue, attach, check, flags, request};
+use crate::netdev::sockopt::ifreq_for;
+use crate::packet::{self, VIRTIO_HEADER};
+
+/// The device number of `/dev/net/tun`.
+const TUN_DEVICE: (u32, u32) = (10, 200);
+/// The most packets that are discarded from a queue, in case new ones keep coming.
+const MAX_DISCARDED: usize = 1024;
+
+/// A descriptor that holds a device open. On a multi-queue device it is detached, so it gets no packets.
+pub struct Anchor(Arc<OwnedFd>);
+
+impl Anchor {
+    /// Turns a device's first queue into an anchor that the next program in this process inherits.
+    pub fn leave(tun: &Tun) -> io::Result<Self> {
+        // Unlike the original, the copy stays open across `exec`.
+        Ok(Self::detached(Arc::new(rustix::io::dup(&tun.first)?)))
+    }
+
+    /// Takes the anchor of the device `name` from the descriptors that this process has inherited.
+    /// Nothing else in the process may own any of them.
+    pub fn inherit(inherited: &[RawFd], name: &str) -> Option<Self> {
+        let fd = inherited.iter().copied().find(|&fd| is_attached_to(fd, name))?;
+        // SAFETY: the descriptor has just answered a request, so it is open. It was opened by the
+        // previous program in this process, so no value in this program owns it.
+        let fd = unsafe { OwnedFd::from_raw_fd(fd) };
+        fcntl_setfd(&fd, FdFlags::CLOEXEC).ok()?;
+        Some(Self(Arc::new(fd)))
+    }
+
+    /// Opens the device that an earlier daemon left, without giving it carrier.
+    pub fn attach(name: &str, mode: packet::Mode) -> io::Result<Self> {
+        attach(name, flags(mode) | libc::IFF_NO_CARRIER).map(Self::detached)
+    }
+
+    fn detached(fd: Arc<OwnedFd>) -> Self {
+        // This fails for the only queue of a device, which the next daemon then uses as it is.
+        let _ = request(&fd, libc::TUNSETQUEUE, "", libc::IFF_DETACH_QUEUE);
+        Self(fd)
+    }
+
+    /// Opens the device's queues, and leaves its carrier as it is.
+    pub fn into_tun(self, name: &str, kind: TunKind, queues: u16) -> io::Result<Tun> {
+        if !kind.is_multi_queue {
+            let (reader, writer) = (Arc::clone(&self.0), Arc::clone(&self.0));
+            let only = TunQueue { reader, writer, has_header: kind.has_header };
+            return Ok(Tun { first: self.0, queues: vec![only] });
+        }
+        let tun = Tun::take_over(name, kind.mode, queues)?;
+        // Each new queue has moved flows between the queues. A packet from before that could be
+        // overtaken by a later packet of its flow.
+        let mut buffer = vec![0; VIRTIO_HEADER + usize::from(u16::MAX)];
+        for queue in tun.queues() {
+            for _ in 0..MAX_DISCARDED {
+                if queue.read(&mut buffer).is_err() {
+                    break;
+                }
+            }
+        }
+        Ok(tun)
+    }
+}
+
+fn is_attached_to(fd: RawFd, name: &str) -> bool {
+    let device = rustix::fs::stat(format!("/proc/self/fd/{fd}")).map(|file| file.st_rdev);
+    if device != Ok(rustix::fs::makedev(TUN_DEVICE.0, TUN_DEVICE.1)) {
+        return false;
+    }
+    let mut ifreq = ifreq_for("");
+    // SAFETY: on a TUN descriptor, this request writes one `ifreq`.
+    let answered = check(unsafe { libc::ioctl(fd, libc::TUNGETIFF, &raw mut ifreq) });
+    answered.is_ok() && ifreq.ifr_name == ifreq_for(name).ifr_name
+}
