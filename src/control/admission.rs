@@ -34,7 +34,7 @@ impl Membership {
         self.keys.first()?.as_ref()
     }
 
-    fn accepted(&self) -> &[Option<Key>] {
+    pub(super) fn accepted(&self) -> &[Option<Key>] {
         if self.keys.is_empty() { &[None] } else { &self.keys }
     }
 

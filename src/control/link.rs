@@ -1,6 +1,8 @@
 //! The link: which part each command and event goes to, and the lives of peers, in which every part
 //! has a share.
 
+mod restart;
+
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -16,6 +18,7 @@ use super::discovery::{Answer, Discovery, News};
 use super::error_log::{ErrorLog, Refusals};
 use super::failover::{Failover, Review};
 use super::inbound::Inbound;
+use super::learnt::Restored;
 use super::lladdr::Lladdr;
 use super::neighbour::{NeighbourError, NeighbourState, NeighbourView, check_neighbour};
 use super::neighbours::Neighbours;
@@ -47,6 +50,9 @@ pub struct Link {
     pings: Pings,
     failover: Failover,
     ticker: Ticker,
+    restored: Restored,
+    /// It grows whenever what has been learnt about the peers may have changed.
+    revision: u64,
 }
 
 /// What the link has to say, and what it shows.
@@ -65,6 +71,8 @@ impl Link {
             pings: Pings::default(),
             failover: Failover::default(),
             ticker: Ticker::default(),
+            restored: Restored::default(),
+            revision: 0,
             cx: Context {
                 config,
                 up: false,
@@ -239,6 +247,7 @@ impl Link {
     }
 
     fn disconnect_all(&mut self, now: Instant) {
+        self.revision += 1;
         for change in [Change::Disconnect, Change::ForgetMembers, Change::FlushNeighbours] {
             self.peers.change_all(change, now);
         }
@@ -256,6 +265,7 @@ impl Link {
     /// Takes new settings, and puts out those who no longer belong.
     pub fn set_membership(&mut self, membership: Membership, now: Instant) {
         let Some(difference) = self.cx.admission.set_membership(membership) else { return };
+        self.revision += 1;
         self.peers.change_all(Change::Membership, now);
         if difference.own_key_changed {
             self.peers.change_all(Change::OwnKey, now);
@@ -290,7 +300,7 @@ impl Link {
             check_neighbour(self.cx.config.local, address, &lladdr)?;
             lladdr.iter().try_for_each(|&endpoint| self.cx.check_other(endpoint))?;
             self.neighbours.check_room(address, &mut self.cx)?;
-            let id = self.add_listed_peer(first)?;
+            let id = self.add_listed_peer(first, now)?;
             self.discovery.stop_resolving(address);
             let Some(peer) = self.peers.get(id) else { return Ok(()) };
             let outbox = &mut self.cx.outbox;
@@ -318,7 +328,7 @@ impl Link {
         let endpoint = lladdr.first;
         if is_listed {
             lladdr.iter().try_for_each(|&endpoint| self.cx.check_other(endpoint))?;
-            self.add_listed_peer(endpoint)?;
+            self.add_listed_peer(endpoint, now)?;
             self.discovery.peer_connected(endpoint, &mut self.cx, now);
         }
         self.neighbours.set_listed_alone(lladdr, is_listed);
@@ -347,9 +357,14 @@ impl Link {
         Ok(())
     }
 
-    fn add_listed_peer(&mut self, endpoint: SocketAddr) -> Result<PeerId, NeighbourError> {
+    fn add_listed_peer(
+        &mut self,
+        endpoint: SocketAddr,
+        now: Instant,
+    ) -> Result<PeerId, NeighbourError> {
         let id = self.peers.known_as(endpoint).map_or_else(|| self.add_peer(endpoint), Ok)?;
         self.peers.raise_copies(id, Copies::Sent, &mut self.cx.outbox);
+        self.restore_listed_peer(id, endpoint, now);
         Ok(id)
     }
 
@@ -513,6 +528,7 @@ impl Link {
             Some(News::Goodbye(member)) => return self.take_goodbye(member, now),
             None => return,
         };
+        self.revision += 1;
         let author = discovery.author_of(&answer).and_then(|it| peers.known_as(it));
         if author.is_some_and(|id| !self.add_heard_endpoint(id, from, now)) {
             return;
@@ -706,6 +722,7 @@ impl Link {
                 .map(|at| self.pings.has_room_at().map_or(at, |room| room.max(at))),
             self.discovery.deadline(),
             self.ticker.deadline(),
+            self.restored_deadline(),
         ])
     }
 
@@ -713,6 +730,7 @@ impl Link {
     /// worker's ring.
     pub fn advance(&mut self, now: Instant, progress: impl Fn(usize, RingId) -> Option<Progress>) {
         self.apply_changes(now);
+        self.advance_restored(now);
         self.neighbours.advance(&mut self.cx.outbox, now);
         self.outbound.advance(&mut self.peers, &mut self.cx, now);
         self.inbound.advance(&mut self.cx.outbox, now);
@@ -812,6 +830,7 @@ impl Link {
 
     /// Takes what a peer has said of itself at one of its endpoints.
     fn take_greeting(&mut self, mut id: PeerId, at: SocketAddr, greeted: &Greeted, now: Instant) {
+        self.revision += 1;
         let mut ends = greeted.ends.clone();
         ends.retain(|end| self.cx.check_other(end.endpoint).is_ok());
         // Behind a NAT, the addresses that it knows are not those that lead to it.
@@ -893,6 +912,7 @@ impl Link {
 
     fn forget_endpoint(&mut self, id: PeerId, endpoint: SocketAddr) {
         if let Some(peer) = self.peers.get_mut(id).filter(|peer| peer.endpoint != endpoint) {
+            self.revision += 1;
             peer.paths_mut().disown(endpoint);
             self.peers.update_aliases(id, &mut self.cx);
         }
@@ -945,6 +965,7 @@ impl Link {
 
     fn remove_peer(&mut self, id: PeerId, now: Instant) {
         let Some(peer) = self.peers.get_mut(id) else { return };
+        self.revision += 1;
         self.failover.forget(id);
         self.cx.reviews.cancel(id);
         let outbox = &mut self.cx.outbox;

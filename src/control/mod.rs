@@ -16,6 +16,7 @@ mod error_log;
 mod failover;
 mod inbound;
 mod lane;
+mod learnt;
 mod link;
 mod lladdr;
 mod neighbour;
@@ -43,6 +44,7 @@ pub use config::Config;
 pub use deadlines::Deadlines;
 pub use error_log::Refusals;
 pub use lane::RingView;
+pub use learnt::{LearntState, Snapshot};
 pub use link::Link;
 pub use lladdr::Lladdr;
 pub use neighbour::{

@@ -136,6 +136,11 @@ impl Neighbours {
         Some(self.owners.get(&entry.peer)?.endpoint)
     }
 
+    /// A value that changes whenever an entry is learnt, confirmed or deleted.
+    pub fn learnt_revision(&self) -> (u64, usize) {
+        (self.last_serial, self.learnt.len())
+    }
+
     pub fn first_learnt_in(&self, range: Remaining<LearntKey>) -> Option<LearntKey> {
         self.learnt.range(range).next().map(|(&key, _)| key)
     }

@@ -5,7 +5,7 @@
 //! every access is `Relaxed`, and a worker that loses a race leaves the change to the next frame.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use portable_atomic::AtomicU128;
 
@@ -107,7 +107,9 @@ impl Fdb {
     /// An empty one. The seed must be random.
     pub fn new(seed: u64, now: Instant) -> Self {
         let buckets = (0..1 << BUCKET_BITS).map(|_| Default::default()).collect();
-        Self { buckets, multiplier: seed | 1, epoch: now }
+        // An address from the previous daemon was heard before now.
+        let epoch = now.checked_sub(Duration::from_secs(AGEING.into())).unwrap_or(now);
+        Self { buckets, multiplier: seed | 1, epoch }
     }
 
     #[inline]
@@ -142,7 +144,7 @@ impl Fdb {
     /// Notes that a station was heard from a peer. False if it is new, and all entries of its bucket
     /// are in use.
     #[inline]
-    pub(super) fn learn(&self, station: Station, peer: PeerId, now: Instant) -> bool {
+    pub fn learn(&self, station: Station, peer: PeerId, now: Instant) -> bool {
         let (key, now) = (station.key(), self.seconds(now));
         let new = Entry::new(key, peer, now);
         if let Some((slot, old)) = self.find(key) {
@@ -179,8 +181,6 @@ impl Fdb {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
 
     const SEED: u64 = 0x9e37_79b9_7f4a_7c15;

@@ -43,7 +43,7 @@ impl Greeting {
 }
 
 /// One of a link's rails, as its peers know it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct End {
     /// Its number among the rails of its link.
     pub place: u8,

@@ -146,6 +146,22 @@ impl Discovery {
         self.roster.member(endpoint).is_some()
     }
 
+    /// The edition and the lowest address of a member's last answer.
+    pub fn last_answer(&self, endpoint: SocketAddr) -> Option<(u32, Option<IpAddr>)> {
+        self.roster.member(endpoint).map(|member| (member.edition, member.lowest))
+    }
+
+    /// Makes a peer a member, on the strength of its last answer to the previous daemon.
+    pub fn restore_member(
+        &mut self,
+        endpoint: SocketAddr,
+        (edition, lowest): (u32, Option<IpAddr>),
+        heard: Instant,
+    ) {
+        let member = Member { edition, lowest, stamp: 0, heard, heard_by_group: None };
+        self.roster.set_member(endpoint, member);
+    }
+
     pub fn forget_member(&mut self, endpoint: SocketAddr) {
         self.roster.forget_member(endpoint);
     }

@@ -71,6 +71,10 @@ impl Paths {
         &self.ends
     }
 
+    pub fn heard(&self) -> &[SocketAddr] {
+        &self.heard
+    }
+
     pub fn set_greeting(&mut self, node: u128, ends: Vec<End>) {
         self.node = Some(node);
         self.ends = ends.into();
