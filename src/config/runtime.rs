@@ -1,4 +1,4 @@
-//! A link's run-time files: its lock, control socket, log and saved state.
+//! A link's run-time files: its lock, control socket, log, saved state and learnt state.
 //!
 //! They are named by namespace and interface index, which unlike the name cannot change.
 
@@ -15,7 +15,8 @@ use crate::netdev::Netlink;
 /// The environment variable that moves the directory.
 pub const DIRECTORY_VARIABLE: &str = "IBTUN_RUNTIME_DIR";
 /// The lock is last, as it guards the others.
-const EXTENSIONS: [&str; 6] = ["json", "new", "sock", "log", "restart", "lock"];
+const EXTENSIONS: [&str; 8] =
+    ["json", "new", "learnt", "learnt-new", "sock", "log", "restart", "lock"];
 /// A daemon takes its lock within this time of making the file.
 const LOCKING: Duration = Duration::from_secs(10);
 
@@ -124,6 +125,16 @@ impl Files {
     /// Where the saved state is written before it replaces the old.
     pub(super) fn draft(&self) -> PathBuf {
         self.path("new")
+    }
+
+    /// What the link has learnt from its peers.
+    pub fn learnt_state(&self) -> PathBuf {
+        self.path("learnt")
+    }
+
+    /// Where the learnt state is written before it replaces the old.
+    pub fn learnt_draft(&self) -> PathBuf {
+        self.path("learnt-new")
     }
 
     /// Whether the device is an ibtun link.

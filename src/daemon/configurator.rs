@@ -60,8 +60,14 @@ impl Configurator {
             has_ended: false,
         };
         let span = tracing::Span::current();
-        let run = move || span.in_scope(|| work.run(&inbox, &bell));
+        let (running, is_running) = mpsc::channel::<()>();
+        let run = move || {
+            drop(running);
+            span.in_scope(|| work.run(&inbox, &bell))
+        };
         let thread = thread::Builder::new().name("ibtun-config".into()).spawn(run)?;
+        // A thread that lacks memory as it starts aborts the process, which must fail `link add`.
+        let _ = is_running.recv();
         Ok(Self { tasks, thread })
     }
 

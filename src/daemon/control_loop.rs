@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::events::Publisher;
 use super::housekeeping::Housekeeping;
+use super::learnt_file::LearntFile;
 use super::logging::Log;
 use super::messages::{Call, Refused, Task, Update};
 use super::proxies::ProxyReader;
@@ -64,6 +65,7 @@ pub(super) struct ControlLoop {
     requests: Requests,
     publisher: Publisher,
     housekeeping: Housekeeping,
+    learnt: LearntFile,
     log: Log,
     steps: Steps,
 }
@@ -75,6 +77,7 @@ impl ControlLoop {
         configurator: Post<Task>,
         server: Server,
         housekeeping: Housekeeping,
+        learnt: LearntFile,
         log: Log,
     ) -> Self {
         let (requests, publisher) = (Requests::new(configurator.clone()), Publisher::new(&link));
@@ -88,6 +91,7 @@ impl ControlLoop {
             requests,
             publisher,
             housekeeping,
+            learnt,
             log,
             steps,
         }
@@ -134,6 +138,7 @@ impl ControlLoop {
         }
 
         self.housekeeping.follow(&self.link, now);
+        self.learnt.follow(self.link.link_mut(), now);
         self.publisher.publish(&mut self.link, &mut self.server, &self.configurator);
         for ticket in self.requests.take_settled(&self.link) {
             self.server.conclude(ticket, Ok(()));
@@ -223,6 +228,7 @@ impl ControlLoop {
             self.link.deadline(Instant::now()),
             self.server.deadline(),
             self.housekeeping.deadline(),
+            self.learnt.deadline(self.link.link()),
         ];
         mail::sleep(&mut sources, deadlines.into_iter().flatten().min());
     }
@@ -243,11 +249,12 @@ impl ControlLoop {
 
     /// Answers every client, and stops listening. Call it after [`Self::finish_change`]. What is
     /// left of the link is returned, with the bell that it rings.
-    pub(super) fn close(mut self) -> Closing {
+    pub(super) fn close(mut self, is_restart: bool) -> Closing {
         for ticket in self.requests.take_held() {
             self.server.conclude(ticket, Ok(()));
         }
         self.server.close();
+        self.learnt.close(&mut self.link, is_restart);
         Closing { link: self.link, bell: self.inputs.bell }
     }
 }

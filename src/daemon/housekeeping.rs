@@ -16,6 +16,9 @@ pub(super) struct Housekeeping {
     watchdog: Watchdog,
     /// Why the link had no carrier when that was last told.
     waiting_for: Option<String>,
+    /// Whether a rail has yet to finish its first attempt to start. Until it has, the device keeps
+    /// any carrier that the previous daemon left it with.
+    is_starting: bool,
     /// The most connections that there have been since the heap was last trimmed.
     most_connections: usize,
 }
@@ -28,6 +31,7 @@ impl Housekeeping {
             tun,
             watchdog: Watchdog::new(Instant::now()),
             waiting_for: link.waiting_for(),
+            is_starting: link.errors_of_start().is_none(),
             most_connections: 0,
         };
         housekeeping.tell_carrier();
@@ -47,6 +51,10 @@ impl Housekeeping {
             self.chores.add(service::report_alive);
         }
         self.follow_carrier(link.waiting_for());
+        if self.is_starting && (self.waiting_for.is_none() || link.errors_of_start().is_some()) {
+            self.is_starting = false;
+            self.tell_carrier();
+        }
         self.trim_heap(link.connections());
     }
 
@@ -67,9 +75,12 @@ impl Housekeeping {
 
     fn tell_carrier(&self) {
         let (tun, waiting_for) = (Arc::clone(&self.tun), self.waiting_for.clone());
+        let is_known = waiting_for.is_none() || !self.is_starting;
         self.chores.add(move || {
-            // This fails only if the device is gone, which the configurator tells.
-            let _ = tun.set_carrier(waiting_for.is_none());
+            if is_known {
+                // This fails only if the device is gone, which the configurator tells.
+                let _ = tun.set_carrier(waiting_for.is_none());
+            }
             service::report(waiting_for.as_deref());
         });
     }

@@ -6,13 +6,15 @@ use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use super::device::{self, Existing};
 use crate::advice;
 use crate::config::{Directory, Files, Saved, Settings, store};
 use crate::failure::Failure;
 use crate::netdev::{
-    DeviceMonitor, DeviceNews, Item, LinkInfo, Namespace, Netlink, Step, Tun, difference,
-    present_items,
+    Anchor, DeviceMonitor, DeviceNews, Item, LinkInfo, Namespace, Netlink, Step, Tun, difference,
+    mark, present_items,
 };
 use crate::packet::{MacAddress, Offloads};
 
@@ -38,12 +40,15 @@ pub(super) struct Interface {
     netlink: Netlink,
     /// The addresses and routes that we may have given the device.
     given: BTreeSet<Item>,
-    /// The MAC address that it has last given the device.
-    mac: Option<MacAddress>,
+    /// The MAC address that ibtun last gave the device, or else the one that it was created with.
+    own_mac: Option<MacAddress>,
+    /// The `mac` setting that was last applied.
+    mac_setting: Option<MacAddress>,
     /// Whether the device is someone else's, and stays in any case.
     is_adopted: bool,
-    /// Whether the device and its files outlive this daemon.
-    is_kept: bool,
+    /// Whether the device and its files outlive this daemon. Only the main thread sets it, and another
+    /// thread reads it only if the start fails, so it orders nothing.
+    is_kept: Arc<AtomicBool>,
     _lock: File,
 }
 
@@ -61,6 +66,7 @@ impl Interface {
     pub(super) fn claim(
         name: &str,
         namespace: Namespace,
+        anchor: Option<Anchor>,
         plan: impl FnOnce(Option<&Saved>, Option<&LinkInfo>) -> Result<Saved, Failure>,
     ) -> Result<Claim, Failure> {
         let which = namespace.path().map_or(".".into(), |path| path.to_string_lossy());
@@ -74,6 +80,11 @@ impl Interface {
 
         let found = find()?;
         let device = found.as_ref().and_then(|files| netlink.link(files.index()).ok()?);
+        // The lock is free for a moment while a daemon executes its successor.
+        let is_open = device.as_ref().and_then(|it| it.tun).is_some_and(|it| it.descriptors > 0);
+        if is_open && anchor.is_none() && found.as_ref().is_some_and(Files::is_restarting) {
+            return Err(exists(name));
+        }
         let (held, mut loaded) = match found.as_ref().filter(|files| files.exist()) {
             Some(files) => (Some(lock(files, name)?), Some(store::load(files)?)),
             None => (None, None),
@@ -83,7 +94,9 @@ impl Interface {
         }
         let saved = plan(loaded.as_ref(), device.as_ref())?;
         loaded.iter().try_for_each(|old| old.settings.check_same_device(&saved.settings))?;
-        let open = || open(name, &saved.settings, device.as_ref(), loaded.is_some());
+        let has_state = loaded.is_some();
+        let existing = device.as_ref().map(|info| Existing { info, has_state, anchor });
+        let open = || device::open(name, &saved.settings, existing, &netlink);
         let tun = namespace.within(|| Ok(open())).map_err(Failure::namespace(&which))??;
         let files = found.map_or_else(|| find()?.ok_or_else(gone), Ok)?;
         let lock = held.map_or_else(|| lock(&files, name), Ok)?;
@@ -97,12 +110,24 @@ impl Interface {
             namespace,
             netlink,
             given: loaded.iter().flat_map(Saved::items).collect(),
-            mac: None,
+            own_mac: None,
+            mac_setting: loaded.as_ref().and_then(|old| old.settings.mac),
             is_adopted: saved.settings.adopt,
-            is_kept: loaded.is_some(),
+            is_kept: Arc::new(has_state.into()),
             _lock: lock,
         };
-        if interface.refresh() { Ok(Claim { interface, saved, loaded }) } else { Err(gone()) }
+        if !interface.refresh() {
+            return Err(gone());
+        }
+        if device.is_none() {
+            interface.own_mac = interface.info.mac;
+            let done = interface.netlink.set_operstate_up(interface.files.index());
+            done.map_err(Failure::cannot("set the device's operstate"))?;
+        } else {
+            interface.own_mac = mark::mac(&interface.info);
+        }
+        interface.mark()?;
+        Ok(Claim { interface, saved, loaded })
     }
 
     pub(super) fn tun(&self) -> &Arc<Tun> {
@@ -156,20 +181,38 @@ impl Interface {
         done.map_err(Failure::cannot("set the device up or down"))
     }
 
-    /// Gives the device the MAC address of these settings, unless it has been given that before. So one
-    /// that is set with `ip` lasts as long as the daemon.
+    /// Gives the device the MAC address of these settings. An address that someone else has set, as a
+    /// bond does, is replaced only when the `mac` setting changes.
     pub(super) fn set_mac(
         &mut self,
         settings: &Settings,
         directory: &Directory,
     ) -> Result<(), Failure> {
         let mac = settings.mac_address(directory.first());
-        if let Some(new) = mac.filter(|_| mac != self.mac && mac != self.info.mac) {
-            let done = self.netlink.set_mac(self.files.index(), new);
-            done.map_err(Failure::cannot("set the MAC address"))?;
+        if let Some(new) = mac.filter(|_| mac != self.own_mac)
+            && self.refresh()
+            && (settings.mac != self.mac_setting
+                || self.info.mac == self.own_mac
+                || self.info.mac == mac)
+        {
+            if self.info.mac != mac {
+                let done = self.netlink.set_mac(self.files.index(), new);
+                done.map_err(Failure::cannot("set the MAC address"))?;
+            }
+            self.own_mac = mac;
+            self.mark()?;
         }
-        self.mac = mac;
+        self.mac_setting = settings.mac;
         Ok(())
+    }
+
+    /// Records on the device that it is ibtun's, and which MAC address is.
+    fn mark(&self) -> Result<(), Failure> {
+        if self.is_adopted {
+            return Ok(());
+        }
+        let marked = mark::set(&self.netlink, &self.info, self.own_mac);
+        marked.map_err(Failure::cannot("give the device an alternative name"))
     }
 
     /// Gives the device the MAC address, the MTU and the offloads of these settings.
@@ -274,13 +317,17 @@ impl Interface {
         steps.iter().filter_map(take).collect()
     }
 
-    /// Lets the device and its files outlive this daemon.
-    pub(super) fn keep(&mut self) -> Result<(), Failure> {
-        if !self.is_adopted {
-            self.tun.set_persistent(true).map_err(Failure::cannot("make the device persistent"))?;
+    /// Returns a call that lets the device and its files outlive this daemon. Until that is made, a
+    /// new device goes with the process, however the process ends.
+    pub(super) fn keeper(&self) -> impl FnOnce() + use<> {
+        let tun = (!self.is_adopted).then(|| Arc::clone(&self.tun));
+        let is_kept = Arc::clone(&self.is_kept);
+        move || {
+            if let Some(Err(error)) = tun.map(|tun| tun.set_persistent(true)) {
+                tracing::warn!("cannot make the device persistent: {error}");
+            }
+            is_kept.store(true, Relaxed);
         }
-        self.is_kept = true;
-        Ok(())
     }
 
     /// Has its files go with this daemon, and the device too unless that is adopted.
@@ -289,7 +336,7 @@ impl Interface {
             // This fails if the device is gone already.
             let _ = self.tun.set_persistent(false);
         }
-        self.is_kept = false;
+        self.is_kept.store(false, Relaxed);
     }
 }
 
@@ -302,72 +349,29 @@ impl AsFd for Interface {
 
 impl Drop for Interface {
     fn drop(&mut self) {
+        let is_kept = self.is_kept.load(Relaxed);
         if self.is_adopted && self.refresh() {
             // Its next user may not expect them.
             let _ = self.tun.set_offloads(false);
-            if !self.is_kept {
+            if !is_kept {
                 self.prune(&[]);
             }
         }
-        if !self.is_kept {
+        if !is_kept {
             self.files.remove();
         }
     }
 }
 
-/// Opens the queues of a device in this thread's namespace.
-fn open(
-    name: &str,
-    settings: &Settings,
-    device: Option<&LinkInfo>,
-    is_left: bool,
-) -> Result<Tun, Failure> {
-    let (mode, queues) = (settings.mode, settings.queue_count());
-    let opened = match device {
-        _ if settings.adopt => return adopt(name, device, queues, is_left),
-        Some(_) if is_left => Tun::take_over(name, mode, queues),
-        Some(_) => Err(io::ErrorKind::ResourceBusy.into()),
-        None => Tun::create(name, mode, queues),
-    };
-    opened.map_err(|error| unopened(name, &error))
-}
-
-fn adopt(
-    name: &str,
-    device: Option<&LinkInfo>,
-    queues: u16,
-    is_left: bool,
-) -> Result<Tun, Failure> {
-    // It may yet be made, so this is no mistake, and a service manager is to try again.
-    let kind = device.and_then(|device| device.tun).ok_or_else(|| {
-        Failure::refused(format!(
-            "there is no device {name} to adopt; make it with `ip tuntap add`"
-        ))
-    })?;
-    let busy = || Failure::refused(format!("another program has {name} open; end it"));
-    // The kernel would share the packets out. A daemon that was killed may still be closing its queues.
-    if kind.is_open && !is_left {
-        return Err(busy());
-    }
-    Tun::adopt(name, kind, queues).map_err(|error| match error.raw_os_error() {
-        Some(libc::EBUSY) => busy(),
-        Some(libc::EPERM) => Failure::refused(format!(
-            "no permission to adopt {name}; run as the user that `ip tuntap` shows for it"
-        )),
-        Some(libc::EACCES) => {
-            Failure::refused("no permission to open /dev/net/tun; `chmod 666` it")
-        }
-        _ => unopened(name, &error),
-    })
-}
-
 fn lock(files: &Files, name: &str) -> Result<File, Failure> {
-    files.lock()?.ok_or_else(|| {
-        Failure::refused(format!(
-            "the link {name} exists; choose another name, or `ibtun link del {}`",
-            advice::link(name)
-        ))
-    })
+    files.lock()?.ok_or_else(|| exists(name))
+}
+
+fn exists(name: &str) -> Failure {
+    Failure::refused(format!(
+        "the link {name} exists; choose another name, or `ibtun link del {}`",
+        advice::link(name)
+    ))
 }
 
 fn item_of(step: Step) -> Item {
@@ -396,17 +400,4 @@ fn warn(failures: &[(Step, io::Error)]) {
             tracing::warn!("{}; {} more have failed too", failure(*step, error), more.len());
         }
     }
-}
-
-fn unopened(name: &str, error: &io::Error) -> Failure {
-    Failure::refused(match error.kind() {
-        io::ErrorKind::ResourceBusy => {
-            format!("another device is named {name}; choose another name, or see `adopt on`")
-        }
-        io::ErrorKind::PermissionDenied => {
-            format!("no permission to create {name}; run as root, or with CAP_NET_ADMIN")
-        }
-        io::ErrorKind::NotFound => "/dev/net/tun is missing; run `modprobe tun`".into(),
-        _ => format!("cannot open the TUN device {name}: {error}"),
-    })
 }

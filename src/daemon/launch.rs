@@ -76,11 +76,12 @@ impl Mode {
     }
 
     /// Opens the log of a daemon in the background. Calling the result turns standard error to it,
-    /// and tells `link add` that the link runs, with these warnings.
-    pub(super) fn prepare_log(
+    /// and tells `link add` that the link runs, with these warnings. `commit` runs once `link add`
+    /// can no longer fail, and before it returns.
+    pub(super) fn prepare_log<C: FnOnce()>(
         self,
         files: &Files,
-    ) -> Result<impl FnOnce(&[String]) + use<>, Failure> {
+    ) -> Result<impl FnOnce(&[String], C) + use<C>, Failure> {
         let (path, mut log) = (files.log(), None);
         match self {
             Self::Background { .. } => {
@@ -91,14 +92,15 @@ impl Mode {
             Self::Foreground => _ = std::fs::remove_file(&path),
             Self::Resumed | Self::Restarted => {}
         }
-        Ok(move |warnings: &[String]| {
-            let Some(log) = log else { return };
+        Ok(move |warnings: &[String], commit: C| {
+            let Some(log) = log else { return commit() };
             // The link is up and running, whether or not anyone still waits to hear so.
             let _ = std::env::set_current_dir("/");
             for warning in warnings {
                 let _ = writeln!(io::stderr(), "{WARNING}{warning}");
             }
             let _ = io::stderr().write_all(READY.as_bytes());
+            commit();
             let _ = rustix::stdio::dup2_stderr(&log);
         })
     }
@@ -131,7 +133,7 @@ impl Launch {
             let (mut child, mut said) = (command.spawn()?, Vec::new());
             child.stderr.take().ok_or(io::ErrorKind::BrokenPipe)?.read_to_end(&mut said)?;
             let said = String::from_utf8_lossy(&said).into_owned();
-            let status = if said.ends_with(READY) { None } else { Some(child.wait()?) };
+            let status = if said.contains(READY) { None } else { Some(child.wait()?) };
             Ok((status, said))
         };
         let (status, said) = wait().map_err(Failure::cannot("start the daemon"))?;

@@ -14,7 +14,7 @@ use super::start::{Daemon, start};
 use super::{descriptors, handover, limits};
 use crate::config::{Changes, DIRECTORY_VARIABLE, FabricChoice, Saved, Settings, file, keys};
 use crate::failure::Failure;
-use crate::netdev::Namespace;
+use crate::netdev::{Anchor, Namespace};
 use crate::slow_file;
 use crate::wire::Keys;
 
@@ -28,7 +28,8 @@ pub fn run(launch: &Launch) -> Result<(), Failure> {
     signals::defer_reload().map_err(Failure::cannot("block SIGHUP"))?;
     let inherited = descriptors::inherited();
     prepare_process(mode);
-    let claim = claim(launch, mode)?;
+    let anchor = mode.is_successor().then(|| Anchor::inherit(&inherited, &launch.name)).flatten();
+    let claim = claim(launch, mode, anchor)?;
     if let Mode::Background { .. } = mode {
         descriptors::close_unnamed(&inherited, &claim.saved);
     }
@@ -71,7 +72,7 @@ fn prepare_process(mode: Mode) {
     rustix::process::umask(0o022.into());
 }
 
-fn claim(launch: &Launch, mode: Mode) -> Result<Claim, Failure> {
+fn claim(launch: &Launch, mode: Mode, anchor: Option<Anchor>) -> Result<Claim, Failure> {
     let file = launch.config.as_deref().map(file::read).transpose()?;
     let netns = launch.netns.clone().or(file.as_ref().and_then(|file| file.netns.clone()));
     let namespace = netns.as_deref().map_or_else(Namespace::current, Namespace::open);
@@ -80,7 +81,7 @@ fn claim(launch: &Launch, mode: Mode) -> Result<Claim, Failure> {
         Err(failure) if mode == Mode::Foreground => return Err(Failure::refused(failure)),
         other => other?,
     };
-    Interface::claim(&launch.name, namespace, |old, device| {
+    Interface::claim(&launch.name, namespace, anchor, |old, device| {
         if mode.is_successor() {
             let gone = || Failure::mistake(format!("the device {} is gone", launch.name));
             return old.cloned().ok_or_else(gone);
@@ -127,7 +128,7 @@ fn serve(claim: Claim, keys: Result<Keys, String>, mode: Mode) -> Result<(), Fai
     if control.owes_reload() {
         signals::pass_reload_on();
     }
-    let mut link = control.close();
+    let mut link = control.close(successor.is_some());
     if let End::Deleted(_) = end {
         link.say_goodbye();
     }
@@ -173,6 +174,8 @@ fn execute_successor(
         config: None,
         changes: Changes::new(),
     };
+    // Without this, the device has no carrier until the successor has started.
+    let _anchor = Anchor::leave(interface.tun());
     let execute = |program: &Path| {
         // Without this, the successor reads the key file.
         let _handover = (!keys.is_empty()).then(|| handover::leave(keys, program));

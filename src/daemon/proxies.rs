@@ -19,15 +19,17 @@ const REST: Duration = Duration::from_millis(250);
 pub(super) struct ProxyReader(mpsc::SyncSender<()>);
 
 impl ProxyReader {
-    /// Posts those of the device with this index, whenever they have changed.
+    /// Posts those of the device with this index, whenever they have changed. The first reading is
+    /// posted before this returns, as members delete any address that a link's first answer lacks.
     pub(super) fn start(
         netlink: Netlink,
         index: u32,
         post: Post<Arc<BTreeSet<IpAddr>>>,
     ) -> io::Result<Self> {
         let (cue, cues) = mpsc::sync_channel(1);
+        let mut last = Arc::new(netlink.proxies(index).unwrap_or_default());
+        post.send(Arc::clone(&last));
         let follow = move || {
-            let mut last = Arc::<BTreeSet<_>>::default();
             for () in cues {
                 match netlink.proxies(index) {
                     Ok(proxies) if proxies == *last => {}

@@ -86,6 +86,11 @@ impl RunningLink {
         &self.device
     }
 
+    /// Lets the workers read the device.
+    pub(super) fn release_workers(&mut self) {
+        self.threads.release_workers();
+    }
+
     /// Keeps the rails from starting for a moment.
     pub(super) fn hold_rails_back(&mut self, now: Instant) {
         for id in RailId::all() {

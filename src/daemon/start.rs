@@ -1,10 +1,13 @@
 //! From a claimed interface to a daemon that is ready for its loop.
 //!
 //! This does all that can fail. Until it has, a new device would go with the process.
+//!
+//! After a restart the device has carrier throughout. So the link stays down and the workers wait until
+//! it knows its neighbours, members and routes. Packets wait in the device's queues meanwhile.
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::configurator::Configurator;
 use super::control_loop::{ControlLoop, Inputs};
@@ -12,6 +15,7 @@ use super::discovery::Discovery;
 use super::housekeeping::Housekeeping;
 use super::interface::{Claim, Interface, Required};
 use super::launch::Mode;
+use super::learnt_file::{Contents, LearntFile};
 use super::limits::max_buffer_bytes;
 use super::logging::Log;
 use super::messages::ControlThread;
@@ -26,9 +30,12 @@ use crate::engine::{Layout, Threads};
 use crate::fabric::OpenError;
 use crate::failure::Failure;
 use crate::mail::{self, Bell, mailbox};
-use crate::netdev::{Netlink, RouteMirror, Underlay, UnderlayWatcher};
+use crate::netdev::{LinkInfo, Netlink, RouteMirror, Underlay, UnderlayWatcher};
 use crate::packet;
 use crate::wire::Keys;
+
+/// How long the start waits for the first reading of the routes.
+const ROUTES_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A daemon's parts.
 pub(super) struct Daemon {
@@ -64,7 +71,7 @@ pub(super) fn start(
         .map_err(Failure::cannot("start workers with rings this large"))?;
     let applied = reconfigure::applied(&interface, &saved, &directory, keys.clone());
     let seed = u128::from_ne_bytes(keys::random()?);
-    let mut link = RunningLink::new(engine, applied, (interface.info().clone(), underlay), seed);
+    let mut link = RunningLink::new(engine, applied, (LinkInfo::default(), underlay), seed);
     let neighbours =
         directory.neighbours(&saved).into_iter().map(|(address, to)| (address, Some(to)));
     let mut refused = link.set_neighbours(neighbours, now);
@@ -99,31 +106,30 @@ pub(super) fn start(
     let losses =
         loaded.as_ref().map(|old| saved.lost_protections(&old.settings)).unwrap_or_default();
     let store = Store::new(interface.files().clone(), saved, loaded.as_ref())?;
-    interface.keep()?;
     interface.prune(&store.saved().items());
 
-    link.set_device(interface.info().clone());
-    link.turn(now).map_err(Failure::refused)?;
-    // No monitor is there yet to hear of the neighbours.
-    while link.link_mut().notice().is_some() {}
-    let housekeeping = Housekeeping::start(Arc::clone(interface.tun()), &link).map_err(&failed)?;
     let (inputs, control) =
         follow_kernel(&interface, store.saved().settings.mode, watcher, bell).map_err(&failed)?;
+    let learnt = loaded.and_then(|_| Contents::read(interface.files()));
+    bring_up(&mut link, interface.info().clone(), learnt, &inputs, mode)?;
+    let housekeeping = Housekeeping::start(Arc::clone(interface.tun()), &link).map_err(&failed)?;
+    let learnt = LearntFile::start(interface.files().clone()).map_err(&failed)?;
     interface.files().mark_restart(false);
+    let keep = interface.keeper();
     let configured =
         Configured::new(interface, store, keys, (discovery.clone(), ports), directory, control);
     let configurator = Configurator::start(configured).map_err(&failed)?;
 
     let rails = if link.waiting_for().is_none() { link.rails() } else { Vec::new() };
     let idle_rails: Vec<_> = rails.iter().filter_map(RailStatus::warning).collect();
-    detach(&[&warnings[..], &idle_rails].concat());
+    detach(&[&warnings[..], &idle_rails].concat(), keep);
     log.set_level(level);
     for warning in warnings.iter().chain(&losses) {
         tracing::warn!("{warning}");
     }
     discovery.warn(&Discovery::default());
     let tasks = configurator.tasks();
-    let control = ControlLoop::new(link, inputs, tasks, server, housekeeping, log.clone());
+    let control = ControlLoop::new(link, inputs, tasks, server, housekeeping, learnt, log.clone());
     Ok(Daemon { control, configurator })
 }
 
@@ -155,8 +161,40 @@ fn await_rails(link: &mut RunningLink, bell: &Bell, mode: Mode) -> Result<(), Fa
             errors.retain(|error| !(has_rail && error.is_absence()));
             return errors.into_iter().try_for_each(|error| mode.tolerate(error));
         }
+        // A rail that has started and failed cannot stop without the workers.
+        if link.engine().rails().any(|(_, rail)| rail.has_run() && !rail.is_running()) {
+            link.release_workers();
+        }
         mail::sleep(&mut mail::readable([bell.as_fd()]), link.deadline(now));
     }
+}
+
+/// Gives the link what was learnt and its routes, and then has it carry packets.
+fn bring_up(
+    link: &mut RunningLink,
+    device: LinkInfo,
+    learnt: Option<Contents>,
+    inputs: &Inputs,
+    mode: Mode,
+) -> Result<(), Failure> {
+    // First the link hears of its rails. Later, that would have it greet every peer again.
+    link.turn(Instant::now()).map_err(Failure::refused)?;
+    if let Some(learnt) = learnt {
+        learnt.restore(link, mode.is_successor(), Instant::now());
+    }
+    // In Ethernet mode no thread sends routes, so this returns at once.
+    if let Ok(routes) = inputs.routes.recv_timeout(ROUTES_TIMEOUT) {
+        link.set_routes(routes, Instant::now());
+    }
+    if let Ok(proxies) = inputs.proxies.try_recv() {
+        link.link_mut().set_proxies(proxies, Instant::now());
+    }
+    link.set_device(device);
+    link.turn(Instant::now()).map_err(Failure::refused)?;
+    link.release_workers();
+    // No monitor is there yet to hear of the neighbours.
+    while link.link_mut().notice().is_some() {}
+    Ok(())
 }
 
 /// Sets the device up if it is to be, and gives it its addresses and routes.

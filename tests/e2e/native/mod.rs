@@ -4,6 +4,7 @@
 pub mod adopt;
 mod commands;
 mod config;
+mod continuity;
 mod control_thread;
 pub mod discovery;
 pub mod doctor;
