@@ -20,6 +20,7 @@ mod rails;
 mod receive;
 mod relay;
 mod report;
+mod restart;
 mod tables;
 
 fn main() {
@@ -42,6 +43,7 @@ fn main() {
         ["ethernet"] => ethernet::run(),
         ["encryption"] => encryption::run(),
         ["rails"] => rails::run(),
+        ["restart"] => restart::run(),
         ["down"] => faults::down(),
         ["isolation"] => faults::isolation(),
         _ => eprintln!("This needs root and a network of its own: run tools/bench."),

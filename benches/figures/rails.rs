@@ -64,7 +64,7 @@ fn striping() {
 }
 
 /// The longest time in milliseconds between two answers to a ping every 5 ms, around a fault.
-fn longest_gap(from: &Node<'_>, to: &Node<'_>, fault: impl FnOnce()) -> f64 {
+pub fn longest_gap(from: &Node<'_>, to: &Node<'_>, fault: impl FnOnce()) -> f64 {
     let said = from.lab.file("pings");
     from.spawn(&format!("ping -n -D -i 0.005 -w 2 {} >{said}", to.address()));
     sleep(Duration::from_millis(500));
