@@ -111,6 +111,7 @@ fn kernel_row(target: &Target, brief: bool) -> Row {
         "operstate": state, "linkmode": mode, "group": group, "txqlen": txqlen,
         "link_type": info.mac.map_or("none", |_| "ether"), "address": info.mac,
         "netns": target.netns(),
+        "altnames": Some(&info.alternative_names).filter(|names| !names.is_empty()),
     }));
     row
 }
