@@ -242,6 +242,7 @@ impl RunningLink {
 
     /// Takes the link down for good, so that its connections close. Turns must follow.
     pub(super) fn shut_down(&mut self, now: Instant) {
+        self.engine.workers().order_all(|| Order::MuteUnreachable);
         self.device = LinkInfo::default();
         for rail in RailId::all() {
             self.link.abandon_handshakes(rail, now);

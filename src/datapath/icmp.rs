@@ -36,18 +36,23 @@ pub(super) struct Oversize<'a> {
 
 pub(super) struct IcmpErrors {
     mode: Mode,
-    unreachable: Throttle<256, 1>,
+    /// `None` once it is muted.
+    unreachable: Option<Throttle<256, 1>>,
     too_big: Throttle<256, 1>,
 }
 
 impl IcmpErrors {
     pub(super) fn new(mode: Mode) -> Self {
-        Self { mode, unreachable: Throttle::default(), too_big: Throttle::default() }
+        Self { mode, unreachable: Some(Throttle::default()), too_big: Throttle::default() }
+    }
+
+    pub(super) fn mute_unreachable(&mut self) {
+        self.unreachable = None;
     }
 
     /// Tells this host that the packet in `frame` found nobody.
     pub(super) fn unreachable(&mut self, frame: &[u8], device: &mut impl Device, now: Instant) {
-        if self.unreachable.allows(now)
+        if self.unreachable.as_mut().is_some_and(|limit| limit.allows(now))
             && let Some(packet) = frame.get(FRAME_HEADER..)
             && let Some(error) = self.error(packet, Complaint::Unreachable)
         {

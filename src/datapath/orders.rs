@@ -136,6 +136,9 @@ pub enum Order {
     Rebuild(RailId),
     /// Say so, once, when a ring has a mapped slot.
     Alert,
+    /// The daemon is ending. Report no more packets as unreachable, since the next daemon may deliver
+    /// their retransmissions.
+    MuteUnreachable,
     /// Go by this from now on.
     Configure(Tuning),
 }

@@ -266,6 +266,7 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
             }
             Order::Rebuild(rail) => self.deferred.push(AfterDrain::Rebuild(rail)),
             Order::Alert => self.owes_alert = true,
+            Order::MuteUnreachable => icmp.mute_unreachable(),
             Order::Configure(Tuning { offloads, merges, mtu, busy_poll, underlay }) => {
                 self.writer.set_offloads(offloads, merges);
                 self.mtu = mtu;

@@ -57,6 +57,26 @@ fn a_restart_keeps_the_carrier_and_the_order_of_a_flow_with_any_number_of_queues
 
 #[test]
 #[ignore = "needs root"]
+fn a_restart_gives_no_sender_an_icmp_error() {
+    for mode in ["", ETHERNET] {
+        let lab = Lab::new();
+        let [a, b] = lab.lan([mode; 2]);
+        a.run("ip route add 10.20.0.2 via 10.9.0.2");
+        b.run("ip address add 10.20.0.2 dev lo");
+        a.spawn("ping -q -i 0 -l 64 10.20.0.2");
+        let probe = Probe::start(&a, &b);
+        for _ in 0..10 {
+            probe.flows();
+            a.ibtun("link restart ibt0");
+        }
+        let counters = lab.sh.json(&a.inside("nstat -asjz IcmpInDestUnreachs"));
+        assert_eq!(counters["kernel"]["IcmpInDestUnreachs"], 0);
+        probe.finish();
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_restart_keeps_the_carrier_of_each_kind_of_adopted_device() {
     let lab = Lab::new();
     let a = Switch::new(&lab).host(1, 1);
