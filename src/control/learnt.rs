@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
+use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
 use super::deadlines::Deadlines;
-use super::neighbours::LearntKey;
+use super::neighbours::{LearntKey, Neighbours};
+use super::peers::Peers;
 use super::sweep::Sweep;
 use crate::datapath::PeerId;
 use crate::wire::{End, Mac};
@@ -49,8 +51,25 @@ pub struct LearntPeer {
 pub struct Snapshot {
     /// What has been copied so far.
     pub state: LearntState,
-    pub(crate) peers: Sweep<PeerId>,
-    pub(crate) neighbours: Sweep<LearntKey>,
+    peers: Sweep<PeerId>,
+    neighbours: Sweep<LearntKey>,
+}
+
+impl Snapshot {
+    pub(super) fn new(state: LearntState, now: Instant) -> Self {
+        let (mut peers, mut neighbours) = (Sweep::default(), Sweep::default());
+        peers.start(now);
+        neighbours.start(now);
+        Self { state, peers, neighbours }
+    }
+
+    pub(super) fn next_peer(&mut self, peers: &Peers) -> Option<PeerId> {
+        self.peers.next(|range| peers.first_in(range))
+    }
+
+    pub(super) fn next_neighbour(&mut self, neighbours: &Neighbours) -> Option<LearntKey> {
+        self.neighbours.next(|range| neighbours.first_learnt_in(range))
+    }
 }
 
 /// What is left to do after the learnt state has been restored.

@@ -11,7 +11,6 @@ use crate::control::deadlines::earliest;
 use crate::control::learnt::{LearntPeer, LearntState, Snapshot};
 use crate::control::neighbours::FRESH;
 use crate::control::peer::Peer;
-use crate::control::sweep::Sweep;
 use crate::datapath::{Copies, PeerId};
 use crate::packet::is_link_local;
 use crate::wire::{Key, MAX_ENDS, Mac};
@@ -35,23 +34,20 @@ impl Link {
             peers: Vec::new(),
             neighbours: Vec::new(),
         };
-        let (mut peers, mut neighbours) = (Sweep::default(), Sweep::default());
-        peers.start(now);
-        neighbours.start(now);
-        Snapshot { state, peers, neighbours }
+        Snapshot::new(state, now)
     }
 
     /// Copies one more slice. Returns true once the snapshot is complete.
     pub fn continue_snapshot(&mut self, snapshot: &mut Snapshot) -> bool {
-        let Snapshot { state, peers, neighbours } = snapshot;
         let slice = self.cx.outbox.slice();
         while self.cx.outbox.may_visit(slice) {
-            if let Some(id) = peers.next(|range| self.peers.first_in(range)) {
-                state.peers.extend(self.peers.get(id).and_then(|peer| self.learnt_about(peer)));
-            } else if let Some(key) = neighbours.next(|it| self.neighbours.first_learnt_in(it)) {
+            if let Some(id) = snapshot.next_peer(&self.peers) {
+                let learnt = self.peers.get(id).and_then(|peer| self.learnt_about(peer));
+                snapshot.state.peers.extend(learnt);
+            } else if let Some(key) = snapshot.next_neighbour(&self.neighbours) {
                 let address = self.neighbours.learnt(key).map(|learnt| learnt.address);
                 let entry = address.and_then(|it| Some((it, self.neighbours.learnt_from(it)?)));
-                state.neighbours.extend(entry);
+                snapshot.state.neighbours.extend(entry);
             } else {
                 return true;
             }
