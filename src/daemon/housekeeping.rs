@@ -18,6 +18,9 @@ pub(super) struct Housekeeping {
     waiting_for: Option<String>,
     /// Why it was not ready when the service manager was last told.
     unready: Option<String>,
+    /// Whether a rail has yet to finish its first attempt to start. Until it has, the device keeps
+    /// any carrier that the previous daemon left it with.
+    is_starting: bool,
     /// The most connections that there have been since the heap was last trimmed.
     most_connections: usize,
 }
@@ -31,6 +34,7 @@ impl Housekeeping {
             watchdog: Watchdog::new(Instant::now()),
             waiting_for: link.waiting_for(),
             unready: link.unready(),
+            is_starting: link.errors_of_start().is_none(),
             most_connections: 0,
         };
         housekeeping.tell_carrier();
@@ -51,6 +55,10 @@ impl Housekeeping {
             self.chores.add(service::report_alive);
         }
         self.follow_carrier(link.waiting_for());
+        if self.is_starting && (self.waiting_for.is_none() || link.errors_of_start().is_some()) {
+            self.is_starting = false;
+            self.tell_carrier();
+        }
         let unready = link.unready();
         if unready != self.unready {
             self.unready = unready;
@@ -76,9 +84,12 @@ impl Housekeeping {
 
     fn tell_carrier(&self) {
         let (tun, waiting_for) = (Arc::clone(&self.tun), self.waiting_for.clone());
+        let is_known = waiting_for.is_none() || !self.is_starting;
         self.chores.add(move || {
-            // This fails only if the device is gone, which the configurator tells.
-            let _ = tun.set_carrier(waiting_for.is_none());
+            if is_known {
+                // This fails only if the device is gone, which the configurator tells.
+                let _ = tun.set_carrier(waiting_for.is_none());
+            }
         });
     }
 

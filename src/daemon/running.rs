@@ -91,6 +91,11 @@ impl RunningLink {
         &self.device
     }
 
+    /// Lets the workers read the device.
+    pub(super) fn release_workers(&mut self) {
+        self.threads.release_workers();
+    }
+
     /// Keeps the rails from starting for a moment.
     pub(super) fn hold_rails_back(&mut self, now: Instant) {
         for id in RailId::all() {
@@ -257,6 +262,7 @@ impl RunningLink {
 
     /// Takes the link down for good, so that its connections close. Turns must follow.
     pub(super) fn shut_down(&mut self, now: Instant) {
+        self.engine.workers().order_all(|| Order::MuteUnreachable);
         self.device = LinkInfo::default();
         for rail in RailId::all() {
             self.link.abandon_handshakes(rail, now);
