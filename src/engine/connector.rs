@@ -163,6 +163,11 @@ impl<O: Opener> Connector<O> {
             Command::Accept(id) => {
                 self.attempt(id, |fabric| fabric.accept(id));
             }
+            Command::Confirm(id) => {
+                if let Some(fabric) = &mut self.fabric {
+                    fabric.confirm(id);
+                }
+            }
             Command::Reject { id, reply } => {
                 if let Some(fabric) = &mut self.fabric {
                     fabric.reject(id, &reply);

@@ -191,7 +191,10 @@ impl<Q: Queue> Engine<Q> {
             Report::Greeted(peer, ring, greeted) => {
                 link.greeted(LaneId { peer, queue }, ring, &greeted, now);
             }
-            Report::Met(id, greeted) => link.met(id, &greeted, now),
+            Report::Met(id, greeted) => {
+                self.command(id.rail(), Command::Confirm(id));
+                link.met(id, &greeted, now);
+            }
             Report::Suspect(peer, ring) => link.suspect(LaneId { peer, queue }, ring, now),
             Report::Unresolved(address) => link.unresolved(address, now),
             Report::Heard(peer, address) => link.heard(peer, address, now),

@@ -29,6 +29,8 @@ pub(super) enum Command<Q: Queue> {
     },
     /// Its worker is ready for it.
     Accept(ConnId),
+    /// Its worker has received the greeting.
+    Confirm(ConnId),
     Reject {
         id: ConnId,
         reply: Vec<u8>,

@@ -53,6 +53,9 @@ pub struct Adapter {
     pub reason: String,
     /// Whether the buffers were registered with relaxed ordering. A device may ignore that.
     pub relaxed_ordering: bool,
-    /// How much of the locked-memory limit the rail takes.
+    /// How much of the locked-memory limit the rail's buffers take.
     pub locked_bytes: u64,
+    /// Whether it is Soft-RoCE or software iWARP, whose QPs lock no memory.
+    #[serde(default)]
+    pub software: bool,
 }

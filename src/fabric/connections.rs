@@ -118,6 +118,10 @@ pub trait Fabric {
     /// Says yes to a request that is prepared. Messages may complete before this returns.
     fn accept(&mut self, id: ConnId) -> Result<(), Fault>;
 
+    /// A message has arrived on an accepted connection. If the last packet of its handshake was lost,
+    /// [`Event::Established`] follows all the same.
+    fn confirm(&mut self, _id: ConnId) {}
+
     /// Says no to one that was never prepared, and forgets it.
     fn reject(&mut self, id: ConnId, reply: &[u8]);
 

@@ -127,6 +127,10 @@ impl<T: Fabric, V: Fabric> Fabric for Either<T, V> {
         either!(self, fabric => fabric.accept(id))
     }
 
+    fn confirm(&mut self, id: ConnId) {
+        either!(self, fabric => fabric.confirm(id));
+    }
+
     fn reject(&mut self, id: ConnId, reply: &[u8]) {
         either!(self, fabric => fabric.reject(id, reply));
     }

@@ -157,12 +157,6 @@ pub struct Attachment<Q> {
     pub stock: Stock,
 }
 
-/// The locked-memory limit that buffers of this size need. Hardware also locks a few pages for each
-/// QP, and this allows for a few hundred of them.
-pub fn locked_kibibytes(bytes: u64) -> u64 {
-    bytes.div_ceil(1024) + rustix::param::page_size() as u64
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -5,15 +5,16 @@ use std::fs;
 use std::net::IpAddr;
 use std::path::Path;
 
-use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
+use super::memlock;
 use super::report::{Report, Status};
 use crate::advice::quoted;
+use crate::api::LinkStatus;
 use crate::cli::rdma_ports::{self, RdmaPort, Transport};
 use crate::cli::target::netlink;
 use crate::config::Settings;
-use crate::fabric::{Receive, ReceiveChoice, locked_kibibytes, try_adapter};
+use crate::fabric::{Adapter, LockedMemory, Receive, ReceiveChoice, try_adapter};
 use crate::failure::Failure;
 use crate::netdev::{self, Local, Netlink, port_of};
 
@@ -73,14 +74,20 @@ pub(super) fn tun(report: &mut Report) {
     module(report, "tun", "tun", "/dev/net/tun");
 }
 
-/// How much memory a link locks, which depends on its adapters. Unless `local` gives their addresses,
-/// the most that it would be on any.
-fn locked_bytes(settings: &Settings) -> u64 {
-    // To ask an adapter would have the kernel load the module, and `doctor` changes nothing.
+/// How much memory a link with these settings locks on this adapter, or on unknown hardware.
+fn locked_on(adapter: Option<&Adapter>, settings: &Settings) -> LockedMemory {
     let is_own = settings.receive == ReceiveChoice::Own;
-    let guess = settings.locked_bytes_with(if is_own { Receive::Own } else { Receive::Shared });
+    let guess = if is_own { Receive::Own } else { Receive::Shared };
+    let buffers = settings.locked_bytes_with(adapter.map_or(guess, |it| it.receive));
+    let is_software = adapter.is_some_and(|it| it.software);
+    LockedMemory::new(buffers, settings.queue_count().into(), settings.txring, is_software)
+}
+
+/// The adapters that a link would use. Unless `local` gives their addresses, that may be any.
+fn adapters(settings: &Settings) -> Vec<Adapter> {
+    // To ask an adapter would have the kernel load the module, and `doctor` changes nothing.
     if !Path::new(RDMA_CM).exists() {
-        return guess;
+        return Vec::new();
     }
     let mut addresses: Vec<_> = settings.locals().filter_map(Local::address).collect();
     if addresses.is_empty() {
@@ -91,21 +98,38 @@ fn locked_bytes(settings: &Settings) -> u64 {
         addresses = by_device.into_values().collect();
     }
     let adapter = |local| try_adapter(local, &settings.trial_plan(u64::MAX)).ok();
-    let sizes =
-        addresses.into_iter().filter_map(adapter).map(|it| settings.locked_bytes_with(it.receive));
-    sizes.max().unwrap_or(guess)
+    addresses.into_iter().filter_map(adapter).collect()
 }
 
+/// Checks that this shell could start a link with these settings.
 pub(super) fn locked_memory(report: &mut Report, settings: &Settings) {
-    let needed = locked_kibibytes(locked_bytes(settings));
-    match getrlimit(Resource::Memlock).current.map(|limit| limit / 1024) {
-        Some(limit) if limit < needed && !has(CapabilitySet::IPC_LOCK) => report.fault(
-            "memlock",
-            format!("the locked-memory limit is {limit} KiB, and a link needs {needed} KiB"),
-            format!("prlimit --pid $$ --memlock={}", needed * 1024),
-        ),
-        _ => report.ok("memlock", format!("a link may lock the {needed} KiB that it needs")),
+    locked_memory_with_neighbours(report, settings, 0);
+}
+
+/// The same for a link that has this many permanent neighbours.
+pub(super) fn locked_memory_with_neighbours(
+    report: &mut Report,
+    settings: &Settings,
+    neighbours: usize,
+) {
+    let peers = (neighbours + settings.peer.len()).max(1) as u64;
+    let adapters = adapters(settings);
+    let sizes = adapters.iter().map(|adapter| locked_on(Some(adapter), settings));
+    let most = sizes.max_by_key(|locked| locked.needed_kibibytes(peers));
+    memlock::check(report, None, most.unwrap_or_else(|| locked_on(None, settings)), peers);
+}
+
+/// Checks that a daemon can connect to all of its peers. Only on hardware does that lock more memory.
+pub(super) fn locked_memory_of_daemon(report: &mut Report, status: &LinkStatus) {
+    let LinkStatus { pid, settings, rails, counters, locked_bytes, .. } = status;
+    if rails.iter().flat_map(|rail| &rail.adapter).all(|adapter| adapter.software) {
+        return;
     }
+    let tables = counters.iter().find(|(group, _)| group == "tables");
+    let peers = tables.and_then(|(_, numbers)| numbers.get("peers")?.as_u64()).unwrap_or(0);
+    let queues = settings.queue_count().into();
+    let locked = LockedMemory::new(*locked_bytes, queues, settings.txring, false);
+    memlock::check(report, Some(*pid), locked, peers);
 }
 
 /// The RDMA ports that a link could run on. Each of the others gets a note.

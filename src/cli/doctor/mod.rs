@@ -4,6 +4,7 @@ mod checks;
 mod firewall;
 mod host;
 mod link;
+mod memlock;
 mod other_fabric;
 mod peers;
 mod rails;

@@ -8,8 +8,9 @@ use std::sync::Arc;
 use std::{io, mem, slice};
 
 use rdma_sys::{
-    ibv_context, ibv_event_type, ibv_qp_attr, ibv_qp_state, rdma_cm_event_type as kind, rdma_cm_id,
-    rdma_conn_param, rdma_event_channel, rdma_port_space,
+    ibv_context, ibv_ece, ibv_event_type, ibv_path_data, ibv_qp_attr, ibv_qp_state,
+    ibv_sa_path_rec, rdma_cm_event_type as kind, rdma_cm_id, rdma_conn_param, rdma_event_channel,
+    rdma_port_space,
 };
 use socket2::SockAddr;
 
@@ -98,7 +99,8 @@ pub(super) struct CmId {
 
 // SAFETY: librdmacm lets any thread use or destroy an id.
 unsafe impl Send for CmId {}
-// SAFETY: it is shared only while one thread is in `connect`, and the kernel orders calls on an id.
+// SAFETY: it is shared only with a thread that is in `connect` or `resolve_route`. Those calls write
+// nothing that another reads, and the kernel orders calls on an id.
 unsafe impl Sync for CmId {}
 
 impl CmId {
@@ -170,6 +172,44 @@ impl CmId {
         done(unsafe { rdma_sys::rdma_resolve_addr(self.raw.as_ptr(), from, to, RESOLVE_MS) })
     }
 
+    /// The peer's GID, once its address is resolved.
+    pub(super) fn peer_gid(&self) -> [u8; 16] {
+        // SAFETY: the id is alive, and both unions are plain data.
+        unsafe { (*self.raw.as_ptr()).route.addr.addr.ibaddr.dgid.raw }
+    }
+
+    /// The path to the peer, once the route is resolved. iWARP has none.
+    pub(super) fn path(&self) -> Option<ibv_sa_path_rec> {
+        // SAFETY: the id is alive, and owns the record if it has one. Only the thread that fetches
+        // events writes the pointer, and that is this thread. The record is plain data.
+        unsafe { NonNull::new((*self.raw.as_ptr()).route.path_rec).map(|record| record.read()) }
+    }
+
+    /// Resolves the route with a path that is already known. The event is the same as for a lookup.
+    pub(super) fn set_path(&self, mut path: ibv_path_data) -> io::Result<()> {
+        const OPTION_IB: c_int = 1;
+        const OPTION_IB_PATH: c_int = 1;
+        let (value, size) = ((&raw mut path).cast(), size_of::<ibv_path_data>());
+        // SAFETY: the id is alive, and the value has that size.
+        done(unsafe {
+            rdma_sys::rdma_set_option(self.raw.as_ptr(), OPTION_IB, OPTION_IB_PATH, value, size)
+        })
+    }
+
+    /// The ECE options in the peer's request or reply, if it has sent any.
+    pub(super) fn remote_ece(&self) -> Option<ibv_ece> {
+        let mut ece = ibv_ece { vendor_id: 0, options: 0, comp_mask: 0 };
+        // SAFETY: the id is alive, and `ece` is a place for the result.
+        let status = unsafe { rdma_sys::rdma_get_remote_ece(self.raw.as_ptr(), &raw mut ece) };
+        (status == 0 && ece.vendor_id != 0).then_some(ece)
+    }
+
+    pub(super) fn set_local_ece(&self, mut ece: ibv_ece) -> io::Result<()> {
+        // SAFETY: the id is alive, and `ece` outlives the call.
+        done(unsafe { rdma_sys::rdma_set_local_ece(self.raw.as_ptr(), &raw mut ece) })
+    }
+
+    /// This can block for as long as `ibacm` takes to answer.
     pub(super) fn resolve_route(&self) -> io::Result<()> {
         // SAFETY: the id is alive.
         done(unsafe { rdma_sys::rdma_resolve_route(self.raw.as_ptr(), RESOLVE_MS) })
@@ -231,7 +271,7 @@ impl CmId {
 impl Drop for CmId {
     fn drop(&mut self) {
         // SAFETY: we own it, and its events are acknowledged as they are fetched.
-        released("connection id", unsafe { rdma_sys::rdma_destroy_id(self.raw.as_ptr()) });
+        released("connection id", done(unsafe { rdma_sys::rdma_destroy_id(self.raw.as_ptr()) }));
     }
 }
 

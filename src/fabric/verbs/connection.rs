@@ -9,6 +9,7 @@ use rdma_sys::ibv_qp_state::{IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS};
 use super::cm::{CmId, RETRIES, RNR_RETRIES};
 use super::device::Device;
 use super::dialler::{Dialler, FailedCalls};
+use super::ece;
 use super::qp::{Handle, Qp};
 use crate::fabric::{Circuit, ConnId};
 use crate::ring::QueuePair;
@@ -70,7 +71,7 @@ impl Connection {
         }
     }
 
-    pub(super) fn id(&self) -> &CmId {
+    pub(super) fn id(&self) -> &Arc<CmId> {
         &self.id
     }
 
@@ -91,12 +92,25 @@ impl Connection {
     /// Takes a new QP, and initialises it.
     pub(super) fn set_qp(&mut self, qp: Qp) -> io::Result<()> {
         self.circuit = Some(Circuit { qp: qp.number(), remote_qp: None, path_mtu: None });
+        ece::take_request(&self.id, &qp);
         self.qp = Some(qp);
+        self.initialise()?;
+        if let Some(qp) = &self.qp {
+            ece::offer(&self.id, qp);
+        }
+        Ok(())
+    }
+
+    /// Initialises the QP again, as the peer's reply may change its partition key and its options.
+    pub(super) fn take_reply(&mut self) -> io::Result<()> {
+        if let Some(qp) = &self.qp {
+            ece::take_reply(&self.id, qp);
+        }
         self.initialise()
     }
 
     /// Moves the QP to its first state, with what the connection manager knows by now.
-    pub(super) fn initialise(&mut self) -> io::Result<()> {
+    fn initialise(&mut self) -> io::Result<()> {
         let (mut attr, mask) = self.id.attributes(IBV_QPS_INIT)?;
         attr.qp_access_flags = 0;
         self.qp()?.modify(&mut attr, mask)

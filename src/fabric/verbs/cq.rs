@@ -3,13 +3,13 @@
 use std::ffi::{CStr, c_int};
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use rdma_sys::{ibv_comp_channel, ibv_cq, ibv_wc, ibv_wc_status};
 
-use super::calls::{done, made, released, set_nonblocking};
+use super::calls::{done, fetched, made, released, set_nonblocking};
 use super::device::Device;
 use crate::fabric::BATCH;
 use crate::ring::WrId;
@@ -20,13 +20,18 @@ const SIW_ENTRIES: usize = 32 << 10;
 
 struct Channel {
     raw: NonNull<ibv_comp_channel>,
-    _device: Arc<Device>,
+    device: Arc<Device>,
 }
 
 impl Drop for Channel {
     fn drop(&mut self) {
         // SAFETY: we own it, and its one completion queue is gone.
-        released("channel", unsafe { rdma_sys::ibv_destroy_comp_channel(self.raw.as_ptr()) });
+        if unsafe { rdma_sys::ibv_destroy_comp_channel(self.raw.as_ptr()) } == libc::EBUSY {
+            // The library still counts a queue whose destroy has failed, as it does after a reset.
+            // SAFETY: the library has neither freed the channel nor closed its descriptor, and no
+            // call is made on the channel or its queue again.
+            drop(unsafe { OwnedFd::from_raw_fd(self.raw.as_ref().fd) });
+        }
     }
 }
 
@@ -48,7 +53,7 @@ impl Cq {
         let (context, vector) = (device.context().as_ptr(), vector.map_err(io::Error::other)?);
         // SAFETY: the context is open.
         let raw = made(unsafe { rdma_sys::ibv_create_comp_channel(context) })?;
-        let channel = Channel { raw, _device: Arc::clone(device) };
+        let channel = Channel { raw, device: Arc::clone(device) };
         // SAFETY: the context is open, and the channel outlives the queue.
         let raw = made(unsafe {
             rdma_sys::ibv_create_cq(context, entries, ptr::null_mut(), raw.as_ptr(), vector)
@@ -60,6 +65,10 @@ impl Cq {
 
     pub(super) fn as_ptr(&self) -> *mut ibv_cq {
         self.raw.as_ptr()
+    }
+
+    pub(super) fn device(&self) -> &Device {
+        &self.channel.device
     }
 
     /// Gives up to [`BATCH`] completions to `each`: a length, or the device's words for an error.
@@ -92,17 +101,20 @@ impl Cq {
         done(unsafe { rdma_sys::ibv_req_notify_cq(self.raw.as_ptr(), 0) })
     }
 
-    /// Fetches and acknowledges a notification, if one has come.
-    pub(super) fn acknowledge(&self) {
+    /// Fetches and acknowledges a notification, if one has come. An error means that none ever will.
+    pub(super) fn acknowledge(&self) -> io::Result<()> {
         let (mut cq, mut context) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: the channel is alive, and serves only this queue.
-        unsafe {
-            if rdma_sys::ibv_get_cq_event(self.channel.raw.as_ptr(), &raw mut cq, &raw mut context)
-                == 0
-            {
-                rdma_sys::ibv_ack_cq_events(cq, 1);
-            }
+        let status = unsafe {
+            rdma_sys::ibv_get_cq_event(self.channel.raw.as_ptr(), &raw mut cq, &raw mut context)
+        };
+        match fetched(status, self.as_fd()) {
+            // SAFETY: the event was just fetched, and is acknowledged once.
+            Ok(()) => unsafe { rdma_sys::ibv_ack_cq_events(cq, 1) },
+            Err(error) if error.raw_os_error() == Some(libc::EIO) => return Err(error),
+            Err(_) => {}
         }
+        Ok(())
     }
 }
 
@@ -116,7 +128,8 @@ impl AsFd for Cq {
 impl Drop for Cq {
     fn drop(&mut self) {
         // SAFETY: we own it, its QPs held references to us, and its events are acknowledged.
-        released("completion queue", unsafe { rdma_sys::ibv_destroy_cq(self.raw.as_ptr()) });
+        let status = unsafe { rdma_sys::ibv_destroy_cq(self.raw.as_ptr()) };
+        released("completion queue", self.device().destroyed(status));
     }
 }
 

@@ -1,16 +1,17 @@
 //! An RDMA device: its protection domain, its port and its asynchronous events.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_int};
 use std::io;
 use std::mem::{self, MaybeUninit};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use rdma_sys::{ibv_async_event, ibv_context, ibv_event_type, ibv_pd, ibv_port_attr};
 
 use super::abilities::{Abilities, Transport};
-use super::calls::{done, made, released, set_nonblocking};
+use super::calls::{done, fetched, made, released, set_nonblocking};
 use super::cm::CmId;
 use crate::fabric::ConnId;
 
@@ -24,6 +25,8 @@ pub(super) struct Device {
     name: String,
     abilities: Abilities,
     port: u8,
+    /// Whether its rail has heard that it has failed or is being removed.
+    is_lost: AtomicBool,
     /// The context belongs to librdmacm, which keeps it for as long as an id is bound to it.
     _anchor: CmId,
 }
@@ -40,6 +43,8 @@ pub(super) enum DeviceEvent {
     LastReceive(ConnId),
     QpBroken(ConnId),
     PortChanged,
+    /// A subnet manager has configured the port again.
+    SubnetChanged,
     AddressesChanged,
     Broken,
     Other,
@@ -69,7 +74,8 @@ impl Device {
         let abilities = Abilities::new(&attr, transport);
         // SAFETY: the context is open.
         let pd = made(unsafe { rdma_sys::ibv_alloc_pd(context.as_ptr()) })?;
-        let device = Self { context, pd, name, abilities, port, _anchor: anchor };
+        let is_lost = AtomicBool::new(false);
+        let device = Self { context, pd, name, abilities, port, is_lost, _anchor: anchor };
         set_nonblocking(device.as_fd())?;
         Ok(Arc::new(device))
     }
@@ -115,6 +121,27 @@ impl Device {
             .is_ok_and(|attr| attr.state == rdma_sys::ibv_port_state::IBV_PORT_ACTIVE)
     }
 
+    pub(super) fn note_lost(&self) {
+        // Relaxed, as nothing else is published with it. A destroy that misses it is tried again.
+        self.is_lost.store(true, Ordering::Relaxed);
+    }
+
+    /// The result of a call that destroys one of this device's objects.
+    ///
+    /// When an adapter is reset or unplugged, the kernel destroys every object itself, and each call
+    /// fails with `EIO`. That counts as success only once the loss has been reported: calls begin to
+    /// fail while the QPs still exist, and the report follows.
+    ///
+    /// libibverbs can do the same if `RDMAV_ALLOW_DISASSOC_DESTROY` is set, but it then forbids
+    /// fetching events while another thread destroys something.
+    pub(super) fn destroyed(&self, status: c_int) -> io::Result<()> {
+        done(status).or_else(|error| {
+            let is_gone =
+                error.raw_os_error() == Some(libc::EIO) && self.is_lost.load(Ordering::Relaxed);
+            if is_gone { Ok(()) } else { Err(error) }
+        })
+    }
+
     pub(super) fn event(&self) -> io::Result<DeviceEvent> {
         use ibv_event_type as kind;
 
@@ -122,7 +149,10 @@ impl Device {
         let mut event = MaybeUninit::<ibv_async_event>::zeroed();
         let event = event.as_mut_ptr();
         // SAFETY: the context is open, and `event` is a place for the result.
-        done(unsafe { rdma_sys::ibv_get_async_event(self.context.as_ptr(), event) })?;
+        fetched(
+            unsafe { rdma_sys::ibv_get_async_event(self.context.as_ptr(), event) },
+            self.as_fd(),
+        )?;
         // SAFETY: the type is a C enum, which is 32 bits wide.
         let code = unsafe { (&raw const (*event).event_type).cast::<u32>().read() };
         let is = |kinds: &[kind]| kinds.iter().any(|&kind| kind as u32 == code);
@@ -142,6 +172,13 @@ impl Device {
             DeviceEvent::QpBroken(connection())
         } else if is(&[kind::IBV_EVENT_PORT_ACTIVE, kind::IBV_EVENT_PORT_ERR]) {
             DeviceEvent::PortChanged
+        } else if is(&[
+            kind::IBV_EVENT_LID_CHANGE,
+            kind::IBV_EVENT_PKEY_CHANGE,
+            kind::IBV_EVENT_SM_CHANGE,
+            kind::IBV_EVENT_CLIENT_REREGISTER,
+        ]) {
+            DeviceEvent::SubnetChanged
         } else if is(&[kind::IBV_EVENT_GID_CHANGE]) {
             DeviceEvent::AddressesChanged
         } else if is(&[
@@ -178,6 +215,7 @@ impl AsFd for Device {
 impl Drop for Device {
     fn drop(&mut self) {
         // SAFETY: we own it, and all that was made in it held a reference to us.
-        released("protection domain", unsafe { rdma_sys::ibv_dealloc_pd(self.pd.as_ptr()) });
+        let status = unsafe { rdma_sys::ibv_dealloc_pd(self.pd.as_ptr()) };
+        released("protection domain", self.destroyed(status));
     }
 }

@@ -13,7 +13,7 @@ use std::time::Duration;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 
 use super::cm::CmId;
-use crate::fabric::ConnId;
+use crate::fabric::{ConnId, Fault};
 use crate::mail::{Bell, Post, mailbox};
 
 /// It interrupts the call. Its default is to be ignored, so catching it changes nothing else.
@@ -22,11 +22,12 @@ const INTERRUPT: Signal = Signal::SIGURG;
 const INTERRUPT_EVERY: Duration = Duration::from_millis(2);
 const STACK_BYTES: usize = 64 << 10;
 
-/// The errors of one fabric's diallers. Its descriptor is readable while there are any.
+/// The errors of the calls that one fabric makes on other threads. Its descriptor is readable
+/// while there are any.
 pub(super) struct FailedCalls {
     bell: Arc<Bell>,
-    post: Post<(ConnId, io::Error)>,
-    errors: mpsc::Receiver<(ConnId, io::Error)>,
+    post: Post<(ConnId, Fault)>,
+    errors: mpsc::Receiver<(ConnId, Fault)>,
 }
 
 impl FailedCalls {
@@ -36,7 +37,11 @@ impl FailedCalls {
         Ok(Self { bell, post, errors })
     }
 
-    pub(super) fn next(&self) -> Option<(ConnId, io::Error)> {
+    pub(super) fn post(&self) -> Post<(ConnId, Fault)> {
+        self.post.clone()
+    }
+
+    pub(super) fn next(&self) -> Option<(ConnId, Fault)> {
         self.bell.silence();
         self.errors.try_recv().ok()
     }
@@ -66,11 +71,11 @@ impl Dialler {
             SigAction::new(SigHandler::Handler(do_nothing), SaFlags::empty(), SigSet::empty());
         // SAFETY: a handler that does nothing is safe at any moment, and the old one is not used.
         unsafe { sigaction(INTERRUPT, &action) }?;
-        let failures = failures.post.clone();
+        let failures = failures.post();
         let dial = move || {
             let unblocked = SigSet::from(INTERRUPT).thread_unblock().map_err(io::Error::from);
             if let Err(error) = unblocked.and_then(|()| id.connect(qp_num, &request)) {
-                failures.send((name, error));
+                failures.send((name, Fault::during("connect")(error)));
             }
         };
         let thread = thread::Builder::new().name("ibtun-dialler".into()).stack_size(STACK_BYTES);

@@ -10,16 +10,19 @@ use std::time::{Duration, Instant};
 use rdma_sys::rdma_cm_event_type as kind;
 use rustix::process::{Resource, getrlimit};
 
+use super::abilities::Transport;
 use super::cm::{Channel, CmEvent, CmId};
 use super::device::{Device, DeviceEvent};
 use super::dialler::FailedCalls;
 use super::events::{self, DeviceEvents};
+use super::lookups::Lookups;
+use super::path_cache::{Destination, PathCache, Source};
 use super::qp::{Qp, Role};
-use super::queue::{Anchor, REGISTER};
+use super::queue::{Anchor, MAP};
 use super::{Connection, Inlet, VerbsQueue, opened};
 use crate::fabric::{
-    Adapter, Attachment, ConnId, Event, Fabric, Fault, HostFabric, OpenError, Plan, RailId,
-    Receive, Terms, locked_kibibytes,
+    Adapter, Attachment, ConnId, Event, Fabric, Fault, HostFabric, LockedMemory, OpenError, Plan,
+    RailId, Receive, Terms,
 };
 use crate::ring::QueuePair;
 
@@ -32,12 +35,24 @@ const CONSUMER_DEFINED: i32 = 28;
 /// How often a port that is down is asked for its state, as some drivers never announce it.
 const PORT_CHECK: Duration = Duration::from_millis(500);
 
+/// An outbound connection whose handshake is under way.
+struct Attempt {
+    to: Destination,
+    request: Vec<u8>,
+    terms: Terms,
+    /// Where its path comes from, if a failure now would be held against that source.
+    source: Option<Source>,
+}
+
 /// A listener on one RDMA device, and the connections that no ring or reaper has taken.
 pub struct Verbs {
     listener: CmId,
     held: BTreeMap<ConnId, Connection>,
-    /// The outbound ones among them whose handshake is under way, with their requests.
-    dialling: BTreeMap<ConnId, (Vec<u8>, Terms)>,
+    /// The outbound ones among them whose handshake is under way.
+    dialling: BTreeMap<ConnId, Attempt>,
+    lookups: Lookups,
+    /// It stays empty except on InfiniBand, as other transports have no subnet manager.
+    paths: PathCache,
     /// The inbound ones that wait for their worker, with their replies.
     prepared: BTreeMap<ConnId, Vec<u8>>,
     /// Those that were halted, and have no shared receive queue to let go of.
@@ -96,7 +111,11 @@ impl HostFabric for Verbs {
         });
         // Each rail registers the transmit buffers, and the kernel counts them each time.
         let locked_bytes = plan.transmit.len() as u64 * sizes.bytes(plan.sends);
-        let blame = |error| blame_locked_memory(error, u64::from(plan.rails) * locked_bytes);
+        let is_software = abilities.provider.is_software;
+        let (all_rails, workers) =
+            (u64::from(plan.rails) * locked_bytes, plan.transmit.len() as u64);
+        let locked = LockedMemory::new(all_rails, workers, plan.txring, is_software);
+        let blame = |error| blame_locked_memory(error, locked);
         let queues: Vec<_> = queues.collect::<Result<_, _>>().map_err(blame)?;
         let adapter = Adapter {
             device: device.name().into(),
@@ -107,11 +126,14 @@ impl HostFabric for Verbs {
             reason: reason.into(),
             relaxed_ordering: queues.iter().all(|it| it.queue.has_relaxed_ordering()),
             locked_bytes,
+            software: is_software,
         };
         let fabric = Self {
             listener,
             held: BTreeMap::new(),
             dialling: BTreeMap::new(),
+            lookups: Lookups::default(),
+            paths: PathCache::default(),
             prepared: BTreeMap::new(),
             flushed: Vec::new(),
             failed_calls: FailedCalls::new().map_err(no_descriptor)?,
@@ -150,19 +172,32 @@ impl HostFabric for Verbs {
     }
 }
 
-/// Names the locked-memory limit, if that is why buffers of this size could not be registered.
-fn blame_locked_memory(error: OpenError, bytes: u64) -> OpenError {
-    let needed = locked_kibibytes(bytes);
-    let limit = getrlimit(Resource::Memlock).current.map(|limit| limit / 1024);
-    match (&error, limit) {
-        (OpenError::System(REGISTER, cause), Some(limit))
-            if limit < needed
-                && matches!(cause.raw_os_error(), Some(libc::ENOMEM | libc::EPERM)) =>
-        {
-            OpenError::LockedMemory { limit, needed }
-        }
+/// The locked-memory limit in KiB, if there is one and it can cause this error.
+fn limit_behind(error: &io::Error) -> Option<u64> {
+    let limit = getrlimit(Resource::Memlock).current?;
+    matches!(error.raw_os_error(), Some(libc::ENOMEM | libc::EPERM)).then_some(limit / 1024)
+}
+
+/// Names the locked-memory limit, if that is why a worker's queue could not be made.
+fn blame_locked_memory(error: OpenError, locked: LockedMemory) -> OpenError {
+    match &error {
+        OpenError::System(step, cause) if *step != MAP => match limit_behind(cause) {
+            Some(limit) if limit < locked.needed_kibibytes(0) => {
+                OpenError::LockedMemory { limit, needed: locked.advised_kibibytes(0) }
+            }
+            _ => error,
+        },
         _ => error,
     }
+}
+
+/// The same for a QP, whose work queues are locked on hardware.
+fn explain_qp_failure(error: io::Error) -> io::Error {
+    let Some(limit) = limit_behind(&error) else { return error };
+    io::Error::other(format!(
+        "{error}; the locked-memory limit of {limit} KiB may be used up, and `ibtun doctor` says \
+         how to raise it"
+    ))
 }
 
 impl Verbs {
@@ -175,35 +210,62 @@ impl Verbs {
         }
         let role =
             if id.is_inbound() { queue.receiver() } else { Role::Sender { depth: terms.depth } };
-        connection.set_qp(Qp::new(&self.device, queue.cq(), id, role)?)?;
+        connection
+            .set_qp(Qp::new(&self.device, queue.cq(), id, role).map_err(explain_qp_failure)?)?;
         Ok(connection)
+    }
+
+    /// Gives an outbound connection the cached path to its peer, or else starts a lookup.
+    fn find_route(&mut self, id: ConnId) -> io::Result<()> {
+        let (Some(connection), Some(attempt)) = (self.held.get(&id), self.dialling.get_mut(&id))
+        else {
+            return Ok(());
+        };
+        let cm_id = connection.id();
+        let cached = self.paths.get(attempt.to, cm_id.peer_gid());
+        if cached.is_some_and(|path| cm_id.set_path(path).is_ok()) {
+            attempt.source = Some(Source::Cache);
+            return Ok(());
+        }
+        attempt.source = Some(Source::Lookup);
+        self.lookups.start(id, Arc::clone(cm_id), &self.failed_calls)
+    }
+
+    /// Caches an outbound connection's path, if that is the answer to a lookup.
+    fn keep_path(&mut self, id: ConnId) {
+        if let Some(attempt) = self.dialling.get_mut(&id)
+            && attempt.source.take_if(|source| *source == Source::Lookup).is_some()
+            && self.device.abilities().transport == Transport::InfiniBand
+            && let Some(path) = self.held.get(&id).and_then(|connection| connection.id().path())
+        {
+            self.paths.insert(attempt.to, path);
+        }
     }
 
     /// Takes the next step in opening an outbound connection.
     fn dial(&mut self, event: CmEvent) -> Result<Option<Event>, Fault> {
         let id = event.context;
-        let Some(&(_, terms)) = self.dialling.get(&id) else { return Ok(None) };
+        let Some(&Attempt { terms, .. }) = self.dialling.get(&id) else { return Ok(None) };
+        if event.kind == kind::RDMA_CM_EVENT_ADDR_RESOLVED {
+            return self.find_route(id).map(|()| None).map_err(Fault::during("find a route"));
+        }
         if event.kind == kind::RDMA_CM_EVENT_ROUTE_RESOLVED {
+            self.keep_path(id);
             self.create_qp(id, terms).map_err(Fault::during("make a queue pair"))?;
         }
-        let (Some(connection), Some((request, _))) =
+        let (Some(connection), Some(Attempt { request, .. })) =
             (self.held.get_mut(&id), self.dialling.get(&id))
         else {
             return Ok(None);
         };
         match event.kind {
-            kind::RDMA_CM_EVENT_ADDR_RESOLVED => {
-                connection.id().resolve_route().map_err(Fault::during("find a route"))?;
-                return Ok(None);
-            }
             kind::RDMA_CM_EVENT_ROUTE_RESOLVED => {
                 let asked = connection.connect(id, request, &self.device, &self.failed_calls);
                 return asked.map(|()| None).map_err(Fault::during("connect"));
             }
             kind::RDMA_CM_EVENT_CONNECT_RESPONSE => {
-                // The reply may have changed the partition key.
                 connection
-                    .initialise()
+                    .take_reply()
                     .and_then(|()| connection.join(&self.device, terms.timeout))
                     .map_err(Fault::during("ready a queue pair"))?;
                 connection.id().establish().map_err(Fault::during("end the handshake"))?;
@@ -260,7 +322,11 @@ impl Verbs {
                 _ => Fault::NoListener,
             },
             kind::RDMA_CM_EVENT_REJECTED => match event.status {
-                CONSUMER_DEFINED => return Some(Event::Refused(id, event.data)),
+                CONSUMER_DEFINED => {
+                    // The peer itself has answered, so the path is not at fault.
+                    self.dialling.remove(&id);
+                    return Some(Event::Refused(id, event.data));
+                }
                 NO_SUCH_SERVICE => Fault::NoListener,
                 reason => Fault::Rejected(reason),
             },
@@ -286,14 +352,21 @@ impl Verbs {
                 None
             }
             DeviceEvent::FirstMessage(id) => {
-                self.held.get(&id)?.id().notify_established();
+                self.confirm(id);
                 None
             }
             DeviceEvent::LastReceive(id) => Some(Event::Flushed(id)),
             DeviceEvent::QpBroken(id) => {
                 Some(Event::Failed(id, Fault::Send("the queue pair is broken")))
             }
-            DeviceEvent::PortChanged => Some(self.check_port()),
+            DeviceEvent::PortChanged => {
+                self.paths.doubt_all();
+                Some(self.check_port())
+            }
+            DeviceEvent::SubnetChanged => {
+                self.paths.doubt_all();
+                None
+            }
             DeviceEvent::AddressesChanged if self.has_lost_address() => {
                 tracing::info!("{} no longer has the address {}", self.device.name(), self.local);
                 Some(Event::DeviceLost)
@@ -321,7 +394,7 @@ impl Fabric for Verbs {
         }
         cm_id.resolve_address(self.local, to).map_err(Fault::during("resolve the peer"))?;
         self.held.insert(id, Connection::new(cm_id, &self.device));
-        self.dialling.insert(id, (request, terms));
+        self.dialling.insert(id, Attempt { to: (to, terms.tos), request, terms, source: None });
         Ok(())
     }
 
@@ -342,6 +415,14 @@ impl Fabric for Verbs {
             .map_err(Fault::during("accept"))
     }
 
+    /// An adapter reports a first message only while its QP cannot send yet, and ours can from the
+    /// start. So the worker's report is what makes up for a lost RTU packet.
+    fn confirm(&mut self, id: ConnId) {
+        if let Some(connection) = self.held.get(&id).filter(|_| !self.device.is_iwarp()) {
+            connection.id().notify_established();
+        }
+    }
+
     fn reject(&mut self, id: ConnId, reply: &[u8]) {
         if let Some(Err(error)) = self.held.remove(&id).map(|held| held.id().reject(reply)) {
             tracing::debug!("cannot reject a request: {error}");
@@ -357,21 +438,24 @@ impl Fabric for Verbs {
     }
 
     fn take(&mut self, id: ConnId) -> Option<Connection> {
-        self.dialling.remove(&id);
+        if let Some(Attempt { to, source: Some(source), .. }) = self.dialling.remove(&id) {
+            self.paths.note_failure(to, source);
+        }
         self.held.remove(&id)
     }
 
     fn deadline(&self) -> Option<Instant> {
-        self.port_check
+        [self.port_check, self.lookups.deadline()].into_iter().flatten().min()
     }
 
     fn event(&mut self) -> Option<Event> {
         if let Some(id) = self.flushed.pop() {
             return Some(Event::Flushed(id));
         }
-        if let Some((id, error)) = self.failed_calls.next() {
-            return Some(Event::Failed(id, Fault::during("connect")(error)));
+        if let Some((id, fault)) = self.failed_calls.next() {
+            return Some(Event::Failed(id, fault));
         }
+        self.lookups.check(Instant::now());
         if self.port_check.is_some_and(|at| at <= Instant::now()) {
             return Some(self.check_port());
         }
@@ -387,6 +471,7 @@ impl Fabric for Verbs {
                 Err(_) => Some(Event::DeviceLost),
             };
             if let Some(Event::DeviceLost) = news {
+                self.device.note_lost();
                 self.device_events.stop();
             }
             if news.is_some() {

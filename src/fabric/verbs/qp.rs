@@ -7,8 +7,8 @@ use std::{io, mem};
 
 use arrayvec::ArrayVec;
 use rdma_sys::{
-    ibv_qp, ibv_qp_attr, ibv_qp_attr_mask, ibv_qp_cap, ibv_qp_init_attr, ibv_qp_state, ibv_qp_type,
-    ibv_recv_wr, ibv_send_flags, ibv_send_wr, ibv_sge, ibv_wr_opcode,
+    ibv_ece, ibv_qp, ibv_qp_attr, ibv_qp_attr_mask, ibv_qp_cap, ibv_qp_init_attr, ibv_qp_state,
+    ibv_qp_type, ibv_recv_wr, ibv_send_flags, ibv_send_wr, ibv_sge, ibv_wr_opcode,
 };
 
 use super::calls::{done, made};
@@ -33,7 +33,7 @@ pub(super) struct Handle {
     raw: *mut ibv_qp,
     loans: Arc<Loans>,
     role: Role,
-    _cq: Arc<Cq>,
+    cq: Arc<Cq>,
 }
 
 // SAFETY: libibverbs is thread-safe.
@@ -103,7 +103,7 @@ impl Handle {
     fn destroy(&mut self) -> io::Result<()> {
         if !self.raw.is_null() {
             // SAFETY: we own it, and its events are acknowledged as they are fetched.
-            done(unsafe { rdma_sys::ibv_destroy_qp(self.raw) })?;
+            self.cq.device().destroyed(unsafe { rdma_sys::ibv_destroy_qp(self.raw) })?;
             self.raw = ptr::null_mut();
             self.loans.note_destroyed();
         }
@@ -169,7 +169,7 @@ impl Qp {
             made(unsafe { rdma_sys::ibv_create_qp(device.protection_domain(), &raw mut init) })?;
         // SAFETY: it was just made.
         let number = unsafe { raw.as_ref().qp_num };
-        let handle = Handle { raw: raw.as_ptr(), loans: Arc::default(), role, _cq: Arc::clone(cq) };
+        let handle = Handle { raw: raw.as_ptr(), loans: Arc::default(), role, cq: Arc::clone(cq) };
         Ok(Self { handle: Arc::new(handle), number, started: false })
     }
 
@@ -187,6 +187,19 @@ impl Qp {
         done(unsafe { rdma_sys::ibv_modify_qp(self.handle.alive()?, attr, mask) })?;
         self.started = true;
         Ok(())
+    }
+
+    /// Its ECE options, if the provider has any.
+    pub(super) fn ece(&self) -> Option<ibv_ece> {
+        let mut ece = ibv_ece { vendor_id: 0, options: 0, comp_mask: 0 };
+        // SAFETY: the QP is alive, and `ece` is a place for the result.
+        let status = unsafe { rdma_sys::ibv_query_ece(self.handle.alive().ok()?, &raw mut ece) };
+        (status == 0 && ece.vendor_id != 0).then_some(ece)
+    }
+
+    pub(super) fn set_ece(&self, mut ece: ibv_ece) -> io::Result<()> {
+        // SAFETY: the QP is alive, and `ece` outlives the call.
+        done(unsafe { rdma_sys::ibv_set_ece(self.handle.alive()?, &raw mut ece) })
     }
 
     pub(super) fn move_to_error(&mut self) -> io::Result<()> {

@@ -51,10 +51,12 @@ pub struct VerbsQueue {
     replies: Registration,
     device: Arc<Device>,
     armed: bool,
+    /// Why no notification will come any more. The next attempt to arm reports it.
+    failure: Option<io::Error>,
 }
 
-/// The step of [`VerbsQueue::open`] that fails for a lack of locked memory.
-pub(super) const REGISTER: &str = "register memory with the RDMA device";
+/// The only step of [`VerbsQueue::open`] that locks no memory.
+pub(super) const MAP: &str = "map buffers for rings this large";
 
 impl VerbsQueue {
     /// Makes one with its buffers, for a worker that transmits from `sends` buffers of `transmit`.
@@ -64,10 +66,10 @@ impl VerbsQueue {
         sizes: Sizes,
         vector: usize,
     ) -> Result<Attachment<Self>, OpenError> {
-        let (stock, [messages, replies]) =
-            Stock::map(sizes).map_err(OpenError::during("map buffers for rings this large"))?;
+        let (stock, [messages, replies]) = Stock::map(sizes).map_err(OpenError::during(MAP))?;
         let register = |region, access| {
-            Registration::new(device, region, access).map_err(OpenError::during(REGISTER))
+            Registration::new(device, region, access)
+                .map_err(OpenError::during("register memory with the RDMA device"))
         };
         let transmit = register(transmit, Access::Read)?;
         let messages = Arc::new(register(&messages, Access::Write)?);
@@ -89,6 +91,7 @@ impl VerbsQueue {
             replies,
             device: Arc::clone(device),
             armed: false,
+            failure: None,
         };
         Ok(Attachment { queue, stock })
     }
@@ -220,6 +223,9 @@ impl Queue for VerbsQueue {
 
 impl Notify for VerbsQueue {
     fn arm(&mut self) -> io::Result<bool> {
+        if let Some(error) = self.failure.take() {
+            return Err(error);
+        }
         let was_armed = std::mem::replace(&mut self.armed, true);
         if !was_armed {
             self.anchor.cq.arm()?;
@@ -228,7 +234,7 @@ impl Notify for VerbsQueue {
     }
 
     fn acknowledge(&mut self) {
-        self.anchor.cq.acknowledge();
+        self.failure = self.anchor.cq.acknowledge().err();
         self.armed = false;
     }
 }

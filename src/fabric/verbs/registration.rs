@@ -28,7 +28,7 @@ pub(super) struct Registration {
     lkey: u32,
     is_relaxed: bool,
     _region: Arc<Region>,
-    _device: Arc<Device>,
+    device: Arc<Device>,
 }
 
 // SAFETY: libibverbs is thread-safe, and the pointer is used only to deregister.
@@ -55,7 +55,11 @@ impl Registration {
         };
         // SAFETY: it was just made.
         let lkey = unsafe { raw.as_ref().lkey };
-        Ok(Self { raw, lkey, is_relaxed, _region: Arc::clone(region), _device: Arc::clone(device) })
+        Ok(Self { raw, lkey, is_relaxed, _region: Arc::clone(region), device: Arc::clone(device) })
+    }
+
+    pub(super) fn device(&self) -> &Device {
+        &self.device
     }
 
     /// Whether the provider took the flag for relaxed ordering.
@@ -73,6 +77,7 @@ impl Registration {
 impl Drop for Registration {
     fn drop(&mut self) {
         // SAFETY: we own it.
-        released("memory region", unsafe { rdma_sys::ibv_dereg_mr(self.raw.as_ptr()) });
+        let status = unsafe { rdma_sys::ibv_dereg_mr(self.raw.as_ptr()) };
+        released("memory region", self.device.destroyed(status));
     }
 }

@@ -72,7 +72,7 @@ impl Srq {
     pub(super) fn destroy(self) -> io::Result<()> {
         let mut this = std::mem::ManuallyDrop::new(self);
         // SAFETY: we own it, and `drop` will not run.
-        done(unsafe { rdma_sys::ibv_destroy_srq(this.raw.as_ptr()) })?;
+        this.memory.device().destroyed(unsafe { rdma_sys::ibv_destroy_srq(this.raw.as_ptr()) })?;
         // SAFETY: the field is not used again. After a failure it is leaked with the queue.
         unsafe { ptr::drop_in_place(&raw mut this.memory) };
         Ok(())
@@ -82,6 +82,7 @@ impl Srq {
 impl Drop for Srq {
     fn drop(&mut self) {
         // SAFETY: we own it, and its QPs held references to us.
-        released("receive queue", unsafe { rdma_sys::ibv_destroy_srq(self.raw.as_ptr()) });
+        let status = unsafe { rdma_sys::ibv_destroy_srq(self.raw.as_ptr()) };
+        released("receive queue", self.memory.device().destroyed(status));
     }
 }

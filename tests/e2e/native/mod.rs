@@ -12,6 +12,7 @@ pub mod encryption;
 pub mod ethernet;
 mod fleet;
 mod groups;
+mod locked_memory;
 mod membership;
 mod observing;
 mod overlap;

@@ -3,6 +3,7 @@
 mod bond;
 mod device;
 pub mod faulty;
+mod hardware;
 mod own_queues;
 mod rails;
 pub mod standins;
