@@ -75,7 +75,7 @@ pub(super) fn examine(
             report.fault("daemon", format!("{dev} has no daemon"), cure);
             if settings.fabric != FabricChoice::Tcp {
                 let check = || {
-                    host::locked_memory(report, settings);
+                    host::locked_memory_with_neighbours(report, settings, saved.neighbours.len());
                     Ok(())
                 };
                 home.within(check).map_err(Failure::cannot("enter the daemon's namespace"))?;
@@ -83,6 +83,7 @@ pub(super) fn examine(
             return Ok(());
         }
     };
+    host::locked_memory_of_daemon(report, &status);
     if let Some(why) = &status.waiting_for {
         // The cause has its own finding, or else names its cure.
         report.add(Status::Fault, "link", format!("{dev} has no carrier: {why}"), None, None);
