@@ -149,10 +149,8 @@ impl Device {
         let mut event = MaybeUninit::<ibv_async_event>::zeroed();
         let event = event.as_mut_ptr();
         // SAFETY: the context is open, and `event` is a place for the result.
-        fetched(
-            unsafe { rdma_sys::ibv_get_async_event(self.context.as_ptr(), event) },
-            self.as_fd(),
-        )?;
+        let status = unsafe { rdma_sys::ibv_get_async_event(self.context.as_ptr(), event) };
+        fetched(status, self.as_fd())?;
         // SAFETY: the type is a C enum, which is 32 bits wide.
         let code = unsafe { (&raw const (*event).event_type).cast::<u32>().read() };
         let is = |kinds: &[kind]| kinds.iter().any(|&kind| kind as u32 == code);
