@@ -322,11 +322,7 @@ impl Verbs {
                 _ => Fault::NoListener,
             },
             kind::RDMA_CM_EVENT_REJECTED => match event.status {
-                CONSUMER_DEFINED => {
-                    // The peer itself has answered, so the path is not at fault.
-                    self.dialling.remove(&id);
-                    return Some(Event::Refused(id, event.data));
-                }
+                CONSUMER_DEFINED => return Some(Event::Refused(id, event.data)),
                 NO_SUCH_SERVICE => Fault::NoListener,
                 reason => Fault::Rejected(reason),
             },
