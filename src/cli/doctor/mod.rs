@@ -11,6 +11,7 @@ mod files;
 mod firewall;
 mod host;
 mod link;
+mod memlock;
 mod other_fabric;
 mod peers;
 mod policy;

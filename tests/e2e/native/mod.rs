@@ -16,6 +16,7 @@ pub mod ethernet;
 mod fleet;
 mod groups;
 mod harmless_cures;
+mod locked_memory;
 mod membership;
 mod monitoring;
 mod observing;
