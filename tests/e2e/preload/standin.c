@@ -156,11 +156,12 @@ static int after_destroy(struct ibv_context *context, int error)
 
 /* The functions from here to poll_cq need the lock. */
 
-static struct qp *find_qp(uint32_t number)
+/* Each device numbers its own QPs. */
+static struct qp *find_qp(struct ibv_context *context, uint32_t number)
 {
 	struct qp *qp = qps;
 
-	while (qp && qp->number != number)
+	while (qp && (qp->cq->context != context || qp->number != number))
 		qp = qp->next;
 	return qp;
 }
@@ -193,7 +194,7 @@ static void fetch_completions(struct ibv_cq *cq)
 	while (*end)
 		end = &(*end)->next;
 	while (device_poll(cq, 1, &wc) == 1) {
-		struct qp *qp = find_qp(wc.qp_num);
+		struct qp *qp = find_qp(cq->context, wc.qp_num);
 		bool is_flushed = wc.status == IBV_WC_WR_FLUSH_ERR;
 
 		if (qp) {
@@ -457,7 +458,7 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init)
 	qp->locked = locked;
 	pthread_mutex_lock(&lock);
 	/* siw gives a number out again at once, even before the last owner's destroy has returned. */
-	while (find_qp(qp->number))
+	while (find_qp(pd->context, qp->number))
 		pthread_cond_wait(&qp_forgotten, &lock);
 	qp->next = qps;
 	qps = qp;
@@ -470,7 +471,7 @@ int ibv_query_ece(struct ibv_qp *real, struct ibv_ece *ece)
 	if (!getenv("STANDIN_ECE"))
 		return REAL(ibv_query_ece)(real, ece);
 	pthread_mutex_lock(&lock);
-	*ece = (struct ibv_ece){ .vendor_id = ECE_VENDOR, .options = find_qp(real->qp_num)->ece };
+	*ece = (struct ibv_ece){ .vendor_id = ECE_VENDOR, .options = find_qp(real->context, real->qp_num)->ece };
 	pthread_mutex_unlock(&lock);
 	return 0;
 }
@@ -482,7 +483,7 @@ int ibv_set_ece(struct ibv_qp *real, struct ibv_ece *ece)
 	if (ece->vendor_id != ECE_VENDOR)
 		return EINVAL;
 	pthread_mutex_lock(&lock);
-	find_qp(real->qp_num)->ece = ece->options & number_or("STANDIN_ECE", 0);
+	find_qp(real->context, real->qp_num)->ece = ece->options & number_or("STANDIN_ECE", 0);
 	pthread_mutex_unlock(&lock);
 	return 0;
 }
@@ -502,7 +503,7 @@ int ibv_modify_qp(struct ibv_qp *real, struct ibv_qp_attr *attr, int mask)
 		return REAL(ibv_modify_qp)(real, attr, mask);
 
 	pthread_mutex_lock(&lock);
-	qp = find_qp(real->qp_num);
+	qp = find_qp(real->context, real->qp_num);
 	qp->in_error = true;
 	qp->flush_is_hidden = is_quiet;
 	pthread_mutex_unlock(&lock);
@@ -524,7 +525,7 @@ int ibv_destroy_qp(struct ibv_qp *real)
 	int error;
 
 	pthread_mutex_lock(&lock);
-	qp = find_qp(real->qp_num);
+	qp = find_qp(real->context, real->qp_num);
 	qp->destroy_has_begun = true;
 	pthread_mutex_unlock(&lock);
 
