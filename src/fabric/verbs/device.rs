@@ -130,14 +130,18 @@ impl Device {
     ///
     /// When an adapter is reset or unplugged, the kernel destroys every object itself, and each call
     /// fails with `EIO`. That counts as success only once the loss has been reported: calls begin to
-    /// fail while the QPs still exist, and the report follows.
+    /// fail while the QPs still exist, and the report follows. A rail also loses a device that still
+    /// works, as when a bond changes port. There `EIO` is a firmware error and the QP may live on, so a
+    /// query must fail in the same way.
     ///
     /// libibverbs can do the same if `RDMAV_ALLOW_DISASSOC_DESTROY` is set, but it then forbids
     /// fetching events while another thread destroys something.
     pub(super) fn destroyed(&self, status: c_int) -> io::Result<()> {
         done(status).or_else(|error| {
-            let is_gone =
-                error.raw_os_error() == Some(libc::EIO) && self.is_lost.load(Ordering::Relaxed);
+            let is_eio = |error: &io::Error| error.raw_os_error() == Some(libc::EIO);
+            let is_gone = is_eio(&error)
+                && self.is_lost.load(Ordering::Relaxed)
+                && query_port(self.context, self.port).is_err_and(|error| is_eio(&error));
             if is_gone { Ok(()) } else { Err(error) }
         })
     }

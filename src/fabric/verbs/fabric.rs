@@ -25,6 +25,7 @@ use crate::fabric::{
     RailId, Receive, Terms,
 };
 use crate::ring::QueuePair;
+use crate::wire::{Refusal, Reply};
 
 const LISTENER: ConnId = ConnId(0);
 
@@ -322,7 +323,14 @@ impl Verbs {
                 _ => Fault::NoListener,
             },
             kind::RDMA_CM_EVENT_REJECTED => match event.status {
-                CONSUMER_DEFINED => return Some(Event::Refused(id, event.data)),
+                CONSUMER_DEFINED => {
+                    // A stale path may lead to another host, which refuses too. But a challenge is
+                    // part of every handshake with a key, and its retry must use the same path.
+                    if let Ok(Reply(Err(Refusal::Challenge(_)))) = Reply::parse(&event.data) {
+                        self.dialling.remove(&id);
+                    }
+                    return Some(Event::Refused(id, event.data));
+                }
                 NO_SUCH_SERVICE => Fault::NoListener,
                 reason => Fault::Rejected(reason),
             },

@@ -305,6 +305,8 @@ int ibv_query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv
 {
 	int error = REAL(ibv_query_port)(context, port, attr);
 
+	if (is_gone(context))
+		return EIO;
 	if (file_exists("STANDIN_PORT_DOWN"))
 		((struct ibv_port_attr *)attr)->state = IBV_PORT_DOWN;
 	if (has("infiniband"))
