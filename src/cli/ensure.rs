@@ -46,7 +46,8 @@ fn apply(target: &Target, file: Option<&Saved>, changes: &Changes) -> Result<boo
     }
     let key_changes = || target.demand::<LinkStatus>(&Request::ShowLink).map(|it| it.key_changes);
     let old_key_changes = key_changes()?;
-    if old.first_difference(&wanted).is_none() {
+    let is_same_file = (&old.config, &old.waivers) == (&wanted.config, &wanted.waivers);
+    if is_same_file && old.first_difference(&wanted).is_none() {
         // The secrets in the key file may be new. Setting its path again has the daemon read them.
         let given =
             file.map(|file| &file.settings).map_or_else(|| changes.clone(), Settings::words);

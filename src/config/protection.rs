@@ -55,9 +55,14 @@ impl Protection {
             if self.key_file.is_some() && !asks_for(Waiver::NoKey) {
                 (file.key_file, file.encrypt) = (self.key_file.clone(), self.encrypt);
             }
-        } else if file.encryption() < self.encryption
-            && !asks_for(Waiver::Encrypt(file.encryption()))
-        {
+            return;
+        }
+        let is_dropped_unasked = match file.encrypt {
+            Some(given) => given < self.encryption && !asks_for(Waiver::Encrypt(given)),
+            // The default is weaker than an `encrypt on` while the key file has the line `none`.
+            None => self.encrypt == Some(Encryption::On),
+        };
+        if is_dropped_unasked {
             file.encrypt = self.encrypt;
         }
     }

@@ -108,14 +108,19 @@ fn the_example_files_open_whole_with_every_line_in_use() {
         "key-file": "/etc/ibtun/ibt0.key", "neighbours": {"10.9.0.2": "192.0.2.2:4755"},
     });
     let common = from_file(with(defaults(), common));
-    assert_opens("27c7474/example.toml", &with(common.clone(), json!({"busy-poll": 0})));
+    // A file that has a key and leaves `encrypt` out gets today's default.
+    let old = json!({"busy-poll": 0, "encrypt": "on"});
+    assert_opens("27c7474/example.toml", &with(common.clone(), old));
     let added = json!({"subnet": ["10.9.0.0/24"], "peer": ["node2", "node3"], "standby": ["eth0"]});
     assert_opens("d63641b/example.toml", &in_ethernet_mode(with(common, added)));
 }
 
 #[test]
 fn the_output_of_showconf_opens_whole() {
-    assert_opens("27c7474/showconf.toml", &from_file(link_of_27c7474()));
+    assert_opens(
+        "27c7474/showconf.toml",
+        &with(from_file(link_of_27c7474()), json!({"encrypt": "on"})),
+    );
     assert_opens("d63641b/showconf.toml", &from_file(link_of_d63641b()));
     let ethernet = with(in_ethernet_mode(link_of_d63641b()), json!({"config": CONFIG}));
     assert_opens("d63641b/showconf-ethernet.toml", &ethernet);

@@ -12,6 +12,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use super::protection::Waiver;
 use super::saved::FORMAT;
 use super::{Endpoint, Files, Saved, Settings};
 use crate::control::Lladdr;
@@ -81,6 +82,8 @@ fn parse(bytes: &[u8]) -> io::Result<Saved> {
 /// key that is added later brings today's default.
 fn migrate_from_format_1(saved: &mut Saved) {
     saved.format = FORMAT;
+    // A config file that agrees with this state asks for nothing new when it is read again.
+    saved.waivers = Waiver::in_file(&saved.settings, false);
     if saved.settings.key_file.is_none() {
         saved.settings.encrypt = None;
     }
@@ -209,6 +212,15 @@ mod tests {
             let changed = settings.with(&[("key-file".into(), "/new.key".into())]).unwrap();
             assert_eq!(changed.encryption(), with_new_key);
         }
+    }
+
+    #[test]
+    fn an_old_encrypt_off_in_the_file_does_not_undo_a_command_after_the_upgrade() {
+        let mut saved = parse(FORMAT_1.as_bytes()).unwrap();
+        saved.settings.change("encrypt", "on").unwrap();
+        let text = "local = '192.0.2.1'\nkey-file = 'a.key'\nencrypt = 'off'";
+        let file = crate::config::file::parse(text, "/etc/ibtun/a.toml".as_ref()).unwrap();
+        assert_eq!(file.keeping(&saved.protection()).settings.encrypt, saved.settings.encrypt);
     }
 
     #[test]

@@ -41,16 +41,10 @@ impl Configurator {
         let mut lookups = Lookups::new(tasks.clone());
         let names = link.saved().names();
         lookups.set_names(&names, Instant::now());
-        // Until the name server answers, what it told the last daemon holds.
-        let recall = |name: HostName| {
-            let found = link.saved().found.get(&name.to_string())?.clone();
-            Some((name, Ok(found)))
-        };
-        let found = names.into_iter().filter_map(recall).collect();
         let work = Work {
             link,
             lookups,
-            found,
+            found: Vec::new(),
             loader: Loader::new(tasks.clone()),
             jobs: VecDeque::new(),
             last_applied: 0,

@@ -216,13 +216,17 @@ impl Derivation {
         self.retry.get_or_insert_with(|| Instant::now() + RETRY);
     }
 
-    /// Notes that the link has these addresses now.
-    pub(super) fn record(&mut self, saved: &Saved, taken: &[IpNet]) {
+    /// Since when the link has had each of these addresses, if it takes the new ones now.
+    pub(super) fn tenures(&self, taken: &[IpNet]) -> BTreeMap<IpAddr, u64> {
         let clock = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         let clock = u64::try_from(clock.as_nanos()).unwrap_or(u64::MAX);
-        let old = std::mem::take(&mut self.derived.tenures);
-        let tenure = |net: &IpNet| (net.addr(), old.get(&net.addr()).copied().unwrap_or(clock));
-        self.derived.tenures = taken.iter().map(tenure).collect();
+        let since = |address| self.derived.tenures.get(&address).copied().unwrap_or(clock);
+        taken.iter().map(|net| (net.addr(), since(net.addr()))).collect()
+    }
+
+    /// Notes that the link has these addresses now.
+    pub(super) fn record(&mut self, saved: &Saved, taken: &[IpNet]) {
+        self.derived.tenures = self.tenures(taken);
         let row = |net: &IpNet| Some((net.addr(), saved.neighbours.get(&net.addr())?.clone()));
         if !self.is_provisional {
             self.own_rows = taken.iter().filter_map(row).collect();

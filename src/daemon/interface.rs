@@ -218,6 +218,17 @@ impl Interface {
         marked.map_err(Failure::cannot("give the device an alternative name"))
     }
 
+    /// Records on the device whether its link has a key.
+    pub(super) fn mark_key(&mut self, has_key: bool) {
+        if self.is_adopted || mark::has_key(&self.info) == has_key {
+            return;
+        }
+        if let Err(error) = mark::set_has_key(&self.netlink, &self.info, has_key) {
+            tracing::warn!("cannot change the device's alternative names: {error}");
+        }
+        self.refresh();
+    }
+
     /// Gives the device the MAC address, the MTU and the offloads of these settings.
     pub(super) fn configure(
         &mut self,

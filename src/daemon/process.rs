@@ -12,9 +12,10 @@ use super::logging::Log;
 use super::signals::{self, Signals};
 use super::start::{Daemon, start};
 use super::{descriptors, handover, limits};
+use crate::config::protection::Waiver;
 use crate::config::{Changes, DIRECTORY_VARIABLE, FabricChoice, Saved, Settings, file, keys};
 use crate::failure::Failure;
-use crate::netdev::{Anchor, Namespace};
+use crate::netdev::{Anchor, Namespace, mark};
 use crate::slow_file;
 use crate::wire::Keys;
 
@@ -88,9 +89,25 @@ fn claim(launch: &Launch, mode: Mode, anchor: Option<Anchor>) -> Result<Claim, F
             return old.cloned().ok_or_else(gone);
         }
         let mut new = Saved { netns, ..plan(file, old, &launch.changes)? };
+        if old.is_none() && device.is_some_and(mark::has_key) {
+            check_key_stays(&new, launch)?;
+        }
         device.iter().try_for_each(|device| new.settings.fit_to(device))?;
         limits::fit(&mut new.settings).map(|_| new)
     })
+}
+
+/// Refuses to take over a link that had a key, and whose saved state is gone, without a word about the key.
+fn check_key_stays(new: &Saved, launch: &Launch) -> Result<(), Failure> {
+    let names_key_file = launch.changes.iter().any(|(name, _)| name == "key-file");
+    if new.settings.key_file.is_some() || names_key_file || new.waivers.contains(&Waiver::NoKey) {
+        return Ok(());
+    }
+    Err(Failure::mistake(format!(
+        "the link {} had a key, and these settings have none; give its `key-file`, or `key-file none` \
+         to let peers in without a key",
+        launch.name
+    )))
 }
 
 /// What the link is to be, given the file that was named and what the last daemon saved.

@@ -282,6 +282,7 @@ impl Configured {
     fn replace(&mut self, mut new: Saved) -> Result<Saved, Failure> {
         new.inherit(self.store.saved());
         new.taken = self.addresses_after(Some(&new), &new.settings);
+        new.taken_at = self.derivation.tenures(&new.taken);
         let items = new.items();
         let configured = self.interface.configure(&new.settings, &self.directory);
         let added = configured.and_then(|()| self.interface.add(&items, Required::New));
@@ -328,6 +329,7 @@ impl Configured {
 
     /// Puts the settings in the store into force, with the keys and sockets that were got for them.
     fn take_settings(&mut self, loaded: &Loaded, sockets: Option<Discovery>) {
+        self.interface.mark_key(self.settings().key_file.is_some());
         self.take_keys(loaded);
         // The link has no carrier while it is to discover and has no sockets.
         if let Some(sockets) = sockets {

@@ -61,6 +61,9 @@ pub(super) fn start(
         mode.tolerate(&OpenError::absence_of(local, underlay.unusable(local)))?;
     }
     let mut directory = directory(&underlay);
+    if let Some(loaded) = &loaded {
+        recall_names(&mut directory, &saved, loaded, own_device.is_some());
+    }
     let derivation = Derivation::start(&interface, &mut directory, &mut saved, loaded.as_ref());
     let settings = &saved.settings;
     let configured = interface.configure(settings, &directory);
@@ -74,8 +77,11 @@ pub(super) fn start(
         directory.neighbours(&saved).into_iter().map(|(address, to)| (address, Some(to)));
     let mut refused = link.set_neighbours(neighbours, now);
     refused.extend(link.set_peers(directory.peers(settings).into_values(), true, now));
-    if let Some((_, error)) = refused.first() {
-        return Err(neighbour_failure(error));
+    match refused.first() {
+        // A name's saved address may no longer suit the settings, and its lookup will replace it.
+        Some((_, error)) if loaded.is_some() => tracing::warn!("{error}"),
+        Some((_, error)) => return Err(neighbour_failure(error)),
+        None => {}
     }
     if mode == Mode::Resumed {
         // The RDMA device must not be opened while it is still being removed.
@@ -107,6 +113,7 @@ pub(super) fn start(
         .unwrap_or_default();
     let store = Store::new(interface.files().clone(), saved, loaded.as_ref())?;
     interface.prune(&store.saved().items());
+    interface.mark_key(store.saved().settings.key_file.is_some());
 
     let (inputs, control) =
         follow_kernel(&interface, store.saved().settings.mode, watcher, bell).map_err(&failed)?;
@@ -148,6 +155,16 @@ fn directory(underlay: &Underlay) -> Directory {
         underlay.lacks_any(),
     );
     directory
+}
+
+/// Until the name server answers, what it told the last daemon holds.
+fn recall_names(directory: &mut Directory, saved: &Saved, loaded: &Saved, shares_namespace: bool) {
+    let networks: Vec<_> = saved.settings.networks().filter(|_| shares_namespace).collect();
+    for name in saved.names() {
+        if let Some(found) = loaded.found.get(&name.to_string()) {
+            directory.set_name(name, Ok(found.clone()), &networks);
+        }
+    }
 }
 
 fn layout(settings: &Settings, now: Instant) -> Result<Layout, Failure> {

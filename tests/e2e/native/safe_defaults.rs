@@ -92,6 +92,45 @@ fn a_key_that_was_kept_is_still_rotated_by_a_reload_and_goes_when_the_file_asks_
 
 #[test]
 #[ignore = "needs root"]
+fn a_reload_keeps_an_encrypt_on_that_shuts_out_the_keyless_peers_of_the_line_none() {
+    let lab = Lab::new();
+    lab.write("key", &format!("{SECRET}\nnone"));
+    let ((a, _), keyless) =
+        (from_file(&lab, "key-file = 'key'\nallow = '198.51.100.2'"), lab.link(2, ""));
+    let ping = keyless.inside("ibtun peer ping 198.51.100.1 dev ibt0");
+    lab.sh.insist(&ping);
+    a.run("ibtun link set ibt0 encrypt on; ibtun link reload ibt0");
+    lab.sh.fails(&ping, 2, &["encrypt"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_daemon_without_the_saved_state_does_not_drop_the_key_either() {
+    let lab = Lab::new();
+    let (a, add) = from_file(&lab, "");
+    a.ibtun(&format!("link set ibt0 {}", keyed(&lab, "")));
+    a.kill("KILL");
+    lab.sh.run("rm \"$IBTUN_RUNTIME_DIR\"/*");
+    lab.sh.fails(&add, 1, &["had a key", "key-file none"]);
+    a.config_file("key-file = 'none'");
+    lab.sh.run(&add);
+    assert_eq!(protection(&a), (false, "off".into()));
+    assert!(!a.run("ip link show ibt0").contains("with-key"));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn ensure_adopts_a_config_file_that_changes_no_setting() {
+    let lab = Lab::new();
+    let (a, add) = from_file(&lab, "");
+    lab.sh.run(&format!("cp {} {}", lab.file("ibt0.toml"), lab.file("new.toml")));
+    let ensure = add.replace("link add", "link ensure").replace("ibt0.toml", "new.toml");
+    assert_eq!([(); 2].map(|()| lab.sh.run(&ensure)), ["changed\n", ""]);
+    assert_eq!(a.status()["config"], lab.file("new.toml"));
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_key_file_is_accepted_wherever_no_other_user_can_read_it() {
     let lab = Lab::new();
     let (directory, program) = (lab.file("secrets"), lab.file("ibtun"));
