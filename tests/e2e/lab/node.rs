@@ -240,7 +240,11 @@ impl<'a> Node<'a> {
     pub fn freeze(&self) {
         let pid = self.pid();
         self.frozen.set(Some(pid));
+        // `kill` returns before the signal has stopped anything, so a worker could still take packets.
         self.lab.sh.run(&format!("kill -STOP {pid}"));
+        self.lab
+            .sh
+            .insist(&format!("! grep -sE '\\(ibtun-queue[0-9]+\\) [^T]' /proc/{pid}/task/*/stat"));
     }
 
     pub fn thaw(&self) {

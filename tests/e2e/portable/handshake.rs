@@ -54,7 +54,7 @@ fn a_replayed_handshake_is_refused_and_the_connection_that_it_copies_goes_on() {
     let a = lab.link(
         1,
         &format!(
-            "key-file {} allow 198.51.100.1",
+            "key-file {} encrypt off allow 198.51.100.1",
             lab.write("key", "a secret that is long enough")
         ),
     );
