@@ -37,14 +37,14 @@ pub(super) fn run(name: &str, options: &Options) -> Result<String, Failure> {
 
 /// Adds what has been given to the device with `ip`.
 fn add_inventory(saved: &mut Saved, inventory: Inventory) -> Result<(), String> {
-    let unfit = |prefix, special| {
+    let unfit = |what: &str| {
         format!(
-            "its route to {prefix} {special}, and [route] holds only routes with one gateway; \
-             delete the route while you save the link, and put it into the host's network configuration"
+            "its {what}, and a config file holds only plain addresses and routes with one gateway; \
+             delete that while you save the link, and put it into the host's network configuration"
         )
     };
-    if let Some(&(prefix, special)) = inventory.special_routes.first() {
-        return Err(unfit(prefix, special));
+    if let Some(special) = inventory.special.first() {
+        return Err(unfit(special));
     }
     let (known, mut seen) = (BTreeSet::from_iter(saved.items()), BTreeSet::new());
     for item in inventory.items {
@@ -52,7 +52,7 @@ fn add_inventory(saved: &mut Saved, inventory: Inventory) -> Result<(), String> 
             Item::Address(_) if known.contains(&item) => {}
             Item::Address(address) => saved.settings.address.push(address),
             Item::Route(prefix, _) if !seen.insert(prefix) => {
-                return Err(unfit(prefix, "has several gateways"));
+                return Err(unfit(&format!("route to {prefix} has several gateways")));
             }
             Item::Route(prefix, gateway) => _ = saved.routes.insert(prefix, gateway),
         }

@@ -2,7 +2,6 @@
 
 use std::io;
 
-use ipnet::IpNet;
 use netlink_packet_route::route::{RouteProtocol, RouteType};
 
 use super::route_list::{self, KernelRoute};
@@ -18,8 +17,8 @@ const DEFAULT_IPV6_METRIC: u32 = 1024;
 pub struct Inventory {
     /// The addresses, and the routes that have nothing but a gateway.
     pub items: Vec<Item>,
-    /// The other routes, each with a phrase that says what is special about it.
-    pub special_routes: Vec<(IpNet, &'static str)>,
+    /// Whatever else there is, each with what is special about it, as in "route to … has a metric".
+    pub special: Vec<String>,
 }
 
 impl Inventory {
@@ -31,7 +30,12 @@ impl Inventory {
             // The kernel makes up 64 bits for its own link-local address. People choose short ones.
             let is_generated = is_link_local(ip)
                 && matches!(ip, std::net::IpAddr::V6(v6) if v6.segments()[4..6] != [0, 0]);
-            if address.index == index && address.is_permanent && !is_generated {
+            if address.index != index || !address.is_permanent || is_generated {
+                continue;
+            }
+            if address.has_peer {
+                inventory.special.push(format!("address {ip} has a `peer`"));
+            } else {
                 inventory.items.push(Item::Address(address.net));
             }
         }
@@ -39,7 +43,9 @@ impl Inventory {
             if matches!(route.protocol, RouteProtocol::Boot | RouteProtocol::Static) {
                 match as_item(&route) {
                     Ok(item) => inventory.items.push(item),
-                    Err(special) => inventory.special_routes.push((route.prefix, special)),
+                    Err(special) => {
+                        inventory.special.push(format!("route to {} {special}", route.prefix))
+                    }
                 }
             }
         })?;

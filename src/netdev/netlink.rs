@@ -179,6 +179,8 @@ pub struct Address {
     pub is_temporary: bool,
     /// Whether it never expires, unlike one from DHCP or from a router advertisement.
     pub is_permanent: bool,
+    /// Whether it was added with the address of a point-to-point peer.
+    pub has_peer: bool,
     /// Whether IPv6 has found that another host has it.
     pub is_duplicate: bool,
     /// Whether its preferred lifetime is over.
@@ -197,15 +199,16 @@ impl Address {
 
     pub(super) fn parse(payload: &[u8]) -> Option<Self> {
         let AddressMessage { header, attributes, .. } = AddressMessage::parse(payload).ok()?;
-        let mut address = None;
+        let (mut local, mut other) = (None, None);
         for attribute in attributes {
             match attribute {
-                // Where there are both, the second is that of a point-to-point peer.
-                AddressAttribute::Local(local) => address = Some(local),
-                AddressAttribute::Address(any) => address = address.or(Some(any)),
+                AddressAttribute::Local(address) => local = Some(address),
+                AddressAttribute::Address(address) => other = Some(address),
                 _ => {}
             }
         }
+        // Where the two differ, the second is that of a point-to-point peer.
+        let address = local.or(other);
         let has = |flag| header.flags.contains(flag);
         let is_checked = !has(AddressHeaderFlags::Tentative) || has(AddressHeaderFlags::Optimistic);
         let is_usable = is_checked && !has(AddressHeaderFlags::Dadfailed);
@@ -217,6 +220,7 @@ impl Address {
             net,
             is_usable,
             is_temporary,
+            has_peer: other.is_some() && other != address,
             is_permanent: has(AddressHeaderFlags::Permanent),
             is_duplicate: has(AddressHeaderFlags::Dadfailed),
             is_deprecated: has(AddressHeaderFlags::Deprecated),
