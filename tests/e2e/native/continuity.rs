@@ -6,6 +6,10 @@ use crate::lab::{DISCOVER, Lab, Node, Probe, Switch, until};
 use crate::native::adopt::{as_nobody, make_device};
 use crate::native::ethernet::ETHERNET;
 
+/// The probe checks the order of large and small datagrams, and the kernel gives fragments another
+/// queue than whole packets.
+const UNFRAGMENTED_ETHERNET: &str = "mode ethernet mtu 65520";
+
 /// How often the carrier of the link's device has come or gone.
 fn carrier_changes(node: &Node<'_>) -> u64 {
     let device = node.lab.sh.json(&format!("ip -n {} -j -s -s link show ibt0", node.ns));
@@ -39,7 +43,7 @@ fn a_working_link_has_operstate_up() {
 #[test]
 #[ignore = "needs root"]
 fn a_restart_keeps_the_carrier_and_the_order_of_a_flow_with_any_number_of_queues() {
-    for mode in ["", ETHERNET] {
+    for mode in ["", UNFRAGMENTED_ETHERNET] {
         let lab = Lab::new();
         let [a, b] = lab.mesh([mode; 2]);
         let (changes, probe) = (carrier_changes(&a), Probe::start(&a, &b));
@@ -58,7 +62,7 @@ fn a_restart_keeps_the_carrier_and_the_order_of_a_flow_with_any_number_of_queues
 #[test]
 #[ignore = "needs root"]
 fn a_restart_gives_no_sender_an_icmp_error() {
-    for mode in ["", ETHERNET] {
+    for mode in ["", UNFRAGMENTED_ETHERNET] {
         let lab = Lab::new();
         let [a, b] = lab.lan([mode; 2]);
         a.run("ip route add 10.20.0.2 via 10.9.0.2");
