@@ -55,6 +55,7 @@ fn apply(target: &Target, file: Option<&Saved>, changes: &Changes) -> Result<boo
         if !changes.is_empty() {
             target.demand::<()>(&Request::SetLink { changes, up: None })?;
         }
+        link::warn_if_file_lacks_protection(&old);
     } else if path.is_some() {
         link::demand_from_files(target, &Request::Reload { file: path })?;
     } else {

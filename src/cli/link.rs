@@ -111,7 +111,7 @@ pub(super) fn change(target: &Target, request: &Request) -> Result<(), Failure> 
 }
 
 /// Only a link with a key can have protection that its config file lacks.
-fn warn_if_file_lacks_protection(saved: &Saved) {
+pub(super) fn warn_if_file_lacks_protection(saved: &Saved) {
     let path = saved.config.as_deref().filter(|_| saved.settings.key_file.is_some());
     if let Some(Ok(file)) = path.map(read_config) {
         warnings::print(protection::missing_from_file(&saved.settings, &file.settings).as_slice());

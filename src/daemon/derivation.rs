@@ -202,7 +202,7 @@ impl Derivation {
                 MissingState::Duplicate,
                 format!(
                     "{address} would be a duplicate, as the host at {holder} has it; give this host \
-                     an `address`, or a row under [neigh]"
+                     a row under [neigh], or an `address` in place of this `subnet`"
                 ),
             ),
         };

@@ -1,7 +1,7 @@
 //! The files that a link's next start will read, and the protection that they give it.
 
 use super::report::{Report, Status};
-use crate::config::{Saved, file, keys, protection};
+use crate::config::{Saved, Settings, file, keys, protection};
 use crate::packet::Mode;
 use crate::wire::Encryption;
 
@@ -24,6 +24,18 @@ pub(super) fn check(report: &mut Report, dev: &str, saved: &Saved) {
         add(Status::Fault, &why);
     }
     let next = file.map(|file| file.keeping(&saved.protection()).settings);
+    let gains_protection = |next: &Settings| {
+        (next.key_file.is_some(), next.encryption())
+            > (running.key_file.is_some(), running.encryption())
+    };
+    if next.as_ref().is_some_and(gains_protection) {
+        add(
+            Status::Note,
+            "its config file asks for a key or for encryption that the link does not use yet. After the \
+             next reload or restart, it will refuse peers that lack them. To begin to encrypt with no \
+             outage, first put `encrypt = \"prefer\"` into the file on every host",
+        );
+    }
     match keys::load_for(next.as_ref().unwrap_or(running)) {
         Err(failure) => add(Status::Fault, &failure.message),
         Ok(Some(keys)) if keys.contains(&None) => add(

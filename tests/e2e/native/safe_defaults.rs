@@ -84,6 +84,8 @@ fn a_key_that_was_kept_is_still_rotated_by_a_reload_and_goes_when_the_file_asks_
     a.config_file("key-file = 'key'\nencrypt = 'off'");
     a.ibtun("link reload ibt0");
     assert_eq!(protection(&a), (true, "off".into()));
+    a.config_file("key-file = 'key'");
+    assert!(a.tries("ibtun doctor").contains("it will refuse peers that lack them"));
     a.config_file("key-file = 'none'");
     assert!(a.ibtun("link reload ibt0").contains("peers need no key"));
     assert_eq!(protection(&a), (false, "off".into()));
@@ -216,6 +218,9 @@ fn showconf_brings_back_what_ip_has_added_or_says_why_it_cannot() {
         lab.sh.fails(&showconf, 2, &["10.30.0.0/16", why]);
         a.run(&format!("ip route del 10.30.0.0/16 {route}"));
     }
+
+    a.run("ip address add 10.6.0.1 peer 10.6.0.2 dev ibt0");
+    lab.sh.fails(&showconf, 2, &["10.6.0.1 has a `peer`"]);
 
     let nameless = a.run("unshare --net timeout 600 sleep 600 &>/dev/null & echo $!");
     let nameless = nameless.trim();
