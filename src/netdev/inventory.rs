@@ -44,7 +44,7 @@ impl Inventory {
                 match as_item(&route) {
                     Ok(item) => inventory.items.push(item),
                     Err(special) => {
-                        inventory.special.push(format!("route to {} {special}", route.prefix))
+                        inventory.special.push(format!("route to {} {special}", route.prefix));
                     }
                 }
             }
