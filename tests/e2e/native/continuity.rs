@@ -46,6 +46,8 @@ fn a_restart_keeps_the_carrier_and_the_order_of_a_flow_with_any_number_of_queues
     for mode in ["", UNFRAGMENTED_ETHERNET] {
         let lab = Lab::new();
         let [a, b] = lab.mesh([mode; 2]);
+        // Datagrams that wait for ARP can be passed by later ones when the answer comes.
+        a.pings(&b);
         let (changes, probe) = (carrier_changes(&a), Probe::start(&a, &b));
         for queues in [2, 5, 1] {
             probe.flows();
@@ -67,6 +69,8 @@ fn a_restart_gives_no_sender_an_icmp_error() {
         let [a, b] = lab.lan([mode; 2]);
         a.run("ip route add 10.20.0.2 via 10.9.0.2");
         b.run("ip address add 10.20.0.2 dev lo");
+        // Datagrams that wait for ARP can be passed by later ones when the answer comes.
+        a.pings(&b);
         a.spawn("ping -q -i 0 -l 64 10.20.0.2");
         let probe = Probe::start(&a, &b);
         for _ in 0..10 {
