@@ -14,9 +14,10 @@ use crate::portable::impostor::{End, TERMS, hello_from, trailer};
 const PEERS: u16 = 1000;
 /// The first peer's port. Each has the address `10.9.0.0` plus its port.
 const FIRST: u16 = 10_000;
-/// The most connections of the link's that wait for a greeting at once. Each holds one of its buffers
-/// for replies, and the link would close a connection for which it has none.
-const MOST_UNGREETED: usize = 128;
+/// The most connections from the link that the peers have accepted, and on which no packet has come
+/// yet. Each holds one of the link's reply buffers until the link has read the peer's greeting, and the
+/// link closes a connection for which it has no buffer. Only a packet proves that it has read the greeting.
+const MOST_OPENING: usize = 128;
 
 fn address(port: u16) -> Ipv4Addr {
     Ipv4Addr::from(0x0a09_0000 + u32::from(port))
@@ -47,6 +48,7 @@ pub fn play<F: HostFabric>() {
         Reply(Ok(Welcome { version: VERSION, tag: Tag(1), mtu: 1500, mac: [0; 16] })).emit();
     let (mut connections, mut answered) = (Vec::new(), BTreeSet::new());
     let (mut ungreeted, mut inlets) = (BTreeMap::new(), Vec::new());
+    let mut opening = BTreeSet::new();
     let start = std::time::Instant::now();
     while answered.len() < count.into() {
         assert!(
@@ -57,7 +59,7 @@ pub fn play<F: HostFabric>() {
         );
         for end in &mut ends {
             let port = end.address.port();
-            if ungreeted.len() >= MOST_UNGREETED && !ungreeted.contains_key(&port) {
+            if opening.len() >= MOST_OPENING && !opening.contains(&port) {
                 continue;
             }
             match end.fabric.event() {
@@ -69,6 +71,7 @@ pub fn play<F: HostFabric>() {
                 }
                 Some(Event::Request(it, ..)) => {
                     ungreeted.insert(port, end.accept(it, &welcome));
+                    opening.insert(port);
                 }
                 Some(event @ (Event::Failed(..) | Event::Refused(..))) => {
                     panic!("{port}: {event:?}")
@@ -97,6 +100,7 @@ pub fn play<F: HostFabric>() {
                     address(port)
                 );
                 answered.insert(port);
+                opening.remove(&port);
             }
         }
     }
