@@ -11,7 +11,7 @@ use super::launch::{Launch, Mode, OWN_PROGRAM};
 use super::logging::Log;
 use super::signals::{self, Signals};
 use super::start::{Daemon, start};
-use super::{descriptors, handover, limits};
+use super::{descriptors, handover, limits, service};
 use crate::config::protection::Waiver;
 use crate::config::{Changes, DIRECTORY_VARIABLE, FabricChoice, Saved, Settings, file, keys};
 use crate::failure::Failure;
@@ -29,7 +29,15 @@ pub fn run(launch: &Launch) -> Result<(), Failure> {
     signals::defer_reload().map_err(Failure::cannot("block SIGHUP"))?;
     let inherited = descriptors::inherited();
     prepare_process(mode);
-    let anchor = mode.is_successor().then(|| Anchor::inherit(&inherited, &launch.name)).flatten();
+    let anchor = match mode {
+        Mode::Background { .. } => None,
+        Mode::Foreground | Mode::Resumed | Mode::Restarted => {
+            Anchor::inherit(&inherited, &launch.name)
+        }
+    };
+    if mode == Mode::Foreground && anchor.is_some() {
+        service::release_device();
+    }
     let claim = claim(launch, mode, anchor)?;
     if let Mode::Background { .. } = mode {
         descriptors::close_unnamed(&inherited, &claim.saved);
@@ -165,6 +173,8 @@ fn serve(claim: Claim, keys: Result<Keys, String>, mode: Mode) -> Result<(), Fai
     files.mark_restart(false);
     if let End::Deleted(_) = end {
         interface.give_up();
+    } else if let Ok(anchor) = Anchor::leave(interface.tun()) {
+        service::store_device(&anchor);
     }
     // In this order, so that the port is free by the time that the lock is.
     drop(link);

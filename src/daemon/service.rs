@@ -1,8 +1,14 @@
 //! What a service manager is told. Without one, nothing is.
 
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use sd_notify::NotifyState;
+
+use crate::netdev::Anchor;
+
+/// The name of the device's descriptor in systemd's file descriptor store.
+const STORED_DEVICE: &str = "device";
 
 fn notify(states: &[NotifyState<'_>]) {
     if let Err(error) = sd_notify::notify(states) {
@@ -21,6 +27,20 @@ pub(super) fn report(waiting_for: Option<&str>) {
 
 pub(super) fn report_alive() {
     notify(&[NotifyState::Watchdog]);
+}
+
+/// Asks systemd to hold the device open. During `systemctl restart` that keeps the carrier, and the
+/// next daemon inherits the descriptor. After `systemctl stop`, systemd closes it at once.
+pub(super) fn store_device(anchor: &Anchor) {
+    let states = [NotifyState::FdStore, NotifyState::FdName(STORED_DEVICE)];
+    if let Err(error) = sd_notify::notify_with_fds(&states, &[anchor.as_fd()]) {
+        tracing::warn!("cannot reach the service manager: {error}");
+    }
+}
+
+/// Has systemd close its copy of that descriptor, so that the carrier goes if this daemon fails.
+pub(super) fn release_device() {
+    notify(&[NotifyState::FdStoreRemove, NotifyState::FdName(STORED_DEVICE)]);
 }
 
 /// When the service manager wants to hear that the control thread is alive.

@@ -105,14 +105,21 @@ fn the_readme_leads_from_a_package_to_a_unit_that_keeps_a_connection_through_eve
 
     let is_back =
         |old: &str| systemd.show("MainPID") != old && systemd.show("ActiveState") == "active";
-    for command in ["kill -KILL $MAINPID", "systemctl restart ibtun@ibt0", "kill -STOP $MAINPID"] {
-        let old = systemd.show("MainPID");
+    let carrier_losses = || lab.sh.run("cat /sys/class/net/ibt0/carrier_down_count");
+    for (command, keeps_carrier) in [
+        ("kill -KILL $MAINPID", false),
+        ("systemctl restart ibtun@ibt0", true),
+        ("kill -STOP $MAINPID", false),
+    ] {
+        let (old, losses) = (systemd.show("MainPID"), carrier_losses());
         systemd.run(&command.replace("$MAINPID", &old));
         until("the unit to be back", || is_back(&old));
         stream.flows();
+        assert_eq!(carrier_losses() == losses, keeps_carrier, "{command}");
     }
 
     let said = systemd.run("systemctl stop ibtun@ibt0; ! ibtun doctor");
+    until("the carrier to go", || lab.sh.run("cat /sys/class/net/ibt0/carrier") == "0");
     let (_, cure) = said.split_once("has no daemon\n").expect(&said);
     systemd.run(cure.lines().next().unwrap().trim().strip_prefix("cure: ").unwrap());
     assert_eq!(systemd.show("ActiveState"), "active");

@@ -4,7 +4,7 @@
 //! carrier only for the first descriptor that is attached, so more can come and go unnoticed.
 
 use std::io;
-use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 
 use rustix::io::{FdFlags, fcntl_setfd};
@@ -32,8 +32,8 @@ impl Anchor {
     /// Nothing else in the process may own any of them.
     pub fn inherit(inherited: &[RawFd], name: &str) -> Option<Self> {
         let fd = inherited.iter().copied().find(|&fd| is_attached_to(fd, name))?;
-        // SAFETY: the descriptor has just answered a request, so it is open. It was opened by the
-        // previous program in this process, so no value in this program owns it.
+        // SAFETY: the descriptor has just answered a request, so it is open. This program has
+        // inherited it, so none of its values owns it.
         let fd = unsafe { OwnedFd::from_raw_fd(fd) };
         fcntl_setfd(&fd, FdFlags::CLOEXEC).ok()?;
         Some(Self(Arc::new(fd)))
@@ -69,6 +69,12 @@ impl Anchor {
             }
         }
         Ok(tun)
+    }
+}
+
+impl AsFd for Anchor {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }
 
