@@ -241,6 +241,9 @@ fn an_entry_lasts_while_its_member_answers_however_many_it_has_and_then_ages_out
     lan.links[0].unresolved(inner(199), lan.now);
     lan.pass(600);
     assert_eq!((lan.holder(inner(1)), lan.holder(inner(199))), (None, Some(endpoint(1))));
+    lan.give(1, &(100..199).map(inner).collect::<Vec<_>>());
+    lan.pass(130);
+    assert_eq!(lan.holder(inner(199)), None, "an address that no answer has room for");
     lan.silent = Some(1);
     lan.pass(40);
     assert_eq!(lan.links[0].neighbour(inner(100), lan.now).unwrap().state, NeighbourState::Stale);
