@@ -52,7 +52,8 @@ pub(super) struct Prober<'a> {
 impl<'a> Prober<'a> {
     /// For a link with these settings and these underlay addresses.
     pub(super) fn new(settings: &'a Settings, locals: Vec<IpAddr>) -> Result<Self, Failure> {
-        let keys = settings.key_file.as_deref().map(keys::load).transpose()?.unwrap_or_default();
+        let keys =
+            settings.key_file.as_deref().map(keys::read_for_probe).transpose()?.unwrap_or_default();
         let encryption = settings.encryption_with(&keys);
         Ok(Self { settings, key: keys.first().copied().flatten(), encryption, locals })
     }

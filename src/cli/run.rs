@@ -92,7 +92,7 @@ fn run() -> Result<String, Failure> {
         Command::CheckConfig(path) => {
             let saved = config::file::read(&path)?;
             warnings::print(&saved.warnings());
-            keys::load_for(&saved.settings).map(|_| String::new())
+            keys::load_for(&saved.settings, None).map(|_| String::new())
         }
         Command::GenerateKey => Ok(format!("{}\n", blake3::Hash::from_bytes(keys::random()?))),
     }

@@ -3,7 +3,7 @@
 
 use std::path::Path;
 
-use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, geteuid, setrlimit};
 
 use super::{Settings, secrecy, text};
 use crate::failure::Failure;
@@ -15,9 +15,25 @@ const SHORTEST: usize = 16;
 
 /// The keys in a file that no other user can read.
 pub fn load(path: &Path) -> Result<Keys, Failure> {
+    load_as(path, geteuid().as_raw())
+}
+
+/// The keys that a daemon would get from a file if it ran as `user`.
+fn load_as(path: &Path, user: u32) -> Result<Keys, Failure> {
     forbid_core_files();
     let (text, metadata) = text::read_text(path)?;
-    secrecy::check(path, &metadata)?;
+    secrecy::check(path, &metadata, user)?;
+    parse(path, &text)
+}
+
+/// The keys of a running link, for a command that probes its peers. The daemon has checked who can
+/// read the file.
+pub fn read_for_probe(path: &Path) -> Result<Keys, Failure> {
+    forbid_core_files();
+    parse(path, &text::read_text(path)?.0)
+}
+
+fn parse(path: &Path, text: &str) -> Result<Keys, Failure> {
     let mut keys = Vec::new();
     for (line, number) in text.trim_start_matches('\u{feff}').lines().zip(1..) {
         let mistake =
@@ -83,9 +99,11 @@ fn secret_in(line: &str) -> Result<&str, String> {
     Err(why)
 }
 
-/// The keys of a link with these settings, if it has a key file.
-pub fn load_for(settings: &Settings) -> Result<Option<Keys>, Failure> {
-    let keys = settings.key_file.as_deref().map(load).transpose()?;
+/// The keys of a link with these settings, if it has a key file. `user` is the user that its daemon runs
+/// as, if that is not this process's user.
+pub fn load_for(settings: &Settings, user: Option<u32>) -> Result<Option<Keys>, Failure> {
+    let user = user.unwrap_or_else(|| geteuid().as_raw());
+    let keys = settings.key_file.as_deref().map(|path| load_as(path, user)).transpose()?;
     keys.iter().try_for_each(|keys| check(keys, settings))?;
     Ok(keys)
 }

@@ -5,7 +5,7 @@
 use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, symlink};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -123,6 +123,11 @@ impl Files {
     }
 
     /// Where the saved state is written before it replaces the old.
+    /// The user that the link's daemon runs as, or last ran as.
+    pub fn owner(&self) -> Option<u32> {
+        std::fs::metadata(self.saved_state()).ok().map(|file| file.uid())
+    }
+
     pub(super) fn draft(&self) -> PathBuf {
         self.path("new")
     }

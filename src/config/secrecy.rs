@@ -9,7 +9,7 @@ use std::path::Path;
 
 use nix::unistd::{Gid, Group, User};
 use rustix::fs::{StatVfsMountFlags, getxattr, statvfs};
-use rustix::process::{getegid, geteuid, getgroups};
+use rustix::process::{getegid, getgroups};
 
 use crate::failure::Failure;
 
@@ -24,10 +24,10 @@ enum Grantee {
     Everyone,
 }
 
-/// Refuses a key file that a user other than root, its owner and this process's user can read or
+/// Refuses a key file that a user other than root, its owner and the daemon's `user` can read or
 /// write.
-pub(super) fn check(path: &Path, metadata: &Metadata) -> Result<(), Failure> {
-    let trusted = [0, metadata.uid(), geteuid().as_raw()];
+pub(super) fn check(path: &Path, metadata: &Metadata, user: u32) -> Result<(), Failure> {
+    let trusted = [0, metadata.uid(), user];
     let is_open = |path: &Path, metadata: &Metadata, permission| {
         !trusted.contains(&metadata.uid())
             || grantees(path, metadata, permission).into_iter().any(|it| is_other(it, &trusted))

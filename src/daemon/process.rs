@@ -47,7 +47,7 @@ pub fn run(launch: &Launch) -> Result<(), Failure> {
         (None, _) => Ok(Vec::new()),
         (Some(_), Some(keys)) => Ok(keys),
         (Some(path), None) if mode.is_successor() => load_keys_in_time(path),
-        (Some(_), None) => Ok(keys::load_for(&claim.saved.settings)?.unwrap_or_default()),
+        (Some(_), None) => Ok(keys::load_for(&claim.saved.settings, None)?.unwrap_or_default()),
     };
     if claim.saved.settings.fabric == FabricChoice::Verbs && !cfg!(feature = "verbs") {
         return Err(Failure::refused("this ibtun was built without verbs; use `fabric tcp`"));

@@ -9,7 +9,7 @@ use crate::wire::Encryption;
 const IP_MODE_MTU: u32 = 65520;
 
 /// An error in a file already says what to do, so these findings have no cure.
-pub(super) fn check(report: &mut Report, dev: &str, saved: &Saved) {
+pub(super) fn check(report: &mut Report, dev: &str, saved: &Saved, user: Option<u32>) {
     let mut add = |status, message: &str| {
         report.add(status, "files", format!("{dev}: {message}"), None, None);
     };
@@ -36,7 +36,7 @@ pub(super) fn check(report: &mut Report, dev: &str, saved: &Saved) {
              outage, first put `encrypt = \"prefer\"` into the file on every host",
         );
     }
-    match keys::load_for(next.as_ref().unwrap_or(running)) {
+    match keys::load_for(next.as_ref().unwrap_or(running), user) {
         Err(failure) => add(Status::Fault, &failure.message),
         Ok(Some(keys)) if keys.contains(&None) => add(
             Status::Note,

@@ -43,7 +43,7 @@ pub(super) fn examine(
     let pid = target.client().pid()?;
 
     if is_privileged {
-        super::files::check(report, dev, saved);
+        super::files::check(report, dev, saved, target.files().owner());
     }
 
     let own = target.home()?;

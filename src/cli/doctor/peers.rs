@@ -117,7 +117,7 @@ impl PeerCheck<'_> {
 
     /// Whether it is at the first step toward its first key.
     fn gives_no_key_yet(&self) -> bool {
-        let keys = self.settings.key_file.as_deref().map(keys::load);
+        let keys = self.settings.key_file.as_deref().map(keys::read_for_probe);
         keys.and_then(Result::ok).is_some_and(|keys| keys.first() == Some(&None))
     }
 

@@ -91,3 +91,21 @@ fn a_device_that_does_not_fit_is_named_and_what_the_link_gave_one_is_taken_back(
     a.run("ip -4 address show ibt0 | grep 10.9.0.1; ibtun link del ibt0");
     assert_eq!(a.run("ip -4 address show ibt0"), "");
 }
+
+#[test]
+#[ignore = "needs root"]
+fn doctor_as_root_accepts_a_key_that_only_the_daemons_user_was_given() {
+    let lab = Lab::new();
+    let a = Switch::new(&lab).host(1, 1);
+    let key = lab.write("key", "a secret that is long enough");
+    lab.sh.run(&format!("chmod 400 {key}; setfacl -m u:nobody:r {key}"));
+    make_device(&a, "tun");
+    let add = format!("ibtun link add ibt0 adopt on fabric tcp local eth1 key-file {key} up");
+    lab.sh.run(&as_nobody(&a, &add));
+    let doctor = format!("env IBTUN_RUNTIME_DIR={}/run ibtun doctor dev ibt0", lab.file("nobody1"));
+    let findings = || lab.sh.attempt(&a.inside(&doctor)).1;
+    assert!(!findings().contains("open to other users"), "{}", findings());
+    lab.sh.run(&format!("setfacl -m u:61003:r {key}"));
+    assert!(findings().contains("open to other users"), "{}", findings());
+    lab.sh.run(&as_nobody(&a, "ibtun link del ibt0"));
+}
