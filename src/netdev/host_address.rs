@@ -75,7 +75,7 @@ fn choose(
         // A floating address is usually a secondary, or has no subnet of its own.
         let is_alone = address.net.prefix_len() == address.net.max_prefix_len();
         let is_floating = address.is_secondary || is_alone && has_subnet(address.index, addresses);
-        (reach, address.is_deprecated, is_floating, !is_allowed, address.is_autoconfigured, ip)
+        (reach, address.is_deprecated, is_floating, !is_allowed, address.is_autoconfigured(), ip)
     })?;
     let Local::Subnet(subnet) = local else {
         return Some(HostAddress { net: best.net, is_settled: best.is_usable });

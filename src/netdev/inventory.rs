@@ -60,7 +60,7 @@ fn as_item(route: &KernelRoute) -> Result<Item, &'static str> {
         _ if route.policy.is_some() => Err("is for policy routing"),
         _ if route.metric != default_metric => Err("has a metric"),
         _ if route.source.is_some() => Err("has a source address"),
-        _ if route.has_next_hop_object => Err("uses a next-hop object"),
+        _ if route.next_hop_object.is_some() => Err("uses a next-hop object"),
         _ if route.has_options => Err("has options, such as an MTU"),
         [hop] => hop.gateway.map(|it| Item::Route(route.prefix, it)).ok_or("has no gateway"),
         _ => Err("has several gateways"),

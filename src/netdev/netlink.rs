@@ -187,11 +187,14 @@ pub struct Address {
     pub is_deprecated: bool,
     /// Whether it is an additional IPv4 address in a subnet that its device already has.
     pub is_secondary: bool,
-    /// Whether it is an IPv6 address with a lifetime, as one from a router's advertisement is.
-    pub is_autoconfigured: bool,
 }
 
 impl Address {
+    /// Whether it is an IPv6 address with a lifetime, as one from a router's advertisement is.
+    pub fn is_autoconfigured(&self) -> bool {
+        self.net.addr().is_ipv6() && !self.is_permanent
+    }
+
     /// Whether a device or a subnet in `local` may stand for an address of this kind.
     pub(super) fn can_be_chosen(&self) -> bool {
         !self.is_temporary && !is_link_local(self.net.addr())
@@ -225,7 +228,6 @@ impl Address {
             is_duplicate: has(AddressHeaderFlags::Dadfailed),
             is_deprecated: has(AddressHeaderFlags::Deprecated),
             is_secondary: net.addr().is_ipv4() && has(AddressHeaderFlags::Secondary),
-            is_autoconfigured: net.addr().is_ipv6() && !has(AddressHeaderFlags::Permanent),
         })
     }
 }

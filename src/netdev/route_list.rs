@@ -24,10 +24,9 @@ pub(super) struct KernelRoute {
     pub hops: Vec<NextHop>,
     /// The address that it prefers as a source.
     pub source: Option<IpAddr>,
-    pub has_next_hop_object: bool,
     /// Whether it sets an MTU, a TCP parameter or the like.
     pub has_options: bool,
-    /// The number of that object. With `nexthop_compat_mode=0`, `hops` is then empty.
+    /// The number of its next-hop object. With `nexthop_compat_mode=0`, `hops` is then empty.
     pub next_hop_object: Option<u32>,
     /// The sources of a source-specific route.
     pub from: Option<IpNet>,
@@ -131,7 +130,6 @@ impl KernelRoute {
             hops,
             source,
             has_options: attributes.iter().any(|it| matches!(it, RouteAttribute::Metrics(_))),
-            has_next_hop_object: next_hop_object.is_some(),
             next_hop_object,
             from,
             tos: header.tos,

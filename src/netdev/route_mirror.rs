@@ -121,7 +121,7 @@ impl RouteMirror {
                 // Of a replacement, only the new route is told.
                 let replaces = notification.flags & NLM_F_REPLACE != 0;
                 route.hops.iter().any(|hop| hop.device == self.index)
-                    || (route.has_next_hop_object && route.hops.is_empty())
+                    || (route.next_hop_object.is_some() && route.hops.is_empty())
                     || (replaces && last.routes.has(route.prefix))
             }
             libc::RTM_NEWADDR | libc::RTM_DELADDR => Address::parse(notification.payload)

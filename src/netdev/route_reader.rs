@@ -61,7 +61,7 @@ impl RouteReader {
             reading.ipv6_routes += usize::from(route.prefix.addr().is_ipv6());
             reading.devices.extend(route.hops.iter().map(|hop| hop.device));
             reading.sources.extend(route.source);
-            reading.has_next_hop_objects |= route.has_next_hop_object;
+            reading.has_next_hop_objects |= route.next_hop_object.is_some();
             if let Some(way) = self.way_through_link(route).filter(|_| ours.len() < MAX_ROUTES) {
                 ours.push((route.preference, convert(route, way)));
             }
