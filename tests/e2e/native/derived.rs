@@ -83,6 +83,23 @@ fn a_holder_whose_daemon_was_dead_when_the_newcomer_came_gets_its_address_back()
 
 #[test]
 #[ignore = "needs root"]
+fn an_address_that_a_reload_added_is_saved_with_the_time_at_which_it_was_taken() {
+    let lab = Lab::new();
+    let node = Switch::new(&lab).host(7, 1);
+    let file = lab.write("a.toml", "fabric = 'tcp'\nlocal = 'eth1'\n");
+    node.run(&format!(
+        "ibtun link add ibt0 config {file} up
+         echo \"subnet = '10.9.0.0/24'\" >>{file}; ibtun link reload ibt0"
+    ));
+    until("the address", || addresses(&node) == "10.9.0.7/24");
+    // Without the time, the next daemon would claim to have had the address for ever.
+    let path = node.status()["log_file"].as_str().unwrap().replace(".log", ".json");
+    let state = lab.sh.json(&format!("cat {path}"));
+    assert!(state["taken_at"]["10.9.0.7"].as_u64() > Some(0), "{state}");
+}
+
+#[test]
+#[ignore = "needs root"]
 fn ethernet_mode_finds_the_holder_of_either_kind_of_address_without_discovery() {
     let lab = Lab::new();
     let [holder, newcomer, _] = hosts_with_one_host_part(&lab);
