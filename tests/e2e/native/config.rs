@@ -144,3 +144,21 @@ fn a_change_of_address_that_fails_leaves_the_routes_that_others_have_added() {
         assert_eq!(a.run("ip route"), before, "{words}");
     }
 }
+
+#[test]
+#[ignore = "needs root"]
+fn the_most_addresses_and_neighbours_are_checked_without_comparing_each_pair() {
+    let lab = Lab::new();
+    let addresses = (0..8192).map(|n| format!("'10.{}.{}.1/24'", n / 256, n % 256));
+    let row = |n: u32| {
+        let [.., high, low] = n.to_be_bytes();
+        format!("'10.{}.{low}.{}' = '198.18.0.1'\n", high % 32, high / 32 + 2)
+    };
+    let text = format!(
+        "fabric = 'tcp'\nlocal = '192.0.2.1'\naddress = [{}]\n[neigh]\n{}",
+        addresses.collect::<Vec<_>>().join(","),
+        (0..65536).map(row).collect::<String>()
+    );
+    // The limit is on CPU time, and is some fifty times what the check needs.
+    lab.sh.run(&format!("prlimit --cpu=15 ibtun config check {}", lab.write("a.toml", &text)));
+}
