@@ -119,7 +119,7 @@ fn the_readme_leads_from_a_package_to_a_unit_that_keeps_a_connection_through_eve
     }
 
     let said = systemd.run("systemctl stop ibtun@ibt0; ! ibtun doctor");
-    until("the carrier to go", || lab.sh.run("cat /sys/class/net/ibt0/carrier") == "0");
+    until("the carrier to go", || lab.sh.run("cat /sys/class/net/ibt0/carrier") == "0\n");
     let (_, cure) = said.split_once("has no daemon\n").expect(&said);
     systemd.run(cure.lines().next().unwrap().trim().strip_prefix("cure: ").unwrap());
     assert_eq!(systemd.show("ActiveState"), "active");
