@@ -28,10 +28,6 @@ pub mod engine;
 #[doc(hidden)]
 pub mod fabric;
 #[doc(hidden)]
-pub mod failure;
-#[doc(hidden)]
-pub mod mail;
-#[doc(hidden)]
 pub mod netdev;
 #[doc(hidden)]
 pub mod packet;
@@ -40,14 +36,9 @@ pub mod routes;
 #[doc(hidden)]
 pub mod wire;
 
-mod advice;
-mod counter;
-mod link_name;
-mod open_files;
-mod printable;
-mod slow_file;
 mod sync;
-mod throttle;
+#[doc(hidden)]
+pub mod util;
 
 /// Property tests try the same cases on every run.
 #[cfg(test)]

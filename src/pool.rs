@@ -143,16 +143,6 @@ impl DerefMut for Buffer {
     }
 }
 
-/// Gives the heap's free pages back to the system. Left alone, glibc keeps those between pages
-/// that are in use.
-pub(crate) fn trim_heap() {
-    // SAFETY: it has no preconditions.
-    #[cfg(target_env = "gnu")]
-    unsafe {
-        libc::malloc_trim(0)
-    };
-}
-
 /// One thread's free buffers. The last one in is the first out, as it is likeliest to be cached.
 #[derive(Debug)]
 pub struct Pool {

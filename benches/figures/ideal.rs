@@ -18,11 +18,11 @@ use ibtun::fabric::{
     Attachment, BATCH, Completion, Completions, ConnId, Notify, Purpose, Queue, RailId, Receive,
     Sizes, Stock,
 };
-use ibtun::mail::{Bell, Post, mailbox};
 use ibtun::netdev::{Namespace, Tun, safe_to_merge};
 use ibtun::packet::Mode;
 use ibtun::pool::Buffer;
 use ibtun::ring::{self, Chain, RingId, WrId};
+use ibtun::util::mailbox::{Bell, Post, mailbox};
 use ibtun::wire::{Greeting, Introduction, Tag};
 
 const SLOTS: u16 = 128;

@@ -158,7 +158,7 @@ pub fn worker(peers: u32, len: usize, traffic: Traffic) -> impl FnMut(usize) -> 
         .unwrap();
     let device = Source { packets, next: 0, tally: Rc::clone(&tally) };
     let buffers = SendBuffers::new(128).unwrap();
-    let reports = ibtun::mail::mailbox(Waker::noop().clone()).0;
+    let reports = ibtun::util::mailbox::mailbox(Waker::noop().clone()).0;
     let mut worker =
         Worker::new(0, (device, Forwarding::new(None)), buffers, driver, mail, reports);
     let now = Instant::now();

@@ -10,10 +10,10 @@ use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::events::Event;
 use super::request::{PATIENCE, Request, daemon_ends};
-use crate::advice;
 use crate::config::Files;
-use crate::failure::Failure;
 use crate::netdev::peer_credentials;
+use crate::util::failure::Failure;
+use crate::util::shell_quote;
 
 /// How long a daemon may take to replace itself. It may need seconds to let go of dead peers.
 const RESTART_PATIENCE: Duration = Duration::from_secs(15);
@@ -87,7 +87,7 @@ impl<'a> Client<'a> {
             "cannot understand the daemon of {}, which runs another version of ibtun; \
              run `ibtun link restart {}`",
             self.name,
-            advice::link(self.name)
+            shell_quote::link(self.name)
         ))
     }
 

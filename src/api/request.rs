@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::{Changes, Endpoint};
 use crate::control::Lladdr;
-use crate::failure::Failure;
+use crate::util::failure::Failure;
 
 /// How long either side waits for the other.
 pub(super) const PATIENCE: Duration = Duration::from_secs(10);

@@ -14,9 +14,9 @@ use serde::Serialize;
 
 use super::events::{Change, Event};
 use super::request::{MAX_REQUEST, PATIENCE, Request, daemon_ends, request_too_large};
-use crate::failure::Failure;
 use crate::netdev::peer_credentials;
-use crate::open_files;
+use crate::util::failure::Failure;
+use crate::util::open_files;
 
 /// One more client than this replaces the oldest that may not change the link, or else the oldest.
 /// Monitors, and clients that await an answer, are neither counted nor replaced.

@@ -5,8 +5,8 @@ use super::target::Target;
 use crate::api::{LinkStatus, Request};
 use crate::config::{Changes, Saved, Settings, store};
 use crate::daemon::Launch;
-use crate::failure::Failure;
 use crate::netdev::Namespace;
+use crate::util::failure::Failure;
 
 /// Adds the link or changes it, and sets it up or down if `up` says so. Returns whether anything
 /// has changed.

@@ -7,8 +7,8 @@ use super::output::{Row, render};
 use super::target::Target;
 use crate::api::{FdbEntry, Request};
 use crate::config::store;
-use crate::failure::Failure;
 use crate::packet::Mode;
+use crate::util::failure::Failure;
 
 /// The link with this name, which must be in Ethernet mode, or all that are.
 fn select(name: Option<&str>) -> Result<Vec<Target>, Failure> {

@@ -11,7 +11,7 @@ use crate::api::Request;
 use crate::config::{Changes, Endpoint, Settings};
 use crate::control::{Lladdr, NeighbourError};
 use crate::daemon::Launch;
-use crate::failure::Failure;
+use crate::util::failure::Failure;
 use crate::wire::MAX_ENDS;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -432,7 +432,8 @@ mod tests {
         for name in ["ibt0", "dev", "name", "help", "up", "down", "local", "config", "mtu", "a;b'c"]
         {
             let parsed = |text: String| parse(&shlex::split(&text).unwrap()).unwrap().1;
-            let (new, old) = (crate::advice::new_link(name), crate::advice::link(name));
+            let (new, old) =
+                (crate::util::shell_quote::new_link(name), crate::util::shell_quote::link(name));
             let Command::AddLink(launch, _) = parsed(format!("link add {new} netns x")) else {
                 panic!("{name}")
             };

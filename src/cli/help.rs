@@ -1,6 +1,6 @@
 //! The text of `ibtun help`.
 
-use crate::failure::Failure;
+use crate::util::failure::Failure;
 
 /// Has a mistake in a command of `object` point to that object's page, if it has its own.
 pub(super) fn point_to_page(failure: Failure, object: &str) -> Failure {

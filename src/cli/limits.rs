@@ -4,7 +4,7 @@
 use crate::api::{MAX_REQUEST, request_too_large};
 use crate::config::{Changes, MAX_LIST, Settings};
 use crate::fabric::MAX_RAILS;
-use crate::failure::Failure;
+use crate::util::failure::Failure;
 
 pub(super) fn check(changes: &Changes) -> Result<(), Failure> {
     for list in Settings::names().filter(|name| Settings::is_list(name)) {

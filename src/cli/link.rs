@@ -10,9 +10,9 @@ use super::warnings;
 use crate::api::{LinkStatus, MissingState, Request};
 use crate::config::{self, Saved, Settings, protection};
 use crate::daemon::Launch;
-use crate::failure::Failure;
 use crate::netdev::Namespace;
-use crate::{advice, slow_file};
+use crate::util::failure::Failure;
+use crate::util::{shell_quote, slow_file};
 
 /// A daemon may need seconds to let go of dead peers.
 const EXIT_PATIENCE: Duration = Duration::from_secs(15);
@@ -86,7 +86,7 @@ pub(super) fn wait(name: &str, timeout: Option<Duration>) -> Result<(), Failure>
     poll(timeout, ready)?.ok_or_else(|| {
         Failure::refused(format!(
             "{name} is down or has no carrier, or lacks its address in a `subnet`; see `ibtun link show {}`",
-            advice::link(name)
+            shell_quote::link(name)
         ))
     })
 }
@@ -164,7 +164,7 @@ pub(super) fn replace_daemon(target: &Target, restart: &Request) -> Result<(), F
             return Err(Failure::refused(format!(
                 "{name} has restarted, but its program file is another version of ibtun; replace \
                  that file and try again, or stop the daemon and run `ibtun link add {}`",
-                advice::new_link(name)
+                shell_quote::new_link(name)
             )));
         }
         other => other?,
@@ -176,7 +176,7 @@ pub(super) fn replace_daemon(target: &Target, restart: &Request) -> Result<(), F
         }
         None => Err(Failure::refused(format!(
             "the daemon of {name} has not come back; `ibtun link add {}` says why",
-            advice::new_link(name)
+            shell_quote::new_link(name)
         ))),
     }
 }

@@ -11,9 +11,9 @@ use crate::api::{LinkStatus, Request};
 use crate::config::Settings;
 use crate::config::store;
 use crate::fabric::Adapter;
-use crate::failure::Failure;
 use crate::netdev::LinkInfo;
-use crate::open_files;
+use crate::util::failure::Failure;
+use crate::util::open_files;
 
 const OPERSTATES: [&str; 7] =
     ["UNKNOWN", "NOTPRESENT", "DOWN", "LOWERLAYERDOWN", "TESTING", "DORMANT", "UP"];

@@ -10,8 +10,8 @@ use super::target::Target;
 use super::warnings;
 use crate::api::{LinkStatus, PeerStatus, RailState, Request};
 use crate::control::{PathState, PeerState};
-use crate::failure::Failure;
-use crate::printable;
+use crate::util::failure::Failure;
+use crate::util::printable;
 
 /// Groups of counters that become one metric each: the group, the metric, its label and its help.
 /// As everywhere here, a name that ends in `_total` is a counter.

@@ -17,9 +17,9 @@ use super::{namespaces, timestamp};
 use crate::api::{Change, Event, read_events};
 use crate::config::Files;
 use crate::control::PathView;
-use crate::failure::Failure;
 use crate::netdev::LinkInfo;
-use crate::printable;
+use crate::util::failure::Failure;
+use crate::util::printable;
 
 /// How often new daemons are looked for.
 const PATROL: Duration = Duration::from_millis(250);

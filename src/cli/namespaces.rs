@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
 
 use crate::config::Files;
-use crate::failure::Failure;
 use crate::netdev::{Namespace, Netlink};
+use crate::util::failure::Failure;
 
 /// Each as `-n` would take it: by its name, or else by one of its processes. `None` is the caller's.
 pub(super) fn with_links() -> Result<Vec<Option<String>>, Failure> {

@@ -10,7 +10,7 @@ use super::target::Target;
 use crate::api::Request;
 use crate::config::{Directory, store};
 use crate::control::{Lladdr, NeighbourState, NeighbourView};
-use crate::failure::Failure;
+use crate::util::failure::Failure;
 
 pub(super) fn text(dev: &str, dst: IpAddr, lladdrs: &[SocketAddr], state: &str) -> String {
     let lladdrs: Vec<_> = lladdrs.iter().map(|lladdr| format!(" lladdr {lladdr}")).collect();

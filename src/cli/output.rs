@@ -4,7 +4,7 @@ use serde_json::{Map, Value};
 
 use super::options::Options;
 use crate::api::Numbers;
-use crate::printable;
+use crate::util::printable;
 
 const WIDTH: usize = 80;
 

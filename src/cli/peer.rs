@@ -14,8 +14,8 @@ use crate::api::{LinkStatus, PeerStatus, Pong, RailState, Request, unix_seconds}
 use crate::config::{Endpoint, store};
 use crate::control::PathState;
 use crate::fabric::Circuit;
-use crate::failure::Failure;
 use crate::netdev::Namespace;
+use crate::util::failure::Failure;
 
 pub(super) fn show(targets: &[Target], options: &Options) -> Result<String, Failure> {
     let mut rows = Vec::new();

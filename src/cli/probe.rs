@@ -11,9 +11,9 @@ use crate::fabric::{
     Attachment, Completion, Completions, ConnId, EitherFabric, EitherQueue, Event, Fabric,
     FabricKind, Plan, Queue, Terms,
 };
-use crate::failure::Failure;
 use crate::pool::{Buffer, Region};
 use crate::ring::{self, Driver, RingId};
+use crate::util::failure::Failure;
 use crate::wire::{
     BUFFER_SIZE, Encryption, End, Greeting, Hello, Introduction, Key, Nonce, PROBE_QUEUE,
     RECORDS_FOLLOW, Record, Refusal, Reply, SEAL, Sending, Tag, Welcome,

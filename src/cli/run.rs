@@ -11,8 +11,8 @@ use super::{
 };
 use crate::api::Request;
 use crate::config::{self, keys};
-use crate::failure::Failure;
 use crate::netdev::Namespace;
+use crate::util::failure::Failure;
 
 /// Runs the command that the process was given.
 pub fn main() -> ExitCode {

@@ -7,8 +7,8 @@ use super::options::Options;
 use super::target::{Target, netlink};
 use super::warnings;
 use crate::config::{Saved, file, store};
-use crate::failure::Failure;
 use crate::netdev::{Inventory, Item, Namespace};
+use crate::util::failure::Failure;
 
 pub(super) fn run(name: &str, options: &Options) -> Result<String, Failure> {
     let target = Target::named(name)?;

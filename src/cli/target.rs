@@ -4,11 +4,11 @@ use serde::de::DeserializeOwned;
 
 use super::options::Options;
 use super::{namespaces, warnings};
-use crate::advice;
 use crate::api::{Client, Request};
 use crate::config::Files;
-use crate::failure::Failure;
 use crate::netdev::{LinkInfo, Namespace, Netlink};
+use crate::util::failure::Failure;
+use crate::util::shell_quote;
 
 /// A link, with or without a daemon.
 pub(super) struct Target {
@@ -134,7 +134,7 @@ impl Target {
         self.ask(request)?.ok_or_else(|| {
             Failure::refused(format!(
                 "{name} has no daemon; start one with `ibtun link add {}`",
-                advice::new_link(name)
+                shell_quote::new_link(name)
             ))
         })
     }

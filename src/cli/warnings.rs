@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 
-use crate::printable;
+use crate::util::printable;
 
 pub(super) fn print(warnings: &[String]) {
     for warning in warnings {

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use crate::failure::Failure;
-use crate::link_name;
+use crate::config::link_name;
+use crate::util::failure::Failure;
 
 pub(super) fn mistake(what: impl std::fmt::Display) -> Failure {
     Failure::usage(what)

@@ -16,9 +16,9 @@ use super::protection::Waiver;
 use super::values::MAX_LIST;
 use super::{Endpoint, Saved, Settings, check_row, text};
 use crate::control::{Lladdr, MAX_NEIGHBOURS, MAX_PEERS, NeighbourError};
-use crate::failure::Failure;
 use crate::netdev::Local;
 use crate::packet::is_unicast;
+use crate::util::failure::Failure;
 
 /// The parser needs up to 150 bytes for each token, and more for each list or table, so the size of
 /// a file is no sufficient limit. A row of a table has six tokens, so this allows for 300,000 rows.

@@ -6,7 +6,7 @@ use std::path::Path;
 use rustix::process::{Resource, Rlimit, geteuid, setrlimit};
 
 use super::{Settings, secrecy, text};
-use crate::failure::Failure;
+use crate::util::failure::Failure;
 use crate::wire::{Encryption, Key, Keys};
 
 const MAX_KEYS: usize = 16;

@@ -5,6 +5,7 @@ mod directory;
 mod endpoint;
 pub mod file;
 pub mod keys;
+pub(crate) mod link_name;
 mod networks;
 pub mod protection;
 #[cfg(test)]

@@ -9,8 +9,8 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use crate::failure::Failure;
 use crate::netdev::Netlink;
+use crate::util::failure::Failure;
 
 /// The environment variable that moves the directory.
 pub const DIRECTORY_VARIABLE: &str = "IBTUN_RUNTIME_DIR";

@@ -13,9 +13,9 @@ use super::networks::Networks;
 use super::protection::{Protection, Waiver};
 use super::{Changes, Endpoint, HostName, Settings};
 use crate::control::{Lladdr, NeighbourError, check_endpoint};
-use crate::failure::Failure;
 use crate::netdev::{Item, Local};
 use crate::packet::is_unicast;
+use crate::util::failure::Failure;
 use crate::wire::MAX_ENDS;
 
 pub(super) const FORMAT: u32 = 2;

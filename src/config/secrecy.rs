@@ -11,7 +11,7 @@ use nix::unistd::{Gid, Group, User};
 use rustix::fs::{StatVfsMountFlags, getxattr, statvfs};
 use rustix::process::{getegid, getgroups};
 
-use crate::failure::Failure;
+use crate::util::failure::Failure;
 
 const READ_OR_WRITE: u32 = 0o6;
 const SEARCH: u32 = 0o1;

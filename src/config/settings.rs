@@ -14,9 +14,9 @@ use crate::control::Config;
 use crate::datapath::{BusyPoll, SendBuffers};
 use crate::engine::Cpus;
 use crate::fabric::{MAX_RAILS, Plan, RailId, Receive, ReceiveChoice, Sizes};
-use crate::failure::Failure;
 use crate::netdev::{LinkInfo, Local};
 use crate::packet::{IPV6_MIN_MTU, MacAddress, Mode};
+use crate::util::failure::Failure;
 use crate::wire::{Encryption, Key};
 
 /// Settings by name, as they were typed.

@@ -16,7 +16,7 @@ use super::protection::Waiver;
 use super::saved::FORMAT;
 use super::{Endpoint, Files, Saved, Settings};
 use crate::control::Lladdr;
-use crate::failure::Failure;
+use crate::util::failure::Failure;
 
 /// A small state is not written anew for fewer bytes of amendments than this.
 const LEAST_ROOM: usize = 16 << 10;

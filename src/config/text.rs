@@ -4,7 +4,7 @@ use std::fs::{self, Metadata};
 use std::io;
 use std::path::Path;
 
-use crate::failure::Failure;
+use crate::util::failure::Failure;
 
 /// The most that a config or key file may hold.
 const MAX_TEXT: u64 = 16 << 20;

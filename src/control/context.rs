@@ -5,13 +5,13 @@ use std::time::Instant;
 
 use super::admission::Admission;
 use super::config::Config;
-use super::deadlines::Deadlines;
 use super::error_log::ErrorLog;
 use super::neighbour::{NeighbourError, check_endpoint};
 use super::outbox::Outbox;
 use super::paths::Path;
 use super::rails::Rails;
 use crate::datapath::PeerId;
+use crate::util::deadlines::Deadlines;
 use crate::wire::{Encryption, Expected, Greeting, Hello, Introduction, Key, Nonce};
 
 /// The link's settings, and the parts that serve all the others.

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::action::Notice;
 use super::outbox::Outbox;
 use super::peer_error::PeerError;
-use crate::throttle::Throttle;
+use crate::util::throttle::Throttle;
 use crate::wire::Refusal;
 
 /// The most endpoints that are remembered for a refusal, and for how long.

@@ -11,7 +11,6 @@ use std::time::Instant;
 use super::action::{Action, Notice};
 use super::admission::{KeyId, Request};
 use super::context::Context;
-use super::deadlines::{Deadlines, earliest};
 use super::outbox::Outbox;
 use super::peer::Peer;
 use super::rails::affinity_of;
@@ -19,6 +18,7 @@ use super::sweep::Sweep;
 use super::watchdog::IdleTimer;
 use crate::datapath::{Admitted, Order, PeerId, Traffic};
 use crate::fabric::{Circuit, ConnId, RailId};
+use crate::util::deadlines::{Deadlines, earliest};
 use crate::wire::{
     Encryption, Mac, PING_QUEUE, PROBE_QUEUE, Refusal, Reply, Tag, VERSION, Welcome,
 };

@@ -6,11 +6,11 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
-use super::deadlines::Deadlines;
 use super::neighbours::{LearntKey, Neighbours};
 use super::peers::Peers;
 use super::sweep::Sweep;
 use crate::datapath::PeerId;
+use crate::util::deadlines::Deadlines;
 use crate::wire::{End, Mac};
 
 /// All that a link knows and that its settings do not say.

@@ -13,7 +13,6 @@ use super::admission::{Admission, Membership, read_rejection};
 use super::changes::Change;
 use super::config::Config;
 use super::context::Context;
-use super::deadlines::{Deadlines, earliest};
 use super::discovery::{Answer, Discovery, News, Tenures};
 use super::error_log::{ErrorLog, Refusals};
 use super::failover::{Failover, Review};
@@ -37,6 +36,7 @@ use crate::datapath::{Copies, Order, PeerId};
 use crate::fabric::{Circuit, ConnId, Event, Fault, RailId};
 use crate::ring::{Progress, RingId};
 use crate::routes::Routes;
+use crate::util::deadlines::{Deadlines, earliest};
 use crate::wire::{Encryption, Goodbye, Greeted, Hello, PING_QUEUE, Refusal};
 
 /// One link's neighbours, peers and connections.

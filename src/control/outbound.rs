@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 
 use super::action::{Action, LaneId, Notice};
 use super::context::Context;
-use super::deadlines::{Deadlines, earliest};
 use super::lane::{Accepted, Attempt, LaneState, OpenRing, Queued, RingView};
 use super::outbox::Outbox;
 use super::overdue::Overdue;
@@ -20,6 +19,7 @@ use super::watchdog::{RingHealth, Watchdog};
 use crate::datapath::{Loss, NewRing, Order, PeerId};
 use crate::fabric::{Circuit, ConnId, FabricKind, Fault, RailId};
 use crate::ring::{Progress, RingId};
+use crate::util::deadlines::{Deadlines, earliest};
 use crate::wire::{Encryption, Nonce, Refusal};
 
 /// An attempt that has had no answer for this long makes its path suspect.

@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use super::action::{Action, LaneId};
-use super::deadlines::Deadlines;
 use super::outbox::Outbox;
 use crate::datapath::PeerId;
 use crate::fabric::{ConnId, RailId};
+use crate::util::deadlines::Deadlines;
 
 #[derive(Default)]
 pub struct Overdue {

@@ -9,9 +9,9 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use super::action::LaneId;
-use super::deadlines::Deadlines;
 use crate::fabric::ConnId;
-use crate::throttle::Throttle;
+use crate::util::deadlines::Deadlines;
+use crate::util::throttle::Throttle;
 
 /// How many attempts may be in the window when a further one starts.
 pub const WINDOW: usize = 32;

@@ -5,12 +5,12 @@ use std::time::Instant;
 
 use super::action::{Action, Notice};
 use super::context::Context;
-use super::deadlines::Deadlines;
 use super::pacing::{WINDOW, WINDOW_TIME};
 use super::paths::Path;
 use super::peer_error::PeerError;
 use crate::datapath::PeerId;
 use crate::fabric::{ConnId, Fault, RailId};
+use crate::util::deadlines::Deadlines;
 use crate::wire::{Hello, Nonce, PING_QUEUE, Refusal, Welcome};
 
 #[derive(Clone, Copy)]

@@ -19,8 +19,8 @@ use super::messages::{Change, Loaded, Origin, Task, Update};
 use super::reconfigure::Configured;
 use crate::config::{Endpoint, HostName};
 use crate::control::Lladdr;
-use crate::failure::Failure;
-use crate::mail::{self, Bell, Post, mailbox};
+use crate::util::failure::Failure;
+use crate::util::mailbox::{self, Bell, Post, mailbox};
 use crate::wire::Keys;
 
 /// How soon keys or sockets that could not be had are tried again.
@@ -108,7 +108,7 @@ impl Work {
             // First, so that a change sees what `ip` has done before it.
             self.follow_kernel(now);
             if self.has_ended {
-                mail::sleep(&mut mail::readable([bell.as_fd()]), None);
+                mailbox::sleep(&mut mailbox::readable([bell.as_fd()]), None);
             } else if let Some(task) = tasks.pop_front() {
                 self.perform(task, now);
             } else if !self.found.is_empty() {
@@ -125,7 +125,7 @@ impl Work {
                 self.link.follow_addresses();
             } else {
                 let sources = [bell.as_fd(), self.link.interface().as_fd()];
-                mail::sleep(&mut mail::readable(sources), self.deadline());
+                mailbox::sleep(&mut mailbox::readable(sources), self.deadline());
             }
         }
     }

@@ -18,9 +18,9 @@ use super::signals::Signals;
 use super::steps::{Steps, cpu_time};
 use crate::api::Server;
 use crate::engine::Alarm;
-use crate::mail::{self, Bell, Post};
 use crate::netdev::{Local, Port, Underlay};
 use crate::routes::Routes;
+use crate::util::mailbox::{self, Bell, Post};
 
 /// How long an exit waits for connections to close in order.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -225,7 +225,7 @@ impl ControlLoop {
 
     fn sleep(&self, signals: &Signals) {
         let descriptors = [self.inputs.bell.as_fd()].into_iter().chain(signals.descriptors());
-        let mut sources = mail::readable(descriptors.chain(self.link.descriptors()));
+        let mut sources = mailbox::readable(descriptors.chain(self.link.descriptors()));
         sources.extend(self.server.sources());
         let deadlines = [
             self.link.deadline(Instant::now()),
@@ -233,7 +233,7 @@ impl ControlLoop {
             self.housekeeping.deadline(),
             self.learnt.deadline(self.link.link()),
         ];
-        mail::sleep(&mut sources, deadlines.into_iter().flatten().min());
+        mailbox::sleep(&mut sources, deadlines.into_iter().flatten().min());
     }
 
     /// Stops the configurator, and takes its updates until it has finished the change that is under
@@ -286,7 +286,7 @@ impl Closing {
                 return;
             }
             let until = self.link.deadline(now).map_or(deadline, |due| due.min(deadline));
-            mail::sleep(&mut mail::readable([self.bell.as_fd()]), Some(until));
+            mailbox::sleep(&mut mailbox::readable([self.bell.as_fd()]), Some(until));
         }
     }
 }

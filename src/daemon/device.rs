@@ -7,8 +7,8 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use crate::config::Settings;
-use crate::failure::Failure;
 use crate::netdev::{Anchor, LinkInfo, Netlink, Tun, TunKind, mark};
+use crate::util::failure::Failure;
 
 /// How long a daemon that was killed may take to close its queues.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);

@@ -7,8 +7,8 @@ use super::messages::Task;
 use super::running::RunningLink;
 use crate::api::{Change, MissingAddress, Pong, RailStatus, Server};
 use crate::control::{NeighbourView, Notice, PathView};
-use crate::mail::Post;
-use crate::throttle::Throttle;
+use crate::util::mailbox::Post;
+use crate::util::throttle::Throttle;
 
 /// How the link stands.
 pub(super) fn of_link(link: &RunningLink) -> Change {

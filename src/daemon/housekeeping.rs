@@ -103,7 +103,7 @@ impl Housekeeping {
         self.most_connections = self.most_connections.max(connections);
         if self.most_connections >= 2 * connections + 16 {
             self.most_connections = connections;
-            self.chores.add(crate::pool::trim_heap);
+            self.chores.add(crate::util::heap::trim);
         }
     }
 }

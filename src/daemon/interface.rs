@@ -9,14 +9,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::device::{self, Existing};
-use crate::advice;
 use crate::config::{Directory, Files, Saved, Settings, store};
-use crate::failure::Failure;
 use crate::netdev::{
     Anchor, DeviceMonitor, DeviceNews, Item, LinkInfo, Namespace, Netlink, Step, Tun, difference,
     mark, present_items,
 };
 use crate::packet::{MacAddress, Offloads};
+use crate::util::failure::Failure;
+use crate::util::shell_quote;
 
 /// Which addresses and routes a change must be able to give, or else fail. The failure of any other
 /// is only logged: the link was working without it.
@@ -80,7 +80,7 @@ impl Interface {
 
         let found = find()?;
         if found.is_none() {
-            crate::link_name::check_new(name)?;
+            crate::config::link_name::check_new(name)?;
         }
         let device = found.as_ref().and_then(|files| netlink.link(files.index()).ok()?);
         // The lock is free for a moment while a daemon executes its successor.
@@ -384,7 +384,7 @@ fn lock(files: &Files, name: &str) -> Result<File, Failure> {
 fn exists(name: &str) -> Failure {
     Failure::refused(format!(
         "the link {name} exists; choose another name, or `ibtun link del {}`",
-        advice::link(name)
+        shell_quote::link(name)
     ))
 }
 

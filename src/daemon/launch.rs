@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 
 use crate::config::{Changes, Files};
 use crate::fabric::OpenError;
-use crate::failure::Failure;
+use crate::util::failure::Failure;
 
 /// How one ibtun process tells the next which [`Mode`] it is in.
 const MODE_VARIABLE: &str = "IBTUN_MODE";
@@ -97,7 +97,8 @@ impl Mode {
             // The link is up and running, whether or not anyone still waits to hear so.
             let _ = std::env::set_current_dir("/");
             for warning in warnings {
-                let _ = writeln!(io::stderr(), "{WARNING}{}", crate::printable::line(warning));
+                let _ =
+                    writeln!(io::stderr(), "{WARNING}{}", crate::util::printable::line(warning));
             }
             let _ = io::stderr().write_all(READY.as_bytes());
             commit();

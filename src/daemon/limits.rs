@@ -5,8 +5,8 @@ use std::path::Path;
 
 use crate::config::{FabricChoice, Settings};
 use crate::fabric::try_adapter;
-use crate::failure::Failure;
 use crate::netdev::{Netlink, Underlay};
+use crate::util::failure::Failure;
 
 /// The ports that these settings stand for just now.
 pub(super) fn underlay(settings: &Settings, own_device: Option<u32>) -> Result<Underlay, Failure> {

@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 use super::messages::{Change, Loaded, Origin, Task};
 use crate::config::protection::Protection;
 use crate::config::{file, keys};
-use crate::failure::Failure;
-use crate::mail::Post;
-use crate::slow_file::{SLOW, still_waiting};
+use crate::util::failure::Failure;
+use crate::util::mailbox::Post;
+use crate::util::slow_file::{SLOW, still_waiting};
 
 /// The most threads that read at once.
 const MAX_READINGS: usize = 32;
@@ -133,7 +133,8 @@ mod tests {
 
     #[test]
     fn the_wait_behind_other_changes_counts_against_a_reading_only_while_storage_hangs() {
-        let mut loader = Loader::new(crate::mail::mailbox(std::task::Waker::noop().clone()).0);
+        let mut loader =
+            Loader::new(crate::util::mailbox::mailbox(std::task::Waker::noop().clone()).0);
         let asked = Instant::now();
         let mut time_given = |now| {
             let job = Job { origin: Origin::Client(1), change: Change::Reload(None), asked };

@@ -17,7 +17,7 @@ use tracing_subscriber::util::SubscriberInitExt;
 use tracing_subscriber::{Layer, Registry, fmt, reload};
 
 use crate::config::LogLevel;
-use crate::printable;
+use crate::util::printable;
 
 /// A log file of ours starts afresh at this size, as it is in memory.
 const MAX_FILE: u64 = 1 << 20;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::messages::Task;
 use crate::config::{HostName, Settings};
-use crate::mail::Post;
+use crate::util::mailbox::Post;
 
 /// The most lookups at once.
 const MAX_RUNNING: usize = 64;

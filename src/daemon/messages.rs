@@ -9,10 +9,10 @@ use super::discovery::Discovery;
 use crate::api::MissingAddress;
 use crate::config::{Changes, Endpoint, HostName, Saved, Settings};
 use crate::control::{Lladdr, NeighbourError, Tenures};
-use crate::failure::Failure;
-use crate::mail::Post;
 use crate::netdev::{LinkInfo, Port};
 use crate::packet::Offloads;
+use crate::util::failure::Failure;
+use crate::util::mailbox::Post;
 use crate::wire::Keys;
 
 /// Who has asked for a change.

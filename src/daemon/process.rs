@@ -14,9 +14,9 @@ use super::start::{Daemon, start};
 use super::{descriptors, handover, limits, service};
 use crate::config::protection::Waiver;
 use crate::config::{Changes, DIRECTORY_VARIABLE, FabricChoice, Saved, Settings, file, keys};
-use crate::failure::Failure;
 use crate::netdev::{Anchor, Namespace, mark};
-use crate::slow_file;
+use crate::util::failure::Failure;
+use crate::util::slow_file;
 use crate::wire::Keys;
 
 /// How a daemon tells its successor where the program is installed, which it may no longer be
@@ -74,7 +74,7 @@ fn prepare_process(mode: Mode) {
     // The tcp fabric has a descriptor for each connection.
     let most = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
-    crate::open_files::keep_spares();
+    crate::util::open_files::keep_spares();
     // Storage may run over the link, and must not be waited for in order to find memory.
     let _ = rustix::process::configure_io_flusher_behavior(true);
     let _ = std::fs::write("/proc/self/oom_score_adj", "-1000");

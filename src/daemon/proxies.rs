@@ -9,8 +9,8 @@ use std::net::IpAddr;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use crate::mail::Post;
 use crate::netdev::Netlink;
+use crate::util::mailbox::Post;
 
 /// The least time between two readings.
 const REST: Duration = Duration::from_millis(250);

@@ -12,13 +12,13 @@ use super::listing::{self, ListedPeers, tell_neighbours};
 use super::loader::Source;
 use super::messages::{Applied, Change, ControlThread, Derived, Loaded, Update};
 use super::neighbour_order::NeighbourOrder;
-use crate::advice;
 use crate::config::store::Store;
 use crate::config::{Changes, Directory, Saved, Settings, protection};
 use crate::control::NeighbourError;
 use crate::fabric::OpenError;
-use crate::failure::Failure;
 use crate::netdev::{DeviceNews, Port};
+use crate::util::failure::Failure;
+use crate::util::shell_quote;
 use crate::wire::Keys;
 
 /// All of a link that its settings decide.
@@ -242,13 +242,14 @@ impl Configured {
         let Some(setting) = self.settings().needs_restart(new) else {
             return self.check_new_locals(new);
         };
-        let restart = format!("ibtun link restart {}", advice::link(&self.interface.info().name));
+        let restart =
+            format!("ibtun link restart {}", shell_quote::link(&self.interface.info().name));
         let cure = if is_in_own_file {
             format!("run `{restart}`, which reads the config file")
         } else {
             let value = new.words().into_iter().find(|(name, _)| name == setting);
             let value = value.map_or("none".into(), |(_, value)| value);
-            format!("run `{restart} {setting} {}`", advice::quoted(&value))
+            format!("run `{restart} {setting} {}`", shell_quote::quoted(&value))
         };
         Err(Failure::refused(format!("`{setting}` cannot change while the link runs; {cure}")))
     }

@@ -8,13 +8,13 @@ use super::reconfigure::neighbour_failure;
 use super::running::RunningLink;
 use super::steps::Steps;
 use super::{events, status};
-use crate::advice;
 use crate::api::{Answer, Event, Request};
 use crate::config::Endpoint;
 use crate::datapath::Fdb;
 use crate::engine::Rail;
-use crate::failure::Failure;
-use crate::mail::Post;
+use crate::util::failure::Failure;
+use crate::util::mailbox::Post;
+use crate::util::shell_quote;
 
 /// The most changes that may wait for the configurator.
 const MAX_CHANGES: usize = 256;
@@ -73,7 +73,7 @@ impl Requests {
                 let applied = link.applied();
                 if file.is_none() && applied.config.is_none() && applied.settings.key_file.is_none()
                 {
-                    let link = advice::link(&name);
+                    let link = shell_quote::link(&name);
                     return Err(Failure::refused(format!(
                         "{name} has no config file; write one with `ibtun link showconf {link}`, \
                          and give it with `ibtun link reload {link} config FILE`"

@@ -29,10 +29,10 @@ use crate::config::{Directory, Saved, Settings, keys, protection};
 use crate::datapath::Fdb;
 use crate::engine::{Layout, Threads};
 use crate::fabric::OpenError;
-use crate::failure::Failure;
-use crate::mail::{self, Bell, mailbox};
 use crate::netdev::{LinkInfo, Netlink, RouteMirror, Underlay, UnderlayWatcher};
 use crate::packet;
+use crate::util::failure::Failure;
+use crate::util::mailbox::{self, Bell, mailbox};
 use crate::wire::Keys;
 
 /// How long the start waits for the first reading of the routes.
@@ -191,7 +191,7 @@ fn await_rails(link: &mut RunningLink, bell: &Bell, mode: Mode) -> Result<(), Fa
         if link.engine().rails().any(|(_, rail)| rail.has_run() && !rail.is_running()) {
             link.release_workers();
         }
-        mail::sleep(&mut mail::readable([bell.as_fd()]), link.deadline(now));
+        mailbox::sleep(&mut mailbox::readable([bell.as_fd()]), link.deadline(now));
     }
 }
 

@@ -151,7 +151,7 @@ impl Rig {
     /// The sender and the receiver greet with what each has seen of the handshake.
     fn new(sent_request: &[u8], received_request: &[u8]) -> Self {
         let ((keeper, driver), (mail, inbox)) = (ring::table(2), mpsc::channel());
-        let (postbox, reports) = crate::mail::mailbox(Waker::noop().clone());
+        let (postbox, reports) = crate::util::mailbox::mailbox(Waker::noop().clone());
         let (both, buffers) = (Loop::default(), SendBuffers::new(128).unwrap());
         let worker = Worker::new(
             0,

@@ -1,7 +1,7 @@
 //! What a worker counts. It is the only writer, and the control thread reads.
 
-use crate::counter::Counter;
 use crate::fabric::{MAX_RAILS, RailId};
+use crate::ring::counter::Counter;
 use crate::wire::FRAME_HEADER;
 
 macro_rules! losses {

@@ -10,7 +10,7 @@ use super::orders::PeerId;
 use crate::packet::{
     self, Complaint, IPV6_MIN_MTU, LONGEST_ETHERNET_HEADER, Mode, Offload, VIRTIO_HEADER,
 };
-use crate::throttle::Throttle;
+use crate::util::throttle::Throttle;
 use crate::wire::{self, FRAME_HEADER};
 
 /// An ICMP error behind a frame header or a virtio-net header.

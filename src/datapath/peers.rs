@@ -507,7 +507,7 @@ mod tests {
 
     #[test]
     fn a_broadcast_looks_at_no_peer_that_waits_for_an_answer() {
-        let (post, reports) = crate::mail::mailbox(Waker::noop().clone());
+        let (post, reports) = crate::util::mailbox::mailbox(Waker::noop().clone());
         let reporter = Reporter::<TcpQueue>::new(0, post);
         let (_keeper, mut driver) = crate::ring::table(1);
         let frame = [&wire::frame_header(1, Offload::default())[..], &[0]].concat();

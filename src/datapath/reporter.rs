@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::counters::{Counters, Loss, Traffic};
 use super::orders::Report;
 use crate::fabric::Queue;
-use crate::mail::Post;
+use crate::util::mailbox::Post;
 
 pub(super) struct Reporter<Q: Queue> {
     worker: usize,

@@ -13,7 +13,7 @@ use rustix::event::{PollFd, PollFlags};
 use super::device::Device;
 use super::worker::{Step, Worker};
 use crate::fabric::{MAX_RAILS, Notify, Queue, RailId};
-use crate::mail::{self, Bell};
+use crate::util::mailbox::{self, Bell};
 
 /// What a worker's thread does after a round.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -97,7 +97,7 @@ impl<Q: Queue + Notify, D: Device + AsFd> Worker<Q, D> {
             .chain(completions)
             .map(|descriptor| PollFd::from_borrowed_fd(descriptor, PollFlags::IN))
             .collect();
-        mail::sleep(&mut sources, sleep.until);
+        mailbox::sleep(&mut sources, sleep.until);
         let ready: ArrayVec<_, { 2 + MAX_RAILS }> =
             sources.into_iter().map(|source| !source.revents().is_empty()).collect();
         let [has_mail, _, notified @ ..] = ready.as_slice() else { return };

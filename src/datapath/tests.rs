@@ -161,7 +161,7 @@ impl Rig {
     pub(super) fn with(slots: u16, forwarding: Forwarding) -> Self {
         let (keeper, driver) = ring::table(PEERS.into());
         let (mail, inbox) = mpsc::channel();
-        let reports = crate::mail::mailbox(Waker::noop().clone()).0;
+        let reports = crate::util::mailbox::mailbox(Waker::noop().clone()).0;
         let mock = Mock::default();
         let buffers = SendBuffers::new(slots).unwrap();
         let worker = Worker::new(0, (mock.clone(), forwarding), buffers, driver, inbox, reports);

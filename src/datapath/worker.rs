@@ -22,9 +22,9 @@ use super::reporter::Reporter;
 use super::streams::Streams;
 use super::transmit::Transmitter;
 use crate::fabric::{ConnId, Purpose, Queue, RailId};
-use crate::mail::Post;
 use crate::pool::Buffer;
 use crate::ring::Driver;
+use crate::util::mailbox::Post;
 use crate::wire::Tag;
 
 /// How soon buffers that could not be posted, or that were lacking, are tried again.

@@ -11,9 +11,9 @@ use super::Reaper;
 use super::messages::{Command, Destroyed, News};
 use super::site::Site;
 use super::teardown::Teardown;
-use crate::control::Deadlines;
 use crate::fabric::{Adapter, Attachment, ConnId, Event, Fabric, Fault, OpenError, Queue};
-use crate::mail::Post;
+use crate::util::deadlines::Deadlines;
+use crate::util::mailbox::Post;
 
 /// The most commands in one turn, so that the fabric's events get their turn too.
 const COMMANDS_PER_TURN: usize = 32;

@@ -10,9 +10,9 @@ use super::{Connector, Opener, Rail, Reaper, Workers};
 use crate::control::{Action, LaneId, Link};
 use crate::datapath::{Order, Report};
 use crate::fabric::{ConnId, Event, Fault, Queue, RailId};
-use crate::mail::mailbox;
 use crate::pool::Buffer;
 use crate::ring::Killed;
+use crate::util::mailbox::mailbox;
 
 /// The most messages from each mailbox in one turn, so that a flood cannot keep the rest waiting.
 const MESSAGES_PER_TURN: usize = 128;

@@ -8,9 +8,9 @@ use super::messages::{Command, News};
 use super::site::{PortState, Site};
 use crate::control::{self, LaneId, RailState};
 use crate::fabric::{Adapter, ConnId, OpenError, Queue};
-use crate::mail::Post;
 use crate::pool::Buffer;
 use crate::ring::Killed;
+use crate::util::mailbox::Post;
 
 /// How soon a rail that has failed, or could not start, is started again.
 const RETRY: Duration = Duration::from_millis(500);

@@ -11,9 +11,9 @@ use super::messages::{Destroyed, Leftovers};
 use crate::control::LaneId;
 use crate::datapath::Unconfirmed;
 use crate::fabric::ConnId;
-use crate::mail::{Post, mailbox};
 use crate::pool::Buffer;
 use crate::ring::{Halted, Killed, QueuePair};
+use crate::util::mailbox::{Post, mailbox};
 
 /// How often a grace period is polled.
 const GRACE_POLL: Duration = Duration::from_micros(500);

@@ -14,9 +14,9 @@ use super::reaper::ReaperThreads;
 use super::{Connector, Cpus, Engine, Opened, Opener, Site, Workers};
 use crate::datapath::{Fdb, Forwarding, SendBuffers};
 use crate::fabric::{EitherFabric, EitherQueue, OpenError, Plan, RailId, ReceiveChoice, Share};
-use crate::mail::{self, Bell};
 use crate::netdev::TunQueue;
 use crate::pool::Region;
+use crate::util::mailbox::{self, Bell};
 
 /// Room for a ring to each peer, and for as many again that are being destroyed.
 const MAX_RINGS: u16 = 16384;
@@ -192,6 +192,6 @@ fn run_rail(mut connector: Connector<HostOpener>, bell: &Bell) -> impl Send + us
         let descriptors = connector.watched_fabric().map(EitherFabric::descriptors);
         let descriptors = descriptors.into_iter().flatten().chain([bell.as_fd()]);
         let deadlines = [connector.deadline(now), must_check.then_some(next_check)];
-        mail::sleep(&mut mail::readable(descriptors), deadlines.into_iter().flatten().min());
+        mailbox::sleep(&mut mailbox::readable(descriptors), deadlines.into_iter().flatten().min());
     }
 }

@@ -10,9 +10,9 @@ use crate::datapath::{
     Counters, Device, Forwarding, Mail, Order, PeerId, Report, SendBuffers, Worker,
 };
 use crate::fabric::{Attachment, ConnId, Queue, RailId};
-use crate::mail::{Post, mailbox};
 use crate::pool::Buffer;
 use crate::ring::{self, Keeper, Killed, Ledger, Progress, RingId};
+use crate::util::mailbox::{Post, mailbox};
 
 struct Handle<Q: Queue> {
     keeper: Keeper<Q::Connection, Buffer>,

@@ -8,7 +8,7 @@ use netlink_packet_core::NetlinkBuffer;
 use netlink_packet_route::link::{LinkFlags, LinkHeader};
 use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE};
 
-use crate::mail;
+use crate::util::mailbox;
 
 /// The most notifications that are read in one go.
 const BATCH: usize = 1024;
@@ -43,7 +43,7 @@ impl Monitor {
 
     /// Sleeps until there is something to read, or the deadline has come.
     pub(super) fn wait(&self, deadline: Option<Instant>) {
-        mail::sleep(&mut mail::readable([self.as_fd()]), deadline);
+        mailbox::sleep(&mut mailbox::readable([self.as_fd()]), deadline);
     }
 
     /// Shows what is queued to `each`, up to a bound. False if the socket has overflowed, so that

@@ -16,8 +16,8 @@ use super::monitor::{Monitor, Notification};
 use super::route_list::KernelRoute;
 use super::route_objects::Object;
 use super::route_reader::{Reading, RouteReader};
-use crate::mail::Post;
 use crate::routes::Routes;
+use crate::util::mailbox::Post;
 
 /// After each reading the thread rests this many times as long, in case routes never stop changing.
 const REST: u32 = 4;

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::monitor::{Monitor, Notification};
 use super::{Address, Local, Netlink, Underlay};
-use crate::mail::{self, Bell, Post, mailbox};
+use crate::util::mailbox::{self, Bell, Post, mailbox};
 
 /// How often what is missing is looked for. A local route can give an address, and those are not
 /// watched.
@@ -58,7 +58,7 @@ impl UnderlayWatcher {
     ) {
         let mut recheck = self.underlay.lacks_any().then(|| Instant::now() + RECHECK);
         loop {
-            mail::sleep(&mut mail::readable([self.monitor.as_fd(), bell.as_fd()]), recheck);
+            mailbox::sleep(&mut mailbox::readable([self.monitor.as_fd(), bell.as_fd()]), recheck);
             bell.silence();
             let mut has_changed = recheck.is_some_and(|at| at <= Instant::now());
             if let Some(locals) = new_settings.try_iter().last() {

@@ -2,8 +2,8 @@
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
+use super::counter::Counter;
 use super::wr_id::Stale;
-use crate::counter::Counter;
 
 /// A reading of a table's counters. Each is counted on its own, so their sum is a real check.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -3,10 +3,10 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use super::counter::Counter;
 use super::slots::{Progress, Slots};
 use super::token::Token;
 use super::wr_id::{FIRST_GENERATION, WrId};
-use crate::counter::Counter;
 use crate::sync::{AtomicU64, UnsafeCell};
 
 struct Ring<Q, B> {

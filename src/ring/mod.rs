@@ -56,6 +56,7 @@
 //! ```
 
 mod books;
+pub(crate) mod counter;
 mod destroy;
 mod driver;
 mod entry;

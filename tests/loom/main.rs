@@ -7,7 +7,6 @@
 #[allow(unused)]
 #[path = "../../src"]
 mod shipped {
-    pub mod counter;
     pub mod pool;
     pub mod rcu;
     pub mod ring;
@@ -21,7 +20,7 @@ mod sync {
 
 mod models;
 
-use shipped::{counter, pool, rcu, ring};
+use shipped::{pool, rcu, ring};
 
 fn main() {
     let filter = std::env::args().skip(1).find(|word| !word.starts_with('-')).unwrap_or_default();

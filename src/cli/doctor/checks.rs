@@ -6,8 +6,8 @@ use crate::cli::namespaces;
 use crate::cli::options::Options;
 use crate::cli::target::Target;
 use crate::config::{Changes, Settings, store};
-use crate::failure::Failure;
 use crate::netdev::Namespace;
+use crate::util::failure::Failure;
 
 /// The report, and a failure if it has a fault. `home` is the namespace of the caller, before `-n`.
 pub(in crate::cli) fn run(

@@ -3,7 +3,7 @@
 use std::fs;
 
 use super::report::{Report, Status};
-use crate::open_files;
+use crate::util::open_files;
 
 /// A cure raises the limit on open files to at least this, which is what the systemd unit has.
 const AMPLE_FILES: u64 = 524_288;

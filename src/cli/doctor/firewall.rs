@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::process::{Command, Stdio};
 
-use crate::advice::quoted;
 use crate::api::LinkStatus;
 use crate::fabric::FabricKind;
+use crate::util::shell_quote::quoted;
 
 /// Where Soft-RoCE listens, and where links meet in the multicast group.
 const ROCE_PORT: u16 = 4791;

@@ -9,14 +9,14 @@ use rustix::thread::{CapabilitySet, capabilities};
 
 use super::memlock;
 use super::report::{Report, Status};
-use crate::advice::quoted;
 use crate::api::LinkStatus;
 use crate::cli::rdma_ports::{self, RdmaPort, Transport};
 use crate::cli::target::netlink;
 use crate::config::Settings;
 use crate::fabric::{Adapter, LockedMemory, Receive, ReceiveChoice, try_adapter};
-use crate::failure::Failure;
 use crate::netdev::{self, Local, Netlink, port_of};
+use crate::util::failure::Failure;
+use crate::util::shell_quote::quoted;
 
 /// RoCE's largest packet, of 4096 bytes, with its headers.
 const ROOMY_MTU: u32 = 4200;

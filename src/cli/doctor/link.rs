@@ -8,17 +8,17 @@ use super::peers::PeerCheck;
 use super::reach::ReachCheck;
 use super::report::{Report, Status};
 use super::{daemon, derived, host, rails};
-use crate::advice::{self, quoted};
 use crate::api::{LinkStatus, Request};
 use crate::cli::options::Options;
 use crate::cli::target::Target;
 use crate::cli::target::netlink;
+use crate::config::link_name;
 use crate::config::store;
 use crate::config::{FabricChoice, Saved};
-use crate::failure::Failure;
-use crate::link_name;
 use crate::netdev::{Item, Namespace, Step, difference, is_in_use, present_items};
 use crate::packet::Mode;
+use crate::util::failure::Failure;
+use crate::util::shell_quote::{self, quoted};
 
 /// The most addresses or routes that one finding names.
 const MOST_NAMED: usize = 8;
@@ -30,7 +30,7 @@ pub(super) fn examine(
     is_privileged: bool,
     options: &Options,
 ) -> Result<(), Failure> {
-    let (dev, name) = (&target.info().name, advice::link(&target.info().name));
+    let (dev, name) = (&target.info().name, shell_quote::link(&target.info().name));
     if link_name::check(dev).is_err() {
         return Err(Failure::refused(
             "commands cannot use this name; rename it with `ip link set`",
@@ -73,9 +73,9 @@ pub(super) fn examine(
                     format!("systemctl restart {}", quoted(&format!("ibtun@{dev}")))
                 }
                 Some(netns) => {
-                    format!("ibtun link add {} netns {}", advice::new_link(dev), quoted(netns))
+                    format!("ibtun link add {} netns {}", shell_quote::new_link(dev), quoted(netns))
                 }
-                None => format!("{ibtun} link add {}", advice::new_link(dev)),
+                None => format!("{ibtun} link add {}", shell_quote::new_link(dev)),
             };
             report.fault("daemon", format!("{dev} has no daemon"), cure);
             if settings.fabric != FabricChoice::Tcp {

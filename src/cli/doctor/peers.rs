@@ -9,13 +9,13 @@ use super::reach::ReachCheck;
 use super::report::{Report, Status};
 use super::threads::at_once;
 use super::{other_fabric, rails, refusals};
-use crate::advice::{self, quoted};
 use crate::api::{LastError, LinkStatus, PeerStatus, Pong, Request, unix_seconds};
 use crate::cli::target::Target;
 use crate::config::{Settings, keys};
 use crate::control::PeerState;
-use crate::failure::Failure;
 use crate::netdev::{Namespace, Port};
+use crate::util::failure::Failure;
+use crate::util::shell_quote::{self, quoted};
 use crate::wire::Encryption;
 
 /// How long a link that has just started may need in order to find its first member.
@@ -130,7 +130,8 @@ impl PeerCheck<'_> {
             let message = format!("{symptom}, and waits for those that `allow` lets in");
             report.add(Status::Note, "peer", message, None, None);
         } else if !settings.discover {
-            let cure = format!("{ibtun} link set {} discover on allow CIDR", advice::link(dev));
+            let cure =
+                format!("{ibtun} link set {} discover on allow CIDR", shell_quote::link(dev));
             report.fault("peer", format!("{symptom}: list some, or turn `discover` on"), cure);
         } else if !reach.blame_firewall(report, &symptom) {
             let message = format!(
@@ -140,7 +141,7 @@ impl PeerCheck<'_> {
             );
             // The command replaces the whole list.
             let kept = settings.seed.iter().map(|it| format!(" seed {}", quoted(&it.to_string())));
-            let (name, kept) = (advice::link(dev), kept.collect::<Vec<_>>().concat());
+            let (name, kept) = (shell_quote::link(dev), kept.collect::<Vec<_>>().concat());
             report.fault("peer", message, format!("{ibtun} link set {name}{kept} seed ENDPOINT"));
         }
     }
@@ -203,7 +204,7 @@ impl PeerCheck<'_> {
                 let ours = settings.fabric;
                 let message = format!("the peer is on fabric {theirs}, and this link on {ours}");
                 // `auto` has both fabrics, so the link keeps the peers that it reaches now.
-                let name = advice::link(&self.target.info().name);
+                let name = shell_quote::link(&self.target.info().name);
                 ("fabric", (message, Cure::Here(format!("link restart {name} fabric auto"))))
             }
             None => ("peer", self.diagnose(report, error, own)),
@@ -225,7 +226,7 @@ impl PeerCheck<'_> {
     /// Explains a handshake that has failed. `own` is this link's endpoint toward the peer.
     fn diagnose(&self, report: &mut Report, error: &LastError, own: SocketAddr) -> (String, Cure) {
         let (dev, settings, message) = (&self.target.info().name, self.settings, &error.message);
-        let name = advice::link(dev);
+        let name = shell_quote::link(dev);
         match (&*error.code, &settings.key_file) {
             ("key" | "encrypt", Some(path)) if self.gives_no_key_yet() => {
                 // A reload would also undo whatever `link set` has changed.

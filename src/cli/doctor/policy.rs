@@ -2,10 +2,10 @@
 
 use super::report::{Report, Status};
 use crate::api::LinkStatus;
-use crate::failure::Failure;
 use crate::netdev::{LinkInfo, RouteReader};
 use crate::packet::Mode;
 use crate::routes::Ambiguity;
+use crate::util::failure::Failure;
 
 /// The most findings for one link.
 const MOST_FINDINGS: usize = 8;

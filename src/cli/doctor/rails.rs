@@ -4,14 +4,14 @@ use std::net::IpAddr;
 
 use super::host;
 use super::report::{Report, Status};
-use crate::advice::quoted;
 use crate::api::{LinkStatus, PeerStatus, RailStatus};
 use crate::cli::target::netlink;
 use crate::config::{FabricChoice, Settings};
 use crate::control::{PathState, PathView};
 use crate::fabric::{FabricKind, OpenError};
-use crate::failure::Failure;
 use crate::netdev::{Netlink, Port, Underlay};
+use crate::util::failure::Failure;
+use crate::util::shell_quote::quoted;
 
 /// A cure gives a port the routing table with this number plus its index.
 const FIRST_TABLE: u32 = 1000;

@@ -13,8 +13,8 @@ use crate::cli::probe::{Prober, Route};
 use crate::cli::target::Target;
 use crate::config::Settings;
 use crate::control::PathState;
-use crate::failure::Failure;
 use crate::netdev::{Namespace, Port};
+use crate::util::failure::Failure;
 
 /// How often the daemon is asked whether its peers have called back.
 const POLL: Duration = Duration::from_millis(50);

@@ -6,10 +6,10 @@
 
 use std::net::SocketAddr;
 
-use crate::advice::quoted;
 use crate::api::LastError;
 use crate::config::Settings;
 use crate::packet::Mode;
+use crate::util::shell_quote::quoted;
 
 /// Whether an error says that the two links are not in one network.
 pub(super) fn is_about_membership(error: &LastError) -> bool {

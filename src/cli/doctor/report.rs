@@ -6,11 +6,11 @@ use std::net::IpAddr;
 use serde::Serialize;
 use serde_json::json;
 
-use crate::advice::quoted;
 use crate::cli::options::Options;
 use crate::cli::output::{Row, render, word};
-use crate::failure::Failure;
 use crate::netdev::Namespace;
+use crate::util::failure::Failure;
+use crate::util::shell_quote::quoted;
 
 /// The programs in cures that act on the network namespace in which they run.
 const NETWORK_TOOLS: [&str; 8] =

@@ -6,9 +6,9 @@ use crate::cli::options::Options;
 use crate::cli::rdma_ports::{self, RdmaPort};
 use crate::cli::target::netlink;
 use crate::config::FabricChoice;
-use crate::failure::Failure;
 use crate::netdev::LinkInfo;
 use crate::packet::is_link_local;
+use crate::util::failure::Failure;
 
 pub(super) fn choose(fabric: FabricChoice, options: &Options) -> Result<IpAddr, Failure> {
     match (fabric, options.ipv6) {

@@ -13,8 +13,8 @@ use super::{address, books, stream};
 use crate::api::{Numbers, PeerStatus, Request};
 use crate::cli::options::Options;
 use crate::config::{Changes, Settings};
-use crate::failure::Failure;
 use crate::netdev::Local;
+use crate::util::failure::Failure;
 
 /// How many datagrams go each way with no loss allowed.
 const DATAGRAMS: u64 = 1000;

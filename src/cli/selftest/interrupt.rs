@@ -8,7 +8,7 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{Timespec, poll};
 
-use crate::mail;
+use crate::util::mailbox;
 
 fn signals() -> SigSet {
     SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM])
@@ -28,7 +28,7 @@ impl Interrupt {
     /// Whether one has come, or comes within this time.
     pub(super) fn comes_within(&self, time: Duration) -> bool {
         let time = Timespec::try_from(time).unwrap_or_default();
-        poll(&mut mail::readable([self.0.as_fd()]), Some(&time)) == Ok(1)
+        poll(&mut mailbox::readable([self.0.as_fd()]), Some(&time)) == Ok(1)
     }
 }
 

@@ -13,8 +13,8 @@ use super::process::Process;
 use crate::api::{Change, Client, Event, LinkStatus, Request};
 use crate::config::{Changes, Files};
 use crate::daemon::Launch;
-use crate::failure::Failure;
 use crate::netdev::{Namespace, Netlink};
+use crate::util::failure::Failure;
 
 pub(super) struct TestLink {
     name: String,

@@ -11,7 +11,7 @@ use crate::api::Request;
 use crate::config::Changes;
 use crate::config::Endpoint;
 use crate::fabric::OpenError;
-use crate::failure::Failure;
+use crate::util::failure::Failure;
 
 /// Nothing that is going to happen takes this long. It is more than the links' `peer-timeout`.
 const PATIENCE: Duration = Duration::from_secs(20);

@@ -10,7 +10,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::config::DIRECTORY_VARIABLE;
 use crate::daemon::Launch;
-use crate::failure::Failure;
+use crate::util::failure::Failure;
 
 /// How long a daemon that was killed is waited for. One that hangs in a driver never ends.
 const KILL_PATIENCE: Duration = Duration::from_secs(5);

@@ -10,7 +10,7 @@ use crate::cli::options::Options;
 use crate::cli::output::{Row, render};
 use crate::config::FabricChoice;
 use crate::fabric::Adapter;
-use crate::failure::Failure;
+use crate::util::failure::Failure;
 
 /// How much of each daemon's log follows a fault.
 const LOG_LINES: usize = 8;

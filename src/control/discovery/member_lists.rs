@@ -8,7 +8,7 @@ use super::roster::Roster;
 use super::sender::{Question, Sender};
 use crate::control::context::Context;
 use crate::control::peers::MAX_PEERS;
-use crate::throttle::Throttle;
+use crate::util::throttle::Throttle;
 use crate::wire::{MAX_LISTED, Say};
 
 /// A list that is being sent, a datagram at a time.

@@ -15,13 +15,13 @@ use super::roster::{Member, Roster};
 use super::sender::{Question, Sender, is_enabled};
 use super::tenure::{Tenure, Tenures};
 use crate::control::context::Context;
-use crate::control::deadlines::earliest;
 use crate::control::neighbours::Neighbours;
 use crate::control::peer::Peer;
 use crate::control::peer_error::PeerError;
 use crate::control::peers::Peers;
 use crate::datapath::PeerId;
 use crate::routes::Routes;
+use crate::util::deadlines::earliest;
 use crate::wire::{Datagram, MAX_LISTED, Purpose, Refusal, Say};
 
 /// How often a member's addresses may have changed between its last answer and its goodbye. The

@@ -8,10 +8,10 @@ use super::roll_call::RollCall;
 use super::roster::{Reach, Roster};
 use super::sender::{Sender, is_enabled};
 use crate::control::context::Context;
-use crate::control::deadlines::{Deadlines, earliest};
 use crate::control::sweep::Sweep;
 use crate::datapath::Order;
-use crate::throttle::Throttle;
+use crate::util::deadlines::{Deadlines, earliest};
+use crate::util::throttle::Throttle;
 use crate::wire::Purpose;
 
 /// An address is asked for this often, a second apart.

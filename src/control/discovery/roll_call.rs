@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 use super::roster::Roster;
 use super::sender::Sender;
 use crate::control::context::Context;
-use crate::control::deadlines::earliest;
 use crate::control::neighbours::{FRESH, LearntKey, Neighbours};
 use crate::control::peers::Peers;
 use crate::control::sweep::Sweep;
 use crate::datapath::PeerId;
+use crate::util::deadlines::earliest;
 use crate::wire::Purpose;
 
 /// Roll calls follow each other at gaps that double from the first of these to the second.

@@ -7,12 +7,12 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
 use super::Link;
-use crate::control::deadlines::earliest;
 use crate::control::learnt::{LearntPeer, LearntState, Snapshot};
 use crate::control::neighbours::FRESH;
 use crate::control::peer::Peer;
 use crate::datapath::{Copies, PeerId};
 use crate::packet::is_link_local;
+use crate::util::deadlines::earliest;
 use crate::wire::{Key, MAX_ENDS, Mac};
 
 /// Saving.

@@ -11,8 +11,8 @@ use crate::config::{Saved, Settings};
 use crate::daemon::duplicate_check::{DuplicateCheck, ROUND};
 use crate::daemon::interface::Required;
 use crate::daemon::messages::Loaded;
-use crate::failure::Failure;
 use crate::netdev::Item;
+use crate::util::failure::Failure;
 
 /// The most rounds of a duplicate check that a command waits for.
 const MOST_ROUNDS: usize = 10;

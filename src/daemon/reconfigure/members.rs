@@ -11,8 +11,8 @@ use crate::control::{Lladdr, MAX_NEIGHBOURS, NeighbourError};
 use crate::daemon::listing::{self, tell_neighbours};
 use crate::daemon::messages::{Loaded, Update};
 use crate::daemon::neighbour_order::NeighbourOrder;
-use crate::failure::Failure;
 use crate::netdev::Netlink;
+use crate::util::failure::Failure;
 
 impl Configured {
     pub(super) fn add_neighbour(

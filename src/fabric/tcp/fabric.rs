@@ -20,8 +20,8 @@ use crate::fabric::{
     Attachment, ConnId, Event, Fabric, Fault, HostFabric, OpenError, Plan, RailId, Receive, Stock,
     Terms,
 };
-use crate::open_files;
 use crate::ring::QueuePair;
+use crate::util::open_files;
 
 const LISTENER: ConnId = ConnId(0);
 const BACKLOG: i32 = 4096;

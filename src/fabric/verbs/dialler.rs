@@ -14,7 +14,7 @@ use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction
 
 use super::cm::CmId;
 use crate::fabric::{ConnId, Fault};
-use crate::mail::{Bell, Post, mailbox};
+use crate::util::mailbox::{Bell, Post, mailbox};
 
 /// It interrupts the call. Its default is to be ignored, so catching it changes nothing else.
 const INTERRUPT: Signal = Signal::SIGURG;

@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak, mpsc};
 
 use super::device::{Device, DeviceEvent};
-use crate::mail::{Bell, Post, mailbox};
+use crate::util::mailbox::{Bell, Post, mailbox};
 
 /// How one rail is told, and which device it is on.
 struct Reader {

@@ -25,7 +25,7 @@ impl<K: Copy + Ord> Deadlines<K> {
     }
 
     /// The same, unless it has an earlier one.
-    pub(super) fn set_by(&mut self, key: K, latest: Instant) {
+    pub(crate) fn set_by(&mut self, key: K, latest: Instant) {
         self.set(key, self.by_key.get(&key).map_or(latest, |&at| at.min(latest)));
     }
 
@@ -46,15 +46,15 @@ impl<K: Copy + Ord> Deadlines<K> {
         Some(key)
     }
 
-    pub(super) fn lowest_key_in(&self, keys: RangeInclusive<K>) -> Option<K> {
+    pub(crate) fn lowest_key_in(&self, keys: RangeInclusive<K>) -> Option<K> {
         self.by_key.range(keys).next().map(|(&key, _)| key)
     }
 
-    pub(super) fn oldest(&self) -> Option<K> {
+    pub(crate) fn oldest(&self) -> Option<K> {
         self.by_time.first().map(|&(_, key)| key)
     }
 
-    pub(super) fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.by_key.len()
     }
 }

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use crate::failure::Failure;
+use super::failure::Failure;
 
 /// A reading is slow after this. That is before a client gives up on the daemon.
 pub const SLOW: Duration = Duration::from_secs(6);

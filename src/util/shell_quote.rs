@@ -1,6 +1,6 @@
 //! Users' words inside the commands that messages suggest, so that each can be run as it stands.
 
-use crate::printable;
+use super::printable;
 
 /// Names that the command line would take for one of its own words.
 const KEYWORDS: [&str; 6] = ["dev", "name", "help", "up", "local", "config"];

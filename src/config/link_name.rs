@@ -1,6 +1,6 @@
 //! The names that a link may have.
 
-use crate::failure::Failure;
+use crate::util::failure::Failure;
 
 /// Linux takes this byte for a space, even inside a character such as `à`.
 const NO_BREAK_SPACE: u8 = 0xa0;
