@@ -22,8 +22,6 @@ pub mod control;
 #[doc(hidden)]
 pub mod daemon;
 #[doc(hidden)]
-pub mod datapath;
-#[doc(hidden)]
 pub mod engine;
 #[doc(hidden)]
 pub mod fabric;
@@ -32,13 +30,13 @@ pub mod netdev;
 #[doc(hidden)]
 pub mod packet;
 #[doc(hidden)]
-pub mod routes;
-#[doc(hidden)]
 pub mod wire;
 
 mod sync;
 #[doc(hidden)]
 pub mod util;
+#[doc(hidden)]
+pub mod worker;
 
 /// Property tests try the same cases on every run.
 #[cfg(test)]

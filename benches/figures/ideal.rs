@@ -10,10 +10,6 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Wake, Waker};
 
-use ibtun::datapath::{
-    Admitted, BusyPoll, Forwarding, Mail, NewRing, Order, PeerId, Report, SendBuffers, Tuning,
-    Worker,
-};
 use ibtun::fabric::{
     Attachment, BATCH, Completion, Completions, ConnId, Notify, Purpose, Queue, RailId, Receive,
     Sizes, Stock,
@@ -24,6 +20,10 @@ use ibtun::pool::Buffer;
 use ibtun::ring::{self, Chain, RingId, WrId};
 use ibtun::util::mailbox::{Bell, Post, mailbox};
 use ibtun::wire::{Greeting, Introduction, Tag};
+use ibtun::worker::{
+    Admitted, BusyPoll, Forwarding, Mail, NewRing, Order, PeerId, Report, SendBuffers, Tuning,
+    Worker,
+};
 
 const SLOTS: u16 = 128;
 const PEER: PeerId = PeerId(0);

@@ -8,11 +8,11 @@ use std::hint::black_box;
 use std::process::Command;
 use std::sync::Arc;
 
-use ibtun::datapath::{NextHops, PeerId};
+use ibtun::packet::routing::{Route, Routes, Way};
 use ibtun::packet::{self, Offload};
 use ibtun::pool::{Pool, Region};
 use ibtun::ring::{self, Handled, WrId};
-use ibtun::routes::{Route, Routes, Way};
+use ibtun::worker::{NextHops, PeerId};
 
 /// What is counted, how many of those one step does, and how to take so many steps.
 type Case = (&'static str, u64, fn(u32));
@@ -101,7 +101,7 @@ fn next_hop(steps: u32, routes: u32, destinations: u32) {
     hops.set_neighbour(rig::address(0), Some(PeerId(1)));
     let packets: Vec<_> = (0..destinations).map(|n| rig::packet(to(n), 64)).collect();
     for packet in packets.iter().cycle().take(steps as usize) {
-        assert_eq!(hops.of(black_box(packet)), Ok(ibtun::datapath::Hop::Peer(PeerId(1))));
+        assert_eq!(hops.of(black_box(packet)), Ok(ibtun::worker::Hop::Peer(PeerId(1))));
     }
 }
 

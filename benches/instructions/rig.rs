@@ -9,10 +9,6 @@ use std::sync::{Arc, mpsc};
 use std::task::Waker;
 use std::time::Instant;
 
-use ibtun::datapath::{
-    Admitted, Copies, Device, DeviceError, Forwarding, Mail, NewRing, Order, PeerId, SendBuffers,
-    Step, Worker,
-};
 use ibtun::fabric::{
     Attachment, Completion, Completions, ConnId, Purpose, Queue, RailId, Receive, Sizes, Stock,
 };
@@ -20,6 +16,10 @@ use ibtun::packet::VIRTIO_HEADER;
 use ibtun::pool::Buffer;
 use ibtun::ring::{self, Chain, RingId, WrId};
 use ibtun::wire::{Encryption, Greeting, Introduction, Key, Tag};
+use ibtun::worker::{
+    Admitted, Copies, Device, DeviceError, Forwarding, Mail, NewRing, Order, PeerId, SendBuffers,
+    Step, Worker,
+};
 
 pub fn address(n: u32) -> IpAddr {
     Ipv4Addr::from(0x0a00_0001 + n).into()

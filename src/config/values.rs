@@ -10,10 +10,10 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::Endpoint;
-use crate::datapath::BusyPoll;
 use crate::fabric::{FabricKind, ReceiveChoice};
 use crate::packet::{Mode, is_unicast};
 use crate::wire::Encryption;
+use crate::worker::BusyPoll;
 
 /// The most values of a setting that may repeat.
 pub const MAX_LIST: usize = 8192;

@@ -5,10 +5,10 @@ use std::net::SocketAddr;
 use super::neighbour::NeighbourView;
 use super::paths::PathView;
 use super::peer_error::PeerError;
-use crate::datapath::{Order, PeerId};
 use crate::fabric::{ConnId, Terms};
 use crate::ring::RingId;
 use crate::wire::Welcome;
+use crate::worker::{Order, PeerId};
 
 /// One worker's way to one peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -15,9 +15,9 @@ use super::paths::{Candidate, Inquiry, Path, RAIL_DOWN, Standing};
 use super::peer::Peer;
 use super::peer_error::PeerError;
 use super::ping::{Asker, Outcome, Ping, Pings};
-use crate::datapath::{Order, PeerId};
 use crate::fabric::{FabricKind, Fault, RailId};
 use crate::wire::RailNews;
+use crate::worker::{Order, PeerId};
 
 /// The business that is under way with peers. For most of them there is none.
 #[derive(Default)]

@@ -32,12 +32,12 @@ use super::ping::{Asker, Ping, Pings};
 use super::rails::{Rail, Rails};
 use super::twins::{self, Merge};
 use super::watchdog::Ticker;
-use crate::datapath::{Copies, Order, PeerId};
 use crate::fabric::{Circuit, ConnId, Event, Fault, RailId};
+use crate::packet::routing::Routes;
 use crate::ring::{Progress, RingId};
-use crate::routes::Routes;
 use crate::util::deadlines::{Deadlines, earliest};
 use crate::wire::{Encryption, Goodbye, Greeted, Hello, PING_QUEUE, Refusal};
+use crate::worker::{Copies, Order, PeerId};
 
 /// One link's neighbours, peers and connections.
 pub struct Link {

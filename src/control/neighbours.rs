@@ -11,9 +11,9 @@ use super::neighbour::{NeighbourError, NeighbourState, NeighbourView};
 use super::outbox::Outbox;
 use super::peer::Peer;
 use super::sweep::Remaining;
-use crate::datapath::{Order, PeerId};
 use crate::packet::is_unicast;
 use crate::wire::MAX_ENDS;
+use crate::worker::{Order, PeerId};
 
 /// The most neighbours on one link.
 pub const MAX_NEIGHBOURS: usize = 65536;

@@ -16,11 +16,11 @@ use super::peer_error::PeerError;
 use super::peers::Peers;
 use super::sweep::Sweep;
 use super::watchdog::{RingHealth, Watchdog};
-use crate::datapath::{Loss, NewRing, Order, PeerId};
 use crate::fabric::{Circuit, ConnId, FabricKind, Fault, RailId};
 use crate::ring::{Progress, RingId};
 use crate::util::deadlines::{Deadlines, earliest};
 use crate::wire::{Encryption, Nonce, Refusal};
+use crate::worker::{Loss, NewRing, Order, PeerId};
 
 /// An attempt that has had no answer for this long makes its path suspect.
 const SLOW_ATTEMPT: Duration = Duration::from_millis(200);

@@ -6,9 +6,9 @@ use std::net::SocketAddr;
 
 use super::action::{Action, Notice};
 use super::paths::Path;
-use crate::datapath::Order;
 use crate::fabric::{ConnId, Terms};
 use crate::wire::Hello;
+use crate::worker::Order;
 
 /// The work in one slice of a job. A visit to an entry, an action and a notice each count as one.
 pub const SLICE: u64 = 256;

@@ -6,9 +6,9 @@ use std::time::Instant;
 
 use super::action::{Action, LaneId};
 use super::outbox::Outbox;
-use crate::datapath::PeerId;
 use crate::fabric::{ConnId, RailId};
 use crate::util::deadlines::Deadlines;
+use crate::worker::PeerId;
 
 #[derive(Default)]
 pub struct Overdue {

@@ -11,8 +11,8 @@ use super::lane::{Attempt, Lane, LaneState, RingView};
 use super::paths::{Candidate, Health, Path, PathState, PathView, Paths, Seat, Standing};
 use super::peer_error::PeerError;
 use super::rails::Rails;
-use crate::datapath::{PeerId, Traffic};
 use crate::wire::Expected;
+use crate::worker::{PeerId, Traffic};
 
 /// A peer that was heard from this recently is taken to be alive.
 const ALIVE: Duration = Duration::from_mins(1);

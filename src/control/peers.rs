@@ -14,7 +14,7 @@ use super::neighbours::Neighbours;
 use super::outbox::Outbox;
 use super::peer::Peer;
 use super::sweep::{Remaining, Sweep};
-use crate::datapath::{Copies, Order, PeerId};
+use crate::worker::{Copies, Order, PeerId};
 
 /// The most peers on one link.
 pub const MAX_PEERS: usize = 8192;

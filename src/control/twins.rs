@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use super::neighbours::Neighbours;
 use super::peer::Peer;
 use super::peers::Peers;
-use crate::datapath::PeerId;
+use crate::worker::PeerId;
 
 /// Two peers that are one link.
 pub struct Merge {

@@ -19,7 +19,7 @@ use super::steps::{Steps, cpu_time};
 use crate::api::Server;
 use crate::engine::Alarm;
 use crate::netdev::{Local, Port, Underlay};
-use crate::routes::Routes;
+use crate::packet::routing::Routes;
 use crate::util::mailbox::{self, Bell, Post};
 
 /// How long an exit waits for connections to close in order.

@@ -17,7 +17,7 @@ use super::status;
 use crate::api::FdbEntry;
 use crate::config::Files;
 use crate::control::{LearntState, Link, Snapshot};
-use crate::datapath::Station;
+use crate::worker::Station;
 
 /// The pause after a snapshot. It grows with the tables, which bounds the share of CPU time.
 const PAUSE: Duration = Duration::from_millis(20);

@@ -10,11 +10,11 @@ use super::steps::Steps;
 use super::{events, status};
 use crate::api::{Answer, Event, Request};
 use crate::config::Endpoint;
-use crate::datapath::Fdb;
 use crate::engine::Rail;
 use crate::util::failure::Failure;
 use crate::util::mailbox::Post;
 use crate::util::shell_quote;
+use crate::worker::Fdb;
 
 /// The most changes that may wait for the configurator.
 const MAX_CHANGES: usize = 256;

@@ -11,11 +11,11 @@ use super::messages::{Applied, Refused, Sighting};
 use super::rails::{Engine, RailTable};
 use crate::api::RailStatus;
 use crate::control::{Link, Lladdr, Membership};
-use crate::datapath::{Fdb, Order, Tuning};
 use crate::engine::{Alarm, Threads};
 use crate::fabric::{OpenError, RailId};
 use crate::netdev::{LinkInfo, Port, Underlay};
-use crate::routes::Routes;
+use crate::packet::routing::Routes;
+use crate::worker::{Fdb, Order, Tuning};
 
 /// The most datagrams that are sent in one step.
 const DATAGRAMS_PER_STEP: usize = 256;

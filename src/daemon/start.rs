@@ -26,7 +26,6 @@ use super::running::RunningLink;
 use crate::api::{RailStatus, Server};
 use crate::config::store::Store;
 use crate::config::{Directory, Saved, Settings, keys, protection};
-use crate::datapath::Fdb;
 use crate::engine::{Layout, Threads};
 use crate::fabric::OpenError;
 use crate::netdev::{LinkInfo, Netlink, RouteMirror, Underlay, UnderlayWatcher};
@@ -34,6 +33,7 @@ use crate::packet;
 use crate::util::failure::Failure;
 use crate::util::mailbox::{self, Bell, mailbox};
 use crate::wire::Keys;
+use crate::worker::Fdb;
 
 /// How long the start waits for the first reading of the routes.
 const ROUTES_TIMEOUT: Duration = Duration::from_secs(5);

@@ -6,10 +6,10 @@ use super::running::RunningLink;
 use super::steps::Steps;
 use crate::api::{FdbEntry, Inbound, LastError, LinkStatus, Numbers, Outbound, PeerStatus};
 use crate::control::{Peer, PeerState};
-use crate::datapath::{Counters, Loss, SendBuffers, Station, Traffic};
 use crate::ring::Ledger;
 use crate::ring::counter::Counter;
 use crate::util::open_files;
+use crate::worker::{Counters, Loss, SendBuffers, Station, Traffic};
 
 fn numbers<'a>(pairs: impl IntoIterator<Item = (&'a str, u64)>) -> Numbers {
     pairs.into_iter().map(|(name, value)| (name.into(), value.into())).collect()

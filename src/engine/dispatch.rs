@@ -8,11 +8,11 @@ use super::messages::{Command, Destroyed, News};
 use super::rail::Need;
 use super::{Connector, Opener, Rail, Reaper, Workers};
 use crate::control::{Action, LaneId, Link};
-use crate::datapath::{Order, Report};
 use crate::fabric::{ConnId, Event, Fault, Queue, RailId};
 use crate::pool::Buffer;
 use crate::ring::Killed;
 use crate::util::mailbox::mailbox;
+use crate::worker::{Order, Report};
 
 /// The most messages from each mailbox in one turn, so that a flood cannot keep the rest waiting.
 const MESSAGES_PER_TURN: usize = 128;

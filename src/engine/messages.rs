@@ -4,10 +4,10 @@ use std::net::SocketAddr;
 
 use super::site::Site;
 use crate::control::LaneId;
-use crate::datapath::Unconfirmed;
 use crate::fabric::{Adapter, Attachment, ConnId, Event, OpenError, Queue, Terms};
 use crate::pool::Buffer;
 use crate::ring::{Killed, RingId};
+use crate::worker::Unconfirmed;
 
 /// From the control thread. They are carried out in order.
 pub(super) enum Command<Q: Queue> {

@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 use super::Reaper;
 use super::messages::{Destroyed, Leftovers};
 use crate::control::LaneId;
-use crate::datapath::Unconfirmed;
 use crate::fabric::ConnId;
 use crate::pool::Buffer;
 use crate::ring::{Halted, Killed, QueuePair};
 use crate::util::mailbox::{Post, mailbox};
+use crate::worker::Unconfirmed;
 
 /// How often a grace period is polled.
 const GRACE_POLL: Duration = Duration::from_micros(500);

@@ -12,11 +12,11 @@ use rustix::thread::{gettid, sched_setaffinity};
 
 use super::reaper::ReaperThreads;
 use super::{Connector, Cpus, Engine, Opened, Opener, Site, Workers};
-use crate::datapath::{Fdb, Forwarding, SendBuffers};
 use crate::fabric::{EitherFabric, EitherQueue, OpenError, Plan, RailId, ReceiveChoice, Share};
 use crate::netdev::TunQueue;
 use crate::pool::Region;
 use crate::util::mailbox::{self, Bell};
+use crate::worker::{Fdb, Forwarding, SendBuffers};
 
 /// Room for a ring to each peer, and for as many again that are being destroyed.
 const MAX_RINGS: u16 = 16384;

@@ -6,13 +6,13 @@ use std::task::Waker;
 use rustc_hash::FxHashMap;
 
 use crate::control::LaneId;
-use crate::datapath::{
-    Counters, Device, Forwarding, Mail, Order, PeerId, Report, SendBuffers, Worker,
-};
 use crate::fabric::{Attachment, ConnId, Queue, RailId};
 use crate::pool::Buffer;
 use crate::ring::{self, Keeper, Killed, Ledger, Progress, RingId};
 use crate::util::mailbox::{Post, mailbox};
+use crate::worker::{
+    Counters, Device, Forwarding, Mail, Order, PeerId, Report, SendBuffers, Worker,
+};
 
 struct Handle<Q: Queue> {
     keeper: Keeper<Q::Connection, Buffer>,

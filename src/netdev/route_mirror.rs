@@ -16,7 +16,7 @@ use super::monitor::{Monitor, Notification};
 use super::route_list::KernelRoute;
 use super::route_objects::Object;
 use super::route_reader::{Reading, RouteReader};
-use crate::routes::Routes;
+use crate::packet::routing::Routes;
 use crate::util::mailbox::Post;
 
 /// After each reading the thread rests this many times as long, in case routes never stop changing.

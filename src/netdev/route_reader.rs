@@ -13,7 +13,7 @@ use super::Netlink;
 use super::route_list::{self, KernelRoute};
 use super::route_objects::Objects;
 use super::route_rules::{self, RuleList};
-use crate::routes::{Route, Routes, Scope, Way, depends_on_rules};
+use crate::packet::routing::{Route, Routes, Scope, Way, depends_on_rules};
 
 /// The most routes that are read. Those through the link come first.
 const MAX_ROUTES: usize = 1 << 21;

@@ -14,7 +14,7 @@ use netlink_packet_route::rule::{
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 
 use super::Netlink;
-use crate::routes::{Action, Hidden, Lookup, Ports, Rule};
+use crate::packet::routing::{Action, Hidden, Lookup, Ports, Rule};
 
 /// The attributes `FRA_*` that the netlink crate does not know.
 const PAD: u16 = 18;

@@ -11,6 +11,7 @@ mod merge_tests;
 mod mode;
 mod offload;
 mod prefixes;
+pub mod routing;
 #[cfg(test)]
 mod samples;
 mod segment;

@@ -10,13 +10,13 @@ use std::task::Wake;
 use std::time::{Duration, Instant};
 
 use ibtun::control::{Config, Link, Membership, Notice, Outgoing, PathState, PeerError};
-use ibtun::datapath::{
-    Device, DeviceError, Forwarding, Loss, Next, Order, SendBuffers, Tuning, Worker,
-};
 use ibtun::engine::{Connector, Engine, PortState, Rail, Site, Workers};
 use ibtun::fabric::{Fault, OwnLimits, Sizes};
-use ibtun::routes::{Route, Routes, Way};
+use ibtun::packet::routing::{Route, Routes, Way};
 use ibtun::wire::{Encryption, IDLE_CREDITS, Key};
+use ibtun::worker::{
+    Device, DeviceError, Forwarding, Loss, Next, Order, SendBuffers, Tuning, Worker,
+};
 
 use crate::net::{Notification, QueueState, net};
 use crate::packets::{icmp_code, inner_address, is_too_big};

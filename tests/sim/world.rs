@@ -5,14 +5,14 @@ use std::hash::BuildHasher;
 use std::time::{Duration, Instant};
 
 use ibtun::control::Link;
-use ibtun::datapath::BusyPoll::{Auto, Fixed};
-use ibtun::datapath::{Loss, Tuning};
 use ibtun::engine::PortState;
 use ibtun::fabric::{ConnId, Event, Fault};
 use ibtun::packet::Offloads;
 use ibtun::ring::{self, WrId};
 use ibtun::wire::Encryption;
 use ibtun::wire::Hello;
+use ibtun::worker::BusyPoll::{Auto, Fixed};
+use ibtun::worker::{Loss, Tuning};
 
 use crate::host::{Custom, Host, shape};
 use crate::net::{Adapter, Cqe, Net, net, perform_next_task};

@@ -4,7 +4,7 @@ use super::report::{Report, Status};
 use crate::api::LinkStatus;
 use crate::netdev::{LinkInfo, RouteReader};
 use crate::packet::Mode;
-use crate::routes::Ambiguity;
+use crate::packet::routing::Ambiguity;
 use crate::util::failure::Failure;
 
 /// The most findings for one link.

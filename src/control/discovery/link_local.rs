@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use crate::datapath::{MAX_LINK_LOCAL, PeerId};
+use crate::worker::{MAX_LINK_LOCAL, PeerId};
 
 /// How many of the peers that have used one address are considered as its owner.
 const MAX_CANDIDATES: usize = 64;

@@ -9,10 +9,10 @@ use super::roster::{Reach, Roster};
 use super::sender::{Sender, is_enabled};
 use crate::control::context::Context;
 use crate::control::sweep::Sweep;
-use crate::datapath::Order;
 use crate::util::deadlines::{Deadlines, earliest};
 use crate::util::throttle::Throttle;
 use crate::wire::Purpose;
+use crate::worker::Order;
 
 /// An address is asked for this often, a second apart.
 const TRIES: u8 = 3;

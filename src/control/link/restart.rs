@@ -10,10 +10,10 @@ use super::Link;
 use crate::control::learnt::{LearntPeer, LearntState, Snapshot};
 use crate::control::neighbours::FRESH;
 use crate::control::peer::Peer;
-use crate::datapath::{Copies, PeerId};
 use crate::packet::is_link_local;
 use crate::util::deadlines::earliest;
 use crate::wire::{Key, MAX_ENDS, Mac};
+use crate::worker::{Copies, PeerId};
 
 /// Saving.
 impl Link {

@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 
 use crate::control::outbox::{Outgoing, SLICE};
 use crate::control::{Action, Config, LaneId, Link, Membership, Rail, RailState};
-use crate::datapath::PeerId;
 use crate::fabric::{ConnId, Event, FabricKind, RailId};
 use crate::ring::{self, Progress, RingId};
 use crate::wire::{
     Datagram, Greeted, Greeting, Hello, Key, Refusal, Reply, Say, Tag, VERSION, Welcome,
 };
+use crate::worker::PeerId;
 
 /// No call may do more work than a few slices.
 const MOST_WORK: u64 = 6 * SLICE;

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use super::fleet::{Fleet, address, config, endpoint, lane, open_to_all};
 use crate::control::{Action, MAX_NEIGHBOURS, MAX_PEERS, Membership};
-use crate::datapath::Order;
 use crate::fabric::{ConnId, RailId};
 use crate::ring::Progress;
 use crate::wire::{Datagram, Key, Nonce, Purpose, Refusal, Say};
+use crate::worker::Order;
 
 #[expect(clippy::cast_possible_truncation, reason = "it is small")]
 const PEERS: u32 = MAX_PEERS as u32;

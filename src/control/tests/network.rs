@@ -8,10 +8,10 @@ use super::fleet::{config, greeting, new_link};
 use crate::control::{
     Action, Config, LaneId, Link, MAX_PEERS, Membership, NeighbourState, Outgoing,
 };
-use crate::datapath::Order;
 use crate::fabric::{ConnId, Event};
-use crate::routes::{Route, Routes, Way};
+use crate::packet::routing::{Route, Routes, Way};
 use crate::wire::{Datagram, Hello, Key, Purpose, Refusal, Reply, Say};
+use crate::worker::Order;
 
 fn endpoint(n: usize) -> SocketAddr {
     ([192, 0, 2, u8::try_from(n + 1).unwrap()], 4755).into()

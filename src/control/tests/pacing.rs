@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use super::fleet::{Fleet, endpoint, lane, number, open_to_all};
 use crate::control::pacing::{RESERVED, WINDOW};
 use crate::control::{Action, LaneId};
-use crate::datapath::Order;
 use crate::fabric::{ConnId, Event, Fault};
+use crate::worker::Order;
 
 /// The fabric carries out one attempt in each of these.
 const STEP: Duration = Duration::from_millis(1);

@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 
 use super::fleet::{config, greeting, welcome};
 use crate::control::{Action, Config, LaneId, Link, Membership, PathState, Rail, RailState};
-use crate::datapath::{Order, PeerId};
 use crate::fabric::{ConnId, Event, FabricKind, Fault, RailId};
 use crate::ring::{self, RingId};
 use crate::wire::{End, Greeted, Hello, Refusal, Reply};
+use crate::worker::{Order, PeerId};
 
 const LANE: LaneId = LaneId { peer: PeerId(1), queue: 0 };
 const RAILS: u8 = 6;

@@ -1,8 +1,8 @@
 //! What only Soft-RoCE can show.
 
-use ibtun::datapath::SendBuffers;
 use ibtun::fabric::verbs::Verbs;
 use ibtun::fabric::{Queue, Receive, Sizes};
+use ibtun::worker::SendBuffers;
 
 use crate::lab::{Lab, Probe, is_helper, until};
 use crate::native::doctor::finding;

@@ -2,10 +2,10 @@
 
 use std::net::SocketAddr;
 
-use ibtun::datapath::SendBuffers;
 use ibtun::fabric::verbs::Verbs;
 use ibtun::fabric::{ConnId, Event, Fabric, Receive, Sizes};
 use ibtun::wire::{Hello, Refusal, Reply};
+use ibtun::worker::SendBuffers;
 
 use crate::lab::{Lab, eventually, is_helper};
 use crate::portable::impostor::{End, TERMS, hello_from};

@@ -16,10 +16,10 @@ use super::peers::Peers;
 use super::reporter::Reporter;
 use super::unresolved::Unresolved;
 use crate::fabric::Queue;
+use crate::packet::routing::Routes;
 use crate::packet::{Offload, VIRTIO_HEADER};
 use crate::pool::{Buffer, Pool};
 use crate::ring::Guard;
-use crate::routes::Routes;
 use crate::wire::{self, FIRST_PACKET, MAX_PACKET, MESSAGE_HEADER};
 
 /// One round reads at most this many packets, and stops at this many bytes.

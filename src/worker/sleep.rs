@@ -11,7 +11,7 @@ use arrayvec::ArrayVec;
 use rustix::event::{PollFd, PollFlags};
 
 use super::device::Device;
-use super::worker::{Step, Worker};
+use super::round::{Step, Worker};
 use crate::fabric::{MAX_RAILS, Notify, Queue, RailId};
 use crate::util::mailbox::{self, Bell};
 

@@ -9,9 +9,9 @@ use super::polling::BusyPoll;
 use super::replay::Unconfirmed;
 use crate::fabric::{Attachment, ConnId, Fault, Queue, RailId};
 use crate::packet::Offloads;
+use crate::packet::routing::Routes;
 use crate::pool::Buffer;
 use crate::ring::{Killed, RingId};
-use crate::routes::Routes;
 use crate::wire::{Goodbye, Greeted, Introduction, Tag};
 
 /// The name of a peer. It is never used twice.

@@ -42,6 +42,7 @@ mod rails;
 mod receive;
 mod replay;
 mod reporter;
+mod round;
 mod shared_buffers;
 mod sleep;
 mod streams;
@@ -54,7 +55,6 @@ mod transmit;
 mod unresolved;
 mod watch;
 mod windows;
-mod worker;
 
 pub use buffers::SendBuffers;
 pub use counters::{Counters, Loss, RailCounters, Traffic};
@@ -66,5 +66,5 @@ pub use orders::{Admitted, Copies, Mail, NewRing, Order, PeerId, Report, Tuning}
 pub use polling::BusyPoll;
 pub use receive::MAX_LINK_LOCAL;
 pub use replay::Unconfirmed;
+pub use round::{Step, Worker};
 pub use sleep::{Next, Sleep};
-pub use worker::{Step, Worker};

@@ -3,7 +3,7 @@
 use etherparse::{IpNumber, Ipv4HeaderSlice, Ipv6FragmentHeaderSlice, Ipv6HeaderSlice};
 
 use crate::packet::AddressPair;
-use crate::routes::Flow;
+use crate::packet::routing::Flow;
 
 /// How many fragmented datagrams are remembered. The fragments of one usually follow each other.
 const DATAGRAMS: usize = 64;

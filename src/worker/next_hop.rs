@@ -9,8 +9,8 @@ use super::counters::Loss;
 use super::flow_reader::FlowReader;
 use super::loops::LoopCheck;
 use super::orders::PeerId;
+use crate::packet::routing::{Flow, Routes, Way};
 use crate::packet::{self, AddressPair};
-use crate::routes::{Flow, Routes, Way};
 
 /// Where a packet goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -154,7 +154,7 @@ impl NextHops {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::routes::Route;
+    use crate::packet::routing::Route;
 
     fn gateway(n: u8) -> IpAddr {
         [10, 9, 0, n].into()
