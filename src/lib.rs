@@ -22,16 +22,14 @@ pub mod control;
 #[doc(hidden)]
 pub mod daemon;
 #[doc(hidden)]
-pub mod engine;
-#[doc(hidden)]
-pub mod fabric;
-#[doc(hidden)]
 pub mod netdev;
 #[doc(hidden)]
 pub mod packet;
 #[doc(hidden)]
 pub mod wire;
 
+#[doc(hidden)]
+pub mod rail;
 mod sync;
 #[doc(hidden)]
 pub mod util;

@@ -10,19 +10,19 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Wake, Waker};
 
-use ibtun::fabric::{
-    Attachment, BATCH, Completion, Completions, ConnId, Notify, Purpose, Queue, RailId, Receive,
-    Sizes, Stock,
-};
 use ibtun::netdev::{Namespace, Tun, safe_to_merge};
 use ibtun::packet::Mode;
 use ibtun::pool::Buffer;
+use ibtun::rail::PeerId;
+use ibtun::rail::{
+    Attachment, BATCH, Completion, Completions, ConnId, Notify, Purpose, Queue, RailId, Receive,
+    Sizes, Stock,
+};
 use ibtun::ring::{self, Chain, RingId, WrId};
 use ibtun::util::mailbox::{Bell, Post, mailbox};
 use ibtun::wire::{Greeting, Introduction, Tag};
 use ibtun::worker::{
-    Admitted, BusyPoll, Forwarding, Mail, NewRing, Order, PeerId, Report, SendBuffers, Tuning,
-    Worker,
+    Admitted, BusyPoll, Forwarding, Mail, NewRing, Order, Report, SendBuffers, Tuning, Worker,
 };
 
 const SLOTS: u16 = 128;

@@ -11,8 +11,9 @@ use std::sync::Arc;
 use ibtun::packet::routing::{Route, Routes, Way};
 use ibtun::packet::{self, Offload};
 use ibtun::pool::{Pool, Region};
+use ibtun::rail::PeerId;
 use ibtun::ring::{self, Handled, WrId};
-use ibtun::worker::{NextHops, PeerId};
+use ibtun::worker::NextHops;
 
 /// What is counted, how many of those one step does, and how to take so many steps.
 type Case = (&'static str, u64, fn(u32));

@@ -9,16 +9,17 @@ use std::sync::{Arc, mpsc};
 use std::task::Waker;
 use std::time::Instant;
 
-use ibtun::fabric::{
-    Attachment, Completion, Completions, ConnId, Purpose, Queue, RailId, Receive, Sizes, Stock,
-};
 use ibtun::packet::VIRTIO_HEADER;
 use ibtun::pool::Buffer;
+use ibtun::rail::PeerId;
+use ibtun::rail::{
+    Attachment, Completion, Completions, ConnId, Purpose, Queue, RailId, Receive, Sizes, Stock,
+};
 use ibtun::ring::{self, Chain, RingId, WrId};
 use ibtun::wire::{Encryption, Greeting, Introduction, Key, Tag};
 use ibtun::worker::{
-    Admitted, Copies, Device, DeviceError, Forwarding, Mail, NewRing, Order, PeerId, SendBuffers,
-    Step, Worker,
+    Admitted, Copies, Device, DeviceError, Forwarding, Mail, NewRing, Order, SendBuffers, Step,
+    Worker,
 };
 
 pub fn address(n: u32) -> IpAddr {

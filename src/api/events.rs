@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::status::RailState;
 use crate::control::{NeighbourState, PathState};
-use crate::fabric::FabricKind;
 use crate::netdev::Local;
+use crate::rail::FabricKind;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "lowercase")]

@@ -12,9 +12,9 @@ use serde_json::{Map, Value};
 
 use crate::config::Settings;
 use crate::control::{PathState, PathView, PeerError, PeerState};
-use crate::fabric::{Adapter, Circuit, FabricKind};
 use crate::netdev::Local;
 use crate::packet::MacAddress;
+use crate::rail::{Adapter, Circuit, FabricKind};
 use crate::wire::Welcome;
 
 /// Named numbers, in the order in which they are shown.

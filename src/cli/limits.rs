@@ -3,7 +3,7 @@
 
 use crate::api::{MAX_REQUEST, request_too_large};
 use crate::config::{Changes, MAX_LIST, Settings};
-use crate::fabric::MAX_RAILS;
+use crate::rail::MAX_RAILS;
 use crate::util::failure::Failure;
 
 pub(super) fn check(changes: &Changes) -> Result<(), Failure> {

@@ -10,8 +10,8 @@ use super::target::Target;
 use crate::api::{LinkStatus, Request};
 use crate::config::Settings;
 use crate::config::store;
-use crate::fabric::Adapter;
 use crate::netdev::LinkInfo;
+use crate::rail::Adapter;
 use crate::util::failure::Failure;
 use crate::util::open_files;
 

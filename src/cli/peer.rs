@@ -13,8 +13,8 @@ use super::target::Target;
 use crate::api::{LinkStatus, PeerStatus, Pong, RailState, Request, unix_seconds};
 use crate::config::{Endpoint, store};
 use crate::control::PathState;
-use crate::fabric::Circuit;
 use crate::netdev::Namespace;
+use crate::rail::Circuit;
 use crate::util::failure::Failure;
 
 pub(super) fn show(targets: &[Target], options: &Options) -> Result<String, Failure> {

@@ -7,11 +7,11 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use crate::config::{Settings, keys};
-use crate::fabric::{
+use crate::pool::{Buffer, Region};
+use crate::rail::{
     Attachment, Completion, Completions, ConnId, EitherFabric, EitherQueue, Event, Fabric,
     FabricKind, Plan, Queue, Terms,
 };
-use crate::pool::{Buffer, Region};
 use crate::ring::{self, Driver, RingId};
 use crate::util::failure::Failure;
 use crate::wire::{

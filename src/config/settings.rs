@@ -11,12 +11,12 @@ use serde_json::{Map, Value};
 
 use super::{Endpoint, FabricChoice, LogLevel, values};
 use crate::control::Config;
-use crate::engine::Cpus;
-use crate::fabric::{MAX_RAILS, Plan, RailId, Receive, ReceiveChoice, Sizes};
 use crate::netdev::{LinkInfo, Local};
 use crate::packet::{IPV6_MIN_MTU, MacAddress, Mode};
+use crate::rail::{MAX_RAILS, Plan, RailId, Receive, ReceiveChoice, Sizes};
 use crate::util::failure::Failure;
 use crate::wire::{Encryption, Key};
+use crate::worker::Cpus;
 use crate::worker::{BusyPoll, SendBuffers};
 
 /// Settings by name, as they were typed.

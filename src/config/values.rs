@@ -10,8 +10,8 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::Endpoint;
-use crate::fabric::{FabricKind, ReceiveChoice};
 use crate::packet::{Mode, is_unicast};
+use crate::rail::{FabricKind, ReceiveChoice};
 use crate::wire::Encryption;
 use crate::worker::BusyPoll;
 

@@ -1,23 +1,15 @@
 //! What the state machine answers with.
 
+use crate::rail::LaneId;
 use std::net::SocketAddr;
 
 use super::neighbour::NeighbourView;
 use super::paths::PathView;
 use super::peer_error::PeerError;
-use crate::fabric::{ConnId, Terms};
+use crate::rail::{ConnId, Terms};
 use crate::ring::RingId;
 use crate::wire::Welcome;
-use crate::worker::{Order, PeerId};
-
-/// One worker's way to one peer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct LaneId {
-    /// The peer.
-    pub peer: PeerId,
-    /// The worker.
-    pub queue: usize,
-}
+use crate::worker::Order;
 
 /// What the state machine wants done, in this order.
 #[derive(Debug)]

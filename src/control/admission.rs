@@ -292,7 +292,7 @@ impl Admission {
 pub fn read_rejection(reply: &[u8]) -> PeerError {
     // A connection manager says no, with no reason, for a program that has just left.
     if reply.iter().all(|&byte| byte == 0) {
-        return crate::fabric::Fault::Closed.into();
+        return crate::rail::Fault::Closed.into();
     }
     match Reply::parse(reply) {
         Ok(Reply(Err(refusal))) => PeerError::Refused(refusal),

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::peer_error::PeerError;
-use crate::fabric::Fault;
+use crate::rail::Fault;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(10);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(1);

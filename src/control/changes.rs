@@ -7,7 +7,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::fabric::RailId;
+use crate::rail::RailId;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Change {

@@ -3,8 +3,8 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use crate::fabric::Terms;
 use crate::packet::Mode;
+use crate::rail::Terms;
 
 /// The settings that the state machine goes by.
 #[derive(Clone, Copy, Debug)]

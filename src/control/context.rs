@@ -10,9 +10,9 @@ use super::neighbour::{NeighbourError, check_endpoint};
 use super::outbox::Outbox;
 use super::paths::Path;
 use super::rails::Rails;
+use crate::rail::PeerId;
 use crate::util::deadlines::Deadlines;
 use crate::wire::{Encryption, Expected, Greeting, Hello, Introduction, Key, Nonce};
-use crate::worker::PeerId;
 
 /// The link's settings, and the parts that serve all the others.
 pub struct Context {

@@ -7,7 +7,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-use super::action::LaneId;
 use super::context::Context;
 use super::lane::Lane;
 use super::outbound::Outbound;
@@ -15,9 +14,11 @@ use super::paths::{Candidate, Inquiry, Path, RAIL_DOWN, Standing};
 use super::peer::Peer;
 use super::peer_error::PeerError;
 use super::ping::{Asker, Outcome, Ping, Pings};
-use crate::fabric::{FabricKind, Fault, RailId};
+use crate::rail::LaneId;
+use crate::rail::PeerId;
+use crate::rail::{FabricKind, Fault, RailId};
 use crate::wire::RailNews;
-use crate::worker::{Order, PeerId};
+use crate::worker::Order;
 
 /// The business that is under way with peers. For most of them there is none.
 #[derive(Default)]

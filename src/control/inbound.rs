@@ -16,12 +16,13 @@ use super::peer::Peer;
 use super::rails::affinity_of;
 use super::sweep::Sweep;
 use super::watchdog::IdleTimer;
-use crate::fabric::{Circuit, ConnId, RailId};
+use crate::rail::PeerId;
+use crate::rail::{Circuit, ConnId, RailId};
 use crate::util::deadlines::{Deadlines, earliest};
 use crate::wire::{
     Encryption, Mac, PING_QUEUE, PROBE_QUEUE, Refusal, Reply, Tag, VERSION, Welcome,
 };
-use crate::worker::{Admitted, Order, PeerId, Traffic};
+use crate::worker::{Admitted, Order, Traffic};
 
 /// The most connections that have yet to say who they are. One more replaces the oldest.
 pub const MAX_STRANGERS: usize = 1024;

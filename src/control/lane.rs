@@ -7,7 +7,7 @@ use super::pacing::{Pacer, Place, Priority, Ticket};
 use super::paths::Path;
 use super::peer_error::PeerError;
 use super::watchdog::Watchdog;
-use crate::fabric::{Circuit, ConnId, Fault, RailId};
+use crate::rail::{Circuit, ConnId, Fault, RailId};
 use crate::ring::RingId;
 use crate::wire::{Hello, Introduction, Tag};
 

@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 use super::neighbours::{LearntKey, Neighbours};
 use super::peers::Peers;
 use super::sweep::Sweep;
+use crate::rail::PeerId;
 use crate::util::deadlines::Deadlines;
 use crate::wire::{End, Mac};
-use crate::worker::PeerId;
 
 /// All that a link knows and that its settings do not say.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -8,7 +8,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::action::{Action, LaneId, Notice};
+use super::action::{Action, Notice};
 use super::admission::{Admission, Membership, read_rejection};
 use super::changes::Change;
 use super::config::Config;
@@ -29,15 +29,18 @@ use super::peer::Peer;
 use super::peer_error::PeerError;
 use super::peers::Peers;
 use super::ping::{Asker, Ping, Pings};
-use super::rails::{Rail, Rails};
+use super::rails::Rails;
 use super::twins::{self, Merge};
 use super::watchdog::Ticker;
-use crate::fabric::{Circuit, ConnId, Event, Fault, RailId};
 use crate::packet::routing::Routes;
+use crate::rail::LaneId;
+use crate::rail::PeerId;
+use crate::rail::RailInfo;
+use crate::rail::{Circuit, ConnId, Event, Fault, RailId};
 use crate::ring::{Progress, RingId};
 use crate::util::deadlines::{Deadlines, earliest};
 use crate::wire::{Encryption, Goodbye, Greeted, Hello, PING_QUEUE, Refusal};
-use crate::worker::{Copies, Order, PeerId};
+use crate::worker::{Copies, Order};
 
 /// One link's neighbours, peers and connections.
 pub struct Link {
@@ -233,7 +236,7 @@ impl Link {
     }
 
     /// Adds, changes or removes a rail.
-    pub fn set_rail(&mut self, id: RailId, rail: Option<Rail>, now: Instant) {
+    pub fn set_rail(&mut self, id: RailId, rail: Option<RailInfo>, now: Instant) {
         let Some(effect) = self.cx.rails.set(id, rail) else { return };
         if effect.is_lost {
             self.peers.change_all(Change::RailLost(id), now);

@@ -37,7 +37,7 @@ mod tests;
 mod twins;
 mod watchdog;
 
-pub use action::{Action, LaneId, Notice};
+pub use action::{Action, Notice};
 pub use admission::Membership;
 pub use config::Config;
 pub use discovery::Tenures;
@@ -55,4 +55,3 @@ pub use paths::{PathState, PathView};
 pub use peer::{Peer, PeerState};
 pub use peer_error::PeerError;
 pub use peers::MAX_PEERS;
-pub use rails::{Rail, RailState};

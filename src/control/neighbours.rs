@@ -12,8 +12,9 @@ use super::outbox::Outbox;
 use super::peer::Peer;
 use super::sweep::Remaining;
 use crate::packet::is_unicast;
+use crate::rail::PeerId;
 use crate::wire::MAX_ENDS;
-use crate::worker::{Order, PeerId};
+use crate::worker::Order;
 
 /// The most neighbours on one link.
 pub const MAX_NEIGHBOURS: usize = 65536;

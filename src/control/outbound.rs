@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use super::action::{Action, LaneId, Notice};
+use super::action::{Action, Notice};
 use super::context::Context;
 use super::lane::{Accepted, Attempt, LaneState, OpenRing, Queued, RingView};
 use super::outbox::Outbox;
@@ -16,11 +16,13 @@ use super::peer_error::PeerError;
 use super::peers::Peers;
 use super::sweep::Sweep;
 use super::watchdog::{RingHealth, Watchdog};
-use crate::fabric::{Circuit, ConnId, FabricKind, Fault, RailId};
+use crate::rail::LaneId;
+use crate::rail::PeerId;
+use crate::rail::{Circuit, ConnId, FabricKind, Fault, RailId};
 use crate::ring::{Progress, RingId};
 use crate::util::deadlines::{Deadlines, earliest};
 use crate::wire::{Encryption, Nonce, Refusal};
-use crate::worker::{Loss, NewRing, Order, PeerId};
+use crate::worker::{Loss, NewRing, Order};
 
 /// An attempt that has had no answer for this long makes its path suspect.
 const SLOW_ATTEMPT: Duration = Duration::from_millis(200);

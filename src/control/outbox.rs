@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 
 use super::action::{Action, Notice};
 use super::paths::Path;
-use crate::fabric::{ConnId, Terms};
+use crate::rail::{ConnId, Terms};
 use crate::wire::Hello;
 use crate::worker::Order;
 

@@ -4,11 +4,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-use super::action::{Action, LaneId};
+use super::action::Action;
 use super::outbox::Outbox;
-use crate::fabric::{ConnId, RailId};
+use crate::rail::LaneId;
+use crate::rail::PeerId;
+use crate::rail::{ConnId, RailId};
 use crate::util::deadlines::Deadlines;
-use crate::worker::PeerId;
 
 #[derive(Default)]
 pub struct Overdue {

@@ -8,8 +8,8 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use super::action::LaneId;
-use crate::fabric::ConnId;
+use crate::rail::ConnId;
+use crate::rail::LaneId;
 use crate::util::deadlines::Deadlines;
 use crate::util::throttle::Throttle;
 

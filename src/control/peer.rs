@@ -4,15 +4,17 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::action::{LaneId, Notice};
+use super::action::Notice;
 use super::context::Context;
 use super::error_log::Subject;
 use super::lane::{Attempt, Lane, LaneState, RingView};
 use super::paths::{Candidate, Health, Path, PathState, PathView, Paths, Seat, Standing};
 use super::peer_error::PeerError;
 use super::rails::Rails;
+use crate::rail::LaneId;
+use crate::rail::PeerId;
 use crate::wire::Expected;
-use crate::worker::{PeerId, Traffic};
+use crate::worker::Traffic;
 
 /// A peer that was heard from this recently is taken to be alive.
 const ALIVE: Duration = Duration::from_mins(1);

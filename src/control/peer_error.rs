@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use crate::fabric::Fault;
+use crate::rail::Fault;
 use crate::wire::{Goodbye, Refusal};
 
 /// Why a peer cannot be reached, or was not let in.

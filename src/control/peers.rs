@@ -14,7 +14,8 @@ use super::neighbours::Neighbours;
 use super::outbox::Outbox;
 use super::peer::Peer;
 use super::sweep::{Remaining, Sweep};
-use crate::worker::{Copies, Order, PeerId};
+use crate::rail::PeerId;
+use crate::worker::{Copies, Order};
 
 /// The most peers on one link.
 pub const MAX_PEERS: usize = 8192;

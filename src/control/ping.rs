@@ -8,10 +8,10 @@ use super::context::Context;
 use super::pacing::{WINDOW, WINDOW_TIME};
 use super::paths::Path;
 use super::peer_error::PeerError;
-use crate::fabric::{ConnId, Fault, RailId};
+use crate::rail::PeerId;
+use crate::rail::{ConnId, Fault, RailId};
 use crate::util::deadlines::Deadlines;
 use crate::wire::{Hello, Nonce, PING_QUEUE, Refusal, Welcome};
-use crate::worker::PeerId;
 
 #[derive(Clone, Copy)]
 pub enum Asker {

@@ -5,40 +5,11 @@ use std::hash::BuildHasher;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use ipnet::IpNet;
-
-use crate::fabric::{FabricKind, RailId};
+use crate::rail::{FabricKind, RailId};
+use crate::rail::{RailInfo, RailState};
 use crate::wire::{End, RailNews};
 
-/// Whether a rail can carry connections.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum RailState {
-    /// Its address is not on this host, or it is optional and has never run. No peer is told of it.
-    Absent,
-    /// It does not run, or has no carrier.
-    Down,
-    /// It runs, and has carrier.
-    Up,
-}
-
-/// One local address on one fabric, as the state machine knows it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Rail {
-    /// Where it listens.
-    pub endpoint: SocketAddr,
-    /// That of its address.
-    pub subnet: IpNet,
-    /// What it runs on.
-    pub fabric: FabricKind,
-    /// Whether it is only for peers that no other reaches.
-    pub is_standby: bool,
-    /// That of its port, in Mbit/s.
-    pub speed: u32,
-    /// How it stands.
-    pub state: RailState,
-}
-
-impl Rail {
+impl RailInfo {
     pub(super) fn is_up(&self) -> bool {
         self.state == RailState::Up
     }
@@ -79,7 +50,7 @@ pub fn affinity_of(endpoint: SocketAddr) -> u8 {
 
 #[derive(Default)]
 pub struct Rails {
-    by_id: BTreeMap<RailId, Rail>,
+    by_id: BTreeMap<RailId, RailInfo>,
     ends: Arc<[End]>,
     /// That of the first rail that it has had. It never changes, and is the same after a restart.
     affinity: Option<u8>,
@@ -89,7 +60,7 @@ pub struct Rails {
 
 impl Rails {
     /// Adds, changes or removes one. `None` if that is no news.
-    pub fn set(&mut self, id: RailId, new: Option<Rail>) -> Option<Effect> {
+    pub fn set(&mut self, id: RailId, new: Option<RailInfo>) -> Option<Effect> {
         let old = self.get(id);
         if old == new {
             return None;
@@ -101,20 +72,21 @@ impl Rails {
         };
         self.ends = self.iter().filter_map(|(id, rail)| rail.end(id)).collect();
         self.has_had_several |= self.by_id.len() > 1;
-        let carrying =
-            |rail: Option<Rail>| rail.filter(Rail::is_up).map(|it| (it.endpoint, it.fabric));
-        let told = |rail: Option<Rail>| rail?.end(id).map(|end| End { is_up: true, ..end });
+        let carrying = |rail: Option<RailInfo>| {
+            rail.filter(RailInfo::is_up).map(|it| (it.endpoint, it.fabric))
+        };
+        let told = |rail: Option<RailInfo>| rail?.end(id).map(|end| End { is_up: true, ..end });
         Some(Effect {
             is_lost: carrying(old).is_some() && carrying(old) != carrying(new),
             changes_ends: self.has_had_several && told(old) != told(new),
         })
     }
 
-    pub fn get(&self, id: RailId) -> Option<Rail> {
+    pub fn get(&self, id: RailId) -> Option<RailInfo> {
         self.by_id.get(&id).copied()
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (RailId, Rail)> + Clone {
+    pub fn iter(&self) -> impl Iterator<Item = (RailId, RailInfo)> + Clone {
         self.by_id.iter().map(|(&id, &rail)| (id, rail))
     }
 
@@ -141,7 +113,7 @@ impl Rails {
     }
 
     /// The one that most likely reaches an endpoint, on this fabric or on any.
-    pub fn toward(&self, to: SocketAddr, fabric: Option<FabricKind>) -> Option<(RailId, Rail)> {
+    pub fn toward(&self, to: SocketAddr, fabric: Option<FabricKind>) -> Option<(RailId, RailInfo)> {
         let fitting = self.iter().filter(|(_, rail)| {
             rail.state != RailState::Absent && fabric.is_none_or(|fabric| fabric == rail.fabric)
         });

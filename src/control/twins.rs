@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use super::neighbours::Neighbours;
 use super::peer::Peer;
 use super::peers::Peers;
-use crate::worker::PeerId;
+use crate::rail::PeerId;
 
 /// Two peers that are one link.
 pub struct Merge {

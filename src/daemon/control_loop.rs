@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
+use super::engine::Alarm;
 use super::events::Publisher;
 use super::housekeeping::Housekeeping;
 use super::learnt_file::LearntFile;
@@ -17,7 +18,6 @@ use super::running::RunningLink;
 use super::signals::Signals;
 use super::steps::{Steps, cpu_time};
 use crate::api::Server;
-use crate::engine::Alarm;
 use crate::netdev::{Local, Port, Underlay};
 use crate::packet::routing::Routes;
 use crate::util::mailbox::{self, Bell, Post};

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use socket2::{Domain, SockRef, Socket, Type};
 
 use crate::control::Outgoing;
-use crate::fabric::OpenError;
 use crate::netdev::Port;
+use crate::rail::OpenError;
 
 /// Links on any port meet in the group at this one.
 const GROUP_PORT: u16 = 4755;

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use crate::config::{Changes, Files};
-use crate::fabric::OpenError;
+use crate::rail::OpenError;
 use crate::util::failure::Failure;
 
 /// How one ibtun process tells the next which [`Mode`] it is in.

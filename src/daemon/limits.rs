@@ -4,8 +4,8 @@ use std::fs;
 use std::path::Path;
 
 use crate::config::{FabricChoice, Settings};
-use crate::fabric::try_adapter;
 use crate::netdev::{Netlink, Underlay};
+use crate::rail::try_adapter;
 use crate::util::failure::Failure;
 
 /// The ports that these settings stand for just now.

@@ -11,6 +11,7 @@ mod descriptors;
 mod device;
 mod discovery;
 mod duplicate_check;
+pub mod engine;
 mod events;
 mod handover;
 mod housekeeping;

@@ -4,13 +4,15 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 
 use super::discovery::Discovery;
+use super::engine::Threads;
 use crate::api::{RailState, RailStatus};
 use crate::config::{FabricChoice, Settings};
-use crate::engine::{PortState, Rail, Site, Threads};
-use crate::fabric::{EitherQueue, FabricKind, MAX_RAILS, OpenError, RailId, Share};
 use crate::netdev::{Local, Port, Underlay, Unusable};
+use crate::rail::Rail;
+use crate::rail::{EitherQueue, FabricKind, MAX_RAILS, OpenError, RailId, Share};
+use crate::rail::{PortState, Site};
 
-pub(super) type Engine = crate::engine::Engine<EitherQueue>;
+pub(super) type Engine = super::engine::Engine<EitherQueue>;
 
 /// The speed of a port that does not tell, in Mbit/s.
 const USUAL_SPEED: u32 = 10_000;

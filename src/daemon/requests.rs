@@ -10,7 +10,7 @@ use super::steps::Steps;
 use super::{events, status};
 use crate::api::{Answer, Event, Request};
 use crate::config::Endpoint;
-use crate::engine::Rail;
+use crate::rail::Rail;
 use crate::util::failure::Failure;
 use crate::util::mailbox::Post;
 use crate::util::shell_quote;

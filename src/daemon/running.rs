@@ -7,14 +7,14 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::discovery::Discovery;
+use super::engine::{Alarm, Threads};
 use super::messages::{Applied, Refused, Sighting};
 use super::rails::{Engine, RailTable};
 use crate::api::RailStatus;
 use crate::control::{Link, Lladdr, Membership};
-use crate::engine::{Alarm, Threads};
-use crate::fabric::{OpenError, RailId};
 use crate::netdev::{LinkInfo, Port, Underlay};
 use crate::packet::routing::Routes;
+use crate::rail::{OpenError, RailId};
 use crate::worker::{Fdb, Order, Tuning};
 
 /// The most datagrams that are sent in one step.

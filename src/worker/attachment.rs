@@ -2,8 +2,8 @@
 
 use std::io;
 
-use crate::fabric::{Completions, Purpose, Queue};
 use crate::pool::Buffer;
+use crate::rail::{Completions, Purpose, Queue};
 use crate::ring::{Chain, RingId};
 use crate::wire::Tag;
 

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::orders::PeerId;
+use crate::rail::PeerId;
 
 /// How long a worker may pause in all before it has emptied the device's queue again. A packet for
 /// another peer may be in there, unseen.

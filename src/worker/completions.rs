@@ -10,15 +10,15 @@ use super::device::Device;
 use super::icmp::{Fit, IcmpErrors, Oversize};
 use super::inbound::{Inbound, Successor};
 use super::offload::{PacketWriter, SegmentBudget};
-use super::orders::PeerId;
 use super::rails::Receiver;
 use super::receive::Destination;
 use super::reporter::Reporter;
 use super::streams::{Stream, StreamId, Streams};
 use super::transmit::Transmitter;
-use crate::fabric::{Completion, Purpose, Queue};
 use crate::packet::Merged;
 use crate::pool::Buffer;
+use crate::rail::PeerId;
+use crate::rail::{Completion, Purpose, Queue};
 use crate::ring::Guard;
 use crate::wire::Frame;
 

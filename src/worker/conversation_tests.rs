@@ -10,15 +10,15 @@ use std::task::Waker;
 use std::time::Instant;
 
 use super::{
-    Admitted, Device, DeviceError, Loss, Mail, NewRing, Order, PeerId, Report, SendBuffers, Step,
-    Unconfirmed, Worker,
-};
-use crate::fabric::{
-    Attachment, BATCH, Completion, Completions, ConnId, Fault, Purpose, Queue, RailId, Receive,
-    Sizes, Stock,
+    Admitted, Device, DeviceError, Loss, Mail, NewRing, Order, Report, SendBuffers, Step, Worker,
 };
 use crate::packet::{Offload, VIRTIO_HEADER};
 use crate::pool::Buffer;
+use crate::rail::{
+    Attachment, BATCH, Completion, Completions, ConnId, Fault, Purpose, Queue, RailId, Receive,
+    Sizes, Stock,
+};
+use crate::rail::{PeerId, Unconfirmed};
 use crate::ring::{self, Chain, Keeper, RingId};
 use crate::wire::{
     Goodbye, Greeting, Introduction, Key, RECORDS_FOLLOW, Record, Tag, Trailer, frame_header,

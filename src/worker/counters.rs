@@ -1,6 +1,6 @@
 //! What a worker counts. It is the only writer, and the control thread reads.
 
-use crate::fabric::{MAX_RAILS, RailId};
+use crate::rail::{MAX_RAILS, RailId};
 use crate::ring::counter::Counter;
 use crate::wire::FRAME_HEADER;
 

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use portable_atomic::AtomicU128;
 
-use super::orders::PeerId;
 use crate::packet::MacAddress;
+use crate::rail::PeerId;
 
 /// An address can be in any slot of one bucket, which its hash chooses.
 const BUCKET_BITS: u32 = 12;

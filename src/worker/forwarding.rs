@@ -9,9 +9,9 @@ use super::fdb::Fdb;
 use super::icmp::Fit;
 use super::loops::LoopCheck;
 use super::next_hop::{Hop, NextHops};
-use super::orders::PeerId;
 use super::switch::Switch;
 use crate::packet::{self, EthernetHeader, Mode, Offload};
+use crate::rail::PeerId;
 
 /// How a worker chooses the peer for what the device gives it.
 pub enum Forwarding {

@@ -6,10 +6,10 @@ use std::time::Instant;
 use arrayvec::ArrayVec;
 
 use super::device::Device;
-use super::orders::PeerId;
 use crate::packet::{
     self, Complaint, IPV6_MIN_MTU, LONGEST_ETHERNET_HEADER, Mode, Offload, VIRTIO_HEADER,
 };
+use crate::rail::PeerId;
 use crate::util::throttle::Throttle;
 use crate::wire::{self, FRAME_HEADER};
 

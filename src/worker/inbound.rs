@@ -10,15 +10,16 @@ use rustc_hash::FxHashMap;
 use super::attachment::RailQueue;
 use super::counters::{Counters, Loss};
 use super::inlet::{Connection, Replies};
-use super::orders::{Admitted, PeerId};
+use super::orders::Admitted;
 use super::receive::Destination;
 use super::reporter::Reporter;
 use super::shared_buffers::SharedBuffers;
 use super::streams::Stream;
 use super::windows::{Window, Windows};
-use crate::fabric::{ConnId, OwnLimits, Queue, RailId};
 use crate::packet::is_link_local;
 use crate::pool::Buffer;
+use crate::rail::PeerId;
+use crate::rail::{ConnId, OwnLimits, Queue, RailId};
 use crate::wire::{self, Tag};
 
 /// The buffers for messages, in one of the two forms of receiving.

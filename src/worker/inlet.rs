@@ -12,8 +12,8 @@ use super::receive::{Delivery, Destination};
 use super::reporter::Reporter;
 use super::streams::{Arrival, Stream};
 use super::windows::{Demand, Window, Windows};
-use crate::fabric::{ConnId, Queue};
 use crate::pool::Buffer;
+use crate::rail::{ConnId, Queue};
 use crate::wire::{
     self, MAX_REPLY, PING_QUEUE, PROBE_QUEUE, RECORDS_FOLLOW, Receiving, TRAILER, Tag,
 };

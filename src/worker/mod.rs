@@ -17,6 +17,7 @@ mod completions;
 #[cfg(test)]
 mod conversation_tests;
 mod counters;
+mod cpus;
 mod deferred;
 mod device;
 mod fdb;
@@ -58,13 +59,13 @@ mod windows;
 
 pub use buffers::SendBuffers;
 pub use counters::{Counters, Loss, RailCounters, Traffic};
+pub use cpus::Cpus;
 pub use device::{Device, DeviceError};
 pub use fdb::{Fdb, Station};
 pub use forwarding::Forwarding;
 pub use next_hop::{Hop, NextHops};
-pub use orders::{Admitted, Copies, Mail, NewRing, Order, PeerId, Report, Tuning};
+pub use orders::{Admitted, Copies, Mail, NewRing, Order, Report, Tuning};
 pub use polling::BusyPoll;
 pub use receive::MAX_LINK_LOCAL;
-pub use replay::Unconfirmed;
 pub use round::{Step, Worker};
 pub use sleep::{Next, Sleep};

@@ -8,9 +8,9 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::counters::Loss;
 use super::flow_reader::FlowReader;
 use super::loops::LoopCheck;
-use super::orders::PeerId;
 use crate::packet::routing::{Flow, Routes, Way};
 use crate::packet::{self, AddressPair};
+use crate::rail::PeerId;
 
 /// Where a packet goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

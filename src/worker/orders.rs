@@ -6,17 +6,14 @@ use std::sync::Arc;
 
 use super::counters::{Loss, Traffic};
 use super::polling::BusyPoll;
-use super::replay::Unconfirmed;
-use crate::fabric::{Attachment, ConnId, Fault, Queue, RailId};
 use crate::packet::Offloads;
 use crate::packet::routing::Routes;
 use crate::pool::Buffer;
+use crate::rail::PeerId;
+use crate::rail::Unconfirmed;
+use crate::rail::{Attachment, ConnId, Fault, Queue, RailId};
 use crate::ring::{Killed, RingId};
 use crate::wire::{Goodbye, Greeted, Introduction, Tag};
-
-/// The name of a peer. It is never used twice.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct PeerId(pub u64);
 
 /// What a worker goes by.
 #[derive(Clone, Debug)]

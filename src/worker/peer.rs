@@ -9,13 +9,15 @@ use super::batching::RingWriter;
 use super::broadcast::{BroadcastLog, Cursor};
 use super::counters::{Loss, Traffic};
 use super::liveness::Liveness;
-use super::orders::{Copies, PeerId, Report};
+use super::orders::{Copies, Report};
 use super::queueing::Queueing;
-use super::replay::{Replay, Unconfirmed};
+use super::replay::Replay;
 use super::reporter::Reporter;
 use super::watch::{Finding, Observation, Watch};
-use crate::fabric::{Fault, Queue, RailId};
 use crate::pool::{Buffer, Pool};
+use crate::rail::PeerId;
+use crate::rail::Unconfirmed;
+use crate::rail::{Fault, Queue, RailId};
 use crate::ring::{Guard, Killed, Live, RingId};
 use crate::wire::{self, Greeted, Introduction, MESSAGE_HEADER, Sending, Tag};
 

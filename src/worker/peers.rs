@@ -10,14 +10,15 @@ use super::attachment::RailQueue;
 use super::backlog::Budget;
 use super::broadcast::BroadcastLog;
 use super::counters::{Loss, Traffic};
-use super::orders::{Copies, NewRing, PeerId, Report};
+use super::orders::{Copies, NewRing, Report};
 use super::peer::{Ending, Need, Peer, WhenFull};
 use super::queueing::Queueing;
-use super::replay::Unconfirmed;
 use super::reporter::Reporter;
-use crate::fabric::{Fault, Queue, RailId};
 use crate::packet::Mode;
 use crate::pool::{Buffer, Pool};
+use crate::rail::PeerId;
+use crate::rail::Unconfirmed;
+use crate::rail::{Fault, Queue, RailId};
 use crate::ring::{Guard, Handled, RingId, WrId};
 use crate::wire::{self, MESSAGE_HEADER};
 
@@ -502,8 +503,8 @@ mod tests {
     use std::task::Waker;
 
     use super::*;
-    use crate::fabric::tcp::TcpQueue;
     use crate::packet::Offload;
+    use crate::rail::tcp::TcpQueue;
 
     #[test]
     fn a_broadcast_looks_at_no_peer_that_waits_for_an_answer() {

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use proptest::prelude::*;
 
 use super::tests::Rig;
-use super::{Forwarding, Loss, Order, PeerId};
+use super::{Forwarding, Loss, Order};
+use crate::rail::PeerId;
 use crate::wire::{self, MESSAGE_HEADER, Tag};
 
 const BULK: u16 = 1;

@@ -5,9 +5,10 @@ use std::net::IpAddr;
 use super::attachment::RailQueue;
 use super::counters::Counters;
 use super::inbound::Inbound;
-use super::orders::{PeerId, Report};
+use super::orders::Report;
 use super::reporter::Reporter;
-use crate::fabric::{Attachment, Completions, Queue, RailId, Stock};
+use crate::rail::PeerId;
+use crate::rail::{Attachment, Completions, Queue, RailId, Stock};
 
 /// The receiving side of one rail.
 pub(super) struct Receiver<Q: Queue> {

@@ -8,11 +8,12 @@ use arrayvec::ArrayVec;
 use super::counters::{Loss, Traffic};
 use super::icmp::{ConnectionLimit, Oversize};
 use super::offload::SegmentBudget;
-use super::orders::{PeerId, Report};
+use super::orders::Report;
 use super::reporter::Reporter;
 use super::streams::{Arrival, Stream, StreamId};
-use crate::fabric::Queue;
 use crate::packet::Merged;
+use crate::rail::PeerId;
+use crate::rail::Queue;
 use crate::wire::{self, FRAME_HEADER, Frame, Tag};
 
 /// How many link-local sources are reported for one connection.

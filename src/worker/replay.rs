@@ -7,28 +7,13 @@ use std::collections::VecDeque;
 
 use super::batching::RingWriter;
 use crate::pool::Pool;
+use crate::rail::Unconfirmed;
 use crate::ring::RingId;
 use crate::wire::{self, Ciphers, MESSAGE_HEADER, Trailer};
 
 /// For so many ticks a new ring waits for what a dead one has to give back. That takes a moment,
 /// unless the dead one's adapter hangs, and it must not hold up another.
 const PATIENCE: u8 = 50;
-
-/// A copy of a message that was in a ring when that was halted.
-#[derive(Debug)]
-pub struct Unconfirmed {
-    /// All of it, from its tag on.
-    pub bytes: Vec<u8>,
-    /// Whether it had been given its trailer, and so may have arrived.
-    pub was_posted: bool,
-}
-
-impl Unconfirmed {
-    pub(super) fn packets(&self) -> u64 {
-        let body = self.bytes.get(MESSAGE_HEADER..).unwrap_or_default();
-        if self.was_posted { wire::count_packets(body) } else { wire::count_frames(body) }
-    }
-}
 
 struct Message {
     frames: Vec<u8>,

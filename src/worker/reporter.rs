@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::counters::{Counters, Loss, Traffic};
 use super::orders::Report;
-use crate::fabric::Queue;
+use crate::rail::Queue;
 use crate::util::mailbox::Post;
 
 pub(super) struct Reporter<Q: Queue> {

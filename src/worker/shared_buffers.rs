@@ -6,8 +6,8 @@ use super::attachment::RailQueue;
 use super::counters::Counters;
 use super::orders::Report;
 use super::reporter::Reporter;
-use crate::fabric::{Queue, RailId};
 use crate::pool::Buffer;
+use crate::rail::{Queue, RailId};
 
 #[derive(Default)]
 pub(super) struct SharedBuffers {

@@ -12,7 +12,7 @@ use rustix::event::{PollFd, PollFlags};
 
 use super::device::Device;
 use super::round::{Step, Worker};
-use crate::fabric::{MAX_RAILS, Notify, Queue, RailId};
+use crate::rail::{MAX_RAILS, Notify, Queue, RailId};
 use crate::util::mailbox::{self, Bell};
 
 /// What a worker's thread does after a round.

@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 
 use rustc_hash::FxHashMap;
 
-use super::orders::PeerId;
+use crate::rail::PeerId;
 use crate::ring::counter::Counter;
 
 /// A link has no more queues than this, and each has one stream to a peer.

@@ -7,8 +7,8 @@ use super::counters::{Counters, Loss};
 use super::fdb::{Fdb, Station};
 use super::loops::LoopCheck;
 use super::next_hop::Hop;
-use super::orders::PeerId;
 use crate::packet::{self, EthernetHeader};
+use crate::rail::PeerId;
 
 /// One worker's use of the table of learnt addresses.
 pub struct Switch {

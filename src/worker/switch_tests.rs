@@ -6,8 +6,9 @@ use std::time::Instant;
 use etherparse::{PacketBuilder, VlanId};
 
 use super::tests::Rig;
-use super::{Fdb, Forwarding, Loss, Order, PeerId, Tuning};
+use super::{Fdb, Forwarding, Loss, Order, Tuning};
 use crate::packet::{EthernetHeader, Offload, Offloads};
+use crate::rail::PeerId;
 use crate::wire::{self, Tag};
 
 const OURS: [u8; 6] = [2, 0, 0, 0, 0, 1];

@@ -10,14 +10,15 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use super::{
-    Admitted, BusyPoll, Device, DeviceError, Forwarding, Loss, Mail, NewRing, Order, PeerId,
-    SendBuffers, Step, Tuning, Worker,
-};
-use crate::fabric::{
-    Attachment, BATCH, Completion, Completions, ConnId, Purpose, Queue, RailId, Stock,
+    Admitted, BusyPoll, Device, DeviceError, Forwarding, Loss, Mail, NewRing, Order, SendBuffers,
+    Step, Tuning, Worker,
 };
 use crate::packet::{Checksum, Offload, Offloads, Protocol, Segments, VIRTIO_HEADER};
 use crate::pool::{Buffer, Region};
+use crate::rail::PeerId;
+use crate::rail::{
+    Attachment, BATCH, Completion, Completions, ConnId, Purpose, Queue, RailId, Stock,
+};
 use crate::ring::{self, Chain, Keeper, QueuePair, RingId, WrId};
 use crate::wire::{
     BUFFER_SIZE, Greeting, Introduction, MAX_REPLY, MESSAGE_HEADER, RECORDS_FOLLOW, Receiving,

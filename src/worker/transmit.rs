@@ -11,14 +11,15 @@ use super::counters::Loss;
 use super::device::{Device, DeviceError};
 use super::forwarding::Forwarding;
 use super::next_hop::Hop;
-use super::orders::{PeerId, Report};
+use super::orders::Report;
 use super::peers::Peers;
 use super::reporter::Reporter;
 use super::unresolved::Unresolved;
-use crate::fabric::Queue;
 use crate::packet::routing::Routes;
 use crate::packet::{Offload, VIRTIO_HEADER};
 use crate::pool::{Buffer, Pool};
+use crate::rail::PeerId;
+use crate::rail::Queue;
 use crate::ring::Guard;
 use crate::wire::{self, FIRST_PACKET, MAX_PACKET, MESSAGE_HEADER};
 

@@ -6,8 +6,8 @@
 //! connections come to equal shares, and one that stops can keep no other from working.
 
 use super::counters::RailCounters;
-use crate::fabric::OwnLimits;
 use crate::pool::Buffer;
+use crate::rail::OwnLimits;
 use crate::wire::IDLE_CREDITS;
 
 /// One connection's receive queue.

@@ -10,9 +10,11 @@ use std::task::Wake;
 use std::time::{Duration, Instant};
 
 use ibtun::control::{Config, Link, Membership, Notice, Outgoing, PathState, PeerError};
-use ibtun::engine::{Connector, Engine, PortState, Rail, Site, Workers};
-use ibtun::fabric::{Fault, OwnLimits, Sizes};
+use ibtun::daemon::engine::{Engine, Workers};
 use ibtun::packet::routing::{Route, Routes, Way};
+use ibtun::rail::Rail;
+use ibtun::rail::{Connector, PortState, Site};
+use ibtun::rail::{Fault, OwnLimits, Sizes};
 use ibtun::wire::{Encryption, IDLE_CREDITS, Key};
 use ibtun::worker::{
     Device, DeviceError, Forwarding, Loss, Next, Order, SendBuffers, Tuning, Worker,

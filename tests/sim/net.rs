@@ -7,9 +7,9 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use ibtun::engine::Job;
-use ibtun::fabric::{Circuit, ConnId, Event, Fault, Loans};
 use ibtun::pool::Region;
+use ibtun::rail::Job;
+use ibtun::rail::{Circuit, ConnId, Event, Fault, Loans};
 use ibtun::ring::{Kind, WrId};
 use ibtun::wire::{MESSAGE_HEADER, TRAILER, count_packets};
 

@@ -6,8 +6,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ibtun::engine::{Job, Opened, Opener, Reaper, Site};
-use ibtun::fabric::{Attachment, ConnId, Event, Fabric, Fault, OpenError, Sizes, Stock, Terms};
+use ibtun::rail::{Attachment, ConnId, Event, Fabric, Fault, OpenError, Sizes, Stock, Terms};
+use ibtun::rail::{Job, Opened, Opener, Reaper, Site};
 
 use crate::connection::{Connection, Inlet, refused};
 use crate::net::{Adapter, Qp, QpState, Task, net};

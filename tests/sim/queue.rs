@@ -4,8 +4,8 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use ibtun::fabric::{Completion, Completions, Notify, Purpose, Queue, Requests, Sizes};
 use ibtun::pool::Buffer;
+use ibtun::rail::{Completion, Completions, Notify, Purpose, Queue, Requests, Sizes};
 use ibtun::ring::{Chain, RingId};
 use ibtun::wire::Tag;
 

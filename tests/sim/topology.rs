@@ -3,8 +3,8 @@
 use std::net::SocketAddr;
 use std::ops::Range;
 
-use ibtun::engine::{PortState, Site};
-use ibtun::fabric::{FabricKind, RailId, Share};
+use ibtun::rail::{FabricKind, RailId, Share};
+use ibtun::rail::{PortState, Site};
 
 pub const HOSTS: usize = 3;
 /// The most rails of one host. Each has a port of its own, and all ports are numbered in one series.

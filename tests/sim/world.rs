@@ -5,9 +5,9 @@ use std::hash::BuildHasher;
 use std::time::{Duration, Instant};
 
 use ibtun::control::Link;
-use ibtun::engine::PortState;
-use ibtun::fabric::{ConnId, Event, Fault};
 use ibtun::packet::Offloads;
+use ibtun::rail::PortState;
+use ibtun::rail::{ConnId, Event, Fault};
 use ibtun::ring::{self, WrId};
 use ibtun::wire::Encryption;
 use ibtun::wire::Hello;

@@ -5,7 +5,7 @@ use std::fmt;
 use std::process::{Command, Stdio};
 
 use crate::api::LinkStatus;
-use crate::fabric::FabricKind;
+use crate::rail::FabricKind;
 use crate::util::shell_quote::quoted;
 
 /// Where Soft-RoCE listens, and where links meet in the multicast group.

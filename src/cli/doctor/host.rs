@@ -13,8 +13,8 @@ use crate::api::LinkStatus;
 use crate::cli::rdma_ports::{self, RdmaPort, Transport};
 use crate::cli::target::netlink;
 use crate::config::Settings;
-use crate::fabric::{Adapter, LockedMemory, Receive, ReceiveChoice, try_adapter};
 use crate::netdev::{self, Local, Netlink, port_of};
+use crate::rail::{Adapter, LockedMemory, Receive, ReceiveChoice, try_adapter};
 use crate::util::failure::Failure;
 use crate::util::shell_quote::quoted;
 

@@ -7,7 +7,7 @@ use rustix::process::{Pid, Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use super::report::Report;
-use crate::fabric::LockedMemory;
+use crate::rail::LockedMemory;
 
 /// The kernel gives the initial user namespace this inode number on every host.
 const INITIAL_USER_NAMESPACE: u64 = 0xEFFF_FFFD;

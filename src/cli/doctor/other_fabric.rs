@@ -4,9 +4,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use crate::config::FabricChoice;
-use crate::fabric::tcp::Tcp;
-use crate::fabric::{ConnId, Event, HostFabric, Plan, Terms};
 use crate::pool::Region;
+use crate::rail::tcp::Tcp;
+use crate::rail::{ConnId, Event, HostFabric, Plan, Terms};
 use crate::wire::Reply;
 
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -35,7 +35,7 @@ pub(super) fn of(endpoint: SocketAddr, local: IpAddr, ours: FabricChoice) -> Opt
         FabricChoice::Verbs => answers::<Tcp>(local, endpoint).map(|()| FabricChoice::Tcp),
         #[cfg(feature = "verbs")]
         FabricChoice::Tcp => {
-            answers::<crate::fabric::verbs::Verbs>(local, endpoint).map(|()| FabricChoice::Verbs)
+            answers::<crate::rail::verbs::Verbs>(local, endpoint).map(|()| FabricChoice::Verbs)
         }
         #[cfg(not(feature = "verbs"))]
         FabricChoice::Tcp => None,

@@ -8,8 +8,8 @@ use crate::api::{LinkStatus, PeerStatus, RailStatus};
 use crate::cli::target::netlink;
 use crate::config::{FabricChoice, Settings};
 use crate::control::{PathState, PathView};
-use crate::fabric::{FabricKind, OpenError};
 use crate::netdev::{Netlink, Port, Underlay};
+use crate::rail::{FabricKind, OpenError};
 use crate::util::failure::Failure;
 use crate::util::shell_quote::quoted;
 

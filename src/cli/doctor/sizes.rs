@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use super::report::{Report, Status};
 use crate::cli::probe::{Prober, Route, SMALLEST};
-use crate::fabric::FabricKind;
 use crate::netdev::Port;
 use crate::packet::IPV6_MIN_MTU;
+use crate::rail::FabricKind;
 use crate::util::shell_quote::quoted;
 
 /// During the search a probe is given this long, or so many times as long as a greeting has taken.

@@ -10,7 +10,7 @@ use super::link::TestLink;
 use crate::api::Request;
 use crate::config::Changes;
 use crate::config::Endpoint;
-use crate::fabric::OpenError;
+use crate::rail::OpenError;
 use crate::util::failure::Failure;
 
 /// Nothing that is going to happen takes this long. It is more than the links' `peer-timeout`.

@@ -9,7 +9,7 @@ use crate::api::{LinkStatus, PeerStatus};
 use crate::cli::options::Options;
 use crate::cli::output::{Row, render};
 use crate::config::FabricChoice;
-use crate::fabric::Adapter;
+use crate::rail::Adapter;
 use crate::util::failure::Failure;
 
 /// How much of each daemon's log follows a fault.

@@ -4,7 +4,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use crate::worker::{MAX_LINK_LOCAL, PeerId};
+use crate::rail::PeerId;
+use crate::worker::MAX_LINK_LOCAL;
 
 /// How many of the peers that have used one address are considered as its owner.
 const MAX_CANDIDATES: usize = 64;

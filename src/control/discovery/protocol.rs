@@ -20,9 +20,9 @@ use crate::control::peer::Peer;
 use crate::control::peer_error::PeerError;
 use crate::control::peers::Peers;
 use crate::packet::routing::Routes;
+use crate::rail::PeerId;
 use crate::util::deadlines::earliest;
 use crate::wire::{Datagram, MAX_LISTED, Purpose, Refusal, Say};
-use crate::worker::PeerId;
 
 /// How often a member's addresses may have changed between its last answer and its goodbye. The
 /// editions of its next daemon are far from those, since they begin at random.

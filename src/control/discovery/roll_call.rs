@@ -9,9 +9,9 @@ use crate::control::context::Context;
 use crate::control::neighbours::{FRESH, LearntKey, Neighbours};
 use crate::control::peers::Peers;
 use crate::control::sweep::Sweep;
+use crate::rail::PeerId;
 use crate::util::deadlines::earliest;
 use crate::wire::Purpose;
-use crate::worker::PeerId;
 
 /// Roll calls follow each other at gaps that double from the first of these to the second.
 const FIRST_GAP: Duration = Duration::from_secs(1);

@@ -11,9 +11,10 @@ use crate::control::learnt::{LearntPeer, LearntState, Snapshot};
 use crate::control::neighbours::FRESH;
 use crate::control::peer::Peer;
 use crate::packet::is_link_local;
+use crate::rail::PeerId;
 use crate::util::deadlines::earliest;
 use crate::wire::{Key, MAX_ENDS, Mac};
-use crate::worker::{Copies, PeerId};
+use crate::worker::Copies;
 
 /// Saving.
 impl Link {

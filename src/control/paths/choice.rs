@@ -2,8 +2,9 @@
 
 use std::net::SocketAddr;
 
-use crate::control::rails::{Rail, RailState, Rails};
-use crate::fabric::{FabricKind, RailId};
+use crate::control::rails::Rails;
+use crate::rail::{FabricKind, RailId};
+use crate::rail::{RailInfo, RailState};
 use crate::wire::End;
 
 /// A port that has less than this share of the fastest one's speed gets no lane. It would add next to
@@ -39,7 +40,7 @@ pub enum Rank {
 pub struct Candidate {
     pub path: Path,
     pub rank: Rank,
-    pub rail: Rail,
+    pub rail: RailInfo,
     /// `None` if it is guessed.
     pub end: Option<End>,
 }
@@ -59,7 +60,7 @@ pub fn vouched(rails: &Rails, ends: &[End]) -> Vec<Candidate> {
     });
     let near: Vec<_> =
         pairs.clone().filter(|(_, rail, end)| rail.is_next_to(end.endpoint)).collect();
-    let candidate = |(id, rail, end): (RailId, Rail, End)| {
+    let candidate = |(id, rail, end): (RailId, RailInfo, End)| {
         let is_routed = !rail.is_next_to(end.endpoint);
         let is_needless =
             is_routed && near.iter().any(|it| it.0 == id) && near.iter().any(|it| it.2 == end);
@@ -150,7 +151,7 @@ mod tests {
                 (ipnet::IpNet::new(endpoint.ip(), 24).unwrap(), FabricKind::Verbs);
             rails.set(
                 id,
-                Some(Rail {
+                Some(RailInfo {
                     endpoint,
                     subnet,
                     fabric,

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::choice::{self, Candidate, Path, Seat};
 use super::health::{Health, RAIL_DOWN, Standing};
 use crate::control::rails::Rails;
-use crate::fabric::FabricKind;
+use crate::rail::FabricKind;
 use crate::wire::{End, MAX_ENDS};
 
 /// How a path stands.

@@ -5,11 +5,13 @@ use std::time::{Duration, Instant};
 
 use super::fleet::{config, greeting, new_link, welcome};
 use crate::control::inbound::{MAX_PER_PEER, MAX_STRANGERS};
-use crate::control::{Action, Config, LaneId, Link, MAX_PEERS, NeighbourError, Notice, PeerError};
-use crate::fabric::{ConnId, Event, Fault, RailId};
+use crate::control::{Action, Config, Link, MAX_PEERS, NeighbourError, Notice, PeerError};
+use crate::rail::LaneId;
+use crate::rail::PeerId;
+use crate::rail::{ConnId, Event, Fault, RailId};
 use crate::ring::{self, Progress, RingId};
 use crate::wire::{Hello, Refusal, Reply, Tag, Welcome};
-use crate::worker::{Loss, Order, PeerId};
+use crate::worker::{Loss, Order};
 
 const LANE: LaneId = LaneId { peer: PeerId(1), queue: 0 };
 const STEP: Duration = Duration::from_millis(1);

@@ -5,13 +5,14 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use crate::control::outbox::{Outgoing, SLICE};
-use crate::control::{Action, Config, LaneId, Link, Membership, Rail, RailState};
-use crate::fabric::{ConnId, Event, FabricKind, RailId};
+use crate::control::{Action, Config, Link, Membership};
+use crate::rail::PeerId;
+use crate::rail::{ConnId, Event, FabricKind, RailId};
+use crate::rail::{LaneId, RailInfo, RailState};
 use crate::ring::{self, Progress, RingId};
 use crate::wire::{
     Datagram, Greeted, Greeting, Hello, Key, Refusal, Reply, Say, Tag, VERSION, Welcome,
 };
-use crate::worker::PeerId;
 
 /// No call may do more work than a few slices.
 const MOST_WORK: u64 = 6 * SLICE;
@@ -34,7 +35,7 @@ pub fn config() -> Config {
 pub fn new_link(config: Config, seed: u128) -> Link {
     let (mut link, endpoint) = (Link::new(config, seed), config.local);
     let (subnet, fabric, state) = (endpoint.ip().into(), FabricKind::Tcp, RailState::Up);
-    let rail = Rail { endpoint, subnet, fabric, is_standby: false, speed: 1, state };
+    let rail = RailInfo { endpoint, subnet, fabric, is_standby: false, speed: 1, state };
     link.set_rail(RailId::default(), Some(rail), Instant::now());
     link
 }

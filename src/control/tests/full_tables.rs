@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::fleet::{Fleet, address, config, endpoint, lane, open_to_all};
 use crate::control::{Action, MAX_NEIGHBOURS, MAX_PEERS, Membership};
-use crate::fabric::{ConnId, RailId};
+use crate::rail::{ConnId, RailId};
 use crate::ring::Progress;
 use crate::wire::{Datagram, Key, Nonce, Purpose, Refusal, Say};
 use crate::worker::Order;

@@ -5,11 +5,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::fleet::{config, greeting, new_link};
-use crate::control::{
-    Action, Config, LaneId, Link, MAX_PEERS, Membership, NeighbourState, Outgoing,
-};
-use crate::fabric::{ConnId, Event};
+use crate::control::{Action, Config, Link, MAX_PEERS, Membership, NeighbourState, Outgoing};
 use crate::packet::routing::{Route, Routes, Way};
+use crate::rail::LaneId;
+use crate::rail::{ConnId, Event};
 use crate::wire::{Datagram, Hello, Key, Purpose, Refusal, Reply, Say};
 use crate::worker::Order;
 

@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use super::fleet::{Fleet, endpoint, lane, number, open_to_all};
+use crate::control::Action;
 use crate::control::pacing::{RESERVED, WINDOW};
-use crate::control::{Action, LaneId};
-use crate::fabric::{ConnId, Event, Fault};
+use crate::rail::LaneId;
+use crate::rail::{ConnId, Event, Fault};
 use crate::worker::Order;
 
 /// The fabric carries out one attempt in each of these.

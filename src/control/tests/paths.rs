@@ -4,11 +4,13 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use super::fleet::{config, greeting, welcome};
-use crate::control::{Action, Config, LaneId, Link, Membership, PathState, Rail, RailState};
-use crate::fabric::{ConnId, Event, FabricKind, Fault, RailId};
+use crate::control::{Action, Config, Link, Membership, PathState};
+use crate::rail::PeerId;
+use crate::rail::{ConnId, Event, FabricKind, Fault, RailId};
+use crate::rail::{LaneId, RailInfo, RailState};
 use crate::ring::{self, RingId};
 use crate::wire::{End, Greeted, Hello, Refusal, Reply};
-use crate::worker::{Order, PeerId};
+use crate::worker::Order;
 
 const LANE: LaneId = LaneId { peer: PeerId(1), queue: 0 };
 const RAILS: u8 = 6;
@@ -17,9 +19,9 @@ fn endpoint(rail: u8, host: u8) -> SocketAddr {
     ([198, 18, rail, host], 4755).into()
 }
 
-fn rail(endpoint: SocketAddr) -> Rail {
+fn rail(endpoint: SocketAddr) -> RailInfo {
     let subnet = ipnet::IpNet::new(endpoint.ip(), 24).unwrap();
-    Rail {
+    RailInfo {
         endpoint,
         subnet,
         fabric: FabricKind::Tcp,
@@ -180,7 +182,7 @@ fn a_spare_path_through_a_router_that_has_never_worked_is_no_fault_after_its_rai
     rig.open();
     let (id, endpoint) = (RailId::from_bits(RAILS), endpoint(RAILS, 1));
     for state in [RailState::Up, RailState::Down, RailState::Up] {
-        rig.link.set_rail(id, Some(Rail { state, ..rail(endpoint) }), rig.now);
+        rig.link.set_rail(id, Some(RailInfo { state, ..rail(endpoint) }), rig.now);
         rig.actions();
     }
     let paths = rig.link.paths_of(rig.link.peers().next().unwrap());

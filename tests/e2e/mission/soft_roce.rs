@@ -1,8 +1,8 @@
 //! The teardown race on a real device, and the removal of that device under load.
 
-use ibtun::fabric::verbs::{Connection, Verbs};
-use ibtun::fabric::{Completion, Completions, Event, Fabric, Notify, Queue};
 use ibtun::pool::Buffer;
+use ibtun::rail::verbs::{Connection, Verbs};
+use ibtun::rail::{Completion, Completions, Event, Fabric, Notify, Queue};
 use ibtun::ring::{self, Driver, Handled, RingId, Stale, WrId};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{Ipv4Addr, SocketAddr};
 
-use ibtun::fabric::tcp::Tcp;
-use ibtun::fabric::{Completion, Completions, ConnId, Event, HostFabric, Purpose, Queue};
 use ibtun::packet::Offload;
+use ibtun::rail::tcp::Tcp;
+use ibtun::rail::{Completion, Completions, ConnId, Event, HostFabric, Purpose, Queue};
 use ibtun::wire::{FIRST_PACKET, Reply, Tag, VERSION, Welcome, frame_header};
 
 use crate::lab::{Lab, Node, fabric, is_helper, lladdr, resident, until};
@@ -120,7 +120,7 @@ fn a_thousand_peers_connect_at_once_exchange_packets_and_cost_little() {
     if is_helper() {
         #[cfg(feature = "verbs")]
         if fabric() == "verbs" {
-            return play::<ibtun::fabric::verbs::Verbs>();
+            return play::<ibtun::rail::verbs::Verbs>();
         }
         assert_eq!(fabric(), "tcp");
         return play::<Tcp>();

@@ -2,10 +2,10 @@
 
 use std::net::SocketAddr;
 
-use ibtun::fabric::tcp::Tcp;
-use ibtun::fabric::{ConnId, Event, HostFabric};
 use ibtun::packet::Offload;
 use ibtun::pool::Region;
+use ibtun::rail::tcp::Tcp;
+use ibtun::rail::{ConnId, Event, HostFabric};
 use ibtun::wire::{
     Encryption, Goodbye, Greeting, Hello, Introduction, Key, MESSAGE_HEADER, Refusal, Reply,
     Sending, Tag, Trailer, frame_header,
@@ -169,7 +169,7 @@ fn no_downgrade_works_and_a_forged_message_is_counted_and_ends_only_its_connecti
     if is_helper() {
         #[cfg(feature = "verbs")]
         if fabric() == "verbs" {
-            return meddle::<ibtun::fabric::verbs::Verbs>();
+            return meddle::<ibtun::rail::verbs::Verbs>();
         }
         assert_eq!(fabric(), "tcp");
         return meddle::<Tcp>();

@@ -2,8 +2,8 @@
 
 use std::net::SocketAddr;
 
-use ibtun::fabric::tcp::Tcp;
-use ibtun::fabric::{ConnId, Event, HostFabric};
+use ibtun::rail::tcp::Tcp;
+use ibtun::rail::{ConnId, Event, HostFabric};
 use ibtun::wire::{Hello, Key, Refusal, Reply};
 
 use crate::lab::{Lab, eventually, fabric, is_helper, until};
@@ -45,7 +45,7 @@ fn a_replayed_handshake_is_refused_and_the_connection_that_it_copies_goes_on() {
     if is_helper() {
         #[cfg(feature = "verbs")]
         if fabric() == "verbs" {
-            return replay::<ibtun::fabric::verbs::Verbs>();
+            return replay::<ibtun::rail::verbs::Verbs>();
         }
         assert_eq!(fabric(), "tcp");
         return replay::<Tcp>();

@@ -4,13 +4,13 @@ use std::io::Write;
 use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
-use ibtun::fabric::tcp::Tcp;
-use ibtun::fabric::{
-    Attachment, Completion, Completions, ConnId, Event, HostFabric, Plan, Queue, Stock, Terms,
-};
 use ibtun::netdev::Namespace;
 use ibtun::packet::{Checksum, Offload};
 use ibtun::pool::{Buffer, Region};
+use ibtun::rail::tcp::Tcp;
+use ibtun::rail::{
+    Attachment, Completion, Completions, ConnId, Event, HostFabric, Plan, Queue, Stock, Terms,
+};
 use ibtun::ring::{self, Handled, WrId};
 use ibtun::wire::{
     BUFFER_SIZE, Greeting, Hello, Introduction, Key, MESSAGE_HEADER, RECORDS_FOLLOW, Receiving,
@@ -240,7 +240,7 @@ fn bad_messages_and_failed_writes_are_counted_and_the_daemon_goes_on() {
     if is_helper() {
         #[cfg(feature = "verbs")]
         if fabric() == "verbs" {
-            return misbehave::<ibtun::fabric::verbs::Verbs>();
+            return misbehave::<ibtun::rail::verbs::Verbs>();
         }
         assert_eq!(fabric(), "tcp");
         return misbehave::<Tcp>();

@@ -1,7 +1,7 @@
 //! What only Soft-RoCE can show.
 
-use ibtun::fabric::verbs::Verbs;
-use ibtun::fabric::{Queue, Receive, Sizes};
+use ibtun::rail::verbs::Verbs;
+use ibtun::rail::{Queue, Receive, Sizes};
 use ibtun::worker::SendBuffers;
 
 use crate::lab::{Lab, Probe, is_helper, until};

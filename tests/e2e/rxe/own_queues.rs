@@ -2,8 +2,8 @@
 
 use std::net::SocketAddr;
 
-use ibtun::fabric::verbs::Verbs;
-use ibtun::fabric::{ConnId, Event, Fabric, Receive, Sizes};
+use ibtun::rail::verbs::Verbs;
+use ibtun::rail::{ConnId, Event, Fabric, Receive, Sizes};
 use ibtun::wire::{Hello, Refusal, Reply};
 use ibtun::worker::SendBuffers;
 

@@ -5,9 +5,10 @@ use std::time::Instant;
 
 use ibtun::api::Request;
 use ibtun::config::{self, Settings};
-use ibtun::control::{Action, Link, Membership, Rail, RailState};
-use ibtun::fabric::{ConnId, Event, FabricKind, RailId};
+use ibtun::control::{Action, Link, Membership};
 use ibtun::packet::{self, Complaint, Offload, VIRTIO_HEADER};
+use ibtun::rail::{ConnId, Event, FabricKind, RailId};
+use ibtun::rail::{RailInfo, RailState};
 use ibtun::wire::{
     self, Datagram, Encryption, FRAME_HEADER, Greeting, Hello, Introduction, Key, Receiving,
     Record, Reply, Sending, Tag,
@@ -98,7 +99,7 @@ fn new_link(now: Instant) -> Link {
     let config = DEFAULTS.with(Settings::config);
     let (mut link, endpoint) = (Link::new(config, 0), config.local);
     let (subnet, fabric, state) = (endpoint.ip().into(), FabricKind::Tcp, RailState::Up);
-    let rail = Rail { endpoint, subnet, fabric, is_standby: false, speed: 1, state };
+    let rail = RailInfo { endpoint, subnet, fabric, is_standby: false, speed: 1, state };
     link.set_rail(RailId::default(), Some(rail), now);
     link
 }

@@ -1,0 +1,355 @@
+//! Takes the state machine's actions to the workers and the rails, and brings it their news. It
+//! never blocks, and works on any fabric.
+
+use std::task::Waker;
+use std::time::Instant;
+
+use super::Workers;
+use crate::control::{Action, Link};
+use crate::pool::Buffer;
+use crate::rail::LaneId;
+use crate::rail::Rail;
+use crate::rail::handle::Need;
+use crate::rail::messages::{Command, Destroyed, News};
+use crate::rail::{ConnId, Event, Fault, Queue, RailId};
+use crate::rail::{Connector, Opener, Reaper};
+use crate::ring::Killed;
+use crate::util::mailbox::mailbox;
+use crate::worker::{Order, Report};
+
+/// The most messages from each mailbox in one turn, so that a flood cannot keep the rest waiting.
+const MESSAGES_PER_TURN: usize = 128;
+
+/// Why an engine cannot go on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Alarm {
+    /// The network device has been deleted.
+    #[error("the device is gone")]
+    DeviceGone,
+    /// The RDMA device is being removed, and only the end of this process lets go of it.
+    #[error("the last RDMA device is being removed")]
+    RdmaDeviceHeld,
+    /// A rail cannot be stopped.
+    #[error("the connections on the old RDMA device cannot be destroyed")]
+    Undestroyable,
+}
+
+/// A link's workers and its rails.
+pub struct Engine<Q: Queue> {
+    workers: Workers<Q>,
+    /// By their places. One that is no longer needed stays, without a site.
+    rails: Vec<Rail<Q>>,
+    waker: Waker,
+    /// The outbound connection whose event is being dealt with.
+    established: Option<(ConnId, Q::Connection)>,
+    /// Whether the link is to be up while a rail has carrier.
+    is_up: bool,
+    messages_are_left: bool,
+}
+
+impl<Q: Queue> Engine<Q> {
+    /// An engine with no rails. `waker` is woken when it needs a turn.
+    pub fn new(workers: Workers<Q>, waker: Waker) -> Self {
+        let rails = Vec::new();
+        Self { workers, rails, waker, established: None, is_up: false, messages_are_left: false }
+    }
+
+    /// The place that the next rail gets, unless there is no room for one.
+    pub fn next_place(&self) -> Option<RailId> {
+        RailId::all().nth(self.rails.len())
+    }
+
+    /// Adds a rail that has no site yet. `run` is to start the rail's thread on the connector, which
+    /// has `waker` woken when it needs a turn.
+    pub fn add_rail<O: Opener<Queue = Q>, T, E>(
+        &mut self,
+        (opener, reaper, waker): (O, Box<dyn Reaper>, Waker),
+        run: impl FnOnce(Connector<O>) -> Result<T, E>,
+    ) -> Result<T, E> {
+        let (news_post, news) = mailbox(self.waker.clone());
+        let (command_post, commands) = mailbox(waker.clone());
+        let thread = run(Connector::new(opener, reaper, commands, news_post, waker))?;
+        self.rails.push(Rail::new(command_post, news));
+        Ok(thread)
+    }
+
+    /// The workers.
+    pub fn workers(&self) -> &Workers<Q> {
+        &self.workers
+    }
+
+    /// The rails.
+    pub fn rails(&self) -> impl Iterator<Item = (RailId, &Rail<Q>)> + Clone {
+        RailId::all().zip(&self.rails)
+    }
+
+    /// One of them.
+    pub fn rail(&self, id: RailId) -> Option<&Rail<Q>> {
+        self.rails.get(id.index())
+    }
+
+    /// Starts, stops or moves one. A turn must follow.
+    pub fn change_rail(&mut self, id: RailId, change: impl FnOnce(&mut Rail<Q>)) {
+        if let Some(rail) = self.rails.get_mut(id.index()) {
+            change(rail);
+        }
+    }
+
+    /// How many rings and connections are on their way out.
+    pub fn closing(&self) -> usize {
+        self.rails.iter().map(Rail::closing).sum()
+    }
+
+    /// Says whether the link is to be up. It is so only while a rail has carrier too.
+    pub fn set_up(&mut self, link: &mut Link, is_up: bool, now: Instant) {
+        self.is_up = is_up;
+        self.follow_rails(link, now);
+    }
+
+    /// Does what is due, up to a bound.
+    pub fn turn(&mut self, link: &mut Link, now: Instant) -> Result<(), Alarm> {
+        self.follow_rails(link, now);
+        let mut reports = 0;
+        while reports < MESSAGES_PER_TURN
+            && let Some((queue, report)) = self.workers.report()
+        {
+            reports += 1;
+            self.take_report(link, queue, report, now)?;
+            self.follow_rails(link, now);
+        }
+        self.messages_are_left = reports == MESSAGES_PER_TURN;
+        for id in self.places() {
+            self.messages_are_left |= self.read_news(link, id, now)?;
+        }
+        link.advance(now, |queue, ring| self.workers.progress(queue, ring));
+        self.act(link, now);
+        self.places().try_for_each(|id| self.advance_rail(link, id, now))
+    }
+
+    /// When the next turn is due, if nothing wakes it before.
+    pub fn deadline(&self, link: &Link, now: Instant) -> Option<Instant> {
+        let rails = self.rails.iter().filter_map(|rail| rail.deadline(now)).min();
+        [self.messages_are_left.then_some(now), rails, link.deadline()].into_iter().flatten().min()
+    }
+
+    fn places(&self) -> impl Iterator<Item = RailId> + use<Q> {
+        RailId::all().take(self.rails.len())
+    }
+
+    fn command(&self, id: RailId, command: Command<Q>) {
+        if let Some(rail) = self.rail(id) {
+            rail.send(command);
+        }
+    }
+
+    /// Takes a rail's share of the news for one turn. True if more may be left.
+    fn read_news(&mut self, link: &mut Link, id: RailId, now: Instant) -> Result<bool, Alarm> {
+        let (most, mut news, mut events) = (MESSAGES_PER_TURN / self.rails.len().max(1), 0, 0);
+        while news < most
+            && let Some(item) = self.rail(id).and_then(Rail::news)
+        {
+            news += 1;
+            events += usize::from(matches!(item, News::Event(..)));
+            self.take_news(link, id, item, now)?;
+            self.follow_rails(link, now);
+        }
+        if events > 0 {
+            self.command(id, Command::Acknowledge(events));
+        }
+        Ok(news == most)
+    }
+
+    /// Tells the link how its rails stand, and carries out its actions.
+    fn follow_rails(&mut self, link: &mut Link, now: Instant) {
+        for (id, rail) in self.rails() {
+            link.set_rail(id, rail.as_known(), now);
+        }
+        link.set_up(self.is_up && self.rails.iter().any(Rail::has_carrier), now);
+        self.act(link, now);
+    }
+
+    fn advance_rail(&mut self, link: &mut Link, id: RailId, now: Instant) -> Result<(), Alarm> {
+        if self.rail(id).is_some_and(Rail::has_begun_to_close) {
+            link.abandon_handshakes(id, now);
+            self.act(link, now);
+        }
+        let Some(rail) = self.rails.get_mut(id.index()) else { return Ok(()) };
+        match rail.advance(link.has_connections_on(id), self.workers.count(), now) {
+            Need::Nothing => {}
+            Need::Queues => self.workers.detach(id),
+            Need::NewProcess => return Err(Alarm::Undestroyable),
+        }
+        Ok(())
+    }
+
+    fn take_report(
+        &mut self,
+        link: &mut Link,
+        queue: usize,
+        report: Report<Q>,
+        now: Instant,
+    ) -> Result<(), Alarm> {
+        match report {
+            Report::Wanted(peer) => link.wanted(LaneId { peer, queue }, now),
+            Report::Greeted(peer, ring, greeted) => {
+                link.greeted(LaneId { peer, queue }, ring, &greeted, now);
+            }
+            Report::Met(id, greeted) => {
+                self.command(id.rail(), Command::Confirm(id));
+                link.met(id, &greeted, now);
+            }
+            Report::Suspect(peer, ring) => link.suspect(LaneId { peer, queue }, ring, now),
+            Report::Unresolved(address) => link.unresolved(address, now),
+            Report::Heard(peer, address) => link.heard(peer, address, now),
+            Report::Killed(killed, fault) => {
+                let ring = killed.id();
+                let lane = self.destroy_ring(queue, killed);
+                link.ring_died(lane, ring, fault, now);
+            }
+            Report::Ready(id) => self.command(id.rail(), Command::Accept(id)),
+            Report::Ended(id, goodbye) => link.inbound_ended(id, goodbye, now),
+            Report::Drained(id) => link.drained(id),
+            Report::Leaking(rail) => link.leaking(rail, queue, now),
+            Report::Rebuilt(rail) => link.rebuilt(rail, queue),
+            Report::Sending => link.start_ticking(now),
+            Report::DeviceGone => return Err(Alarm::DeviceGone),
+            Report::Broken(id, error) => {
+                tracing::warn!("a queue has failed: {error}");
+                self.change_rail(id, |rail| rail.fail(now));
+            }
+            Report::Detached(id, queue) => {
+                self.change_rail(id, |rail| rail.detached(queue.map(|queue| *queue)));
+            }
+        }
+        Ok(())
+    }
+
+    fn take_news(
+        &mut self,
+        link: &mut Link,
+        from: RailId,
+        news: News<Q>,
+        now: Instant,
+    ) -> Result<(), Alarm> {
+        let Some(rail) = self.rails.get_mut(from.index()) else { return Ok(()) };
+        match news {
+            News::Started { adapter, port_is_up, queues } => {
+                let own = queues.first().and_then(|queue| queue.stock.own);
+                link.limit_inbound(from, own.map(|own| own.connections.into()));
+                self.workers.attach(from, queues);
+                rail.started(adapter, port_is_up);
+            }
+            News::NotStarted(error) => rail.not_started(error, now),
+            News::Stopped => rail.stopped(),
+            News::Prepared(id, queue, inlet) => self.workers.give_inlet(queue, id, inlet),
+            News::Event(Event::Carrier(is_up), _) => rail.set_port(is_up),
+            News::Event(Event::DeviceLost, _) => {
+                let name = rail.adapter().map_or("", |adapter| &adapter.device);
+                tracing::warn!(device = name, "the RDMA device is gone or has failed");
+                rail.fail(now);
+            }
+            // The fabric closes it as it stops.
+            News::Event(Event::Arrived(_) | Event::Request(..), _) if !rail.is_running() => {}
+            News::Event(event, connection) => self.take_event(link, event, connection, now),
+            News::Halted(count) => {
+                rail.halted(count);
+                self.workers.order_all(|| Order::Poll);
+            }
+            News::Leftovers((lane, ring, messages)) => {
+                self.workers.order(lane.queue, Order::Unconfirmed(lane.peer, ring, messages));
+            }
+            News::Destroyed(Destroyed::Ring(lane, buffers)) => {
+                rail.destroyed(now);
+                self.workers.order(lane.queue, Order::Reclaimed(buffers));
+            }
+            News::Destroyed(Destroyed::Connection(id)) => {
+                rail.destroyed(now);
+                link.destroyed(id, now);
+            }
+            News::DestroyedUndrained => {
+                rail.count_undrained();
+                self.workers.order_all(|| Order::Reclaim);
+            }
+            News::DeviceHeld => return Err(Alarm::RdmaDeviceHeld),
+        }
+        Ok(())
+    }
+
+    fn take_event(
+        &mut self,
+        link: &mut Link,
+        event: Event,
+        connection: Option<Q::Connection>,
+        now: Instant,
+    ) {
+        let Event::Established(id, ..) = event else { return link.event(event, now) };
+        self.established = connection.map(|connection| (id, connection));
+        link.event(event, now);
+        self.act(link, now);
+        // The link had given it up while the event was on its way.
+        if self.established.is_some() {
+            self.destroy(id);
+        }
+    }
+
+    fn act(&mut self, link: &mut Link, now: Instant) {
+        while let Some(action) = link.action() {
+            match action {
+                Action::Connect(id, ..) if self.is_clogged(id.rail()) => {
+                    link.event(Event::Failed(id, Fault::Limit), now);
+                }
+                Action::Connect(id, to, request, terms) => {
+                    self.command(id.rail(), Command::Connect { id, to, request, terms });
+                }
+                Action::Accept(id, reply, terms) => {
+                    self.command(id.rail(), Command::Prepare { id, reply, terms });
+                }
+                Action::Reject(id, reply) => self.command(id.rail(), Command::Reject { id, reply }),
+                Action::Open(id, lane, depth) => self.open_ring(link, id, lane, depth, now),
+                Action::Kill(queue, ring) => {
+                    if let Some(killed) = self.workers.kill(queue, ring) {
+                        self.destroy_ring(queue, killed);
+                    }
+                }
+                Action::Halt(id) => self.change_rail(id.rail(), |rail| rail.halt(id)),
+                Action::Destroy(id) => self.destroy(id),
+                Action::Order(queue, order) => self.workers.order(queue, order),
+            }
+        }
+    }
+
+    /// Whether a rail has too many connections to destroy for it to make another.
+    fn is_clogged(&self, id: RailId) -> bool {
+        self.rail(id).is_none_or(|rail| rail.closing() >= self.workers.max_rings())
+    }
+
+    fn take_established(&mut self, id: ConnId) -> Option<Q::Connection> {
+        self.established.take_if(|(held, _)| *held == id).map(|(_, connection)| connection)
+    }
+
+    fn open_ring(&mut self, link: &mut Link, id: ConnId, lane: LaneId, depth: u16, now: Instant) {
+        let connection = self.take_established(id);
+        let ring = match connection.map(|it| self.workers.open_ring(lane, id.rail(), it, depth)) {
+            Some(Ok(ring)) => Some(ring),
+            Some(Err(connection)) => {
+                self.established = Some((id, connection));
+                None
+            }
+            None => None,
+        };
+        link.opened(lane, ring, now);
+    }
+
+    /// Starts the teardown of a connection that has no ring.
+    fn destroy(&mut self, id: ConnId) {
+        let connection = self.take_established(id);
+        self.change_rail(id.rail(), |rail| rail.destroy(id, connection));
+    }
+
+    /// Starts the rest of a ring's teardown, and says whose it was.
+    fn destroy_ring(&mut self, queue: usize, killed: Killed<Q::Connection, Buffer>) -> LaneId {
+        let (lane, id) = self.workers.forget(queue, killed.id());
+        self.change_rail(id, |rail| rail.destroy_ring(lane, killed));
+        lane
+    }
+}

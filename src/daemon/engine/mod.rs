@@ -1,0 +1,12 @@
+//! Carries out what the state machine decides, by passing messages to the workers and the rails.
+//!
+//! The [`Engine`] belongs to the control thread, and never blocks. [`Threads`] starts the threads that it
+//! talks to. The simulator runs the same engine without threads.
+
+mod dispatch;
+mod threads;
+mod workers;
+
+pub use dispatch::{Alarm, Engine};
+pub use threads::{Layout, Threads};
+pub use workers::Workers;

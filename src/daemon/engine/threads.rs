@@ -1,0 +1,199 @@
+//! An engine on the host's fabrics, with a thread for each worker and for each rail.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::{Arc, mpsc};
+use std::task::Wake;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use rustix::process::Pid;
+use rustix::thread::{gettid, sched_setaffinity};
+
+use super::{Engine, Workers};
+use crate::netdev::TunQueue;
+use crate::pool::Region;
+use crate::rail::ReaperThreads;
+use crate::rail::{Connector, Opened, Opener, Site};
+use crate::rail::{EitherFabric, EitherQueue, OpenError, Plan, RailId, ReceiveChoice, Share};
+use crate::util::mailbox::{self, Bell};
+use crate::worker::Cpus;
+use crate::worker::{Fdb, Forwarding, SendBuffers};
+
+/// Room for a ring to each peer, and for as many again that are being destroyed.
+const MAX_RINGS: u16 = 16384;
+/// How often open RDMA devices on which no rail listens are checked for their removal.
+const DEVICE_CHECK: Duration = Duration::from_millis(500);
+
+/// The settings that an engine is built for.
+#[derive(Default)]
+pub struct Layout {
+    /// The slots in a ring.
+    pub txring: u16,
+    /// The receive buffers of a worker.
+    pub rxring: u16,
+    /// The form of the receive queues.
+    pub receive: ReceiveChoice,
+    /// The most that the buffers of one worker may take.
+    pub max_bytes: u64,
+    /// Where the workers run, unless that is left to the RDMA device.
+    pub cpus: Option<Cpus>,
+    /// In Ethernet mode, the table of MAC addresses.
+    pub fdb: Option<Arc<Fdb>>,
+}
+
+/// The threads of an engine. Dropping this waits for them, so the engine must be dropped first.
+pub struct Threads {
+    workers: Vec<JoinHandle<()>>,
+    /// Each worker waits until its sender here is dropped.
+    holds: Vec<mpsc::Sender<()>>,
+    rails: Vec<(JoinHandle<Remains>, Arc<Bell>)>,
+    shared: Arc<Shared>,
+}
+
+/// The connector of a rail's thread that has ended, with the connections that it still had.
+type Remains = Box<dyn Send>;
+
+impl Threads {
+    /// Starts a worker for each queue of the device. `bell` rings when the engine needs a turn.
+    /// The workers wait for [`Self::release_workers`].
+    pub fn start(
+        layout: Layout,
+        queues: &[TunQueue],
+        bell: &Arc<Bell>,
+    ) -> io::Result<(Self, Engine<EitherQueue>)> {
+        // In this order, so that after a failure the workers are told to stop before the wait.
+        let mut threads = Self {
+            workers: Vec::new(),
+            holds: Vec::new(),
+            rails: Vec::new(),
+            shared: Arc::default(),
+        };
+        let mut workers = Workers::new(MAX_RINGS, Arc::clone(bell).into());
+        let (mut transmit, mut ids) = (Vec::new(), Vec::new());
+        for (index, queue) in queues.iter().enumerate() {
+            let (buffers, bell) = (SendBuffers::new(layout.txring)?, Bell::new()?);
+            transmit.push(buffers.region());
+            let device = (queue.clone(), Forwarding::new(layout.fdb.clone()));
+            let mut worker = workers.add(device, buffers, Arc::clone(&bell).into());
+            let (id_post, id) = mpsc::channel();
+            let (hold, released) = mpsc::channel();
+            threads.holds.push(hold);
+            let work = move || {
+                let _ = id_post.send(gettid());
+                let _ = released.recv();
+                worker.run(&bell);
+            };
+            let thread = thread::Builder::new().name(format!("ibtun-queue{index}"));
+            threads.workers.push(thread.spawn(work)?);
+            ids.extend(id.recv());
+        }
+        threads.shared = Arc::new(Shared { layout, transmit, worker_ids: ids });
+        threads.shared.place_workers(None, Share::WHOLE);
+        Ok((threads, Engine::new(workers, Arc::clone(bell).into())))
+    }
+
+    /// Lets the workers run. Until then, packets wait in the device's queues.
+    pub fn release_workers(&mut self) {
+        self.holds.clear();
+    }
+
+    /// The workers' table of MAC addresses, in Ethernet mode.
+    pub fn fdb(&self) -> Option<&Fdb> {
+        self.shared.layout.fdb.as_deref()
+    }
+
+    /// Gives the engine another rail, unless it has no room for one.
+    pub fn add_rail(&mut self, engine: &mut Engine<EitherQueue>) -> io::Result<Option<RailId>> {
+        let Some(rail) = engine.next_place() else { return Ok(None) };
+        let (opener, bell) = (HostOpener { rail, shared: Arc::clone(&self.shared) }, Bell::new()?);
+        let its_bell = Arc::clone(&bell);
+        let spawn = |connector| {
+            let thread = thread::Builder::new().name(format!("ibtun-rail{}", rail.number()));
+            thread.spawn(move || Box::new(run_rail(connector, &its_bell)) as Remains)
+        };
+        let reaper = Box::new(ReaperThreads::default());
+        let thread = engine.add_rail((opener, reaper, Arc::clone(&bell).into()), spawn)?;
+        self.rails.push((thread, bell));
+        Ok(Some(rail))
+    }
+}
+
+impl Drop for Threads {
+    fn drop(&mut self) {
+        self.release_workers();
+        // A thread that panicked has said so itself.
+        for worker in self.workers.drain(..) {
+            let _ = worker.join();
+        }
+        // Only now, when nothing polls, are the connections that are left destroyed undrained.
+        for (thread, bell) in self.rails.drain(..) {
+            bell.wake();
+            let _ = thread.join();
+        }
+    }
+}
+
+/// What every rail is opened with.
+#[derive(Default)]
+struct Shared {
+    layout: Layout,
+    /// Each worker's transmit buffers, which outlast the rails.
+    transmit: Vec<Arc<Region>>,
+    worker_ids: Vec<Pid>,
+}
+
+impl Shared {
+    /// Moves those workers near a device that send on its rail while all rails work.
+    fn place_workers(&self, device: Option<&str>, Share { rank, rails }: Share) {
+        let cpus = self.layout.cpus.clone().or_else(|| Cpus::near(device?));
+        let Some(cpus) = cpus.as_ref().and_then(Cpus::usable) else { return };
+        for &id in self.worker_ids.iter().skip(rank.into()).step_by(rails.max(1).into()) {
+            // A worker that is elsewhere is only slower.
+            let _ = sched_setaffinity(Some(id), &cpus);
+        }
+    }
+}
+
+struct HostOpener {
+    rail: RailId,
+    shared: Arc<Shared>,
+}
+
+impl Opener for HostOpener {
+    type Fabric = EitherFabric;
+    type Queue = EitherQueue;
+
+    fn open(&mut self, site: &Site) -> Result<Opened<EitherFabric, EitherQueue>, OpenError> {
+        let Layout { txring, rxring, receive, max_bytes, .. } = self.shared.layout;
+        let (transmit, sends) = (self.shared.transmit.clone(), SendBuffers::count(txring));
+        let (rail, rails) = (self.rail, site.share.rails);
+        let plan = Plan { rail, rails, transmit, sends, txring, rxring, receive, max_bytes };
+        let (fabric, queues) = EitherFabric::open(site.fabric, site.endpoint, &plan)?;
+        let adapter = fabric.adapter().cloned();
+        self.shared.place_workers(adapter.as_ref().map(|it| it.device.as_str()), site.share);
+        Ok(Opened { adapter, port_is_up: fabric.port_is_up(), queues, fabric })
+    }
+}
+
+fn run_rail(mut connector: Connector<HostOpener>, bell: &Bell) -> impl Send + use<> {
+    let mut next_check = Instant::now();
+    loop {
+        bell.silence();
+        if !connector.turn(Instant::now()) {
+            return connector;
+        }
+        // The removal of a device hangs for as long as it is open, and only a listener hears of it.
+        let (now, must_check) = (Instant::now(), EitherFabric::has_unwatched_devices());
+        if must_check && next_check <= now {
+            next_check = now + DEVICE_CHECK;
+            if !EitherFabric::close_removed_devices() {
+                connector.report_held_device();
+            }
+        }
+        let descriptors = connector.watched_fabric().map(EitherFabric::descriptors);
+        let descriptors = descriptors.into_iter().flatten().chain([bell.as_fd()]);
+        let deadlines = [connector.deadline(now), must_check.then_some(next_check)];
+        mailbox::sleep(&mut mailbox::readable(descriptors), deadlines.into_iter().flatten().min());
+    }
+}

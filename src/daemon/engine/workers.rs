@@ -1,0 +1,145 @@
+//! The control thread's hold on the workers: their mailboxes, ring tables and counters.
+
+use std::sync::{Arc, mpsc};
+use std::task::Waker;
+
+use rustc_hash::FxHashMap;
+
+use crate::pool::Buffer;
+use crate::rail::LaneId;
+use crate::rail::PeerId;
+use crate::rail::{Attachment, ConnId, Queue, RailId};
+use crate::ring::{self, Keeper, Killed, Ledger, Progress, RingId};
+use crate::util::mailbox::{Post, mailbox};
+use crate::worker::{Counters, Device, Forwarding, Mail, Order, Report, SendBuffers, Worker};
+
+struct Handle<Q: Queue> {
+    keeper: Keeper<Q::Connection, Buffer>,
+    /// The peer and the rail of each living ring.
+    owners: FxHashMap<RingId, (PeerId, RailId)>,
+    mail: Post<Mail<Q>>,
+    counters: Arc<Counters>,
+}
+
+/// All workers of a link. They stop when this is dropped.
+pub struct Workers<Q: Queue> {
+    handles: Vec<Handle<Q>>,
+    post: Post<(usize, Report<Q>)>,
+    reports: mpsc::Receiver<(usize, Report<Q>)>,
+    max_rings: u16,
+}
+
+impl<Q: Queue> Workers<Q> {
+    /// None yet. `waker` is woken for each report. A worker has up to `max_rings` rings, dying
+    /// ones included.
+    pub fn new(max_rings: u16, waker: Waker) -> Self {
+        let (post, reports) = mailbox(waker);
+        Self { handles: Vec::new(), post, reports, max_rings }
+    }
+
+    /// Makes the next worker, for the caller to run. `waker` is woken for each of its orders.
+    pub fn add<D: Device>(
+        &mut self,
+        device: (D, Forwarding),
+        buffers: SendBuffers,
+        waker: Waker,
+    ) -> Worker<Q, D> {
+        let (keeper, driver) = ring::table(self.max_rings);
+        let (mail, inbox) = mailbox(waker);
+        let worker = Worker::new(self.count(), device, buffers, driver, inbox, self.post.clone());
+        let counters = worker.counters();
+        self.handles.push(Handle { keeper, owners: FxHashMap::default(), mail, counters });
+        worker
+    }
+
+    /// Gives every worker an order.
+    pub fn order_all(&self, order: impl Fn() -> Order) {
+        for handle in &self.handles {
+            handle.mail.send(Mail::Order(order()));
+        }
+    }
+
+    /// A living ring's cursors.
+    pub fn progress(&self, queue: usize, ring: RingId) -> Option<Progress> {
+        self.handles.get(queue)?.keeper.progress(ring)
+    }
+
+    /// Each worker's books and counters.
+    pub fn books(&self) -> impl Iterator<Item = (Ledger, &Counters)> {
+        self.handles.iter().map(|handle| (handle.keeper.ledger(), &*handle.counters))
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.handles.len()
+    }
+
+    pub(super) fn max_rings(&self) -> usize {
+        self.max_rings.into()
+    }
+
+    /// The next report, with the number of its worker.
+    pub(super) fn report(&self) -> Option<(usize, Report<Q>)> {
+        self.reports.try_recv().ok()
+    }
+
+    pub(super) fn order(&self, queue: usize, order: Order) {
+        if let Some(handle) = self.handles.get(queue) {
+            handle.mail.send(Mail::Order(order));
+        }
+    }
+
+    pub(super) fn attach(&self, rail: RailId, queues: Vec<Attachment<Q>>) {
+        for (handle, queue) in self.handles.iter().zip(queues) {
+            handle.mail.send(Mail::Attach(rail, Box::new(queue)));
+        }
+    }
+
+    pub(super) fn give_inlet(&self, queue: usize, id: ConnId, inlet: Q::Inlet) {
+        if let Some(handle) = self.handles.get(queue) {
+            handle.mail.send(Mail::Inlet(id, inlet));
+        }
+    }
+
+    pub(super) fn detach(&self, rail: RailId) {
+        for handle in &self.handles {
+            handle.mail.send(Mail::Detach(rail));
+        }
+    }
+
+    /// Puts a ring on a connection, or gives that back if the worker has no room for another.
+    pub(super) fn open_ring(
+        &mut self,
+        lane: LaneId,
+        rail: RailId,
+        connection: Q::Connection,
+        depth: u16,
+    ) -> Result<RingId, Q::Connection> {
+        let Some(handle) = self.handles.get_mut(lane.queue) else { return Err(connection) };
+        let ring = handle.keeper.open(connection, depth)?;
+        handle.owners.insert(ring, (lane.peer, rail));
+        Ok(ring)
+    }
+
+    /// Kills a ring, unless its worker has.
+    pub(super) fn kill(&self, queue: usize, ring: RingId) -> Option<Killed<Q::Connection, Buffer>> {
+        self.handles.get(queue)?.keeper.kill(ring)
+    }
+
+    /// Forgets a ring that was killed, and says whose it was and where.
+    pub(super) fn forget(&mut self, queue: usize, ring: RingId) -> (LaneId, RailId) {
+        let owner = self.handles.get_mut(queue).and_then(|handle| {
+            handle.owners.shrink_to(4 * handle.owners.len());
+            handle.owners.remove(&ring)
+        });
+        let (peer, rail) = owner.unwrap_or((PeerId(0), RailId::default()));
+        (LaneId { peer, queue }, rail)
+    }
+}
+
+impl<Q: Queue> Drop for Workers<Q> {
+    fn drop(&mut self) {
+        for handle in &self.handles {
+            handle.mail.send(Mail::Stop);
+        }
+    }
+}

@@ -1,0 +1,14 @@
+//! The identifiers of a peer and of a lane, by which a rail reports on their rings.
+
+/// The name of a peer. It is never used twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PeerId(pub u64);
+
+/// One worker's way to one peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct LaneId {
+    /// The peer.
+    pub peer: PeerId,
+    /// The worker.
+    pub queue: usize,
+}

@@ -1,0 +1,303 @@
+//! The rail thread's side of the TCP fabric: listening, connecting and the handshake.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::mem::MaybeUninit;
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use socket2::{Domain, SockRef, Type};
+
+use super::socket::Socket;
+use super::stream::progress;
+use super::{Connection, Inlet, TcpQueue};
+use crate::rail::{
+    Attachment, ConnId, Event, Fabric, Fault, HostFabric, OpenError, Plan, RailId, Receive, Stock,
+    Terms,
+};
+use crate::ring::QueuePair;
+use crate::util::open_files;
+
+const LISTENER: ConnId = ConnId(0);
+const BACKLOG: i32 = 4096;
+/// How soon the listener is tried again after an error, such as a lack of descriptors.
+const ACCEPT_RETRY: Duration = Duration::from_millis(50);
+/// A socket takes no more while it has this much that it cannot send yet. In the ring it can be passed.
+const UNSENT_BYTES: u32 = 32 << 10;
+const HANDSHAKE_BYTES: usize = 64;
+const ACCEPTED: u8 = 1;
+
+enum Handshake {
+    /// Outbound, with the request to send once connected.
+    Connecting(Vec<u8>),
+    /// Waiting for the rest of a reply, or of a request from this address.
+    Reading(Vec<u8>, Option<IpAddr>),
+    /// Inbound, with the reply to send once the worker is ready.
+    Prepared(Vec<u8>),
+    /// Only the end of the connection is of interest.
+    Done,
+}
+
+/// A listening socket, and the connections that no ring or reaper has taken.
+pub struct Tcp {
+    /// Each socket is in it for one event at a time, and stays after it is taken.
+    epoll: OwnedFd,
+    listener: TcpListener,
+    held: BTreeMap<ConnId, (Connection, Handshake)>,
+    /// The sockets that were taken, so that their end is told with its cause.
+    taken: FxHashMap<ConnId, Weak<Socket>>,
+    news: Vec<Event>,
+    rail: RailId,
+    local: IpAddr,
+    arrivals: u64,
+    accept_again: Option<Instant>,
+}
+
+impl HostFabric for Tcp {
+    type Queue = TcpQueue;
+
+    fn open(
+        local: SocketAddr,
+        plan: &Plan,
+    ) -> Result<(Self, Vec<Attachment<TcpQueue>>), OpenError> {
+        let listener = socket(local).and_then(|socket| {
+            socket.set_reuse_address(true)?;
+            socket.bind(&local.into())?;
+            socket.listen(BACKLOG)?;
+            Ok(TcpListener::from(socket))
+        });
+        let listener = listener.map_err(|error| OpenError::from_bind(local, error))?;
+        let watch = || {
+            let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+            // Edge-triggered, so that running out of descriptors does not make the daemon spin.
+            let key = EventData::new_u64(LISTENER.0);
+            epoll::add(&epoll, &listener, key, EventFlags::IN | EventFlags::ET)?;
+            Ok(epoll)
+        };
+        let epoll = watch().map_err(OpenError::during("watch sockets"))?;
+        // TCP holds a sender back by itself, so there is no use for credits.
+        let sizes = plan.sizes(Receive::Shared);
+        let mut queues = Vec::new();
+        for _ in &plan.transmit {
+            let (stock, _) =
+                Stock::map(sizes).map_err(OpenError::during("map buffers for rings this large"))?;
+            let queue = TcpQueue::new(plan.sends, sizes);
+            queues.push(Attachment {
+                queue: queue.map_err(OpenError::during("watch sockets"))?,
+                stock,
+            });
+        }
+        let fabric = Self {
+            epoll,
+            listener,
+            held: BTreeMap::new(),
+            taken: FxHashMap::default(),
+            news: Vec::new(),
+            rail: plan.rail,
+            local: local.ip(),
+            arrivals: 0,
+            accept_again: None,
+        };
+        Ok((fabric, queues))
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.epoll.as_fd()]
+    }
+}
+
+fn socket(address: SocketAddr) -> io::Result<socket2::Socket> {
+    socket2::Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)
+}
+
+fn tune(socket: &socket2::Socket, local: IpAddr, terms: Terms) -> io::Result<()> {
+    socket.set_tcp_nodelay(true)?;
+    socket.set_tcp_notsent_lowat(UNSENT_BYTES)?;
+    socket.set_tcp_user_timeout(Some(terms.timeout))?;
+    match local {
+        IpAddr::V4(_) => socket.set_tos_v4(terms.tos.into()),
+        IpAddr::V6(_) => socket.set_tclass_v6(terms.tos.into()),
+    }
+}
+
+/// Writes one step of the handshake, for which a new socket always has room.
+fn say(socket: &Socket, parts: &[&[u8]]) -> io::Result<()> {
+    let mut padded = parts.concat();
+    padded.resize(HANDSHAKE_BYTES, 0);
+    socket.write_all(&padded)
+}
+
+impl Tcp {
+    fn hold(&mut self, id: ConnId, socket: TcpStream, handshake: Handshake) -> io::Result<()> {
+        epoll::add(&self.epoll, &socket, EventData::new_u64(id.0), interest(&handshake))?;
+        self.held.insert(id, (Connection::new(socket), handshake));
+        Ok(())
+    }
+
+    fn next_arrival(&mut self) -> Option<Event> {
+        let arrival = self.arrive();
+        // No edge comes for those who are waiting already.
+        if arrival.as_ref().is_err_and(|error| error.kind() != io::ErrorKind::WouldBlock) {
+            self.accept_again = Some(Instant::now() + ACCEPT_RETRY);
+        }
+        arrival.ok()
+    }
+
+    fn arrive(&mut self) -> io::Result<Event> {
+        open_files::check_room_for_connection()?;
+        let (socket, from) = self.listener.accept()?;
+        // Asks for another edge if more are waiting.
+        let key = EventData::new_u64(LISTENER.0);
+        epoll::modify(&self.epoll, &self.listener, key, EventFlags::IN | EventFlags::ET)?;
+        let id = ConnId::inbound(self.arrivals).on(self.rail);
+        self.arrivals += 1;
+        socket.set_nonblocking(true)?;
+        self.hold(id, socket, Handshake::Reading(Vec::new(), Some(from.ip())))?;
+        Ok(Event::Arrived(id))
+    }
+
+    /// Takes the next step on a socket that epoll has reported.
+    fn advance(&mut self, id: ConnId) -> io::Result<Option<Event>> {
+        let (connection, handshake) = self.held.get_mut(&id).ok_or(io::ErrorKind::BrokenPipe)?;
+        let socket = &**connection.socket();
+        socket.check()?;
+        let mut event = None;
+        match handshake {
+            Handshake::Connecting(request) => {
+                say(socket, &[request])?;
+                *handshake = Handshake::Reading(Vec::new(), None);
+            }
+            Handshake::Reading(so_far, from) => {
+                let mut more = vec![0; HANDSHAKE_BYTES - so_far.len()];
+                let count = progress(socket.read(&mut more))?;
+                so_far.extend(more.iter().take(count));
+                if so_far.len() == HANDSHAKE_BYTES {
+                    event = Some(match *from {
+                        Some(from) => Event::Request(id, from, std::mem::take(so_far)),
+                        None if so_far.remove(0) == ACCEPTED => {
+                            Event::Established(id, std::mem::take(so_far), None)
+                        }
+                        None => Event::Refused(id, std::mem::take(so_far)),
+                    });
+                    *handshake = Handshake::Done;
+                }
+            }
+            Handshake::Prepared(_) | Handshake::Done => {
+                return Err(io::ErrorKind::BrokenPipe.into());
+            }
+        }
+        epoll::modify(&self.epoll, socket, EventData::new_u64(id.0), interest(handshake))?;
+        Ok(event)
+    }
+}
+
+fn interest(handshake: &Handshake) -> EventFlags {
+    EventFlags::ONESHOT
+        | match handshake {
+            Handshake::Connecting(_) => EventFlags::OUT,
+            Handshake::Reading(..) => EventFlags::IN,
+            Handshake::Prepared(_) | Handshake::Done => EventFlags::RDHUP,
+        }
+}
+
+impl Fabric for Tcp {
+    type Connection = Connection;
+    type Inlet = Inlet;
+
+    fn connect(
+        &mut self,
+        id: ConnId,
+        to: SocketAddr,
+        request: Vec<u8>,
+        terms: Terms,
+    ) -> Result<(), Fault> {
+        let opened = open_files::check_room_for_connection().and_then(|()| socket(to));
+        let started = opened.and_then(|socket| {
+            tune(&socket, self.local, terms)?;
+            // The peer knows us by our source address.
+            socket.bind(&SocketAddr::new(self.local, 0).into())?;
+            match socket.connect(&to.into()) {
+                Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+                _ => self.hold(id, socket.into(), Handshake::Connecting(request)),
+            }
+        });
+        started.map_err(Fault::during("connect"))
+    }
+
+    fn prepare(&mut self, id: ConnId, reply: Vec<u8>, terms: Terms) -> Result<Inlet, Fault> {
+        let (connection, handshake) = self.held.get_mut(&id).ok_or(Fault::Closed)?;
+        let socket = connection.socket();
+        tune(&SockRef::from(&**socket), self.local, terms).map_err(Fault::during("accept"))?;
+        *handshake = Handshake::Prepared(reply);
+        Ok(Inlet::new(id, Arc::clone(socket)))
+    }
+
+    fn accept(&mut self, id: ConnId) -> Result<(), Fault> {
+        let (connection, handshake) = self.held.get_mut(&id).ok_or(Fault::Closed)?;
+        let Handshake::Prepared(reply) = std::mem::replace(handshake, Handshake::Done) else {
+            return Err(Fault::Closed);
+        };
+        say(connection.socket(), &[&[ACCEPTED], &reply]).map_err(Fault::during("accept"))?;
+        self.news.push(Event::Established(id, Vec::new(), None));
+        Ok(())
+    }
+
+    fn reject(&mut self, id: ConnId, reply: &[u8]) {
+        if let Some((connection, _)) = self.held.remove(&id) {
+            // A peer that has gone needs no answer.
+            let _ = say(connection.socket(), &[&[0], reply]);
+        }
+    }
+
+    fn halt(&mut self, id: ConnId) {
+        if let Some((connection, _)) = self.held.get_mut(&id) {
+            connection.halt();
+            self.news.push(Event::Flushed(id));
+        }
+    }
+
+    fn take(&mut self, id: ConnId) -> Option<Connection> {
+        let (connection, _) = self.held.remove(&id)?;
+        if self.taken.len() == self.taken.capacity() {
+            // A socket that is closed before its end has been told leaves its entry behind.
+            self.taken.retain(|_, socket| socket.strong_count() > 0);
+            self.taken.reserve(self.taken.len());
+        }
+        self.taken.insert(id, Arc::downgrade(connection.socket()));
+        Some(connection)
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        self.accept_again
+    }
+
+    fn event(&mut self) -> Option<Event> {
+        if self.accept_again.take_if(|at| *at <= Instant::now()).is_some() {
+            let arrival = self.next_arrival();
+            self.news.extend(arrival);
+        }
+        loop {
+            if let Some(event) = self.news.pop() {
+                return Some(event);
+            }
+            let mut events = [MaybeUninit::uninit()];
+            let (events, _) =
+                epoll::wait(&self.epoll, &mut events, Some(&Timespec::default())).ok()?;
+            let event = match ConnId(events.first()?.data.u64()) {
+                LISTENER => self.next_arrival(),
+                id => match self.taken.remove(&id).and_then(|socket| socket.upgrade()) {
+                    Some(socket) => Some(Event::Failed(id, socket.cause_of_end())),
+                    None => self.advance(id).unwrap_or_else(|error| {
+                        Some(Event::Failed(id, Fault::during("connect")(error)))
+                    }),
+                },
+            };
+            self.news.extend(event);
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! The replies that a worker's rings wait for.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, EventData, EventFlags};
+
+use super::socket::Socket;
+use super::stream::Reader;
+use crate::pool::Buffer;
+use crate::rail::{Completion, Purpose};
+use crate::ring::RingId;
+
+/// The sockets that one call reads.
+const SOCKETS: usize = 16;
+
+/// Its descriptor is readable while one of their sockets is.
+pub(super) struct AwaitedReplies {
+    /// One of its own, as the queue's may be watching the same sockets for room to write.
+    epoll: OwnedFd,
+    readers: FxHashMap<u64, (RingId, Reader)>,
+    last_key: u64,
+}
+
+impl AwaitedReplies {
+    pub(super) fn new() -> io::Result<Self> {
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        Ok(Self { epoll, readers: FxHashMap::default(), last_key: 0 })
+    }
+
+    /// Waits for one reply. If that cannot be, it gives the completion that says so.
+    pub(super) fn add(
+        &mut self,
+        socket: &Arc<Socket>,
+        ring: RingId,
+        buffer: Buffer,
+    ) -> Option<Completion> {
+        self.last_key += 1;
+        let key = EventData::new_u64(self.last_key);
+        if epoll::add(&self.epoll, socket, key, EventFlags::IN).is_err() {
+            return Some(returned(ring, buffer, false));
+        }
+        self.readers.insert(self.last_key, (ring, Reader::for_one(Arc::clone(socket), buffer)));
+        None
+    }
+
+    /// Reads on. A connection that has ended gives its buffer back.
+    pub(super) fn read(&mut self, mut each: impl FnMut(Completion)) -> io::Result<()> {
+        let mut events = [const { MaybeUninit::uninit() }; SOCKETS];
+        let (events, _) = epoll::wait(&self.epoll, &mut events, Some(&Timespec::default()))?;
+        for key in events.iter().map(|event| event.data.u64()) {
+            let Some((_, reader)) = self.readers.get_mut(&key) else { continue };
+            let Some(outcome) = reader.read(&mut Vec::new()).transpose() else { continue };
+            let Some((ring, reader)) = self.readers.remove(&key) else { continue };
+            epoll::delete(&self.epoll, reader.socket())?;
+            let is_ok = outcome.is_ok();
+            if let Some(buffer) = outcome.ok().or_else(|| reader.close()) {
+                each(returned(ring, buffer, is_ok));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn returned(ring: RingId, buffer: Buffer, is_ok: bool) -> Completion {
+    Completion::Returned { purpose: Purpose::AwaitedReply(ring), buffer, is_ok }
+}
+
+impl AsFd for AwaitedReplies {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+}

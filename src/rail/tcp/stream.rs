@@ -1,0 +1,180 @@
+//! Messages on a byte stream.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::net::TcpStream;
+use std::sync::Arc;
+
+use arrayvec::ArrayVec;
+
+use super::socket::Socket;
+use crate::pool::Buffer;
+use crate::rail::ConnId;
+use crate::ring::{MAX_CHAIN, QueuePair, Request};
+
+const PREFIX: usize = 4;
+
+/// A socket, and how much of its next message has been written.
+pub struct Connection {
+    socket: Arc<Socket>,
+    written: usize,
+}
+
+impl Connection {
+    pub(super) fn new(socket: TcpStream) -> Self {
+        Self { socket: Arc::new(Socket::new(socket)), written: 0 }
+    }
+
+    #[inline]
+    pub(super) fn socket(&self) -> &Arc<Socket> {
+        &self.socket
+    }
+
+    /// Writes what the socket has room for, and says how many messages that finished.
+    pub(super) fn write(&mut self, chain: &[Request<'_, Buffer>]) -> io::Result<usize> {
+        let prefix = |send: &Request<'_, Buffer>| u32::try_from(send.buffer.len()).unwrap_or(0);
+        let prefixes: ArrayVec<_, MAX_CHAIN> =
+            chain.iter().take(MAX_CHAIN).map(|send| prefix(send).to_be_bytes()).collect();
+        let parts = prefixes.iter().zip(chain).flat_map(|(len, send)| [&len[..], send.buffer]);
+        let mut skip = self.written;
+        let unwritten = parts.filter_map(|part| {
+            let rest = part.get(skip..);
+            skip = skip.saturating_sub(part.len());
+            rest.map(IoSlice::new)
+        });
+        let unwritten: ArrayVec<_, { 2 * MAX_CHAIN }> = unwritten.collect();
+        match self.socket.write_vectored(&unwritten) {
+            Ok(count) => self.written += count,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            Err(error) => return Err(error),
+        }
+        let finished = chain.iter().take_while(|send| {
+            let rest = self.written.checked_sub(PREFIX + send.buffer.len());
+            rest.inspect(|&rest| self.written = rest).is_some()
+        });
+        Ok(finished.count())
+    }
+}
+
+impl QueuePair for Connection {
+    fn halt(&mut self) {
+        self.socket.shut_down();
+    }
+
+    fn destroy(self) -> Result<(), (Self, io::Error)> {
+        Ok(())
+    }
+
+    /// A socket has no completion queue to leave anything in.
+    fn is_drained(&self, _: bool) -> bool {
+        true
+    }
+}
+
+/// The socket of an inbound connection, as its worker has it.
+pub struct Inlet {
+    id: ConnId,
+    socket: Arc<Socket>,
+}
+
+impl Inlet {
+    pub(super) fn new(id: ConnId, socket: Arc<Socket>) -> Self {
+        Self { id, socket }
+    }
+
+    pub(super) fn id(&self) -> ConnId {
+        self.id
+    }
+
+    pub(super) fn socket(&self) -> &Arc<Socket> {
+        &self.socket
+    }
+
+    /// Writes a whole reply. There is room for it, unless the sender asks for some and reads none.
+    pub(super) fn write(&self, reply: &[u8]) -> bool {
+        let prefix = u32::try_from(reply.len()).unwrap_or(0).to_be_bytes();
+        let written = self.socket.write_vectored(&[&prefix[..], reply].map(IoSlice::new));
+        written.is_ok_and(|count| count == PREFIX + reply.len())
+    }
+}
+
+/// The reading end of a connection.
+pub(super) struct Reader {
+    socket: Arc<Socket>,
+    prefix: [u8; PREFIX],
+    prefix_read: usize,
+    /// The message so far.
+    partial: Option<Buffer>,
+    /// The same, while its buffer is lent to a connection that has more to say.
+    spilled: Vec<u8>,
+}
+
+impl Reader {
+    pub(super) fn new(socket: Arc<Socket>) -> Self {
+        Self { socket, prefix: [0; PREFIX], prefix_read: 0, partial: None, spilled: Vec::new() }
+    }
+
+    /// One that reads a single message into this buffer.
+    pub(super) fn for_one(socket: Arc<Socket>, mut buffer: Buffer) -> Self {
+        buffer.set_len(0);
+        Self { partial: Some(buffer), ..Self::new(socket) }
+    }
+
+    /// Reads on, into a buffer from `free`, and returns a message once it is whole.
+    pub(super) fn read(&mut self, free: &mut Vec<Buffer>) -> io::Result<Option<Buffer>> {
+        if let Some(missing @ [_, ..]) = self.prefix.get_mut(self.prefix_read..) {
+            self.prefix_read += progress(self.socket.read(missing))?;
+            if self.prefix_read < PREFIX {
+                return Ok(None);
+            }
+        }
+        if self.partial.is_none() {
+            self.partial = free.pop().map(|mut buffer| {
+                buffer.set_len(self.spilled.len());
+                buffer.copy_from_slice(&std::mem::take(&mut self.spilled));
+                buffer
+            });
+        }
+        let Some(buffer) = &mut self.partial else { return Ok(None) };
+
+        let (have, len) = (buffer.len(), u32::from_be_bytes(self.prefix) as usize);
+        let missing = buffer.whole().get_mut(have..len).filter(|missing| !missing.is_empty());
+        let missing = missing.ok_or(io::ErrorKind::InvalidData)?;
+        // The next length comes with the same call.
+        let mut next = [0; PREFIX];
+        let mut parts = [IoSliceMut::new(missing), IoSliceMut::new(&mut next)];
+        let have = have + progress(self.socket.read_vectored(&mut parts))?;
+        buffer.set_len(have.min(len));
+        let Some(beyond) = have.checked_sub(len) else { return Ok(None) };
+        (self.prefix, self.prefix_read) = (next, beyond);
+        Ok(self.partial.take())
+    }
+
+    pub(super) fn socket(&self) -> &Socket {
+        &self.socket
+    }
+
+    /// Shuts the connection down, and gives back the buffer of a half-read message.
+    pub(super) fn close(self) -> Option<Buffer> {
+        self.socket.shut_down();
+        self.partial
+    }
+
+    /// Whether the last read showed that another message has begun.
+    pub(super) fn has_more(&self) -> bool {
+        self.prefix_read == PREFIX
+    }
+
+    /// Gives up the buffer of a half-read message, and keeps the bytes.
+    pub(super) fn spill(&mut self) -> Option<Buffer> {
+        self.partial.take().inspect(|buffer| self.spilled = buffer.to_vec())
+    }
+}
+
+/// How many bytes a read gave. The end of the stream is an error.
+pub(super) fn progress(read: io::Result<usize>) -> io::Result<usize> {
+    match read {
+        Ok(0) => Err(io::ErrorKind::UnexpectedEof.into()),
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(0),
+        other => other,
+    }
+}

@@ -1,0 +1,57 @@
+//! Threads for calls that can block for seconds.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+/// Each dead peer can hold one of them for a few seconds.
+const MAX_THREADS: usize = 64;
+
+/// A call that may block.
+pub type Job = Box<dyn FnOnce() + Send>;
+
+/// Has jobs done away from the rail's thread.
+pub trait Reaper: Send {
+    /// Sees to it that `job` runs, sooner or later.
+    fn submit(&mut self, job: Job);
+}
+
+/// Starts a thread for each job, up to a limit. A thread ends when no job waits.
+#[derive(Default)]
+pub(crate) struct ReaperThreads(Arc<Mutex<Backlog>>);
+
+#[derive(Default)]
+struct Backlog {
+    jobs: VecDeque<Job>,
+    threads: usize,
+}
+
+fn lock(backlog: &Mutex<Backlog>) -> MutexGuard<'_, Backlog> {
+    backlog.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn work(backlog: &Mutex<Backlog>) {
+    loop {
+        let mut locked = lock(backlog);
+        let Some(job) = locked.jobs.pop_front() else { return locked.threads -= 1 };
+        drop(locked);
+        job();
+    }
+}
+
+impl Reaper for ReaperThreads {
+    fn submit(&mut self, job: Job) {
+        let mut locked = lock(&self.0);
+        locked.jobs.push_back(job);
+        if locked.threads == MAX_THREADS {
+            return;
+        }
+        locked.threads += 1;
+        drop(locked);
+        let backlog = Arc::clone(&self.0);
+        let thread = std::thread::Builder::new().name("ibtun-reaper".into());
+        if thread.spawn(move || work(&backlog)).is_err() {
+            // To block is better than never to get the buffers back.
+            work(&self.0);
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! Takes killed rings through the steps of `destroy`, and bare connections through theirs.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::mpsc;
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use crate::pool::Buffer;
+use crate::rail::ConnId;
+use crate::rail::LaneId;
+use crate::rail::Reaper;
+use crate::rail::Unconfirmed;
+use crate::rail::messages::{Destroyed, Leftovers};
+use crate::ring::{Halted, Killed, QueuePair};
+use crate::util::mailbox::{Post, mailbox};
+
+/// How often a grace period is polled.
+const GRACE_POLL: Duration = Duration::from_micros(500);
+/// How long a halted QP's completions are waited for. They are polled as a grace period is at
+/// first, and more slowly once they are late.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
+const DRAIN_POLL: Duration = Duration::from_millis(20);
+/// How often a destroy that failed is tried again.
+const RETRY: Duration = Duration::from_secs(1);
+const WARN_EVERY: Duration = Duration::from_mins(1);
+
+/// What is halted, and waits for its completions or for a reaper.
+enum ToDestroy<C> {
+    Ring(LaneId, Halted<C, Buffer>),
+    Connection(ConnId, C),
+}
+
+/// With success comes whether it had been drained.
+type Outcome<C> = Result<(Destroyed, bool), (ToDestroy<C>, io::Error)>;
+
+impl<C: QueuePair> ToDestroy<C> {
+    fn is_drained(&self) -> bool {
+        match self {
+            Self::Ring(_, ring) => ring.is_drained(),
+            Self::Connection(_, connection) => connection.is_drained(true),
+        }
+    }
+
+    /// Steps 4 and 5.
+    fn destroy(self) -> Result<Destroyed, (Self, io::Error)> {
+        match self {
+            Self::Ring(lane, ring) => match ring.destroy() {
+                Ok(destroyed) => Ok(Destroyed::Ring(lane, destroyed.unmap())),
+                Err((ring, error)) => Err((Self::Ring(lane, ring), error)),
+            },
+            Self::Connection(id, connection) => match connection.destroy() {
+                Ok(()) => Ok(Destroyed::Connection(id)),
+                Err((connection, error)) => Err((Self::Connection(id, connection), error)),
+            },
+        }
+    }
+}
+
+pub(crate) struct Teardown<C> {
+    in_grace: Vec<(LaneId, Killed<C, Buffer>)>,
+    /// What was in the rings that have just been halted.
+    leftovers: Vec<Leftovers>,
+    /// Those whose completions have yet to be polled, oldest first, each with the time of its halt.
+    draining: Vec<(Instant, ToDestroy<C>)>,
+    next_drain_poll: Option<Instant>,
+    /// Those whose destroy failed, with the time of the next try.
+    retries: VecDeque<(Instant, ToDestroy<C>)>,
+    warned: Option<Instant>,
+    reaper: Box<dyn Reaper>,
+    post: Post<Outcome<C>>,
+    outcomes: mpsc::Receiver<Outcome<C>>,
+}
+
+impl<C: QueuePair + Send + 'static> Teardown<C> {
+    pub(crate) fn new(reaper: Box<dyn Reaper>, waker: Waker) -> Self {
+        let (post, outcomes) = mailbox(waker);
+        Self {
+            in_grace: Vec::new(),
+            leftovers: Vec::new(),
+            draining: Vec::new(),
+            next_drain_poll: None,
+            retries: VecDeque::new(),
+            warned: None,
+            reaper,
+            post,
+            outcomes,
+        }
+    }
+
+    /// Takes over a ring after step 1.
+    pub(crate) fn ring(&mut self, lane: LaneId, killed: Killed<C, Buffer>, now: Instant) {
+        let id = killed.id();
+        match killed.halt() {
+            Ok(ring) => {
+                let copy = |(buffer, was_posted): (&Buffer, bool)| Unconfirmed {
+                    bytes: buffer.to_vec(),
+                    was_posted,
+                };
+                self.leftovers.push((lane, id, ring.unconfirmed().map(copy).collect()));
+                self.drain(ToDestroy::Ring(lane, ring), now);
+            }
+            Err(killed) => self.in_grace.push((lane, killed)),
+        }
+    }
+
+    /// Takes over a connection that has no ring, and that no worker posts to any more.
+    pub(crate) fn connection(&mut self, id: ConnId, mut connection: C, now: Instant) {
+        connection.halt();
+        self.drain(ToDestroy::Connection(id, connection), now);
+    }
+
+    fn drain(&mut self, halted: ToDestroy<C>, now: Instant) {
+        if halted.is_drained() {
+            return self.reap(halted);
+        }
+        self.draining.push((now, halted));
+        let soon = now + GRACE_POLL;
+        self.next_drain_poll = Some(self.next_drain_poll.map_or(soon, |at| at.min(soon)));
+    }
+
+    fn reap(&mut self, halted: ToDestroy<C>) {
+        let post = self.post.clone();
+        self.reaper.submit(Box::new(move || {
+            let was_drained = halted.is_drained();
+            post.send(halted.destroy().map(|destroyed| (destroyed, was_drained)));
+        }));
+    }
+
+    /// Polls the grace periods and the drains, and tries again what is due.
+    pub(crate) fn advance(&mut self, now: Instant) {
+        for (lane, killed) in std::mem::take(&mut self.in_grace) {
+            self.ring(lane, killed, now);
+        }
+        if self.next_drain_poll.is_some_and(|at| at <= now) {
+            self.reap_drained(now);
+        }
+        while self.retries.front().is_some_and(|(at, _)| *at <= now)
+            && let Some((_, halted)) = self.retries.pop_front()
+        {
+            self.reap(halted);
+        }
+    }
+
+    fn reap_drained(&mut self, now: Instant) {
+        let is_done = |(since, halted): &mut (Instant, ToDestroy<C>)| {
+            halted.is_drained() || now - *since >= DRAIN_TIMEOUT
+        };
+        for (_, halted) in self.draining.extract_if(.., is_done).collect::<Vec<_>>() {
+            self.reap(halted);
+        }
+        self.draining.shrink_to(4 * self.draining.len());
+        let waited = self.draining.last().map(|(youngest, _)| now - *youngest);
+        self.next_drain_poll = waited.map(|waited| now + waited.clamp(GRACE_POLL, DRAIN_POLL));
+    }
+
+    /// What was in each ring that has been halted since the last call.
+    pub(crate) fn take_leftovers(&mut self) -> Vec<Leftovers> {
+        std::mem::take(&mut self.leftovers)
+    }
+
+    /// The next thing that a reaper has finished with, and whether that had been drained.
+    pub(crate) fn destroyed(&mut self, now: Instant) -> Option<(Destroyed, bool)> {
+        loop {
+            let outcome = self.outcomes.try_recv().ok()?;
+            match outcome {
+                Ok(destroyed) => return Some(destroyed),
+                Err((halted, error)) => {
+                    if self.warned.is_none_or(|then| now - then >= WARN_EVERY) {
+                        self.warned = Some(now);
+                        tracing::warn!("cannot destroy a queue pair, and will try again: {error}");
+                    }
+                    self.retries.push_back((now + RETRY, halted));
+                }
+            }
+        }
+    }
+
+    /// Whether a killed ring has yet to be halted.
+    pub(crate) fn is_halting(&self) -> bool {
+        !self.in_grace.is_empty()
+    }
+
+    pub(crate) fn deadline(&self, now: Instant) -> Option<Instant> {
+        let retry = self.retries.front().map(|(at, _)| *at);
+        let due = [self.is_halting().then(|| now + GRACE_POLL), self.next_drain_poll, retry];
+        due.into_iter().flatten().min()
+    }
+}

@@ -1,0 +1,146 @@
+//! What a device can do, and the receive queues and sizes that follow from that.
+
+use rdma_sys::ibv_device_attr;
+
+use super::provider::Provider;
+use crate::rail::{OpenError, Plan, Receive, ReceiveChoice, Sizes};
+use crate::wire::BUFFER_SIZE;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Transport {
+    InfiniBand,
+    Roce,
+    Iwarp,
+}
+
+impl Transport {
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::InfiniBand => "InfiniBand",
+            Self::Roce => "RoCE",
+            Self::Iwarp => "iWARP",
+        }
+    }
+}
+
+/// What `ibv_query_device` and the table of providers say.
+pub(super) struct Abilities {
+    pub provider: &'static Provider,
+    pub transport: Transport,
+    pub firmware: String,
+    has_srq: bool,
+    max_srq_buffers: u64,
+    max_requests: u64,
+    max_completions: u64,
+    max_region: u64,
+}
+
+impl Abilities {
+    pub(super) fn new(attr: &ibv_device_attr, transport: Transport) -> Self {
+        let count = |limit: i32| u64::try_from(limit).unwrap_or(0);
+        let firmware = attr.fw_ver.iter().flat_map(|c| c.to_ne_bytes()).take_while(|&c| c != 0);
+        Self {
+            provider: Provider::of(attr.vendor_id, attr.vendor_part_id),
+            transport,
+            firmware: String::from_utf8_lossy(&firmware.collect::<Vec<_>>()).into(),
+            has_srq: attr.max_srq > 0 && attr.max_srq_wr > 0,
+            max_srq_buffers: count(attr.max_srq_wr),
+            max_requests: count(attr.max_qp_wr),
+            max_completions: count(attr.max_cqe),
+            max_region: attr.max_mr_size,
+        }
+    }
+
+    /// Why a shared receive queue cannot work at all.
+    fn obstacle_to_sharing(&self, rxring: u16) -> Option<&'static str> {
+        if !self.has_srq {
+            Some("the device has no shared receive queue")
+        } else if self.transport == Transport::Iwarp {
+            Some("on iWARP a message that finds no buffer ends its connection")
+        } else if self.max_srq_buffers < rxring.into() {
+            Some("the device's shared receive queue is smaller than `rxring`")
+        } else {
+            None
+        }
+    }
+
+    /// The form of the receive queues on the device of this name, and the reason for it.
+    pub(super) fn choose(
+        &self,
+        device: &str,
+        plan: &Plan,
+    ) -> Result<(Receive, &'static str), OpenError> {
+        const SETTING: &str = "the link is set to it";
+        let obstacle = self.obstacle_to_sharing(plan.rxring);
+        match (plan.receive, obstacle) {
+            (ReceiveChoice::Own, _) => Ok((Receive::Own, SETTING)),
+            (ReceiveChoice::Shared, None) => Ok((Receive::Shared, SETTING)),
+            (ReceiveChoice::Shared, Some(reason)) => {
+                Err(OpenError::NotShared { device: device.into(), reason })
+            }
+            (ReceiveChoice::Auto, _) => Ok(match obstacle.or(self.provider.srq_defect) {
+                Some(reason) => (Receive::Own, reason),
+                None => {
+                    (Receive::Shared, "the device has a shared receive queue with no known defect")
+                }
+            }),
+        }
+    }
+
+    /// The buffers of one worker, if the device can take them.
+    pub(super) fn fit(
+        &self,
+        device: &str,
+        receive: Receive,
+        plan: &Plan,
+    ) -> Result<Sizes, OpenError> {
+        let mut sizes = plan.sizes(receive);
+        if let Some(own) = &mut sizes.own {
+            own.window = own.window.min(self.max_requests.try_into().unwrap_or(u16::MAX));
+        }
+        let completions = sizes.completions(plan.sends) as u64;
+        let region = u64::from(sizes.messages.max(plan.sends)) * BUFFER_SIZE as u64;
+        let both = "`txring` or `rxring`";
+        for (what, most, needed, settings) in [
+            ("sends on a connection", self.max_requests, plan.txring.into(), "`txring`"),
+            ("entries in a completion queue", self.max_completions, completions, both),
+            ("bytes in a memory region", self.max_region, region, both),
+        ] {
+            if needed > most {
+                let device = device.into();
+                return Err(OpenError::DeviceLimit { device, what, most, needed, settings });
+            }
+        }
+        let bytes = sizes.bytes(plan.sends);
+        if bytes > plan.max_bytes {
+            return Err(OpenError::Memory { device: device.into(), mebibytes: bytes >> 20 });
+        }
+        Ok(sizes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::pool::Region;
+
+    #[test]
+    fn own_queues_that_were_not_asked_for_are_held_to_the_limit_on_memory() {
+        let abilities = Abilities {
+            provider: Provider::of(0, 0),
+            transport: Transport::Iwarp,
+            firmware: String::new(),
+            has_srq: true,
+            max_srq_buffers: u64::MAX,
+            max_requests: u64::MAX,
+            max_completions: u64::MAX,
+            max_region: u64::MAX,
+        };
+        let small = Plan::small(Region::carve(1, 1).unwrap().0, 241);
+        let plan = Plan { rxring: 256, max_bytes: 32 << 20, ..small };
+        assert!(abilities.fit("a", Receive::Shared, &plan).is_ok());
+        let (receive, _) = abilities.choose("a", &plan).unwrap();
+        let error = abilities.fit("a", receive, &plan).unwrap_err();
+        assert!(matches!(error, OpenError::Memory { mebibytes: 62, .. }), "{error}");
+    }
+}

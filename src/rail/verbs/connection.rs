@@ -1,0 +1,185 @@
+//! A connection: an id, and the QP that it takes through the states.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rdma_sys::ibv_qp_state::{IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS};
+
+use super::cm::{CmId, RETRIES, RNR_RETRIES};
+use super::device::Device;
+use super::dialler::{Dialler, FailedCalls};
+use super::ece;
+use super::qp::{Handle, Qp};
+use crate::rail::{Circuit, ConnId};
+use crate::ring::QueuePair;
+
+/// How long a sender waits after finding no receive buffer: 0.64 ms. The default is 655 ms.
+const RNR_TIMER: u8 = 12;
+/// 123 ms for Soft-RoCE, where each new try costs the sender's CPUs a window of packets.
+const SOFTWARE_RNR_TIMER: u8 = 27;
+
+/// One end of a reliable connection, at any stage of its making.
+pub struct Connection {
+    // In the order in which they must end.
+    dialler: Option<Dialler>,
+    qp: Option<Qp>,
+    id: Arc<CmId>,
+    /// On iWARP the QP's move to the error state tells the peer, and `rdma_disconnect` would only
+    /// wait for a handshake that is under way.
+    must_disconnect: bool,
+    circuit: Option<Circuit>,
+}
+
+/// A worker's hold on the QP of an inbound connection.
+pub struct Inlet(Arc<Handle>);
+
+impl Inlet {
+    #[inline]
+    pub(super) fn qp(&self) -> &Handle {
+        &self.0
+    }
+}
+
+impl Connection {
+    pub(super) fn new(id: CmId, device: &Device) -> Self {
+        let must_disconnect = !device.is_iwarp();
+        Self { dialler: None, qp: None, id: Arc::new(id), must_disconnect, circuit: None }
+    }
+
+    /// Sends its request. If that fails later, the error goes to `failures`.
+    pub(super) fn connect(
+        &mut self,
+        name: ConnId,
+        request: &[u8],
+        device: &Device,
+        failures: &FailedCalls,
+    ) -> io::Result<()> {
+        let qp = self.qp()?.number();
+        if !device.is_software_iwarp() {
+            return self.id.connect(qp, request);
+        }
+        let id = (name, Arc::clone(&self.id));
+        self.dialler = Some(Dialler::start(id, qp, request.into(), failures)?);
+        Ok(())
+    }
+
+    /// The peer has answered, so the call that sent the request is over or about to be.
+    pub(super) fn end_dialling(&mut self) {
+        if let Some(dialler) = self.dialler.take() {
+            dialler.join();
+        }
+    }
+
+    pub(super) fn id(&self) -> &Arc<CmId> {
+        &self.id
+    }
+
+    #[inline]
+    pub(super) fn qp(&mut self) -> io::Result<&mut Qp> {
+        self.qp.as_mut().ok_or(io::ErrorKind::NotConnected.into())
+    }
+
+    pub(super) fn inlet(&mut self) -> io::Result<Inlet> {
+        Ok(Inlet(Arc::clone(self.qp()?.handle())))
+    }
+
+    /// What it is known by, once it has a QP.
+    pub(super) fn circuit(&self) -> Option<Circuit> {
+        self.circuit
+    }
+
+    /// Takes a new QP, and initialises it.
+    pub(super) fn set_qp(&mut self, qp: Qp) -> io::Result<()> {
+        self.circuit = Some(Circuit { qp: qp.number(), remote_qp: None, path_mtu: None });
+        ece::take_request(&self.id, &qp);
+        self.qp = Some(qp);
+        self.initialise()?;
+        if let Some(qp) = &self.qp {
+            ece::offer(&self.id, qp);
+        }
+        Ok(())
+    }
+
+    /// Initialises the QP again, as the peer's reply may change its partition key and its options.
+    pub(super) fn take_reply(&mut self) -> io::Result<()> {
+        if let Some(qp) = &self.qp {
+            ece::take_reply(&self.id, qp);
+        }
+        self.initialise()
+    }
+
+    /// Moves the QP to its first state, with what the connection manager knows by now.
+    fn initialise(&mut self) -> io::Result<()> {
+        let (mut attr, mask) = self.id.attributes(IBV_QPS_INIT)?;
+        attr.qp_access_flags = 0;
+        self.qp()?.modify(&mut attr, mask)
+    }
+
+    /// Joins the QP to the peer's, once the connection manager knows that one. Only what its mask
+    /// names takes effect, which on iWARP is none of the timers.
+    pub(super) fn join(&mut self, device: &Device, timeout: Duration) -> io::Result<()> {
+        let qp = self.qp.as_mut().ok_or(io::ErrorKind::NotConnected)?;
+        let (mut attr, mask) = self.id.attributes(IBV_QPS_RTR)?;
+        let is_software = device.abilities().provider.is_software;
+        attr.min_rnr_timer = if is_software { SOFTWARE_RNR_TIMER } else { RNR_TIMER };
+        attr.qp_access_flags = 0;
+        attr.max_dest_rd_atomic = 0;
+        qp.modify(&mut attr, mask)?;
+        if !device.is_iwarp() {
+            let (remote_qp, path_mtu) =
+                (Some(attr.dest_qp_num), 128_u32.checked_shl(attr.path_mtu));
+            self.circuit = Some(Circuit { qp: qp.number(), remote_qp, path_mtu });
+        }
+
+        let (mut attr, mask) = self.id.attributes(IBV_QPS_RTS)?;
+        attr.timeout = ack_timeout(timeout);
+        attr.retry_cnt = RETRIES;
+        attr.rnr_retry = RNR_RETRIES;
+        attr.max_rd_atomic = 0;
+        qp.modify(&mut attr, mask)
+    }
+}
+
+impl QueuePair for Connection {
+    fn halt(&mut self) {
+        // It has carried nothing, and its QP belongs to the call that is under way.
+        if self.dialler.is_some() {
+            return;
+        }
+        // If this fails, the QP runs until it is destroyed, and no buffer is freed before that.
+        if let Some(Err(error)) = self.qp.as_mut().map(Qp::move_to_error) {
+            tracing::debug!("cannot halt a queue pair: {error}");
+        }
+        if self.must_disconnect {
+            self.id.disconnect();
+        }
+    }
+
+    fn destroy(mut self) -> Result<(), (Self, io::Error)> {
+        self.dialler = None;
+        self.qp.as_mut().map_or(Ok(()), Qp::destroy).map_err(|error| (self, error))
+    }
+
+    fn is_drained(&self, sends_are_polled: bool) -> bool {
+        sends_are_polled && self.qp.as_ref().is_none_or(|qp| qp.handle().loans().are_returned())
+    }
+}
+
+/// The exponent `n` for which all tries, of 4.096 µs × 2ⁿ each, fit in half of `timeout`. The
+/// other half is for devices whose timers run long.
+fn ack_timeout(timeout: Duration) -> u8 {
+    let ticks = timeout.as_nanos() / (2 * 4096 * (u128::from(RETRIES) + 1));
+    u8::try_from(ticks.max(2).ilog2().min(31)).unwrap_or(31)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_ack_timeout_follows_the_peer_timeout_and_is_never_infinite() {
+        let exponents = [0, 1, 3, 3600, u64::MAX].map(|s| ack_timeout(Duration::from_secs(s)));
+        assert_eq!(exponents, [1, 14, 15, 25, 31]);
+    }
+}

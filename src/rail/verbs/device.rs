@@ -1,0 +1,223 @@
+//! An RDMA device: its protection domain, its port and its asynchronous events.
+
+use std::ffi::{CStr, c_int};
+use std::io;
+use std::mem::{self, MaybeUninit};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use rdma_sys::{ibv_async_event, ibv_context, ibv_event_type, ibv_pd, ibv_port_attr};
+
+use super::abilities::{Abilities, Transport};
+use super::calls::{done, fetched, made, released, set_nonblocking};
+use super::cm::CmId;
+use crate::rail::ConnId;
+
+/// `IBV_TRANSPORT_IWARP` and `IBV_LINK_LAYER_ETHERNET`.
+const TRANSPORT_IWARP: i32 = 1;
+const LINK_ETHERNET: u8 = 2;
+
+pub(super) struct Device {
+    context: NonNull<ibv_context>,
+    pd: NonNull<ibv_pd>,
+    name: String,
+    abilities: Abilities,
+    port: u8,
+    /// Whether its rail has heard that it has failed or is being removed.
+    is_lost: AtomicBool,
+    /// The context belongs to librdmacm, which keeps it for as long as an id is bound to it.
+    _anchor: CmId,
+}
+
+// SAFETY: libibverbs is thread-safe, and the anchor is not used again until it is dropped.
+unsafe impl Send for Device {}
+// SAFETY: as above.
+unsafe impl Sync for Device {}
+
+/// An asynchronous event that has been acknowledged.
+#[derive(Clone, Copy)]
+pub(super) enum DeviceEvent {
+    FirstMessage(ConnId),
+    LastReceive(ConnId),
+    QpBroken(ConnId),
+    PortChanged,
+    /// A subnet manager has configured the port again.
+    SubnetChanged,
+    AddressesChanged,
+    Broken,
+    Other,
+}
+
+impl Device {
+    /// The device that `anchor` is bound to.
+    pub(super) fn of(anchor: CmId) -> io::Result<Arc<Self>> {
+        let (context, port) = anchor.device().ok_or(rustix::io::Errno::NODEV)?;
+        // SAFETY: the context is open, and its device's name is a C string.
+        let name =
+            unsafe { CStr::from_ptr(rdma_sys::ibv_get_device_name((*context.as_ptr()).device)) };
+        let name = name.to_string_lossy().into_owned();
+        // SAFETY: the struct is plain data.
+        let mut attr: rdma_sys::ibv_device_attr = unsafe { mem::zeroed() };
+        // SAFETY: the context is open, and `attr` is a place for the result.
+        done(unsafe { rdma_sys::ibv_query_device(context.as_ptr(), &raw mut attr) })?;
+        // SAFETY: the context is open, and the type is a C enum, which is 32 bits wide.
+        let transport = unsafe {
+            (&raw const (*(*context.as_ptr()).device).transport_type).cast::<i32>().read()
+        };
+        let transport = match transport {
+            TRANSPORT_IWARP => Transport::Iwarp,
+            _ if query_port(context, port)?.link_layer == LINK_ETHERNET => Transport::Roce,
+            _ => Transport::InfiniBand,
+        };
+        let abilities = Abilities::new(&attr, transport);
+        // SAFETY: the context is open.
+        let pd = made(unsafe { rdma_sys::ibv_alloc_pd(context.as_ptr()) })?;
+        let is_lost = AtomicBool::new(false);
+        let device = Self { context, pd, name, abilities, port, is_lost, _anchor: anchor };
+        set_nonblocking(device.as_fd())?;
+        Ok(Arc::new(device))
+    }
+
+    pub(super) fn context(&self) -> NonNull<ibv_context> {
+        self.context
+    }
+
+    /// That of its `ibv_device`, which is the same for every rail on it.
+    pub(super) fn address(&self) -> usize {
+        // SAFETY: the context is open.
+        unsafe { (*self.context.as_ptr()).device }.addr()
+    }
+
+    pub(super) fn protection_domain(&self) -> *mut ibv_pd {
+        self.pd.as_ptr()
+    }
+
+    pub(super) fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub(super) fn abilities(&self) -> &Abilities {
+        &self.abilities
+    }
+
+    pub(super) fn is_iwarp(&self) -> bool {
+        self.abilities.transport == Transport::Iwarp
+    }
+
+    pub(super) fn is_software_iwarp(&self) -> bool {
+        self.is_iwarp() && self.abilities.provider.is_software
+    }
+
+    pub(super) fn completion_vectors(&self) -> usize {
+        // SAFETY: the context is open.
+        let vectors = unsafe { (*self.context.as_ptr()).num_comp_vectors };
+        usize::try_from(vectors).unwrap_or(0).max(1)
+    }
+
+    pub(super) fn port_is_active(&self) -> bool {
+        query_port(self.context, self.port)
+            .is_ok_and(|attr| attr.state == rdma_sys::ibv_port_state::IBV_PORT_ACTIVE)
+    }
+
+    pub(super) fn note_lost(&self) {
+        // Relaxed, as nothing else is published with it. A destroy that misses it is tried again.
+        self.is_lost.store(true, Ordering::Relaxed);
+    }
+
+    /// The result of a call that destroys one of this device's objects.
+    ///
+    /// When an adapter is reset or unplugged, the kernel destroys every object itself, and each call
+    /// fails with `EIO`. That counts as success only once the loss has been reported: calls begin to
+    /// fail while the QPs still exist, and the report follows. A rail also loses a device that still
+    /// works, as when a bond changes port. There `EIO` is a firmware error and the QP may live on, so a
+    /// query must fail in the same way.
+    ///
+    /// libibverbs can do the same if `RDMAV_ALLOW_DISASSOC_DESTROY` is set, but it then forbids
+    /// fetching events while another thread destroys something.
+    pub(super) fn destroyed(&self, status: c_int) -> io::Result<()> {
+        done(status).or_else(|error| {
+            let is_eio = |error: &io::Error| error.raw_os_error() == Some(libc::EIO);
+            let is_gone = is_eio(&error)
+                && self.is_lost.load(Ordering::Relaxed)
+                && query_port(self.context, self.port).is_err_and(|error| is_eio(&error));
+            if is_gone { Ok(()) } else { Err(error) }
+        })
+    }
+
+    pub(super) fn event(&self) -> io::Result<DeviceEvent> {
+        use ibv_event_type as kind;
+
+        // It stays behind a pointer: a newer kernel may send a type that the enum does not have.
+        let mut event = MaybeUninit::<ibv_async_event>::zeroed();
+        let event = event.as_mut_ptr();
+        // SAFETY: the context is open, and `event` is a place for the result.
+        let status = unsafe { rdma_sys::ibv_get_async_event(self.context.as_ptr(), event) };
+        fetched(status, self.as_fd())?;
+        // SAFETY: the type is a C enum, which is 32 bits wide.
+        let code = unsafe { (&raw const (*event).event_type).cast::<u32>().read() };
+        let is = |kinds: &[kind]| kinds.iter().any(|&kind| kind as u32 == code);
+        // SAFETY: this is called for QP events only, and `ibv_destroy_qp` on another thread waits
+        // for the acknowledgement below.
+        let connection = || ConnId(unsafe { (*(*event).element.qp).qp_context } as u64);
+
+        let copy = if is(&[kind::IBV_EVENT_COMM_EST]) {
+            DeviceEvent::FirstMessage(connection())
+        } else if is(&[kind::IBV_EVENT_QP_LAST_WQE_REACHED]) {
+            DeviceEvent::LastReceive(connection())
+        } else if is(&[
+            kind::IBV_EVENT_QP_FATAL,
+            kind::IBV_EVENT_QP_REQ_ERR,
+            kind::IBV_EVENT_QP_ACCESS_ERR,
+        ]) {
+            DeviceEvent::QpBroken(connection())
+        } else if is(&[kind::IBV_EVENT_PORT_ACTIVE, kind::IBV_EVENT_PORT_ERR]) {
+            DeviceEvent::PortChanged
+        } else if is(&[
+            kind::IBV_EVENT_LID_CHANGE,
+            kind::IBV_EVENT_PKEY_CHANGE,
+            kind::IBV_EVENT_SM_CHANGE,
+            kind::IBV_EVENT_CLIENT_REREGISTER,
+        ]) {
+            DeviceEvent::SubnetChanged
+        } else if is(&[kind::IBV_EVENT_GID_CHANGE]) {
+            DeviceEvent::AddressesChanged
+        } else if is(&[
+            kind::IBV_EVENT_DEVICE_FATAL,
+            kind::IBV_EVENT_CQ_ERR,
+            kind::IBV_EVENT_SRQ_ERR,
+        ]) {
+            DeviceEvent::Broken
+        } else {
+            DeviceEvent::Other
+        };
+        // SAFETY: the event was fetched above, and is acknowledged once.
+        unsafe { rdma_sys::ibv_ack_async_event(event) };
+        Ok(copy)
+    }
+}
+
+/// The context must be that of a [`Device`], or of the id that is about to become its anchor.
+fn query_port(context: NonNull<ibv_context>, port: u8) -> io::Result<ibv_port_attr> {
+    // SAFETY: the struct is plain data.
+    let mut attr: ibv_port_attr = unsafe { mem::zeroed() };
+    // SAFETY: the anchor keeps the context open, and the call fills in the first, older part.
+    done(unsafe { rdma_sys::ibv_query_port(context.as_ptr(), port, (&raw mut attr).cast()) })?;
+    Ok(attr)
+}
+
+impl AsFd for Device {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open as long as the context is.
+        unsafe { BorrowedFd::borrow_raw((*self.context.as_ptr()).async_fd) }
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        // SAFETY: we own it, and all that was made in it held a reference to us.
+        let status = unsafe { rdma_sys::ibv_dealloc_pd(self.pd.as_ptr()) };
+        released("protection domain", self.destroyed(status));
+    }
+}

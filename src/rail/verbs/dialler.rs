@@ -1,0 +1,102 @@
+//! A thread for one `rdma_connect`, for software iWARP, where that call waits for TCP's handshake.
+//!
+//! A peer that does not answer would otherwise hold the rail's thread for two minutes.
+
+use std::ffi::c_int;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::thread::JoinHandleExt;
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
+
+use super::cm::CmId;
+use crate::rail::{ConnId, Fault};
+use crate::util::mailbox::{Bell, Post, mailbox};
+
+/// It interrupts the call. Its default is to be ignored, so catching it changes nothing else.
+const INTERRUPT: Signal = Signal::SIGURG;
+/// A signal that comes before the call has begun is lost, so it is repeated.
+const INTERRUPT_EVERY: Duration = Duration::from_millis(2);
+const STACK_BYTES: usize = 64 << 10;
+
+/// The errors of the calls that one fabric makes on other threads. Its descriptor is readable
+/// while there are any.
+pub(super) struct FailedCalls {
+    bell: Arc<Bell>,
+    post: Post<(ConnId, Fault)>,
+    errors: mpsc::Receiver<(ConnId, Fault)>,
+}
+
+impl FailedCalls {
+    pub(super) fn new() -> io::Result<Self> {
+        let bell = Bell::new()?;
+        let (post, errors) = mailbox(Arc::clone(&bell).into());
+        Ok(Self { bell, post, errors })
+    }
+
+    pub(super) fn post(&self) -> Post<(ConnId, Fault)> {
+        self.post.clone()
+    }
+
+    pub(super) fn next(&self) -> Option<(ConnId, Fault)> {
+        self.bell.silence();
+        self.errors.try_recv().ok()
+    }
+}
+
+impl AsFd for FailedCalls {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.bell.as_fd()
+    }
+}
+
+/// Dropping it ends the call, and waits for the thread. That lets go of the id.
+pub(super) struct Dialler(Option<JoinHandle<()>>);
+
+extern "C" fn do_nothing(_: c_int) {}
+
+impl Dialler {
+    /// Sends the request. If that fails, the error goes to `failures`.
+    pub(super) fn start(
+        (name, id): (ConnId, Arc<CmId>),
+        qp_num: u32,
+        request: Vec<u8>,
+        failures: &FailedCalls,
+    ) -> io::Result<Self> {
+        // Without `SA_RESTART`, so that the call fails.
+        let action =
+            SigAction::new(SigHandler::Handler(do_nothing), SaFlags::empty(), SigSet::empty());
+        // SAFETY: a handler that does nothing is safe at any moment, and the old one is not used.
+        unsafe { sigaction(INTERRUPT, &action) }?;
+        let failures = failures.post();
+        let dial = move || {
+            let unblocked = SigSet::from(INTERRUPT).thread_unblock().map_err(io::Error::from);
+            if let Err(error) = unblocked.and_then(|()| id.connect(qp_num, &request)) {
+                failures.send((name, Fault::during("connect")(error)));
+            }
+        };
+        let thread = thread::Builder::new().name("ibtun-dialler".into()).stack_size(STACK_BYTES);
+        Ok(Self(Some(thread.spawn(dial)?)))
+    }
+
+    /// Waits for the call to end by itself.
+    pub(super) fn join(mut self) {
+        // A thread that panicked has said so itself.
+        let _ = self.0.take().map(JoinHandle::join);
+    }
+}
+
+impl Drop for Dialler {
+    fn drop(&mut self) {
+        let Some(dialler) = self.0.take() else { return };
+        while !dialler.is_finished() {
+            // SAFETY: a thread's id is valid until it is joined.
+            unsafe { libc::pthread_kill(dialler.as_pthread_t(), INTERRUPT as c_int) };
+            thread::sleep(INTERRUPT_EVERY);
+        }
+        let _ = dialler.join();
+    }
+}

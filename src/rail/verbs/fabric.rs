@@ -1,0 +1,486 @@
+//! The rail thread's side of the RDMA fabric: listening, connecting and events.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rdma_sys::rdma_cm_event_type as kind;
+use rustix::process::{Resource, getrlimit};
+
+use super::abilities::Transport;
+use super::cm::{Channel, CmEvent, CmId};
+use super::device::{Device, DeviceEvent};
+use super::dialler::FailedCalls;
+use super::events::{self, DeviceEvents};
+use super::lookups::Lookups;
+use super::path_cache::{Destination, PathCache, Source};
+use super::qp::{Qp, Role};
+use super::queue::{Anchor, MAP};
+use super::{Connection, Inlet, VerbsQueue, opened};
+use crate::rail::{
+    Adapter, Attachment, ConnId, Event, Fabric, Fault, HostFabric, LockedMemory, OpenError, Plan,
+    RailId, Receive, Terms,
+};
+use crate::ring::QueuePair;
+use crate::wire::{Refusal, Reply};
+
+const LISTENER: ConnId = ConnId(0);
+
+/// Reasons for a reject, from the InfiniBand connection manager.
+const NO_SUCH_SERVICE: i32 = 8;
+const CONSUMER_DEFINED: i32 = 28;
+
+/// How often a port that is down is asked for its state, as some drivers never announce it.
+const PORT_CHECK: Duration = Duration::from_millis(500);
+
+/// An outbound connection whose handshake is under way.
+struct Attempt {
+    to: Destination,
+    request: Vec<u8>,
+    terms: Terms,
+    /// Where its path comes from, if a failure now would be held against that source.
+    source: Option<Source>,
+}
+
+/// A listener on one RDMA device, and the connections that no ring or reaper has taken.
+pub struct Verbs {
+    listener: CmId,
+    held: BTreeMap<ConnId, Connection>,
+    /// The outbound ones among them whose handshake is under way.
+    dialling: BTreeMap<ConnId, Attempt>,
+    lookups: Lookups,
+    /// It stays empty except on InfiniBand, as other transports have no subnet manager.
+    paths: PathCache,
+    /// The inbound ones that wait for their worker, with their replies.
+    prepared: BTreeMap<ConnId, Vec<u8>>,
+    /// Those that were halted, and have no shared receive queue to let go of.
+    flushed: Vec<ConnId>,
+    failed_calls: FailedCalls,
+    queues: Vec<Arc<Anchor>>,
+    /// When the port is next asked, while it is down.
+    port_check: Option<Instant>,
+    adapter: Adapter,
+    device_events: DeviceEvents,
+    device: Arc<Device>,
+    channel: Arc<Channel>,
+    rail: RailId,
+    local: IpAddr,
+    arrivals: u64,
+}
+
+impl HostFabric for Verbs {
+    type Queue = VerbsQueue;
+
+    fn open(
+        local: SocketAddr,
+        plan: &Plan,
+    ) -> Result<(Self, Vec<Attachment<VerbsQueue>>), OpenError> {
+        let unbound = |error: io::Error| match error.raw_os_error() {
+            Some(libc::ENODEV | libc::ENOENT | libc::ENOSYS) => OpenError::NoDevice(local.ip()),
+            _ => OpenError::from_bind(local, error),
+        };
+        let channel = Channel::open().map_err(unbound)?;
+        let listener = CmId::new(&channel, LISTENER).map_err(unbound)?;
+        listener.bind(local).and_then(|()| listener.listen()).map_err(unbound)?;
+        // A loopback address is bound with no device.
+        listener.device().ok_or(OpenError::NoDevice(local.ip()))?;
+        // The device may have to outlive us, for a QP that is slow to go. The port must not.
+        let device = CmId::new(&channel, LISTENER).and_then(|anchor| {
+            anchor.bind(SocketAddr::new(local.ip(), 0))?;
+            Device::of(anchor)
+        });
+        let device = device.map_err(OpenError::during("open the RDMA device"))?;
+
+        // A bond may have changed port between the two bindings.
+        if listener.device().map(|(context, _)| context) != Some(device.context()) {
+            return Err(OpenError::NoDevice(local.ip()));
+        }
+
+        let no_descriptor = OpenError::during("make an event descriptor");
+        // Before the port is first asked, so that no change falls between the two.
+        let device_events = DeviceEvents::of(&device).map_err(&no_descriptor)?;
+        let abilities = device.abilities();
+        let (receive, reason) = abilities.choose(device.name(), plan)?;
+        let sizes = abilities.fit(device.name(), receive, plan)?;
+        // Starting from the port spreads several links over the completion vectors too.
+        let vectors = usize::from(local.port())..;
+        let queues = plan.transmit.iter().zip(vectors).map(|(transmit, vector)| {
+            VerbsQueue::open(&device, (transmit, plan.sends), sizes, vector)
+        });
+        // Each rail registers the transmit buffers, and the kernel counts them each time.
+        let locked_bytes = plan.transmit.len() as u64 * sizes.bytes(plan.sends);
+        let is_software = abilities.provider.is_software;
+        let (all_rails, workers) =
+            (u64::from(plan.rails) * locked_bytes, plan.transmit.len() as u64);
+        let locked = LockedMemory::new(all_rails, workers, plan.txring, is_software);
+        let blame = |error| blame_locked_memory(error, locked);
+        let queues: Vec<_> = queues.collect::<Result<_, _>>().map_err(blame)?;
+        let adapter = Adapter {
+            device: device.name().into(),
+            provider: abilities.provider.name.into(),
+            transport: abilities.transport.name().into(),
+            firmware: abilities.firmware.clone(),
+            receive,
+            reason: reason.into(),
+            relaxed_ordering: queues.iter().all(|it| it.queue.has_relaxed_ordering()),
+            locked_bytes,
+            software: is_software,
+        };
+        let fabric = Self {
+            listener,
+            held: BTreeMap::new(),
+            dialling: BTreeMap::new(),
+            lookups: Lookups::default(),
+            paths: PathCache::default(),
+            prepared: BTreeMap::new(),
+            flushed: Vec::new(),
+            failed_calls: FailedCalls::new().map_err(no_descriptor)?,
+            queues: queues.iter().map(|it| it.queue.anchor()).collect(),
+            port_check: (!device.port_is_active()).then(|| Instant::now() + PORT_CHECK),
+            adapter,
+            device_events,
+            device,
+            channel,
+            rail: plan.rail,
+            local: local.ip(),
+            arrivals: 0,
+        };
+        Ok((fabric, queues))
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        [[self.channel.as_fd(), self.failed_calls.as_fd()], self.device_events.descriptors()]
+            .concat()
+    }
+
+    fn adapter(&self) -> Option<&Adapter> {
+        Some(&self.adapter)
+    }
+
+    fn port_is_up(&self) -> bool {
+        self.port_check.is_none()
+    }
+
+    fn has_unwatched_devices() -> bool {
+        !opened::all().into_iter().all(events::is_watched)
+    }
+
+    fn close_removed_devices() -> bool {
+        opened::close_removed()
+    }
+}
+
+/// The locked-memory limit in KiB, if there is one and it can cause this error.
+fn limit_behind(error: &io::Error) -> Option<u64> {
+    let limit = getrlimit(Resource::Memlock).current?;
+    matches!(error.raw_os_error(), Some(libc::ENOMEM | libc::EPERM)).then_some(limit / 1024)
+}
+
+/// Names the locked-memory limit, if that is why a worker's queue could not be made.
+fn blame_locked_memory(error: OpenError, locked: LockedMemory) -> OpenError {
+    match &error {
+        OpenError::System(step, cause) if *step != MAP => match limit_behind(cause) {
+            Some(limit) if limit < locked.needed_kibibytes(0) => {
+                OpenError::LockedMemory { limit, needed: locked.advised_kibibytes(0) }
+            }
+            _ => error,
+        },
+        _ => error,
+    }
+}
+
+/// The same for a QP, whose work queues are locked on hardware.
+fn explain_qp_failure(error: io::Error) -> io::Error {
+    let Some(limit) = limit_behind(&error) else { return error };
+    io::Error::other(format!(
+        "{error}; the locked-memory limit of {limit} KiB may be used up, and `ibtun doctor` says \
+         how to raise it"
+    ))
+}
+
+impl Verbs {
+    /// Gives a held connection its QP, and returns the connection.
+    fn create_qp(&mut self, id: ConnId, terms: Terms) -> io::Result<&mut Connection> {
+        let connection = self.held.get_mut(&id).ok_or(io::ErrorKind::NotConnected)?;
+        let queue = self.queues.get(terms.queue).ok_or(io::ErrorKind::InvalidInput)?;
+        if connection.id().device().map(|(context, _)| context) != Some(self.device.context()) {
+            return Err(io::ErrorKind::NetworkUnreachable.into());
+        }
+        let role =
+            if id.is_inbound() { queue.receiver() } else { Role::Sender { depth: terms.depth } };
+        connection
+            .set_qp(Qp::new(&self.device, queue.cq(), id, role).map_err(explain_qp_failure)?)?;
+        Ok(connection)
+    }
+
+    /// Gives an outbound connection the cached path to its peer, or else starts a lookup.
+    fn find_route(&mut self, id: ConnId) -> io::Result<()> {
+        let (Some(connection), Some(attempt)) = (self.held.get(&id), self.dialling.get_mut(&id))
+        else {
+            return Ok(());
+        };
+        let cm_id = connection.id();
+        let cached = self.paths.get(attempt.to, cm_id.peer_gid());
+        if cached.is_some_and(|path| cm_id.set_path(path).is_ok()) {
+            attempt.source = Some(Source::Cache);
+            return Ok(());
+        }
+        attempt.source = Some(Source::Lookup);
+        self.lookups.start(id, Arc::clone(cm_id), &self.failed_calls)
+    }
+
+    /// Caches an outbound connection's path, if that is the answer to a lookup.
+    fn keep_path(&mut self, id: ConnId) {
+        if let Some(attempt) = self.dialling.get_mut(&id)
+            && attempt.source.take_if(|source| *source == Source::Lookup).is_some()
+            && self.device.abilities().transport == Transport::InfiniBand
+            && let Some(path) = self.held.get(&id).and_then(|connection| connection.id().path())
+        {
+            self.paths.insert(attempt.to, path);
+        }
+    }
+
+    /// Takes the next step in opening an outbound connection.
+    fn dial(&mut self, event: CmEvent) -> Result<Option<Event>, Fault> {
+        let id = event.context;
+        let Some(&Attempt { terms, .. }) = self.dialling.get(&id) else { return Ok(None) };
+        if event.kind == kind::RDMA_CM_EVENT_ADDR_RESOLVED {
+            return self.find_route(id).map(|()| None).map_err(Fault::during("find a route"));
+        }
+        if event.kind == kind::RDMA_CM_EVENT_ROUTE_RESOLVED {
+            self.keep_path(id);
+            self.create_qp(id, terms).map_err(Fault::during("make a queue pair"))?;
+        }
+        let (Some(connection), Some(Attempt { request, .. })) =
+            (self.held.get_mut(&id), self.dialling.get(&id))
+        else {
+            return Ok(None);
+        };
+        match event.kind {
+            kind::RDMA_CM_EVENT_ROUTE_RESOLVED => {
+                let asked = connection.connect(id, request, &self.device, &self.failed_calls);
+                return asked.map(|()| None).map_err(Fault::during("connect"));
+            }
+            kind::RDMA_CM_EVENT_CONNECT_RESPONSE => {
+                connection
+                    .take_reply()
+                    .and_then(|()| connection.join(&self.device, terms.timeout))
+                    .map_err(Fault::during("ready a queue pair"))?;
+                connection.id().establish().map_err(Fault::during("end the handshake"))?;
+            }
+            // On iWARP the driver has readied the QP, and the reply comes with the last event.
+            _ => connection.end_dialling(),
+        }
+        self.dialling.remove(&id);
+        Ok(Some(Event::Established(id, event.data, connection.circuit())))
+    }
+
+    /// Reads the port's state, and has it read again soon if it is down.
+    fn check_port(&mut self) -> Event {
+        let is_up = self.device.port_is_active();
+        self.port_check = (!is_up).then(|| Instant::now() + PORT_CHECK);
+        Event::Carrier(is_up)
+    }
+
+    /// Whether the kernel has taken our address from the listener's port. When a bond changes port it
+    /// does that a moment after it tells of the change, so a rail may have started on the old one.
+    fn has_lost_address(&self) -> bool {
+        let Ok(trial) = CmId::new(&self.channel, LISTENER) else { return false };
+        match trial.bind(SocketAddr::new(self.local, 0)) {
+            Ok(()) => trial.device() != self.listener.device(),
+            Err(error) => error.raw_os_error() == Some(libc::ENODEV),
+        }
+    }
+
+    fn on_cm_event(&mut self, mut event: CmEvent) -> Option<Event> {
+        if let Some(mut newcomer) = event.newcomer.take() {
+            let (id, from) =
+                (ConnId::inbound(self.arrivals).on(self.rail), newcomer.peer_address()?);
+            self.arrivals += 1;
+            newcomer.rename(id);
+            self.held.insert(id, Connection::new(newcomer, &self.device));
+            return Some(Event::Request(id, from, event.data));
+        }
+        let id = event.context;
+        let fault = match event.kind {
+            kind::RDMA_CM_EVENT_ESTABLISHED if id.is_inbound() => {
+                return Some(Event::Established(id, Vec::new(), self.held.get(&id)?.circuit()));
+            }
+            kind::RDMA_CM_EVENT_ADDR_RESOLVED
+            | kind::RDMA_CM_EVENT_ROUTE_RESOLVED
+            | kind::RDMA_CM_EVENT_CONNECT_RESPONSE
+            | kind::RDMA_CM_EVENT_ESTABLISHED => match self.dial(event) {
+                Ok(news) => return news,
+                Err(fault) => fault,
+            },
+            // Its status is an error number, and the same whether or not anything listens.
+            kind::RDMA_CM_EVENT_REJECTED if self.device.is_iwarp() => match event.status {
+                _ if !event.data.is_empty() => return Some(Event::Refused(id, event.data)),
+                status if status == -libc::ECONNRESET => Fault::Closed,
+                _ => Fault::NoListener,
+            },
+            kind::RDMA_CM_EVENT_REJECTED => match event.status {
+                CONSUMER_DEFINED => {
+                    // A stale path may lead to another host, which refuses too. But a challenge is
+                    // part of every handshake with a key, and its retry must use the same path.
+                    if let Ok(Reply(Err(Refusal::Challenge(_)))) = Reply::parse(&event.data) {
+                        self.dialling.remove(&id);
+                    }
+                    return Some(Event::Refused(id, event.data));
+                }
+                NO_SUCH_SERVICE => Fault::NoListener,
+                reason => Fault::Rejected(reason),
+            },
+            kind::RDMA_CM_EVENT_ADDR_ERROR
+            | kind::RDMA_CM_EVENT_ROUTE_ERROR
+            | kind::RDMA_CM_EVENT_UNREACHABLE
+            | kind::RDMA_CM_EVENT_CONNECT_ERROR => Fault::Unreachable,
+            kind::RDMA_CM_EVENT_DISCONNECTED => Fault::Closed,
+            kind::RDMA_CM_EVENT_DEVICE_REMOVAL | kind::RDMA_CM_EVENT_ADDR_CHANGE => {
+                if id == LISTENER {
+                    return Some(Event::DeviceLost);
+                }
+                Fault::Unreachable
+            }
+            _ => return None,
+        };
+        Some(Event::Failed(id, fault))
+    }
+
+    fn on_device_event(&mut self, event: DeviceEvent) -> Option<Event> {
+        match event {
+            DeviceEvent::LastReceive(id) | DeviceEvent::QpBroken(id) if id.rail() != self.rail => {
+                None
+            }
+            DeviceEvent::FirstMessage(id) => {
+                self.confirm(id);
+                None
+            }
+            DeviceEvent::LastReceive(id) => Some(Event::Flushed(id)),
+            DeviceEvent::QpBroken(id) => {
+                Some(Event::Failed(id, Fault::Send("the queue pair is broken")))
+            }
+            DeviceEvent::PortChanged => {
+                self.paths.doubt_all();
+                Some(self.check_port())
+            }
+            DeviceEvent::SubnetChanged => {
+                self.paths.doubt_all();
+                None
+            }
+            DeviceEvent::AddressesChanged if self.has_lost_address() => {
+                tracing::info!("{} no longer has the address {}", self.device.name(), self.local);
+                Some(Event::DeviceLost)
+            }
+            DeviceEvent::Broken => Some(Event::DeviceLost),
+            DeviceEvent::AddressesChanged | DeviceEvent::Other => None,
+        }
+    }
+}
+
+impl Fabric for Verbs {
+    type Connection = Connection;
+    type Inlet = Inlet;
+
+    fn connect(
+        &mut self,
+        id: ConnId,
+        to: SocketAddr,
+        request: Vec<u8>,
+        terms: Terms,
+    ) -> Result<(), Fault> {
+        let cm_id = CmId::new(&self.channel, id).map_err(Fault::during("make a connection id"))?;
+        if terms.tos != 0 {
+            cm_id.set_tos(terms.tos).map_err(Fault::during("set the traffic class"))?;
+        }
+        cm_id.resolve_address(self.local, to).map_err(Fault::during("resolve the peer"))?;
+        self.held.insert(id, Connection::new(cm_id, &self.device));
+        self.dialling.insert(id, Attempt { to: (to, terms.tos), request, terms, source: None });
+        Ok(())
+    }
+
+    fn prepare(&mut self, id: ConnId, reply: Vec<u8>, terms: Terms) -> Result<Inlet, Fault> {
+        let device = Arc::clone(&self.device);
+        let connection = self.create_qp(id, terms).map_err(Fault::during("make a queue pair"))?;
+        let inlet = connection.join(&device, terms.timeout).and_then(|()| connection.inlet());
+        self.prepared.insert(id, reply);
+        inlet.map_err(Fault::during("ready a queue pair"))
+    }
+
+    fn accept(&mut self, id: ConnId) -> Result<(), Fault> {
+        let reply = self.prepared.remove(&id).ok_or(Fault::Closed)?;
+        let connection = self.held.get_mut(&id).ok_or(Fault::Closed)?;
+        let has_srq = self.adapter.receive == Receive::Shared;
+        let qp = connection.qp().map(|qp| qp.number());
+        qp.and_then(|qp| connection.id().accept(qp, has_srq, &reply))
+            .map_err(Fault::during("accept"))
+    }
+
+    /// An adapter reports a first message only while its QP cannot send yet, and ours can from the
+    /// start. So the worker's report is what makes up for a lost RTU packet.
+    fn confirm(&mut self, id: ConnId) {
+        if let Some(connection) = self.held.get(&id).filter(|_| !self.device.is_iwarp()) {
+            connection.id().notify_established();
+        }
+    }
+
+    fn reject(&mut self, id: ConnId, reply: &[u8]) {
+        if let Some(Err(error)) = self.held.remove(&id).map(|held| held.id().reject(reply)) {
+            tracing::debug!("cannot reject a request: {error}");
+        }
+    }
+
+    fn halt(&mut self, id: ConnId) {
+        self.prepared.remove(&id);
+        if let Some(connection) = self.held.get_mut(&id) {
+            connection.halt();
+            self.flushed.extend((self.adapter.receive == Receive::Own).then_some(id));
+        }
+    }
+
+    fn take(&mut self, id: ConnId) -> Option<Connection> {
+        if let Some(Attempt { to, source: Some(source), .. }) = self.dialling.remove(&id) {
+            self.paths.note_failure(to, source);
+        }
+        self.held.remove(&id)
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        [self.port_check, self.lookups.deadline()].into_iter().flatten().min()
+    }
+
+    fn event(&mut self) -> Option<Event> {
+        if let Some(id) = self.flushed.pop() {
+            return Some(Event::Flushed(id));
+        }
+        if let Some((id, fault)) = self.failed_calls.next() {
+            return Some(Event::Failed(id, fault));
+        }
+        self.lookups.check(Instant::now());
+        if self.port_check.is_some_and(|at| at <= Instant::now()) {
+            return Some(self.check_port());
+        }
+        let is_empty = |error: &io::Error| error.kind() == io::ErrorKind::WouldBlock;
+        loop {
+            let news = match self.channel.event() {
+                Ok(event) => self.on_cm_event(event),
+                Err(error) if is_empty(&error) => match self.device_events.next() {
+                    Ok(event) => self.on_device_event(event),
+                    Err(error) if is_empty(&error) => return None,
+                    Err(_) => Some(Event::DeviceLost),
+                },
+                Err(_) => Some(Event::DeviceLost),
+            };
+            if let Some(Event::DeviceLost) = news {
+                self.device.note_lost();
+                self.device_events.stop();
+            }
+            if news.is_some() {
+                return news;
+            }
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! A reliable-connection queue pair.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::{io, mem};
+
+use arrayvec::ArrayVec;
+use rdma_sys::{
+    ibv_ece, ibv_qp, ibv_qp_attr, ibv_qp_attr_mask, ibv_qp_cap, ibv_qp_init_attr, ibv_qp_state,
+    ibv_qp_type, ibv_recv_wr, ibv_send_flags, ibv_send_wr, ibv_sge, ibv_wr_opcode,
+};
+
+use super::calls::{done, made};
+use super::cq::Cq;
+use super::device::Device;
+use super::registration::Registration;
+use super::srq::Srq;
+use crate::pool::Buffer;
+use crate::rail::{ConnId, Loans};
+use crate::ring::{MAX_CHAIN, Request, WrId};
+
+/// A connection carries data one way, and one reply at a time the other way.
+pub(super) enum Role {
+    Sender { depth: u16 },
+    SharedReceiver(Arc<Srq>),
+    OwnReceiver { depth: u16 },
+}
+
+/// The QP itself. It is destroyed only through the last reference to it.
+pub(super) struct Handle {
+    /// Null once it is destroyed.
+    raw: *mut ibv_qp,
+    loans: Arc<Loans>,
+    role: Role,
+    cq: Arc<Cq>,
+}
+
+// SAFETY: libibverbs is thread-safe.
+unsafe impl Send for Handle {}
+// SAFETY: as above.
+unsafe impl Sync for Handle {}
+
+impl Handle {
+    #[inline]
+    fn alive(&self) -> io::Result<*mut ibv_qp> {
+        NonNull::new(self.raw).map(NonNull::as_ptr).ok_or(io::ErrorKind::NotConnected.into())
+    }
+
+    #[inline]
+    pub(super) fn loans(&self) -> &Arc<Loans> {
+        &self.loans
+    }
+
+    /// Posts up to [`MAX_CHAIN`] sends with one doorbell, and says how many.
+    #[inline]
+    pub(super) fn post_chain(
+        &self,
+        memory: &Registration,
+        chain: &[Request<'_, Buffer>],
+    ) -> io::Result<usize> {
+        let describe = |send: &Request<'_, Buffer>| memory.describe(send.buffer, send.buffer.len());
+        let mut entries: ArrayVec<_, MAX_CHAIN> =
+            chain.iter().take(MAX_CHAIN).map(describe).collect();
+        let requests = chain.iter().zip(&mut entries);
+        let mut requests: ArrayVec<_, MAX_CHAIN> =
+            requests.map(|(send, entry)| send_request(send.wr_id, entry, send.signalled)).collect();
+        let first = requests.iter_mut().rev().fold(ptr::null_mut(), |next, request| {
+            request.next = next;
+            ptr::from_mut(request)
+        });
+        let mut bad = ptr::null_mut();
+        // SAFETY: the QP is alive, and the list outlives the call. The device only reads the
+        // buffers, and only through a registration, which keeps them mapped.
+        done(unsafe { rdma_sys::ibv_post_send(self.alive()?, first, &raw mut bad) })?;
+        Ok(requests.len())
+    }
+
+    /// Posts one signalled send.
+    pub(super) fn post_send(&self, wr_id: WrId, mut entry: ibv_sge) -> io::Result<()> {
+        let (mut request, mut bad) = (send_request(wr_id, &mut entry, true), ptr::null_mut());
+        // SAFETY: as in `post_chain`.
+        done(unsafe { rdma_sys::ibv_post_send(self.alive()?, &raw mut request, &raw mut bad) })
+    }
+
+    /// Posts one buffer to its own receive queue.
+    ///
+    /// # Safety
+    ///
+    /// No one may touch the buffer until it completes or the QP is destroyed.
+    #[inline]
+    pub(super) unsafe fn post_receive(&self, wr_id: WrId, mut entry: ibv_sge) -> io::Result<()> {
+        if matches!(self.role, Role::SharedReceiver(_)) {
+            return Err(io::ErrorKind::Unsupported.into());
+        }
+        let (sg_list, mut bad) = (&raw mut entry, ptr::null_mut());
+        let mut request =
+            ibv_recv_wr { wr_id: wr_id.0, next: ptr::null_mut(), sg_list, num_sge: 1 };
+        // SAFETY: the QP is alive and has a receive queue, and the request outlives the call.
+        done(unsafe { rdma_sys::ibv_post_recv(self.alive()?, &raw mut request, &raw mut bad) })
+    }
+
+    fn destroy(&mut self) -> io::Result<()> {
+        if !self.raw.is_null() {
+            // SAFETY: we own it, and its events are acknowledged as they are fetched.
+            self.cq.device().destroyed(unsafe { rdma_sys::ibv_destroy_qp(self.raw) })?;
+            self.raw = ptr::null_mut();
+            self.loans.note_destroyed();
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        if let Err(error) = self.destroy() {
+            tracing::warn!("cannot destroy a queue pair: {error}");
+        }
+    }
+}
+
+#[inline]
+fn send_request(wr_id: WrId, entry: &mut ibv_sge, signalled: bool) -> ibv_send_wr {
+    ibv_send_wr {
+        wr_id: wr_id.0,
+        sg_list: entry,
+        num_sge: 1,
+        opcode: ibv_wr_opcode::IBV_WR_SEND,
+        send_flags: if signalled { ibv_send_flags::IBV_SEND_SIGNALED.0 } else { 0 },
+        // SAFETY: the struct is plain data.
+        ..unsafe { mem::zeroed() }
+    }
+}
+
+/// A QP, as the one who takes it through its states has it.
+pub(super) struct Qp {
+    handle: Arc<Handle>,
+    number: u32,
+    /// Whether it has left the reset state, from which it cannot go to the error state.
+    started: bool,
+}
+
+impl Qp {
+    pub(super) fn new(device: &Device, cq: &Arc<Cq>, name: ConnId, role: Role) -> io::Result<Self> {
+        let (sends, receives, srq) = match &role {
+            Role::Sender { depth } => (*depth, 1, ptr::null_mut()),
+            Role::SharedReceiver(srq) => (1, 1, srq.as_ptr()),
+            Role::OwnReceiver { depth } => (1, *depth, ptr::null_mut()),
+        };
+        let mut init = ibv_qp_init_attr {
+            qp_context: name.0 as *mut c_void,
+            send_cq: cq.as_ptr(),
+            recv_cq: cq.as_ptr(),
+            srq,
+            cap: ibv_qp_cap {
+                max_send_wr: sends.into(),
+                max_recv_wr: receives.into(),
+                max_send_sge: 1,
+                max_recv_sge: 1,
+                max_inline_data: 0,
+            },
+            qp_type: ibv_qp_type::IBV_QPT_RC,
+            // siw lends the pages of an unsignalled send to TCP, which reads them after a later send
+            // has completed. It copies those of a signalled one.
+            sq_sig_all: device.is_software_iwarp().into(),
+        };
+        // SAFETY: we hold the queues, and through them the domain, until the QP is destroyed.
+        let raw =
+            made(unsafe { rdma_sys::ibv_create_qp(device.protection_domain(), &raw mut init) })?;
+        // SAFETY: it was just made.
+        let number = unsafe { raw.as_ref().qp_num };
+        let handle = Handle { raw: raw.as_ptr(), loans: Arc::default(), role, cq: Arc::clone(cq) };
+        Ok(Self { handle: Arc::new(handle), number, started: false })
+    }
+
+    pub(super) fn number(&self) -> u32 {
+        self.number
+    }
+
+    #[inline]
+    pub(super) fn handle(&self) -> &Arc<Handle> {
+        &self.handle
+    }
+
+    pub(super) fn modify(&mut self, attr: &mut ibv_qp_attr, mask: c_int) -> io::Result<()> {
+        // SAFETY: the QP is alive.
+        done(unsafe { rdma_sys::ibv_modify_qp(self.handle.alive()?, attr, mask) })?;
+        self.started = true;
+        Ok(())
+    }
+
+    /// Its ECE options, if the provider has any.
+    pub(super) fn ece(&self) -> Option<ibv_ece> {
+        let mut ece = ibv_ece { vendor_id: 0, options: 0, comp_mask: 0 };
+        // SAFETY: the QP is alive, and `ece` is a place for the result.
+        let status = unsafe { rdma_sys::ibv_query_ece(self.handle.alive().ok()?, &raw mut ece) };
+        (status == 0 && ece.vendor_id != 0).then_some(ece)
+    }
+
+    pub(super) fn set_ece(&self, mut ece: ibv_ece) -> io::Result<()> {
+        // SAFETY: the QP is alive, and `ece` outlives the call.
+        done(unsafe { rdma_sys::ibv_set_ece(self.handle.alive()?, &raw mut ece) })
+    }
+
+    pub(super) fn move_to_error(&mut self) -> io::Result<()> {
+        if !self.started {
+            return Ok(());
+        }
+        // SAFETY: the struct is plain data.
+        let mut attr =
+            ibv_qp_attr { qp_state: ibv_qp_state::IBV_QPS_ERR, ..unsafe { mem::zeroed() } };
+        self.modify(&mut attr, ibv_qp_attr_mask::IBV_QP_STATE.0.cast_signed())
+    }
+
+    /// Destroys it, which can take seconds. This fails while a worker has it too. After a failure it
+    /// can be tried again.
+    pub(super) fn destroy(&mut self) -> io::Result<()> {
+        Arc::get_mut(&mut self.handle).ok_or(io::ErrorKind::ResourceBusy)?.destroy()
+    }
+}

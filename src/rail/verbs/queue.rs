@@ -1,0 +1,246 @@
+//! A worker's side of the RDMA fabric.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use arrayvec::ArrayVec;
+
+use super::cq::Cq;
+use super::device::Device;
+use super::qp::{Handle, Role};
+use super::registration::{Access, Registration};
+use super::srq::Srq;
+use super::{Connection, Inlet};
+use crate::pool::{Buffer, Region};
+use crate::rail::{
+    Attachment, BATCH, Completions, Notify, OpenError, Purpose, Queue, Requests, Sizes, Stock,
+};
+use crate::ring::{Chain, RingId};
+use crate::wire::Tag;
+
+/// What the rail's thread needs of a queue in order to make QPs on it.
+pub(super) struct Anchor {
+    cq: Arc<Cq>,
+    /// Locked only to accept a connection and to rebuild.
+    srq: Mutex<Option<Arc<Srq>>>,
+    /// The depth of a connection's own receive queue.
+    window: u16,
+}
+
+impl Anchor {
+    pub(super) fn cq(&self) -> &Arc<Cq> {
+        &self.cq
+    }
+
+    /// How an inbound connection gets its buffers.
+    pub(super) fn receiver(&self) -> Role {
+        let srq = self.srq.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        srq.map_or(Role::OwnReceiver { depth: self.window }, Role::SharedReceiver)
+    }
+}
+
+/// A completion queue, a shared receive queue if it has one, and the buffers that are posted.
+pub struct VerbsQueue {
+    anchor: Arc<Anchor>,
+    srq: Option<Arc<Srq>>,
+    requests: Requests,
+    sizes: Sizes,
+    transmit: Registration,
+    messages: Arc<Registration>,
+    replies: Registration,
+    device: Arc<Device>,
+    armed: bool,
+    /// Why no notification will come any more. The next attempt to arm reports it.
+    failure: Option<io::Error>,
+}
+
+/// The only step of [`VerbsQueue::open`] that locks no memory.
+pub(super) const MAP: &str = "map buffers for rings this large";
+
+impl VerbsQueue {
+    /// Makes one with its buffers, for a worker that transmits from `sends` buffers of `transmit`.
+    pub(super) fn open(
+        device: &Arc<Device>,
+        (transmit, sends): (&Arc<Region>, u16),
+        sizes: Sizes,
+        vector: usize,
+    ) -> Result<Attachment<Self>, OpenError> {
+        let (stock, [messages, replies]) = Stock::map(sizes).map_err(OpenError::during(MAP))?;
+        let register = |region, access| {
+            Registration::new(device, region, access)
+                .map_err(OpenError::during("register memory with the RDMA device"))
+        };
+        let transmit = register(transmit, Access::Read)?;
+        let messages = Arc::new(register(&messages, Access::Write)?);
+        let replies = register(&replies, Access::Write)?;
+        let cq = Cq::new(device, sizes.completions(sends), vector);
+        let cq = cq.map_err(OpenError::during("make a completion queue for rings this large"))?;
+        let srq =
+            sizes.own.is_none().then(|| Srq::new(device, Arc::clone(&messages), sizes.messages));
+        let srq = srq.transpose().map_err(OpenError::during("make a shared receive queue"))?;
+        let srq = srq.map(Arc::new);
+        let window = sizes.own.map_or(0, |own| own.window);
+        let queue = Self {
+            anchor: Arc::new(Anchor { cq: Arc::new(cq), srq: Mutex::new(srq.clone()), window }),
+            srq,
+            requests: Requests::new(sizes),
+            sizes,
+            transmit,
+            messages,
+            replies,
+            device: Arc::clone(device),
+            armed: false,
+            failure: None,
+        };
+        Ok(Attachment { queue, stock })
+    }
+
+    pub(super) fn anchor(&self) -> Arc<Anchor> {
+        Arc::clone(&self.anchor)
+    }
+
+    pub(super) fn has_relaxed_ordering(&self) -> bool {
+        self.messages.is_relaxed()
+    }
+
+    /// Posts a buffer to a QP's own receive queue, or as a send.
+    #[inline]
+    fn lend(&mut self, qp: &Handle, purpose: Purpose, buffer: Buffer) -> io::Result<()> {
+        let entry = match purpose {
+            Purpose::Message(_) => self.messages.describe(&buffer, buffer.capacity()),
+            Purpose::AwaitedReply(_) => self.replies.describe(&buffer, buffer.capacity()),
+            Purpose::SentReply(_) => self.replies.describe(&buffer, buffer.len()),
+        };
+        let wr_id = self.requests.lend(purpose, buffer, qp.loans());
+        let wr_id = wr_id.ok_or(io::ErrorKind::StorageFull)?;
+        if let Purpose::SentReply(_) = purpose {
+            return qp.post_send(wr_id, entry);
+        }
+        // SAFETY: the requests give the buffer back only for its completion, or once this QP is
+        // destroyed.
+        unsafe { qp.post_receive(wr_id, entry) }
+    }
+}
+
+impl Queue for VerbsQueue {
+    type Connection = Connection;
+    type Inlet = Inlet;
+
+    #[inline]
+    fn post_send(
+        &mut self,
+        connection: &mut Connection,
+        chain: &Chain<'_, Buffer>,
+    ) -> io::Result<usize> {
+        connection.qp()?.handle().post_chain(&self.transmit, chain)
+    }
+
+    fn await_reply(
+        &mut self,
+        connection: &mut Connection,
+        ring: RingId,
+        buffer: Buffer,
+    ) -> io::Result<()> {
+        self.lend(connection.qp()?.handle(), Purpose::AwaitedReply(ring), buffer)
+    }
+
+    fn post_reply(&mut self, inlet: &Inlet, tag: Tag, reply: Buffer) -> io::Result<()> {
+        self.lend(inlet.qp(), Purpose::SentReply(tag), reply)
+    }
+
+    #[inline]
+    fn post_own(&mut self, inlet: &Inlet, tag: Tag, buffer: Buffer) -> io::Result<()> {
+        self.lend(inlet.qp(), Purpose::Message(tag), buffer)
+    }
+
+    fn reclaim(&mut self) -> Vec<(Purpose, Buffer)> {
+        self.requests.reclaim_lent()
+    }
+
+    #[inline]
+    fn post_receive(&mut self, buffers: &mut Vec<Buffer>) -> io::Result<()> {
+        let srq = self.srq.as_ref().ok_or(io::ErrorKind::Unsupported)?;
+        let slots = self.requests.shared_mut();
+        while !buffers.is_empty() {
+            let mut chain = ArrayVec::new();
+            while !chain.is_full()
+                && let Some(buffer) = buffers.pop()
+            {
+                let entry = self.messages.describe(&buffer, buffer.capacity());
+                match slots.map(buffer) {
+                    Ok(wr_id) => chain.push((wr_id, entry)),
+                    Err(buffer) => {
+                        buffers.push(buffer);
+                        break;
+                    }
+                }
+            }
+            if chain.is_empty() {
+                return Err(io::ErrorKind::StorageFull.into());
+            }
+            // SAFETY: the slots give a buffer back only for its completion, for a request that
+            // was not taken, or after the queue is destroyed.
+            if let Err((taken, error)) = unsafe { srq.post(&mut chain) } {
+                buffers.extend(chain.iter().skip(taken).filter_map(|(id, _)| slots.cancel(*id)));
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn poll(&mut self, out: &mut Completions) -> io::Result<bool> {
+        let each = |wr_id, outcome| out.push(self.requests.complete(wr_id, outcome));
+        Ok(self.anchor.cq.poll(each)? < BATCH)
+    }
+
+    fn posted(&self) -> usize {
+        self.requests.shared().mapped()
+    }
+
+    fn overtaken(&self) -> Option<usize> {
+        Some(self.requests.shared().overtaken())
+    }
+
+    fn rebuild(&mut self, buffers: &mut Vec<Buffer>) -> io::Result<()> {
+        let Some(srq) = &mut self.srq else { return Ok(()) };
+        let new =
+            Arc::new(Srq::new(&self.device, Arc::clone(&self.messages), self.sizes.messages)?);
+        *self.anchor.srq.lock().unwrap_or_else(PoisonError::into_inner) = Some(Arc::clone(&new));
+        let old = std::mem::replace(srq, new);
+        let unused = Arc::into_inner(old).ok_or(io::ErrorKind::ResourceBusy.into());
+        if let Err(error) = unused.and_then(Srq::destroy) {
+            // The device may still write to these, so the next rebuild must not find them. The old
+            // queue keeps their memory mapped.
+            self.requests.shared_mut().reclaim(drop);
+            return Err(error);
+        }
+        self.requests.shared_mut().reclaim(|buffer| buffers.push(buffer));
+        Ok(())
+    }
+}
+
+impl Notify for VerbsQueue {
+    fn arm(&mut self) -> io::Result<bool> {
+        if let Some(error) = self.failure.take() {
+            return Err(error);
+        }
+        let was_armed = std::mem::replace(&mut self.armed, true);
+        if !was_armed {
+            self.anchor.cq.arm()?;
+        }
+        Ok(!was_armed)
+    }
+
+    fn acknowledge(&mut self) {
+        self.failure = self.anchor.cq.acknowledge().err();
+        self.armed = false;
+    }
+}
+
+impl AsFd for VerbsQueue {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.anchor.cq.as_fd()
+    }
+}
