@@ -1,5 +1,7 @@
-//! The control protocol: one line of JSON to the daemon, and one `Result` in JSON back. A
-//! monitor gets a line for each event instead.
+//! The requests of the control protocol.
+//!
+//! A client sends one line of JSON, and the daemon answers with one `Result` in JSON. A monitor instead
+//! receives a line for each event.
 
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -12,12 +14,13 @@ use crate::control::Lladdr;
 use crate::util::failure::Failure;
 
 /// How long either side waits for the other.
+#[deprecated = "REQUEST_TIMEOUT"]
 pub(super) const PATIENCE: Duration = Duration::from_secs(10);
 
-/// The most bytes in a request, with the newline that ends it.
+/// The maximum size of a request, including the newline that ends it.
 pub const MAX_REQUEST: usize = 1 << 20;
 
-/// The error for a request that has more.
+/// The error for a request that exceeds [`MAX_REQUEST`].
 pub fn request_too_large() -> Failure {
     Failure::mistake(format!(
         "the command is over the limit of {} MiB; put large lists in a config file",
@@ -25,13 +28,14 @@ pub fn request_too_large() -> Failure {
     ))
 }
 
-/// The answer to a request that a daemon has read, and ends without carrying out. A client of any
-/// release may meet it and knows it by its words, so they stay.
+/// The answer to a request that a stopping daemon has read but will not carry out. Clients of every
+/// release recognise this error by its text, so the text must not change.
 pub(super) fn daemon_ends() -> Failure {
     Failure::refused("the daemon is ending, so nothing was changed; try again")
 }
 
-/// What a client may ask. `RestartFrom` is a restart with a config file that the link keeps.
+/// A request from a client. `RestartFrom` restarts the daemon with a config file, which the link then
+/// keeps using.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[expect(missing_docs, reason = "each is a command of the same name")]
@@ -57,14 +61,14 @@ pub enum Request {
 }
 
 impl Request {
-    /// The line that is sent for it.
+    /// Encodes the request as the line that is sent to the daemon.
     pub(super) fn encode(&self) -> Result<Vec<u8>, Failure> {
         let mut line = serde_json::to_vec(self).map_err(Failure::mistake)?;
         line.push(b'\n');
         if line.len() > MAX_REQUEST { Err(request_too_large()) } else { Ok(line) }
     }
 
-    /// Whether it only lists or follows, so that anyone may ask it.
+    /// Whether it only reads state or follows events. Any user may send such a request.
     pub fn is_read_only(&self) -> bool {
         matches!(
             self,
@@ -72,7 +76,7 @@ impl Request {
         )
     }
 
-    /// Whether it changes the link, so that to carry it out twice is not the same as once.
+    /// Whether it changes the link. Such a request must never be sent twice.
     pub(super) fn is_change(&self) -> bool {
         !self.is_read_only() && !matches!(self, Self::PingPeer { .. })
     }

@@ -1,9 +1,9 @@
-//! `link ensure`: making a link what a command or a config file says, whether or not it exists.
+//! `link ensure`: makes a link match a command or a config file, whether or not the link exists.
 
 use super::link;
 use super::target::Target;
 use crate::api::{LinkStatus, Request};
-use crate::config::{Changes, Saved, Settings, store};
+use crate::config::{Changes, Saved, Setting, Settings, store};
 use crate::daemon::Launch;
 use crate::netdev::Namespace;
 use crate::util::failure::Failure;
@@ -24,8 +24,8 @@ pub(super) fn run(launch: &Launch, up: Option<bool>) -> Result<bool, Failure> {
     Ok(has_changed || up.is_some())
 }
 
-/// Gives a running link all that is in the file, or else these settings. The daemon is restarted
-/// only for a setting that cannot change while it runs.
+/// Applies the config file to a running link, or the changes if there is no file. The daemon is
+/// restarted only for a setting that cannot change while it runs. Returns whether anything has changed.
 fn apply(target: &Target, file: Option<&Saved>, changes: &Changes) -> Result<bool, Failure> {
     let old = store::load(target.files())?;
     let mut wanted = match file {
@@ -48,10 +48,12 @@ fn apply(target: &Target, file: Option<&Saved>, changes: &Changes) -> Result<boo
     let old_key_changes = key_changes()?;
     let is_same_file = (&old.config, &old.waivers) == (&wanted.config, &wanted.waivers);
     if is_same_file && old.first_difference(&wanted).is_none() {
-        // The secrets in the key file may be new. Setting its path again has the daemon read them.
+        // The settings are the same, but a file that they name, such as the key file, may have new
+        // contents. Setting its path again makes the daemon read it.
         let given =
             file.map(|file| &file.settings).map_or_else(|| changes.clone(), Settings::words);
-        let changes: Changes = given.into_iter().filter(|(name, _)| name == "key-file").collect();
+        let is_file = |name: &str| Setting::named(name).is_some_and(Setting::is_file);
+        let changes: Changes = given.into_iter().filter(|(name, _)| is_file(name)).collect();
         if !changes.is_empty() {
             target.demand::<()>(&Request::SetLink { changes, up: None })?;
         }
@@ -61,14 +63,14 @@ fn apply(target: &Target, file: Option<&Saved>, changes: &Changes) -> Result<boo
     } else {
         link::change(target, &Request::SetLink { changes: changes.clone(), up: None })?;
     }
-    // Only the result shows what the daemon has made of the request.
+    // The daemon may adjust a request, so only the new saved state shows whether anything has changed.
     let new = store::load(target.files())?;
     Ok(old.first_difference(&new).is_some()
         || old.config != new.config
         || key_changes()? != old_key_changes)
 }
 
-/// The link, if it has a daemon. Whatever else has the name is left for `link add` to explain.
+/// Finds the link if it has a daemon. If some other device has the name, `link add` will report that.
 fn find_running(name: &str, netns: Option<&str>) -> Result<Option<Target>, Failure> {
     let namespace = netns.map_or_else(Namespace::current, Namespace::open);
     let found = namespace.and_then(|it| it.within(|| Ok(Target::named(name).ok())));

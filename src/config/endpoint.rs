@@ -1,4 +1,4 @@
-//! An endpoint as a user gives it.
+//! Endpoints and host names in the form in which a user gives them.
 
 use std::cmp::Ordering;
 use std::fmt;
@@ -39,7 +39,8 @@ impl Ord for HostName {
 }
 
 impl HostName {
-    /// `None` for what DNS does not allow, and for a mistyped address.
+    /// Returns `None` for a name that DNS does not allow, and for a word that looks like a mistyped IP
+    /// address.
     fn new(word: &str) -> Option<Self> {
         let is_label = |label: &str| {
             let is_allowed = |it: char| it.is_ascii_alphanumeric() || "-_".contains(it);
@@ -55,12 +56,13 @@ impl HostName {
             .then(|| Self { typed: word.into(), lowercase: word.to_ascii_lowercase().into() })
     }
 
-    /// Whether it is the same as `other`.
+    /// Whether it is the same name as `other`, ignoring case and a final dot.
     pub fn is(&self, other: &str) -> bool {
         self.typed.trim_end_matches('.').eq_ignore_ascii_case(other.trim_end_matches('.'))
     }
 
-    /// Whether it is the same as `other`, or one of them is the other without its domain.
+    /// Whether it is the same name as `other`, or differs only by the domain, as `node1` and
+    /// `node1.example.org` do.
     pub fn matches(&self, other: &str) -> bool {
         let [one, other] = [&*self.typed, other].map(|name| name.trim_end_matches('.'));
         let is_short = |short: &str, long: &str| {
@@ -69,12 +71,13 @@ impl HostName {
         self.is(other) || is_short(one, other) || is_short(other, one)
     }
 
-    /// Asks the system for those of its addresses that a link at `local` could reach, of which there is
-    /// at least one. That may take as long as a name server likes.
+    /// Resolves the name, and returns the addresses that a link at `local` could reach. It is an error
+    /// if there are none. This blocks for as long as the name server takes.
     pub fn look_up(&self, local: IpAddr) -> Result<Vec<IpAddr>, String> {
         let found = (&*self.typed, 0).to_socket_addrs().map_err(|error| error.to_string())?;
         let mut found: Vec<_> = found.map(|it| it.ip().to_canonical()).collect();
-        // Many a host has a loopback address for its own name.
+        // On many hosts, the host's own name resolves to a loopback address, which no other host can
+        // use.
         found.retain(|&it| is_unicast(it) && it.is_loopback() == local.is_loopback());
         found.retain(|it| it.is_ipv6() == local.is_ipv6());
         found.sort();
@@ -97,7 +100,7 @@ enum Host {
     Name(HostName),
 }
 
-/// An endpoint as it was typed: a name may stand for the address, and the port may be left to the link.
+/// An endpoint as it was typed. It has an IP address or a host name, and an optional port number.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct Endpoint {
@@ -106,29 +109,29 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    /// Its port, or else this one.
+    /// Its port number, or `port` if it has none.
     pub fn port_or(&self, port: u16) -> u16 {
         self.port.unwrap_or(port)
     }
 
-    /// With `port`, if it has none.
+    /// Fills in `port` if it has no port number, and converts an IPv4-mapped address to IPv4.
     #[must_use]
     pub fn or_port(self, port: u16) -> Self {
         let host = self.address().map_or(self.host, Host::Address);
         Self { host, port: self.port.or(Some(port)) }
     }
 
-    /// Its address, unless it has a name.
+    /// Its IP address, or `None` if it has a host name.
     pub fn address(&self) -> Option<IpAddr> {
         if let Host::Address(address) = self.host { Some(address.to_canonical()) } else { None }
     }
 
-    /// The same with its port, or else with this one.
+    /// Its socket address, with `port` as the default port number, or `None` if it has a host name.
     pub fn socket(&self, port: u16) -> Option<SocketAddr> {
         Some(SocketAddr::new(self.address()?, self.port_or(port)))
     }
 
-    /// Its name, unless it has an address.
+    /// Its host name, or `None` if it has an IP address.
     pub fn name(&self) -> Option<&HostName> {
         if let Host::Name(name) = &self.host { Some(name) } else { None }
     }
@@ -179,7 +182,7 @@ impl FromStr for Endpoint {
         };
         SocketAddr::from_str(word).ok().map(Self::from).or_else(bare).or_else(named).ok_or_else(|| {
             Failure::mistake(format!(
-                "{word:?} is not an endpoint; give an IP address, a host name, 192.0.2.2:4756 or \
+                "{word:?} is not an endpoint; give an IP address or a host name, with an optional port, as in 192.0.2.2:4756 or \
                  [2001:db8::2]:4756"
             ))
         })

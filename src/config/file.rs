@@ -1,7 +1,9 @@
-//! The config file. Its values pass the same checks as the words of a command.
+//! Reads and writes the config file. Its values pass the same checks as the words of a command.
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
+use std::fs::{self, Metadata};
+use std::io;
 use std::net::IpAddr;
 use std::path::Path;
 
@@ -13,33 +15,38 @@ use toml_parser::lexer::TokenKind;
 
 use super::networks::Networks;
 use super::protection::Waiver;
-use super::values::MAX_LIST;
-use super::{Endpoint, Saved, Settings, check_row, text};
+use super::{Endpoint, MAX_LIST, Saved, Setting, Settings, check_row};
 use crate::control::{Lladdr, MAX_NEIGHBOURS, MAX_PEERS, NeighbourError};
 use crate::netdev::Local;
 use crate::packet::is_unicast;
 use crate::util::failure::Failure;
 
-/// The parser needs up to 150 bytes for each token, and more for each list or table, so the size of
-/// a file is no sufficient limit. A row of a table has six tokens, so this allows for 300,000 rows.
+/// The TOML parser allocates up to 150 bytes for each token, and more for each list or table, so a
+/// limit on the size of the file is not enough. A row of a table has six tokens, so this allows 300,000
+/// rows.
 const MAX_TOKENS: usize = 2_000_000;
-/// Each neighbour may have a list of endpoints, and a dotted key.
+/// The limit on lists, tables and dotted keys. It lets each neighbour have a list of endpoints and a
+/// dotted key.
 const MAX_NESTED: usize = 2 * MAX_NEIGHBOURS + 1000;
 
-type Entry<'a> = (&'a Spanned<DeString<'a>>, &'a Spanned<DeValue<'a>>);
+/// The maximum size of a config file or a key file.
+const MAX_BYTES: u64 = 16 << 20;
 
-/// Reads and checks a file.
+type Key<'a> = Spanned<DeString<'a>>;
+
+/// Reads and checks a config file.
 pub fn read(path: &Path) -> Result<Saved, Failure> {
-    let absolute = std::path::absolute(path).map_err(|error| text::unreadable(path, &error))?;
+    let absolute = std::path::absolute(path).map_err(|error| unreadable(path, &error))?;
     if absolute.to_str().is_none() {
         return Err(Failure::mistake(format!(
             "the path {absolute:?} is not UTF-8 text; move the file, or rename its directory"
         )));
     }
-    parse(&text::read_text(path)?.0, &absolute)
+    parse(&TextFile::read(path)?.text, &absolute)
 }
 
-/// Checks the text of the file at `path`.
+/// Parses and checks the text of a config file. `path` is used in errors, and to resolve relative
+/// paths.
 pub fn parse(text: &str, path: &Path) -> Result<Saved, Failure> {
     let source = Source { text, path };
     source.check_size()?;
@@ -47,16 +54,16 @@ pub fn parse(text: &str, path: &Path) -> Result<Saved, Failure> {
     let mut saved = Saved::new(Settings::default());
     saved.config = Some(path.into());
     let (mut neighbours, mut routes) = (None, None);
-    for entry @ (key, value) in file.get_ref() {
+    for (key, value) in file.get_ref() {
         match (&**key.get_ref(), value.get_ref()) {
             ("neigh", DeValue::Table(table)) => neighbours = Some(table),
             ("route", DeValue::Table(table)) => routes = Some(table),
             (name @ ("neigh" | "route"), _) => {
-                let words = format!("{name} is a table; write [{name}]");
+                let words = format!("`{name}` must be a table; begin it with the line [{name}]");
                 return Err(source.mistake(key.span().start, words));
             }
-            ("netns", _) => saved.netns = Some(source.word(entry)?),
-            (name, _) if Settings::has(name) => source.setting(entry, &mut saved.settings)?,
+            ("netns", _) => saved.netns = Some(source.word(key, value)?),
+            (name, _) if Settings::has(name) => source.setting(key, value, &mut saved.settings)?,
             (name, _) => {
                 let names = Settings::names().chain(["netns", "neigh", "route"]);
                 let unknown = Failure::unknown(name, "a key", names).with_help_on("config");
@@ -64,27 +71,68 @@ pub fn parse(text: &str, path: &Path) -> Result<Saved, Failure> {
             }
         }
     }
-    let names = |name: &str| file.get_ref().keys().any(|key| **key.get_ref() == *name);
-    if !names("mtu") {
+    let has_key = |name: &str| file.get_ref().keys().any(|key| **key.get_ref() == *name);
+    if !has_key("mtu") {
         saved.settings.mtu = saved.settings.default_mtu();
     }
-    saved.waivers = Waiver::in_file(&saved.settings, names("key-file"));
+    saved.waivers = Waiver::in_file(&saved.settings, has_key("key-file"));
     saved.settings.check().and_then(|()| saved.settings.check_mtu()).map_err(|error| {
         let key = file.get_ref().keys().find(|key| **key.get_ref() == error.name);
         source.mistake(key.map_or(0, |key| key.span().start), error)
     })?;
-    // In this order, as a gateway may be a neighbour.
+    // The neighbours are read before the routes, because a gateway is valid if it is a neighbour.
     let (mut peers, networks) = (BTreeSet::new(), saved.networks(&saved.settings));
     source.table("neigh", neighbours, |address, endpoints| {
-        neighbour(&mut saved, &networks, &mut peers, address, endpoints)
+        add_neighbour(&mut saved, &networks, &mut peers, address, endpoints)
     })?;
     source.table("route", routes, |prefix, gateways| match gateways {
-        [gateway] => route(&mut saved, &networks, prefix, gateway),
-        _ => Err("give one gateway".into()),
+        [gateway] => add_route(&mut saved, &networks, prefix, gateway),
+        _ => Err("give one gateway for each route".into()),
     })?;
     Ok(saved)
 }
 
+/// The contents of a config file or a key file.
+pub(super) struct TextFile {
+    pub text: String,
+    pub metadata: Metadata,
+}
+
+impl TextFile {
+    pub(super) fn read(path: &Path) -> Result<Self, Failure> {
+        let metadata = fs::metadata(path).map_err(|error| unreadable(path, &error))?;
+        // Reading from a pipe could block the daemon for ever.
+        if !metadata.is_file() || metadata.len() > MAX_BYTES {
+            return Err(unreadable(
+                path,
+                &io::Error::other("it is not a regular file of up to 16 MiB"),
+            ));
+        }
+        let bytes = fs::read(path).map_err(|error| unreadable(path, &error))?;
+        let text = String::from_utf8(bytes).map_err(|error| {
+            let valid = error.as_bytes().iter().take(error.utf8_error().valid_up_to());
+            let line = valid.filter(|&&byte| byte == b'\n').count() + 1;
+            Failure::mistake(format!(
+                "line {line} of {path:?} is not UTF-8 text; save the file in the UTF-8 encoding"
+            ))
+        })?;
+        Ok(Self { text, metadata })
+    }
+}
+
+fn unreadable(path: &Path, error: &io::Error) -> Failure {
+    match error.kind() {
+        // Root can be refused too, because the systemd service lacks the capability that overrides a
+        // file's mode.
+        io::ErrorKind::PermissionDenied if rustix::process::geteuid().is_root() => {
+            Failure::mistake(format!("no permission to read {path:?}; make root its owner"))
+        }
+        io::ErrorKind::PermissionDenied => Failure::cannot_use("read", path)(error.kind().into()),
+        _ => Failure::mistake(format!("cannot read {path:?}: {error}")),
+    }
+}
+
+/// A config file that is being parsed. It gives each error the path and the line number.
 struct Source<'a> {
     text: &'a str,
     path: &'a Path,
@@ -109,7 +157,7 @@ impl Source<'_> {
             nested +=
                 usize::from(matches!(token.kind(), LeftSquareBracket | LeftCurlyBracket | Dot));
             let excess = if count > MAX_TOKENS {
-                "is too long; it may have about 300,000 lines"
+                "is too long; the limit is about 300,000 lines"
             } else if nested > MAX_NESTED {
                 "has too many lists, tables or unquoted addresses"
             } else {
@@ -126,7 +174,7 @@ impl Source<'_> {
         if let Some(cause) = pasting_error(line) {
             return self.mistake(start, cause);
         }
-        // No more than a key is repeated, in case this is a file of secrets.
+        // The error quotes only the key and never the value, in case a key file was given by mistake.
         let key = line.trim_end_matches('=').split_once('=').map(|(key, _)| key.trim());
         let hint = match words {
             "duplicate key" if key.is_some_and(Settings::is_list) => {
@@ -139,7 +187,7 @@ impl Source<'_> {
         self.mistake(start, format!("{words}{key}; {hint}"))
     }
 
-    /// Gives `add` the key and the values of each row of a table.
+    /// Calls `add` with the key and the values of each row of a table.
     fn table(
         &self,
         name: &str,
@@ -151,10 +199,10 @@ impl Source<'_> {
                 DeValue::Array(values) => values,
                 _ => std::slice::from_ref(value),
             };
-            let words = values.iter().map(|value| self.word((key, value)));
+            let words = values.iter().map(|value| self.word(key, value));
             let (subject, words) = (key.get_ref(), words.collect::<Result<Vec<_>, _>>()?);
             let added = if Settings::has(subject) {
-                Err(format!("settings go before [{name}]"))
+                Err(format!("this is a setting, and settings go before [{name}]"))
             } else {
                 add(subject, &words)
             };
@@ -163,8 +211,8 @@ impl Source<'_> {
         Ok(())
     }
 
-    /// A value as it would be typed.
-    fn word(&self, (key, value): Entry<'_>) -> Result<String, Failure> {
+    /// Converts a TOML value to the word that would be typed on the command line.
+    fn word(&self, key: &Key<'_>, value: &Spanned<DeValue<'_>>) -> Result<String, Failure> {
         let name = key.get_ref();
         let why = match value.get_ref() {
             DeValue::String(text) => return Ok(text.to_string()),
@@ -173,10 +221,11 @@ impl Source<'_> {
                 let value = i128::from_str_radix(number.as_str(), number.radix());
                 return Ok(value.map_or_else(|_| number.to_string(), |value| value.to_string()));
             }
-            // The setting's own check then says which values it allows.
+            // No setting takes a fraction, but the setting's own error says best which values are
+            // allowed.
             DeValue::Float(number) if Settings::has(name) => return Ok(number.to_string()),
             DeValue::Table(_) if name.parse::<u8>().is_ok() => {
-                "begins an address, which needs quotes"
+                "is the start of an address, which needs quotes around it"
             }
             DeValue::Array(_) => "takes one value, not a list",
             _ => "takes text, a whole number, true or false",
@@ -184,7 +233,12 @@ impl Source<'_> {
         Err(self.mistake(value.span().start, format!("{name:?} {why}")))
     }
 
-    fn setting(&self, (key, value): Entry<'_>, settings: &mut Settings) -> Result<(), Failure> {
+    fn setting(
+        &self,
+        key: &Key<'_>,
+        value: &Spanned<DeValue<'_>>,
+        settings: &mut Settings,
+    ) -> Result<(), Failure> {
         let name = &**key.get_ref();
         let values = match value.get_ref() {
             DeValue::Array(values) if Settings::is_list(name) => values,
@@ -194,9 +248,11 @@ impl Source<'_> {
             let why = format!("{name:?} may have at most {MAX_LIST} values");
             return Err(self.mistake(key.span().start, why));
         }
+        let is_file = Setting::named(name).is_some_and(Setting::is_file);
         for value in values {
-            let mut word = self.word((key, value))?;
-            if name == "key-file" && !matches!(&*word, "none" | "") {
+            let mut word = self.word(key, value)?;
+            if is_file && !matches!(&*word, "none" | "") {
+                // A relative path starts at the directory of the config file.
                 word = self.path.with_file_name("").join(word).to_string_lossy().into();
             }
             if Settings::is_list(name) && word.contains(',') {
@@ -211,7 +267,7 @@ impl Source<'_> {
     }
 }
 
-/// What a web page or an editor has put into a line that cannot be parsed.
+/// Explains a syntax error that comes from copying a web page, or from an editor.
 fn pasting_error(line: &str) -> Option<String> {
     if line.contains('\r') {
         return Some("a line ends with CR alone; save the file with LF or CR LF".into());
@@ -226,21 +282,25 @@ fn pasting_error(line: &str) -> Option<String> {
     Some(format!("this line has {name}, U+{:04X}; type a plain space in its place", u32::from(odd)))
 }
 
-/// Adds an entry, unless it is this host's own in a table that a fleet shares, and no `subnet` needs it.
-fn neighbour(
+/// Adds a row of `[neigh]`. A file that a fleet shares also has a row for this host. That row is
+/// skipped, unless it lies in a `subnet`, where it gives the link its address.
+fn add_neighbour(
     saved: &mut Saved,
     networks: &Networks,
     peers: &mut BTreeSet<Endpoint>,
     address: &str,
     endpoints: &[String],
 ) -> Result<(), String> {
-    let address: IpAddr = address.parse().map_err(|_| "give an IP address, with no prefix")?;
+    let address: IpAddr = address
+        .parse()
+        .map_err(|_| "this is not an IP address; give an address with no prefix length")?;
     let endpoints =
         endpoints.iter().map(|word| Ok(word.parse::<Endpoint>()?.or_port(saved.settings.port)));
     let endpoints =
         endpoints.collect::<Result<Vec<_>, Failure>>().map_err(|failure| failure.message)?;
-    let lladdr = Lladdr::new(&endpoints).ok_or("give an endpoint")?;
-    // Without addresses to compare, only the one inside can show whose entry it is.
+    let lladdr = Lladdr::new(&endpoints).ok_or("the list is empty; give an endpoint")?;
+    // If `local` or the endpoint is a name, the underlay addresses cannot be compared. Then only the
+    // address inside the link shows that the row is this host's own.
     let is_own = (saved.settings.locals().any(|it| it.address().is_none())
         || lladdr.iter().any(|it| it.name().is_some()))
         && networks.is_own(address);
@@ -264,22 +324,25 @@ fn neighbour(
     }
 }
 
-/// The same for a route.
-fn route(
+/// Adds a row of `[route]`. A route whose gateway is this link itself is meant for the other hosts, and
+/// is skipped.
+fn add_route(
     saved: &mut Saved,
     networks: &Networks,
     prefix: &str,
     gateway: &str,
 ) -> Result<(), String> {
     let gateway = gateway.parse().ok().filter(|&gateway| is_unicast(gateway));
-    let gateway: IpAddr = gateway.ok_or("give the gateway's IP address, with no prefix")?;
+    let gateway: IpAddr = gateway.ok_or(
+        "the gateway is not valid; give the IP address of one host, with no prefix length",
+    )?;
     let prefix = match prefix {
         "default" => IpNet::new(gateway, 0).ok().map(|all| all.trunc()),
         _ => prefix.parse().or_else(|_| prefix.parse::<IpAddr>().map(IpNet::from)).ok(),
     };
-    let prefix = prefix.ok_or("give a prefix, like 10.20.0.0/16, or default")?;
+    let prefix = prefix.ok_or("this is not a prefix; give one like 10.20.0.0/16, or `default`")?;
     if prefix != prefix.trunc() {
-        Err(format!("this has bits beyond its length; give {}", prefix.trunc()))
+        Err(format!("this prefix has host bits set; give {}", prefix.trunc()))
     } else if prefix.addr().is_ipv6() && gateway.is_ipv4() {
         Err("an IPv6 route needs an IPv6 gateway".into())
     } else if let Err(why) =
@@ -293,14 +356,15 @@ fn route(
     }
 }
 
-/// The file that would make this link.
+/// Writes the config file that would create this link.
 pub fn write(saved: &Saved) -> Result<String, toml::ser::Error> {
     write_all_but(saved, &Map::new())
 }
 
-/// The same, without the settings that have their defaults.
+/// Like [`write()`], but leaves out the settings that have their default values.
 pub fn write_briefly(saved: &Saved) -> Result<String, toml::ser::Error> {
-    // For a subnet the default of `queues` depends on how many ports it has at the start.
+    // If `local` is a subnet, the default of `queues` depends on how many ports are in it when the link
+    // starts. The default is then unknown, so `queues` is always written.
     let local = saved.settings.local.clone();
     let is_known = !local.iter().any(Local::is_subnet);
     let queues = is_known.then(|| Settings { local, ..Settings::default() }.queue_count());
@@ -353,7 +417,7 @@ key-file = "ibt0.key"
     }
 
     #[test]
-    fn a_host_ignores_its_own_entries_and_its_link_prints_as_a_file_that_means_the_same() {
+    fn a_host_skips_its_own_rows_and_a_written_file_reads_back_the_same() {
         let saved = read(FILE).unwrap();
         let json = serde_json::json!(saved);
         assert_eq!(json["neighbours"], serde_json::json!({"10.9.0.2": "192.0.2.2:4755"}));
@@ -389,7 +453,7 @@ key-file = "ibt0.key"
     }
 
     #[test]
-    fn a_file_means_the_same_however_it_was_saved() {
+    fn line_endings_comments_and_the_spelling_of_values_do_not_change_the_meaning() {
         for text in [
             FILE.replace('\n', "\r\n"),
             format!("\u{feff}{FILE}"),
@@ -403,7 +467,7 @@ key-file = "ibt0.key"
     }
 
     #[test]
-    fn a_mistake_is_named_with_its_file_line_and_key() {
+    fn an_error_names_the_file_the_line_and_the_key() {
         for (good, bad, line, words) in [
             ("mtu", "mut", 3, r#""mut" is not a key; did you mean `mtu`?"#),
             ("[neigh]", "[neighbours]", 7, "is not a key; see `ibtun config help`"),
@@ -436,7 +500,7 @@ key-file = "ibt0.key"
     }
 
     #[test]
-    fn a_syntax_error_ends_with_advice_on_its_own_cause() {
+    fn a_syntax_error_ends_with_advice_that_fits_its_cause() {
         for (text, line, advice) in [
             (FILE.replace("mtu ", "mtu\u{a0}"), 3, "U+00A0; type a plain space in its place"),
             (format!("```toml\n{FILE}```\n"), 1, "a Markdown fence; delete it"),

@@ -1,36 +1,39 @@
-//! The key file: secrets for authentication, one a line. Several allow for key rotation, and
-//! the line `none` lets a link without a key be given its first.
+//! The key file, which has one shared secret on each line.
+//!
+//! Having several secrets lets a network rotate its key. The line `none` admits peers without a key, so
+//! that a running network can be given its first key.
 
 use std::path::Path;
 
 use rustix::process::{Resource, Rlimit, geteuid, setrlimit};
 
-use super::{Settings, secrecy, text};
+use super::file::TextFile;
+use super::{Settings, key_permissions};
 use crate::util::failure::Failure;
 use crate::wire::{Encryption, Key, Keys};
 
 const MAX_KEYS: usize = 16;
-/// A recorded handshake lets a secret be guessed at leisure.
-const SHORTEST: usize = 16;
+/// Anyone who records a handshake can try to guess the secret offline, so a short secret is refused.
+const MIN_SECRET_BYTES: usize = 16;
 
-/// The keys in a file that no other user can read.
+/// Reads a key file. Fails if another user can read or write it.
 pub fn load(path: &Path) -> Result<Keys, Failure> {
     load_as(path, geteuid().as_raw())
 }
 
-/// The keys that a daemon would get from a file if it ran as `user`.
+/// Reads a key file, and checks its permissions for a daemon that runs as `user`.
 fn load_as(path: &Path, user: u32) -> Result<Keys, Failure> {
     forbid_core_files();
-    let (text, metadata) = text::read_text(path)?;
-    secrecy::check(path, &metadata, user)?;
+    let TextFile { text, metadata } = TextFile::read(path)?;
+    key_permissions::check(path, &metadata, user)?;
     parse(path, &text)
 }
 
-/// The keys of a running link, for a command that probes its peers. The daemon has checked who can
-/// read the file.
+/// Reads the key file of a running link, for a command that probes the link's peers. The permissions
+/// are not checked, because the daemon has done that.
 pub fn read_for_probe(path: &Path) -> Result<Keys, Failure> {
     forbid_core_files();
-    parse(path, &text::read_text(path)?.0)
+    parse(path, &TextFile::read(path)?.text)
 }
 
 fn parse(path: &Path, text: &str) -> Result<Keys, Failure> {
@@ -42,7 +45,7 @@ fn parse(path: &Path, text: &str) -> Result<Keys, Failure> {
             "" => {}
             _ if keys.len() == MAX_KEYS => {
                 return Err(mistake(format!(
-                    "is one too many; give it at most {MAX_KEYS} secrets"
+                    "exceeds the limit of {MAX_KEYS} secrets; remove the old ones"
                 )));
             }
             "none" => keys.push(None),
@@ -51,15 +54,15 @@ fn parse(path: &Path, text: &str) -> Result<Keys, Failure> {
     }
     if keys.iter().all(Option::is_none) {
         return Err(Failure::mistake(format!(
-            "the key file {path:?} has no secret; `ibtun genkey` prints one"
+            "the key file {path:?} has no secret; run `ibtun genkey` to make one"
         )));
     }
     Ok(keys)
 }
 
-/// A line without its comment and the spaces around it. A line is refused if the secret that it gives
-/// is probably not what its author meant. Otherwise a comment or a PEM marker, which anyone can guess,
-/// would be a valid key. The error never repeats the line.
+/// Returns a line without its comment and the surrounding spaces. A line is refused if the resulting
+/// secret is probably not what its author meant. Otherwise a comment or a PEM marker, which anyone can
+/// guess, would be a valid key. The error never quotes the line.
 fn secret_in(line: &str) -> Result<&str, String> {
     const QUOTES: [char; 9] = ['"', '\'', '`', '‘', '’', '“', '”', '«', '»'];
     const COMMENT_MARKS: [&str; 7] = [";", "//", "/*", "--", "<!--", "===", "***"];
@@ -72,7 +75,8 @@ fn secret_in(line: &str) -> Result<&str, String> {
             || secret.contains(' ') && comment.starts_with(|it: char| !it.is_whitespace())
     });
     let is_comment = |word: &str| COMMENT_MARKS.iter().any(|mark| word.starts_with(mark));
-    // Debug output escapes what is not printable. It would also escape an accent that came first.
+    // Debug formatting escapes characters that are not printable. It also escapes a combining accent at
+    // the start of a string, which is why a letter is put in front.
     let is_invisible = |it: &char| {
         it.is_control() || !it.is_ascii() && format!("a{it}").escape_debug().any(|it| it == '\\')
     };
@@ -83,7 +87,7 @@ fn secret_in(line: &str) -> Result<&str, String> {
     } else if secret.starts_with("-----") {
         "is a PEM marker; a key file holds secrets from `ibtun genkey`".into()
     } else if secret.split_whitespace().any(is_comment) {
-        "seems to have a comment; begin that with `#`".into()
+        "seems to have a comment; begin comments with `#`".into()
     } else if secret.starts_with(QUOTES) || secret.ends_with(QUOTES) {
         "has quotes, which would be part of the secret; remove them".into()
     } else if let Some(odd) = secret.chars().find(is_invisible) {
@@ -91,47 +95,52 @@ fn secret_in(line: &str) -> Result<&str, String> {
     } else if is_cut {
         "has a `#`, which would cut the secret short; put spaces around it if it begins a comment"
             .into()
-    } else if secret.len() < SHORTEST {
-        format!("has under {SHORTEST} characters; use `ibtun genkey`")
+    } else if secret.len() < MIN_SECRET_BYTES {
+        format!(
+            "has a secret of fewer than {MIN_SECRET_BYTES} characters; run `ibtun genkey` to make a strong one"
+        )
     } else {
         return Ok(secret);
     };
     Err(why)
 }
 
-/// The keys of a link with these settings, if it has a key file. `user` is the user that its daemon runs
-/// as, if that is not this process's user.
+/// Reads and checks the key file of a link with these settings, if it has one. `user` is the user that
+/// its daemon runs as, or `None` for the user of this process.
 pub fn load_for(settings: &Settings, user: Option<u32>) -> Result<Option<Keys>, Failure> {
     let user = user.unwrap_or_else(|| geteuid().as_raw());
     let keys = settings.key_file.as_deref().map(|path| load_as(path, user)).transpose()?;
-    keys.iter().try_for_each(|keys| check(keys, settings))?;
+    if let Some(keys) = &keys {
+        check(keys, settings)?;
+    }
     Ok(keys)
 }
 
-/// Refuses keys with which a link that has these settings could send nothing.
+/// Refuses keys with which a link that has these settings could not send anything.
 pub fn check(keys: &Keys, settings: &Settings) -> Result<(), Failure> {
     if settings.encrypt == Some(Encryption::On) && keys.first() == Some(&None) {
         return Err(Failure::mistake(
-            "`encrypt on` needs a secret on the first line of the key file, which has `none` there; \
+            "`encrypt on` needs a secret on the first line of the key file, but that line is `none`; \
              swap the lines, and reload the link",
         ));
     }
     Ok(())
 }
 
-/// Keeps this process's memory out of core files from now on. The programs that it executes inherit
-/// that, so it also holds for a daemon to which the keys are handed at a restart.
+/// Keeps this process's memory, and so the keys, out of core files. Programs that the process executes
+/// inherit this, so it also covers a daemon that is handed the keys at a restart.
 fn forbid_core_files() {
-    // A core handler is started whatever the limit is, unless that is just one byte.
+    // The kernel pipes a core dump to a handler regardless of the limit, unless the limit is exactly
+    // one byte.
     let _ = setrlimit(Resource::Core, Rlimit { current: Some(1), maximum: Some(1) });
-    // Where the limit cannot be set or is not heeded, the file at least has no memory.
+    // If the limit cannot be set or is ignored, this filter still leaves all memory out of the dump.
     let _ = std::fs::write("/proc/self/coredump_filter", "0");
 }
 
-/// Bytes that nobody can guess.
+/// Cryptographically secure random bytes.
 pub fn random<const N: usize>() -> Result<[u8; N], Failure> {
     let mut bytes = [0; N];
-    // Up to 256 bytes come whole.
+    // The kernel never returns fewer bytes than requested, for requests of up to 256 bytes.
     rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
         .map_err(|error| Failure::cannot("get random bytes")(error.into()))?;
     Ok(bytes)
@@ -153,7 +162,7 @@ mod tests {
     #[test]
     fn a_file_gives_the_same_keys_however_it_was_saved() {
         for text in ["1\n2", "\u{feff}1 # the new one\r\n\r\n# the old one\r\n  2 \r\n"] {
-            let [one, two] = ["1", "2"].map(|digit| digit.repeat(SHORTEST));
+            let [one, two] = ["1", "2"].map(|digit| digit.repeat(MIN_SECRET_BYTES));
             let keys = read(&text.replace('1', &one).replace('2', &two), 0o600);
             assert_eq!(keys, Ok([one, two].map(|it| Some(Key::new(it.as_bytes()))).into()));
         }

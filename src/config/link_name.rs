@@ -2,16 +2,16 @@
 
 use crate::util::failure::Failure;
 
-/// Linux takes this byte for a space, even inside a character such as `à`.
+/// Linux treats this byte as a space, even if it is part of a character such as `à`.
 const NO_BREAK_SPACE: u8 = 0xa0;
 
-/// Refuses a word by which no command can name a link.
+/// Refuses a word that cannot be the name of a link in any command.
 pub fn check(name: &str) -> Result<(), Failure> {
     // The replacement character stands for bytes in the kernel's name that are not UTF-8.
     let is_forbidden = |c: char| c.is_whitespace() || c.is_control() || "/:%\u{fffd}".contains(c);
     let why = if name.starts_with('-') {
         return Err(Failure::usage(format!(
-            "{name:?} is not a device name, and options come first"
+            "{name:?} is not a device name; options come first, before the command"
         )));
     } else if name.len() > 15 || matches!(name, "" | "." | "..") || name.contains(is_forbidden) {
         "give 1 to 15 bytes of printable text, with no space, `/`, `:` or `%`"
@@ -23,7 +23,7 @@ pub fn check(name: &str) -> Result<(), Failure> {
     Err(Failure::mistake(format!("{name:?} is not a device name; {why}")))
 }
 
-/// Refuses a reserved name for a device that is about to be created. A device that was given such
+/// Refuses a reserved name for a device that is about to be created. A device that was renamed to such
 /// a name with `ip` can still be managed.
 pub fn check_new(name: &str) -> Result<(), Failure> {
     let why = match name {
@@ -31,5 +31,7 @@ pub fn check_new(name: &str) -> Result<(), Failure> {
         "help" => "commands would take it for a request for help",
         _ => return Ok(()),
     };
-    Err(Failure::mistake(format!("a link cannot be named `{name}`, as {why}; choose another name")))
+    Err(Failure::mistake(format!(
+        "a link cannot be named `{name}`, because {why}; choose another name"
+    )))
 }

@@ -1,26 +1,27 @@
-//! What a user says about a link: settings, the config file, keys and saved state. Nothing here
-//! has a socket or a thread of its own.
+//! A link's configuration: its settings, config file, keys and saved state. Nothing here has a socket
+//! or a thread of its own.
+//!
+//! To add a setting, start at `settings/table.rs`.
 
-mod directory;
 mod endpoint;
 pub mod file;
+mod host_table;
+mod key_permissions;
 pub mod keys;
 pub(crate) mod link_name;
 mod networks;
 pub mod protection;
 #[cfg(test)]
 mod recorded_tests;
-mod runtime;
+mod runtime_files;
 mod saved;
-mod secrecy;
 mod settings;
 pub mod store;
-mod text;
-mod values;
 
-pub use directory::{Choice, Directory, Place, with_host_part};
 pub use endpoint::{Endpoint, HostName};
-pub use runtime::{DIRECTORY_VARIABLE, Files};
+pub use host_table::{Choice, Directory, Place, with_host_part};
+pub use runtime_files::{DIRECTORY_VARIABLE, Files};
 pub use saved::{Saved, check_row};
-pub use settings::{Changes, SettingError, Settings};
-pub use values::{FabricChoice, LogLevel, MAX_LIST};
+pub use settings::{
+    Changes, FabricChoice, LogLevel, MAX_LIST, Mutability, Setting, SettingError, Settings,
+};

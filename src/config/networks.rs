@@ -9,12 +9,13 @@ use super::{Endpoint, Settings};
 use crate::control::Lladdr;
 use crate::packet::{PrefixSet, is_link_local};
 
-/// An index of a link's `address` and `subnet` settings. With it, the check of one row of a table
-/// does not depend on how many addresses the link has.
+/// An index of a link's `address` and `subnet` settings. It makes the time to check one row of a table
+/// independent of the number of addresses.
 pub(super) struct Networks {
     own_addresses: FxHashSet<IpAddr>,
     prefixes: PrefixSet,
-    /// In another namespace, the link's subnets may well be those of the underlay.
+    /// Whether the device is in the underlay's namespace. If it is not, the link may use the same
+    /// subnets as the underlay.
     shares_namespace: bool,
 }
 
@@ -38,7 +39,7 @@ impl Networks {
             || self.prefixes.contains(gateway)
             || is_link_local(gateway);
         is_on_link.then_some(()).ok_or_else(|| {
-            format!("the gateway {gateway} is in no `address` of the link, nor under [neigh]")
+            format!("the gateway {gateway} is in no `address` or `subnet` of the link; give a gateway inside the link, or list it under [neigh]")
         })
     }
 
@@ -49,7 +50,7 @@ impl Networks {
         lladdr: &Lladdr<Endpoint>,
     ) -> Result<(), String> {
         if self.is_own(address) {
-            return Err(format!("{address} is this link's own address; give the peer's"));
+            return Err(format!("{address} is this link's own address; give the peer's address"));
         }
         lladdr.iter().filter_map(Endpoint::address).try_for_each(|it| self.check_underlay(it))
     }

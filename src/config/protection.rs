@@ -1,7 +1,7 @@
-//! A link loses its key or its encryption only if someone asks for exactly that.
+//! Ensures that a link loses its key or its encryption only if someone explicitly asks for that.
 //!
-//! A reload, a restart and a takeover all make the link what its config file says. But a file that
-//! does not mention the key has not asked to remove it. Neither has a line that was already there
+//! A reload, a restart and a takeover all apply the link's config file. A file that does not mention
+//! the key has not asked to remove it. Nor does a line count as a request if it was already in the file
 //! when a command gave the link more protection.
 
 use std::collections::BTreeSet;
@@ -23,7 +23,8 @@ pub enum Waiver {
 }
 
 impl Waiver {
-    /// Those of a config file with these settings.
+    /// The waivers in a config file with these settings. `names_key_file` says whether the file has a
+    /// `key-file` line.
     pub(super) fn in_file(settings: &Settings, names_key_file: bool) -> BTreeSet<Self> {
         let no_key = (names_key_file && settings.key_file.is_none()).then_some(Self::NoKey);
         let encrypt = settings.encrypt.filter(|&it| it != Encryption::On).map(Self::Encrypt);
@@ -31,13 +32,13 @@ impl Waiver {
     }
 }
 
-/// The protection that a link has.
+/// The key and the encryption that a running link has.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Protection {
     key_file: Option<PathBuf>,
     encrypt: Option<Encryption>,
     encryption: Encryption,
-    /// The waivers that its config file had when it was last read.
+    /// The waivers that the link's config file had when it was last read.
     known: BTreeSet<Waiver>,
 }
 
@@ -47,11 +48,13 @@ impl Protection {
         Self { key_file, encrypt, encryption: settings.encryption(), known }
     }
 
-    /// Adds to the settings of a config file what they would take away without a new waiver.
+    /// Copies the link's key and encryption into the settings of a config file that would weaken them,
+    /// unless the file has a new waiver that asks for it.
     pub fn keep_in(&self, file: &mut Settings, waivers: &BTreeSet<Waiver>) {
         let asks_for = |waiver| waivers.contains(&waiver) && !self.known.contains(&waiver);
         if file.key_file.is_none() {
-            // What a file without a key says about encryption is not about this key.
+            // The file has no key, so its `encrypt` line was not written with this key in mind and is
+            // overridden too.
             if self.key_file.is_some() && !asks_for(Waiver::NoKey) {
                 (file.key_file, file.encrypt) = (self.key_file.clone(), self.encrypt);
             }
@@ -59,7 +62,8 @@ impl Protection {
         }
         let is_dropped_unasked = match file.encrypt {
             Some(given) => given < self.encryption && !asks_for(Waiver::Encrypt(given)),
-            // The default is weaker than an `encrypt on` while the key file has the line `none`.
+            // While the key file has the line `none`, the default is `prefer`, which is weaker than an
+            // explicit `on`.
             None => self.encrypt == Some(Encryption::On),
         };
         if is_dropped_unasked {
@@ -68,8 +72,8 @@ impl Protection {
     }
 }
 
-/// Describes the protection that a running link has and its config file lacks. Saved state does not
-/// outlast a reboot, so the link would then start without that protection.
+/// Describes any protection that a running link has and its config file lacks. Saved state does not
+/// survive a reboot, so the link would then start without that protection.
 pub fn missing_from_file(running: &Settings, file: &Settings) -> Option<String> {
     let what = match &running.key_file {
         Some(path) if file.key_file.is_none() => format!("`key-file` {path:?}"),

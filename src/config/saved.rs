@@ -1,5 +1,5 @@
-//! All that a user has said about a link: what a config file holds, and what a daemon saves for
-//! the next one.
+//! The whole configuration of a link. A config file is parsed into it, and a daemon saves it for the
+//! next daemon.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -18,9 +18,10 @@ use crate::packet::is_unicast;
 use crate::util::failure::Failure;
 use crate::wire::MAX_ENDS;
 
+/// The version of the format of saved state that this release writes.
 pub(super) const FORMAT: u32 = 2;
 
-/// What a daemon needs in order to take a device over.
+/// A link's settings and tables, and all else that a daemon needs in order to take the device over.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Saved {
     /// The version of this format.
@@ -28,33 +29,36 @@ pub struct Saved {
     /// The link's settings.
     #[serde(deserialize_with = "with_omitted_settings")]
     pub settings: Settings,
-    /// Its permanent neighbours, each with its ports. One in a `subnet` may be the link itself.
+    /// The permanent neighbours, each with its endpoints. A row within a `subnet` may be that of the
+    /// link itself.
     pub neighbours: BTreeMap<IpAddr, Lladdr<Endpoint>>,
-    /// The routes from its config file, with their gateways.
+    /// The routes from the config file, with their gateways.
     pub routes: BTreeMap<IpNet, IpAddr>,
     /// The device's namespace, as it was given.
     pub netns: Option<String>,
-    /// Its config file.
+    /// The path of the config file.
     pub config: Option<PathBuf>,
-    /// The lines of that file that asked for less protection, when it was last read.
+    /// The lines of the config file that asked for less protection when the file was last read.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub waivers: BTreeSet<Waiver>,
-    /// The addresses that it has taken in its `subnet`s.
+    /// The addresses that the link has chosen in its `subnet`s.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub taken: Vec<IpNet>,
-    /// When it took each of them, in nanoseconds since 1970.
+    /// When the link took each of those addresses, in nanoseconds since 1970.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub taken_at: BTreeMap<IpAddr, u64>,
-    /// The underlay address from which its MAC address is made.
+    /// The underlay address from which the link's MAC address is derived.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mac_source: Option<IpAddr>,
-    /// The addresses that its host names last had.
+    /// The addresses that the host names in the configuration last resolved to.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub found: BTreeMap<String, Vec<IpAddr>>,
 }
 
-/// Reads settings from which an earlier release has left some out. In format 1, a missing setting
-/// has the value that is listed here, even if its default has changed since.
+/// Reads saved settings, of which an earlier release may have omitted some. In format 1, a missing
+/// setting has the value that is listed here, even if its default has changed since.
+///
+/// A new setting needs no entry here, because it takes its default when it is missing.
 fn with_omitted_settings<'de, D: Deserializer<'de>>(from: D) -> Result<Settings, D::Error> {
     let omitted = [
         ("standby", json!([])),
@@ -75,8 +79,8 @@ fn with_omitted_settings<'de, D: Deserializer<'de>>(from: D) -> Result<Settings,
     serde_json::from_value(settings.into()).map_err(serde::de::Error::custom)
 }
 
-/// Whether a link with these settings could have a neighbour, as far as that shows without a lookup.
-/// One in a `subnet` may be the link itself.
+/// Checks that a link with these settings can have this neighbour, as far as that is possible without
+/// looking up names. Only a row within a `subnet` may be that of the link itself.
 pub fn check_row(
     settings: &Settings,
     address: IpAddr,
@@ -98,24 +102,22 @@ pub fn check_row(
 impl Saved {
     /// A link with these settings and nothing else.
     pub fn new(settings: Settings) -> Self {
-        let (neighbours, routes, netns, config, taken, found) = Default::default();
-        let (waivers, taken_at, mac_source) = Default::default();
         Self {
             format: FORMAT,
             settings,
-            neighbours,
-            routes,
-            netns,
-            config,
-            waivers,
-            taken,
-            taken_at,
-            mac_source,
-            found,
+            neighbours: BTreeMap::new(),
+            routes: BTreeMap::new(),
+            netns: None,
+            config: None,
+            waivers: BTreeSet::new(),
+            taken: Vec::new(),
+            taken_at: BTreeMap::new(),
+            mac_source: None,
+            found: BTreeMap::new(),
         }
     }
 
-    /// Copies what the link has derived and looked up, which no config file holds.
+    /// Copies the addresses that the link has chosen or looked up, which no config file holds.
     pub fn inherit(&mut self, old: &Self) {
         self.taken.clone_from(&old.taken);
         self.taken_at.clone_from(&old.taken_at);
@@ -123,12 +125,14 @@ impl Saved {
         self.found.clone_from(&old.found);
     }
 
-    /// The key and the encryption that a config file must not take away unasked.
+    /// The link's key and encryption, which a config file may remove only by asking for that
+    /// explicitly.
     pub fn protection(&self) -> Protection {
         Protection::new(&self.settings, self.waivers.clone())
     }
 
-    /// What this config file makes of a link that has this protection.
+    /// Adds to this config file any `protection` of the running link that the file has not asked to
+    /// remove.
     #[must_use]
     pub fn keeping(mut self, protection: &Protection) -> Self {
         protection.keep_in(&mut self.settings, &self.waivers);
@@ -140,12 +144,12 @@ impl Saved {
         Networks::new(settings, self.netns.is_none())
     }
 
-    /// The addresses and routes that its device should have while it is up.
+    /// The addresses and routes that the device should have while it is up.
     pub fn items(&self) -> Vec<Item> {
         self.items_with(&self.settings, &self.taken)
     }
 
-    /// The same with other settings, and other addresses in their subnets.
+    /// Like [`Self::items`], but for other settings and other chosen addresses.
     pub fn items_with(&self, settings: &Settings, taken: &[IpNet]) -> Vec<Item> {
         let addresses = settings.address.iter().chain(taken).copied();
         let own: BTreeSet<IpAddr> = taken.iter().map(IpNet::addr).collect();
@@ -154,14 +158,15 @@ impl Saved {
         addresses.filter(|&it| settings.can_have(it)).map(Item::Address).chain(routes).collect()
     }
 
-    /// Every host name in it.
+    /// Every host name among the neighbours, seeds and peers.
     pub fn names(&self) -> BTreeSet<HostName> {
         let Settings { seed, peer, .. } = &self.settings;
         let all = self.neighbours.values().flat_map(Lladdr::iter).chain(seed).chain(peer);
         all.filter_map(Endpoint::name).cloned().collect()
     }
 
-    /// Its settings with these changes, if they suit its neighbours and routes.
+    /// Returns the settings with these changes applied. Fails if the result conflicts with the link's
+    /// neighbours or routes.
     pub fn changed_settings(&self, changes: &Changes) -> Result<Settings, Failure> {
         self.settings.check_same_device(&self.settings.with(changes)?)?;
         let new = self.settings.changed(changes)?;
@@ -188,7 +193,7 @@ impl Saved {
                     };
                     Failure::refused(format!(
                         "the neighbour {address} at {endpoint} does not suit this `local` and `port`; \
-                         delete it while the link has the old ones, or use `ibtun link del`"
+                         delete the neighbour before you change them, or delete the link with `ibtun link del`"
                     ))
                 })?;
             }
@@ -196,7 +201,8 @@ impl Saved {
         Ok(new)
     }
 
-    /// Catches an address inside the link that is given for one underneath, or for a peer's.
+    /// Refuses a neighbour whose endpoint is an address inside the link, or whose address is the link's
+    /// own.
     pub fn check_for_mix_up(
         &self,
         settings: &Settings,
@@ -206,12 +212,13 @@ impl Saved {
         self.networks(settings).check_neighbour(address, lladdr)
     }
 
-    /// Catches an address inside the link that is given for a peer's `local` address.
+    /// Refuses an address inside the link where a peer's underlay address is needed.
     pub fn check_underlay(&self, settings: &Settings, underlay: IpAddr) -> Result<(), String> {
         self.networks(settings).check_underlay(underlay)
     }
 
-    /// The name of a setting or table in which it is not as `wanted`. That may leave `queues` open.
+    /// The name of the first setting or table that differs from `wanted`. If `wanted` does not set
+    /// `queues`, any number matches.
     pub fn first_difference(&self, wanted: &Self) -> Option<String> {
         let queues = wanted.settings.queues.or(self.settings.queues);
         let (own, other) =
@@ -224,7 +231,7 @@ impl Saved {
             .or_else(|| (self.routes != wanted.routes).then(|| "[route]".into()))
     }
 
-    /// What is most likely a mistake in the settings, but does not keep the link from starting.
+    /// Describes probable mistakes in the settings that do not prevent the link from starting.
     pub fn warnings(&self) -> Vec<String> {
         let Settings { address, subnet, seed, peer, allow, .. } = &self.settings;
         let mut warnings = Vec::new();
@@ -262,7 +269,7 @@ impl Saved {
         if !allow.is_empty() && allow.iter().all(|net| net.addr().is_ipv6() != is_ipv6) {
             let version = if is_ipv6 { 6 } else { 4 };
             warnings
-                .push(format!("`local` stands for IPv{version} addresses, and `allow` has none"));
+                .push(format!("`local` stands for IPv{version} addresses, but `allow` has no IPv{version} prefix; add one"));
         }
         let networks = self.networks(&self.settings);
         for (name, endpoints) in [("seed", seed), ("peer", peer)] {
@@ -282,7 +289,7 @@ mod tests {
     }
 
     #[test]
-    fn slips_in_a_fleets_file_are_warned_of() {
+    fn probable_mistakes_in_a_shared_file_cause_warnings() {
         let file =
             |local, rows| format!("local = '{local}'\nsubnet = '10.9.0.0/24'\n[neigh]\n{rows}");
         for local in ["10.9.0.0/24", "10.0.0.0/8", "10.9.0.7"] {

@@ -1,8 +1,9 @@
-//! The file of saved state.
+//! Reads and writes the file of saved state.
 //!
-//! It is a [`Saved`] in JSON, followed by an [`Amendment`] for each small change since. Appending
-//! one costs the same however large the tables are. The file is written anew, in one step, once the
-//! amendments take as much room as the rest. It is of no use after a reboot, so it is never synced.
+//! The file holds a [`Saved`] in JSON, followed by one [`Amendment`] for each small change since then.
+//! Appending an amendment costs the same however large the tables are. Once the amendments take as much
+//! space as the rest, the file is rewritten atomically. It is not needed after a reboot, so it is never
+//! synced.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -18,18 +19,18 @@ use super::{Endpoint, Files, Saved, Settings};
 use crate::control::Lladdr;
 use crate::util::failure::Failure;
 
-/// A small state is not written anew for fewer bytes of amendments than this.
-const LEAST_ROOM: usize = 16 << 10;
+/// At least this many bytes of amendments may be appended before the file is rewritten.
+const MIN_APPEND_BYTES: usize = 16 << 10;
 
 /// One small change.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Amendment {
-    /// These are the settings now.
+    /// Replaces the settings.
     Settings(Box<Settings>),
-    /// This neighbour has these endpoints now, or is deleted.
+    /// Sets a neighbour's endpoints, or with `None` deletes the neighbour.
     Neighbour(IpAddr, Option<Lladdr<Endpoint>>),
-    /// These are the settings now, and these the addresses in their subnets.
+    /// Replaces the settings, and the addresses that were chosen in their subnets.
     Subnets(Box<Settings>, Vec<IpNet>),
 }
 
@@ -66,7 +67,8 @@ fn parse(bytes: &[u8]) -> io::Result<Saved> {
     for amendment in reader.into_iter::<Amendment>() {
         match amendment {
             Ok(amendment) => amendment.apply(&mut saved),
-            // It is still being written, or could not be and was refused.
+            // The last amendment is incomplete. Either it is still being written, or the write failed
+            // and the change was refused.
             Err(error) if error.is_eof() => break,
             Err(error) => return Err(error.into()),
         }
@@ -77,39 +79,42 @@ fn parse(bytes: &[u8]) -> io::Result<Saved> {
     Ok(saved)
 }
 
-/// Format 1 does not tell whether `encrypt off` was given or was the default. A link that has a key
-/// keeps it, as its peers may be unable to encrypt. Without a key there was no choice to make, so a
-/// key that is added later brings today's default.
+/// Format 1 does not record whether `encrypt off` was given or was the default. A link that has a key
+/// keeps `off`, because its peers may be unable to encrypt. A link without a key had no choice, so it
+/// gets the current default if a key is added later.
 fn migrate_from_format_1(saved: &mut Saved) {
     saved.format = FORMAT;
-    // A config file that agrees with this state asks for nothing new when it is read again.
+    // Record the waivers as known, so that rereading a config file which agrees with this state does
+    // not count as a new request for less protection.
     saved.waivers = Waiver::in_file(&saved.settings, false);
     if saved.settings.key_file.is_none() {
         saved.settings.encrypt = None;
     }
 }
 
-/// A link's state, and its file. A change that cannot be written is not made.
+/// A link's saved state, kept in step with its file. A change that cannot be written is not made.
 pub struct Store {
     files: Files,
     saved: Saved,
-    /// How many more bytes may be appended. Zero if the file may not end with a whole amendment.
+    /// How many more bytes may be appended. It is zero if the file might end with an incomplete
+    /// amendment, which forces a rewrite.
     room: usize,
 }
 
 impl Store {
-    /// Saves the state of a link that starts, unless the file has it already, as `loaded`.
+    /// Saves the state of a link that is starting. Nothing is written if it equals the state that was
+    /// `loaded` from the file.
     pub fn new(files: Files, saved: Saved, loaded: Option<&Saved>) -> Result<Self, Failure> {
         let room = if loaded == Some(&saved) { 0 } else { write(&files, &saved)? };
         Ok(Self { files, saved, room })
     }
 
-    /// The state.
+    /// The current state.
     pub fn saved(&self) -> &Saved {
         &self.saved
     }
 
-    /// Makes a small change.
+    /// Appends a small change to the file, and then applies it.
     pub fn amend(&mut self, amendment: Amendment) -> Result<(), Failure> {
         let path = self.files.saved_state();
         let unwritten = Failure::cannot_use("write", &path);
@@ -126,7 +131,7 @@ impl Store {
         Ok(())
     }
 
-    /// Changes the settings and the addresses that were taken, unless they are the same.
+    /// Saves new settings and chosen addresses, if they differ from the current ones.
     pub fn set(&mut self, settings: Settings, taken: Vec<IpNet>) -> Result<(), Failure> {
         if taken != self.saved.taken {
             self.amend(Amendment::Subnets(Box::new(settings), taken))
@@ -137,8 +142,8 @@ impl Store {
         }
     }
 
-    /// Takes note of an MTU that the device has been given by someone else. The next daemon reads
-    /// it from the device, so it need not be saved if it cannot be.
+    /// Records an MTU that another program has set on the device. A failure to save it is ignored,
+    /// because the next daemon reads the MTU from the device.
     pub fn follow_mtu(&mut self, mtu: u32) {
         self.saved.settings.mtu = mtu;
         let _ = self.amend(Amendment::Settings(Box::new(self.saved.settings.clone())));
@@ -152,8 +157,8 @@ impl Store {
         Ok(std::mem::replace(&mut self.saved, saved))
     }
 
-    /// Saves the addresses that were `found` for the host names. If that fails, the file is still
-    /// whole.
+    /// Saves the addresses that the host names resolve to, as the daemon stops. If that fails, the old
+    /// file is still valid.
     pub fn close(mut self, found: BTreeMap<String, Vec<IpAddr>>) {
         if found != self.saved.found {
             self.saved.found = found;
@@ -162,16 +167,16 @@ impl Store {
     }
 }
 
-/// Replaces the file, and says how many bytes may be appended to it.
+/// Rewrites the file atomically, and returns how many bytes may be appended to it.
 fn write(files: &Files, saved: &Saved) -> Result<usize, Failure> {
     let (draft, path) = (files.draft(), files.saved_state());
     let write = || {
         let bytes = serde_json::to_vec_pretty(saved)?;
         fs::write(&draft, &bytes)?;
-        fs::rename(&draft, &path).map(|()| bytes.len().max(LEAST_ROOM))
+        fs::rename(&draft, &path).map(|()| bytes.len().max(MIN_APPEND_BYTES))
     };
     write().map_err(|error| {
-        // A part of it would only take the room that is lacking.
+        // The disk may be full, and a partial file would only waste space.
         let _ = fs::remove_file(&draft);
         Failure::cannot_use("write", &path)(error)
     })
@@ -233,7 +238,7 @@ mod tests {
     }
 
     #[test]
-    fn an_amendment_counts_once_it_is_whole() {
+    fn an_incomplete_amendment_is_ignored() {
         let text = format!("{FORMAT_1}\n{{\"neighbour\":[\"10.9.0.2\",null]}}");
         for cut in FORMAT_1.len()..=text.len() {
             let neighbours = parse(&text.as_bytes()[..cut]).unwrap().neighbours;
@@ -242,7 +247,7 @@ mod tests {
     }
 
     #[test]
-    fn ten_thousand_neighbours_are_each_saved_at_once_and_the_file_is_seldom_written_anew() {
+    fn ten_thousand_neighbours_are_each_saved_at_once_and_the_file_is_seldom_rewritten() {
         let directory = tempfile::tempdir().unwrap();
         let files = Files::at(directory.path().into(), 1, 1);
         let mut store =

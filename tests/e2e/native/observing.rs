@@ -65,7 +65,7 @@ fn a_stopped_daemon_hides_no_other_link_and_a_monitor_ends_with_a_device_that_ha
 
     let said = lab.write("said", "");
     a.spawn(&format!("ibtun monitor dev ibt0 >{said}; echo ended >>{said}"));
-    // It sleeps on its channel only once it has found the device.
+    // The monitor waits on its channel, in a futex, only once it has found the device.
     lab.sh.insist(&format!("ip netns pids {} | xargs -I@ cat /proc/@/wchan | grep futex", a.ns));
     a.ibtun("link del ibt0");
     let heard = || std::fs::read_to_string(&said).unwrap();
@@ -154,8 +154,11 @@ fn a_closed_pipe_is_no_error_and_the_shell_completes_every_word_of_the_help() {
     assert_eq!(complete("ibtun -s l set ib"), "ibt0\n");
     assert_eq!(complete("ibtun link set ibt0 fabric v"), "verbs\n");
     assert_eq!(complete("ibtun m"), "monitor metrics\n");
+    assert_eq!(complete("ibtun link delete ib"), "ibt0\n");
+    assert_eq!(complete("ibtun link set ibt0 tx"), "\n");
+    assert_eq!(complete("ibtun link restart ibt0 tx"), "txring\n");
     let (offered, help) = (complete("ibtun link add a ''"), a.ibtun("link help"));
-    let manual = include_str!("../../../docs/commands.md");
+    let manual = include_str!("../../../docs/settings.md");
     let page = include_str!("../../../packaging/ibtun.8").replace("\\-", "-");
     for name in ibtun::config::Settings::names() {
         assert!(offered.split_whitespace().any(|word| word == name), "{name} in {offered}");

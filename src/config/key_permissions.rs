@@ -1,7 +1,8 @@
-//! Whether another user can get at a file of secrets.
+//! Checks that no other user can read or write a key file.
 //!
-//! The mode alone does not tell. systemd gives a service its credentials through an ACL, Kubernetes
-//! may give a Secret to the pod's own group, and a closed directory protects all files below it.
+//! The file's mode alone does not show that. systemd gives a service its credentials through an ACL,
+//! Kubernetes may give a Secret to the pod's own group, and a directory that others cannot search
+//! protects all files below it.
 
 use std::fs::{self, Metadata};
 use std::os::unix::fs::MetadataExt;
@@ -16,7 +17,7 @@ use crate::util::failure::Failure;
 const READ_OR_WRITE: u32 = 0o6;
 const SEARCH: u32 = 0o1;
 
-/// Someone other than its owner to whom a file may grant a permission.
+/// Someone other than a file's owner who may be granted a permission on it.
 #[derive(Clone, Copy)]
 enum Grantee {
     User(u32),
@@ -34,7 +35,7 @@ pub(super) fn check(path: &Path, metadata: &Metadata, user: u32) -> Result<(), F
     };
     let is_behind_closed_directory = || {
         let is_closed = |it: &Path| fs::metadata(it).is_ok_and(|meta| !is_open(it, &meta, SEARCH));
-        // Another hard link may be in an open directory.
+        // If the file has another hard link, that link might be in a directory which others can search.
         metadata.nlink() == 1
             && fs::canonicalize(path).is_ok_and(|real| real.ancestors().skip(1).any(is_closed))
     };
@@ -50,7 +51,7 @@ pub(super) fn check(path: &Path, metadata: &Metadata, user: u32) -> Result<(), F
     Err(Failure::mistake(format!("the key file {path:?} is open to other users; {advice}")))
 }
 
-/// Those who have any of these permission bits on a file, by its mode and its POSIX ACL.
+/// Lists who has any of these permission bits on a file, according to its mode and its POSIX ACL.
 fn grantees(path: &Path, metadata: &Metadata, permission: u32) -> Vec<Grantee> {
     // The tags of an ACL's entries, from linux/posix_acl.h.
     const NAMED_USER: u8 = 0x02;
@@ -61,7 +62,7 @@ fn grantees(path: &Path, metadata: &Metadata, permission: u32) -> Vec<Grantee> {
     if metadata.mode() & permission != 0 {
         return vec![Grantee::Everyone];
     }
-    // With an ACL, the group's bits are the most that any entry grants.
+    // If the file has an ACL, the group bits of its mode are a mask that limits every entry.
     let permission = permission & (metadata.mode() >> 3);
     if permission == 0 {
         return Vec::new();
@@ -90,7 +91,8 @@ fn is_other(grantee: Grantee, trusted: &[u32]) -> bool {
     }
 }
 
-/// Whether this process is in the group, and no account but the trusted ones is.
+/// Whether this process is in the group, and all accounts in the group are trusted. Returns `None` if
+/// the group cannot be looked up.
 fn is_private_group(gid: u32, trusted: &[u32]) -> Option<bool> {
     let is_ours = getgroups().ok()?.into_iter().chain([getegid()]).any(|it| it.as_raw() == gid);
     // The group's own entry does not list the accounts that have it as their primary group.

@@ -1,5 +1,8 @@
-//! What a file that a fleet shares comes to on this host: the addresses behind its names, which of its
-//! entries are the host's own, and the host's address in each `subnet`.
+//! Interprets a config file that a whole fleet shares, from the point of view of this host.
+//!
+//! Such a file has a row under `[neigh]` for every host, often by host name. This module keeps the
+//! results of name lookups, recognises which row is this host's own, and chooses the link's address in
+//! each `subnet`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -11,47 +14,52 @@ use crate::control::Lladdr;
 use crate::packet::is_unicast;
 use crate::wire::MAX_ENDS;
 
-/// How many of the link's past addresses are remembered.
+/// How many of the link's past and present underlay addresses are remembered.
 const MAX_FORMER: usize = 256;
 
-/// All that is known of this host and of the names of others.
+/// This host's name and underlay addresses, and the addresses that other hosts' names resolve to.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[deprecated = "HostTable"]
 pub struct Directory {
     host_name: String,
-    /// The link's underlay addresses now, and all so far in the order in which they came.
+    /// The link's current underlay addresses.
     own: Vec<IpNet>,
+    /// Every underlay address that the link has had, in the order in which they appeared.
     ever_own: Vec<IpNet>,
     /// Whether a value of `local` or `standby` stands for no address at present.
     lacks_ports: bool,
-    /// The address from which the link's MAC address is made.
-    first: Option<IpAddr>,
-    /// What the last good lookup of each name has found, or why none has been good.
+    /// The underlay address from which the link's MAC address is derived.
+    mac_source: Option<IpAddr>,
+    /// For each name, the result of its last successful lookup, or the error if no lookup has
+    /// succeeded.
     names: BTreeMap<HostName, Result<Vec<IpAddr>, String>>,
     /// The names that resolve only to addresses inside the link, each with one such address.
     inside: BTreeMap<HostName, IpAddr>,
 }
 
-/// What the rows in a `subnet` say about the link's own address there.
+/// How the link gets its own address in a `subnet`, according to the rows in that subnet.
 #[derive(Debug, PartialEq, Eq)]
+#[deprecated = "SubnetAddress"]
 pub enum Choice {
-    /// It is that of the host's row, or the one that the link has and keeps.
+    /// The address of this host's row, or the address that the link already has and keeps.
     Address(IpAddr),
-    /// No row is the host's own, so the address ends in the host part of its underlay address.
+    /// No row is this host's own, so the address is formed from the host part of its underlay address.
     HostPart,
-    /// A row whose name is being looked up may be the host's own.
+    /// It is too early to say: a row whose name is still being looked up may be this host's own.
     AwaitsNames,
-    /// A row may name a port that has no address yet.
+    /// It is too early to say: a row may refer to a port of this host that has no address yet.
     AwaitsPorts,
 }
 
-/// Whom some endpoints stand for.
+/// Which link a list of endpoints belongs to.
 #[derive(Debug, PartialEq, Eq)]
+#[deprecated = "EndpointLocation"]
 pub enum Place {
-    /// This link.
+    /// They are this link's own.
     Here,
-    /// Another.
+    /// They belong to another link, which has these socket addresses.
     At(Lladdr),
-    /// None of their names has an address.
+    /// None of their host names resolves.
     Unknown,
 }
 
@@ -63,12 +71,13 @@ impl Place {
 }
 
 impl Directory {
-    /// For a host with this name.
+    /// Creates an empty table for a host with this name.
     pub fn new(host_name: String) -> Self {
         Self { host_name, ..Self::default() }
     }
 
-    /// Takes the link's underlay addresses, and whether some `local` or `standby` still has none.
+    /// Records the link's current underlay addresses, and whether some `local` or `standby` value has
+    /// none.
     pub fn set_underlay(&mut self, own: Vec<IpNet>, lacks_ports: bool) {
         for net in &own {
             if self.ever_own.len() < MAX_FORMER && !self.ever_own.contains(net) {
@@ -83,18 +92,21 @@ impl Directory {
         !self.ever_own.is_empty()
     }
 
-    /// The address from which the link's MAC address is made, once that has been chosen.
+    /// The underlay address from which the link's MAC address is derived, once it has been chosen.
+    #[deprecated = "mac_source"]
     pub fn first(&self) -> Option<IpAddr> {
-        self.first
+        self.mac_source
     }
 
-    /// Takes that address. It stays, whatever the underlay does later.
+    /// Records the address from which the MAC address is derived. Later changes to the underlay do not
+    /// affect it.
+    #[deprecated = "set_mac_source"]
     pub fn set_first(&mut self, address: IpAddr) {
-        self.first = Some(address);
+        self.mac_source = Some(address);
     }
 
-    /// Takes the end of a lookup. One that has failed does not undo one that has not. Addresses in the
-    /// link's own `networks` do not count, since the link cannot carry its own connections.
+    /// Records the result of a lookup. A failure does not replace an earlier success. Addresses in the
+    /// link's own `networks` are ignored, because the link cannot carry its own connections.
     pub fn set_name(
         &mut self,
         name: HostName,
@@ -115,14 +127,16 @@ impl Directory {
         }
     }
 
-    /// Whether [`Self::set_name`] would certainly change nothing. Most lookups find what the last did.
+    /// Whether [`Self::set_name`] would certainly change nothing. That is the usual case, since most
+    /// lookups repeat the previous result.
     pub fn knows(&self, name: &HostName, found: &[IpAddr], networks: &[IpNet]) -> bool {
         let outside = found.iter().filter(|&&it| !self.is_inside(it, networks));
         let known = self.names.get(name).and_then(|known| known.as_ref().ok());
         known.is_some_and(|known| outside.eq(known)) && !self.inside.contains_key(name)
     }
 
-    /// Of a network of the link and a subnet of the underlay that overlap, the longer prefix wins.
+    /// Whether an address is inside the link and not on the underlay. If a network of the link overlaps
+    /// a subnet of the underlay, the longer prefix wins.
     fn is_inside(&self, address: IpAddr, networks: &[IpNet]) -> bool {
         let longest = |nets: &[IpNet]| {
             nets.iter().filter(|net| net.contains(&address)).map(IpNet::prefix_len).max()
@@ -136,24 +150,24 @@ impl Directory {
         self.inside.retain(|name, _| names.contains(name));
     }
 
-    /// The names that have this address.
+    /// The names that resolve to this address.
     pub fn names_of(&self, address: IpAddr) -> impl Iterator<Item = &HostName> {
         let has_it = move |found: &Vec<_>| found.contains(&address);
         self.names.iter().filter(move |(_, found)| found.as_ref().is_ok_and(has_it)).map(|it| it.0)
     }
 
-    /// Every address that a name has.
+    /// Every address that some name resolves to.
     pub fn named_hosts(&self) -> BTreeSet<IpAddr> {
         self.names.values().flatten().flatten().copied().collect()
     }
 
-    /// The names that have addresses, for the next daemon.
+    /// The resolved names with their addresses, to be saved for the next daemon.
     pub fn found(&self) -> BTreeMap<String, Vec<IpAddr>> {
         let names = self.names.iter();
         names.filter_map(|(name, found)| Some((name.to_string(), found.clone().ok()?))).collect()
     }
 
-    /// The names of other hosts that have no address, with the reason.
+    /// The names that do not resolve, each with the reason. This host's own name is left out.
     pub fn unresolved(&self, saved: &Saved) -> BTreeMap<String, String> {
         let failed = self.names.iter().filter_map(|(name, it)| Some((name, it.clone().err()?)));
         let inside = self.inside.iter().map(|(name, &address)| (name, only_inside(address)));
@@ -167,8 +181,9 @@ impl Directory {
         others.map(|(name, why)| (name.to_string(), why)).collect()
     }
 
-    /// What an endpoint stands for. Addresses in a subnet of the link's come first. A peer is known by
-    /// the first, so the order does not change when one of those subnets goes and returns.
+    /// The socket addresses that an endpoint resolves to. Those in a subnet of the link's ports come
+    /// first. A peer is identified by its first address, so the order must not change when such a
+    /// subnet disappears and returns. That is why past subnets count too.
     pub fn sockets(&self, endpoint: &Endpoint, settings: &Settings) -> Vec<SocketAddr> {
         let found = endpoint.name().and_then(|name| self.names.get(name)?.clone().ok());
         let mut addresses = found.unwrap_or_else(|| Vec::from_iter(endpoint.address()));
@@ -181,10 +196,12 @@ impl Directory {
             .collect()
     }
 
-    /// Whom the endpoints of one link stand for.
+    /// Finds whether the endpoints of one link are those of this link or of another.
+    #[deprecated = "locate"]
     pub fn place(&self, lladdr: &Lladdr<Endpoint>, settings: &Settings) -> Place {
         let found = self.lladdr(lladdr, settings);
-        // If one name resolves to this host, another that resolves elsewhere is not the host's.
+        // If some name resolves to this host, then a name that resolves elsewhere is not this host's,
+        // even if it equals the host name.
         let is_named = || self.own.iter().any(|net| self.names_of(net.addr()).next().is_some());
         if self.leads_to(lladdr, &self.own, settings)
             || self.has_own_name(lladdr, settings) && (found.is_none() || !is_named())
@@ -199,7 +216,8 @@ impl Directory {
         Lladdr::new(&all.take(MAX_ENDS).collect::<Vec<_>>())
     }
 
-    /// Whether some endpoints lead to this link, at one of the addresses in `own` or in its settings.
+    /// Whether any of the endpoints has this link's port, and an address that is in `own` or in the
+    /// settings.
     fn leads_to(&self, lladdr: &Lladdr<Endpoint>, own: &[IpNet], settings: &Settings) -> bool {
         let mut sockets = lladdr.iter().flat_map(|endpoint| self.sockets(endpoint, settings));
         sockets.any(|socket| {
@@ -212,8 +230,9 @@ impl Directory {
         names_on_port(lladdr, settings).any(|name| self.is_own_name(name))
     }
 
-    /// A host's name is weaker evidence than its address, as a cloned image has the name of the original.
-    /// So the name does not count if it resolves to another host in a subnet of the link's ports.
+    /// Whether a name in the config file means this host. A host name is weaker evidence than an
+    /// address, because a cloned machine has the name of the original. So the name does not count if it
+    /// resolves to another host in a subnet of the link's ports.
     fn is_own_name(&self, name: &HostName) -> bool {
         if !name.matches(&self.host_name) {
             return false;
@@ -224,11 +243,13 @@ impl Directory {
             return name.is(&self.host_name);
         }
         let is_elsewhere = found.iter().any(|it| self.ever_own.iter().any(|net| net.contains(it)));
-        // Hosts in two domains may share a short name, so that counts only while it does not resolve.
+        // A name also matches if it differs from the host's only by the domain. Hosts in two domains
+        // may share a short name, so such a match counts only while the name does not resolve.
         (name.is(&self.host_name) || found.is_empty()) && !is_elsewhere
     }
 
-    /// The permanent neighbours that are other links, and can be found.
+    /// The permanent neighbours with their socket addresses, without this host's own rows and the rows
+    /// that do not resolve.
     pub fn neighbours(&self, saved: &Saved) -> BTreeMap<IpAddr, Lladdr> {
         let settings = &saved.settings;
         let is_own = |row| self.leads_to(row, &self.own, settings);
@@ -240,20 +261,23 @@ impl Directory {
         saved.neighbours.iter().filter_map(other).collect()
     }
 
-    /// The same for the `peer` setting, each under its first endpoint.
+    /// The other links in the `peer` setting that resolve, each under its first socket address.
     pub fn peers(&self, settings: &Settings) -> BTreeMap<SocketAddr, Lladdr> {
         let other = |it: &Endpoint| self.place(&it.clone().into(), settings).other();
         settings.peer.iter().filter_map(other).map(|it| (it.first, it)).collect()
     }
 
-    /// The same for the seeds, of which the link passes over its own.
+    /// The socket addresses of the seeds. They may include this link's own, which discovery skips.
     pub fn seeds(&self, settings: &Settings) -> Vec<SocketAddr> {
         settings.seed.iter().flat_map(|seed| self.sockets(seed, settings)).collect()
     }
 
-    /// Decides by the rows which address the link has in a subnet. It has `held` there so far, which
-    /// came from `old_row`, if from a row. While it `is_patient`, it waits for any lookup or port that
-    /// could change the answer.
+    /// Chooses the link's address in a subnet from the rows under `[neigh]`.
+    ///
+    /// `held` is the address that the link has there at present, and `old_row` is the row that it came
+    /// from, if any. While `is_patient` is set, the choice waits for any lookup or port that could
+    /// change it.
+    #[deprecated = "choose_subnet_address"]
     pub fn choose(
         &self,
         subnet: IpNet,
@@ -273,7 +297,8 @@ impl Directory {
         let by_name = rows.clone().find(|(_, row)| self.has_own_name(row, settings));
         let is_kept = match held_row {
             None => old_row.is_none() && by_name.is_none(),
-            // The row may only be out of date, or name a port that is away.
+            // The row does not lead to this link, but it may just be out of date, or refer to a port
+            // that is absent for the moment.
             Some(row) => {
                 names_on_port(row, settings).any(|name| name.is(&self.host_name))
                     || self.lladdr(row, settings).is_none()
@@ -294,7 +319,7 @@ impl Directory {
     }
 }
 
-/// The names among some endpoints that have the link's own port.
+/// The host names of those endpoints that have the link's own port number.
 fn names_on_port<'a>(
     lladdr: &'a Lladdr<Endpoint>,
     settings: &'a Settings,
@@ -306,13 +331,14 @@ fn only_inside(address: IpAddr) -> String {
     format!("it resolves only to {address}, which is inside this link and not on the underlay")
 }
 
-/// The address in a subnet that ends like `local`, if a host can have that.
+/// The address in `subnet` that has the same host part as `local`. Returns `None` if that is not a
+/// valid address for a host.
 pub fn with_host_part(subnet: IpNet, local: IpNet) -> Option<IpAddr> {
     let bits = |address| match address {
         IpAddr::V4(v4) => u128::from(v4.to_bits()),
         IpAddr::V6(v6) => v6.to_bits(),
     };
-    // A routed host's address is all prefix, or all but one bit.
+    // An address such as a /32 or a /31 has no real host part, so all of its bits are used.
     let mask = Some(bits(local.hostmask())).filter(|&mask| mask > 1).unwrap_or(u128::MAX);
     let whole = bits(subnet.network()) | bits(local.addr()) & mask & bits(subnet.hostmask());
     let address = match subnet {
@@ -366,7 +392,9 @@ peer = ["one", "two", "192.0.2.7:9"]
     fn a_host_takes_the_address_of_its_row_whether_that_has_its_name_or_its_address() {
         let mut by_name = host("two.example", "192.0.2.2/24");
         assert_eq!(choice(&by_name, None), Choice::AwaitsNames);
-        ["one", "two"].iter().for_each(|name| resolve(&mut by_name.0, name, &[]));
+        for name in ["one", "two"] {
+            resolve(&mut by_name.0, name, &[]);
+        }
         assert_eq!(choice(&by_name, None), address(102));
 
         let mut by_address = host("other", "192.0.2.3/24");
@@ -383,7 +411,9 @@ peer = ["one", "two", "192.0.2.7:9"]
     #[test]
     fn a_host_without_a_row_keeps_its_address_or_takes_its_host_part() {
         let mut host = host("other", "192.0.2.7/24");
-        ["one", "two"].iter().for_each(|name| resolve(&mut host.0, name, &[]));
+        for name in ["one", "two"] {
+            resolve(&mut host.0, name, &[]);
+        }
         assert_eq!(choice(&host, None), Choice::HostPart);
         assert_eq!(choice(&host, Some(6)), address(6));
         assert_eq!(choice(&host, Some(101)), address(101));
@@ -399,7 +429,7 @@ peer = ["one", "two", "192.0.2.7:9"]
     }
 
     #[test]
-    fn a_clone_does_not_take_the_row_of_the_name_that_it_was_left_with() {
+    fn a_cloned_host_does_not_take_the_row_of_the_original() {
         for (own, expected) in [
             ("192.0.2.2/24", address(102)),
             ("192.0.2.3/32", address(8)),
@@ -425,7 +455,7 @@ peer = ["one", "two", "192.0.2.7:9"]
     }
 
     #[test]
-    fn a_name_that_leads_elsewhere_is_not_the_hosts_own_for_lacking_its_domain() {
+    fn a_short_name_that_resolves_elsewhere_is_not_the_hosts_own() {
         let mut host = host("one.b.example", "192.0.2.2/24");
         resolve(&mut host.0, "one", &[[192, 0, 2, 1]]);
         resolve(&mut host.0, "two", &[[192, 0, 2, 2]]);

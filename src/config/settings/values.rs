@@ -1,4 +1,6 @@
-//! The values of settings, from words. Each error says what would have been valid.
+//! Parsers for the values of settings.
+//!
+//! Each error describes a valid value, and completes the message "... is not valid; give ...".
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
@@ -7,15 +9,15 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use ipnet::IpNet;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::Endpoint;
-use crate::packet::{Mode, is_unicast};
-use crate::rail::{FabricKind, ReceiveChoice};
-use crate::wire::Encryption;
+use crate::config::Endpoint;
+use crate::packet::is_unicast;
+use crate::rail::FabricKind;
 use crate::worker::BusyPoll;
 
-/// The most values of a setting that may repeat.
+/// The maximum number of values in a setting that is a list.
 pub const MAX_LIST: usize = 8192;
 
 /// The `fabric` setting.
@@ -31,7 +33,7 @@ pub enum FabricChoice {
 }
 
 impl FabricChoice {
-    /// Those on which each of the link's addresses has a rail.
+    /// The fabrics on which each of the link's addresses has a rail.
     pub fn kinds(self) -> &'static [FabricKind] {
         match self {
             Self::Verbs => &[FabricKind::Verbs],
@@ -62,50 +64,84 @@ pub enum LogLevel {
     Trace,
 }
 
-fn choice<T: Copy>(word: &str, choices: &[(&str, T)]) -> Result<T, String> {
-    let chosen = choices.iter().find(|(name, _)| *name == word);
-    chosen.map(|&(_, value)| value).ok_or_else(|| {
-        let names: Vec<_> = choices.iter().map(|&(name, _)| name).collect();
-        format!("one of {}", names.join(", "))
-    })
+type Parser<T> = fn(&str) -> Result<T, String>;
+
+/// A word that was given for a setting. Each method stores it in a field of one kind, and can be named
+/// after `parse:` in the table of settings.
+#[derive(Clone, Copy)]
+pub(super) struct Input<'a> {
+    pub word: &'a str,
+    pub syntax: &'static str,
 }
 
-pub(super) fn fabric(word: &str) -> Result<FabricChoice, String> {
-    use FabricChoice::{Auto, Tcp, Verbs};
-    choice(word, &[("verbs", Verbs), ("tcp", Tcp), ("auto", Auto)])
-}
+impl Input<'_> {
+    /// Stores one of the keywords in the setting's syntax. They are the serde names of an enum.
+    pub(super) fn keyword<T: DeserializeOwned>(self, field: &mut T) -> Result<(), String> {
+        *field = serde_json::from_value(self.word.into()).map_err(|_| self.list_keywords())?;
+        Ok(())
+    }
 
-pub(super) fn mode(word: &str) -> Result<Mode, String> {
-    choice(word, &[("ip", Mode::Ip), ("ethernet", Mode::Ethernet)])
-}
+    /// Stores `on` or `off`.
+    pub(super) fn switch(self, field: &mut bool) -> Result<(), String> {
+        *field = match self.word {
+            "on" => true,
+            "off" => false,
+            _ => return Err(self.list_keywords()),
+        };
+        Ok(())
+    }
 
-pub(super) fn receive(word: &str) -> Result<ReceiveChoice, String> {
-    use ReceiveChoice::{Auto, Own, Shared};
-    choice(word, &[("auto", Auto), ("shared", Shared), ("own", Own)])
+    /// Stores a number within a range.
+    pub(super) fn number<T>(self, field: &mut T, range: RangeInclusive<T>) -> Result<(), String>
+    where
+        T: TryFrom<u64> + PartialOrd + fmt::Display,
+    {
+        *field = number(self.word, range)?;
+        Ok(())
+    }
+
+    /// Stores the result of any parser.
+    pub(super) fn single<T>(self, field: &mut T, parse: Parser<T>) -> Result<(), String> {
+        *field = parse(self.word)?;
+        Ok(())
+    }
+
+    /// Stores a value, or clears the field for the word `none`.
+    pub(super) fn optional<T>(self, field: &mut Option<T>, parse: Parser<T>) -> Result<(), String> {
+        *field = if self.word == "none" { None } else { Some(parse(self.word)?) };
+        Ok(())
+    }
+
+    /// Appends a value unless the list has it already, or empties the list for the word `none`.
+    pub(super) fn list<T: PartialEq>(
+        self,
+        list: &mut Vec<T>,
+        parse: Parser<T>,
+    ) -> Result<(), String> {
+        if self.word == "none" {
+            list.clear();
+            return Ok(());
+        }
+        let value = parse(self.word)?;
+        if !list.contains(&value) {
+            if list.len() >= MAX_LIST {
+                return Err(format!("at most {MAX_LIST} values in total"));
+            }
+            list.push(value);
+        }
+        Ok(())
+    }
+
+    fn list_keywords(self) -> String {
+        format!("one of {}", self.syntax.replace('|', ", "))
+    }
 }
 
 pub(super) fn busy_poll(word: &str) -> Result<BusyPoll, String> {
     match word {
         "auto" => Ok(BusyPoll::Auto),
-        _ => number(word, 0..=1_000_000).map(BusyPoll::Fixed).map_err(|it| it + ", or auto"),
+        _ => number(word, 0..=1_000_000).map(BusyPoll::Fixed).map_err(|range| range + ", or auto"),
     }
-}
-
-pub(super) fn encryption(word: &str) -> Result<Encryption, String> {
-    use Encryption::{Off, On, Prefer};
-    choice(word, &[("off", Off), ("prefer", Prefer), ("on", On)])
-}
-
-pub(super) fn log_level(word: &str) -> Result<LogLevel, String> {
-    use LogLevel::{Debug, Error, Info, Trace, Warn};
-    choice(
-        word,
-        &[("error", Error), ("warn", Warn), ("info", Info), ("debug", Debug), ("trace", Trace)],
-    )
-}
-
-pub(super) fn switch(word: &str) -> Result<bool, String> {
-    choice(word, &[("on", true), ("off", false)])
 }
 
 /// A decimal number, or a hexadecimal one after `0x`.
@@ -136,7 +172,9 @@ pub(super) fn prefix(word: &str) -> Result<IpNet, String> {
 
 pub(super) fn subnet(word: &str) -> Result<IpNet, String> {
     match IpNet::from_str(word) {
-        Ok(net) if net != net.trunc() => Err(format!("{}, or use `address`", net.trunc())),
+        Ok(net) if net != net.trunc() => {
+            Err(format!("the subnet {}, or use `address` for the address of one host", net.trunc()))
+        }
         Ok(net) if is_unicast(net.addr()) && net.prefix_len() + 2 <= net.max_prefix_len() => {
             Ok(net)
         }
@@ -153,30 +191,7 @@ pub(super) fn endpoint(word: &str) -> Result<Endpoint, String> {
 pub(super) fn file(word: &str) -> Result<PathBuf, String> {
     match std::path::absolute(word) {
         Ok(path) if path.to_str().is_some() => Ok(path),
-        Ok(path) => Err(format!("a file whose whole path is UTF-8 text, which {path:?} is not")),
+        Ok(path) => Err(format!("a file whose full path is UTF-8 text, unlike {path:?}")),
         Err(_) => Err("the path of a file".into()),
     }
-}
-
-/// A value, or `none`.
-pub(super) fn optional<T>(
-    word: &str,
-    parse: fn(&str) -> Result<T, String>,
-) -> Result<Option<T>, String> {
-    (word != "none").then(|| parse(word)).transpose()
-}
-
-/// Adds to a list, which `none` empties.
-pub(super) fn add<T: PartialEq>(
-    list: &mut Vec<T>,
-    word: &str,
-    parse: fn(&str) -> Result<T, String>,
-) -> Result<(), String> {
-    match optional(word, parse)? {
-        Some(new) if list.contains(&new) => {}
-        Some(_) if list.len() >= MAX_LIST => return Err(format!("at most {MAX_LIST} in all")),
-        Some(new) => list.push(new),
-        None => list.clear(),
-    }
-    Ok(())
 }

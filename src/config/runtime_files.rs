@@ -1,6 +1,6 @@
-//! A link's run-time files: its lock, control socket, log, saved state and learnt state.
+//! A link's run-time files: its lock, control socket, log, saved state and learned state.
 //!
-//! They are named by namespace and interface index, which unlike the name cannot change.
+//! The files are named after the namespace and the interface index, because a device can be renamed.
 
 use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
@@ -12,16 +12,17 @@ use std::time::Duration;
 use crate::netdev::Netlink;
 use crate::util::failure::Failure;
 
-/// The environment variable that moves the directory.
+/// The environment variable that selects another directory than `/run/ibtun`.
 pub const DIRECTORY_VARIABLE: &str = "IBTUN_RUNTIME_DIR";
-/// The lock is last, as it guards the others.
+/// The files are removed in this order. The lock is last, because it protects the others.
 const EXTENSIONS: [&str; 8] =
     ["json", "new", "learnt", "learnt-new", "sock", "log", "restart", "lock"];
-/// A daemon takes its lock within this time of making the file.
-const LOCKING: Duration = Duration::from_secs(10);
+/// A daemon locks its lock file within this time of creating it.
+const TIME_TO_LOCK: Duration = Duration::from_secs(10);
 
-/// The files of one link, whether or not they exist.
+/// The paths of one link's run-time files, whether or not the files exist.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[deprecated = "RuntimeFiles"]
 pub struct Files {
     directory: PathBuf,
     namespace: u64,
@@ -29,7 +30,7 @@ pub struct Files {
 }
 
 impl Files {
-    /// Those of the device with this index in the namespace of `netlink`.
+    /// The files of the device with this index in the namespace of `netlink`.
     pub fn of(netlink: &Netlink, index: u32) -> Result<Self, Failure> {
         let given = std::env::var_os(DIRECTORY_VARIABLE).filter(|path| !path.is_empty());
         let directory = std::path::absolute(given.unwrap_or_else(|| "/run/ibtun".into()));
@@ -37,7 +38,7 @@ impl Files {
         Self::within(directory, netlink, index)
     }
 
-    /// The same in another directory than this process's own.
+    /// Like [`Self::of`], but in the given directory.
     pub fn within(directory: PathBuf, netlink: &Netlink, index: u32) -> Result<Self, Failure> {
         let namespace = netlink.namespace_cookie();
         let namespace =
@@ -49,21 +50,21 @@ impl Files {
         Self { directory, namespace, index }
     }
 
-    /// Those of every link that has saved state in the namespace, by index.
+    /// The files of every link that has saved state in this namespace, ordered by interface index.
     pub fn all(netlink: &Netlink) -> Result<Vec<Self>, Failure> {
         let here = Self::of(netlink, 0)?;
-        let all = here.neighbouring()?.into_iter();
+        let all = here.all_in_directory()?.into_iter();
         Ok(all.filter(|files| files.namespace == here.namespace && files.exist()).collect())
     }
 
     /// The cookie of each namespace in which a link has saved state.
     pub fn namespaces(netlink: &Netlink) -> Result<BTreeSet<u64>, Failure> {
-        let all = Self::of(netlink, 0)?.neighbouring()?;
+        let all = Self::of(netlink, 0)?.all_in_directory()?;
         Ok(all.iter().filter(|files| files.exist()).map(|files| files.namespace).collect())
     }
 
-    /// Those of each link, in any namespace, that has a file in the same directory.
-    fn neighbouring(&self) -> Result<BTreeSet<Self>, Failure> {
+    /// The files of every link, in any namespace, that has a file in the same directory.
+    fn all_in_directory(&self) -> Result<BTreeSet<Self>, Failure> {
         let entries = match fs::read_dir(&self.directory) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(BTreeSet::new()),
             other => other.map_err(Failure::cannot_use("read", &self.directory))?,
@@ -77,16 +78,18 @@ impl Files {
         Ok(entries.flatten().filter_map(|entry| owner(entry.file_name().to_str()?)).collect())
     }
 
-    /// Removes the files that no daemon will use again: those of devices that were deleted while
-    /// they had none, and those of daemons that were killed as they started.
+    /// Removes the files that no daemon will use again. Such files remain when a device is deleted
+    /// while it has no daemon, and when a daemon is killed during its start.
     pub fn sweep(&self, netlink: &Netlink) {
-        for files in self.neighbouring().unwrap_or_default() {
+        for files in self.all_in_directory().unwrap_or_default() {
             let is_abandoned = if files.namespace == self.namespace {
                 matches!(netlink.link(files.index), Ok(None))
             } else {
-                // Whether its device is there cannot be seen from here.
+                // A device in another namespace cannot be looked up from here. So only the files of a
+                // daemon that never saved its state are removed.
                 let made = fs::metadata(files.path("lock")).and_then(|lock| lock.modified());
-                !files.exist() && made.is_ok_and(|at| at.elapsed().is_ok_and(|age| age > LOCKING))
+                !files.exist()
+                    && made.is_ok_and(|at| at.elapsed().is_ok_and(|age| age > TIME_TO_LOCK))
             };
             if is_abandoned && let Ok(Some(_lock)) = files.lock() {
                 files.remove();
@@ -94,7 +97,7 @@ impl Files {
         }
     }
 
-    /// Where they are.
+    /// The directory that holds the files.
     pub fn directory(&self) -> &Path {
         &self.directory
     }
@@ -113,7 +116,7 @@ impl Files {
         self.path("sock")
     }
 
-    /// Where a daemon in the background logs.
+    /// The log of a daemon that runs in the background.
     pub fn log(&self) -> PathBuf {
         self.path("log")
     }
@@ -122,49 +125,52 @@ impl Files {
         self.path("json")
     }
 
-    /// Where the saved state is written before it replaces the old.
     /// The user that the link's daemon runs as, or last ran as.
     pub fn owner(&self) -> Option<u32> {
         std::fs::metadata(self.saved_state()).ok().map(|file| file.uid())
     }
 
+    /// The temporary file that is renamed to replace the saved state.
     pub(super) fn draft(&self) -> PathBuf {
         self.path("new")
     }
 
-    /// What the link has learnt from its peers.
+    /// The file with what the link has learned from its peers.
     pub fn learnt_state(&self) -> PathBuf {
         self.path("learnt")
     }
 
-    /// Where the learnt state is written before it replaces the old.
+    /// The temporary file that is renamed to replace the learned state.
     pub fn learnt_draft(&self) -> PathBuf {
         self.path("learnt-new")
     }
 
-    /// Whether the device is an ibtun link.
+    /// Whether saved state exists, which is what makes a device an ibtun link.
     pub fn exist(&self) -> bool {
         self.saved_state().exists()
     }
 
-    /// Says that this process is about to execute a new daemon, or has. The mark is a symbolic link
-    /// to the process, so it does not outlast one that dies, and needs no room on a full disk.
+    /// Sets or clears the mark that says that this process is executing a new daemon. The mark is a
+    /// symbolic link into `/proc`, so it dangles if the process dies, and it needs no space on a full
+    /// disk.
     pub fn mark_restart(&self, is_under_way: bool) {
-        // Without the mark, a command meanwhile is told that there is no daemon.
+        // Errors are ignored. Without the mark, a command during the restart only reports that there is
+        // no daemon.
         let _ = fs::remove_file(self.path("restart"));
         if is_under_way {
             let _ = symlink(format!("/proc/{}/cwd", std::process::id()), self.path("restart"));
         }
     }
 
-    /// Whether a new daemon is about to listen.
+    /// Whether a restart is under way, so that a new daemon is about to listen.
     pub fn is_restarting(&self) -> bool {
-        // Another user may not follow the link, but learns from that too that the process lives.
+        // Another user is not allowed to follow the link, but that refusal also shows that the process
+        // is alive.
         fs::metadata(self.path("restart"))
             .map_or_else(|error| error.kind() == io::ErrorKind::PermissionDenied, |_| true)
     }
 
-    /// Takes the lock that a daemon holds for life. `None` if one does.
+    /// Takes the lock that a daemon holds for as long as it runs. Returns `None` if a daemon holds it.
     pub fn lock(&self) -> Result<Option<File>, Failure> {
         let made = DirBuilder::new().recursive(true).mode(0o755).create(&self.directory);
         let unmade = |path: &Path, error: io::Error| match error.kind() {
@@ -185,10 +191,10 @@ impl Files {
         }
     }
 
-    /// Removes them all. The caller holds the lock.
+    /// Removes all of the link's files. The caller must hold the lock.
     pub fn remove(&self) {
         for extension in EXTENSIONS {
-            // Most often it was never there.
+            // The usual error is that the file never existed.
             let _ = fs::remove_file(self.path(extension));
         }
     }

@@ -1,0 +1,311 @@
+//! Parsers for the arguments of the commands that need more than a line in the table.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use super::Command;
+use super::commands::SELFTEST_SETTINGS;
+use super::words::{Words, device_name, unexpected};
+use crate::api::{MAX_REQUEST, Request, request_too_large};
+use crate::config::{Changes, Endpoint, MAX_LIST, Setting, Settings};
+use crate::control::{Lladdr, NeighbourError};
+use crate::daemon::Launch;
+use crate::rail::MAX_RAILS;
+use crate::util::failure::Failure;
+use crate::wire::MAX_ENDS;
+
+/// The arguments of `link add`, `link ensure` and `daemon`.
+pub(super) struct NewLink {
+    pub launch: Launch,
+    /// `Some` if `up` or `down` was given, and true for `up`.
+    pub up: Option<bool>,
+}
+
+pub(super) fn new_link(words: &mut Words<'_>) -> Result<NewLink, Failure> {
+    // A link may be named `local` or `config`, so only the second word shows that the name was forgotten.
+    if let [first, second, ..] = words.rest()
+        && (first == "local" && second.parse::<IpAddr>().is_ok()
+            || first == "config" && second.contains(['.', '/']))
+    {
+        return Err(Failure::usage("the device's name is missing"));
+    }
+    words.skip("dev");
+    let name = words.device_after("name")?;
+    let (mut netns, mut config, mut up) = (None, None, None);
+    let changes = settings(words, |word, words| {
+        match word {
+            "netns" => netns = Some(words.single_value(word)?.into()),
+            "config" => config = Some(words.single_value(word)?.into()),
+            _ => up = Some(up_or_down(word, words)?),
+        }
+        Ok(())
+    })?;
+    if config.is_some()
+        && let Some((setting, _)) = changes.first()
+    {
+        return Err(Failure::mistake(format!(
+            "`{setting}` cannot be given together with `config`; put it in the file"
+        )));
+    }
+    Ok(NewLink { launch: Launch { name, netns, config, changes }, up })
+}
+
+pub(super) fn set_link(words: &mut Words<'_>) -> Result<Command, Failure> {
+    let name = words.device()?;
+    let mut up = None;
+    let changes = settings(words, |word, words| {
+        up = Some(up_or_down(word, words)?);
+        Ok(())
+    })?;
+    if up.is_none() && changes.is_empty() {
+        return Err(Failure::usage("there is nothing to change; give `up`, `down` or a setting"));
+    }
+    Ok(Command::Change(name, Request::SetLink { changes, up }))
+}
+
+pub(super) fn restart_link(words: &mut Words<'_>) -> Result<Command, Failure> {
+    let name = words.device()?;
+    let changes = settings(words, |word, _| Err(not_a_setting(word)))?;
+    Ok(Command::Restart(name, changes))
+}
+
+pub(super) fn show_links(words: &mut Words<'_>) -> Result<Command, Failure> {
+    let up_came_first = words.skip("up");
+    let name = words.optional_device()?;
+    Ok(Command::ShowLinks(name, up_came_first || words.skip("up")))
+}
+
+pub(super) fn wait_for_link(words: &mut Words<'_>) -> Result<Command, Failure> {
+    let name = words.device()?;
+    let timeout = words.option("timeout")?.map(seconds).transpose()?;
+    Ok(Command::WaitForLink(name, timeout))
+}
+
+pub(super) fn doctor(words: &mut Words<'_>) -> Result<Command, Failure> {
+    let mut locals = Changes::new();
+    while let Some(word) = words.option("local")? {
+        locals.push(("local".into(), word.into()));
+    }
+    check_limits(&locals)?;
+    Settings::default().with(&locals)?;
+    let name = if locals.is_empty() { words.optional_device()? } else { None };
+    Ok(Command::Doctor(name, locals))
+}
+
+pub(super) fn selftest(words: &mut Words<'_>) -> Result<Command, Failure> {
+    let refuse = |word: &str| {
+        Failure::unknown(word, "a setting of `selftest`", SELFTEST_SETTINGS.iter().copied())
+    };
+    let changes = settings(words, |word, _| Err(refuse(word)))?;
+    match changes.iter().find(|(name, _)| !SELFTEST_SETTINGS.contains(&name.as_str())) {
+        Some((name, _)) => Err(refuse(name)),
+        None => Ok(Command::SelfTest(changes)),
+    }
+}
+
+fn seconds(word: &str) -> Result<Duration, Failure> {
+    let seconds = word.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    seconds.ok_or_else(|| {
+        Failure::mistake(format!(
+            "timeout {word:?} is not valid; give seconds as a number of 0 or more"
+        ))
+    })
+}
+
+/// Returns true for `up` and false for `down`. Any other word is taken for a mistyped setting.
+fn up_or_down(word: &str, words: &mut Words<'_>) -> Result<bool, Failure> {
+    if word != "up" && word != "down" {
+        return Err(not_a_setting(word));
+    }
+    words.record_value("the state", word);
+    Ok(word == "up")
+}
+
+/// The error for a word that stands where a setting should, with a hint for the common mistakes.
+fn not_a_setting(word: &str) -> Failure {
+    match word {
+        "name" => Failure::mistake("`name` is not a setting; rename a link with `ip link set`"),
+        "netns" => Failure::refused("`netns` can be given only to `ibtun link add`"),
+        "config" => Failure::refused(
+            "`config` can be given only to `ibtun link add`, `ensure` and `reload`, and to `ibtun daemon`",
+        ),
+        _ if word.split_once('=').is_some_and(|(name, _)| Settings::has(name)) => {
+            Failure::mistake(format!("{word:?} is not a setting; write a space in place of `=`"))
+        }
+        _ if word.contains(".toml") => Failure::mistake(format!(
+            "{word:?} is not a setting; a config file is given as `config FILE`"
+        )),
+        _ => Failure::unknown(
+            word,
+            "a setting",
+            Settings::names().chain(["netns", "config", "up", "down"]),
+        ),
+    }
+}
+
+/// Parses all remaining words as settings, and checks each value. `other` is called for each word that
+/// is not the name of a setting.
+fn settings<'a>(
+    words: &mut Words<'a>,
+    mut other: impl FnMut(&str, &mut Words<'a>) -> Result<(), Failure>,
+) -> Result<Changes, Failure> {
+    let mut changes = Changes::new();
+    while let Some(word) = words.next() {
+        match Setting::named(word) {
+            Some(setting) if setting.is_list => {
+                changes.push((word.into(), words.value(word)?.into()))
+            }
+            Some(_) => changes.push((word.into(), words.single_value(word)?.into())),
+            None => other(word, words)?,
+        }
+    }
+    check_limits(&changes)?;
+    let checked = Settings::default().with(&changes)?;
+    // The daemon has another working directory, so it is sent the absolute paths that parsing has made.
+    for setting in Setting::all().filter(|setting| setting.is_file()) {
+        let paths = checked.values_of(setting);
+        if !paths.is_empty() {
+            changes.retain(|(name, _)| name != setting.name);
+            changes.extend(paths.into_iter().map(|path| (setting.name.into(), path)));
+        }
+    }
+    Ok(changes)
+}
+
+/// Refuses a command with too many settings. This runs before any value is parsed, so that a command
+/// which is far too large fails at once.
+fn check_limits(changes: &Changes) -> Result<(), Failure> {
+    for list in Settings::names().filter(|name| Settings::is_list(name)) {
+        let limit = if matches!(list, "local" | "standby") { MAX_RAILS } else { MAX_LIST };
+        let count = changes.iter().filter(|(name, value)| name == list && value != "none").count();
+        if count > limit {
+            return Err(Failure::mistake(format!(
+                "`{list}` is given {count} times; give at most {limit} values in total"
+            )));
+        }
+    }
+    let bytes: usize = changes.iter().map(|(name, value)| name.len() + value.len()).sum();
+    if bytes > MAX_REQUEST { Err(request_too_large()) } else { Ok(()) }
+}
+
+/// What a `neigh` or `peer` command takes besides `dev NAME`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Takes {
+    Nothing,
+    Subject,
+    SubjectAndLladdr,
+    SubjectAndSize,
+}
+
+/// The arguments of a `neigh` or `peer` command, which may come in any order.
+#[derive(Default)]
+struct TableArguments<'a> {
+    /// The neighbour's address, or the peer's endpoint.
+    subject: Option<&'a str>,
+    dev: Option<String>,
+    lladdr: Vec<Endpoint>,
+    size: Option<&'a str>,
+}
+
+impl<'a> TableArguments<'a> {
+    fn parse(words: &mut Words<'a>, takes: Takes) -> Result<Self, Failure> {
+        let takes_lladdr = takes == Takes::SubjectAndLladdr;
+        let mut found = Self::default();
+        while let Some(word) = words.next() {
+            let needs_subject = takes != Takes::Nothing && found.subject.is_none();
+            match word {
+                "dev" if found.dev.is_none() => found.dev = Some(device_name(words.value(word)?)?),
+                "size" if takes == Takes::SubjectAndSize => {
+                    found.size = Some(words.single_value(word)?)
+                }
+                "lladdr" if found.lladdr.len() >= MAX_ENDS => {
+                    return Err(Failure::mistake(NeighbourError::TooManyEndpoints));
+                }
+                "lladdr" if takes_lladdr => found.lladdr.push(words.value(word)?.parse()?),
+                // `ip neigh` has these two, so they are accepted and ignored.
+                "nud" if takes_lladdr && words.skip("permanent") => {}
+                "to" if needs_subject => {}
+                _ if needs_subject => found.subject = Some(word),
+                _ => return Err(unexpected(word)),
+            }
+        }
+        Ok(found)
+    }
+
+    fn dev(self) -> Result<String, Failure> {
+        self.dev.ok_or_else(|| Failure::usage("`dev NAME` is missing"))
+    }
+
+    fn address(&self) -> Result<IpAddr, Failure> {
+        let word =
+            self.subject.ok_or_else(|| Failure::usage("the neighbour's address is missing"))?;
+        word.parse().map_err(|_| {
+            Failure::mistake(format!(
+                "{word:?} is not an IP address; give an address with no prefix length or port"
+            ))
+        })
+    }
+
+    fn endpoint(&self) -> Result<Endpoint, Failure> {
+        self.subject.ok_or_else(|| Failure::usage("the endpoint is missing"))?.parse()
+    }
+}
+
+pub(super) fn add_neighbour(words: &mut Words<'_>, replace: bool) -> Result<Command, Failure> {
+    let given = TableArguments::parse(words, Takes::SubjectAndLladdr)?;
+    let address = given.address()?;
+    let endpoint =
+        Lladdr::new(&given.lladdr).ok_or_else(|| Failure::usage("`lladdr ENDPOINT` is missing"))?;
+    Ok(Command::Change(given.dev()?, Request::AddNeighbour { address, endpoint, replace }))
+}
+
+pub(super) fn delete_neighbour(words: &mut Words<'_>) -> Result<Command, Failure> {
+    let given = TableArguments::parse(words, Takes::Subject)?;
+    let address = given.address()?;
+    Ok(Command::Change(given.dev()?, Request::DeleteNeighbour { address }))
+}
+
+pub(super) fn get_neighbour(words: &mut Words<'_>) -> Result<Command, Failure> {
+    let given = TableArguments::parse(words, Takes::Subject)?;
+    let address = given.address()?;
+    Ok(Command::GetNeighbour(given.dev()?, address))
+}
+
+pub(super) fn show_neighbours(words: &mut Words<'_>) -> Result<Command, Failure> {
+    let given = TableArguments::parse(words, Takes::Subject)?;
+    let only = if given.subject.is_some() { Some(given.address()?) } else { None };
+    Ok(Command::ShowNeighbours(given.dev, only))
+}
+
+pub(super) fn flush_neighbours(words: &mut Words<'_>) -> Result<Command, Failure> {
+    let given = TableArguments::parse(words, Takes::Nothing)?;
+    Ok(Command::Change(given.dev()?, Request::FlushNeighbours))
+}
+
+pub(super) fn change_peer(
+    words: &mut Words<'_>,
+    request: fn(Endpoint) -> Request,
+) -> Result<Command, Failure> {
+    let given = TableArguments::parse(words, Takes::Subject)?;
+    let endpoint = given.endpoint()?;
+    Ok(Command::Change(given.dev()?, request(endpoint)))
+}
+
+pub(super) fn reset_peer(words: &mut Words<'_>) -> Result<Command, Failure> {
+    let given = TableArguments::parse(words, Takes::Subject)?;
+    let endpoint = given.endpoint()?;
+    Ok(Command::ResetPeer(given.dev()?, endpoint))
+}
+
+pub(super) fn ping_peer(words: &mut Words<'_>) -> Result<Command, Failure> {
+    let given = TableArguments::parse(words, Takes::SubjectAndSize)?;
+    let size = given.size.map(probe_size).transpose()?;
+    let endpoint = given.endpoint()?;
+    Ok(Command::PingPeer(given.dev()?, endpoint, size))
+}
+
+fn probe_size(word: &str) -> Result<u16, Failure> {
+    word.parse().map_err(|_| {
+        Failure::mistake(format!("size {word:?} is not valid; give up to 65535 bytes"))
+    })
+}
