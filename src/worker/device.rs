@@ -1,28 +1,29 @@
-//! What a worker needs of the network device.
+//! The interface between a worker and its queue of the TUN or TAP device.
 
 use std::io;
 
 use crate::netdev::TunQueue;
 
-/// Why a device did not give or take a packet.
+/// Why a packet could not be read from the device, or written to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DeviceError {
-    /// It has no packet now.
+    /// The device has no packet to read.
     Empty,
-    /// It is down.
+    /// The device is down.
     Down,
-    /// It has been deleted.
+    /// The device has been deleted.
     Gone,
-    /// It failed for this packet, and may work for the next.
+    /// The call failed for this packet, but may work for the next.
     Failed,
 }
 
-/// One queue of a network device. Each packet has a virtio-net header before it.
+/// One queue of a network device. Each packet is preceded by a virtio-net header.
 pub trait Device {
-    /// Takes the next packet. Never blocks.
+    /// Reads the next packet into `buffer`, and returns its length with the header. It never
+    /// blocks.
     fn read(&mut self, buffer: &mut [u8]) -> Result<usize, DeviceError>;
 
-    /// Delivers a packet.
+    /// Passes a packet to the kernel.
     fn write(&mut self, packet: &[u8]) -> Result<(), DeviceError>;
 }
 

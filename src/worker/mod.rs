@@ -1,71 +1,41 @@
-//! The worker: it moves packets between one TUN queue and one completion queue.
+//! The worker: a thread that moves packets between one queue of the TUN device and the rails.
 //!
-//! It takes no lock and allocates nothing for a packet on an open connection. It decides no
-//! lifetimes either: it takes [`Order`]s from the control thread and sends it [`Report`]s.
+//! A worker takes no lock and allocates nothing for a packet on an open connection. It does not
+//! decide when connections open or close: it takes [`Order`]s from the control thread, and sends
+//! [`Report`]s back.
 //!
-//! Start with `worker.rs`, which has one round. A packet from the device goes through
-//! `transmit.rs`, `forwarding.rs`, `peers.rs`, `queueing.rs` and `batching.rs` into a ring. A packet from a
-//! peer goes through `completions.rs`, `inbound.rs`, `inlet.rs`, `receive.rs` and `offload.rs` to the device.
+//! Start with `round.rs`, which has one turn of the worker's loop. The folders follow the packets:
+//!
+//! - `tx/` takes a packet from the device into the ring of a lane, and posts it.
+//! - `rx/` takes a message from an inbound connection, and writes its packets to the device.
+//! - `forward/` chooses the peer for a packet, by route or by MAC address, and makes ICMP errors.
 
-mod attachment;
-mod back_pressure;
-mod backlog;
-mod batching;
-mod broadcast;
-mod buffers;
+mod busy_poll;
+mod completion_barrier;
 mod completions;
-#[cfg(test)]
-mod conversation_tests;
+mod context;
 mod counters;
-mod cpus;
-mod deferred;
+mod cpu_affinity;
 mod device;
-mod fdb;
-mod flight;
-mod flow_reader;
-mod flows;
-mod forwarding;
-mod icmp;
-mod inbound;
-mod inlet;
-mod liveness;
-mod loops;
-mod next_hop;
-mod offload;
+mod event_loop;
+mod forward;
 mod orders;
-mod peer;
-mod peers;
-mod polling;
-mod queueing;
-#[cfg(test)]
-mod queueing_tests;
-mod rails;
-mod receive;
-mod replay;
-mod reporter;
+mod rail_queues;
 mod round;
-mod shared_buffers;
-mod sleep;
-mod streams;
-mod switch;
-#[cfg(test)]
-mod switch_tests;
+mod rx;
 #[cfg(test)]
 mod tests;
-mod transmit;
-mod unresolved;
-mod watch;
-mod windows;
+mod tx;
 
-pub use buffers::SendBuffers;
+pub use busy_poll::BusyPoll;
 pub use counters::{Counters, Loss, RailCounters, Traffic};
-pub use cpus::Cpus;
+pub use cpu_affinity::Cpus;
 pub use device::{Device, DeviceError};
-pub use fdb::{Fdb, Station};
-pub use forwarding::Forwarding;
-pub use next_hop::{Hop, NextHops};
+pub use event_loop::{Next, Sleep};
+pub use forward::Forwarding;
+pub use forward::fdb::{Fdb, Station};
+pub use forward::next_hop::{Hop, NextHops};
 pub use orders::{Admitted, Copies, Mail, NewRing, Order, Report, Tuning};
-pub use polling::BusyPoll;
-pub use receive::MAX_LINK_LOCAL;
 pub use round::{Step, Worker};
-pub use sleep::{Next, Sleep};
+pub use rx::delivery::MAX_LINK_LOCAL;
+pub use tx::transmitter::SendBuffers;

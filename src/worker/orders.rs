@@ -1,178 +1,197 @@
-//! What a worker and the control thread say to each other.
+//! The orders that the control thread sends to a worker, and the reports that come back.
 
 use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use super::busy_poll::BusyPoll;
 use super::counters::{Loss, Traffic};
-use super::polling::BusyPoll;
 use crate::packet::Offloads;
 use crate::packet::routing::Routes;
 use crate::pool::Buffer;
-use crate::rail::PeerId;
-use crate::rail::Unconfirmed;
-use crate::rail::{Attachment, ConnId, Fault, Queue, RailId};
+use crate::rail::{Attachment, ConnId, Fault, PeerId, Queue, RailId, Unconfirmed};
 use crate::ring::{Killed, RingId};
 use crate::wire::{Goodbye, Greeted, Introduction, Tag};
 
-/// What a worker goes by.
+/// The settings that a worker needs, and that can change while it runs.
 #[derive(Clone, Debug)]
 pub struct Tuning {
-    /// The work that may be left to the device. The worker does the rest before it writes a packet.
+    /// The offloads that the device accepts. The worker does any others in software before it
+    /// writes a packet.
     pub offloads: Offloads,
-    /// The super-packets that the worker may make of a peer's plain ones.
+    /// The kinds of super-packet into which the worker may merge a peer's plain packets.
     pub merges: Offloads,
     /// The device's MTU.
     pub mtu: u16,
     /// How long to spin before sleeping.
     pub busy_poll: BusyPoll,
-    /// The link's underlay addresses, if the device is in the same namespace.
+    /// The link's underlay addresses, for detecting routing loops. It is empty if the device is in
+    /// another network namespace.
     pub underlay: Vec<IpAddr>,
 }
 
-/// An inbound connection that has been let in.
+/// An inbound connection that the control thread has admitted.
 #[derive(Debug)]
 pub struct Admitted {
-    /// Its name.
+    /// The connection's identifier.
     pub id: ConnId,
-    /// What its messages begin with.
+    /// The tag at the start of each of its messages.
     pub tag: Tag,
-    /// Whose it is.
+    /// The peer that sends on it.
     pub peer: PeerId,
-    /// Which of that peer's queues it serves.
+    /// The number of the peer's queue that sends on it.
     pub sender_queue: u16,
     /// Where its traffic is counted.
     pub traffic: Arc<Traffic>,
     /// Older connections from the same queue of the same peer.
     pub replaces: Vec<Tag>,
-    /// For its greeting.
+    /// What the worker needs to check the sender's greeting, and to answer it.
     pub introduction: Box<Introduction>,
 }
 
 /// A ring that has been opened for a peer.
 #[derive(Debug)]
 pub struct NewRing {
-    /// Its name.
+    /// The ring's identifier.
     pub ring: RingId,
     /// The rail that its connection is on.
     pub rail: RailId,
-    /// What each of its messages is to begin with.
+    /// The tag to put at the start of each of its messages.
     pub tag: Tag,
-    /// For its greeting.
+    /// What the worker needs to greet the receiver, and to check its answer.
     pub introduction: Box<Introduction>,
 }
 
-/// From the control thread to a worker.
+/// What the control thread puts into a worker's mailbox: an order, or a resource of a rail.
 pub enum Mail<Q: Queue> {
-    /// Something that the state machine has decided.
+    /// A decision of the state machine.
     Order(Order),
-    /// A rail has started: use this queue.
+    /// A rail has started, and the worker is to use this queue on it.
     Attach(RailId, Box<Attachment<Q>>),
-    /// The rail has made the QP of a connection that was admitted: say when it can be accepted.
+    /// The rail has created the QP of an admitted connection. The worker answers with
+    /// [`Report::Ready`].
     Inlet(ConnId, Q::Inlet),
-    /// A rail is stopping, and has no connection left: give its queue back.
+    /// A rail is stopping, and has no connection left. The worker gives its queue back.
     Detach(RailId),
-    /// Return from the loop.
+    /// The worker returns from its loop.
     Stop,
 }
 
-/// What becomes of a peer's copies of broadcasts. Until it has greeted it may be another peer's link
-/// under a new endpoint, and that would get each twice.
+/// Whether a peer gets copies of broadcasts.
+///
+/// Until a peer has greeted, it may turn out to be a known peer under a new endpoint. Sending to
+/// both would deliver each broadcast twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Copies {
-    /// It has none. Any that were held are forgotten, as the other peer has them.
+    /// The peer gets none. Any that were held for it are discarded, because the known peer has
+    /// them.
     None,
-    /// They make it connect, and wait.
+    /// A broadcast makes the lane connect, but its copy is held back.
     Held,
-    /// They are sent.
+    /// The copies are sent.
     Sent,
 }
 
-/// What a worker is to do or to know, whichever queue it has.
+/// An instruction or a notification for a worker. It is the same on every fabric.
 #[derive(Debug)]
 pub enum Order {
-    /// There is a new peer, at this underlay address, whose traffic is counted here.
+    /// Adds a lane for a new peer, with the peer's underlay address and its traffic counters.
     AddPeer(PeerId, IpAddr, Arc<Traffic>),
-    /// This becomes of the peer's copies of broadcasts from now on.
+    /// Sets whether the peer gets copies of broadcasts.
     Copies(PeerId, Copies),
-    /// Forget the peer at this one.
+    /// Removes the lane of a peer, and the peer's underlay address.
     RemovePeer(PeerId, IpAddr),
-    /// Whether a peer has this underlay address too.
+    /// Adds (true) or removes (false) a further underlay address of a peer, for detecting routing
+    /// loops.
+    #[deprecated = "UnderlayAddress"]
     Host(IpAddr, bool),
-    /// Packets for this address go to this peer, or nowhere.
+    /// Sets the peer that has this address, or with `None` deletes the neighbour.
     Neighbour(IpAddr, Option<PeerId>),
-    /// Nobody has this address: drop what waits for it.
+    /// No peer has this address, so the packets that wait for it are dropped.
     Unresolvable(IpAddr),
-    /// These are the routes now.
+    /// Replaces the routes.
     Routes(Arc<Routes>),
-    /// The answer to [`Report::Wanted`]: use this ring.
+    /// Answers [`Report::RingWanted`] with a ring for the lane.
     Connected(PeerId, NewRing),
-    /// The other answer: drop what waits.
+    /// Answers [`Report::RingWanted`] with a failure. The waiting packets are dropped for this
+    /// reason.
     GiveUp(PeerId, Loss),
-    /// Whether this peer has failed, so that a route with another gateway is to use that.
+    /// Sets whether the peer has failed. A route with several gateways avoids a failed peer.
     Failed(PeerId, bool),
-    /// Let this ring finish what it has, and then kill it.
+    /// The ring takes no new packets, and is killed once it is empty.
     Retire(PeerId, RingId),
-    /// The same for one that is in use: wait a while for its peer to say that all has arrived.
+    /// Retires a ring that is in use. The worker also waits a while for the peer to confirm that
+    /// every message has arrived.
     Replace(PeerId, RingId),
-    /// Whether this peer has other paths, so that a silent one is worth reporting early.
+    /// Sets whether the peer has other paths. If so, a silent path is worth reporting early.
     Watch(PeerId, bool),
-    /// Deliver this connection's messages. The first of them ends the connections that it replaces.
+    /// Adds an inbound connection. Its first message supersedes the connections that it replaces.
     Admit(Box<Admitted>),
-    /// This connection is halted: deliver what it has left, forget its tag, and say so.
+    /// This inbound connection is halted. The worker delivers its remaining messages, forgets its
+    /// tag, and answers with [`Report::Drained`].
     Drain(ConnId, Tag),
-    /// These messages were in a ring that has been halted: send them again, or count them as lost.
+    /// These messages were in a ring when it was halted. The worker retransmits them, or counts
+    /// them as lost.
     Unconfirmed(PeerId, RingId, Vec<Unconfirmed>),
-    /// These buffers were in a ring that has been destroyed.
+    /// Returns the buffers of a destroyed ring.
     Reclaimed(Vec<Buffer>),
-    /// A QP has been halted. Some providers flush it only when they are polled, and wake nobody.
+    /// Makes the worker poll after a QP has been halted. Some providers flush a QP only when they
+    /// are polled, and send no notification.
     Poll,
-    /// A connection has been destroyed before it had returned its buffers: take them back.
+    /// A connection was destroyed before it had returned its buffers. The worker takes them back.
     Reclaim,
-    /// No connection uses this rail's shared receive queue: replace it.
+    /// Replaces this rail's shared receive queue, which no connection uses.
     Rebuild(RailId),
-    /// Say so, once, when a ring has a mapped slot.
+    /// Asks for one [`Report::Sending`], as soon as any ring has a mapped slot.
+    #[deprecated = "ReportWhenSending"]
     Alert,
-    /// The daemon is ending. Report no more packets as unreachable, since the next daemon may deliver
-    /// their retransmissions.
+    /// The daemon is exiting. The worker sends no more ICMP "unreachable" errors, because the next
+    /// daemon may deliver the retransmitted packets.
     MuteUnreachable,
-    /// Go by this from now on.
+    /// Applies these settings.
     Configure(Tuning),
 }
 
-/// From a worker to the control thread. Each awaits its answer, or is limited for each connection,
-/// so that neither mailbox can grow with the traffic.
+/// A notification from a worker to the control thread.
+///
+/// A report is either not repeated until it has been answered, or limited for each connection. So
+/// neither mailbox can grow with the traffic.
 pub enum Report<Q: Queue> {
-    /// Packets wait for this peer.
+    /// Packets are waiting for this peer, whose lane has no ring.
+    #[deprecated = "RingWanted"]
     Wanted(PeerId),
-    /// This peer has greeted on this ring, which can now carry them.
+    /// The peer has answered the greeting on this ring, so the ring can carry packets.
     Greeted(PeerId, RingId, Box<Greeted>),
     /// The sender on this inbound connection has greeted.
+    #[deprecated = "InboundGreeted"]
     Met(ConnId, Box<Greeted>),
-    /// The path of this ring seems to have gone silent. It comes once a second while that lasts.
+    /// The path of this ring seems to have gone silent. This is repeated once a second while the
+    /// silence lasts.
     Suspect(PeerId, RingId),
-    /// Packets wait to learn who has this address.
+    /// Packets are waiting for this address to be resolved.
     Unresolved(IpAddr),
-    /// A packet from this peer came from this link-local address.
+    /// A packet from this peer had this link-local source address.
+    #[deprecated = "LinkLocalSource"]
     Heard(PeerId, IpAddr),
-    /// The worker has killed a ring, for a fault or to retire it. The control thread does the rest.
+    /// The worker has killed a ring, because of a fault or to retire it. The control thread
+    /// continues the teardown.
     Killed(Killed<Q::Connection, Buffer>, Option<Fault>),
-    /// The answer to [`Mail::Inlet`].
+    /// This inbound connection has its receive buffers, so the rail can accept it.
     Ready(ConnId),
-    /// This inbound connection has failed, or is over for this reason.
+    /// This inbound connection has ended with this goodbye, or with `None` has failed.
     Ended(ConnId, Option<Goodbye>),
     /// The answer to [`Order::Drain`].
     Drained(ConnId),
-    /// Receive buffers have been lost, and the queue should be rebuilt.
+    /// The shared receive queue of this rail has lost buffers, and should be rebuilt.
     Leaking(RailId),
     /// The answer to [`Order::Rebuild`].
     Rebuilt(RailId),
-    /// The answer to [`Order::Alert`].
+    /// The answer to [`Order::ReportWhenSending`].
     Sending,
     /// The network device has been deleted.
     DeviceGone,
-    /// The queue is beyond use, and the worker goes on without it.
+    /// The worker's queue on this rail has failed, and the worker continues without it.
     Broken(RailId, io::Error),
-    /// The answer to [`Mail::Detach`].
+    /// The answer to [`WorkerCommand::Detach`].
     Detached(RailId, Option<Box<Q>>),
 }

@@ -1,0 +1,205 @@
+//! Checks each frame of a peer's message, and delivers its packet to the device.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use arrayvec::ArrayVec;
+
+use super::offload::{PacketWriter, SegmentBudget, WrittenRun};
+use super::sequence_numbers::{Arrival, SequenceTracker, SequenceTrackers, StreamId};
+use crate::rail::{PeerId, Queue};
+use crate::wire::{self, FRAME_HEADER, Tag};
+use crate::worker::context::Round;
+use crate::worker::counters::{Loss, Traffic};
+use crate::worker::device::Device;
+use crate::worker::forward::icmp::{ConnectionLimit, IcmpErrors, MtuCheck, Oversize};
+use crate::worker::orders::Report;
+use crate::worker::tx::transmitter::Transmitter;
+
+/// The most link-local source addresses that are reported for one connection.
+pub const MAX_LINK_LOCAL: usize = 4;
+
+/// Where received packets go: the device, and the parts of the worker that all connections share.
+pub struct Destination<'a, D> {
+    pub device: &'a mut D,
+    pub mtu: u16,
+    pub sequences: &'a mut SequenceTrackers,
+    pub writer: &'a mut PacketWriter,
+    pub icmp: &'a mut IcmpErrors,
+    /// It has the forwarding tables that learn from a packet, and the lanes that carry ICMP errors
+    /// back.
+    pub transmitter: &'a mut Transmitter,
+    /// The total length of the messages received in this round.
+    pub received_bytes: usize,
+}
+
+impl<D> Destination<'_, D> {
+    /// The tracker of the stream that a peer has named in its greeting. A new stream begins with
+    /// the sequence number `next`.
+    pub fn tracker_for(&mut self, peer: PeerId, id: StreamId, next: u64) -> Arc<SequenceTracker> {
+        let tracker = self.sequences.join(peer, id, next);
+        // A greeting can arrive after its peer was removed, and then no later order would remove
+        // the tracker.
+        if !self.transmitter.lanes().contains(peer) {
+            self.sequences.forget_peer(peer);
+        }
+        tracker
+    }
+
+    /// Returns whether to drop a packet that is longer than the MTU. If so it sends an ICMP error
+    /// back, from which the sender learns the path MTU.
+    fn rejects<Q: Queue>(&mut self, oversize: Oversize<'_>, round: &Round<'_, Q>) -> bool {
+        let Oversize { peer, packet, offload, .. } = oversize;
+        let MtuCheck::TooBig(complaint) =
+            self.transmitter.forwarding().check_mtu(packet, offload, self.mtu)
+        else {
+            return false;
+        };
+        if let Some(frame) = complaint.and_then(|it| self.icmp.too_big(oversize, it, round.now)) {
+            self.transmitter.lanes().enqueue(peer, &frame, false, round);
+        }
+        true
+    }
+}
+
+/// The state that one inbound connection needs to deliver its packets.
+pub struct Delivery {
+    peer: PeerId,
+    traffic: Arc<Traffic>,
+    /// The link-local sources that have been reported.
+    link_local: ArrayVec<IpAddr, MAX_LINK_LOCAL>,
+    icmp_limit: ConnectionLimit,
+    /// The older connections that this connection's first message supersedes.
+    replaces: Vec<Tag>,
+    /// Whether a newer connection has delivered. This connection's packets would then be out of
+    /// order.
+    is_superseded: bool,
+}
+
+impl Delivery {
+    pub fn new(peer: PeerId, traffic: Arc<Traffic>, replaces: Vec<Tag>) -> Self {
+        Self {
+            peer,
+            traffic,
+            link_local: ArrayVec::new(),
+            icmp_limit: ConnectionLimit::default(),
+            replaces,
+            is_superseded: false,
+        }
+    }
+
+    /// Delivers the packets of one message, and returns what follows its last complete frame.
+    #[inline]
+    pub fn deliver<'a, Q: Queue>(
+        &mut self,
+        mut frames: &'a mut [u8],
+        destination: &mut Destination<'_, impl Device>,
+        round: &Round<'_, Q>,
+    ) -> &'a mut [u8] {
+        let reporter = round.reporter;
+        let Self { peer, link_local, icmp_limit, .. } = self;
+        let traffic = &*self.traffic;
+        if self.is_superseded {
+            reporter.count_drops(Loss::Superseded, wire::count_frames(frames), Some(traffic));
+            return &mut [];
+        }
+        let mut budget = SegmentBudget::default();
+        while wire::first_frame(frames).is_some() {
+            let Ok(mut frame) = wire::take_frame(&mut frames) else {
+                reporter.count_drops(Loss::BadFrame, 1, Some(traffic));
+                continue;
+            };
+            let offload = frame.offload;
+            let len = frame.packet().len();
+            // A flooded frame may be meant for another host, and we must not send an error in that
+            // host's name.
+            let is_oversize = len > destination.mtu.into() && !frame.is_flooded();
+            let packet = &*frame.packet();
+            if is_oversize
+                && destination
+                    .rejects(Oversize { peer: *peer, packet, offload, limit: icmp_limit }, round)
+            {
+                reporter.count_drops(Loss::TooBig, 1, Some(traffic));
+                continue;
+            }
+            let source = destination.transmitter.forwarding().note_source(*peer, packet, round);
+            if let Ok(Some(source)) = source
+                && !link_local.contains(&source)
+                && link_local.try_push(source).is_ok()
+            {
+                reporter.send(Report::Heard(*peer, source));
+            }
+            // The later packets of a run have the same source as the first and are not longer, so
+            // they would pass the checks above too.
+            if source.is_ok()
+                && !frames.is_empty()
+                && !frame.is_flooded()
+                && let Some(WrittenRun { run, outcome }) =
+                    destination.writer.write_run(&mut frame, frames, destination.device)
+            {
+                let packets = 1 + u64::from(run.followers);
+                match outcome {
+                    Ok(()) => traffic.count_received(packets, len + run.follower_bytes),
+                    Err(reason) => reporter.count_drops(reason, packets, Some(traffic)),
+                }
+                let taken = usize::from(run.followers) * FRAME_HEADER + run.follower_bytes;
+                frames = frames.get_mut(taken..).unwrap_or_default();
+                continue;
+            }
+            match source
+                .and_then(|_| destination.writer.write(frame, &mut budget, destination.device))
+            {
+                Ok(()) => traffic.count_received(1, len),
+                Err(reason) => reporter.count_drops(reason, 1, Some(traffic)),
+            }
+        }
+        frames
+    }
+
+    /// Counts a message whose sequence number is not the expected one. Returns its body if it is to
+    /// be delivered, and otherwise an empty slice.
+    #[cold]
+    pub fn handle_out_of_sequence<'a, Q: Queue>(
+        &self,
+        arrival: Arrival,
+        body: &'a mut [u8],
+        round: &Round<'_, Q>,
+    ) -> &'a mut [u8] {
+        match arrival {
+            Arrival::New { missed } => {
+                round.reporter.counters().missed.add(missed);
+                return body;
+            }
+            Arrival::Repeated => round.reporter.counters().repeated.add(1),
+            Arrival::Doubtful => {
+                self.count_drops(Loss::Doubtful, wire::count_frames(body), round);
+            }
+        }
+        &mut []
+    }
+
+    pub fn peer(&self) -> PeerId {
+        self.peer
+    }
+
+    pub fn count_drops<Q: Queue>(&self, reason: Loss, packets: u64, round: &Round<'_, Q>) {
+        round.reporter.count_drops(reason, packets, Some(&self.traffic));
+    }
+
+    #[inline]
+    pub fn take_replaced(&mut self) -> Vec<Tag> {
+        std::mem::take(&mut self.replaces)
+    }
+
+    pub fn supersede(&mut self) {
+        self.is_superseded = true;
+    }
+
+    /// Forgets that a link-local source has been reported, unless this connection's peer is its
+    /// `owner`.
+    pub fn report_again(&mut self, address: IpAddr, owner: Option<PeerId>) {
+        if Some(self.peer) != owner {
+            self.link_local.retain(|known| *known != address);
+        }
+    }
+}

@@ -1,0 +1,14 @@
+//! The receive path: from an inbound connection to the device.
+//!
+//! `connections.rs` finds a message's connection by its tag. `connection.rs` decrypts the message,
+//! and `sequence_numbers.rs` discards duplicates. `delivery.rs` checks each frame, and `offload.rs`
+//! writes it to the device. The buffer then returns to `shared_queue.rs` or `windows.rs`, depending
+//! on the form of receive queue.
+
+mod connection;
+pub mod connections;
+pub mod delivery;
+pub mod offload;
+pub mod sequence_numbers;
+mod shared_queue;
+pub mod windows;

@@ -1,0 +1,422 @@
+//! A worker whose only ring leads back to itself, so that it is both ends of a connection. As on
+//! iWARP, a message must find a posted receive buffer.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::io;
+use std::rc::Rc;
+use std::sync::{Arc, mpsc};
+use std::task::Waker;
+use std::time::Instant;
+
+use crate::packet::{Offload, VIRTIO_HEADER};
+use crate::pool::Buffer;
+use crate::rail::{
+    Attachment, BATCH, Completion, Completions, ConnId, Fault, Purpose, Queue, RailId, Receive,
+    Sizes, Stock,
+};
+use crate::rail::{PeerId, Unconfirmed};
+use crate::ring::{self, Chain, Keeper, RingId};
+use crate::wire::{
+    Goodbye, Greeting, Introduction, Key, RECORDS_FOLLOW, Record, Tag, Trailer, frame_header,
+};
+use crate::worker::{
+    Admitted, Device, DeviceError, Forwarding, Loss, Mail, NewRing, Order, Report, SendBuffers,
+    Step, Worker,
+};
+
+const TAG: Tag = Tag(7);
+
+#[derive(Default)]
+struct Wire {
+    unread: usize,
+    written: usize,
+    own: VecDeque<(Tag, Buffer)>,
+    awaited: Option<(RingId, Buffer)>,
+    replies: Vec<Vec<u8>>,
+    completions: VecDeque<Completion>,
+    /// While this is set, messages arrive in their buffers but their completions are held here.
+    held: Option<Vec<Completion>>,
+    /// While this is set, sends neither arrive nor complete.
+    is_cut: bool,
+    /// While this is set, replies neither arrive nor complete.
+    swallows_replies: bool,
+}
+
+impl Wire {
+    fn land(&mut self, message: &[u8]) {
+        let (tag, mut buffer) = self.own.pop_front().expect("a message was sent without a credit");
+        buffer.set_len(0);
+        buffer.extend(message);
+        let completion =
+            Completion::Returned { purpose: Purpose::Message(tag), buffer, is_ok: true };
+        match &mut self.held {
+            Some(held) => held.push(completion),
+            None => self.completions.push_back(completion),
+        }
+    }
+}
+
+/// Acts as both the device and the queue.
+#[derive(Clone, Default)]
+struct Loopback(Rc<RefCell<Wire>>);
+
+fn packet() -> Vec<u8> {
+    let mut packet = Vec::new();
+    let headers = etherparse::PacketBuilder::ipv4([10, 1, 0, 1], [10, 0, 0, 1], 64);
+    headers.udp(1, 2).write(&mut packet, &[0; 8000]).unwrap();
+    packet
+}
+
+impl Device for Loopback {
+    fn read(&mut self, buffer: &mut [u8]) -> Result<usize, DeviceError> {
+        let unread = &mut self.0.borrow_mut().unread;
+        *unread = unread.checked_sub(1).ok_or(DeviceError::Empty)?;
+        let packet = [vec![0; VIRTIO_HEADER], packet()].concat();
+        buffer[..packet.len()].copy_from_slice(&packet);
+        Ok(packet.len())
+    }
+
+    fn write(&mut self, _: &[u8]) -> Result<(), DeviceError> {
+        self.0.borrow_mut().written += 1;
+        Ok(())
+    }
+}
+
+impl Queue for Loopback {
+    type Connection = ();
+    type Inlet = ();
+
+    fn post_send(&mut self, (): &mut (), chain: &Chain<'_, Buffer>) -> io::Result<usize> {
+        let wire = &mut *self.0.borrow_mut();
+        for request in chain.iter().take(if wire.is_cut { 0 } else { chain.len() }) {
+            wire.land(request.buffer);
+            wire.completions.push_back(Completion::Sent(request.wr_id, Ok(())));
+        }
+        Ok(chain.len())
+    }
+
+    fn await_reply(&mut self, (): &mut (), ring: RingId, buffer: Buffer) -> io::Result<()> {
+        assert!(self.0.borrow_mut().awaited.replace((ring, buffer)).is_none());
+        Ok(())
+    }
+
+    fn post_reply(&mut self, (): &(), tag: Tag, reply: Buffer) -> io::Result<()> {
+        let wire = &mut *self.0.borrow_mut();
+        if wire.swallows_replies {
+            return Ok(());
+        }
+        let (ring, mut copy) = wire.awaited.take().expect("a reply was sent unasked");
+        copy.set_len(0);
+        copy.extend(&reply);
+        wire.replies.push(reply.to_vec());
+        for (purpose, buffer) in
+            [(Purpose::AwaitedReply(ring), copy), (Purpose::SentReply(tag), reply)]
+        {
+            wire.completions.push_back(Completion::Returned { purpose, buffer, is_ok: true });
+        }
+        Ok(())
+    }
+
+    fn post_own(&mut self, (): &(), tag: Tag, buffer: Buffer) -> io::Result<()> {
+        self.0.borrow_mut().own.push_back((tag, buffer));
+        Ok(())
+    }
+
+    fn post_receive(&mut self, _: &mut Vec<Buffer>) -> io::Result<()> {
+        unreachable!("it has no shared receive queue")
+    }
+
+    fn poll(&mut self, out: &mut Completions) -> io::Result<bool> {
+        let completions = &mut self.0.borrow_mut().completions;
+        out.extend(completions.drain(..BATCH.min(completions.len())));
+        Ok(completions.is_empty())
+    }
+
+    fn posted(&self) -> usize {
+        0
+    }
+}
+
+struct LoopbackRig {
+    worker: Worker<Loopback, Loopback>,
+    wire: Rc<RefCell<Wire>>,
+    commands: mpsc::Sender<Mail<Loopback>>,
+    reports: mpsc::Receiver<(usize, Report<Loopback>)>,
+    keeper: Keeper<(), Buffer>,
+    ring: RingId,
+    now: Instant,
+}
+
+impl LoopbackRig {
+    /// The sender and the receiver each greet with the connection request as they saw it.
+    fn new(sent_request: &[u8], received_request: &[u8]) -> Self {
+        let ((keeper, driver), (commands, inbox)) = (ring::table(2), mpsc::channel());
+        let (report_sender, reports) = crate::util::mailbox::mailbox(Waker::noop().clone());
+        let (both, buffers) = (Loopback::default(), SendBuffers::new(128).unwrap());
+        let worker = Worker::new(
+            0,
+            (both.clone(), Forwarding::new(None)),
+            buffers,
+            driver,
+            inbox,
+            report_sender,
+        );
+        let (opened, wire) = (keeper.open((), 128).unwrap(), Rc::clone(&both.0));
+        let mut rig =
+            Self { worker, wire, commands, reports, keeper, ring: opened, now: Instant::now() };
+        let stock = Stock::map(Sizes::new(Receive::Own, 256)).unwrap().0;
+        let attachment = Box::new(Attachment { queue: both, stock });
+        rig.commands.send(Mail::Attach(RailId::default(), attachment)).unwrap();
+        rig.order(Order::AddPeer(PeerId(1), [192, 0, 2, 1].into(), Arc::default()));
+        rig.order(Order::Neighbour([10, 0, 0, 1].into(), Some(PeerId(1))));
+        rig.connect(sent_request, received_request);
+        rig
+    }
+
+    /// Connects the worker's ring to a new inbound connection of the same worker.
+    fn connect(&mut self, sent_request: &[u8], received_request: &[u8]) {
+        let introduction = |request| {
+            let key = Some(Key::new(b"secret"));
+            Box::new(Introduction::new(Greeting::new(1, 1), key, request, b"reply"))
+        };
+        let number = u32::from(self.ring.index());
+        let (id, tag, peer) = (ConnId::inbound(number.into()), Tag(TAG.0 + number), PeerId(1));
+        let admitted = Admitted {
+            id,
+            tag,
+            peer,
+            sender_queue: 0,
+            traffic: Arc::default(),
+            replaces: Vec::new(),
+            introduction: introduction(received_request),
+        };
+        self.order(Order::Admit(Box::new(admitted)));
+        self.commands.send(Mail::Inlet(id, ())).unwrap();
+        self.run();
+        let (ring, rail) = (self.ring, RailId::default());
+        let opened = NewRing { ring, rail, tag, introduction: introduction(sent_request) };
+        self.order(Order::Connected(peer, opened));
+        assert!(matches!(self.reports.try_recv(), Ok((0, Report::Ready(_)))));
+    }
+
+    /// Runs rounds until the worker is idle, without advancing the clock. Returns the worker's next
+    /// deadline.
+    fn run(&mut self) -> Option<Instant> {
+        loop {
+            if let Step::Idle(until) = self.worker.step(self.now) {
+                return until;
+            }
+        }
+    }
+
+    /// Sends this many packets, and returns how many arrive.
+    fn send(&mut self, packets: usize) -> usize {
+        self.wire.borrow_mut().unread += packets;
+        self.run();
+        std::mem::take(&mut self.wire.borrow_mut().written)
+    }
+
+    /// Injects a message that the worker's own ring did not send.
+    fn inject(&mut self, body: &[u8], sequence: u64, is_listening: bool) -> usize {
+        let trailer = Trailer { sequence, is_listening, has_waited: false };
+        self.wire.borrow_mut().land(&[&TAG.emit()[..], body, &trailer.emit()].concat());
+        self.send(0)
+    }
+
+    fn order(&mut self, order: Order) {
+        self.commands.send(Mail::Order(order)).unwrap();
+        self.run();
+    }
+
+    /// Lets up to this many ticks pass, and returns the reports.
+    fn tick(&mut self, ticks: usize) -> Vec<Report<Loopback>> {
+        for _ in 0..ticks {
+            self.now = self.run().unwrap_or(self.now);
+            self.run();
+        }
+        self.reports.try_iter().map(|(_, report)| report).collect()
+    }
+
+    /// Holds back the completions of arriving messages, as if the receiver had stopped.
+    fn stop_receiver(&self) {
+        self.wire.borrow_mut().held = Some(Vec::new());
+    }
+
+    fn resume_receiver(&self) {
+        let wire = &mut *self.wire.borrow_mut();
+        wire.completions.extend(wire.held.take().unwrap());
+    }
+
+    fn window(&self) -> usize {
+        self.wire.borrow().own.len()
+    }
+
+    /// The goodbye with which the receiver ended the connection, and the one with which the sender
+    /// did.
+    fn goodbyes(&self) -> (Option<Goodbye>, Option<Goodbye>) {
+        let mut goodbyes = (None, None);
+        for (_, report) in self.reports.try_iter() {
+            match report {
+                Report::Ended(_, goodbye) => goodbyes.0 = goodbye,
+                Report::Killed(_, Some(Fault::Goodbye(goodbye))) => goodbyes.1 = Some(goodbye),
+                _ => {}
+            }
+        }
+        goodbyes
+    }
+}
+
+fn records(record: Record) -> Vec<u8> {
+    let mut body = RECORDS_FOLLOW.to_vec();
+    record.emit(&mut body);
+    body
+}
+
+#[test]
+fn a_burst_widens_the_window_and_an_idle_sender_gives_the_buffers_back() {
+    let mut rig = LoopbackRig::new(b"request", b"request");
+    assert_eq!((0..100).map(|_| rig.send(1)).sum::<usize>(), 100);
+    assert_eq!((rig.window(), rig.run()), (2, None), "single packets need no more");
+    assert_eq!((rig.send(1000), rig.window()), (1000, 64));
+    for _ in 0..10 {
+        rig.now = rig.run().unwrap_or(rig.now);
+    }
+    assert_eq!((rig.window(), rig.run()), (2, None), "an idle sender kept its credits");
+    assert_eq!(rig.send(1000), 1000);
+}
+
+#[test]
+fn a_sender_waits_for_a_receiver_that_has_stopped_and_loses_nothing() {
+    let mut rig = LoopbackRig::new(b"request", b"request");
+    rig.stop_receiver();
+    assert_eq!((rig.send(100), rig.window()), (0, 0));
+    // This is long enough for the ring to count as silent.
+    rig.now += std::time::Duration::from_millis(500);
+    assert_eq!(rig.send(1), 0);
+    rig.resume_receiver();
+    assert_eq!(rig.send(0), 101);
+}
+
+#[test]
+fn a_silent_ring_does_not_fill_with_messages_that_give_the_same_credits_back() {
+    let mut rig = LoopbackRig::new(b"request", b"request");
+    assert_eq!(rig.send(1000), 1000);
+    let free = rig.worker.counters().tx_free.get();
+    rig.wire.borrow_mut().is_cut = true;
+    for _ in 0..20 {
+        rig.send(1);
+        rig.now += std::time::Duration::from_millis(101);
+    }
+    let taken = free - rig.worker.counters().tx_free.get();
+    assert!(taken <= 64 + 20, "{taken} buffers for a window of 64 and 20 packets");
+}
+
+#[test]
+fn a_handshake_that_was_changed_on_the_way_carries_nothing_and_both_ends_say_why() {
+    let mut rig = LoopbackRig::new(b"request with a feature", b"request");
+    assert_eq!(rig.send(1), 0);
+    assert_eq!(rig.goodbyes(), (Some(Goodbye::Key), Some(Goodbye::Key)));
+    let frame = [&frame_header(packet().len(), Offload::default())[..], &packet()].concat();
+    assert_eq!(rig.inject(&frame, 1, false), 0);
+}
+
+#[test]
+fn unconfirmed_messages_of_an_abandoned_lane_are_counted_and_request_no_ring() {
+    let mut rig = LoopbackRig::new(b"request with a feature", b"request");
+    let header = frame_header(packet().len(), Offload::default());
+    let bytes = [&TAG.emit()[..], &header, &packet()].concat();
+    let messages = vec![Unconfirmed { bytes, was_posted: false }];
+    for order in [
+        Order::GiveUp(PeerId(1), Loss::Unreachable),
+        Order::Unconfirmed(PeerId(1), rig.ring, messages),
+    ] {
+        rig.commands.send(Mail::Order(order)).unwrap();
+        rig.run();
+    }
+    assert_eq!(rig.worker.counters().dropped(Loss::Teardown), 1);
+    assert!(!rig.reports.try_iter().any(|(_, report)| matches!(report, Report::Wanted(..))));
+}
+
+#[test]
+fn a_message_whose_number_does_not_grow_is_dropped() {
+    let mut rig = LoopbackRig::new(b"request", b"request");
+    let frame = [&frame_header(packet().len(), Offload::default())[..], &packet()].concat();
+    assert_eq!([5, 5, 4, 9].map(|sequence| rig.inject(&frame, sequence, false)), [1, 0, 0, 1]);
+    let counters = rig.worker.counters();
+    assert_eq!((counters.repeated.get(), counters.missed.get()), (2, 8));
+}
+
+#[test]
+fn a_probe_of_any_size_is_answered_and_a_goodbye_ends_the_connection() {
+    let mut rig = LoopbackRig::new(b"request", b"request");
+    for (number, padding) in [(1, 0), (2, 65_500)] {
+        rig.inject(&records(Record::Probe(number, padding)), number, true);
+        let reply = rig.wire.borrow_mut().replies.pop().unwrap();
+        let mut rest = &reply[..];
+        let heard = [(); 2].map(|()| Record::take(&mut rest));
+        assert_eq!(heard, [Ok(Record::Credit(1)), Ok(Record::Echo(number))]);
+    }
+    rig.inject(&records(Record::Unknown(200)), 3, false);
+    assert_eq!(rig.goodbyes(), (None, None));
+    rig.inject(&records(Record::Goodbye(Goodbye::Done)), 4, false);
+    assert_eq!(rig.goodbyes().0, Some(Goodbye::Done));
+}
+
+#[test]
+fn a_connection_whose_goodbye_never_completes_ends_all_the_same() {
+    let mut rig = LoopbackRig::new(b"", b"");
+    rig.wire.borrow_mut().swallows_replies = true;
+    let cut_record = [&RECORDS_FOLLOW[..], &[0xff]].concat();
+    rig.inject(&cut_record, 0, true);
+    assert_eq!(rig.goodbyes(), (None, None));
+    rig.now += std::time::Duration::from_secs(1);
+    rig.inject(&[], 0, false);
+    assert_eq!(rig.goodbyes(), (Some(Goodbye::Protocol), None));
+}
+
+#[test]
+fn a_watched_ring_probes_for_a_second_after_its_last_packet_and_reports_a_missing_echo() {
+    let mut rig = LoopbackRig::new(b"request", b"request");
+    rig.tick(0);
+    rig.order(Order::Watch(PeerId(1), true));
+    assert_eq!(rig.send(1), 1);
+    assert!(rig.tick(11).is_empty());
+    assert_eq!(rig.run(), None, "an idle worker still wakes");
+
+    rig.stop_receiver();
+    rig.send(1);
+    assert!(rig.tick(2).is_empty());
+    assert!(matches!(rig.tick(1)[..], [Report::Suspect(PeerId(1), _)]));
+}
+
+#[test]
+fn a_ring_that_is_replaced_ends_once_its_messages_have_arrived_or_after_two_seconds() {
+    for is_resumed in [true, false] {
+        let mut rig = LoopbackRig::new(b"request", b"request");
+        rig.tick(0);
+        rig.stop_receiver();
+        rig.send(1);
+        rig.order(Order::Replace(PeerId(1), rig.ring));
+        assert!(rig.tick(20).is_empty(), "it ended with a message on the way");
+        if is_resumed {
+            rig.resume_receiver();
+            assert_eq!(rig.send(0), 1);
+        }
+        assert!(matches!(rig.tick((!is_resumed).into())[..], [Report::Killed(_, None)]));
+    }
+}
+
+#[test]
+fn a_new_ring_waits_five_seconds_for_the_messages_of_a_ring_on_a_hung_adapter() {
+    let mut rig = LoopbackRig::new(b"request", b"request");
+    rig.tick(0);
+    *rig.wire.borrow_mut() = Wire::default();
+    rig.ring = rig.keeper.open((), 128).unwrap();
+    rig.connect(b"request", b"request");
+    assert_eq!(rig.send(1), 0);
+    rig.tick(49);
+    assert_eq!(rig.send(0), 0);
+    rig.tick(1);
+    assert_eq!((rig.send(0), rig.run()), (1, None));
+}

@@ -1,0 +1,326 @@
+//! A worker in virtual time, between a mock device and a mock queue that do only what a test tells
+//! them. Greetings are the exception: the mock completes and answers them by itself. No peer needs
+//! credits.
+
+use std::cell::RefCell;
+use std::collections::{HashMap, VecDeque};
+use std::io;
+use std::rc::Rc;
+use std::sync::{Arc, mpsc};
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use crate::packet::VIRTIO_HEADER;
+use crate::pool::{Buffer, Region};
+use crate::rail::{
+    Attachment, BATCH, Completion, Completions, ConnId, PeerId, Purpose, Queue, RailId, Stock,
+};
+use crate::ring::{self, Chain, Keeper, QueuePair, RingId, WrId};
+use crate::wire::{
+    BUFFER_SIZE, Greeting, Introduction, MAX_REPLY, MESSAGE_HEADER, RECORDS_FOLLOW, Receiving,
+    Sending, TRAILER, Tag, Trailer, has_frames,
+};
+use crate::worker::{
+    Admitted, Copies, Device, DeviceError, Forwarding, Loss, Mail, NewRing, Order, SendBuffers,
+    Step, Worker,
+};
+
+pub const PEERS: u8 = 17;
+
+#[derive(Default)]
+pub struct Traces {
+    /// The peer of each packet that the device has yet to give.
+    unread: VecDeque<u8>,
+    /// Frames that the device gives before those packets.
+    frames: VecDeque<Vec<u8>>,
+    written: Vec<Vec<u8>>,
+    /// The messages with frames that have been posted, without their trailers.
+    messages: Vec<Vec<u8>>,
+    posted: Vec<WrId>,
+    pub completions: VecDeque<Completion>,
+    /// The buffers for replies, by the index of the ring that waits.
+    awaited: HashMap<u16, (RingId, Buffer)>,
+}
+
+impl Traces {
+    /// Acts as the receiver of a ring's greeting, and answers it.
+    fn answer_greeting(&mut self, wr_id: WrId, body: &[u8]) {
+        let (mut receiver, mut reply) = (Receiving::new(introduction(0)), Vec::new());
+        receiver.hear(body.strip_prefix(&RECORDS_FOLLOW).unwrap()).expect("a greeting");
+        receiver.reply(None, &mut reply);
+        let (ring, mut buffer) = self.awaited.remove(&wr_id.index()).unwrap();
+        buffer.set_len(0);
+        buffer.extend(&reply);
+        let reply =
+            Completion::Returned { purpose: Purpose::AwaitedReply(ring), buffer, is_ok: true };
+        self.completions.extend([Completion::Sent(wr_id, Ok(())), reply]);
+    }
+}
+
+pub fn introduction(node: u128) -> Box<Introduction> {
+    Box::new(Introduction::new(Greeting::new(node, 1), None, &[], &[]))
+}
+
+/// Acts as both the device and the queue.
+#[derive(Clone, Default)]
+pub struct Mock(pub Rc<RefCell<Traces>>);
+
+impl Device for Mock {
+    fn read(&mut self, buffer: &mut [u8]) -> Result<usize, DeviceError> {
+        let (mut packet, traces) = (vec![0; VIRTIO_HEADER], &mut *self.0.borrow_mut());
+        if let Some(frame) = traces.frames.pop_front() {
+            packet.extend(frame);
+        } else {
+            let peer = traces.unread.pop_front().ok_or(DeviceError::Empty)?;
+            let headers = etherparse::PacketBuilder::ipv4([10, 1, 0, 1], [10, 0, 0, peer], 64);
+            headers.udp(1, 2).write(&mut packet, &[0; 8000]).unwrap();
+        }
+        buffer[..packet.len()].copy_from_slice(&packet);
+        Ok(packet.len())
+    }
+
+    fn write(&mut self, packet: &[u8]) -> Result<(), DeviceError> {
+        self.0.borrow_mut().written.push(packet[VIRTIO_HEADER..].to_vec());
+        Ok(())
+    }
+}
+
+#[derive(Debug)]
+pub struct Qp;
+
+impl QueuePair for Qp {
+    fn halt(&mut self) {}
+
+    fn destroy(self) -> Result<(), (Self, io::Error)> {
+        Ok(())
+    }
+}
+
+impl Queue for Mock {
+    type Connection = Qp;
+    type Inlet = ();
+
+    fn post_send(&mut self, _: &mut Qp, chain: &Chain<'_, Buffer>) -> io::Result<usize> {
+        let traces = &mut *self.0.borrow_mut();
+        for request in chain.iter() {
+            let message = &request.buffer[..request.buffer.len() - TRAILER];
+            let body = &message[MESSAGE_HEADER..];
+            if has_frames(body) {
+                traces.posted.push(request.wr_id);
+                traces.messages.push(message.to_vec());
+            } else {
+                traces.answer_greeting(request.wr_id, body);
+            }
+        }
+        Ok(chain.len())
+    }
+
+    fn await_reply(&mut self, _: &mut Qp, ring: RingId, buffer: Buffer) -> io::Result<()> {
+        self.0.borrow_mut().awaited.insert(ring.index(), (ring, buffer));
+        Ok(())
+    }
+
+    fn post_reply(&mut self, (): &(), tag: Tag, buffer: Buffer) -> io::Result<()> {
+        let sent = Completion::Returned { purpose: Purpose::SentReply(tag), buffer, is_ok: true };
+        self.0.borrow_mut().completions.push_back(sent);
+        Ok(())
+    }
+
+    fn post_receive(&mut self, buffers: &mut Vec<Buffer>) -> io::Result<()> {
+        buffers.clear();
+        Ok(())
+    }
+
+    fn poll(&mut self, out: &mut Completions) -> io::Result<bool> {
+        let completions = &mut self.0.borrow_mut().completions;
+        out.extend(completions.drain(..BATCH.min(completions.len())));
+        Ok(completions.is_empty())
+    }
+
+    fn posted(&self) -> usize {
+        0
+    }
+}
+
+/// A worker that has a ring to each peer, on which both ends have greeted.
+pub struct Rig {
+    pub worker: Worker<Mock, Mock>,
+    pub mock: Mock,
+    pub keeper: Keeper<Qp, Buffer>,
+    pub rings: Vec<RingId>,
+    commands: mpsc::Sender<Mail<Mock>>,
+    pub now: Instant,
+    /// The number of the next message on each inbound connection.
+    sequences: HashMap<Tag, u64>,
+}
+
+impl Rig {
+    pub fn new(slots: u16) -> Self {
+        Self::with(slots, Forwarding::new(None))
+    }
+
+    pub fn with(slots: u16, forwarding: Forwarding) -> Self {
+        let (keeper, driver) = ring::table(PEERS.into());
+        let (commands, inbox) = mpsc::channel();
+        let reports = crate::util::mailbox::mailbox(Waker::noop().clone()).0;
+        let mock = Mock::default();
+        let buffers = SendBuffers::new(slots).unwrap();
+        let worker = Worker::new(0, (mock.clone(), forwarding), buffers, driver, inbox, reports);
+        let replies = || Region::carve(PEERS.into(), MAX_REPLY).unwrap().1;
+        let stock =
+            Stock { awaited_replies: replies(), sent_replies: replies(), ..Stock::default() };
+        let attachment = Attachment { queue: mock.clone(), stock };
+        commands.send(Mail::Attach(RailId::default(), Box::new(attachment))).unwrap();
+        let rings = (0..PEERS).map(|_| keeper.open(Qp, slots).unwrap()).collect();
+        let (now, sequences) = (Instant::now(), HashMap::new());
+        let mut rig = Self { worker, mock, keeper, rings, commands, now, sequences };
+        for n in 0..PEERS {
+            let peer = PeerId(n.into());
+            rig.order(Order::AddPeer(peer, [192, 0, 2, n].into(), Arc::default()));
+            rig.order(Order::Copies(peer, Copies::Sent));
+            rig.order(Order::Neighbour([10, 0, 0, n].into(), Some(peer)));
+            let (rail, tag) = (RailId::default(), Tag(n.into()));
+            let opened = NewRing {
+                ring: rig.rings[usize::from(n)],
+                rail,
+                tag,
+                introduction: introduction(1),
+            };
+            rig.order(Order::Connected(peer, opened));
+            rig.run();
+        }
+        rig
+    }
+
+    pub fn order(&self, order: Order) {
+        self.commands.send(Mail::Order(order)).unwrap();
+    }
+
+    pub fn ring(&self, peer: usize) -> RingId {
+        self.rings[peer]
+    }
+
+    /// Gives the device a packet for each of these peers.
+    pub fn offer(&self, peers: &[u8]) {
+        self.mock.0.borrow_mut().unread.extend(peers);
+    }
+
+    pub fn unread(&self) -> usize {
+        self.mock.0.borrow().unread.len()
+    }
+
+    /// Runs rounds until the worker is idle, without advancing the clock. Returns the worker's next
+    /// deadline.
+    pub fn run(&mut self) -> Option<Instant> {
+        loop {
+            if let Step::Idle(until) = self.worker.step(self.now) {
+                return until;
+            }
+        }
+    }
+
+    /// Completes every posted send, and returns their number.
+    pub fn complete(&self) -> usize {
+        let Traces { posted, completions, .. } = &mut *self.mock.0.borrow_mut();
+        completions.extend(posted.iter().map(|&wr_id| Completion::Sent(wr_id, Ok(()))));
+        std::mem::take(posted).len()
+    }
+
+    /// Completes sends until no more are posted, and returns their number.
+    pub fn complete_all(&mut self) -> usize {
+        let mut total = 0;
+        loop {
+            self.run();
+            match self.complete() {
+                0 => return total,
+                count => total += count,
+            }
+        }
+    }
+
+    /// Shows the worker that the path to a peer is fast, so that the ring posts every message at
+    /// once. A ring that has only greeted posts 8 messages at a time.
+    pub fn warm_up(&mut self, peer: u8) {
+        self.offer(&[peer; 256]);
+        assert_eq!(self.complete_all(), 256);
+    }
+
+    /// Advances the clock, and completes the oldest send to peer 1 if there is one.
+    pub fn complete_oldest_after(&mut self, milliseconds: u64) -> bool {
+        self.now += Duration::from_millis(milliseconds);
+        let Traces { posted, completions, .. } = &mut *self.mock.0.borrow_mut();
+        let oldest = posted.iter().position(|it| it.index() == self.rings[1].index());
+        completions.extend(oldest.map(|at| Completion::Sent(posted.remove(at), Ok(()))));
+        !completions.is_empty()
+    }
+
+    /// Advances the clock, and makes the worker read a packet for each of these peers. Returns the
+    /// number of sends that it posted, none of which will complete.
+    pub fn send(&mut self, milliseconds: u64, peers: &[u8]) -> usize {
+        self.now += Duration::from_millis(milliseconds);
+        self.offer(peers);
+        while self.unread() > 0 {
+            self.now += Duration::from_millis(1);
+            self.worker.step(self.now);
+        }
+        std::mem::take(&mut self.mock.0.borrow_mut().posted).len()
+    }
+
+    pub fn offer_frame(&self, frame: Vec<u8>) {
+        self.mock.0.borrow_mut().frames.push_back(frame);
+    }
+
+    /// The messages that have been posted since the last call. Each begins with its peer's number.
+    pub fn messages(&self) -> Vec<Vec<u8>> {
+        std::mem::take(&mut self.mock.0.borrow_mut().messages)
+    }
+
+    pub fn admit(&mut self, tag: Tag, replaces: Vec<Tag>) {
+        self.admit_from(PeerId(1), tag, replaces);
+    }
+
+    /// Opens an inbound connection. Its sender greets as a new node, as it would after a restart.
+    pub fn admit_from(&mut self, peer: PeerId, tag: Tag, replaces: Vec<Tag>) {
+        let (id, traffic) = (ConnId::inbound(tag.0.into()), Arc::default());
+        let admitted = Admitted {
+            id,
+            tag,
+            peer,
+            sender_queue: 0,
+            traffic,
+            replaces,
+            introduction: introduction(1),
+        };
+        self.order(Order::Admit(Box::new(admitted)));
+        self.commands.send(Mail::Inlet(id, ())).unwrap();
+        self.run();
+        let (mut sender, greeting) = Sending::new(introduction(tag.0.into()));
+        self.land(tag, &greeting, sender.trailer(0, true).unwrap());
+    }
+
+    fn land(&mut self, tag: Tag, body: &[u8], trailer: Trailer) {
+        let bytes = [&tag.emit()[..], body, &trailer.emit()].concat();
+        let mut message = Region::carve(1, BUFFER_SIZE).unwrap().1.remove(0);
+        message.set_len(bytes.len());
+        message.copy_from_slice(&bytes);
+        self.mock.0.borrow_mut().completions.push_back(Completion::Received(message));
+        self.run();
+    }
+
+    /// Makes the worker receive a message, and returns the number of writes to the device.
+    pub fn receive(&mut self, tag: Tag, frames: &[u8]) -> usize {
+        self.writes_for(tag, frames).len()
+    }
+
+    pub fn writes_for(&mut self, tag: Tag, frames: &[u8]) -> Vec<Vec<u8>> {
+        let next = self.sequences.entry(tag).or_default();
+        let trailer = Trailer { sequence: *next, is_listening: false, has_waited: false };
+        *next += 1;
+        self.land(tag, frames, trailer);
+        std::mem::take(&mut self.mock.0.borrow_mut().written)
+    }
+
+    pub fn dropped(&self, reason: Loss) -> u64 {
+        self.worker.counters().dropped(reason)
+    }
+}

@@ -1,0 +1,260 @@
+//! A lane: one worker's way to one peer. It has a ring while it is in use, and keeps the frames
+//! that wait for that ring.
+//!
+//! This file has the lane's state. Each of the other files adds the methods for one job.
+
+mod liveness;
+mod post;
+mod probe;
+mod replay;
+mod replies;
+mod retire;
+mod retransmit;
+mod ring_full;
+mod waiting_frames;
+mod watch;
+
+use std::sync::Arc;
+
+use self::liveness::Liveness;
+use self::replay::Replay;
+pub use self::replies::ReplyCompletion;
+pub use self::retire::Retirement;
+use self::retransmit::ReturnedMessage;
+pub use self::ring_full::SendOutcome;
+use self::ring_full::WhenFull;
+use self::watch::Watch;
+use super::backlog::Backlog;
+use super::batching::RingWriter;
+use super::broadcast::{BroadcastLog, Cursor};
+use super::queueing::Queueing;
+use crate::packet::Mode;
+use crate::pool::{Buffer, Pool};
+use crate::rail::{Fault, Queue, RailId};
+use crate::ring::{Killed, RingId};
+use crate::wire::{Sending, Tag};
+use crate::worker::context::{Reporter, Round};
+use crate::worker::counters::Traffic;
+use crate::worker::orders::{Copies, NewRing, Report};
+
+#[derive(Clone, Copy)]
+enum LaneState {
+    /// The lane has no ring, and has not asked for one.
+    Unconnected,
+    /// The lane has asked for a ring, and can do nothing until the control thread answers.
+    Connecting,
+    Open(RingId),
+    /// The ring takes no new frames, and is killed once it is empty.
+    Retiring(RingId, Retirement),
+}
+
+/// What a lane needs after its ring has been posted.
+pub enum Need {
+    /// It needs nothing until there is another frame or an order for it.
+    Nothing,
+    /// It must be visited in the next round too, because a completion may let it continue.
+    NextRound,
+    /// It must send the final probe of its retiring ring, and be visited in the next round.
+    LastProbe,
+    /// It needs a ring for the frames that are waiting.
+    Ring,
+}
+
+pub struct Lane {
+    state: LaneState,
+    when_full: WhenFull,
+    /// The rail that the ring is on.
+    rail: RailId,
+    /// The tag at the start of the ring's messages.
+    tag: Tag,
+    liveness: Liveness,
+    /// The greeting, keys and credits of the ring. It is `None` while there is no ring.
+    session: Option<Box<Sending>>,
+    /// The queueing discipline of the ring. It is `None` while there is no ring.
+    queueing: Option<Box<Queueing>>,
+    /// It is `None` unless the peer has other paths than the ring's.
+    watch: Option<Box<Watch>>,
+    /// The sequence number of the next message. The numbering continues from one ring to the next.
+    sequence: u64,
+    /// The messages that must be retransmitted before any new frame is sent.
+    replay: Option<Box<Replay>>,
+    last_returned: Option<ReturnedMessage>,
+    backlog: Backlog,
+    /// How far the lane has read the broadcast log.
+    cursor: Cursor,
+    copies: Copies,
+    traffic: Arc<Traffic>,
+    /// Whether the lane is on the list of those that the next round visits.
+    is_scheduled: bool,
+}
+
+impl Lane {
+    pub fn new(traffic: Arc<Traffic>) -> Self {
+        Self {
+            state: LaneState::Unconnected,
+            when_full: WhenFull::Drop,
+            rail: RailId::default(),
+            tag: Tag(0),
+            liveness: Liveness::Idle,
+            session: None,
+            queueing: None,
+            watch: None,
+            sequence: 0,
+            replay: None,
+            last_returned: None,
+            backlog: Backlog::default(),
+            cursor: Cursor::NO_READER,
+            copies: Copies::None,
+            traffic,
+            is_scheduled: false,
+        }
+    }
+
+    #[inline]
+    pub fn traffic(&self) -> &Traffic {
+        &self.traffic
+    }
+
+    /// The lane's ring. Another thread may have killed it in the meantime.
+    #[inline]
+    pub fn ring(&self) -> Option<RingId> {
+        match self.state {
+            LaneState::Open(ring) | LaneState::Retiring(ring, _) => Some(ring),
+            LaneState::Unconnected | LaneState::Connecting => None,
+        }
+    }
+
+    #[inline]
+    pub fn is_silent(&self) -> bool {
+        matches!(self.liveness, Liveness::Silent { .. })
+    }
+
+    /// Sets whether the lane is scheduled, and returns whether it was before.
+    #[inline]
+    pub fn set_scheduled(&mut self, is_scheduled: bool) -> bool {
+        std::mem::replace(&mut self.is_scheduled, is_scheduled)
+    }
+
+    /// Records that a ring is being requested. Returns false if the lane has a ring, or has already
+    /// asked for one.
+    pub fn start_connecting(&mut self) -> bool {
+        let is_unconnected = matches!(self.state, LaneState::Unconnected);
+        if is_unconnected {
+            self.state = LaneState::Connecting;
+        }
+        is_unconnected
+    }
+
+    /// Starts to use a new ring, and posts the greeting on it.
+    pub fn open<Q: Queue>(
+        &mut self,
+        new: NewRing,
+        mode: Mode,
+        pool: &mut Pool,
+        round: &mut Round<'_, Q>,
+    ) {
+        let NewRing { ring, rail, tag, introduction } = new;
+        self.disconnect();
+        self.queueing =
+            round.guard.ring(ring).map(|ring| Box::new(Queueing::new(mode, ring.progress())));
+        self.rail = rail;
+        // This resets the watch for the new ring.
+        self.set_watched(self.watch.is_some());
+        self.tag = tag;
+        self.state = LaneState::Open(ring);
+        self.when_full = WhenFull::Pause;
+        self.greet(introduction, pool, round);
+    }
+
+    /// Stops using the ring. Its unconfirmed messages come back later, and the replay waits for
+    /// them.
+    fn disconnect(&mut self) {
+        if let Some((ring, session)) = self.ring().zip(self.session.take()) {
+            self.replay.get_or_insert_default().await_ring(ring, session.into_ciphers());
+        }
+        self.state = LaneState::Unconnected;
+        self.queueing = None;
+        self.liveness = Liveness::Idle;
+    }
+
+    /// Hands a killed ring to the control thread for teardown. `killed` is `None` if the control
+    /// thread killed the ring first.
+    #[cold]
+    fn lose_ring<Q: Queue>(
+        &mut self,
+        killed: Option<Killed<Q::Connection, Buffer>>,
+        fault: Option<Fault>,
+        reporter: &Reporter<Q>,
+    ) {
+        if let Some(killed) = killed {
+            reporter.send(Report::Killed(killed, fault));
+        }
+        self.disconnect();
+    }
+
+    /// The ring, if it is alive and takes new frames. `silent_rings` is the number of the worker's
+    /// rings that are silent.
+    #[inline]
+    pub fn writer<'g, Q: Queue>(
+        &mut self,
+        silent_rings: usize,
+        round: &'g mut Round<'_, Q>,
+    ) -> Option<RingWriter<'g, Q::Connection>> {
+        if self.replay.is_some() { None } else { self.ring_writer(silent_rings, round) }
+    }
+
+    /// Like [`Self::writer`], but it also returns the ring during a retransmission.
+    #[inline]
+    fn ring_writer<'g, Q: Queue>(
+        &mut self,
+        silent_rings: usize,
+        round: &'g mut Round<'_, Q>,
+    ) -> Option<RingWriter<'g, Q::Connection>> {
+        let LaneState::Open(ring) = self.state else { return None };
+        let Some(ring) = round.guard.ring(ring) else {
+            self.disconnect();
+            return None;
+        };
+        // Silent rings cannot use a quota of the pool each. So when the quota of a healthy ring is
+        // calculated, they all count as one ring.
+        let ignored_rings = if self.is_silent() { 0 } else { silent_rings.saturating_sub(1) };
+        Some(RingWriter::new(ring, self.tag, ignored_rings))
+    }
+
+    /// Puts the single frame in `message` into the ring. Returns false if the ring has no room, or
+    /// if older frames are waiting in the backlog.
+    #[inline]
+    pub fn send<C>(
+        &mut self,
+        ring: &mut RingWriter<'_, C>,
+        message: &mut Buffer,
+        pool: &mut Pool,
+    ) -> bool {
+        !self.has_backlog() && self.queueing.as_mut().is_some_and(|it| it.take(ring, message, pool))
+    }
+
+    #[inline]
+    pub fn need(&self, broadcasts: &BroadcastLog) -> Need {
+        let has_waiting_frames = self.has_waiting_frames(broadcasts);
+        match self.state {
+            LaneState::Unconnected if has_waiting_frames && self.has_packets(broadcasts) => {
+                Need::Ring
+            }
+            LaneState::Open(_)
+                if has_waiting_frames
+                    || self.is_silent()
+                    || self.queueing.as_ref().is_some_and(|it| it.awaits_completion()) =>
+            {
+                Need::NextRound
+            }
+            LaneState::Retiring(_, Retirement::Echo { is_probed: false, .. }) => Need::LastProbe,
+            LaneState::Retiring(_, Retirement::Echo { .. })
+                if self.session.as_ref().is_some_and(|it| it.is_probe_stranded()) =>
+            {
+                Need::LastProbe
+            }
+            LaneState::Retiring(..) => Need::NextRound,
+            LaneState::Unconnected | LaneState::Connecting | LaneState::Open(_) => Need::Nothing,
+        }
+    }
+}

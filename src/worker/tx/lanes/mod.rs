@@ -1,0 +1,247 @@
+//! The table of a worker's lanes, and the buffers that they share.
+//!
+//! This file hands frames and orders to the right lane. `schedule.rs` visits the lanes that have
+//! work, and `send_completions.rs` handles the completions of their rings.
+
+mod schedule;
+mod send_completions;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use rustc_hash::FxHashMap;
+
+use self::schedule::{Schedule, Ticks, ask_for_ring};
+use super::backlog::ByteBudget;
+use super::broadcast::BroadcastLog;
+use super::lane::{Lane, Retirement, SendOutcome};
+use crate::packet::Mode;
+use crate::pool::{Buffer, Pool};
+use crate::rail::{PeerId, Queue};
+use crate::ring::RingId;
+use crate::wire::{self, MESSAGE_HEADER};
+use crate::worker::context::{Reporter, Round};
+use crate::worker::counters::{Loss, Traffic};
+use crate::worker::orders::{Copies, NewRing};
+
+/// The most bytes that may wait for connections in all lanes of one worker.
+const MAX_BACKLOG: usize = 8 << 20;
+
+pub struct Lanes {
+    mode: Mode,
+    pool: Pool,
+    ticks: Ticks,
+    by_id: FxHashMap<PeerId, Box<Lane>>,
+    /// For each index of the ring table, the peer whose lane last had a ring there.
+    by_ring_index: FxHashMap<u16, PeerId>,
+    schedule: Schedule,
+    /// How many rings were silent at the last post.
+    silent_rings: usize,
+    /// The limit for the backlogs of all lanes.
+    budget: ByteBudget,
+    /// The limit for messages that wait for retransmission. It is as much as all rings can hold at
+    /// once.
+    replay_budget: ByteBudget,
+    broadcasts: BroadcastLog,
+    /// Whether there has been a broadcast since the last post.
+    has_new_broadcasts: bool,
+}
+
+impl Lanes {
+    pub fn new(mode: Mode, pool: Pool) -> Self {
+        Self {
+            mode,
+            replay_budget: ByteBudget::new(pool.free() * wire::BUFFER_SIZE),
+            pool,
+            ticks: Ticks::default(),
+            by_id: FxHashMap::default(),
+            by_ring_index: FxHashMap::default(),
+            schedule: Schedule::default(),
+            silent_rings: 0,
+            budget: ByteBudget::new(MAX_BACKLOG),
+            broadcasts: BroadcastLog::default(),
+            has_new_broadcasts: false,
+        }
+    }
+
+    /// Offers the single frame in `message` to a peer's lane. If the outcome is a pause, the frame
+    /// is still in `message`.
+    #[inline]
+    pub fn send<Q: Queue>(
+        &mut self,
+        id: PeerId,
+        message: &mut Buffer,
+        may_pause: bool,
+        round: &mut Round<'_, Q>,
+    ) -> SendOutcome {
+        let Some(lane) = self.by_id.get_mut(&id) else {
+            round.reporter.count_drops(Loss::NoNeighbour, 1, None);
+            return SendOutcome::Consumed;
+        };
+        let frame = message.get(MESSAGE_HEADER..).unwrap_or_default();
+        let frame_len = frame.len();
+        let Some(mut ring) = lane.writer(self.silent_rings, round) else {
+            return self.enqueue(id, frame, may_pause, round);
+        };
+        if lane.send(&mut ring, message, &mut self.pool) {
+            lane.note_sent(frame_len);
+        } else if lane.handle_ring_full(may_pause, round) == SendOutcome::Pause {
+            return SendOutcome::Pause;
+        }
+        // The lane is scheduled after a drop too, so that the next post notices if its ring has
+        // gone silent.
+        self.schedule.add(id, lane);
+        SendOutcome::Consumed
+    }
+
+    /// Puts a frame into a lane's backlog, and asks for a ring if the lane has none.
+    pub fn enqueue<Q: Queue>(
+        &mut self,
+        id: PeerId,
+        frame: &[u8],
+        may_pause: bool,
+        round: &Round<'_, Q>,
+    ) -> SendOutcome {
+        let Some(lane) = self.by_id.get_mut(&id) else {
+            round.reporter.count_drops(Loss::NoNeighbour, 1, None);
+            return SendOutcome::Consumed;
+        };
+        let outcome = if lane.enqueue(frame, &mut self.budget) {
+            SendOutcome::Consumed
+        } else {
+            lane.handle_backlog_full(may_pause, round)
+        };
+        if lane.ring().is_some() {
+            self.schedule.add(id, lane);
+        } else {
+            // The lane asks even if the frame was dropped. Otherwise a full budget would keep new
+            // peers from ever connecting.
+            ask_for_ring(id, lane, &mut self.schedule.on_broadcast, round);
+        }
+        outcome
+    }
+
+    pub fn contains(&self, id: PeerId) -> bool {
+        self.by_id.contains_key(&id)
+    }
+
+    /// Asks for a ring to a peer that has failed, although no frame is waiting for it.
+    #[cold]
+    pub fn reconnect<Q: Queue>(&mut self, id: PeerId, round: &Round<'_, Q>) {
+        if let Some(lane) = self.by_id.get_mut(&id) {
+            ask_for_ring(id, lane, &mut self.schedule.on_broadcast, round);
+        }
+    }
+
+    /// Adds a frame to the broadcast log, and schedules the lanes that can act on it.
+    pub fn broadcast<Q: Queue>(&mut self, frame: &[u8], round: &Round<'_, Q>) {
+        if !self.broadcasts.push(frame) {
+            return round.reporter.count_drops(Loss::Multicast, 1, None);
+        }
+        if std::mem::replace(&mut self.has_new_broadcasts, true) {
+            return;
+        }
+        for id in &self.schedule.on_broadcast {
+            if let Some(lane) = self.by_id.get_mut(id)
+                && !lane.set_scheduled(true)
+            {
+                self.schedule.due.push(*id);
+            }
+        }
+    }
+
+    /// Broadcasts a unicast frame whose destination MAC address has not been learned.
+    pub fn flood<Q: Queue>(&mut self, frame: &mut [u8], round: &Round<'_, Q>) {
+        round.reporter.counters().flooded.add(1);
+        wire::mark_flooded(frame);
+        self.broadcast(frame, round);
+        self.broadcasts.mark_flood();
+    }
+
+    /// Moves a lane's unread flooded frames ahead of the next frame that is sent to it. They may
+    /// belong to the same flow, and date from before its MAC address was learned.
+    #[inline]
+    pub fn finish_floods<Q: Queue>(&mut self, id: PeerId, round: &mut Round<'_, Q>) {
+        let Self { pool, budget, broadcasts, .. } = self;
+        let lane = self.by_id.get_mut(&id).filter(|lane| lane.has_unread_flood(broadcasts));
+        let Some(lane) = lane else { return };
+        let reporter = round.reporter;
+        if let Some(mut ring) = lane.writer(self.silent_rings, round) {
+            lane.send_broadcasts(&mut ring, pool, broadcasts, reporter);
+        }
+        lane.enqueue_broadcasts(broadcasts, budget, reporter);
+    }
+
+    /// Puts the buffers of a destroyed ring back into the pool.
+    pub fn refill_pool(&mut self, buffers: Vec<Buffer>) {
+        for buffer in buffers {
+            self.pool.put(buffer);
+        }
+    }
+
+    pub fn add(&mut self, id: PeerId, traffic: Arc<Traffic>) {
+        self.by_id.insert(id, Box::new(Lane::new(traffic)));
+        self.schedule.on_broadcast.insert(id);
+    }
+
+    pub fn set_copies(&mut self, id: PeerId, copies: Copies) {
+        if let Some(lane) = self.by_id.get_mut(&id) {
+            lane.set_copies(copies, &mut self.broadcasts);
+        }
+    }
+
+    pub fn remove<Q: Queue>(&mut self, id: PeerId, reporter: &Reporter<Q>) {
+        self.give_up(id, Loss::NoNeighbour, reporter, |_| ());
+        self.set_copies(id, Copies::None);
+        if self.by_id.remove(&id).is_some() {
+            self.schedule.on_broadcast.remove(&id);
+        }
+    }
+
+    /// Gives a lane the ring that the control thread has opened for it.
+    pub fn open_ring<Q: Queue>(&mut self, id: PeerId, new: NewRing, round: &mut Round<'_, Q>) {
+        let Some(lane) = self.by_id.get_mut(&id) else { return };
+        let ring = new.ring;
+        lane.open(new, self.mode, &mut self.pool, round);
+        self.by_ring_index.insert(ring.index(), id);
+        self.schedule.on_broadcast.insert(id);
+        self.schedule.add(id, lane);
+    }
+
+    pub fn retire(&mut self, id: PeerId, ring: RingId, ending: Retirement, now: Instant) {
+        let Some(lane) = self.by_id.get_mut(&id) else { return };
+        lane.retire(ring, ending);
+        self.schedule.add(id, lane);
+        self.ticks.add(id, now);
+    }
+
+    pub fn set_watched(&mut self, id: PeerId, is_watched: bool) {
+        let Some(lane) = self.by_id.get_mut(&id) else { return };
+        lane.set_watched(is_watched);
+        self.schedule.add(id, lane);
+    }
+
+    /// Drops all that waits in a lane, and calls `dropped` with each frame of its backlog.
+    pub fn give_up<Q: Queue>(
+        &mut self,
+        id: PeerId,
+        reason: Loss,
+        reporter: &Reporter<Q>,
+        dropped: impl FnMut(&[u8]),
+    ) {
+        let Some(lane) = self.by_id.get_mut(&id) else { return };
+        lane.give_up(reason, &mut self.budget, &mut self.broadcasts, reporter, dropped);
+        lane.discard_replay(&mut self.replay_budget, reporter);
+        self.schedule.on_broadcast.insert(id);
+    }
+
+    #[inline]
+    pub fn free_buffers(&self) -> usize {
+        self.pool.free()
+    }
+
+    #[inline]
+    pub fn waiting_bytes(&self) -> usize {
+        self.budget.used() + self.replay_budget.used() + self.broadcasts.bytes()
+    }
+}
