@@ -13,16 +13,16 @@ thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
 
 struct Counting;
 
-// SAFETY: the system's allocator does the work.
+// SAFETY: every call goes to the system's allocator, which keeps the trait's contract.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promises are passed on.
+        // SAFETY: the caller guarantees what `System.alloc` requires of `layout`.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: as above.
+        // SAFETY: the caller guarantees that `pointer` came from `alloc` with this layout.
         unsafe { System.dealloc(pointer, layout) }
     }
 }
@@ -45,7 +45,7 @@ fn a_packet_that_is_sent_and_received_allocates_nothing() {
 }
 
 #[test]
-fn neither_does_encryption_or_the_renewal_of_its_keys() {
+fn encryption_and_the_renewal_of_its_keys_allocate_nothing() {
     let mut round = rig::worker(1, 64, Encrypted);
     for _ in 0..3 {
         round(1);

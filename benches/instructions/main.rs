@@ -1,5 +1,5 @@
-//! Counts the instructions of the packet path with callgrind, as time is too noisy for it. Each
-//! figure is the difference between a long and a short run, so that set-up drops out.
+//! Counts the instructions of the packet path with callgrind, because timings are too noisy. Each
+//! figure is the difference between a long and a short run, so the cost of setting up cancels out.
 #![allow(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
 
 mod rig;
@@ -15,33 +15,54 @@ use ibtun::rail::PeerId;
 use ibtun::ring::{self, Handled, WrId};
 use ibtun::worker::NextHops;
 
-/// What is counted, how many of those one step does, and how to take so many steps.
-type Case = (&'static str, u64, fn(u32));
+/// One figure of the benchmark.
+struct Case {
+    name: &'static str,
+    /// How many of the counted operations one step performs.
+    per_step: u64,
+    /// Runs this many steps.
+    run: fn(u32),
+}
 
+impl Case {
+    const fn new(name: &'static str, per_step: u64, run: fn(u32)) -> Self {
+        Self { name, per_step, run }
+    }
+}
+
+/// The most instructions that a slot may cost, from being mapped to being unmapped.
 const SLOT_TARGET: u64 = 100;
 
 const CASES: [Case; 13] = [
-    ("a guard's entry and exit", 1, guard),
-    ("a slot mapped, posted and completed, in chains of 8", 8, |steps| slots(steps, 8)),
-    ("the same in chains of 1, each under two guards", 1, |steps| slots(steps, 1)),
-    ("the next hop of a packet like the last", 1, |steps| next_hop(steps, 10_000, 1)),
-    ("the next hop of another packet, among 10 routes", 1, |steps| next_hop(steps, 10, 10)),
-    ("the same among 10,000", 1, |steps| next_hop(steps, 10_000, 1000)),
-    ("a round that sends and receives one packet, among 10 peers", 1, |steps| rounds(steps, 10, 1)),
-    ("the same among 1,000", 1, |steps| rounds(steps, 1000, 1)),
-    ("a 64-byte packet sent and received in a batch of 64", 64, |steps| rounds(steps, 1, 64)),
-    ("an idle round", 1, |steps| rounds(steps, 1000, 0)),
-    ("a round with a broadcast, among 10 peers that wait for a ring", 1, |steps| dead(steps, 10)),
-    ("the same among 8,000", 1, |steps| dead(steps, 8000)),
-    ("a segment of 1,400 bytes, with its checksum", 40, segments),
+    Case::new("a guard's entry and exit", 1, guard),
+    Case::new("a slot mapped, posted and completed, in chains of 8", 8, |steps| slots(steps, 8)),
+    Case::new("the same in chains of 1, each under two guards", 1, |steps| slots(steps, 1)),
+    Case::new("the next hop of a packet like the last", 1, |steps| next_hop(steps, 10_000, 1)),
+    Case::new("the next hop of another packet, among 10 routes", 1, |steps| {
+        next_hop(steps, 10, 10)
+    }),
+    Case::new("the same among 10,000", 1, |steps| next_hop(steps, 10_000, 1000)),
+    Case::new("a round that sends and receives one packet, among 10 peers", 1, |steps| {
+        rounds(steps, 10, 1)
+    }),
+    Case::new("the same among 1,000", 1, |steps| rounds(steps, 1000, 1)),
+    Case::new("a 64-byte packet sent and received in a batch of 64", 64, |steps| {
+        rounds(steps, 1, 64)
+    }),
+    Case::new("an idle round", 1, |steps| rounds(steps, 1000, 0)),
+    Case::new("a round with a broadcast, among 10 peers that wait for a ring", 1, |steps| {
+        broadcasts_to_dead_peers(steps, 10)
+    }),
+    Case::new("the same among 8,000", 1, |steps| broadcasts_to_dead_peers(steps, 8000)),
+    Case::new("a segment of 1,400 bytes, with its checksum", 40, segments),
 ];
 
 fn main() {
     let mut words = std::env::args().skip(1).filter_map(|word| word.parse::<u32>().ok());
     if let Some((case, steps)) = words.next().zip(words.next()) {
-        return CASES[case as usize].2(steps);
+        return (CASES[case as usize].run)(steps);
     }
-    for (case, (name, each, _)) in CASES.iter().enumerate() {
+    for (case, Case { name, per_step, .. }) in CASES.iter().enumerate() {
         let count = |steps: u64| -> u64 {
             let run = Command::new("valgrind")
                 .args(["--tool=callgrind", "--callgrind-out-file=/dev/null"])
@@ -49,14 +70,15 @@ fn main() {
                 .args([case.to_string(), steps.to_string()])
                 .output();
             let run = run.expect("valgrind");
-            let said = String::from_utf8_lossy(&run.stderr);
-            assert!(run.status.success(), "{said}");
-            said.split("Collected : ")
+            let stderr = String::from_utf8_lossy(&run.stderr);
+            assert!(run.status.success(), "{stderr}");
+            stderr
+                .split("Collected : ")
                 .nth(1)
                 .and_then(|it| it.lines().next()?.parse().ok())
                 .unwrap()
         };
-        let figure = (count(4000) - count(2000)) / (2000 * each);
+        let figure = (count(4000) - count(2000)) / (2000 * per_step);
         let word = if figure <= SLOT_TARGET { "met" } else { "MISSED" };
         let verdict =
             name.starts_with("a slot").then(|| format!("; at most {SLOT_TARGET}: {word}"));
@@ -90,7 +112,7 @@ fn slots(steps: u32, chain: usize) {
     }
 }
 
-/// Routes of ten lengths, and packets that match them in turn.
+/// Looks up packets for each destination in turn, among routes of ten different prefix lengths.
 fn next_hop(steps: u32, routes: u32, destinations: u32) {
     let to = |n: u32| rig::address(n << 10);
     let route = |n: u32| {
@@ -114,7 +136,7 @@ fn rounds(steps: u32, peers: u32, packets: usize) {
     assert_eq!(round(0), steps as usize * packets);
 }
 
-fn dead(steps: u32, peers: u32) {
+fn broadcasts_to_dead_peers(steps: u32, peers: u32) {
     let mut round = rig::worker(peers, 64, rig::Traffic::BroadcastToDeadPeers);
     for _ in 0..steps {
         assert_eq!(round(1), 0);

@@ -34,14 +34,14 @@ pub fn packet(to: IpAddr, len: usize) -> Vec<u8> {
     packet
 }
 
-/// How many packets the device has yet to give, and how many it has been given.
+/// How many packets are left to read from the device, and how many have been written to it.
 #[derive(Default)]
 struct Tally {
-    to_give: Cell<usize>,
-    taken: Cell<usize>,
+    unread: Cell<usize>,
+    written: Cell<usize>,
 }
 
-/// Gives its packets in turn.
+/// A device from which the worker reads each of these packets in turn.
 struct Source {
     packets: Vec<Vec<u8>>,
     next: usize,
@@ -51,7 +51,7 @@ struct Source {
 impl Device for Source {
     fn read(&mut self, buffer: &mut [u8]) -> Result<usize, DeviceError> {
         let Self { packets, next, tally } = self;
-        tally.to_give.set(tally.to_give.get().checked_sub(1).ok_or(DeviceError::Empty)?);
+        tally.unread.set(tally.unread.get().checked_sub(1).ok_or(DeviceError::Empty)?);
         *next = (*next + 1) % packets.len();
         let (header, rest) = buffer.split_at_mut(VIRTIO_HEADER);
         header.fill(0);
@@ -60,12 +60,13 @@ impl Device for Source {
     }
 
     fn write(&mut self, _: &[u8]) -> Result<(), DeviceError> {
-        self.tally.taken.set(self.tally.taken.get() + 1);
+        self.tally.written.set(self.tally.written.get() + 1);
         Ok(())
     }
 }
 
-/// Each message comes back as one received, and each reply to the ring with its tag.
+/// A queue that loops back. Each sent message is received by the same worker, and each reply goes
+/// to the ring that has its tag.
 #[derive(Default)]
 struct Mirror {
     sent: Vec<WrId>,
@@ -123,13 +124,13 @@ impl Queue for Mirror {
     }
 }
 
-/// Whom the packets are for.
+/// The destination of the packets.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[allow(dead_code, reason = "the benchmark and the test of allocations each use some")]
 pub enum Traffic {
     /// Each peer in turn.
     Unicast,
-    /// The same, on encrypted connections.
+    /// Each peer in turn, on encrypted connections.
     Encrypted,
     /// All peers.
     Broadcast,
@@ -137,11 +138,11 @@ pub enum Traffic {
     BroadcastToDeadPeers,
 }
 
-/// Gives a function that passes so many packets of `len` bytes in one round, and that says how many
-/// have come back in all.
+/// Makes a worker, and returns a function that runs one round of it. That function takes the number
+/// of packets to send, each of `len` bytes, and returns how many packets have arrived in total.
 pub fn worker(peers: u32, len: usize, traffic: Traffic) -> impl FnMut(usize) -> usize {
     let (keeper, driver) = ring::table(1024);
-    let (orders, mail) = mpsc::channel();
+    let (orders, commands) = mpsc::channel();
     let to = |n| match traffic {
         Traffic::Unicast | Traffic::Encrypted => address(n),
         Traffic::Broadcast | Traffic::BroadcastToDeadPeers => [224, 0, 0, 1].into(),
@@ -161,7 +162,7 @@ pub fn worker(peers: u32, len: usize, traffic: Traffic) -> impl FnMut(usize) -> 
     let buffers = SendBuffers::new(128).unwrap();
     let reports = ibtun::util::mailbox::mailbox(Waker::noop().clone()).0;
     let mut worker =
-        Worker::new(0, (device, Forwarding::new(None)), buffers, driver, mail, reports);
+        Worker::new(0, (device, Forwarding::new(None)), buffers, driver, commands, reports);
     let now = Instant::now();
 
     let give = |order| orders.send(Mail::Order(order)).unwrap();
@@ -193,8 +194,8 @@ pub fn worker(peers: u32, len: usize, traffic: Traffic) -> impl FnMut(usize) -> 
         while worker.step(now) == Step::Busy {}
     }
     move |packets| {
-        tally.to_give.set(packets);
+        tally.unread.set(packets);
         worker.step(now);
-        tally.taken.get()
+        tally.written.get()
     }
 }
