@@ -1,60 +1,107 @@
-//! What every part of the state machine is given to work with.
+//! The link's settings, and the context that every part of the state machine is given.
 
 use std::net::SocketAddr;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::admission::Admission;
-use super::config::Config;
-use super::error_log::ErrorLog;
-use super::neighbour::{NeighbourError, check_endpoint};
-use super::outbox::Outbox;
-use super::paths::Path;
-use super::rails::Rails;
-use crate::rail::PeerId;
+use super::neighbour::{Lladdr, NeighbourError, check_endpoint};
+use super::output::Output;
+use super::paths::{LocalRails, Path};
+use super::peer::ErrorLog;
+use crate::packet::Mode;
+use crate::rail::{PeerId, Terms};
 use crate::util::deadlines::Deadlines;
 use crate::wire::{Encryption, Expected, Greeting, Hello, Introduction, Key, Nonce};
 
-/// The link's settings, and the parts that serve all the others.
+/// The settings of the state machine, other than those of admission.
+#[derive(Clone, Copy, Debug)]
+pub struct Config {
+    /// The endpoint at which the link's first rail listens.
+    pub local: SocketAddr,
+    /// Whether the link carries IP packets or Ethernet frames.
+    pub mode: Mode,
+    /// The number of workers.
+    pub queues: u16,
+    /// The number of slots in each ring.
+    pub txring: u16,
+    /// The device's MTU.
+    pub mtu: u32,
+    /// The id of the network that the link belongs to.
+    pub network_id: u32,
+    /// The traffic class of new connections.
+    pub tos: u8,
+    /// How long a peer may be silent.
+    pub peer_timeout: Duration,
+    /// How long a peer may be silent on the first tcp connection after a ring has stalled. TCP
+    /// needs this time to discover that the path carries only smaller packets.
+    pub timeout_after_stall: Duration,
+}
+
+impl Config {
+    /// How long the peer may be silent on a connection.
+    pub(super) fn silence_timeout(&self, follows_stall: bool) -> Duration {
+        if follows_stall {
+            self.peer_timeout.max(self.timeout_after_stall)
+        } else {
+            self.peer_timeout
+        }
+    }
+
+    /// The parameters of a new connection on this worker.
+    pub(super) fn terms(&self, queue: usize) -> Terms {
+        Terms { queue, depth: self.txring, tos: self.tos, timeout: self.peer_timeout }
+    }
+}
+
+/// The current time, the link's settings, and the services that all parts of the state machine
+/// share.
 pub struct Context {
+    /// The time of the input that is being handled, as the link's caller gave it.
+    pub now: Instant,
     pub config: Config,
     /// Whether the device is administratively up and has carrier.
     pub up: bool,
-    pub rails: Rails,
-    /// The name that it gives in its greetings.
+    pub rails: LocalRails,
+    /// The node id that the link sends in its greetings.
     pub node: u128,
-    /// Random, so that no stream of an earlier daemon is taken for one of this.
+    /// The base of the link's stream ids. It is random, so that a receiver cannot mistake a stream
+    /// of an earlier daemon for a stream of this one.
     pub first_stream: u64,
     pub admission: Admission,
     pub errors: ErrorLog,
-    pub outbox: Outbox,
-    /// When the paths of each peer are next looked at.
+    pub output: Output,
+    /// When the paths to each peer are next reviewed.
     pub reviews: Deadlines<PeerId>,
-    /// For jitter. It is no secret.
+    /// The source of jitter. It is not suitable for secrets.
     pub random: fastrand::Rng,
 }
 
 impl Context {
+    /// Schedules a review of a peer's paths, unless an earlier one is scheduled.
     pub fn review_by(&mut self, peer: PeerId, latest: Instant) {
         self.reviews.set_by(peer, latest);
     }
 
-    /// Whether an endpoint can be that of another link.
-    pub fn check_other(&self, endpoint: SocketAddr) -> Result<(), NeighbourError> {
+    /// Checks that an endpoint is valid for a peer, and is not one of this link's own.
+    pub fn check_remote_endpoint(&self, endpoint: SocketAddr) -> Result<(), NeighbourError> {
         check_endpoint(self.config.local, endpoint)?;
         if self.rails.has_endpoint(endpoint) { Err(NeighbourError::Own(endpoint)) } else { Ok(()) }
     }
 
-    /// Our request on a path, with a proof if the peer has challenged us.
-    pub fn hello(
-        &mut self,
-        path: Path,
-        queue: u16,
-        challenge: Option<Nonce>,
-        now: Instant,
-    ) -> Hello {
+    /// Makes the same check for each endpoint of a neighbour.
+    pub fn check_remote_lladdr(&self, lladdr: &Lladdr) -> Result<(), NeighbourError> {
+        for &endpoint in lladdr.iter() {
+            self.check_remote_endpoint(endpoint)?;
+        }
+        Ok(())
+    }
+
+    /// Builds the connection request for a path, with a proof if the peer has sent a challenge.
+    pub fn hello(&mut self, path: Path, queue: u16, challenge: Option<Nonce>) -> Hello {
         let from = self.rails.get(path.rail).map_or(self.config.local, |rail| rail.endpoint);
-        let mut hello = self.admission.hello(&self.config, [from, path.to], queue, challenge, now);
-        hello.additions.rails = Some(self.rails.news());
+        let mut hello =
+            self.admission.hello(&self.config, [from, path.to], queue, challenge, self.now);
+        hello.additions.rails = Some(self.rails.summary());
         hello
     }
 

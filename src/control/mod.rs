@@ -1,57 +1,42 @@
-//! The state machine that decides every lifetime. It has no socket and no clock: it is told what
-//! happened and when, and answers with [`Action`]s.
+//! The control plane's state machine, which decides when every peer, connection and ring is created
+//! and destroyed. It does no I/O and keeps no time of its own: the caller says what happened and
+//! when, and receives [`Action`]s to carry out.
 //!
-//! [`Link`] hands each event to the part that it concerns. No call does work in proportion to a
-//! table: timers are kept in order, and whatever must visit a whole table goes a slice at a time.
+//! [`Link`] is the entry point. No call does work in proportion to the size of a table: timers are
+//! kept sorted, and a job that must visit a whole table does one bounded slice per call.
+//!
+//! | Part | Job |
+//! |---|---|
+//! | `link/` | Hands each command, report and event to the parts that it concerns |
+//! | `peer/` | The table of peers, and their errors |
+//! | `connect/` | Outbound and inbound connections, reconnects, pings and the watchdog |
+//! | `paths/` | The local rails, the choice of a path to a peer, and failover |
+//! | `admission/` | Who may join, and the proof of a key |
+//! | `neighbour/` | The table of which peer has each address |
+//! | `discovery/` | Finding members and their addresses by datagrams |
 
-mod action;
 mod admission;
-mod backoff;
-mod changes;
-mod config;
+mod connect;
 mod context;
 mod discovery;
-mod error_log;
-mod failover;
-mod inbound;
-mod lane;
-mod learnt;
 mod link;
-mod lladdr;
 mod neighbour;
-mod neighbours;
-mod nonces;
-mod outbound;
-mod outbox;
-mod overdue;
-mod pacing;
+mod output;
 mod paths;
 mod peer;
-mod peer_error;
-mod peers;
-mod ping;
-mod rails;
-mod sweep;
+mod scan;
 #[cfg(test)]
 mod tests;
-mod twins;
-mod watchdog;
 
-pub use action::{Action, Notice};
 pub use admission::Membership;
-pub use config::Config;
+pub use connect::RingView;
+pub use context::Config;
 pub use discovery::Tenures;
-pub use error_log::Refusals;
-pub use lane::RingView;
-pub use learnt::{LearntState, Snapshot};
-pub use link::Link;
-pub use lladdr::Lladdr;
+pub use link::{LearntState, Link, Snapshot};
 pub use neighbour::{
-    NeighbourError, NeighbourState, NeighbourView, check_endpoint, check_neighbour,
+    Lladdr, MAX_NEIGHBOURS, NeighbourError, NeighbourState, NeighbourView, check_endpoint,
+    check_neighbour,
 };
-pub use neighbours::MAX_NEIGHBOURS;
-pub use outbox::Outgoing;
+pub use output::{Action, Notice, Outgoing};
 pub use paths::{PathState, PathView};
-pub use peer::{Peer, PeerState};
-pub use peer_error::PeerError;
-pub use peers::MAX_PEERS;
+pub use peer::{MAX_PEERS, Peer, PeerError, PeerState, Refusals};

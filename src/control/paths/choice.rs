@@ -2,9 +2,8 @@
 
 use std::net::SocketAddr;
 
-use crate::control::rails::Rails;
-use crate::rail::{FabricKind, RailId};
-use crate::rail::{RailInfo, RailState};
+use super::local_rails::LocalRails;
+use crate::rail::{FabricKind, RailId, RailInfo, RailState};
 use crate::wire::End;
 
 /// A port that has less than this share of the fastest one's speed gets no lane. It would add next to
@@ -51,7 +50,7 @@ fn fabric_of(end: &End) -> FabricKind {
 
 /// The paths to a peer's ends. No router is asked to join a rail and an end if each has a partner on
 /// its own subnet: such subnets are mostly meant to be apart.
-pub fn vouched(rails: &Rails, ends: &[End]) -> Vec<Candidate> {
+pub fn vouched(rails: &LocalRails, ends: &[End]) -> Vec<Candidate> {
     let present = rails.iter().filter(|(_, rail)| rail.state != RailState::Absent);
     let pairs = present.flat_map(|(id, rail)| {
         ends.iter()
@@ -59,9 +58,9 @@ pub fn vouched(rails: &Rails, ends: &[End]) -> Vec<Candidate> {
             .map(move |&end| (id, rail, end))
     });
     let near: Vec<_> =
-        pairs.clone().filter(|(_, rail, end)| rail.is_next_to(end.endpoint)).collect();
+        pairs.clone().filter(|(_, rail, end)| rail.is_on_subnet_of(end.endpoint)).collect();
     let candidate = |(id, rail, end): (RailId, RailInfo, End)| {
-        let is_routed = !rail.is_next_to(end.endpoint);
+        let is_routed = !rail.is_on_subnet_of(end.endpoint);
         let is_needless =
             is_routed && near.iter().any(|it| it.0 == id) && near.iter().any(|it| it.2 == end);
         let is_standby = rail.is_standby || end.is_standby;
@@ -74,7 +73,7 @@ pub fn vouched(rails: &Rails, ends: &[End]) -> Vec<Candidate> {
 
 /// One path to each of these endpoints on each of our fabrics, but for those that are among `ends`.
 pub fn guesses(
-    rails: &Rails,
+    rails: &LocalRails,
     endpoints: impl Iterator<Item = SocketAddr>,
     ends: &[End],
 ) -> Vec<Candidate> {
@@ -84,7 +83,8 @@ pub fn guesses(
             if !ends.iter().any(|end| (end.endpoint, fabric_of(end)) == (to, fabric))
                 && let Some((id, rail)) = rails.toward(to, Some(fabric))
             {
-                let (is_routed, is_verbs) = (!rail.is_next_to(to), fabric == FabricKind::Verbs);
+                let (is_routed, is_verbs) =
+                    (!rail.is_on_subnet_of(to), fabric == FabricKind::Verbs);
                 let rank = Rank::Guessed { is_routed, is_verbs, order };
                 candidates.push(Candidate { path: Path { rail: id, to }, rank, rail, end: None });
             }
@@ -143,7 +143,7 @@ mod tests {
 
     /// How many queues each rail gets, between hosts whose ports have these speeds.
     fn queues_on(near: &[u32], far: &[u32], queues: usize) -> Vec<usize> {
-        let (mut rails, mut ends) = (Rails::default(), Vec::new());
+        let (mut rails, mut ends) = (LocalRails::default(), Vec::new());
         for (id, (&speed, &far_speed)) in RailId::all().zip(near.iter().zip(far)) {
             let [endpoint, to] =
                 [1, 2].map(|host| SocketAddr::from(([198, 18, id.number(), host], 1)));

@@ -1,11 +1,15 @@
-//! The paths to one peer: which there are, how each has fared, and which one a lane takes.
+//! The paths to a peer: which there are, how each has fared, which one a lane takes, and failover
+//! between them.
 
 mod choice;
+mod failover;
 mod health;
 mod inquiry;
+mod local_rails;
 mod table;
 
 pub use choice::{Candidate, Path, Seat, guesses};
-pub use health::{Health, RAIL_DOWN, Standing};
-pub use inquiry::Inquiry;
+pub use failover::{Failover, Review};
+pub use health::{Health, Standing};
+pub use local_rails::{LocalRails, affinity_of};
 pub use table::{PathState, PathView, Paths};

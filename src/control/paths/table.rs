@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::choice::{self, Candidate, Path, Seat};
 use super::health::{Health, RAIL_DOWN, Standing};
-use crate::control::rails::Rails;
+use super::local_rails::LocalRails;
 use crate::rail::FabricKind;
 use crate::wire::{End, MAX_ENDS};
 
@@ -43,7 +43,7 @@ pub struct PathView {
     pub tx_bytes: u64,
 }
 
-struct Record {
+struct PathRecord {
     path: Path,
     health: Health,
     /// On the rings that have closed.
@@ -59,7 +59,7 @@ pub struct Paths {
     listed: Box<[SocketAddr]>,
     heard: Vec<SocketAddr>,
     /// Only for those to which something has happened.
-    records: Vec<Record>,
+    records: Vec<PathRecord>,
 }
 
 impl Paths {
@@ -81,7 +81,7 @@ impl Paths {
         self.heard = Vec::new();
     }
 
-    /// True if that is news.
+    /// Returns true if the endpoints have changed.
     pub fn set_listed(&mut self, endpoints: Box<[SocketAddr]>) -> bool {
         std::mem::replace(&mut self.listed, endpoints) != self.listed
     }
@@ -119,7 +119,7 @@ impl Paths {
     }
 
     /// Every path to the peer that is known by the endpoint `first`.
-    pub fn candidates(&self, rails: &Rails, first: SocketAddr) -> Vec<Candidate> {
+    pub fn candidates(&self, rails: &LocalRails, first: SocketAddr) -> Vec<Candidate> {
         let mut candidates = choice::vouched(rails, &self.ends);
         candidates.extend(choice::guesses(
             rails,
@@ -129,7 +129,7 @@ impl Paths {
         candidates
     }
 
-    fn record(&self, path: Path) -> Option<&Record> {
+    fn record(&self, path: Path) -> Option<&PathRecord> {
         self.records.iter().find(|record| record.path == path)
     }
 
@@ -141,10 +141,10 @@ impl Paths {
         self.health(path).map(Health::standing).unwrap_or_default()
     }
 
-    fn with_record(&mut self, path: Path, change: impl FnOnce(&mut Record)) {
+    fn with_record(&mut self, path: Path, change: impl FnOnce(&mut PathRecord)) {
         if self.record(path).is_none() {
             self.records.reserve_exact(1);
-            self.records.push(Record { path, health: Health::default(), tx_bytes: 0 });
+            self.records.push(PathRecord { path, health: Health::default(), tx_bytes: 0 });
         }
         if let Some(record) = self.records.iter_mut().find(|record| record.path == path) {
             change(record);
@@ -159,15 +159,15 @@ impl Paths {
         self.with_record(path, |record| record.tx_bytes += bytes);
     }
 
-    /// Forgets the paths that there no longer are. So it does the faults of those through a router that
-    /// have never worked and are not needed, as most likely there is no such router.
+    /// Forgets the paths that are not candidates any more. It also forgets the failures of routed
+    /// paths that have never worked and are not needed, since most likely no such router exists.
     pub fn prune(&mut self, candidates: &[Candidate]) {
         let good = candidates
             .iter()
             .filter(|it| it.rail.is_up() && self.standing(it.path) == Standing::Good);
         let best = good.map(|it| it.rank).min();
         let is_spare = |it: &Candidate| {
-            !it.rail.is_next_to(it.path.to) && best.is_some_and(|best| best < it.rank)
+            !it.rail.is_on_subnet_of(it.path.to) && best.is_some_and(|best| best < it.rank)
         };
         self.records.retain(|record| {
             let candidate = candidates.iter().find(|it| it.path == record.path);

@@ -1,10 +1,11 @@
-//! Deadlines, limits and orders of steps. The simulator covers how they all work together.
+//! Tests of connection deadlines, limits, and the order of steps. The simulator tests how they work
+//! together.
 
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use super::fleet::{config, greeting, new_link, welcome};
-use crate::control::inbound::{MAX_PER_PEER, MAX_STRANGERS};
+use crate::control::connect::{MAX_PER_PEER, MAX_UNIDENTIFIED};
 use crate::control::{Action, Config, Link, MAX_PEERS, NeighbourError, Notice, PeerError};
 use crate::rail::LaneId;
 use crate::rail::PeerId;
@@ -25,7 +26,7 @@ struct Rig {
     now: Instant,
     progress: Progress,
     wakes: u32,
-    /// Each time that the worker has been told whether routes are to avoid the peer.
+    /// The value of each order that has told the worker whether routes should avoid the peer.
     avoided: Vec<bool>,
 }
 
@@ -88,7 +89,7 @@ impl Rig {
         self.accept(id);
     }
 
-    /// Has the lane connect after its back-off, and returns the connection and its timeout.
+    /// Lets the lane reconnect after its back-off, and returns the connection and its timeout.
     fn reconnect(&mut self) -> (ConnId, Duration) {
         self.link.wanted(LANE, self.now);
         let [Action::Connect(id, _, _, terms)] = self.wait().1[..] else { panic!("no connect") };
@@ -200,7 +201,7 @@ fn rings_that_fail_before_the_greeting_back_off_and_their_packets_are_given_up()
 }
 
 #[test]
-fn a_peers_dead_connection_makes_way_for_it_on_a_full_queue() {
+fn a_peers_old_connection_is_closed_when_it_reconnects_to_a_full_queue() {
     let mut rig = Rig::new();
     rig.link.limit_inbound(RailId::default(), Some(1));
     assert!(matches!(rig.request(0)[..], [_, Action::Accept(..)]));
@@ -227,13 +228,13 @@ fn after_a_timeout_attempts_are_quick_until_a_late_answer_shows_that_the_peer_is
     rig.want();
     rig.wait();
     rig.link.wanted(LANE, rig.now);
-    let [Action::Connect(hasty, ..)] = rig.wait().1[..] else { panic!("no connect") };
+    let [Action::Connect(short_attempt, ..)] = rig.wait().1[..] else { panic!("no connect") };
     let (waited, actions) = rig.wait();
     let [Action::Connect(next, ..)] = actions[..] else { panic!("{actions:?}") };
     assert!(waited <= STEP * 1510, "{waited:?}");
 
-    let actions = rig.event(Event::Established(hasty, Vec::new(), None));
-    assert!(matches!(actions[..], [Action::Destroy(id)] if id == hasty));
+    let actions = rig.event(Event::Established(short_attempt, Vec::new(), None));
+    assert!(matches!(actions[..], [Action::Destroy(id)] if id == short_attempt));
     let (waited, actions) = rig.wait();
     assert!(waited >= STEP * 3000 && matches!(actions[0], Action::Destroy(id) if id == next));
 }
@@ -315,11 +316,11 @@ fn an_event_for_an_accepted_or_unknown_connection_cannot_have_it_refused() {
 }
 
 #[test]
-fn strangers_and_the_connections_of_one_peer_are_capped() {
+fn unidentified_connections_and_the_connections_of_one_peer_are_capped() {
     let mut rig = Rig::new();
     let arrivals = (0..2000).flat_map(|n| rig.event(Event::Arrived(ConnId::inbound(n))));
-    assert_eq!(arrivals.count(), 2000 - MAX_STRANGERS);
-    assert_eq!(rig.wait().1.len(), MAX_STRANGERS);
+    assert_eq!(arrivals.count(), 2000 - MAX_UNIDENTIFIED);
+    assert_eq!(rig.wait().1.len(), MAX_UNIDENTIFIED);
 
     let busy = Reply(Err(Refusal::Busy)).emit();
     let is_busy = |action: &Action| matches!(action, Action::Reject(_, reply) if *reply == busy);
@@ -365,20 +366,20 @@ fn only_the_attempt_after_a_ring_has_failed_by_silence_gets_the_longer_timeout()
     rig.open();
     assert_eq!(rig.wait().0, usual + STEP * 500);
 
-    // The watchdog has the longer time too.
+    // The watchdog uses the longer timeout too.
     let (id, timeout) = rig.reconnect();
     rig.accept(id);
     let (waited, actions) = rig.wait();
     assert!(matches!(actions[..], [Action::Kill(..)]));
     assert_eq!((timeout, waited.as_secs()), (longer, 15));
 
-    // The connect deadline has not, and neither has the attempt after it.
+    // The connect deadline does not use the longer timeout, and neither does the next attempt.
     assert_eq!(rig.reconnect().1, longer);
     let (waited, actions) = rig.wait();
     let [Action::Connect(id, _, _, terms)] = actions[..] else { panic!("{actions:?}") };
     assert_eq!((waited.as_secs(), terms.timeout), (1, usual));
 
-    // The fabric's timeout counts as silence, and a connection that is closed does not.
+    // A timeout in the fabric counts as silence, but a closed connection does not.
     rig.accept(id);
     rig.event(Event::Failed(id, Fault::Timeout));
     let (id, timeout) = rig.reconnect();

@@ -1,10 +1,10 @@
-//! One link with very many peers, which are played by the test.
+//! A test harness: one link with very many peers, which the test simulates.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use crate::control::outbox::{Outgoing, SLICE};
+use crate::control::output::{Outgoing, SLICE};
 use crate::control::{Action, Config, Link, Membership};
 use crate::rail::PeerId;
 use crate::rail::{ConnId, Event, FabricKind, RailId};
@@ -85,7 +85,7 @@ pub fn open_to_all(discover: bool, keys: &[Key]) -> Membership {
 pub struct Fleet {
     pub link: Link,
     pub now: Instant,
-    /// What the link has put out, and the test has not taken.
+    /// The link's output that the test has not taken yet.
     pub actions: Vec<Action>,
     pub datagrams: Vec<Outgoing>,
     /// The cursors of every ring.
@@ -150,7 +150,7 @@ impl Fleet {
         assert!(rings_read.get() <= SLICE);
     }
 
-    /// Lets time pass, and has the link do all that is due.
+    /// Lets time pass, and lets the link do everything that is due.
     pub fn pass(&mut self, time: Duration) {
         let end = self.now + time;
         while let Some(at) = self.link.deadline().filter(|&at| at <= end) {
@@ -216,10 +216,10 @@ impl Fleet {
         Reply::parse(&reply).unwrap().0.map(|_| id)
     }
 
-    /// Peer `n` answers a question of the link's, and says that it has these addresses.
-    pub fn answer(&mut self, n: u32, question: &[u8], addresses: Vec<IpAddr>) {
-        let question = Datagram::parse(question).unwrap();
-        let answer = Datagram { edition: 0, say: Say::Have(addresses), ..question };
+    /// Peer `n` replies to one of the link's discovery requests, and claims these addresses.
+    pub fn answer(&mut self, n: u32, request: &[u8], addresses: Vec<IpAddr>) {
+        let request = Datagram::parse(request).unwrap();
+        let answer = Datagram { edition: 0, say: Say::Have(addresses), ..request };
         self.call(|link, now| {
             link.datagram(endpoint(n), config().local, &answer.emit(endpoint(n), None), now);
         });

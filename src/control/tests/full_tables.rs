@@ -1,5 +1,5 @@
-//! Invariant 10. [`Fleet::call`] checks that no call does much work, and these tests that the work
-//! is still all done.
+//! Tests of invariant 10. [`Fleet::call`] checks that no call does much work, and these tests check
+//! that all the work is still done.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -31,13 +31,13 @@ fn connect_all(fleet: &mut Fleet, key: Option<Key>) -> BTreeSet<ConnId> {
     (0..PEERS).map(|n| fleet.connect_from(n, key).unwrap()).collect()
 }
 
-/// A link that discovers, and the question of its first roll call to the group.
+/// A link with discovery on, and its first multicast request.
 fn discovering(listed: u32) -> (Fleet, Vec<u8>) {
     let mut fleet = Fleet::new(1, listed);
     fleet.call(|link, now| link.set_membership(open_to_all(true, &[]), now));
     fleet.settle();
-    let question = fleet.datagrams.remove(0).bytes;
-    (fleet, question)
+    let request = fleet.datagrams.remove(0).bytes;
+    (fleet, request)
 }
 
 /// A link whose neighbour table is full of the addresses of one member.
@@ -46,8 +46,8 @@ fn with_one_large_member() -> Fleet {
     for first in (0..).step_by(64).take(MAX_NEIGHBOURS / 64) {
         fleet.call(|link, now| link.unresolved(address(first), now));
         fleet.advance();
-        let question = fleet.datagrams.pop().unwrap().bytes;
-        fleet.answer(0, &question, (first..first + 64).map(address).collect());
+        let request = fleet.datagrams.pop().unwrap().bytes;
+        fleet.answer(0, &request, (first..first + 64).map(address).collect());
     }
     assert_eq!(fleet.link.neighbour_count(), MAX_NEIGHBOURS);
     fleet.actions.clear();
@@ -82,7 +82,7 @@ fn going_down_with_many_queues_is_done_in_slices_too() {
 }
 
 #[test]
-fn a_key_that_is_taken_away_and_given_back_at_once_still_ends_its_connections() {
+fn a_key_that_is_revoked_and_restored_at_once_still_ends_its_connections() {
     let [old, new] = [b"old", b"new"].map(|secret| Key::new(secret));
     let mut fleet = with_rings();
     fleet.call(|link, now| link.set_membership(open_to_all(false, &[old]), now));
@@ -149,17 +149,17 @@ fn a_flush_deletes_all_the_addresses_of_a_member_but_one_that_it_confirms_meanwh
     let mut fleet = with_one_large_member();
     fleet.now += Duration::from_secs(1);
     fleet.advance();
-    let question = fleet.datagrams.pop().unwrap().bytes;
+    let request = fleet.datagrams.pop().unwrap().bytes;
     fleet.call(crate::control::Link::flush_neighbours);
     assert!(fleet.link.is_settling());
-    fleet.answer(0, &question, vec![address(60_000)]);
+    fleet.answer(0, &request, vec![address(60_000)]);
     fleet.settle();
     let left: Vec<_> = fleet.link.neighbours(fleet.now).map(|view| view.dst).collect();
     assert_eq!(left, [address(60_000)]);
 }
 
 #[test]
-fn a_member_that_is_put_out_takes_all_its_addresses_with_it() {
+fn a_member_that_loses_admission_takes_all_its_addresses_with_it() {
     let mut fleet = with_one_large_member();
     let nobody = Membership { discover: true, ..Membership::default() };
     fleet.call(|link, now| link.set_membership(nobody, now));
@@ -177,7 +177,7 @@ fn all_the_addresses_of_a_silent_member_age_out() {
 }
 
 #[test]
-fn a_roll_call_asks_every_seed_and_every_peer() {
+fn a_discovery_round_asks_every_seed_and_every_peer() {
     let mut fleet = Fleet::new(1, PEERS);
     let seeds = (PEERS..2 * PEERS).map(endpoint).collect();
     fleet
@@ -188,10 +188,10 @@ fn a_roll_call_asks_every_seed_and_every_peer() {
 }
 
 #[test]
-fn an_address_is_asked_for_of_just_those_peers_that_multicast_does_not_reach() {
-    let (mut fleet, question) = discovering(PEERS);
+fn resolution_sends_unicast_only_to_the_peers_that_multicast_does_not_reach() {
+    let (mut fleet, request) = discovering(PEERS);
     for n in 1000..PEERS {
-        fleet.answer(n, &question, Vec::new());
+        fleet.answer(n, &request, Vec::new());
     }
     fleet.datagrams.clear();
     fleet.call(|link, now| link.unresolved(address(PEERS), now));
@@ -201,17 +201,17 @@ fn an_address_is_asked_for_of_just_those_peers_that_multicast_does_not_reach() {
 }
 
 #[test]
-fn a_seed_names_every_other_member_unless_the_asker_is_put_out_meanwhile() {
-    let (mut fleet, question) = discovering(0);
+fn a_seed_names_every_other_member_unless_the_requester_loses_admission_meanwhile() {
+    let (mut fleet, request) = discovering(0);
     for n in 0..PEERS {
-        fleet.answer(n, &question, Vec::new());
+        fleet.answer(n, &request, Vec::new());
     }
     let ask = |fleet: &mut Fleet, n| {
         let (purpose, nonce, say) = (Purpose::Seed, Nonce::default(), Say::Ask(None));
-        let question = Datagram { purpose, network_id: 0, edition: 0, nonce, say };
+        let request = Datagram { purpose, network_id: 0, edition: 0, nonce, say };
         fleet.datagrams.clear();
         fleet.call(|link, now| {
-            link.datagram(endpoint(n), config().local, &question.emit(endpoint(n), None), now);
+            link.datagram(endpoint(n), config().local, &request.emit(endpoint(n), None), now);
         });
     };
     let named = |fleet: &mut Fleet| {

@@ -1,4 +1,4 @@
-//! Membership and discovery among links that are joined by function calls.
+//! Tests of admission and discovery among links that are connected by function calls.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -34,10 +34,10 @@ fn keyed(secrets: &[&str]) -> Membership {
 struct Lan {
     links: Vec<Link>,
     now: Instant,
-    /// A link that hears and says nothing.
+    /// A link whose datagrams are lost in both directions.
     silent: Option<usize>,
     /// Every datagram so far, with its sender.
-    tape: Vec<(usize, Vec<u8>)>,
+    recorded: Vec<(usize, Vec<u8>)>,
     arrivals: u64,
 }
 
@@ -47,7 +47,7 @@ impl Lan {
             links: Vec::new(),
             now: Instant::now(),
             silent: None,
-            tape: Vec::new(),
+            recorded: Vec::new(),
             arrivals: 0,
         };
         for (n, membership) in memberships.iter().enumerate() {
@@ -86,7 +86,7 @@ impl Lan {
                         link.datagram(endpoint(from), endpoint(n), &bytes, self.now);
                     }
                 }
-                self.tape.push((from, bytes));
+                self.recorded.push((from, bytes));
             }
         }
     }
@@ -100,7 +100,7 @@ impl Lan {
         std::iter::from_fn(|| self.links[n].action()).collect()
     }
 
-    /// The request that link 1 has for link 0.
+    /// Link 1's connection request to link 0.
     fn request(&mut self) -> (ConnId, Vec<u8>) {
         let Some(Action::Connect(id, _, request, _)) = self.actions(1).pop() else {
             panic!("no connect")
@@ -108,7 +108,7 @@ impl Lan {
         (id, request)
     }
 
-    /// Link 0's reply to a request from link 1's address, and all else that it does.
+    /// Gives link 0 a request from link 1's address. Returns its reply and its other actions.
     fn present(&mut self, request: &[u8]) -> (Vec<u8>, Vec<Action>) {
         self.actions(0);
         self.arrivals += 1;
@@ -157,26 +157,26 @@ fn a_recorded_handshake_is_of_no_use_in_either_direction() {
 }
 
 #[test]
-fn a_proof_that_is_late_or_for_an_earlier_life_is_challenged_again_or_refused() {
+fn a_proof_that_is_late_or_for_an_earlier_daemon_is_challenged_again_or_refused() {
     let mut lan = Lan::new(&[keyed(&["a"]), keyed(&["a"])]);
     let (_, proof) = lan.proof();
     lan.now += Duration::from_secs(31);
     assert!(matches!(verdict(&lan.present(&proof).0), Some(Refusal::Challenge(_))));
 
-    let mut reborn = Lan::new(&[keyed(&["a"]), keyed(&["a"])]);
-    let link = &mut reborn.links[0];
+    let mut restarted = Lan::new(&[keyed(&["a"]), keyed(&["a"])]);
+    let link = &mut restarted.links[0];
     *link = new_link(config(), 99);
-    link.set_membership(keyed(&["a"]), reborn.now);
-    link.set_up(true, reborn.now);
-    // Each takes a nonce, so that the new life has issued the proof's stamp too.
+    link.set_membership(keyed(&["a"]), restarted.now);
+    link.set_up(true, restarted.now);
+    // Each ping uses a nonce, so that the restarted link has issued the proof's stamp too.
     for ticket in 0..100 {
-        link.ping(endpoint(1), (ticket, false), reborn.now, reborn.now).unwrap();
+        link.ping(endpoint(1), (ticket, false), restarted.now, restarted.now).unwrap();
     }
-    assert_eq!(verdict(&reborn.present(&proof).0), Some(Refusal::Key));
+    assert_eq!(verdict(&restarted.present(&proof).0), Some(Refusal::Key));
 }
 
 #[test]
-fn any_listed_key_is_accepted_and_a_key_that_is_taken_away_ends_its_connections() {
+fn any_listed_key_is_accepted_and_a_revoked_key_ends_its_connections() {
     let mut lan = Lan::new(&[keyed(&["new", "old"]), keyed(&["old"])]);
     let (_, proof) = lan.proof();
     assert_eq!(verdict(&lan.present(&proof).0), None);
@@ -188,7 +188,7 @@ fn any_listed_key_is_accepted_and_a_key_that_is_taken_away_ends_its_connections(
 }
 
 #[test]
-fn a_wrong_key_or_none_is_no_member_and_both_ends_say_why() {
+fn a_link_with_a_wrong_key_or_none_is_refused_and_both_ends_show_why() {
     let lan = Lan::new(&[keyed(&["a"]), keyed(&["b"]), keyed(&[])]);
     for link in &lan.links {
         let codes: Vec<_> = link.outsiders(lan.now).map(|(_, (fault, _))| fault.code()).collect();
@@ -205,7 +205,7 @@ fn an_address_follows_its_move_and_recorded_datagrams_do_not_move_it_back() {
     lan.pass(0);
     for wait in [0, 120] {
         lan.pass(wait);
-        for (from, bytes) in lan.tape.clone() {
+        for (from, bytes) in lan.recorded.clone() {
             lan.links[0].datagram(endpoint(from), endpoint(0), &bytes, lan.now);
         }
         assert_eq!(
@@ -253,7 +253,7 @@ fn an_entry_lasts_while_its_member_answers_however_many_it_has_and_then_ages_out
 #[test]
 fn an_address_that_nobody_has_is_given_up_after_three_seconds_and_a_scan_asks_at_a_bounded_rate() {
     let mut lan = Lan::new(&vec![keyed(&[]); 2]);
-    let (before, now) = (lan.tape.len(), lan.now);
+    let (before, now) = (lan.recorded.len(), lan.now);
     for n in 0..4096_u32 {
         lan.links[0].unresolved(n.to_be_bytes().into(), now);
     }
@@ -263,7 +263,11 @@ fn an_address_that_nobody_has_is_given_up_after_three_seconds_and_a_scan_asks_at
         lan.actions(0).iter().filter(is_it).count()
     };
     assert_eq!([2, 1].map(|seconds| given_up(&mut lan, seconds)), [0, 4096]);
-    assert!((4048..4100).contains(&(lan.tape.len() - before)), "{}", lan.tape.len() - before);
+    assert!(
+        (4048..4100).contains(&(lan.recorded.len() - before)),
+        "{}",
+        lan.recorded.len() - before
+    );
 }
 
 #[test]
@@ -276,16 +280,16 @@ fn an_allowed_endpoint_beyond_the_limit_on_peers_gets_a_counted_refusal() {
 }
 
 #[test]
-fn a_recorded_question_gets_the_list_of_members_once_a_second() {
+fn a_replayed_request_gets_the_list_of_members_once_a_second() {
     let seeded = Membership { seeds: vec![endpoint(0)], ..keyed(&["a"]) };
     let mut lan = Lan::new(&[keyed(&["a"]), seeded, keyed(&["a"])]);
     let parse = |bytes: &[u8]| Datagram::parse(bytes).unwrap();
     let is_it =
         |(from, bytes): &(usize, Vec<u8>)| *from == 1 && parse(bytes).purpose == Purpose::Seed;
-    let (_, question) = lan.tape.iter().find(|it| is_it(it)).unwrap().clone();
+    let (_, request) = lan.recorded.iter().find(|it| is_it(it)).unwrap().clone();
     for tenth in 0..30 {
         let now = lan.now + Duration::from_millis(5000 + 100 * tenth);
-        lan.links[0].datagram(endpoint(1), endpoint(0), &question, now);
+        lan.links[0].datagram(endpoint(1), endpoint(0), &request, now);
     }
     let said = std::iter::from_fn(|| lan.links[0].outgoing());
     assert_eq!(said.filter(|it| matches!(parse(&it.bytes).say, Say::Members(_))).count(), 3);
@@ -312,7 +316,7 @@ fn an_allowed_peer_lasts_while_it_is_sent_to() {
 }
 
 #[test]
-fn a_link_local_source_is_learnt_again_after_a_flush_until_newer_ones_have_replaced_it() {
+fn a_link_local_source_is_learned_again_after_a_flush_until_newer_ones_have_replaced_it() {
     let mut lan = Lan::new(&[Membership::default()]);
     let source = |n| IpAddr::from([0xfe80, 0, 0, 0, 0, 0, 0, n]);
     let (link, now) = (&mut lan.links[0], lan.now);
@@ -349,7 +353,7 @@ fn a_goodbye_needs_the_key_and_a_recorded_one_does_not_remove_the_next_daemon() 
 }
 
 #[test]
-fn a_key_that_may_be_left_out_does_not_stand_in_for_allow() {
+fn an_optional_key_does_not_replace_allow() {
     let members = |secrets| {
         let membership = Membership { allow: Vec::new(), ..keyed(secrets) };
         Lan::new(&[membership.clone(), membership]).links[0].peer_count()

@@ -1,0 +1,104 @@
+//! The link: the entry point of the state machine. Each file here handles one kind of input, and
+//! passes it to the parts that it concerns.
+
+mod commands;
+mod fabric_events;
+mod identity;
+mod learned_state;
+mod peer_lifecycle;
+mod status;
+mod timers;
+mod worker_reports;
+
+use std::time::Instant;
+
+use crate::control::admission::{Admission, Nonces};
+use crate::control::connect::{InboundConnections, OutboundConnections, Pings, WatchdogTimer};
+use crate::control::context::{Config, Context};
+use crate::control::discovery::Discovery;
+use crate::control::neighbour::NeighbourTable;
+use crate::control::output::{Action, Notice, Outgoing, Output};
+use crate::control::paths::{Failover, LocalRails};
+use crate::control::peer::{ErrorLog, PeerTable};
+use crate::util::deadlines::Deadlines;
+use learned_state::Restored;
+
+pub use learned_state::{LearntState, Snapshot};
+
+/// The state machine of one link: its neighbours, peers and connections.
+///
+/// Every method that changes the link and takes `now` stores it in the context, from which
+/// the rest of the state machine reads the time.
+pub struct Link {
+    cx: Context,
+    peers: PeerTable,
+    neighbours: NeighbourTable,
+    discovery: Discovery,
+    outbound: OutboundConnections,
+    inbound: InboundConnections,
+    pings: Pings,
+    failover: Failover,
+    watchdog_timer: WatchdogTimer,
+    restored: Restored,
+    /// Incremented whenever what has been learned about the peers may have changed.
+    revision: u64,
+}
+
+impl Link {
+    /// Creates a link that is down and has no rails and no neighbours. Its nonces, jitter and tags
+    /// are derived from `seed`, which must therefore be secret.
+    pub fn new(config: Config, seed: u128) -> Self {
+        let nonces = Nonces::new(seed);
+        let mut random = fastrand::Rng::with_seed(nonces.at(0).check);
+        Self {
+            peers: PeerTable::default(),
+            neighbours: NeighbourTable::default(),
+            discovery: Discovery::new(random.u32(..)),
+            outbound: OutboundConnections::default(),
+            inbound: InboundConnections::new(random.u32(..)),
+            pings: Pings::default(),
+            failover: Failover::default(),
+            watchdog_timer: WatchdogTimer::default(),
+            restored: Restored::default(),
+            revision: 0,
+            cx: Context {
+                // This value is never read, because each call that needs the time supplies it.
+                now: Instant::now(),
+                config,
+                up: false,
+                rails: LocalRails::default(),
+                reviews: Deadlines::default(),
+                node: random.u128(..),
+                first_stream: random.u64(..),
+                admission: Admission::new(config.local, nonces),
+                errors: ErrorLog::default(),
+                output: Output::new(config.queues),
+                random,
+            },
+        }
+    }
+
+    /// Takes the next action that the caller must carry out.
+    #[deprecated = "next_action"]
+    pub fn action(&mut self) -> Option<Action> {
+        self.cx.output.next_action()
+    }
+
+    /// Takes the next notification for the control socket's clients.
+    #[deprecated = "next_notice"]
+    pub fn notice(&mut self) -> Option<Notice> {
+        self.cx.output.next_notice()
+    }
+
+    /// Takes the next discovery datagram to send.
+    #[deprecated = "next_datagram"]
+    pub fn outgoing(&mut self) -> Option<Outgoing> {
+        self.cx.output.next_datagram()
+    }
+
+    /// Whether a command has started work that [`Self::advance`] has yet to turn into actions.
+    #[deprecated = "has_pending_work"]
+    pub fn is_settling(&self) -> bool {
+        self.peers.has_pending_changes() || self.neighbours.is_purging()
+    }
+}

@@ -1,0 +1,114 @@
+//! Read-only views of the link's neighbours, peers and connections.
+
+use std::net::{IpAddr, SocketAddr};
+use std::time::Instant;
+
+use super::Link;
+use crate::control::neighbour::{NeighbourState, NeighbourView};
+use crate::control::paths::PathView;
+use crate::control::peer::{Peer, PeerError, Refusals};
+use crate::rail::{Circuit, PeerId, RailId};
+
+impl Link {
+    /// The number of prefixes that are routed through the link.
+    #[deprecated = "route_count"]
+    pub fn routes(&self) -> usize {
+        self.discovery.routes().count()
+    }
+
+    /// How many handshakes, datagrams and addresses the link has refused, by reason.
+    pub fn refusals(&self) -> Refusals {
+        self.cx.errors.refusals()
+    }
+
+    /// The numbers of outbound and of inbound connections, in any state.
+    pub fn connections(&self) -> (usize, usize) {
+        (self.outbound.len() + self.pings.len(), self.inbound.len())
+    }
+
+    /// Whether any connection, in any state, uses this rail.
+    pub fn has_connections_on(&self, rail: RailId) -> bool {
+        self.outbound.has_any_on(rail)
+            || self.pings.first_on(rail).is_some()
+            || self.inbound.has_any_on(rail)
+    }
+
+    /// The number of neighbours, not counting addresses that are still being resolved.
+    pub fn neighbour_count(&self) -> usize {
+        self.neighbours.len()
+    }
+
+    /// Every neighbour in order of address, followed by the addresses that are being resolved.
+    pub fn neighbours(&self, now: Instant) -> impl Iterator<Item = NeighbourView> {
+        let state = NeighbourState::Incomplete;
+        let incomplete =
+            move |dst| NeighbourView { dst, lladdr: None, others: Box::default(), state };
+        self.neighbours.views(now).chain(self.discovery.unresolved().map(incomplete))
+    }
+
+    /// The neighbour with this address.
+    pub fn neighbour(&self, dst: IpAddr, now: Instant) -> Option<NeighbourView> {
+        self.neighbours.view(dst, now)
+    }
+
+    /// The number of peers.
+    pub fn peer_count(&self) -> usize {
+        self.peers.len()
+    }
+
+    /// The peer with this id.
+    pub fn peer(&self, id: PeerId) -> Option<&Peer> {
+        self.peers.get(id)
+    }
+
+    /// Every peer, in the order of their endpoints.
+    pub fn peers(&self) -> impl Iterator<Item = &Peer> {
+        self.peers.iter()
+    }
+
+    /// The local rail, the worker and the QP of each established connection from a peer.
+    pub fn inbound_of(
+        &self,
+        peer: &Peer,
+    ) -> impl Iterator<Item = ((RailId, usize), Option<Circuit>)> {
+        let established = self.inbound.established_of(peer.id());
+        established.map(|it| ((it.queue.rail, it.queue.worker), it.circuit))
+    }
+
+    /// Whether all of a peer's connections are encrypted. Returns `None` if it has no connection.
+    pub fn is_encrypted(&self, peer: &Peer) -> Option<bool> {
+        let outbound = peer.rings().filter_map(|view| view.is_encrypted);
+        outbound.chain(self.inbound.encryption_of(peer.id())).min()
+    }
+
+    /// Whether a permanent neighbour or the `peer` setting names a peer.
+    pub fn is_listed(&self, peer: &Peer) -> bool {
+        self.neighbours.is_listed(peer.endpoint)
+    }
+
+    /// The paths to a peer.
+    pub fn paths_of(&self, peer: &Peer) -> Vec<PathView> {
+        peer.path_views(&self.cx.rails)
+    }
+
+    /// The endpoints that are not peers, and that recently refused this link or were refused by it.
+    /// Each comes with its last error and the time of that error.
+    #[deprecated = "refused_endpoints"]
+    pub fn outsiders(
+        &self,
+        now: Instant,
+    ) -> impl Iterator<Item = (SocketAddr, &(PeerError, Instant))> {
+        self.cx.errors.outsiders(now)
+    }
+
+    /// The total work done so far, in the units by which slices are measured.
+    #[cfg(test)]
+    pub(crate) fn work(&self) -> u64 {
+        self.cx.output.work()
+    }
+
+    /// The peer whose primary endpoint this is.
+    pub fn peer_known_as(&self, endpoint: SocketAddr) -> Option<PeerId> {
+        self.peers.known_as(endpoint)
+    }
+}

@@ -1,0 +1,125 @@
+//! The passing of time: when the link is next due, and the jobs that it then runs.
+
+use std::time::Instant;
+
+use super::Link;
+use crate::control::paths::Review;
+use crate::ring::{Progress, RingId};
+use crate::util::deadlines::earliest;
+use crate::worker::Order;
+
+impl Link {
+    /// When [`Self::advance`] is next due. While a job has slices left, this time is in the past.
+    pub fn deadline(&self) -> Option<Instant> {
+        // A review may start pings, so it waits until the fabric has room for them.
+        let room_for_pings = self.pings.has_room_at();
+        let review =
+            self.cx.reviews.next().map(|at| room_for_pings.map_or(at, |room| room.max(at)));
+        earliest([
+            self.peers.deadline(),
+            self.neighbours.deadline(),
+            self.outbound.deadline(),
+            self.inbound.deadline(),
+            self.pings.deadline(),
+            review,
+            self.discovery.deadline(),
+            self.watchdog_timer.deadline(),
+            self.restored_deadline(),
+        ])
+    }
+
+    /// Does one slice of each job that is due, so that no job waits for another to finish.
+    /// `progress` reads the cursors of a worker's ring.
+    pub fn advance(&mut self, now: Instant, progress: impl Fn(usize, RingId) -> Option<Progress>) {
+        self.cx.now = now;
+        self.advance_changes();
+        self.advance_restored();
+        self.neighbours.advance(&mut self.cx);
+        self.outbound.advance(&mut self.peers, &mut self.cx);
+        self.inbound.advance(&mut self.cx);
+        self.pings.advance(&mut self.cx);
+        self.apply_ping_outcomes();
+        self.review_paths();
+        self.discovery.advance_resolver(&mut self.cx);
+        // Discovery must not rely on members that a pending change is about to remove.
+        if !self.peers.has_pending_changes() {
+            self.advance_discovery_round();
+        }
+        self.check_connections(progress);
+    }
+
+    /// Does one slice of the periodic discovery round, which also removes the peers that are
+    /// unused.
+    fn advance_discovery_round(&mut self) {
+        self.discovery.advance_round(&mut self.neighbours, &mut self.cx);
+        let slice = self.cx.output.slice();
+        while self.cx.output.may_visit(slice)
+            && let Some(id) = self.discovery.next_peer_in_round(&self.peers, self.cx.now)
+        {
+            self.remove_peer_if_unused(id);
+            if let Some(peer) = self.peers.get(id) {
+                self.discovery.ask_peer(peer, &mut self.cx);
+            }
+        }
+    }
+
+    /// Does one slice of the round in which the watchdog and the idle timeouts check every
+    /// connection.
+    fn check_connections(&mut self, progress: impl Fn(usize, RingId) -> Option<Progress>) {
+        if self.watchdog_timer.begin_round(self.cx.now) {
+            self.outbound.begin_watchdog_round(self.cx.now);
+            self.inbound.begin_idle_round(self.cx.now);
+        }
+        let round_is_over = self.watchdog_timer.is_in_round()
+            && self.outbound.check_rings(&mut self.peers, progress, &mut self.cx)
+            && self.inbound.check_idle(&mut self.cx)
+            && self.check_peers_that_lost_a_ring();
+        if !round_is_over {
+            return;
+        }
+        self.watchdog_timer.end_round();
+        if self.outbound.saw_work() {
+            self.watchdog_timer.schedule_soon(self.cx.now);
+        } else if self.connections() != (0, 0) {
+            self.watchdog_timer.schedule_later(self.cx.now);
+            self.cx.output.order_all(|| Order::Alert);
+        }
+    }
+
+    /// Removes the peers whose last ring was their only reason to exist. This waits for the
+    /// watchdog's round so that a peer survives while its ring is being replaced. Returns true once
+    /// all such peers have been checked.
+    fn check_peers_that_lost_a_ring(&mut self) -> bool {
+        let slice = self.cx.output.slice();
+        while self.cx.output.may_visit(slice) {
+            let Some(id) = self.outbound.next_peer_that_lost_a_ring() else { return true };
+            self.remove_peer_if_unused(id);
+        }
+        false
+    }
+
+    /// Does one slice of the reviews that are due, as far as the fabric has room for their pings.
+    fn review_paths(&mut self) {
+        let slice = self.cx.output.slice();
+        while self.cx.output.may_visit(slice)
+            && self.pings.has_room_at().is_none()
+            && let Some(id) = self.cx.reviews.pop_due(self.cx.now)
+        {
+            self.apply_pending_changes(id);
+            let Self { peers, outbound, pings, failover, cx, .. } = self;
+            if let Some(peer) = peers.get_mut(id) {
+                failover.review(Review { peer, outbound, pings, cx });
+            }
+        }
+    }
+
+    pub(super) fn apply_ping_outcomes(&mut self) {
+        while let Some(outcome) = self.pings.next_outcome() {
+            self.apply_pending_changes(outcome.peer);
+            let Self { peers, outbound, pings, failover, cx, .. } = self;
+            if let Some(peer) = peers.get_mut(outcome.peer) {
+                failover.pinged(&outcome, Review { peer, outbound, pings, cx });
+            }
+        }
+    }
+}

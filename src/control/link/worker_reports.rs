@@ -1,0 +1,135 @@
+//! Reports from the workers about packets, rings and receive queues.
+
+use std::net::IpAddr;
+use std::time::Instant;
+
+use super::Link;
+use crate::control::connect::{OutboundConnections, ReceiveQueue};
+use crate::control::paths::Path;
+use crate::rail::{ConnId, Fault, LaneId, PeerId, RailId};
+use crate::ring::RingId;
+use crate::wire::{Goodbye, Greeted};
+
+impl Link {
+    /// A worker has packets for a peer, and no live ring to send them on.
+    #[deprecated = "connection_wanted"]
+    pub fn wanted(&mut self, id: LaneId, now: Instant) {
+        self.cx.now = now;
+        self.apply_pending_changes(id.peer);
+        if let Some(peer) = self.peers.get_mut(id.peer) {
+            self.outbound.wanted(peer, id, &mut self.cx);
+        }
+    }
+
+    /// A worker has packets for an address that is not in the neighbour table.
+    #[deprecated = "resolve_address"]
+    pub fn unresolved(&mut self, address: IpAddr, now: Instant) {
+        self.cx.now = now;
+        self.discovery.resolve(address, &self.peers, &mut self.neighbours, &mut self.cx);
+    }
+
+    /// A worker has received a packet from a peer with this link-local source address.
+    #[deprecated = "link_local_source_seen"]
+    pub fn heard(&mut self, id: PeerId, address: IpAddr, now: Instant) {
+        self.cx.now = now;
+        self.apply_pending_changes(id);
+        if let Some(peer) = self.peers.get(id) {
+            self.discovery.heard_link_local(peer, address, &mut self.neighbours, &mut self.cx);
+        }
+    }
+
+    /// The peer's greeting has arrived on an outbound connection, so its ring can carry packets.
+    #[deprecated = "outbound_greeted"]
+    pub fn greeted(&mut self, id: LaneId, ring: RingId, greeted: &Greeted, now: Instant) {
+        self.cx.now = now;
+        let Some(path) = self.path_of_ring(id, ring) else { return };
+        self.apply_greeting(id.peer, path.to, greeted);
+        if let Some(peer) = self.peers.get_mut(id.peer) {
+            self.outbound.greeted(peer, id, ring, greeted.is_encrypted, &mut self.cx);
+        }
+    }
+
+    /// The peer's greeting has arrived on an inbound connection.
+    #[deprecated = "inbound_greeted"]
+    pub fn met(&mut self, id: ConnId, greeted: &Greeted, now: Instant) {
+        self.cx.now = now;
+        if let Some((peer, from)) = self.inbound.peer_of(id).zip(self.inbound.source_of(id)) {
+            self.apply_pending_changes(peer);
+            if let Some(peer) = self.peers.get_mut(peer).filter(|_| greeted.is_encrypted) {
+                OutboundConnections::replace_clear_rings(peer, &mut self.cx);
+            }
+            self.apply_greeting(peer, from, greeted);
+        }
+    }
+
+    /// A worker suspects that the path of one of its rings has gone silent.
+    #[deprecated = "path_suspected"]
+    pub fn suspect(&mut self, id: LaneId, ring: RingId, now: Instant) {
+        self.cx.now = now;
+        if let Some(path) = self.path_of_ring(id, ring) {
+            self.failover.suspect(id.peer, path, &mut self.cx);
+        }
+    }
+
+    /// A worker has killed a ring, either because of `fault` or because the ring was retired.
+    pub fn ring_died(&mut self, id: LaneId, ring: RingId, fault: Option<Fault>, now: Instant) {
+        self.cx.now = now;
+        let Some(path) = self.path_of_ring(id, ring) else { return };
+        if let Some(peer) = self.peers.get_mut(id.peer) {
+            let is_foreign = matches!(fault, Some(Fault::Goodbye(Goodbye::Identity)));
+            self.outbound.ring_died(peer, id, ring, fault, &mut self.cx);
+            if is_foreign {
+                self.disown(id.peer, path.to);
+            }
+        }
+    }
+
+    /// Returns `None` if the lane does not have this ring, as happens when a report arrives late.
+    fn path_of_ring(&mut self, id: LaneId, ring: RingId) -> Option<Path> {
+        self.apply_pending_changes(id.peer);
+        self.peers.get_mut(id.peer)?.lane(id).filter(|lane| lane.has_ring(ring))?.path()
+    }
+
+    /// A ring has sends outstanding, so the watchdog must start checking.
+    #[deprecated = "start_watchdog"]
+    pub fn start_ticking(&mut self, now: Instant) {
+        self.cx.now = now;
+        self.watchdog_timer.schedule_soon(now);
+    }
+
+    /// A worker reports that an inbound connection has failed, or has ended with this goodbye.
+    pub fn inbound_ended(&mut self, id: ConnId, goodbye: Option<Goodbye>, now: Instant) {
+        self.cx.now = now;
+        if let Some(goodbye) = goodbye.filter(|&it| it != Goodbye::Done)
+            && let Some(peer) = self.inbound.peer_of(id).and_then(|id| self.peers.get_mut(id))
+        {
+            self.cx.record_error(peer.subject(), Fault::Goodbye(goodbye).into());
+        }
+        if goodbye == Some(Goodbye::Identity)
+            && let Some((peer, from)) = self.inbound.peer_of(id).zip(self.inbound.source_of(id))
+        {
+            self.disown(peer, from);
+        }
+        self.inbound.close(id, &mut self.cx);
+    }
+
+    /// A worker has polled the last completion of an inbound connection.
+    #[deprecated = "inbound_drained"]
+    pub fn drained(&mut self, id: ConnId) {
+        self.inbound.drained(id, &mut self.cx);
+    }
+
+    /// A worker's shared receive queue has lost buffers. The connections that use the queue are
+    /// closed, and the queue is then rebuilt.
+    #[deprecated = "receive_queue_leaking"]
+    pub fn leaking(&mut self, rail: RailId, queue: usize, now: Instant) {
+        self.cx.now = now;
+        self.inbound.leaking(ReceiveQueue { rail, worker: queue }, &mut self.cx);
+    }
+
+    /// A worker has rebuilt its shared receive queue, which can take connections again.
+    #[deprecated = "receive_queue_rebuilt"]
+    pub fn rebuilt(&mut self, rail: RailId, queue: usize) {
+        self.inbound.rebuilt(ReceiveQueue { rail, worker: queue });
+    }
+}

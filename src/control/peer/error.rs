@@ -1,0 +1,133 @@
+//! The errors of a peer, with the messages and codes that `peer show` prints.
+
+use std::net::{IpAddr, SocketAddr};
+
+use crate::rail::Fault;
+use crate::wire::{Goodbye, Refusal};
+
+/// Why a peer cannot be reached, or was refused.
+#[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "each message says it")]
+pub enum PeerError {
+    #[error("{0}{advice}", advice = advice(.0))]
+    Fabric(#[from] Fault),
+    #[error("the program that answers at this endpoint is not ibtun; check the endpoint's port")]
+    Foreign,
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error(
+        "this link refused the peer because it is not listed; \
+         run `ibtun neigh add` or set `allow` here"
+    )]
+    Unlisted,
+    #[error(
+        "this link refused the peer because they have no protocol version in common; \
+         upgrade the older ibtun"
+    )]
+    Version,
+    #[error(
+        "this link refused the peer because it is in network {0}; \
+         give both links the same `network-id`"
+    )]
+    NetworkId(u32),
+    #[error(
+        "the peer did not prove a key that this link accepts, or has a key while this link has \
+         none; compare `key-file` on both links"
+    )]
+    Key,
+    #[error(
+        "this link refused the peer because it is in the other mode; \
+         give both links the same `mode`"
+    )]
+    Mode,
+    #[error(
+        "this link refused the peer because one link has `encrypt on` and the other does not \
+         encrypt; both need `encrypt` and a key"
+    )]
+    Encryption,
+    #[error(
+        "this link refused the peer because a queue has all the connections that `receive own` \
+         has buffers for; raise `rxring` here"
+    )]
+    NoRoom,
+    #[error("the peer has the address {0}, and so does {1}; remove the address from one of them")]
+    Duplicate(IpAddr, SocketAddr),
+    #[error(
+        "the connection made no progress for `peer-timeout` seconds; \
+         check that the peer is running and reachable"
+    )]
+    Stalled,
+    #[error("this link lost its carrier before the peer had answered")]
+    Abandoned,
+}
+
+fn advice(fault: &Fault) -> &'static str {
+    match fault {
+        Fault::Unreachable => "; check that its underlay address answers ping",
+        Fault::NoListener => "; check the peer's link, `port` and `fabric`",
+        _ => "",
+    }
+}
+
+impl PeerError {
+    /// Whether the error means that nothing has come back from the peer's host.
+    pub(crate) fn is_silence(&self) -> bool {
+        matches!(
+            self,
+            Self::Stalled | Self::Fabric(Fault::Timeout | Fault::Send(_) | Fault::Unreachable)
+        )
+    }
+
+    /// Whether another path to the peer may work, after this error has ended an attempt or a ring.
+    pub(crate) fn is_of_path(&self, is_attempt: bool) -> bool {
+        match self {
+            Self::Fabric(Fault::Closed) => is_attempt,
+            Self::Fabric(
+                Fault::NoListener
+                | Fault::Rejected(_)
+                | Fault::System(..)
+                | Fault::Goodbye(Goodbye::Identity),
+            )
+            | Self::Refused(Refusal::Unlisted | Refusal::Down | Refusal::Busy)
+            | Self::Foreign => true,
+            other => other.is_silence(),
+        }
+    }
+
+    /// The error's code in JSON output.
+    pub fn code(&self) -> &'static str {
+        match self {
+            Self::Fabric(Fault::Unreachable) => "unreachable",
+            Self::Fabric(Fault::NoListener) => "no_listener",
+            Self::Fabric(Fault::Timeout) => "timeout",
+            Self::Fabric(Fault::Closed | Fault::Goodbye(Goodbye::Done | Goodbye::Unknown(_))) => {
+                "closed"
+            }
+            Self::Fabric(Fault::Send(_)) => "send_failed",
+            Self::Fabric(Fault::Goodbye(Goodbye::Protocol)) => "protocol",
+            Self::Refused(Refusal::Mode)
+            | Self::Mode
+            | Self::Fabric(Fault::Goodbye(Goodbye::Mode)) => "mode",
+            Self::Refused(Refusal::Encryption)
+            | Self::Encryption
+            | Self::Fabric(Fault::Goodbye(Goodbye::Encryption)) => "encrypt",
+            Self::Fabric(Fault::Goodbye(Goodbye::Forged)) => "forged",
+            Self::Fabric(Fault::Goodbye(Goodbye::Identity)) => "identity",
+            Self::Fabric(Fault::Limit) | Self::NoRoom => "limit",
+            Self::Fabric(Fault::System(..)) => "system",
+            Self::Fabric(Fault::Rejected(_)) | Self::Refused(Refusal::Unknown(_)) => "rejected",
+            Self::Foreign => "foreign",
+            Self::Refused(Refusal::Unlisted) | Self::Unlisted => "unlisted",
+            Self::Refused(Refusal::Version) | Self::Version => "version",
+            Self::Refused(Refusal::NetworkId(_)) | Self::NetworkId(_) => "network_id",
+            Self::Refused(Refusal::Key)
+            | Self::Key
+            | Self::Fabric(Fault::Goodbye(Goodbye::Key)) => "key",
+            Self::Refused(Refusal::Down) => "down",
+            Self::Refused(Refusal::Busy | Refusal::Challenge(_)) => "busy",
+            Self::Duplicate(..) => "duplicate",
+            Self::Stalled => "stalled",
+            Self::Abandoned => "abandoned",
+        }
+    }
+}

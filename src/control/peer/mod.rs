@@ -1,0 +1,329 @@
+//! Peers: what the link knows about each, the table of them, and their errors.
+
+mod error;
+mod error_log;
+mod table;
+pub mod twins;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::control::connect::{Attempt, Lane, LaneState, RingView};
+use crate::control::context::Context;
+use crate::control::output::Notice;
+use crate::control::paths::{
+    Candidate, Health, LocalRails, Path, PathState, PathView, Paths, Seat, Standing,
+};
+use crate::rail::{LaneId, PeerId};
+use crate::wire::Expected;
+use crate::worker::Traffic;
+use error_log::ErrorSubject;
+
+pub use error::PeerError;
+pub use error_log::{ErrorLog, Refusals};
+pub use table::{LinkChange, MAX_PEERS, PeerTable};
+
+/// A peer that was heard from within this time is assumed to be alive.
+const ALIVE: Duration = Duration::from_mins(1);
+
+/// The state of sending to a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum PeerState {
+    /// No ring is open, and the next packet opens one.
+    Idle,
+    /// The first attempt to connect is under way.
+    Connecting,
+    /// A ring is open.
+    Connected,
+    /// No ring is open, and the last attempt or connection failed.
+    Failed,
+    /// The endpoint is not a peer: it has refused this link, or this link has refused it.
+    Refused,
+}
+
+/// Another link. It is a peer while it is listed, replies to discovery, or is connected. The public
+/// fields are what `peer show` prints.
+pub struct Peer {
+    /// The primary endpoint, by which the peer is known. The peer may have others.
+    pub endpoint: SocketAddr,
+    /// The peer's protocol version and MTU, from the last handshake.
+    pub terms: Option<(u8, u32)>,
+    /// The peer's last error, and when it happened.
+    pub last_error: Option<(PeerError, Instant)>,
+    /// The number of rings that were opened to replace earlier ones.
+    pub reconnects: u64,
+    /// The number of pings from the peer that were accepted.
+    pub pings: u64,
+    /// Each worker's counters for this peer.
+    pub traffic: Vec<Arc<Traffic>>,
+    id: PeerId,
+    /// One lane for each worker.
+    lanes: Vec<Lane>,
+    last_heard: Option<Instant>,
+    paths: Paths,
+    /// Added to the queue number in connection requests. It is nonzero if the same link is also
+    /// listed as another peer, so that the receiver does not take one peer's connections for
+    /// replacements of the other's.
+    queue_offset: u16,
+    /// Whether the workers report a ring to this peer that goes silent.
+    is_watched: bool,
+    /// Whether sending has fallen back from verbs to tcp.
+    is_on_tcp: bool,
+    /// Whether the local rails have changed since the last greeting to this peer.
+    is_owed_greeting: bool,
+}
+
+impl Peer {
+    pub(crate) fn new(id: PeerId, endpoint: SocketAddr, queues: u16) -> Self {
+        Self {
+            endpoint,
+            terms: None,
+            last_error: None,
+            reconnects: 0,
+            pings: 0,
+            traffic: (0..queues).map(|_| Arc::default()).collect(),
+            id,
+            lanes: (0..queues).map(|_| Lane::default()).collect(),
+            last_heard: None,
+            paths: Paths::default(),
+            queue_offset: 0,
+            is_watched: false,
+            is_on_tcp: false,
+            is_owed_greeting: false,
+        }
+    }
+
+    /// The open rings to the peer.
+    pub fn rings(&self) -> impl Iterator<Item = RingView> {
+        self.lanes.iter().filter_map(Lane::ring)
+    }
+
+    /// The state of sending to the peer.
+    pub fn state(&self) -> PeerState {
+        if self.has_ring() {
+            PeerState::Connected
+        } else if self.lanes.iter().any(|lane| lane.backoff().has_failed()) {
+            PeerState::Failed
+        } else if self.lanes.iter().any(Lane::is_wanted) {
+            PeerState::Connecting
+        } else {
+            PeerState::Idle
+        }
+    }
+
+    pub(crate) fn id(&self) -> PeerId {
+        self.id
+    }
+
+    pub(crate) fn subject(&mut self) -> ErrorSubject<'_> {
+        ErrorSubject::Peer(self.endpoint, &mut self.last_error)
+    }
+
+    pub(crate) fn has_ring(&self) -> bool {
+        self.rings().next().is_some()
+    }
+
+    /// Whether packets may be in flight to the peer, or waiting for a connection to it.
+    pub(crate) fn is_in_use(&self) -> bool {
+        self.has_ring() || self.lanes.iter().any(Lane::is_wanted)
+    }
+
+    pub(crate) fn lane_ids(&self) -> impl Iterator<Item = LaneId> + use<> {
+        let peer = self.id;
+        (0..self.lanes.len()).map(move |queue| LaneId { peer, queue })
+    }
+
+    pub(crate) fn lane(&mut self, id: LaneId) -> Option<&mut Lane> {
+        self.lanes.get_mut(id.queue)
+    }
+
+    pub(crate) fn record_heard(&mut self, now: Instant) {
+        self.last_heard = Some(now);
+    }
+
+    /// Whether the peer can be expected to answer a connection request.
+    pub(crate) fn is_alive(&self, now: Instant) -> bool {
+        self.last_heard.is_some_and(|at| now - at < ALIVE) || self.has_ring()
+    }
+
+    /// The node id in the peer's last greeting.
+    pub fn node(&self) -> Option<u128> {
+        self.paths.node()
+    }
+
+    pub(crate) fn paths(&self) -> &Paths {
+        &self.paths
+    }
+
+    pub(crate) fn paths_mut(&mut self) -> &mut Paths {
+        &mut self.paths
+    }
+
+    pub(crate) fn candidates(&self, rails: &LocalRails) -> Vec<Candidate> {
+        self.paths.candidates(rails, self.endpoint)
+    }
+
+    /// Returns the candidate paths, and forgets the state of all other paths.
+    pub(crate) fn prune_paths(&mut self, rails: &LocalRails) -> Vec<Candidate> {
+        let candidates = self.candidates(rails);
+        self.paths.prune(&candidates);
+        candidates
+    }
+
+    pub(crate) fn choose_path(&self, id: LaneId, candidates: &[Candidate]) -> Option<Candidate> {
+        let seat = Seat { queue: id.queue, queues: self.lanes.len(), peer: id.peer.0 };
+        self.paths.choose(candidates, seat)
+    }
+
+    /// Whether the path that a lane would choose next has not failed.
+    pub(crate) fn has_usable_path(&self, id: LaneId, rails: &LocalRails) -> bool {
+        let next = self.choose_path(id, &self.candidates(rails));
+        next.is_some_and(|next| self.paths.standing(next.path) != Standing::Failed)
+    }
+
+    /// The identity that the remote end of a connection must prove, unless the endpoint is already
+    /// known to be this peer's.
+    pub(crate) fn expected_at(&self, endpoint: SocketAddr) -> Option<Expected> {
+        let expected = Expected { node: self.node().unwrap_or(0), endpoint: self.endpoint };
+        (endpoint != self.endpoint && !self.paths.is_proved(endpoint)).then_some(expected)
+    }
+
+    /// The queue number that identifies a lane in a connection request.
+    pub(crate) fn queue_number(&self, id: LaneId) -> u16 {
+        u16::try_from(id.queue).unwrap_or(0) + self.queue_offset
+    }
+
+    /// Records that an older peer is the same link. `place` is the number of the link's rail that
+    /// this peer is listed by.
+    pub(crate) fn set_twin(&mut self, place: u8) {
+        self.queue_offset = (u16::from(place % 16) + 1) << 8;
+    }
+
+    /// The connection attempts that are under way.
+    pub(crate) fn attempts(&mut self) -> impl Iterator<Item = &mut Attempt> {
+        self.lanes.iter_mut().filter_map(Lane::attempt_mut)
+    }
+
+    /// The path of a lane's ring, once the peer has greeted on it.
+    pub(crate) fn working_path(&self, id: LaneId) -> Option<Path> {
+        self.lanes.get(id.queue).filter(|lane| lane.ring().is_some() && !lane.is_wanted())?.path()
+    }
+
+    pub(crate) fn has_working_path(&self) -> bool {
+        self.lane_ids().any(|id| self.working_path(id).is_some())
+    }
+
+    /// The number of bytes that a worker has sent to the peer.
+    pub(crate) fn sent_by(&self, queue: usize) -> u64 {
+        self.traffic.get(queue).map_or(0, |traffic| traffic.tx_bytes.get())
+    }
+
+    /// Returns true if the value has changed.
+    pub(crate) fn set_watched(&mut self, is_watched: bool) -> bool {
+        std::mem::replace(&mut self.is_watched, is_watched) != is_watched
+    }
+
+    /// Returns true if the peer has just fallen back to tcp.
+    pub(crate) fn set_on_tcp(&mut self, is_on_tcp: bool) -> bool {
+        !std::mem::replace(&mut self.is_on_tcp, is_on_tcp) && is_on_tcp
+    }
+
+    pub(crate) fn is_owed_greeting(&self) -> bool {
+        self.is_owed_greeting
+    }
+
+    pub(crate) fn set_owed_greeting(&mut self, is_owed: bool) {
+        self.is_owed_greeting = is_owed;
+    }
+
+    pub(crate) fn note_test(&mut self, path: Path, until: Instant) {
+        self.paths.change_health(path, |health| health.note_test(until));
+    }
+
+    /// Takes a path out of use. If it is the only path, nothing is recorded, because the back-off
+    /// paces the retries.
+    pub(crate) fn fail_path(&mut self, path: Path, cause: &'static str, cx: &mut Context) {
+        let candidates = self.candidates(&cx.rails);
+        let Some(candidate) = candidates.iter().find(|it| it.path == path) else { return };
+        if candidates.len() == 1 {
+            return;
+        }
+        let was_in_use = self.paths.standing(path) < Standing::Recovering;
+        self.paths.change_health(path, |health| health.fail(cause, cx.now));
+        let vouched = || candidates.iter().filter(|it| it.end.is_some());
+        if vouched().all(|it| self.paths.standing(it.path) == Standing::Failed) {
+            for it in vouched() {
+                self.paths.change_health(it.path, Health::excuse);
+            }
+        }
+        if was_in_use && candidate.end.is_some() {
+            let view = self.paths.view(candidate, &candidates, None);
+            let PathView { local, endpoint, fabric, .. } = view;
+            let words =
+                format_args!("the path from {local} to {endpoint} on {fabric} has failed: {cause}");
+            cx.errors.warn(self.endpoint, words, cx.now);
+            cx.output.notify(Notice::Path(self.endpoint, view));
+        }
+        cx.review_by(self.id, cx.now);
+    }
+
+    /// A handshake on a path has been answered.
+    pub(crate) fn record_path_success(&mut self, path: Path, cx: &mut Context) {
+        let was_held_back = self.paths.standing(path) == Standing::Recovering;
+        self.paths.change_health(path, |health| health.succeed(cx.now));
+        if was_held_back && self.paths.standing(path) == Standing::Good {
+            self.notify_path(path, cx);
+        }
+    }
+
+    /// A lane's ring has begun to carry packets.
+    pub(crate) fn use_path(&mut self, id: LaneId, cx: &mut Context) {
+        let Some(path) = self.working_path(id) else { return };
+        // A link with one rail and a peer with one end have nothing to choose or to tell.
+        if cx.rails.len() == 1 && self.candidates(&cx.rails).len() == 1 {
+            return;
+        }
+        self.record_path_success(path, cx);
+        if self.lane_ids().all(|other| other == id || self.working_path(other) != Some(path)) {
+            self.notify_path(path, cx);
+        }
+        cx.review_by(self.id, cx.now);
+    }
+
+    fn notify_path(&self, path: Path, cx: &mut Context) {
+        let candidates = self.candidates(&cx.rails);
+        if let Some(candidate) = candidates.iter().find(|it| it.path == path) {
+            let view = self.paths.view(candidate, &candidates, self.sent_on(path));
+            cx.output.notify(Notice::Path(self.endpoint, view));
+        }
+    }
+
+    /// The bytes that the open rings on a path have sent, or `None` if it has no open ring.
+    fn sent_on(&self, path: Path) -> Option<u64> {
+        let sent = self.lanes.iter().filter_map(|lane| match lane.state() {
+            LaneState::Open(open) if open.path == path => {
+                Some(self.sent_by(open.view.queue).saturating_sub(open.sent_before))
+            }
+            _ => None,
+        });
+        sent.reduce(|one, other| one + other)
+    }
+
+    /// The paths to show. Guessed paths that have no ring are left out if the peer has named its
+    /// ends.
+    pub(crate) fn path_views(&self, rails: &LocalRails) -> Vec<PathView> {
+        let mut candidates = self.candidates(rails);
+        if candidates.iter().any(|it| it.end.is_some()) {
+            candidates.retain(|it| it.end.is_some() || self.sent_on(it.path).is_some());
+        }
+        let view = |it: &Candidate| self.paths.view(it, &candidates, self.sent_on(it.path));
+        let mut views: Vec<_> = candidates.iter().map(view).collect();
+        if let ([only], PeerState::Failed) = (&mut views[..], self.state()) {
+            only.state = PathState::Failed;
+            only.cause = self.last_error.as_ref().map(|(error, _)| error.code().into());
+        }
+        views
+    }
+}
