@@ -1,4 +1,5 @@
-//! One host: the shipped control logic and workers, each of which runs only when it was woken.
+//! One simulated host: the product's control logic, rails and workers. Each thread runs only when
+//! it has been woken or its deadline has come.
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::VecDeque;
@@ -27,9 +28,9 @@ use crate::queue::SimQueue;
 use crate::topology::{HOSTS, RAILS, endpoint, port_at, rail_of};
 
 #[derive(Default)]
-pub struct Flag(AtomicBool);
+pub struct WakeFlag(AtomicBool);
 
-impl Wake for Flag {
+impl Wake for WakeFlag {
     fn wake(self: Arc<Self>) {
         self.0.store(true, Relaxed);
     }
@@ -39,7 +40,7 @@ pub struct Control {
     host: usize,
     pub link: Link,
     pub engine: Engine<SimQueue>,
-    woken: Arc<Flag>,
+    woken: Arc<WakeFlag>,
     due: Option<Instant>,
     epoch: Instant,
 }
@@ -50,7 +51,7 @@ impl Control {
         self.turn();
     }
 
-    /// Says how a port stands, or takes its rail out of the settings.
+    /// Sets the state of a port. `None` removes its rail from the settings.
     pub fn set_rail(&mut self, port: usize, state: Option<PortState>) {
         let site = state.map(|state| Site { port: state, ..net(|net| net.topology.site(port)) });
         self.engine.change_rail(rail_of(port), |rail| rail.set_site(site));
@@ -73,7 +74,7 @@ impl Control {
             net(|net| net.post(port_at(from).unwrap(), to, &bytes));
         }
         while let Some(notice) = self.link.notice() {
-            net(|net| net.note(format_args!("host {} tells {notice:?}", self.host)));
+            net(|net| net.trace(format_args!("host {} notifies {notice:?}", self.host)));
             let Notice::Path(_, path) = notice else { continue };
             let what = match path.cause.as_deref() {
                 Some("silent") => "silent",
@@ -82,13 +83,14 @@ impl Control {
                 None if path.state == PathState::Idle => "back on a path",
                 _ => continue,
             };
-            net(|net| net.meet(what, 1));
+            net(|net| net.count_event(what, 1));
         }
         self.due = self.engine.deadline(&self.link, now);
     }
 }
 
-/// A TUN queue. As it is used inside the guard, it is where the control thread cuts in.
+/// A TUN queue. The worker uses it inside its guard, so this is where the simulator lets the
+/// control thread interrupt a worker.
 struct Tun {
     host: usize,
     index: usize,
@@ -96,7 +98,7 @@ struct Tun {
 }
 
 impl Tun {
-    fn perhaps_cut_in(&self) {
+    fn maybe_run_control_thread(&self) {
         if !net(|net| net.fault("turn inside a guard", 0.02)) {
             return;
         }
@@ -115,7 +117,7 @@ impl Tun {
 
 impl Device for Tun {
     fn read(&mut self, buffer: &mut [u8]) -> Result<usize, DeviceError> {
-        self.perhaps_cut_in();
+        self.maybe_run_control_thread();
         net(|net| {
             let packet = net.hosts[self.host].tuns[self.index].pop_front();
             let packet = packet.ok_or(DeviceError::Empty)?;
@@ -127,10 +129,12 @@ impl Device for Tun {
 
     fn write(&mut self, packet: &[u8]) -> Result<(), DeviceError> {
         if let Some(code) = icmp_code(packet) {
-            net(|net| net.meet(if code == 4 { "icmp too big" } else { "icmp unreachable" }, 1));
+            net(|net| {
+                net.count_event(if code == 4 { "icmp too big" } else { "icmp unreachable" }, 1)
+            });
             return Ok(());
         }
-        self.perhaps_cut_in();
+        self.maybe_run_control_thread();
         net(|net| {
             if net.fault("tun write fails", 0.02) {
                 return Err(if net.random.bool() {
@@ -149,15 +153,15 @@ impl Device for Tun {
 
 struct WorkerThread {
     worker: Worker<SimQueue, Tun>,
-    woken: Arc<Flag>,
+    woken: Arc<WakeFlag>,
     next: Next,
-    /// It does not run before this, while the other threads and the device go on.
+    /// The worker does not run before this time, while the other threads and the device continue.
     preempted_until: Instant,
 }
 
 struct RailThread {
     connector: Connector<SimOpener>,
-    woken: Arc<Flag>,
+    woken: Arc<WakeFlag>,
     due: Option<Instant>,
 }
 
@@ -169,25 +173,26 @@ pub enum Thread {
     Worker(usize),
 }
 
+/// The settings and sizes of one host.
 #[derive(Clone, Copy)]
-pub struct Shape {
+pub struct HostSetup {
     pub config: Config,
     pub sizes: Sizes,
     pub max_rings: u16,
-    pub custom: Custom,
+    pub admission: AdmissionSetup,
 }
 
-/// How the hosts of one run know each other.
+/// How the hosts of one run find and authenticate each other.
 #[derive(Clone, Copy)]
-pub struct Custom {
+pub struct AdmissionSetup {
     pub discover: bool,
     pub seeded: bool,
     pub keyed: bool,
     pub encryption: Encryption,
 }
 
-impl Custom {
-    /// Every host has two keys, if any, and proves either.
+impl AdmissionSetup {
+    /// In a run with keys, every host accepts the same two keys, and proves `first_key`.
     pub fn membership(self, first_key: u8) -> Membership {
         let keys = [first_key, 1 - first_key].map(|n| Key::new(&[n]));
         Membership {
@@ -199,8 +204,8 @@ impl Custom {
         }
     }
 
-    /// Lists every other host, unless they are to be discovered.
-    pub fn introduce(self, host: usize, link: &mut Link, now: Instant) {
+    /// Lists every other host as a neighbour, unless the run uses discovery.
+    pub fn list_neighbours(self, host: usize, link: &mut Link, now: Instant) {
         for other in (0..HOSTS).filter(|&other| other != host && !self.discover) {
             link.set_neighbour(inner_address(other), Some(endpoint(other).into()), now).unwrap();
         }
@@ -209,29 +214,29 @@ impl Custom {
 
 pub struct Host {
     pub index: usize,
-    pub shape: Shape,
+    pub setup: HostSetup,
     pub control: Rc<RefCell<Control>>,
     workers: Vec<WorkerThread>,
     rails: Vec<RailThread>,
-    /// None of its threads runs before this.
+    /// None of the host's threads runs before this time.
     pub frozen_until: Instant,
 }
 
 impl Host {
-    /// Starts it with nothing of an earlier life.
-    pub fn boot(index: usize, shape: Shape, epoch: Instant) -> Self {
+    /// Starts a host with no state from an earlier boot.
+    pub fn boot(index: usize, setup: HostSetup, epoch: Instant) -> Self {
         let (now, seed) = net(|net| (epoch + net.now, net.random.u128(..)));
-        let (woken, mut link) = (Arc::<Flag>::default(), Link::new(shape.config, seed));
+        let (woken, mut link) = (Arc::<WakeFlag>::default(), Link::new(setup.config, seed));
         let own =
             Route { prefix: inner_address(index).into(), policy: None, metric: 0, way: Way::Local };
         link.set_routes(Arc::new(Routes::new(vec![own])), now);
-        link.set_membership(shape.custom.membership(0), now);
-        shape.custom.introduce(index, &mut link, now);
+        link.set_membership(setup.admission.membership(0), now);
+        setup.admission.list_neighbours(index, &mut link, now);
 
-        let mut handles = Workers::new(shape.max_rings, Arc::clone(&woken).into());
+        let mut handles = Workers::new(setup.max_rings, Arc::clone(&woken).into());
         let (slot, mut workers) = (Rc::new(OnceCell::new()), Vec::new());
-        for queue in 0..shape.config.queues.into() {
-            let credits = shape.sizes.completions(SendBuffers::count(shape.config.txring));
+        for queue in 0..setup.config.queues.into() {
+            let credits = setup.sizes.completions(SendBuffers::count(setup.config.txring));
             net(|net| {
                 net.hosts[index].tuns.push(VecDeque::new());
                 for port in net.topology.ports(index) {
@@ -240,15 +245,15 @@ impl Host {
             });
             let tun = Tun { host: index, index: queue, control: Rc::clone(&slot) };
             let (buffers, woken) =
-                (SendBuffers::new(shape.config.txring).unwrap(), Arc::<Flag>::default());
+                (SendBuffers::new(setup.config.txring).unwrap(), Arc::<WakeFlag>::default());
             let worker =
                 handles.add((tun, Forwarding::new(None)), buffers, Arc::clone(&woken).into());
             workers.push(WorkerThread { worker, woken, next: Next::Round, preempted_until: now });
         }
         let (mut engine, mut rails) = (Engine::new(handles, Arc::clone(&woken).into()), Vec::new());
         for port in net(|net| net.topology.ports(index)) {
-            let opener = SimOpener { port, queues: workers.len(), sizes: shape.sizes };
-            let woken = Arc::<Flag>::default();
+            let opener = SimOpener { port, queues: workers.len(), sizes: setup.sizes };
+            let woken = Arc::<WakeFlag>::default();
             let parts = (opener, Box::new(SimReaper(port)) as _, Arc::clone(&woken).into());
             let Ok(connector) = engine.add_rail(parts, Ok::<_, std::convert::Infallible>);
             rails.push(RailThread { connector, woken, due: None });
@@ -259,7 +264,7 @@ impl Host {
         let control = Control { host: index, link, engine, woken, due: None, epoch };
         let control = Rc::clone(slot.get_or_init(|| Rc::new(RefCell::new(control))));
         control.borrow_mut().set_up(true);
-        let mut host = Self { index, shape, control, workers, rails, frozen_until: now };
+        let mut host = Self { index, setup, control, workers, rails, frozen_until: now };
         // A link is ready only once its rails run.
         for rail in 0..host.rails.len() {
             host.run(Thread::Rail(rail), now);
@@ -272,7 +277,7 @@ impl Host {
         self.index * RAILS..self.index * RAILS + self.rails.len()
     }
 
-    /// When each thread can next run, if nothing else happens.
+    /// Reports when each thread can next run, if nothing else happens.
     pub fn ready(&self, now: Instant, mut each: impl FnMut(Thread, Instant)) {
         let mut offer = |thread, woken: bool, due: Option<Instant>| {
             if let Some(at) = woken.then_some(now).or(due) {
@@ -298,9 +303,9 @@ impl Host {
                     offer(Thread::Worker(index), true, None);
                     continue;
                 };
-                // A socket that has room says so without being armed.
+                // A socket reports that it is writable without being armed.
                 let is_readable = |queue: &QueueState| {
-                    !queue.is_given_up
+                    !queue.is_abandoned
                         && (queue.notification == Notification::Readable
                             || !queue.untaken.is_empty())
                 };
@@ -343,7 +348,7 @@ impl Host {
                 }
                 thread.next = thread.worker.advance(now);
                 match thread.next {
-                    Next::Yield => net(|net| net.meet("busy poll", 1)),
+                    Next::Yield => net(|net| net.count_event("busy poll", 1)),
                     Next::Stop => panic!("a worker has stopped"),
                     Next::Round | Next::Sleep(_) => {}
                 }
@@ -351,32 +356,35 @@ impl Host {
         }
     }
 
-    /// Notes the defences that have acted, for the test that all of them do.
+    /// Records which defences have acted, for the test that checks that every defence is exercised.
     pub fn tally_faults(&self) {
         for peer in self.control.borrow().link.peers() {
             if let Some((fault @ (PeerError::Stalled | PeerError::Fabric(Fault::Limit)), _)) =
                 &peer.last_error
             {
-                net(|net| net.meet(fault.code(), 1));
+                net(|net| net.count_event(fault.code(), 1));
             }
         }
     }
 
-    /// Adds its counters to what the run has met.
+    /// Adds the host's counters to the run's coverage.
     pub fn tally_counters(&self) {
         net(|net| {
-            net.meet("connections_full", self.control.borrow().link.refusals().connections_full);
+            net.count_event(
+                "connections_full",
+                self.control.borrow().link.refusals().connections_full,
+            );
             for (ledger, counters) in self.control.borrow().engine.workers().books() {
-                net.meet("dead_ring", ledger.dead_ring);
-                net.meet("old_generation", ledger.old_generation);
-                net.meet("invalid", ledger.invalid);
-                net.meet("failed", ledger.failed);
-                net.meet("reclaimed", ledger.reclaimed);
-                net.meet("rebuilds", counters.rx_rebuilds.get());
-                net.meet("replayed", counters.replayed.get());
-                net.meet("repeated", counters.repeated.get());
+                net.count_event("dead_ring", ledger.dead_ring);
+                net.count_event("old_generation", ledger.old_generation);
+                net.count_event("invalid", ledger.invalid);
+                net.count_event("failed", ledger.failed);
+                net.count_event("reclaimed", ledger.reclaimed);
+                net.count_event("rebuilds", counters.rx_rebuilds.get());
+                net.count_event("replayed", counters.replayed.get());
+                net.count_event("repeated", counters.repeated.get());
                 for &(loss, name) in Loss::ALL {
-                    net.meet(name, counters.dropped(loss));
+                    net.count_event(name, counters.dropped(loss));
                 }
             }
         });
@@ -387,7 +395,8 @@ impl Host {
         assert_eq!((link.connections(), engine.closing()), ((0, 0), 0));
     }
 
-    /// Invariants 1 and 5, some time after its link went down. Its rails may run or be stopped.
+    /// Checks invariants 1 and 5, some time after the link went down. `rails_run` says whether the
+    /// rails should be running or stopped.
     pub fn check_at_rest(&self, now: Instant, rails_run: bool) {
         self.ready(now, |thread, _| panic!("thread {thread:?} is not at rest"));
         self.check_closed();
@@ -397,9 +406,9 @@ impl Host {
         } else {
             rail.is_stopped()
         }));
-        let sends = u64::from(SendBuffers::count(self.shape.config.txring));
+        let sends = u64::from(SendBuffers::count(self.setup.config.txring));
         let of_rail = |count: u16| if rails_run { u64::from(count) } else { 0 };
-        let Sizes { messages, own, .. } = self.shape.sizes;
+        let Sizes { messages, own, .. } = self.setup.sizes;
         let spare = own.map_or(0, |_| of_rail(messages));
         let receives = of_rail(messages) - spare;
         net(|net| {
@@ -416,44 +425,45 @@ impl Host {
                         rails_run,
                         "receive buffers go with the rail"
                     );
-                    // Only a later message shows a buffer to be lost, and a rail may get none.
+                    // Only a later message reveals a lost buffer, and with several rails a rail may
+                    // get no message.
                     let is_used = net.topology.rails == [1; HOSTS];
                     let least = if is_used { receives } else { receives.min(1) };
                     let is_full = counters.rx_posted.get() == receives
                         && (least..=receives).contains(&(state.queues[queue].srq.len() as u64));
                     assert!(is_full, "the receive queue is not full at rest");
                     let free = [counters.rx_spare.get(), counters.replies_free.get()];
-                    let all = [spare, of_rail(self.shape.sizes.replies())];
+                    let all = [spare, of_rail(self.setup.sizes.replies())];
                     assert_eq!(free, all, "a buffer that was lent has not come back");
                 }
             }
         });
     }
 
-    /// Invariants 1, 3, 4 and 8. The network checks the others as it goes.
+    /// Checks invariants 1, 3, 4 and 8. The network checks the others as it runs.
     pub fn check(&self) {
         let control = self.control.borrow();
-        let sends = u64::from(SendBuffers::count(self.shape.config.txring));
+        let sends = u64::from(SendBuffers::count(self.setup.config.txring));
         let in_use = net(|net| net.send_credits_in_use(self.index));
         for (queue, (ledger, counters)) in control.engine.workers().books().enumerate() {
             assert!(
                 ledger.balances() && ledger.in_flight < sends,
-                "the books are wrong: {ledger:?}"
+                "the slot accounting is wrong: {ledger:?}"
             );
             // The worker may send every free buffer at once, and all of them may then complete.
-            let ghosts: u64 = net(|net| {
+            let spurious: u64 = net(|net| {
                 assert!(
                     counters.tx_free.get() + in_use[queue] <= sends,
                     "a completion queue could overrun"
                 );
-                self.ports().map(|port| net.ports[port].queues[queue].ghosts_polled).sum()
+                self.ports().map(|port| net.ports[port].queues[queue].spurious_polled).sum()
             });
             let stale = ledger.dead_ring + ledger.old_generation + ledger.invalid;
-            assert!(stale >= ghosts, "a completion that no request stands behind was believed");
+            assert!(stale >= spurious, "a spurious completion was treated as genuine");
             assert!(counters.waiting.get() <= (HOSTS as u64 - 1) * (1 << 20) + (4 << 20));
         }
         let (outbound, inbound) = control.link.connections();
-        // Each path may be under test, and in an inquiry too.
+        // Each path may have two pings at once: a test of the failed path, and one of an inquiry.
         let pings = net(|net| if net.topology.rails == [1; HOSTS] { 0 } else { 2 * RAILS * RAILS });
         assert!(
             outbound <= (HOSTS - 1) * (5 * self.workers.len() + pings)
@@ -462,7 +472,12 @@ impl Host {
     }
 }
 
-pub fn shape(index: usize, random: &mut fastrand::Rng, custom: Custom, roomy: bool) -> Shape {
+pub fn random_setup(
+    index: usize,
+    random: &mut fastrand::Rng,
+    admission: AdmissionSetup,
+    has_ample_room: bool,
+) -> HostSetup {
     let config = Config {
         local: endpoint(index),
         mode: ibtun::packet::Mode::Ip,
@@ -475,11 +490,12 @@ pub fn shape(index: usize, random: &mut fastrand::Rng, custom: Custom, roomy: bo
         timeout_after_stall: Duration::from_secs(3),
     };
     let is_own = random.bool();
-    if roomy {
-        // So that a few packets in quick succession cannot fill a ring or a receive queue.
+    if has_ample_room {
+        // These sizes keep a few packets in quick succession from filling a ring or a receive
+        // queue.
         let config = Config { txring: config.txring.max(8), ..config };
         let own = is_own.then_some(OwnLimits { connections: 32, surplus: 16, window: 16 });
-        return Shape { config, sizes: sizes(64, 32, own), max_rings: 64, custom };
+        return HostSetup { config, sizes: sizes(64, 32, own), max_rings: 64, admission };
     }
     let own = is_own.then(|| OwnLimits {
         connections: random.u16(8..12),
@@ -487,7 +503,7 @@ pub fn shape(index: usize, random: &mut fastrand::Rng, custom: Custom, roomy: bo
         window: 2 << random.u32(..4),
     });
     let sizes = sizes(2 << random.u32(..4), random.u16(2..6), own);
-    Shape { config, sizes, max_rings: random.u16(4..12), custom }
+    HostSetup { config, sizes, max_rings: random.u16(4..12), admission }
 }
 
 fn sizes(rxring: u16, replies: u16, own: Option<OwnLimits>) -> Sizes {

@@ -1,10 +1,10 @@
-//! The shipped state machine, engine, workers and rings on a simulated fabric, in virtual time.
+//! The simulator: the product's state machine, engine, workers and rings on a simulated fabric, in
+//! virtual time.
 //!
-//! A seed decides everything. `IBTUN_SIM_SEEDS=FIRST..END` chooses them, `IBTUN_SIM_SECONDS` stops
-//! early, and `IBTUN_SIM_TRACE=1` prints each step.
+//! A seed determines the whole run. `IBTUN_SIM_SEEDS=FIRST..END` chooses the seeds,
+//! `IBTUN_SIM_SECONDS` limits the running time, and `IBTUN_SIM_TRACE=1` prints each step.
 #![allow(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
 
-mod connection;
 mod host;
 mod net;
 mod packets;
@@ -61,7 +61,7 @@ fn a_seed_replays_exactly() {
 }
 
 #[test]
-fn the_first_seeds_meet_every_fault_and_every_defence() {
+fn the_first_seeds_cover_every_fault_and_every_defence() {
     let mut missing = vec![
         "completion twice",
         "completion never",
@@ -139,9 +139,9 @@ fn the_first_seeds_meet_every_fault_and_every_defence() {
         "back on a path",
         "multicast",
     ];
-    let all_met = (0..3000).map(run).any(|Outcome { met, .. }| {
-        missing.retain(|what| met.get(what).is_none_or(|&count| count == 0));
+    let all_covered = (0..3000).map(run).any(|Outcome { coverage, .. }| {
+        missing.retain(|what| coverage.get(what).is_none_or(|&count| count == 0));
         missing.is_empty()
     });
-    assert!(all_met, "no run met {missing:?}");
+    assert!(all_covered, "no run covered {missing:?}");
 }

@@ -1,4 +1,5 @@
-//! The simulated devices and the wire between them. They do all that some real provider does.
+//! The simulated RDMA devices and the network between them. They show every behaviour that some
+//! real provider shows.
 #![allow(unsafe_code)]
 
 use std::cell::RefCell;
@@ -18,14 +19,14 @@ use crate::topology::{HOSTS, QUEUES, RAILS, Topology, host_of, port_at, port_end
 
 thread_local!(static NET: RefCell<Net> = RefCell::default());
 
-/// This thread's network.
+/// Gives access to this thread's network.
 pub fn net<T>(with: impl FnOnce(&mut Net) -> T) -> T {
     NET.with_borrow_mut(with)
 }
 
-/// Does the next task on the agenda.
+/// Runs the next scheduled task.
 pub fn perform_next_task() {
-    let job = net(|net| net.agenda.pop_first().and_then(|(_, task)| net.perform(task)));
+    let job = net(|net| net.tasks.pop_first().and_then(|(_, task)| net.perform(task)));
     if let Some(job) = job {
         job();
     }
@@ -37,7 +38,7 @@ pub type QpId = u64;
 pub struct Cqe {
     pub wr_id: WrId,
     pub outcome: Result<usize, &'static str>,
-    /// `None` for one that no request stands behind.
+    /// `None` for a spurious completion, which belongs to no request.
     pub qp: Option<QpId>,
     pub packets: u64,
 }
@@ -55,16 +56,16 @@ pub enum Notification {
 pub struct QueueState {
     pub cq: VecDeque<Cqe>,
     pub notification: Notification,
-    /// Whether it can never be polled again.
+    /// Whether the queue has failed, so that it can never be polled again.
     pub is_broken: bool,
-    /// Whether its worker knows that, or has given it back.
-    pub is_given_up: bool,
+    /// Whether the worker has noticed the failure, or has returned the queue.
+    pub is_abandoned: bool,
     pub credits: usize,
     /// Posted receives, with their addresses.
     pub srq: VecDeque<(WrId, u64)>,
-    /// Sends that were left untaken, to be announced as writable.
+    /// Sends that a partial post did not take. The next poll reports them as writable.
     pub untaken: Vec<WrId>,
-    pub ghosts_polled: u64,
+    pub spurious_polled: u64,
 }
 
 impl QueueState {
@@ -79,7 +80,7 @@ impl QueueState {
         }
     }
 
-    /// The completions that a request stands behind.
+    /// The completions that belong to a request.
     pub fn genuine(&self) -> impl Iterator<Item = &Cqe> {
         self.cq.iter().filter(|cqe| cqe.qp.is_some())
     }
@@ -94,26 +95,26 @@ pub enum Adapter {
     Missing,
 }
 
-/// What a host has besides its ports.
+/// The state of a host, apart from its ports.
 #[derive(Default)]
 pub struct HostState {
-    /// What its workers were last told.
+    /// The MTU that the host's workers were last given.
     pub mtu: Option<u16>,
-    /// Each with its sender's endpoint and its own.
+    /// The datagrams that have arrived, each with its source and its destination.
     pub datagrams: VecDeque<(SocketAddr, SocketAddr, Vec<u8>)>,
     pub tuns: Vec<VecDeque<Vec<u8>>>,
 }
 
-/// What is under one rail.
+/// The device under one rail.
 #[derive(Default)]
 pub struct Port {
-    /// Counts the starts of its rail. A completion of an earlier life finds no queue.
-    pub life: u32,
+    /// Counts the starts of the port's rail. A completion from before the last start is discarded.
+    pub incarnation: u32,
     pub adapter: Adapter,
     pub is_listening: bool,
-    /// Whether its inbound QPs have receive queues of their own.
+    /// Whether the port's inbound QPs have their own receive queues.
     pub has_own_queues: bool,
-    /// The memory of the receive buffers that its rail was last started with.
+    /// The memory of the receive buffers with which the rail was last started.
     pub receive_memory: Vec<Weak<Region>>,
     pub events: VecDeque<Event>,
     pub queues: Vec<QueueState>,
@@ -127,7 +128,7 @@ impl Port {
         self.receive_memory.iter().any(|region| region.strong_count() > 0)
     }
 
-    /// Gives its fabric an event, if it has one open.
+    /// Queues an event for the port's fabric, if that is open.
     pub fn announce(&mut self, event: Event) {
         if self.is_listening {
             self.events.push_back(event);
@@ -157,21 +158,22 @@ pub struct Qp {
     pub peer: Option<QpId>,
     pub state: QpState,
     pub sends: VecDeque<Send>,
-    pub pumping: bool,
+    pub is_transmitting: bool,
     flushed: bool,
-    /// When its owner first halted it.
+    /// When the QP's owner first halted it.
     halted_at: Option<Duration>,
-    /// Whether its owner was told, wrongly, that it had let go of its receive queue.
-    pub was_belied: bool,
-    /// Tries that the peer has not answered.
+    /// Whether a stray event has falsely told the owner that the QP has taken its last receive
+    /// buffer.
+    pub got_false_flush: bool,
+    /// The number of transmissions that the peer has not acknowledged.
     pub unanswered: u32,
-    /// The receive buffer that a message is half-way into.
+    /// The receive buffer into which a message is being written.
     pub filling: Option<(WrId, u64)>,
-    /// Its own receive queue, unless it is on a shared one.
+    /// The QP's own receive queue, or `None` if it uses a shared one.
     pub receives: Option<VecDeque<(WrId, u64)>>,
     pub loans: Arc<Loans>,
     pub inlet: std::rc::Weak<QpId>,
-    /// What it is to be accepted with.
+    /// The reply that is sent when the connection is accepted.
     pub reply: Option<Vec<u8>>,
 }
 
@@ -185,10 +187,10 @@ impl Qp {
             peer,
             state,
             sends,
-            pumping: false,
+            is_transmitting: false,
             flushed: false,
             halted_at: None,
-            was_belied: false,
+            got_false_flush: false,
             unanswered: 0,
             filling: None,
             receives: Some(VecDeque::new()),
@@ -210,20 +212,20 @@ pub enum Task {
         to: QpId,
         bytes: Vec<u8>,
     },
-    Tell(QpId, Box<dyn FnOnce(ConnId) -> Event>),
+    Event(QpId, Box<dyn FnOnce(ConnId) -> Event>),
     Datagram {
         from: usize,
         to: usize,
         bytes: Vec<u8>,
     },
-    Pump(QpId),
+    Transmit(QpId),
     /// A message that was on the wire to this QP when its sender was halted.
     Straggler(QpId, Vec<u8>),
     /// The QP has finished moving to the error state.
     Flush(QpId),
-    Ghost {
+    DuplicateCompletion {
         port: usize,
-        life: u32,
+        incarnation: u32,
         queue: usize,
         cqe: Cqe,
     },
@@ -237,24 +239,25 @@ pub enum Task {
 pub struct Net {
     pub now: Duration,
     pub random: fastrand::Rng,
-    /// How likely each kind of fault is, against its usual rate. Zero turns them off.
-    pub malice: f64,
+    /// The factor by which the rate of each kind of fault is multiplied. Zero turns faults off.
+    pub fault_factor: f64,
     pub is_tracing: bool,
     pub has_multicast: bool,
-    /// A host that has rebooted, and when the last message from before that arrives.
+    /// A host that has rebooted, and when its last message from before the reboot arrives.
     pub straggling: Option<(usize, Duration)>,
-    /// If all must be encrypted: how many messages each QP has been given.
+    /// In a run that requires encryption, the number of messages that have been posted to each QP.
     pub sealed: Option<BTreeMap<QpId, u32>>,
     pub topology: Topology,
     pub hosts: [HostState; HOSTS],
     pub ports: [Port; HOSTS * RAILS],
     pub qps: BTreeMap<QpId, Qp>,
-    pub agenda: BTreeMap<(Duration, u64), Task>,
+    pub tasks: BTreeMap<(Duration, u64), Task>,
     pub serial: u64,
     pub flows: Flows,
     /// Packets that a provider lost after their sender was told that they had arrived.
     pub swallowed: u64,
-    pub met: BTreeMap<&'static str, u64>,
+    /// How often each fault and each defence has occurred.
+    pub coverage: BTreeMap<&'static str, u64>,
 }
 
 /// The memory at an address that was posted.
@@ -265,8 +268,9 @@ fn memory<'a>(address: u64, len: usize) -> &'a mut [u8] {
 }
 
 impl Send {
-    /// Invariant 2.
-    pub fn read_late(&self) -> &[u8] {
+    /// Reads the buffer as the device would, and checks that it is unchanged since it was posted
+    /// (invariant 2).
+    pub fn read_unchanged(&self) -> &[u8] {
         let now = memory(self.address, self.bytes.len());
         assert!(*now == *self.bytes, "a buffer was reused while the device could read it");
         now
@@ -274,46 +278,46 @@ impl Send {
 }
 
 impl Net {
-    pub fn note(&self, what: std::fmt::Arguments<'_>) {
+    pub fn trace(&self, what: std::fmt::Arguments<'_>) {
         if self.is_tracing {
             println!("{:>14.6?} {what}", self.now);
         }
     }
 
-    pub fn meet(&mut self, what: &'static str, count: u64) {
-        *self.met.entry(what).or_default() += count;
+    pub fn count_event(&mut self, what: &'static str, count: u64) {
+        *self.coverage.entry(what).or_default() += count;
     }
 
-    /// Whether this fault happens now.
+    /// Decides at random whether a fault happens, and counts it if so.
     pub fn fault(&mut self, what: &'static str, rate: f64) -> bool {
-        let happens = self.random.f64() < rate * self.malice;
+        let happens = self.random.f64() < rate * self.fault_factor;
         if happens {
-            self.meet(what, 1);
+            self.count_event(what, 1);
         }
         happens
     }
 
     pub fn next_task_at(&self) -> Option<Duration> {
-        self.agenda.first_key_value().map(|((at, _), _)| *at)
+        self.tasks.first_key_value().map(|((at, _), _)| *at)
     }
 
     pub fn after(&mut self, delay: Duration, task: Task) {
         self.serial += 1;
-        self.agenda.insert((self.now + delay, self.serial), task);
+        self.tasks.insert((self.now + delay, self.serial), task);
     }
 
-    /// After a usual delay, or now and then a long one.
+    /// Schedules a task after a short delay, or now and then after a long one.
     pub fn soon(&mut self, task: Task) {
         let longest = if self.fault("delay", 0.03) { 400_000 } else { 300 };
         let delay = Duration::from_micros(self.random.u64(..longest));
         self.after(delay, task);
     }
 
-    pub fn tell(&mut self, qp: QpId, event: impl FnOnce(ConnId) -> Event + 'static) {
-        self.soon(Task::Tell(qp, Box::new(event)));
+    pub fn schedule_event(&mut self, qp: QpId, event: impl FnOnce(ConnId) -> Event + 'static) {
+        self.soon(Task::Event(qp, Box::new(event)));
     }
 
-    /// Sends a datagram, to the group if there is no endpoint. It may be lost, or played again.
+    /// Sends a datagram, by multicast if there is no endpoint. It may be lost or replayed.
     pub fn post(&mut self, from: usize, endpoint: Option<SocketAddr>, bytes: &[u8]) {
         for to in 0..HOSTS * RAILS {
             let is_for = endpoint.map_or(self.has_multicast, |it| port_at(it) == Some(to));
@@ -334,7 +338,7 @@ impl Net {
         self.serial
     }
 
-    /// The other end, if it exists and the wire reaches it.
+    /// The QP at the other end, if it exists and is reachable.
     pub fn reachable_peer(&self, qp: QpId) -> Option<QpId> {
         let near = self.qps.get(&qp)?;
         let far = self.qps.get(&near.peer?)?;
@@ -348,7 +352,8 @@ impl Net {
             && is_on_wire(&self.ports[other])
     }
 
-    /// How many of each worker's transmit buffers are with a device, or have a completion queued.
+    /// How many of each worker's transmit buffers are posted to a device, or have a completion
+    /// queued.
     pub fn send_credits_in_use(&self, host: usize) -> [u64; QUEUES] {
         let mut in_use = [0; QUEUES];
         for qp in self.qps.values().filter(|qp| !qp.sends.is_empty() && host_of(qp.port) == host) {
@@ -368,8 +373,8 @@ impl Net {
         in_use
     }
 
-    /// Leaves a host alone in this network, with its QPs and all that is under way on them, and
-    /// returns the rest. There it has vanished without a word.
+    /// Leaves only one host in this network, with its QPs and their tasks. Returns the rest of the
+    /// network, from which the host has vanished without closing its connections.
     pub fn isolate(&mut self, host: usize) -> Self {
         let alone =
             Self { now: self.now, serial: self.serial, topology: self.topology, ..Self::default() };
@@ -378,23 +383,24 @@ impl Net {
         self.take_tallies(&mut rest);
         self.hosts[host] = std::mem::take(&mut rest.hosts[host]);
         for port in self.topology.ports(host) {
-            let Port { life, unplugged, adapter, .. } = rest.ports[port];
-            let blank = Port { life, adapter, unplugged, ..Port::default() };
+            let Port { incarnation, unplugged, adapter, .. } = rest.ports[port];
+            let blank = Port { incarnation, adapter, unplugged, ..Port::default() };
             self.ports[port] = std::mem::replace(&mut rest.ports[port], blank);
             self.ports[port].unplugged = true;
         }
         self.qps = rest.qps.extract_if(.., |_, qp| host_of(qp.port) == host).collect();
-        let is_its = |task: &Task| match task {
-            Task::Tell(qp, _) | Task::Pump(qp) | Task::Flush(qp) => self.qps.contains_key(qp),
+        let belongs_to_host = |task: &Task| match task {
+            Task::Event(qp, _) | Task::Transmit(qp) | Task::Flush(qp) => self.qps.contains_key(qp),
             Task::Reap { port, .. } => host_of(*port) == host,
             _ => false,
         };
-        self.agenda = rest.agenda.extract_if(.., |_, task| is_its(task)).collect();
+        self.tasks = rest.tasks.extract_if(.., |_, task| belongs_to_host(task)).collect();
         rest
     }
 
     /// Delays the next message with packets on each connection from a host that is about to reboot,
-    /// for long enough that the host may connect again. Returns false if there is no such message.
+    /// for long enough that the host may reconnect first. Returns false if there is no such
+    /// message.
     pub fn delay_last_messages(&mut self, host: usize) -> bool {
         let mut messages = Vec::new();
         for (&id, qp) in &self.qps {
@@ -402,9 +408,9 @@ impl Net {
                 && !qp.id.is_inbound()
                 && qp.state == QpState::Ready
                 && let (Some(send), Some(far)) = (qp.sends.front(), self.reachable_peer(id))
-                && count_packets(&send.read_late()[MESSAGE_HEADER..]) > 0
+                && count_packets(&send.read_unchanged()[MESSAGE_HEADER..]) > 0
             {
-                messages.push(Task::Straggler(far, send.read_late().to_vec()));
+                messages.push(Task::Straggler(far, send.read_unchanged().to_vec()));
             }
         }
         let has_any = !messages.is_empty();
@@ -416,7 +422,8 @@ impl Net {
         has_any
     }
 
-    /// Goes back to what [`Self::isolate`] returned, with all that has been counted since.
+    /// Returns to the network that [`Self::isolate`] returned, and keeps the counts that were made
+    /// since.
     pub fn resume(&mut self, mut rest: Self) {
         rest.take_tallies(self);
         *self = rest;
@@ -424,11 +431,11 @@ impl Net {
 
     fn take_tallies(&mut self, from: &mut Self) {
         self.flows = std::mem::take(&mut from.flows);
-        self.met = std::mem::take(&mut from.met);
+        self.coverage = std::mem::take(&mut from.coverage);
         self.swallowed = from.swallowed;
     }
 
-    /// Takes a port's RDMA device away, which halts its QPs.
+    /// Removes a port's RDMA device, which halts its QPs.
     pub fn remove_adapter(&mut self, port: usize) {
         self.ports[port].adapter = Adapter::Missing;
         let working =
@@ -439,30 +446,31 @@ impl Net {
         self.ports[port].announce(Event::DeviceLost);
     }
 
-    /// Invariant 2, for a buffer that is about to be written or posted.
+    /// Checks invariant 2 for a buffer that is about to be written or posted.
     pub fn assert_unused(&self, address: u64) {
         let mut sends = self.qps.values().flat_map(|qp| &qp.sends);
         let used = sends.any(|send| (send.address..send.address + 64).contains(&address));
         assert!(!used, "a buffer was reused while the device could read it");
     }
 
-    /// Invariant 11, for a message that is being posted. Only a QP's first, the greeting, is in the clear.
+    /// Checks invariant 11 for a message that is being posted. Only a QP's first message, the
+    /// greeting, may be unencrypted.
     pub fn assert_sealed(&mut self, qp: QpId, message: &[u8]) {
         let Some(counts) = &mut self.sealed else { return };
         let count = counts.entry(qp).or_default();
         let is_packet = |bytes: &[u8]| bytes == [64, 253, 0, 0, 10, 9, 0, 0];
         assert!(!message.windows(8).take(800).any(is_packet), "a packet is in the clear");
         if let Some(number) = count.checked_sub(1) {
-            let [told @ .., _, _, 0, 0x80] = *message.last_chunk::<8>().unwrap() else {
+            let [sent_number @ .., _, _, 0, 0x80] = *message.last_chunk::<8>().unwrap() else {
                 panic!("a message is not sealed");
             };
-            assert_eq!(u32::from_be_bytes(told), number, "a nonce is out of turn");
+            assert_eq!(u32::from_be_bytes(sent_number), number, "a nonce is out of sequence");
         }
         *count += 1;
-        self.meet("sealed", 1);
+        self.count_event("sealed", 1);
     }
 
-    /// The same for the queues that the device writes to.
+    /// Checks that a buffer is not already posted to a receive queue.
     pub fn assert_unposted(&self, address: u64) {
         let shared = self.ports.iter().flat_map(|port| &port.queues).flat_map(|queue| &queue.srq);
         let own = self.qps.values().flat_map(|qp| qp.receives.iter().flatten().chain(&qp.filling));
@@ -489,18 +497,20 @@ impl Net {
         let fits = state.is_broken || state.genuine().count() <= state.credits;
         assert!(fits, "a completion queue has overrun");
         if self.fault("completion twice", 0.05) {
-            let (life, cqe) = (self.ports[port].life, Cqe { qp: None, packets: 0, ..cqe });
+            let (incarnation, cqe) =
+                (self.ports[port].incarnation, Cqe { qp: None, packets: 0, ..cqe });
             let delay = Duration::from_micros(1 << self.random.u32(..21));
-            self.after(delay, Task::Ghost { port, life, queue, cqe });
+            self.after(delay, Task::DuplicateCompletion { port, incarnation, queue, cqe });
         }
     }
 
-    /// Does a task. A reaper's job is returned, to be run outside this borrow.
+    /// Runs a task. A reaper's job is returned instead, because it must run while the network is
+    /// not borrowed.
     fn perform(&mut self, task: Task) -> Option<Job> {
         match task {
             Task::Request { from, to, bytes } => self.request(from, to, bytes),
             Task::Reply { from, to, bytes } => self.reply(from, to, bytes),
-            Task::Tell(qp, event) => {
+            Task::Event(qp, event) => {
                 let qp = self.qps.get(&qp)?;
                 self.ports[qp.port].events.push_back(event(qp.id));
             }
@@ -511,17 +521,19 @@ impl Net {
                     bytes,
                 ));
             }
-            Task::Pump(qp) => self.pump(qp),
+            Task::Transmit(qp) => self.transmit(qp),
             Task::Straggler(to, bytes) => {
                 let qp = self.qps.get_mut(&to).filter(|qp| qp.state == QpState::Ready)?;
                 let buffer = qp.filling.take().or_else(|| self.next_buffer(to))?;
-                self.land(to, buffer, &bytes);
+                self.receive_message(to, buffer, &bytes);
             }
             Task::Flush(qp) => self.flush(qp),
-            Task::Ghost { port, life, queue, cqe } if self.ports[port].life == life => {
+            Task::DuplicateCompletion { port, incarnation, queue, cqe }
+                if self.ports[port].incarnation == incarnation =>
+            {
                 self.ports[port].queues[queue].push(cqe);
             }
-            Task::Ghost { .. } => {}
+            Task::DuplicateCompletion { .. } => {}
             Task::Reap { job, .. } => return Some(job),
         }
         None
@@ -535,10 +547,10 @@ impl Net {
         if !self.ports[to].is_listening
             || self.topology.site(to).fabric != self.topology.site(sender).fabric
         {
-            return self.tell(from, |id| Event::Failed(id, Fault::NoListener));
+            return self.schedule_event(from, |id| Event::Failed(id, Fault::NoListener));
         }
         if self.fault("stale reject", 0.05) {
-            return self.tell(from, |id| Event::Failed(id, Fault::Rejected(10)));
+            return self.schedule_event(from, |id| Event::Failed(id, Fault::Rejected(10)));
         }
         let id = ConnId::inbound(self.ports[to].arrivals).on(rail_of(to));
         self.ports[to].arrivals += 1;
@@ -553,10 +565,10 @@ impl Net {
             return;
         }
         let Some(qp) = self.qps.get_mut(&to).filter(|qp| qp.state == QpState::New) else {
-            return self.tell(from, |id| Event::Failed(id, Fault::Closed));
+            return self.schedule_event(from, |id| Event::Failed(id, Fault::Closed));
         };
         (qp.state, qp.peer) = (QpState::Ready, Some(from));
-        // QP numbers come round again at once.
+        // QP numbers are reused at once.
         let circuit = Some(Circuit {
             qp: (to % 2) as u32,
             remote_qp: Some((from % 2) as u32),
@@ -569,40 +581,41 @@ impl Net {
         if self.straggling.is_some_and(|(host, until)| host == sender && self.now < until) {
             return;
         }
-        let is_timely = self.agenda.values().any(|task| matches!(task, Task::Straggler(..)));
-        if !self.fault("handshake never ends", if is_timely { 0.7 } else { 0.15 }) {
-            self.tell(from, move |id| Event::Established(id, Vec::new(), circuit));
+        let has_straggler = self.tasks.values().any(|task| matches!(task, Task::Straggler(..)));
+        if !self.fault("handshake never ends", if has_straggler { 0.7 } else { 0.15 }) {
+            self.schedule_event(from, move |id| Event::Established(id, Vec::new(), circuit));
         }
     }
 
-    /// Has the device look at what has just been posted.
+    /// Makes the device process the requests that have just been posted.
     pub fn start(&mut self, id: QpId) {
         if self.qps[&id].state == QpState::Ready {
-            self.kick(id);
+            self.schedule_transmit(id);
         } else {
             self.soon(Task::Flush(id));
         }
     }
 
-    fn kick(&mut self, id: QpId) {
+    fn schedule_transmit(&mut self, id: QpId) {
         let qp = self.qps.get_mut(&id).unwrap();
-        if !qp.sends.is_empty() && !std::mem::replace(&mut qp.pumping, true) {
-            self.soon(Task::Pump(id));
+        if !qp.sends.is_empty() && !std::mem::replace(&mut qp.is_transmitting, true) {
+            self.soon(Task::Transmit(id));
         }
     }
 
-    /// Moves a QP's oldest send on: it takes a receive buffer, and next time fills it.
-    fn pump(&mut self, id: QpId) {
+    /// Advances a QP's oldest send by one step. The first step takes a receive buffer, and the
+    /// second fills it.
+    fn transmit(&mut self, id: QpId) {
         let far = self.reachable_peer(id).filter(|far| self.qps[far].state == QpState::Ready);
         let Some(qp) = self.qps.get_mut(&id).filter(|qp| !qp.sends.is_empty()) else { return };
         let Some(far) = far else {
             qp.unanswered += 1;
             if qp.unanswered < 7 {
-                return self.after(Duration::from_millis(134), Task::Pump(id));
+                return self.after(Duration::from_millis(134), Task::Transmit(id));
             }
             let failed = qp.sends.pop_front().unwrap();
             qp.state = QpState::Error;
-            failed.read_late();
+            failed.read_unchanged();
             self.complete(id, failed.wr_id, Err("retry exceeded"), 0);
             return self.flush(id);
         };
@@ -612,14 +625,14 @@ impl Net {
             let buffer = self.next_buffer(far);
             self.qps.get_mut(&far).unwrap().filling = buffer;
             return match buffer {
-                Some(_) => self.soon(Task::Pump(id)),
-                None => self.after(Duration::from_millis(20), Task::Pump(id)),
+                Some(_) => self.soon(Task::Transmit(id)),
+                None => self.after(Duration::from_millis(20), Task::Transmit(id)),
             };
         };
         let qp = self.qps.get_mut(&id).unwrap();
-        qp.pumping = false;
+        qp.is_transmitting = false;
         let send = qp.sends.pop_front().unwrap();
-        self.land(far, buffer, send.read_late());
+        self.receive_message(far, buffer, send.read_unchanged());
         if self.fault("acknowledgement lost", 0.005) {
             self.qps.get_mut(&id).unwrap().state = QpState::Error;
             self.complete(id, send.wr_id, Err("retry exceeded"), 0);
@@ -628,10 +641,10 @@ impl Net {
         if send.signalled {
             self.complete(id, send.wr_id, Ok(0), 0);
         }
-        self.kick(id);
+        self.schedule_transmit(id);
     }
 
-    /// The buffer for a message that has reached this QP.
+    /// Takes the buffer for a message that has reached this QP.
     fn next_buffer(&mut self, id: QpId) -> Option<(WrId, u64)> {
         let qp = self.qps.get_mut(&id)?;
         let Some(receives) = &mut qp.receives else {
@@ -642,47 +655,50 @@ impl Net {
         receives.pop_front()
     }
 
-    fn land(&mut self, qp: QpId, (wr_id, address): (WrId, u64), bytes: &[u8]) {
+    fn receive_message(&mut self, qp: QpId, (wr_id, address): (WrId, u64), bytes: &[u8]) {
         memory(address, bytes.len()).copy_from_slice(bytes);
         let mut packets = 0;
         if self.qps[&qp].id.is_inbound() {
             packets = count_packets(&bytes[MESSAGE_HEADER..]);
-            self.meet("credit returned", (bytes.len() == MESSAGE_HEADER + TRAILER).into());
+            self.count_event("credit returned", (bytes.len() == MESSAGE_HEADER + TRAILER).into());
         }
         self.complete(qp, wr_id, Ok(bytes.len()), packets);
     }
 
-    /// The device goes on sending, and so reading, until the flush that this schedules.
+    /// Moves a QP to the error state. The device may go on reading send buffers until the flush
+    /// that this schedules.
     pub fn halt(&mut self, id: QpId) {
         let Some(qp) = self.qps.get_mut(&id) else { return };
         qp.state = QpState::Error;
         qp.halted_at.get_or_insert(self.now);
         let rate = if qp.sends.is_empty() { 0.3 } else { 0.7 };
         if let Some(far) = self.reachable_peer(id).filter(|_| !self.fault("goodbye lost", rate)) {
-            self.tell(far, |id| Event::Failed(id, Fault::Closed));
+            self.schedule_event(far, |id| Event::Failed(id, Fault::Closed));
         }
         self.soon(Task::Flush(id));
     }
 
-    /// Every send completes with an error, signalled or not, and so may a half-filled buffer.
+    /// Completes every send with an error, whether or not it is signalled. A partly filled receive
+    /// buffer may be completed too, or may be lost.
     fn flush(&mut self, id: QpId) {
         let Some(qp) = self.qps.get_mut(&id) else { return };
         let (sends, filling) = (std::mem::take(&mut qp.sends), qp.filling.take());
         let is_shared = qp.receives.is_none();
         let receives = qp.receives.as_mut().map(std::mem::take).unwrap_or_default();
-        // Only the first flush finds a message on the wire: nothing follows a gap.
+        // Only the first flush can leave a message on the wire, since a reliable connection
+        // delivers nothing after a gap.
         let first = !std::mem::replace(&mut qp.flushed, true);
         if let (Some(send), Some(far)) = (sends.front(), self.reachable_peer(id))
             && first
             && self.fault("straggler", 0.5)
         {
             let delay = Duration::from_micros(1 << self.random.u32(6..22));
-            self.after(delay, Task::Straggler(far, send.read_late().to_vec()));
+            self.after(delay, Task::Straggler(far, send.read_unchanged().to_vec()));
         }
         let swallows =
             !(sends.is_empty() && receives.is_empty()) && self.fault("flushes swallowed", 0.1);
         for send in sends {
-            send.read_late();
+            send.read_unchanged();
             if !swallows {
                 self.complete(id, send.wr_id, Err("flushed"), 0);
             }
@@ -695,12 +711,12 @@ impl Net {
         }
         if is_shared && !self.fault("no last receive", 0.1) {
             for _ in 0..self.random.u8(1..4) {
-                self.tell(id, Event::Flushed);
+                self.schedule_event(id, Event::Flushed);
             }
         }
     }
 
-    /// Invariant 9.
+    /// Checks invariant 9.
     fn assert_drained(&mut self, id: QpId) {
         let Some(qp) = self.qps.get(&id) else { return };
         let queue = &self.ports[qp.port].queues[qp.queue];
@@ -708,9 +724,9 @@ impl Net {
             && qp.receives.as_ref().is_none_or(VecDeque::is_empty)
             && queue.genuine().all(|cqe| cqe.qp != Some(id));
         let has_waited = qp.halted_at.is_some_and(|at| self.now >= at + Duration::from_secs(1));
-        let is_excused = has_waited || queue.is_broken || qp.was_belied;
+        let is_excused = has_waited || queue.is_broken || qp.got_false_flush;
         assert!(is_drained || is_excused, "invariant 9: a QP was destroyed before it was drained");
-        self.meet("drain timed out", (!is_drained && has_waited).into());
+        self.count_event("drain timed out", (!is_drained && has_waited).into());
     }
 
     pub fn destroy(&mut self, id: QpId) {
@@ -721,7 +737,7 @@ impl Net {
         let qp = self.qps.get(&id).expect("invariant 5: a QP is destroyed once");
         let (port, queue) = (qp.port, qp.queue);
         for send in &qp.sends {
-            send.read_late();
+            send.read_unchanged();
         }
         if self.random.bool() {
             self.flush(id);
@@ -732,17 +748,18 @@ impl Net {
             .filter(|cqe| cqe.qp == Some(id))
             .fold((0, 0), |(count, packets), cqe| (count + 1, packets + cqe.packets));
         if self.random.bool() {
-            // A repeat of one that was purged would be its first, and rightly believed.
+            // The duplicates of a purged completion are purged too. Otherwise a duplicate would be
+            // the first completion that the worker sees, and would rightly be accepted.
             let purged: Vec<_> =
                 cq.iter().filter(|it| it.qp == Some(id)).map(|it| it.wr_id).collect();
             cq.retain(|cqe| !purged.contains(&cqe.wr_id));
-            self.agenda.retain(|_, task| {
-                !matches!(task, Task::Ghost { port: at, queue: on, cqe, .. } if (*at, *on) == (port, queue) && purged.contains(&cqe.wr_id))
+            self.tasks.retain(|_, task| {
+                !matches!(task, Task::DuplicateCompletion { port: at, queue: on, cqe, .. } if (*at, *on) == (port, queue) && purged.contains(&cqe.wr_id))
             });
             self.swallowed += packets;
-            self.meet("completion purged", count);
+            self.count_event("completion purged", count);
         } else {
-            self.meet("completion after destroy", count);
+            self.count_event("completion after destroy", count);
         }
         self.qps.remove(&id).unwrap().loans.note_destroyed();
     }

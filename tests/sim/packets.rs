@@ -1,4 +1,4 @@
-//! Numbered packets, and the check on each that is delivered.
+//! Numbered test packets, and the checks on each packet that is delivered.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -7,7 +7,7 @@ use ibtun::packet::VIRTIO_HEADER;
 
 use crate::topology::HOSTS;
 
-/// From a queue of one host to another host, or for `to` of `HOSTS` to a group.
+/// The packets from one queue of a host to another host. If `to` is `HOSTS`, they are multicast.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Flow {
     pub from: usize,
@@ -23,20 +23,21 @@ pub struct Tally {
 }
 
 #[derive(Default)]
-pub struct Flows(pub BTreeMap<Flow, Tally>, Groups);
-
-/// The same for groups, and for each host that they reach.
-type Groups = BTreeMap<(Flow, usize), Tally>;
+pub struct Flows {
+    pub unicast: BTreeMap<Flow, Tally>,
+    /// A tally for each multicast flow and each host that it should reach.
+    multicast: BTreeMap<(Flow, usize), Tally>,
+}
 
 const DONT_FRAGMENT: u8 = 0x40;
 
-/// Whether a link with this MTU must refuse what a device would be given.
+/// Whether a link with this MTU must refuse a packet, which starts with its virtio-net header.
 pub fn is_too_big(bytes: &[u8], mtu: u16) -> bool {
     let packet = &bytes[VIRTIO_HEADER..];
     packet.len() > mtu.into() && packet[6] == DONT_FRAGMENT && packet[16] == 10
 }
 
-/// The code of an ICMP error, if that is what a device is given.
+/// The ICMP code of a packet, or `None` if it is not ICMP.
 pub fn icmp_code(bytes: &[u8]) -> Option<u8> {
     let packet = &bytes[VIRTIO_HEADER..];
     (packet[9] == 1).then(|| packet[21])
@@ -50,7 +51,8 @@ pub fn inner_address(host: usize) -> IpAddr {
     [10, 9, 0, byte(host + 1)].into()
 }
 
-/// A virtio-net header, an IPv4 header, the flow, the number, and bytes that depend on the number.
+/// Builds a packet: a virtio-net header, an IPv4 header, the flow, the number, and a filler that
+/// depends on the number.
 fn packet(flow: Flow, number: u32) -> Vec<u8> {
     let len = [28_u16, 28, 90, 1500, 2100, 2100, 2100, 9000][number as usize % 8];
     let len = if number % 61 == 60 { 65520 } else { len };
@@ -70,33 +72,37 @@ impl Flows {
         if flow.to == HOSTS {
             let others = (0..HOSTS).filter(|&host| host != flow.from);
             let numbers = others.map(|host| {
-                let tally = self.1.entry((flow, host)).or_default();
+                let tally = self.multicast.entry((flow, host)).or_default();
                 tally.sent += 1;
                 tally.sent
             });
             return packet(flow, numbers.max().unwrap());
         }
-        let tally = self.0.entry(flow).or_default();
+        let tally = self.unicast.entry(flow).or_default();
         tally.sent += 1;
         packet(flow, tally.sent)
     }
 
-    /// How many copies of packets for groups have arrived, and how many have not.
+    /// How many copies of multicast packets have arrived, and how many have not.
     pub fn copies(&self) -> (u64, u64) {
-        let sum = |of: fn(&Tally) -> u32| self.1.values().map(|it| u64::from(of(it))).sum();
+        let sum = |of: fn(&Tally) -> u32| self.multicast.values().map(|it| u64::from(of(it))).sum();
         (sum(|it| it.delivered), sum(|it| it.sent - it.delivered))
     }
 
-    /// Invariant 7, and what a breach of invariant 2 would do.
+    /// Checks a delivered packet for its order (invariant 7), and for the corruption that a breach
+    /// of invariant 2 would cause.
     pub fn deliver(&mut self, host: usize, bytes: &[u8]) {
         let [from, queue, to, _, number @ ..] =
             *bytes[VIRTIO_HEADER + 20..].first_chunk::<8>().unwrap();
         let flow = Flow { from: from.into(), queue: queue.into(), to: to.into() };
         let number = u32::from_be_bytes(number);
         assert!(bytes == packet(flow, number), "a packet is corrupt");
-        let tally =
-            if flow.to == host { self.0.get_mut(&flow) } else { self.1.get_mut(&(flow, host)) };
-        let tally = tally.expect("a packet is astray");
+        let tally = if flow.to == host {
+            self.unicast.get_mut(&flow)
+        } else {
+            self.multicast.get_mut(&(flow, host))
+        };
+        let tally = tally.expect("a packet has reached the wrong host");
         assert!(number > tally.newest, "{flow:?}: {number} came after {}", tally.newest);
         tally.newest = number;
         tally.delivered += 1;

@@ -1,6 +1,7 @@
-//! The simulated network behind the traits that a rail's thread uses.
+//! Implements the traits that a rail's thread uses, on the simulated network.
 
 use std::collections::VecDeque;
+use std::io;
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -8,13 +9,13 @@ use std::time::Duration;
 
 use ibtun::rail::{Attachment, ConnId, Event, Fabric, Fault, OpenError, Sizes, Stock, Terms};
 use ibtun::rail::{Job, Opened, Opener, Reaper, Site};
+use ibtun::ring::QueuePair;
 
-use crate::connection::{Connection, Inlet, refused};
-use crate::net::{Adapter, Qp, QpState, Task, net};
+use crate::net::{Adapter, Qp, QpId, QpState, Task, net};
 use crate::queue::SimQueue;
 use crate::topology::port_at;
 
-/// A rail's reaper.
+/// The reaper of the rail on this port.
 pub struct SimReaper(pub usize);
 
 impl Reaper for SimReaper {
@@ -46,14 +47,14 @@ impl Opener for SimOpener {
             assert!(!state.is_listening, "a rail started before it had stopped");
             assert!(!state.has_receive_buffers(), "a receive buffer has outlived its rail");
             if state.adapter == Adapter::Missing {
-                net.meet("start finds no device", 1);
+                net.count_event("start finds no device", 1);
                 return Err(OpenError::NoDevice(site.endpoint.ip()));
             }
             if net.fault("start fails", 0.1) {
-                return Err(OpenError::System("register memory", refused()));
+                return Err(OpenError::System("register memory", injected_error()));
             }
             let state = &mut net.ports[self.port];
-            state.life += 1;
+            state.incarnation += 1;
             state.is_listening = true;
             state.arrivals = 0;
             state.has_own_queues = self.sizes.own.is_some();
@@ -72,10 +73,10 @@ impl Opener for SimOpener {
     }
 }
 
-/// A rail's fabric.
+/// The fabric of the rail on this port.
 pub struct SimFabric(usize);
 
-/// It closes the connections that nobody has answered. No other may be left.
+/// Closes the connections whose requests have not been answered. No other connection may be left.
 impl Drop for SimFabric {
     fn drop(&mut self) {
         if std::thread::panicking() {
@@ -106,11 +107,13 @@ impl Fabric for SimFabric {
     ) -> Result<(), Fault> {
         net(|net| {
             if net.fault("connect fails", 0.05) {
-                return Err(Fault::System("make an id", refused()));
+                return Err(Fault::System("make an id", injected_error()));
             }
             let from = net.add(Qp::new(self.0, id, terms.queue, None));
             if net.fault("later step fails", 0.05) {
-                net.tell(from, |id| Event::Failed(id, Fault::System("modify a QP", refused())));
+                net.schedule_event(from, |id| {
+                    Event::Failed(id, Fault::System("modify a QP", injected_error()))
+                });
             } else {
                 let to = port_at(to).unwrap();
                 net.soon(Task::Request { from, to, bytes });
@@ -123,7 +126,7 @@ impl Fabric for SimFabric {
         net(|net| {
             let inlet = Rc::new(*net.ports[self.0].held.get(&id).ok_or(Fault::Closed)?);
             if net.fault("prepare fails", 0.03) {
-                return Err(Fault::System("modify a QP", refused()));
+                return Err(Fault::System("modify a QP", injected_error()));
             }
             let qp = net.qps.get_mut(&inlet).filter(|qp| qp.state == QpState::New);
             let qp = qp.ok_or(Fault::Closed)?;
@@ -138,7 +141,7 @@ impl Fabric for SimFabric {
         net(|net| {
             let from = *net.ports[self.0].held.get(&id).ok_or(Fault::Closed)?;
             if net.fault("accept fails", 0.03) {
-                return Err(Fault::System("accept", refused()));
+                return Err(Fault::System("accept", injected_error()));
             }
             let qp = net.qps.get_mut(&from).unwrap();
             let to = qp.peer.filter(|_| qp.state == QpState::Ready).ok_or(Fault::Closed)?;
@@ -154,7 +157,7 @@ impl Fabric for SimFabric {
             assert!(id.is_inbound() && net.qps[&qp].state == QpState::New, "rejected one in use");
             if let Some(far) = net.reachable_peer(qp) {
                 let reply = reply.to_vec();
-                net.tell(far, |id| Event::Refused(id, reply));
+                net.schedule_event(far, |id| Event::Refused(id, reply));
             }
             net.qps.remove(&qp);
         });
@@ -176,5 +179,39 @@ impl Fabric for SimFabric {
 
     fn event(&mut self) -> Option<Event> {
         net(|net| net.ports[self.0].events.pop_front())
+    }
+}
+
+/// The error that every injected failure of a call returns.
+pub fn injected_error() -> io::Error {
+    io::ErrorKind::OutOfMemory.into()
+}
+
+/// A worker's reference to an inbound QP.
+pub type Inlet = Rc<QpId>;
+
+/// A QP, as a ring or a reaper holds it.
+///
+/// Dropping a connection without destroying it leaks its QP, which the end of a run detects.
+pub struct Connection(pub QpId);
+
+impl QueuePair for Connection {
+    fn halt(&mut self) {
+        net(|net| net.halt(self.0));
+    }
+
+    fn destroy(self) -> Result<(), (Self, io::Error)> {
+        if net(|net| net.fault("destroy fails", 0.1)) {
+            return Err((self, injected_error()));
+        }
+        if net(|net| net.qps.get(&self.0).is_some_and(|qp| qp.inlet.strong_count() > 0)) {
+            return Err((self, io::ErrorKind::ResourceBusy.into()));
+        }
+        net(|net| net.destroy(self.0));
+        Ok(())
+    }
+
+    fn is_drained(&self, sends_are_polled: bool) -> bool {
+        sends_are_polled && net(|net| net.qps[&self.0].loans.are_returned())
     }
 }

@@ -9,14 +9,14 @@ use ibtun::rail::{Completion, Completions, Notify, Purpose, Queue, Requests, Siz
 use ibtun::ring::{Chain, RingId};
 use ibtun::wire::Tag;
 
-use crate::connection::{Connection, Inlet, refused};
 use crate::net::{Net, Notification, Qp, QpId, QpState, QueueState, Send, net, perform_next_task};
+use crate::provider::{Connection, Inlet, injected_error};
 
 pub struct SimQueue {
     port: usize,
     index: usize,
     requests: Requests,
-    /// Whether it has been armed since its last notification was taken.
+    /// Whether the queue has been armed since its last notification was acknowledged.
     is_armed: bool,
 }
 
@@ -28,7 +28,7 @@ impl SimQueue {
             state.cq.clear();
             state.notification = Notification::Unarmed;
             state.is_broken = false;
-            state.is_given_up = false;
+            state.is_abandoned = false;
         });
         queue
     }
@@ -48,10 +48,10 @@ impl SimQueue {
             net.assert_unposted(address);
             let loans = &net.qps.get(&id).expect("a post to a destroyed QP").loans;
             let wr_id = self.requests.lend(purpose, buffer, loans).expect("room for every buffer");
-            // A post that fails may have queued its request all the same.
+            // A post that fails may still have queued its request.
             let fails = net.fault("lending fails", 0.005);
             if fails && net.random.bool() {
-                return Err(refused());
+                return Err(injected_error());
             }
             let qp = net.qps.get_mut(&id).unwrap();
             match purpose {
@@ -62,17 +62,17 @@ impl SimQueue {
                 _ => qp.receives.as_mut().expect("its own queue").push_back((wr_id, address)),
             }
             net.start(id);
-            if fails { Err(refused()) } else { Ok(()) }
+            if fails { Err(injected_error()) } else { Ok(()) }
         })
     }
 
-    /// Fails if the queue is broken, or breaks now by this fault.
-    fn perhaps_break(&self, net: &mut Net, fault: &'static str, rate: f64) -> io::Result<()> {
+    /// Fails if the queue is already broken, or if this fault breaks it.
+    fn maybe_break(&self, net: &mut Net, fault: &'static str, rate: f64) -> io::Result<()> {
         let breaks = net.fault(fault, rate);
         let state = self.state(net);
         state.is_broken |= breaks;
-        state.is_given_up |= state.is_broken;
-        if state.is_broken { Err(refused()) } else { Ok(()) }
+        state.is_abandoned |= state.is_broken;
+        if state.is_broken { Err(injected_error()) } else { Ok(()) }
     }
 }
 
@@ -94,12 +94,12 @@ impl Queue for SimQueue {
                 let signalled = request.signalled || (partial && place + 1 == taken);
                 let send = Send { wr_id: request.wr_id, address, bytes, signalled };
                 net.qps.get_mut(&qp.0).expect("a post to a destroyed QP").sends.push_back(send);
-                net.meet("wrapped", (request.wr_id.generation() == 0).into());
+                net.count_event("wrapped", (request.wr_id.generation() == 0).into());
             }
             net.start(qp.0);
             let state = &mut net.ports[self.port].queues[self.index];
             state.untaken.extend(chain.get(taken).map(|request| request.wr_id));
-            if fails { Err(refused()) } else { Ok(taken) }
+            if fails { Err(injected_error()) } else { Ok(taken) }
         })
     }
 
@@ -117,7 +117,7 @@ impl Queue for SimQueue {
 
     fn reclaim(&mut self) -> Vec<(Purpose, Buffer)> {
         let reclaimed = self.requests.reclaim_lent();
-        net(|net| net.meet("loans reclaimed", reclaimed.len() as u64));
+        net(|net| net.count_event("loans reclaimed", reclaimed.len() as u64));
         reclaimed
     }
 
@@ -125,7 +125,7 @@ impl Queue for SimQueue {
         net(|net| {
             while !buffers.is_empty() {
                 if net.fault("receive post fails", 0.01) {
-                    return Err(refused());
+                    return Err(injected_error());
                 }
                 let address = buffers.last().unwrap().address();
                 net.assert_unposted(address);
@@ -139,13 +139,13 @@ impl Queue for SimQueue {
 
     fn poll(&mut self, out: &mut Completions) -> io::Result<bool> {
         net(|net| {
-            self.perhaps_break(net, "poll fails", 0.0001)?;
+            self.maybe_break(net, "poll fails", 0.0001)?;
             let untaken = net.ports[self.port].queues[self.index].untaken.drain(..);
             out.extend(untaken.map(Completion::Writable));
             let most = if net.fault("short poll", 0.2) { 1 } else { out.remaining_capacity() };
             let state = &mut net.ports[self.port].queues[self.index];
             for cqe in state.cq.drain(..most.min(state.cq.len())) {
-                state.ghosts_polled += u64::from(cqe.qp.is_none());
+                state.spurious_polled += u64::from(cqe.qp.is_none());
                 out.push(self.requests.complete(cqe.wr_id, cqe.outcome));
             }
             Ok(state.cq.is_empty())
@@ -168,7 +168,7 @@ impl Queue for SimQueue {
                     && (qp.state == QpState::Ready || qp.filling.is_some())
             };
             assert!(!net.qps.values().any(uses_it), "a receive queue was destroyed while in use");
-            self.perhaps_break(net, "rebuild fails", 0.1)?;
+            self.maybe_break(net, "rebuild fails", 0.1)?;
             self.state(net).srq.clear();
             io::Result::Ok(())
         })?;
@@ -191,9 +191,9 @@ impl Notify for SimQueue {
             }
         }
         net(|net| {
-            self.perhaps_break(net, "arming fails", 0.0005)?;
+            self.maybe_break(net, "arming fails", 0.0005)?;
             let unnoticed = self.state(net).genuine().count();
-            net.meet("completion before arming", unnoticed as u64);
+            net.count_event("completion before arming", unnoticed as u64);
             self.state(net).notification = Notification::Armed;
             Ok(true)
         })
@@ -225,7 +225,7 @@ impl Drop for SimQueue {
             state.cq.clear();
             state.srq.clear();
             state.untaken.clear();
-            state.is_given_up = true;
+            state.is_abandoned = true;
             net.swallowed += unseen;
         });
     }

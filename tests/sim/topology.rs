@@ -1,4 +1,4 @@
-//! The hosts' ports, and which of them the wire joins.
+//! The hosts' ports, and which of them can reach each other.
 
 use std::net::SocketAddr;
 use std::ops::Range;
@@ -7,10 +7,11 @@ use ibtun::rail::{FabricKind, RailId, Share};
 use ibtun::rail::{PortState, Site};
 
 pub const HOSTS: usize = 3;
-/// The most rails of one host. Each has a port of its own, and all ports are numbered in one series.
+/// The most rails that a host can have. Each rail has its own port, and the ports of all hosts are
+/// numbered in one series.
 pub const RAILS: usize = 3;
 
-/// The most queues of one host.
+/// The most queues that a host can have.
 pub const QUEUES: usize = 3;
 
 pub fn host_of(port: usize) -> usize {
@@ -30,7 +31,7 @@ pub fn port_at(endpoint: SocketAddr) -> Option<usize> {
     (0..HOSTS * RAILS).find(|&port| port_endpoint(port) == endpoint)
 }
 
-/// The one by which a host is listed.
+/// The primary endpoint of a host, by which the others list it.
 pub fn endpoint(host: usize) -> SocketAddr {
     port_endpoint(host * RAILS)
 }
@@ -39,17 +40,19 @@ pub fn endpoint(host: usize) -> SocketAddr {
 pub struct Topology {
     /// How many rails each host has.
     pub rails: [usize; HOSTS],
-    /// Whether all ports are on one subnet. If not, each reaches only those in the same place.
+    /// Whether all ports are on one subnet. If not, a port reaches only the ports with the same
+    /// rail number.
     pub is_flat: bool,
-    /// What third rails are like.
+    /// Whether each host's third rail uses tcp, and whether it is a standby rail.
     pub third_is_tcp: bool,
     pub third_is_standby: bool,
-    /// That of second rails, against 100 for the others.
+    /// The speed of each host's second rail. The other rails have a speed of 100.
     pub second_speed: u32,
 }
 
 impl Topology {
-    /// Each host has at least so many rails. Half of the runs that may have one each do.
+    /// Gives each host at least `least` rails. If that is 1, half of the runs give every host
+    /// exactly one.
     pub fn random(least: usize, random: &mut fastrand::Rng) -> Self {
         let most = if least == 1 && random.bool() { 1 } else { RAILS };
         Self {

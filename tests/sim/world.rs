@@ -1,4 +1,5 @@
-//! One run: traffic and faults, then recovery, then a check that all is back in its place.
+//! One run of the simulator: traffic and faults, then recovery, then a check that every resource
+//! has been returned.
 
 use std::collections::BTreeMap;
 use std::hash::BuildHasher;
@@ -14,16 +15,18 @@ use ibtun::wire::Hello;
 use ibtun::worker::BusyPoll::{Auto, Fixed};
 use ibtun::worker::{Loss, Tuning};
 
-use crate::host::{Custom, Host, shape};
+use crate::host::{AdmissionSetup, Host, random_setup};
 use crate::net::{Adapter, Cqe, Net, net, perform_next_task};
 use crate::packets::{Flow, inner_address};
 use crate::topology::{HOSTS, Topology, endpoint, host_of, port_endpoint, rail_of};
 
-/// Once faults stop, every flow delivers within this: a watchdog, a slow destroy and a back-off.
+/// Once the faults stop, every flow must deliver within this time. It allows for a watchdog
+/// timeout, a slow destroy and a back-off.
 const RECOVERY: Duration = Duration::from_secs(10);
-/// The slow timer of a link whose connections were quiet, or slow to drain, may have one tick left.
+/// Long enough for the last round of a link's watchdog timer, which runs slowly if the link's
+/// connections were quiet or slow to drain.
 const LAST_TICK: Duration = Duration::from_mins(1);
-/// Invariant 8: no run is anywhere near this long unless something spins.
+/// Invariant 8: a run takes this many steps only if something spins.
 const MAX_STEPS: u64 = 300_000;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -32,52 +35,55 @@ pub struct Outcome {
     pub trace: u64,
     pub steps: u64,
     pub recovery: Duration,
-    pub met: BTreeMap<&'static str, u64>,
+    /// How often each fault and each defence occurred.
+    pub coverage: BTreeMap<&'static str, u64>,
 }
 
-/// What a run's faults may cost.
+/// Which faults a run injects, and which losses it tolerates.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Kind {
-    /// Anything may fail, and each drop must be counted.
+enum Scenario {
+    /// Anything may fail, and each dropped packet must be counted.
     Hostile,
-    /// Only the last host has faults, and the others must lose nothing.
+    /// Only the last host has faults, and the flows between the other hosts must lose nothing.
     Isolated,
-    /// Each host has several rails. One fails at a time, and nobody may lose anything.
+    /// Each host has several rails. One rail fails at a time, and no flow may lose anything.
     Failover,
 }
 
 struct World {
-    kind: Kind,
+    scenario: Scenario,
     hosts: Vec<Host>,
     flows: Vec<Flow>,
     random: fastrand::Rng,
     epoch: Instant,
     trace: u64,
     steps: u64,
-    custom: Custom,
-    /// How likely a burst for a group is.
-    chatter: f64,
+    admission: AdmissionSetup,
+    /// The probability that a step of traffic includes a burst of multicast.
+    multicast_rate: f64,
 }
 
 pub fn run(seed: u64) -> Outcome {
     let mut random = fastrand::Rng::with_seed(seed);
-    let kind = match random.u8(..6) {
-        0 => Kind::Isolated,
-        1 => Kind::Failover,
-        _ => Kind::Hostile,
+    let scenario = match random.u8(..6) {
+        0 => Scenario::Isolated,
+        1 => Scenario::Failover,
+        _ => Scenario::Hostile,
     };
-    let is_gentle = kind != Kind::Hostile;
-    let topology = Topology::random(if kind == Kind::Failover { 2 } else { 1 }, &mut random);
-    let malice = if is_gentle { 0.0 } else { [0.1, 0.5, 1.0, 2.0][random.usize(..4)] };
+    let is_gentle = scenario != Scenario::Hostile;
+    let topology =
+        Topology::random(if scenario == Scenario::Failover { 2 } else { 1 }, &mut random);
+    let fault_factor = if is_gentle { 0.0 } else { [0.1, 0.5, 1.0, 2.0][random.usize(..4)] };
     let (discover, has_multicast) = (random.bool(), random.bool());
     let keyed = random.bool();
     let encryption = if keyed && seed.is_multiple_of(2) { Encryption::On } else { Encryption::Off };
-    let custom = Custom { discover, seeded: discover && !has_multicast, keyed, encryption };
-    let chatter = if is_gentle || random.u8(..3) > 0 { 0.0 } else { 0.3 };
+    let admission =
+        AdmissionSetup { discover, seeded: discover && !has_multicast, keyed, encryption };
+    let multicast_rate = if is_gentle || random.u8(..3) > 0 { 0.0 } else { 0.3 };
     net(|net| {
         *net = Net {
             random: random.fork(),
-            malice,
+            fault_factor,
             has_multicast,
             sealed: (encryption == Encryption::On).then(Default::default),
             topology,
@@ -86,31 +92,41 @@ pub fn run(seed: u64) -> Outcome {
     });
     net(|net| net.is_tracing = std::env::var_os("IBTUN_SIM_TRACE").is_some());
     let epoch = Instant::now();
-    let boot = |index| Host::boot(index, shape(index, &mut random, custom, is_gentle), epoch);
+    let boot =
+        |index| Host::boot(index, random_setup(index, &mut random, admission, is_gentle), epoch);
     let hosts: Vec<_> = (0..HOSTS).map(boot).collect();
     let mut flows = Vec::new();
     for (from, to) in (0..HOSTS).flat_map(|from| (0..HOSTS).map(move |to| (from, to))) {
-        let queues = (0..hosts[from].shape.config.queues.into()).filter(|_| from != to);
+        let queues = (0..hosts[from].setup.config.queues.into()).filter(|_| from != to);
         flows.extend(queues.map(|queue| Flow { from, queue, to }));
     }
-    let mut world =
-        World { kind, hosts, flows, random, epoch, trace: 0, steps: 0, custom, chatter };
+    let mut world = World {
+        scenario,
+        hosts,
+        flows,
+        random,
+        epoch,
+        trace: 0,
+        steps: 0,
+        admission,
+        multicast_rate,
+    };
 
     net(|net| {
-        net.note(format_args!("{topology:?}, discover {discover}, multicast {has_multicast}"));
+        net.trace(format_args!("{topology:?}, discover {discover}, multicast {has_multicast}"));
     });
-    if kind == Kind::Failover {
-        // Only a greeting tells a host of another's further rails.
+    if scenario == Scenario::Failover {
+        // A host learns of another host's additional rails only from a greeting.
         world.recover();
     }
     for _ in 0..40 {
         world.send();
-        match kind {
+        match scenario {
             _ if world.random.u8(..3) > 0 => {}
-            Kind::Failover => world.fail_over(),
-            _ => world.harm(),
+            Scenario::Failover => world.fail_over(),
+            _ => world.inject_fault(),
         }
-        // Now and then it is long enough for a watchdog.
+        // Now and then the pause is long enough for a watchdog to expire.
         let longest = if world.random.u8(..8) == 0 { 23 } else { 21 };
         let pause = Duration::from_micros(1 << world.random.u32(3..longest));
         world.pass(pause);
@@ -120,7 +136,12 @@ pub fn run(seed: u64) -> Outcome {
     }
     let recovery = world.recover();
     world.settle();
-    Outcome { trace: world.trace, steps: world.steps, recovery, met: net(|net| net.met.clone()) }
+    Outcome {
+        trace: world.trace,
+        steps: world.steps,
+        recovery,
+        coverage: net(|net| net.coverage.clone()),
+    }
 }
 
 impl World {
@@ -128,7 +149,8 @@ impl World {
         self.epoch + net(|net| net.now)
     }
 
-    /// Lets time pass. Of all that is ready, any may run next.
+    /// Lets virtual time pass. Each step runs a thread or a network task, chosen at random from
+    /// those that are ready.
     fn pass(&mut self, time: Duration) {
         let end = self.now() + time;
         let mut ready = Vec::new();
@@ -147,14 +169,14 @@ impl World {
                 net(|net| net.now = next - self.epoch);
                 continue;
             };
-            net(|net| net.note(format_args!("host and thread {who:?}")));
+            net(|net| net.trace(format_args!("host and thread {who:?}")));
             if let Some((host, thread)) = who {
                 let before = self.tracing_drops(host);
                 self.hosts[host].run(thread, now);
                 for (new, _) in
                     self.tracing_drops(host).iter().zip(&before).filter(|(new, old)| new != old)
                 {
-                    net(|net| net.note(format_args!("host {host} has dropped {new:?}")));
+                    net(|net| net.trace(format_args!("host {host} has dropped {new:?}")));
                 }
                 self.hosts[host].check();
             } else {
@@ -167,7 +189,7 @@ impl World {
         }
     }
 
-    /// A host's counts of drops, if they are to be printed.
+    /// A host's counts of dropped packets, by reason. The list is empty unless tracing is on.
     fn tracing_drops(&self, host: usize) -> Vec<(&'static str, u64)> {
         let control = self.hosts[host].control.borrow();
         let count = |loss| control.engine.workers().books().map(|(_, it)| it.dropped(loss)).sum();
@@ -185,30 +207,31 @@ impl World {
     }
 
     fn must_lose_nothing(&self, flow: Flow) -> bool {
-        match self.kind {
-            Kind::Hostile => false,
-            Kind::Isolated => flow.from.max(flow.to) < HOSTS - 1,
-            Kind::Failover => true,
+        match self.scenario {
+            Scenario::Hostile => false,
+            Scenario::Isolated => flow.from.max(flow.to) < HOSTS - 1,
+            Scenario::Failover => true,
         }
     }
 
     fn send(&mut self) {
-        if self.random.f64() < self.chatter {
+        if self.random.f64() < self.multicast_rate {
             let flow = Flow { to: HOSTS, ..*self.random.choice(&self.flows).unwrap() };
             Self::inject(flow, self.random.u32(1..20));
         }
-        // A change of key is no fault: it must cost nothing.
-        if self.custom.keyed && self.random.u8(..10) == 0 {
-            let membership = self.custom.membership(self.random.u8(..2));
+        // A change of key is not a fault, so it must lose no packet.
+        if self.admission.keyed && self.random.u8(..10) == 0 {
+            let membership = self.admission.membership(self.random.u8(..2));
             let host = self.random.usize(..HOSTS);
             self.command(host, |link, now| link.set_membership(membership, now));
-            net(|net| net.meet("key changes", 1));
+            net(|net| net.count_event("key changes", 1));
         }
         for _ in 0..2 {
             let flow = *self.random.choice(&self.flows).unwrap();
-            let tally = net(|net| net.flows.0.get(&flow).copied().unwrap_or_default());
+            let tally = net(|net| net.flows.unicast.get(&flow).copied().unwrap_or_default());
             match (self.must_lose_nothing(flow), self.random.u8(..8)) {
-                // One at a time, so that no loss is of the flow's own making.
+                // Only one packet is in flight at a time, so that the flow cannot cause its own
+                // loss.
                 (true, _) => Self::inject(flow, (tally.sent == tally.delivered).into()),
                 (false, 0) => Self::inject(flow, 40),
                 (false, _) => Self::inject(flow, self.random.u32(1..6)),
@@ -226,7 +249,7 @@ impl World {
         self.hosts[host].control.borrow_mut().set_up(is_up);
     }
 
-    /// Takes one rail away under traffic, for long enough that waiting for it would lose packets.
+    /// Breaks one rail under traffic, for so long that waiting for its return would lose packets.
     fn fail_over(&mut self) {
         let host = self.random.usize(..HOSTS);
         let port = self.random.usize(self.hosts[host].ports());
@@ -239,7 +262,7 @@ impl World {
             0 => self
                 .command(host, |link, now| _ = link.reset_peer(endpoint((host + 1) % HOSTS), now)),
             1 => {
-                net(|net| net.note(format_args!("port {port} goes silent")));
+                net(|net| net.trace(format_args!("port {port} goes silent")));
                 net(|net| net.ports[port].unplugged = true);
             }
             _ => self.break_rail(port),
@@ -248,35 +271,43 @@ impl World {
             self.send();
             self.pass(Duration::from_millis(500));
         }
-        self.mend(host);
+        self.repair(host);
         self.pass(Duration::from_secs(1));
-        net(|net| net.meet("lossless failover", 1));
+        net(|net| net.count_event("lossless failover", 1));
     }
 
-    fn harm(&mut self) {
-        let host = if self.kind == Kind::Isolated { HOSTS - 1 } else { self.random.usize(..HOSTS) };
+    fn inject_fault(&mut self) {
+        let host = if self.scenario == Scenario::Isolated {
+            HOSTS - 1
+        } else {
+            self.random.usize(..HOSTS)
+        };
         let port = self.random.usize(self.hosts[host].ports());
         let other = (host + self.random.usize(1..HOSTS)) % HOSTS;
-        let (kind, mend) = (self.random.u8(..18), self.random.u8(..3) > 0);
+        let (kind, repair) = (self.random.u8(..18), self.random.u8(..3) > 0);
         net(|net| {
-            net.note(format_args!("harm {kind} to host {host} or port {port}, mending: {mend}"));
+            net.trace(format_args!("fault {kind} on host {host} or port {port}, repair: {repair}"));
         });
         match kind {
             0 | 1 => self.command(host, |link, now| _ = link.reset_peer(endpoint(other), now)),
             2 => {
                 self.set_up(host, false);
-                self.set_up(host, mend);
+                self.set_up(host, repair);
             }
-            3 if self.custom.discover => self.command(host, Link::flush_neighbours),
+            3 if self.admission.discover => self.command(host, Link::flush_neighbours),
             3 => self.command(host, |link, now| {
                 link.set_neighbour(inner_address(other), None, now).unwrap();
-                link.set_neighbour(inner_address(other), mend.then(|| endpoint(other).into()), now)
-                    .unwrap();
+                link.set_neighbour(
+                    inner_address(other),
+                    repair.then(|| endpoint(other).into()),
+                    now,
+                )
+                .unwrap();
             }),
             4 => {
                 self.hosts[host].frozen_until =
                     self.now() + Duration::from_millis(self.random.u64(..6000));
-                net(|net| net.meet("freeze", 1));
+                net(|net| net.count_event("freeze", 1));
             }
             5 => net(|net| {
                 let ports =
@@ -284,13 +315,13 @@ impl World {
                 for port in &mut net.ports[ports] {
                     port.unplugged ^= true;
                 }
-                net.meet("vanish", 1);
+                net.count_event("vanish", 1);
             }),
             6 if self.random.u8(..3) == 0 => {
                 self.reboot(host);
-                net(|net| net.meet("reboot", 1));
+                net(|net| net.count_event("reboot", 1));
             }
-            6 | 7 => self.mend(host),
+            6 | 7 => self.repair(host),
             8 => self.meaningless_completion(port),
             9..12 => {
                 for _ in 0..4 {
@@ -298,7 +329,7 @@ impl World {
                 }
             }
             12 | 13 => self.configure(host),
-            _ => self.harm_rail(port, mend),
+            _ => self.inject_rail_fault(port, repair),
         }
     }
 
@@ -313,7 +344,7 @@ impl World {
         self.hosts[host].control.borrow().configure(&tuning);
     }
 
-    /// Takes away a rail or a part of it.
+    /// Breaks a rail or one of its parts.
     fn break_rail(&mut self, port: usize) {
         let faults = [
             "rail stops",
@@ -323,11 +354,12 @@ impl World {
             "carrier lost",
             "queue breaks",
         ];
-        // What a queue that breaks still held has been confirmed, and is lost.
-        let count = faults.len() - usize::from(self.kind == Kind::Failover);
+        // A queue that breaks loses messages that were already acknowledged, so a run that must
+        // lose nothing leaves this fault out.
+        let count = faults.len() - usize::from(self.scenario == Scenario::Failover);
         let fault = faults[self.random.usize(..count)];
-        net(|net| net.note(format_args!("{fault} on port {port}")));
-        net(|net| net.meet(fault, 1));
+        net(|net| net.trace(format_args!("{fault} on port {port}")));
+        net(|net| net.count_event(fault, 1));
         let set_rail = |state| self.hosts[host_of(port)].control.borrow_mut().set_rail(port, state);
         match fault {
             "rail stops" => set_rail(Some(PortState::Missing)),
@@ -352,21 +384,22 @@ impl World {
         }
     }
 
-    /// The same. With `mend`, the cause is gone a moment later.
-    fn harm_rail(&mut self, port: usize, mend: bool) {
+    /// Breaks a rail. With `repair`, the fault is repaired a moment later.
+    fn inject_rail_fault(&mut self, port: usize, repair: bool) {
         self.break_rail(port);
-        // A second fault, or the mending, is to meet the rail in each of its states.
+        // The delay varies so that a second fault, or the repair, finds the rail in each of its
+        // states.
         let moment = Duration::from_micros(1 << self.random.u32(..14));
         self.pass(moment);
         if self.random.u8(..3) == 0 {
-            self.harm_rail(port, mend);
-        } else if mend {
-            self.mend_rail(port);
+            self.inject_rail_fault(port, repair);
+        } else if repair {
+            self.repair_rail(port);
         }
     }
 
-    fn mend_rail(&self, port: usize) {
-        net(|net| net.note(format_args!("port {port} is mended")));
+    fn repair_rail(&self, port: usize) {
+        net(|net| net.trace(format_args!("port {port} is repaired")));
         net(|net| {
             let state = &mut net.ports[port];
             state.unplugged = false;
@@ -386,11 +419,11 @@ impl World {
         let outcome = if self.random.bool() { Ok(self.random.usize(..)) } else { Err("nonsense") };
         net(|net| {
             net.ports[port].queues[0].push(Cqe { wr_id, outcome, qp: None, packets: 0 });
-            net.meet("meaningless completion", 1);
+            net.count_event("meaningless completion", 1);
         });
     }
 
-    /// Any event, for a connection that exists or for any other.
+    /// Injects a random event, for an existing connection or for an unknown one.
     fn stray_event(&mut self, port: usize, other: usize) {
         let existing: Vec<_> =
             net(|net| net.qps.values().filter(|qp| qp.port == port).map(|qp| qp.id).collect());
@@ -407,34 +440,35 @@ impl World {
             5 => Event::Failed(id, Fault::Unreachable),
             _ => Event::Flushed(id),
         };
-        net(|net| net.note(format_args!("stray {event:?}")));
+        net(|net| net.trace(format_args!("stray {event:?}")));
         net(|net| {
             if let Event::Flushed(_) = event {
                 for qp in net.qps.values_mut().filter(|qp| (qp.port, qp.id) == (port, id)) {
-                    qp.was_belied = true;
+                    qp.got_false_flush = true;
                 }
             }
             net.ports[port].announce(event);
-            net.meet("stray event", 1);
+            net.count_event("stray event", 1);
         });
     }
 
-    fn mend(&mut self, host: usize) {
+    fn repair(&mut self, host: usize) {
         self.hosts[host].frozen_until = self.now();
         for port in self.hosts[host].ports() {
-            self.mend_rail(port);
+            self.repair_rail(port);
         }
         self.set_up(host, true);
-        self.command(host, |link, now| self.custom.introduce(host, link, now));
+        self.command(host, |link, now| self.admission.list_neighbours(host, link, now));
     }
 
-    /// Stops the faults, and says how long it takes until a new packet of every flow has arrived.
+    /// Stops the faults, and returns how long it takes until a new packet of every flow has
+    /// arrived.
     fn recover(&mut self) -> Duration {
-        net(|net| net.note(format_args!("faults stop")));
-        net(|net| net.malice = 0.0);
+        net(|net| net.trace(format_args!("faults stop")));
+        net(|net| net.fault_factor = 0.0);
         for host in 0..HOSTS {
-            self.mend(host);
-            // The senders here never make their packets smaller.
+            self.repair(host);
+            // The simulated senders never reduce their packet size, so the largest MTU is restored.
             let tuning = Tuning {
                 offloads: Offloads::None,
                 merges: Offloads::None,
@@ -444,16 +478,19 @@ impl World {
             };
             self.hosts[host].control.borrow().configure(&tuning);
         }
-        let tally = |flow: &Flow| net(|net| net.flows.0.get(flow).copied().unwrap_or_default());
+        let tally =
+            |flow: &Flow| net(|net| net.flows.unicast.get(flow).copied().unwrap_or_default());
         let mut silent: Vec<_> = self.flows.iter().map(|flow| (*flow, tally(flow).sent)).collect();
         let start = self.now();
         while !silent.is_empty() {
             assert!(self.now() - start < RECOVERY, "traffic has not resumed on {silent:?}");
             for &(flow, _) in &silent {
-                // Beside a sick peer, a tiny pool may have room for only one at a time.
+                // While another peer is faulty, a tiny pool may have room for only one packet at a
+                // time.
                 let is_waiting = tally(&flow).sent > tally(&flow).delivered;
-                let is_held =
-                    self.kind == Kind::Isolated && self.must_lose_nothing(flow) && is_waiting;
+                let is_held = self.scenario == Scenario::Isolated
+                    && self.must_lose_nothing(flow)
+                    && is_waiting;
                 Self::inject(flow, (!is_held).into());
             }
             self.pass(Duration::from_millis(100));
@@ -462,7 +499,7 @@ impl World {
         self.now() - start
     }
 
-    /// Has the hosts' rails stop, and checks that nothing is left of them.
+    /// Stops every host's rails, and checks that they leave nothing behind.
     fn shut_down(&mut self) {
         for host in &self.hosts {
             for port in host.ports() {
@@ -476,11 +513,12 @@ impl World {
         }
     }
 
-    /// To the others, a host vanishes and is back at once. Its old self first runs on in a network
-    /// of its own, until it has counted as dropped all that it held.
+    /// Reboots a host. The other hosts see it vanish and return at once. The old instance first
+    /// runs on in a network of its own, until it has counted all the packets that it held as
+    /// dropped.
     fn reboot(&mut self, index: usize) {
-        // With several rails, it could come back as another peer, whose packets have no order with
-        // those of its old self.
+        // A host with several rails could return as a different peer, whose packets are not ordered
+        // with those of the old instance. So only a host with one rail leaves stragglers.
         let straggles = net(|net| {
             net.topology.rails[index] == 1 && net.fault("straggler across a reboot", 1.0)
         });
@@ -488,21 +526,22 @@ impl World {
             self.leave_stragglers(index);
         }
         let mut old = self.hosts.remove(index);
-        let shape = old.shape;
+        let setup = old.setup;
         old.frozen_until = self.now();
         let other_hosts = std::mem::replace(&mut self.hosts, vec![old]);
         let other_net = net(|net| net.isolate(index));
         self.shut_down();
         self.hosts = other_hosts;
         net(|net| net.resume(other_net));
-        self.hosts.insert(index, Host::boot(index, shape, self.epoch));
+        self.hosts.insert(index, Host::boot(index, setup, self.epoch));
         if straggles {
             self.send_from(index);
         }
     }
 
-    /// Has a host send, until some of its messages are on the wire. After a reboot it numbers its
-    /// messages anew, so a receiver must drop these once the new connection has delivered.
+    /// Makes a host send until some of its messages are on the wire, and delays those messages.
+    /// After a reboot the host restarts its sequence numbers, so a receiver must drop the delayed
+    /// messages once the new connection has delivered.
     fn leave_stragglers(&mut self, host: usize) {
         self.send_from(host);
         for _ in 0..200 {
@@ -519,10 +558,10 @@ impl World {
         }
     }
 
-    /// Lets every connection close, and checks what must hold at rest.
+    /// Lets every connection close, and checks what must hold when the hosts are idle.
     fn settle(&mut self) {
         self.pass(RECOVERY);
-        // A last message on each flow shows up any receive buffer that was lost.
+        // A last message on each flow reveals any receive buffer that was lost.
         for _ in 0..2 {
             for &flow in &self.flows {
                 Self::inject(flow, 1);
@@ -549,36 +588,37 @@ impl World {
         self.shut_down();
 
         net(|net| {
-            // Invariant 6. A packet that was unconfirmed, cut off or too late for its connection may be
-            // counted at both ends, or be counted and then sent again.
-            let lost: u64 = net.flows.0.values().map(|it| u64::from(it.sent - it.delivered)).sum();
-            let counted: u64 = Loss::ALL.iter().map(|(_, name)| net.met[name]).sum();
+            // Invariant 6. A packet that was unconfirmed, truncated or too late for its connection
+            // may be counted at both ends, or be counted and then retransmitted.
+            let lost: u64 =
+                net.flows.unicast.values().map(|it| u64::from(it.sent - it.delivered)).sum();
+            let counted: u64 = Loss::ALL.iter().map(|(_, name)| net.coverage[name]).sum();
             let doubtful: u64 =
                 ["teardown", "receive_error", "unknown_connection", "doubtful", "forged"]
-                    .map(|it| net.met[it])
+                    .map(|it| net.coverage[it])
                     .iter()
                     .sum();
-            // A copy for a member that was not known yet is not counted.
+            // A multicast copy for a member that was not known yet is not counted.
             let (copies, missing) = net.flows.copies();
-            net.meet("copies", copies);
-            // The error that answers a packet may be dropped in its turn.
-            let errors = net.met["too_big"] - net.met.get("icmp too big").unwrap_or(&0);
+            net.count_event("copies", copies);
+            // The ICMP error for a dropped packet may itself be dropped.
+            let errors = net.coverage["too_big"] - net.coverage.get("icmp too big").unwrap_or(&0);
             assert!(
                 counted - doubtful <= lost + missing + errors,
                 "{counted} drops were counted for {lost} packets"
             );
-            let explained = counted - net.met["multicast"] + net.swallowed;
+            let explained = counted - net.coverage["multicast"] + net.swallowed;
             assert!(
                 lost <= explained,
                 "a drop was not counted: {lost} were lost, and {explained} explained"
             );
             for (flow, tally) in
-                net.flows.0.iter().filter(|(flow, _)| self.must_lose_nothing(**flow))
+                net.flows.unicast.iter().filter(|(flow, _)| self.must_lose_nothing(**flow))
             {
                 assert!(
                     tally.sent == tally.delivered,
-                    "{flow:?} paid for another's fault: {:?}",
-                    net.met.iter().filter(|(_, count)| **count > 0).collect::<Vec<_>>()
+                    "{flow:?} lost packets because of a fault elsewhere: {:?}",
+                    net.coverage.iter().filter(|(_, count)| **count > 0).collect::<Vec<_>>()
                 );
             }
         });
