@@ -64,7 +64,7 @@ enum InboundState {
     Destroying,
 }
 
-struct InboundConnection {
+struct InboundEntry {
     peer: PeerId,
     /// The peer's primary endpoint.
     endpoint: SocketAddr,
@@ -79,7 +79,7 @@ struct InboundConnection {
     state: InboundState,
 }
 
-impl InboundConnection {
+impl InboundEntry {
     fn notice(&self, open: bool) -> Notice {
         Notice::Connection { endpoint: self.endpoint, inbound: true, queue: self.queue, open }
     }
@@ -91,10 +91,10 @@ fn is_of_worker(sender_queue: u16) -> bool {
 }
 
 /// The connections on which this link receives.
-pub struct InboundConnections {
+pub struct InboundTable {
     /// The connections whose request has not arrived yet, each with its deadline for that.
     unidentified: Deadlines<ConnId>,
-    admitted: BTreeMap<ConnId, InboundConnection>,
+    admitted: BTreeMap<ConnId, InboundEntry>,
     /// Each peer's connections, closing ones included, oldest first.
     by_peer: BTreeMap<PeerId, Vec<ConnId>>,
     by_queue: BTreeMap<ReceiveQueue, BTreeSet<ConnId>>,
@@ -110,7 +110,7 @@ pub struct InboundConnections {
     limits: BTreeMap<RailId, usize>,
 }
 
-impl InboundConnections {
+impl InboundTable {
     pub fn new(last_tag: u32) -> Self {
         Self {
             unidentified: Deadlines::default(),
@@ -159,7 +159,7 @@ impl InboundConnections {
         self.by_peer.contains_key(&peer)
     }
 
-    fn of_peer(&self, peer: PeerId) -> impl Iterator<Item = (ConnId, &InboundConnection)> {
+    fn of_peer(&self, peer: PeerId) -> impl Iterator<Item = (ConnId, &InboundEntry)> {
         let ids = self.by_peer.get(&peer).into_iter().flatten();
         ids.filter_map(|id| Some((*id, self.admitted.get(id)?)))
     }
@@ -177,8 +177,7 @@ impl InboundConnections {
 
     /// Whether each of a peer's established connections is encrypted.
     pub fn encryption_of(&self, peer: PeerId) -> impl Iterator<Item = bool> {
-        let is_open =
-            |it: &&InboundConnection| matches!(it.state, InboundState::Established { .. });
+        let is_open = |it: &&InboundEntry| matches!(it.state, InboundState::Established { .. });
         self.of_peer(peer).map(|(_, it)| it).filter(is_open).map(|it| it.is_encrypted)
     }
 
@@ -241,7 +240,7 @@ impl InboundConnections {
         let older = self.of_peer(peer.id()).filter(|(_, old)| old.origin.queue == hello.queue);
         let replaces =
             older.filter(|_| is_of_worker(hello.queue)).map(|(_, old)| old.tag).collect();
-        let connection = InboundConnection {
+        let connection = InboundEntry {
             peer: peer.id(),
             endpoint: peer.endpoint,
             origin: ConnectionOrigin { endpoint, queue: hello.queue },
@@ -301,7 +300,7 @@ impl InboundConnections {
         connection.state = InboundState::Established { circuit, idle: IdleTimer::new(cx.now) };
         self.timers.cancel(id);
         cx.output.notify(connection.notice(true));
-        let InboundConnection { peer, origin, .. } = *connection;
+        let InboundEntry { peer, origin, .. } = *connection;
         self.close_replaced(peer, origin, id, cx);
         Some(peer)
     }
@@ -391,7 +390,7 @@ impl InboundConnections {
 
     /// Forgets a connection, and returns its peer.
     pub fn destroyed(&mut self, id: ConnId, cx: &mut Context) -> Option<PeerId> {
-        let InboundConnection { peer, queue, tag, .. } = self.admitted.remove(&id)?;
+        let InboundEntry { peer, queue, tag, .. } = self.admitted.remove(&id)?;
         self.tags.remove(&tag.0);
         if let Some(ids) = self.by_peer.get_mut(&peer) {
             ids.retain(|&other| other != id);

@@ -9,9 +9,9 @@ mod ping;
 mod reconnect;
 mod watchdog;
 
-pub use inbound::{ConnectionOrigin, InboundConnections, ReceiveQueue};
+pub use inbound::{ConnectionOrigin, InboundTable, ReceiveQueue};
 pub use lane::{Attempt, Lane, LaneState, RingView};
-pub use outbound::OutboundConnections;
+pub use outbound::OutboundTable;
 pub use ping::{Ping, PingOutcome, PingRequester, Pings};
 pub use watchdog::WatchdogTimer;
 #[cfg(test)]

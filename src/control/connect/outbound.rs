@@ -34,7 +34,7 @@ pub(super) struct RequestParams {
 
 /// The connections on which this link sends.
 #[derive(Default)]
-pub struct OutboundConnections {
+pub struct OutboundTable {
     /// The connection of each lane that has one.
     pub(super) connections: BTreeMap<ConnId, LaneId>,
     /// One timer for each lane. Depending on the lane's state, it marks the end of the back-off,
@@ -50,7 +50,7 @@ pub struct OutboundConnections {
     pub(super) lost_a_ring: BTreeSet<PeerId>,
 }
 
-impl OutboundConnections {
+impl OutboundTable {
     /// The number of connections, in any state.
     pub fn len(&self) -> usize {
         self.connections.len() + self.timed_out.len()

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use super::lane::{Attempt, LaneState, Queued};
-use super::outbound::{OutboundConnections, RequestParams};
+use super::outbound::{OutboundTable, RequestParams};
 use crate::control::context::Context;
 use crate::control::output::{Action, Notice};
 use crate::control::paths::{Path, Standing};
@@ -74,7 +74,7 @@ impl Backoff {
     }
 }
 
-impl OutboundConnections {
+impl OutboundTable {
     /// A worker has packets for a peer, and no live ring to send them on.
     pub fn wanted(&mut self, peer: &mut Peer, id: LaneId, cx: &mut Context) {
         let Some(lane) = peer.lane(id) else { return };

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::outbound::OutboundConnections;
+use super::outbound::OutboundTable;
 use crate::control::context::Context;
 use crate::control::peer::{Peer, PeerError, PeerTable};
 use crate::rail::{LaneId, PeerId};
@@ -61,7 +61,7 @@ impl RingWatchdog {
     }
 }
 
-impl OutboundConnections {
+impl OutboundTable {
     pub fn begin_watchdog_round(&mut self, now: Instant) {
         self.saw_work = false;
         self.watchdog.start(now);

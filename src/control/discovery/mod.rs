@@ -33,7 +33,7 @@ use send::{DatagramSender, is_enabled};
 
 pub use address_conflict::Tenures;
 pub use member_table::ReplySignature;
-pub use receive::{Announcement, PeerUpdate, Received};
+pub use receive::{Announcement, PeerUpdate, ReceivedDatagram};
 
 /// One link's discovery state.
 pub struct Discovery {

@@ -18,7 +18,7 @@ use crate::wire::{Datagram, MAX_LISTED, Purpose, Refusal, Say};
 const UNHEARD_EDITIONS: u32 = 256;
 
 /// A datagram as it has arrived. Nothing in it has been checked.
-pub struct Received<'a> {
+pub struct ReceivedDatagram<'a> {
     pub from: SocketAddr,
     /// The local endpoint that it arrived at.
     pub at: SocketAddr,
@@ -51,7 +51,11 @@ impl Announcement {
 ///
 /// Links on all port numbers share one multicast group. Links on different port numbers belong
 /// together only if they were given the same network id, and 0 means that none was given.
-fn is_from_another_tenant(datagram: &Datagram, received: &Received, network_id: u32) -> bool {
+fn is_from_another_tenant(
+    datagram: &Datagram,
+    received: &ReceivedDatagram,
+    network_id: u32,
+) -> bool {
     let shares_id = network_id != 0 && datagram.network_id == network_id;
     datagram.purpose == Purpose::Group && received.from.port() != received.at.port() && !shares_id
 }
@@ -66,12 +70,12 @@ impl Discovery {
     /// Checks a datagram and responds to it. Returns what it means for the table of peers, if anything.
     pub fn receive(
         &mut self,
-        received: &Received,
+        received: &ReceivedDatagram,
         peers: &mut PeerTable,
         neighbours: &NeighbourTable,
         cx: &mut Context,
     ) -> Option<PeerUpdate> {
-        let &Received { from, at, bytes } = received;
+        let &ReceivedDatagram { from, at, bytes } = received;
         let datagram = Datagram::parse(bytes).ok()?;
         let Datagram { purpose, edition, nonce, .. } = datagram;
         let is_awaited =
@@ -130,13 +134,13 @@ impl Discovery {
     /// Records a refusal, and tells the sender the reason if its datagram was a unicast request.
     fn refuse(
         &self,
-        received: &Received,
+        received: &ReceivedDatagram,
         datagram: &Datagram,
         refusal: Refusal,
         peers: &mut PeerTable,
         cx: &mut Context,
     ) {
-        let &Received { from, at, .. } = received;
+        let &ReceivedDatagram { from, at, .. } = received;
         let &Datagram { purpose, network_id, nonce, .. } = datagram;
         let is_to_group = purpose == Purpose::Group;
         // Multicast from another network on the same underlay is normal, and is not an error.

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use super::Link;
 use crate::control::admission::read_rejection;
-use crate::control::connect::{ConnectionOrigin, OutboundConnections, ReceiveQueue};
+use crate::control::connect::{ConnectionOrigin, OutboundTable, ReceiveQueue};
 use crate::control::paths::Path;
 use crate::control::peer::PeerError;
 use crate::rail::{Circuit, ConnId, Event, Fault, LaneId};
@@ -156,7 +156,7 @@ impl Link {
         self.cx.now = now;
         let Some(peer) = self.peers.get_mut(id.peer) else { return };
         if let Some(ring) = ring {
-            OutboundConnections::opened(peer, id, ring, &mut self.cx);
+            OutboundTable::opened(peer, id, ring, &mut self.cx);
             self.watchdog_timer.schedule_soon(now);
         } else {
             self.outbound.failed(peer, id, Fault::Limit.into(), &mut self.cx);

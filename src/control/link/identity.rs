@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::Instant;
 
 use super::Link;
-use crate::control::discovery::{Announcement, PeerUpdate, Received};
+use crate::control::discovery::{Announcement, PeerUpdate, ReceivedDatagram};
 use crate::control::peer::{Peer, twins};
 use crate::rail::{LaneId, PeerId};
 use crate::wire::Greeted;
@@ -18,11 +18,12 @@ impl Link {
         self.cx.now = now;
         self.apply_pending_changes_at(from);
         let Self { discovery, peers, neighbours, cx, .. } = self;
-        let reply = match discovery.receive(&Received { from, at, bytes }, peers, neighbours, cx) {
-            Some(PeerUpdate::Reply(reply)) => reply,
-            Some(PeerUpdate::Goodbye(member)) => return self.apply_goodbye(member),
-            None => return,
-        };
+        let reply =
+            match discovery.receive(&ReceivedDatagram { from, at, bytes }, peers, neighbours, cx) {
+                Some(PeerUpdate::Reply(reply)) => reply,
+                Some(PeerUpdate::Goodbye(member)) => return self.apply_goodbye(member),
+                None => return,
+            };
         self.revision += 1;
         let author = discovery.author_of(&reply).and_then(|it| peers.known_as(it));
         if author.is_some_and(|id| !self.add_heard_endpoint(id, from)) {

@@ -13,7 +13,7 @@ mod worker_reports;
 use std::time::Instant;
 
 use crate::control::admission::{Admission, Nonces};
-use crate::control::connect::{InboundConnections, OutboundConnections, Pings, WatchdogTimer};
+use crate::control::connect::{InboundTable, OutboundTable, Pings, WatchdogTimer};
 use crate::control::context::{Config, Context};
 use crate::control::discovery::Discovery;
 use crate::control::neighbour::NeighbourTable;
@@ -34,8 +34,8 @@ pub struct Link {
     peers: PeerTable,
     neighbours: NeighbourTable,
     discovery: Discovery,
-    outbound: OutboundConnections,
-    inbound: InboundConnections,
+    outbound: OutboundTable,
+    inbound: InboundTable,
     pings: Pings,
     failover: Failover,
     watchdog_timer: WatchdogTimer,
@@ -54,8 +54,8 @@ impl Link {
             peers: PeerTable::default(),
             neighbours: NeighbourTable::default(),
             discovery: Discovery::new(random.u32(..)),
-            outbound: OutboundConnections::default(),
-            inbound: InboundConnections::new(random.u32(..)),
+            outbound: OutboundTable::default(),
+            inbound: InboundTable::new(random.u32(..)),
             pings: Pings::default(),
             failover: Failover::default(),
             watchdog_timer: WatchdogTimer::default(),

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Instant;
 
 use super::Link;
-use crate::control::connect::{OutboundConnections, ReceiveQueue};
+use crate::control::connect::{OutboundTable, ReceiveQueue};
 use crate::control::paths::Path;
 use crate::rail::{ConnId, Fault, LaneId, PeerId, RailId};
 use crate::ring::RingId;
@@ -56,7 +56,7 @@ impl Link {
         if let Some((peer, from)) = self.inbound.peer_of(id).zip(self.inbound.source_of(id)) {
             self.apply_pending_changes(peer);
             if let Some(peer) = self.peers.get_mut(peer).filter(|_| greeted.is_encrypted) {
-                OutboundConnections::replace_clear_rings(peer, &mut self.cx);
+                OutboundTable::replace_clear_rings(peer, &mut self.cx);
             }
             self.apply_greeting(peer, from, greeted);
         }

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::choice::{Candidate, Path};
 use super::health::{RAIL_DOWN, Standing};
 use super::inquiry::Inquiry;
-use crate::control::connect::{Lane, OutboundConnections, Ping, PingOutcome, PingRequester, Pings};
+use crate::control::connect::{Lane, OutboundTable, Ping, PingOutcome, PingRequester, Pings};
 use crate::control::context::Context;
 use crate::control::peer::{Peer, PeerError};
 use crate::rail::{FabricKind, Fault, LaneId, PeerId, RailId};
@@ -28,7 +28,7 @@ pub struct Failover {
 /// What a review works with.
 pub struct Review<'a> {
     pub peer: &'a mut Peer,
-    pub outbound: &'a mut OutboundConnections,
+    pub outbound: &'a mut OutboundTable,
     pub pings: &'a mut Pings,
     pub cx: &'a mut Context,
 }
@@ -230,7 +230,7 @@ impl Review<'_> {
     fn greet_again(&mut self) {
         let lane = LaneId { peer: self.peer.id(), queue: 0 };
         if self.peer.lane(lane).is_some_and(|lane| lane.ring().is_some()) {
-            OutboundConnections::replace_ring(self.peer, lane, &mut self.cx);
+            OutboundTable::replace_ring(self.peer, lane, &mut self.cx);
         } else {
             self.peer.set_owed_greeting(false);
             self.outbound.wanted(self.peer, lane, self.cx);
@@ -275,7 +275,7 @@ impl Review<'_> {
             match (from, to) {
                 (_, Standing::Good)
                 | (Standing::Failed, Standing::Untested | Standing::Recovering) => {
-                    OutboundConnections::replace_ring(self.peer, id, &mut self.cx);
+                    OutboundTable::replace_ring(self.peer, id, &mut self.cx);
                 }
                 (_, Standing::Untested) => self.test(target.path),
                 _ => {}
