@@ -1,4 +1,7 @@
-//! Equal buffers carved from one mapping, so that a device needs to register it only once.
+//! Buffers of equal size in one memory mapping, so that an RDMA device needs only one registration.
+//!
+//! [`Region::carve`] creates the mapping and its buffers. A [`Buffer`] is the only handle to its
+//! bytes. A [`Pool`] holds one thread's free buffers, and decides how many of them a ring may take.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -8,12 +11,13 @@ use std::sync::Arc;
 
 use rustix::mm::{self, MapFlags, ProtFlags};
 
-/// The memory behind a set of buffers. It stays mapped while any buffer or registration holds it.
+/// The memory mapping behind a set of buffers. It stays mapped while any buffer or other `Arc`
+/// refers to it.
 #[derive(Debug)]
 pub struct Region {
     start: NonNull<u8>,
     size: usize,
-    /// Of each buffer.
+    /// The size of each buffer.
     capacity: u32,
 }
 
@@ -39,7 +43,7 @@ impl Region {
         Ok((region, buffers))
     }
 
-    /// The first byte, for registration.
+    /// The address of the first byte, for registering the region with a device.
     pub fn as_ptr(&self) -> *mut u8 {
         self.start.as_ptr()
     }
@@ -49,8 +53,8 @@ impl Region {
         self.size
     }
 
-    /// Asks for huge pages, of which a device needs fewer translations. Do so before the memory is
-    /// registered. A kernel that has none to give uses small ones.
+    /// Asks the kernel for huge pages, so that a device needs fewer address translations. Call this
+    /// before registering the memory. If no huge pages are available, the kernel uses normal pages.
     pub fn prefer_huge_pages(&self) {
         // SAFETY: this is the mapping made in `carve`, and the advice changes none of its bytes.
         let _ = unsafe { mm::madvise(self.as_ptr().cast(), self.size, mm::Advice::LinuxHugepage) };
@@ -64,9 +68,9 @@ impl Drop for Region {
     }
 }
 
-/// Sole ownership of one buffer. It dereferences to the bytes in use.
+/// Exclusive ownership of one buffer in a [`Region`]. It dereferences to the bytes in use.
 ///
-/// It cannot be cloned, so giving it back twice does not compile:
+/// A buffer cannot be cloned, so returning it to a pool twice does not compile:
 ///
 /// ```compile_fail,E0382
 /// # use ibtun::pool::{Pool, Region};
@@ -77,7 +81,7 @@ impl Drop for Region {
 /// ```
 #[derive(Debug)]
 pub struct Buffer {
-    // Two words, as it is moved for each packet.
+    // The struct is kept to two machine words, because it is moved for each packet.
     region: Arc<Region>,
     index: u32,
     len: u32,
@@ -89,20 +93,20 @@ impl Buffer {
         self.region.as_ptr().wrapping_add(self.index as usize * self.capacity())
     }
 
-    /// Every byte, in use or not.
+    /// All bytes up to the capacity, whether or not they are in use.
     #[inline]
     pub fn whole(&mut self) -> &mut [u8] {
         // SAFETY: the range is mapped and initialised, and no other buffer has this index.
         unsafe { std::slice::from_raw_parts_mut(self.start(), self.capacity()) }
     }
 
-    /// Says how many bytes are in use, up to the capacity.
+    /// Sets how many bytes are in use. A larger value is reduced to the capacity.
     #[inline]
     pub fn set_len(&mut self, len: usize) {
         self.len = u32::try_from(len).unwrap_or(u32::MAX).min(self.region.capacity);
     }
 
-    /// Adds bytes to those in use. If they do not fit, it is left as it is.
+    /// Appends bytes to those in use. If they do not all fit, the buffer is left unchanged.
     #[inline]
     pub fn extend(&mut self, bytes: &[u8]) {
         let (start, end) = (self.len(), self.len() + bytes.len());
@@ -112,13 +116,13 @@ impl Buffer {
         }
     }
 
-    /// The most bytes that it can hold.
+    /// The most bytes that the buffer can hold.
     #[inline]
     pub fn capacity(&self) -> usize {
         self.region.capacity as usize
     }
 
-    /// The address to give to a device.
+    /// The address of the first byte, for a scatter/gather entry.
     #[inline]
     pub fn address(&self) -> u64 {
         self.start() as u64
@@ -143,7 +147,8 @@ impl DerefMut for Buffer {
     }
 }
 
-/// One thread's free buffers. The last one in is the first out, as it is likeliest to be cached.
+/// One thread's free buffers. The buffer that was returned last is taken first, because it is the
+/// most likely to be in the CPU's cache.
 #[derive(Debug)]
 pub struct Pool {
     free: Vec<Buffer>,
@@ -151,7 +156,8 @@ pub struct Pool {
 }
 
 impl Pool {
-    /// A full pool. Its list has room for all of them, so it never allocates again.
+    /// Creates a pool in which all of these buffers are free. Taking and returning them never
+    /// allocates.
     pub fn new(buffers: Vec<Buffer>) -> Self {
         Self { reserve: buffers.len() / 4, free: buffers }
     }
@@ -162,7 +168,7 @@ impl Pool {
         self.free.pop()
     }
 
-    /// Gives a buffer back.
+    /// Returns a buffer to the pool.
     #[inline]
     pub fn put(&mut self, buffer: Buffer) {
         self.free.push(buffer);
@@ -174,17 +180,18 @@ impl Pool {
         self.free.len()
     }
 
-    /// Whether only the last eighth of the buffers is free.
+    /// Whether at most an eighth of the buffers is free.
     #[inline]
     pub fn is_low(&self) -> bool {
         self.free() <= self.reserve / 2
     }
 
-    /// Whether a ring that holds `held` buffers may take another while `busy` rings hold some.
+    /// The quota rule: whether a ring that holds `held` buffers may take another, while `busy`
+    /// rings in total hold some.
     ///
-    /// Rings share three quarters of the pool, each getting less the more of them are busy. Beyond
-    /// that a ring may hold a sixteenth of what is free, so that rings which fill and stall one
-    /// after another use up the rest only slowly.
+    /// The busy rings divide three quarters of the pool, so each gets less as more of them are
+    /// busy. Beyond that quota, a ring may hold a sixteenth of the free buffers. Rings that fill up
+    /// and stall one after another therefore use up the rest only slowly.
     #[inline]
     pub fn can_spare(&self, held: usize, busy: usize) -> bool {
         held * 16 < self.free() || held * busy.saturating_sub(1) + self.reserve < self.free()
@@ -208,7 +215,8 @@ mod tests {
         }
     }
 
-    /// What 48 rings take in turn from a pool of `size`, if at most `counted` count as busy.
+    /// How many buffers each of 48 rings takes in turn from a pool of `size`, if at most `counted`
+    /// rings count as busy.
     fn shares(size: usize, counted: usize) -> Vec<usize> {
         let mut pool = Pool::new(Region::carve(size, 1).unwrap().1);
         let fill = |busy| {

@@ -1,4 +1,5 @@
-//! The primitives that the rings are built from. The model checker puts its own in their place.
+//! The synchronisation primitives that the rings use. The loom tests replace this module with
+//! loom's versions.
 
 pub(crate) use std::sync::atomic::{AtomicU64, fence};
 pub(crate) use std::sync::{Mutex, MutexGuard};

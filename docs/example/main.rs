@@ -6,11 +6,13 @@
 //! ```
 //!
 //! Both ends of each connection are in this process. A worker thread fills the rings and handles
-//! their completions. The main thread plays the two peers, and decides when a ring must go.
+//! their completions. The main thread acts as the two receiving peers, and decides when to destroy
+//! a ring.
 //!
 //! One peer stops receiving, so its ring fills with sends that will never succeed. The main thread
-//! destroys that ring without asking or pausing the worker. In the end every buffer must be back
-//! in the pool, and every message must have arrived whole and in order.
+//! destroys that ring without notifying or pausing the worker. At the end, the program checks that
+//! every buffer is back in the pool, and that the peers received their messages intact and in
+//! order.
 
 mod peer;
 mod verbs;
@@ -29,9 +31,10 @@ use worker::Worker;
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
-/// The slots in a ring, and the receive buffers of a peer.
+/// The number of slots in a ring, and of receive buffers of a peer.
 const DEPTH: u16 = 16;
-/// The first peer stops after this many messages. The second gets as many after the teardown.
+/// The first peer stops after this many messages. The second peer gets this many more after the
+/// teardown.
 const MESSAGES: u64 = 1000;
 
 fn main() -> Result<()> {
@@ -47,8 +50,8 @@ fn main() -> Result<()> {
     let mut stalling_peer = Peer::new(&device, buffers.split_off(3 * depth), MESSAGES)?;
     let mut healthy_peer = Peer::new(&device, buffers.split_off(2 * depth), u64::MAX)?;
 
-    // The rings of one table share one completion queue. With an entry for each buffer of the
-    // pool, it cannot overrun.
+    // The rings of one table share one completion queue. It has an entry for each buffer of the
+    // pool, so it cannot overrun.
     let completions = CompletionQueue::new(&device, buffers.len())?;
     let (keeper, driver) = ring::table::<Qp, Buffer>(2);
     let open_ring = |peer: &mut Peer| -> Result<_> {
@@ -59,7 +62,7 @@ fn main() -> Result<()> {
     let stalling_ring = open_ring(&mut stalling_peer)?;
     let healthy_ring = open_ring(&mut healthy_peer)?;
 
-    // The keeper can follow a ring from this thread, as a watchdog would.
+    // The keeper can read a ring's progress from this thread, as a watchdog would.
     let head = || keeper.progress(stalling_ring).map_or(0, |progress| progress.head);
     let start = head();
 
@@ -71,11 +74,11 @@ fn main() -> Result<()> {
         stalling_peer.receive()?;
         healthy_peer.receive()?;
         if stalling_peer.received() == MESSAGES && head() > start + MESSAGES {
-            // The ring holds a message that its peer will never take.
+            // The ring holds a message that its peer will never receive.
             break;
         }
     }
-    // If a send had failed, the worker would have killed the ring first.
+    // This returns `None` only if a send has failed, and the worker has killed the ring first.
     if let Some(killed) = keeper.kill(stalling_ring) {
         give_back.send(tear_down(killed)?)?;
     }
@@ -98,7 +101,7 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-/// Takes a ring from its kill to the return of its buffers.
+/// Takes a killed ring through the rest of its teardown, and returns its buffers.
 fn tear_down(mut killed: Killed<Qp, Buffer>) -> Result<Vec<Buffer>> {
     // This succeeds as soon as the worker has left the guard that it held during the kill.
     let halted = loop {
@@ -108,9 +111,9 @@ fn tear_down(mut killed: Killed<Qp, Buffer>) -> Result<Vec<Buffer>> {
         }
         thread::yield_now();
     };
-    // This can block, so a server would do it on a thread of its own, and retry after an error.
-    // Some providers cannot poll a destroyed QP's completions. For those, wait here until the
-    // worker has polled the flushed sends; the rings themselves do not need that.
+    // This can block, so a server would call it on a separate thread, and retry after an error.
+    // Some providers cannot poll a destroyed QP's completions. With those, first wait for
+    // `halted.is_drained()`. The rings themselves are safe without that wait.
     let destroyed = halted.destroy().map_err(|(_halted, error)| error)?;
     Ok(destroyed.unmap())
 }

@@ -10,7 +10,7 @@ use crate::{DEPTH, Result};
 
 pub const LONGEST_MESSAGE: usize = 4096;
 
-/// Message `number` is that number, repeated to one of several lengths.
+/// The contents of message `number`: that number, repeated to fill one of three lengths.
 fn message(number: u64) -> Vec<u8> {
     let length = match number % 3 {
         0 => 8,
@@ -29,16 +29,16 @@ pub fn write_message(buffer: &mut Buffer, number: u64) {
 pub struct Peer {
     qp: Qp,
     completions: Arc<CompletionQueue>,
-    /// Holds each buffer for as long as the device may write to it.
+    /// Owns each buffer for as long as the device may write to it.
     slots: ReceiveSlots<Buffer>,
     free: Vec<Buffer>,
     received: u64,
-    /// How many more buffers it will post. After that, its sender can only wait.
+    /// How many more buffers the peer will post. After that, its sender stalls.
     posts_left: u64,
 }
 
 impl Peer {
-    /// A peer that takes `messages` messages, and no more.
+    /// A peer that receives `messages` messages and then stops.
     pub fn new(device: &Arc<Device>, buffers: Vec<Buffer>, messages: u64) -> Result<Self> {
         let completions = CompletionQueue::new(device, buffers.len())?;
         Ok(Self {
@@ -84,7 +84,7 @@ impl Peer {
         {
             let (address, capacity) = (buffer.address(), buffer.capacity());
             let wr_id = self.slots.map(buffer).map_err(|_| "no receive slot is vacant")?;
-            // SAFETY: the slots give the buffer back only for the completion with this `wr_id`.
+            // SAFETY: the slots release the buffer only for the completion with this `wr_id`.
             unsafe { self.qp.post_receive(wr_id, address, capacity) }?;
             self.posts_left -= 1;
         }

@@ -1,5 +1,5 @@
-//! Just enough of libibverbs for the example. Only [`Qp::post_sends`] and the [`QueuePair`] trait
-//! concern the rings; the rest is what any verbs program has.
+//! A minimal wrapper around libibverbs for the example. Only [`Qp::post_sends`] and the
+//! [`QueuePair`] trait concern the rings. The rest is ordinary verbs setup.
 //!
 //! Each object holds its parent by `Arc`, so it is destroyed before that parent.
 #![allow(unsafe_code)]
@@ -20,12 +20,12 @@ use crate::Result;
 
 const PORT: u8 = 1;
 
-/// The result of a call that returns null and sets `errno`.
+/// Checks a call that fails by returning null and setting `errno`.
 fn non_null<T>(object: *mut T) -> io::Result<*mut T> {
     if object.is_null() { Err(io::Error::last_os_error()) } else { Ok(object) }
 }
 
-/// The result of a call that returns an error number, or -1 and sets `errno`.
+/// Checks a call that fails by returning an error number, or by returning -1 and setting `errno`.
 fn check(status: c_int) -> io::Result<()> {
     match status {
         0 => Ok(()),
@@ -51,7 +51,8 @@ unsafe impl Send for Device {}
 unsafe impl Sync for Device {}
 
 impl Device {
-    /// An error ends the program, so this does not clean up after one.
+    /// Opens a device and registers `region` with it. An error ends the program, so this does not
+    /// clean up after one.
     pub fn open(name: &str, gid_index: u8, region: Arc<Region>) -> Result<Arc<Self>> {
         let context = open_context(name)?;
         let access = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0.cast_signed();
@@ -91,7 +92,8 @@ fn open_context(name: &str) -> Result<*mut ibv_context> {
 
 impl Drop for Device {
     fn drop(&mut self) {
-        // SAFETY: we own them, and all else that was made on the device held a reference to us.
+        // SAFETY: we own these objects, and every other object on the device held a reference to
+        // us.
         unsafe {
             rdma_sys::ibv_dereg_mr(self.registration);
             rdma_sys::ibv_dealloc_pd(self.domain);
@@ -103,7 +105,7 @@ impl Drop for Device {
 pub struct Completion {
     pub wr_id: WrId,
     pub succeeded: bool,
-    /// Of a message that was received.
+    /// The length of a received message.
     pub length: usize,
 }
 
@@ -176,7 +178,7 @@ impl Qp {
         Ok(Self { raw: non_null(raw)?, completions: Arc::clone(completions) })
     }
 
-    /// Makes it ready to send to `other`, which is on the same device.
+    /// Moves the queue pair through INIT and RTR to RTS, connected to `other` on the same device.
     pub fn connect(&self, other: &Self) -> io::Result<()> {
         let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
         self.move_to(ibv_qp_state::IBV_QPS_INIT, mask, |attr| attr.port_num = PORT)?;
@@ -206,14 +208,15 @@ impl Qp {
             | Mask::IBV_QP_SQ_PSN
             | Mask::IBV_QP_MAX_QP_RD_ATOMIC;
         self.move_to(ibv_qp_state::IBV_QPS_RTS, mask, |attr| {
-            // It waits a second for an acknowledgement, and for a receive buffer without end.
+            // The sender waits about a second for an acknowledgement, and without limit for a
+            // receive buffer.
             attr.timeout = 18;
             attr.retry_cnt = 6;
             attr.rnr_retry = 7;
         })
     }
 
-    /// Changes the state. Attributes that are in `mask` and that `set` leaves alone are zero.
+    /// Changes the queue pair's state. An attribute in `mask` is zero unless `set` changes it.
     fn move_to(
         &self,
         state: ibv_qp_state::Type,
@@ -229,8 +232,8 @@ impl Qp {
         check(unsafe { rdma_sys::ibv_modify_qp(self.raw, &raw mut attr, mask) })
     }
 
-    /// Posts a ring's chain, and says how many of its sends were taken. Linking them through
-    /// `next` would post them all with one call.
+    /// Posts a ring's chain, and returns how many of its sends were taken. A faster program would
+    /// link the requests through `next`, and post them all with one call.
     pub fn post_sends(&mut self, chain: &Chain<'_, Buffer>) -> Result<usize> {
         for send in chain.iter() {
             let (address, length) = (send.buffer.address(), send.buffer.len());
@@ -266,15 +269,17 @@ impl Qp {
             num_sge: 1,
         };
         let mut refused = ptr::null_mut();
-        // SAFETY: the queue pair is alive, and the caller vouches for the memory.
+        // SAFETY: the queue pair is alive, and the caller guarantees that the memory is not
+        // touched.
         Ok(check(unsafe { rdma_sys::ibv_post_recv(self.raw, &raw mut request, &raw mut refused) })?)
     }
 }
 
-/// All that teardown needs to know about verbs.
+/// These two operations are all that a ring's teardown needs from verbs.
 impl QueuePair for Qp {
     fn halt(&mut self) {
-        // If this fails, the queue pair runs until it is destroyed, and its buffers wait for that.
+        // If this fails, the queue pair keeps running until it is destroyed. That is safe, because
+        // its buffers are not released before then.
         let _ = self.move_to(ibv_qp_state::IBV_QPS_ERR, Mask::IBV_QP_STATE, |_| ());
     }
 

@@ -13,7 +13,7 @@ pub struct Worker {
     driver: Driver<Qp, Buffer>,
     completions: Arc<CompletionQueue>,
     pool: Pool,
-    /// Brings the buffers of a ring that another thread has destroyed.
+    /// Delivers the buffers of a ring that another thread has destroyed.
     reclaimed: Receiver<Vec<Buffer>>,
 }
 
@@ -27,8 +27,8 @@ impl Worker {
         Self { driver, completions, pool, reclaimed }
     }
 
-    /// Keeps the rings full until one is destroyed, and then sends `afterwards` more messages.
-    /// Returns how many it gave to each ring, once every buffer is back in the pool.
+    /// Keeps the rings full until one is destroyed, and then sends `afterwards` more messages. Once
+    /// every buffer is back in the pool, it returns how many messages it mapped on each ring.
     pub fn run(mut self, rings: [RingId; 2], afterwards: u64) -> Result<[u64; 2]> {
         let all_buffers = self.pool.free();
         let mut sent = [0; 2];
@@ -40,8 +40,8 @@ impl Worker {
                 break buffers;
             }
         };
-        // Each of these may still have a stale completion that takes up room in the queue. So the
-        // queue is drained before they are used again.
+        // Each of these buffers may still have a stale completion that takes up an entry in the
+        // completion queue. So drain the queue before using them again.
         self.handle_completions()?;
         for buffer in reclaimed {
             self.pool.put(buffer);
@@ -60,8 +60,8 @@ impl Worker {
 
     /// Fills each ring that is alive, and posts its new slots.
     fn send(&mut self, rings: [RingId; 2], sent: &mut [u64; 2]) -> Result<()> {
-        // A ring that is seen alive in this guard stays whole until the guard is dropped, even if
-        // it is killed meanwhile.
+        // A ring that this guard sees alive stays valid until the guard is dropped, even if it is
+        // killed meanwhile.
         let mut guard = self.driver.enter();
         for (id, sent) in rings.into_iter().zip(sent) {
             let Some(mut ring) = guard.ring(id) else { continue };
@@ -74,14 +74,14 @@ impl Worker {
                 }
                 *sent += 1;
             }
-            // An error kills the ring. A server would have `_killed` torn down, and carry on.
+            // An error kills the ring. A server would tear `_killed` down and continue.
             ring.post_chains(|qp, chain| qp.post_sends(&chain))
                 .map_err(|(error, _killed)| error)?;
         }
         Ok(())
     }
 
-    /// Empties the completion queue, and gives the buffers of finished sends back to the pool.
+    /// Drains the completion queue, and returns the buffers of completed sends to the pool.
     fn handle_completions(&mut self) -> Result<()> {
         while let Some(completion) = self.completions.poll()? {
             let mut guard = self.driver.enter();

@@ -4,13 +4,13 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// The form of a rail's receive queues.
+/// The form of a rail's receive queues: shared, or one for each connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Receive {
     /// All connections of a worker take their buffers from one shared receive queue.
     Shared,
-    /// Each connection has a receive queue of its own, and its sender a credit for each buffer.
+    /// Each connection has its own receive queue. The sender gets one credit for each buffer in it.
     Own,
 }
 
@@ -27,35 +27,35 @@ impl fmt::Display for Receive {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Default, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ReceiveChoice {
-    /// Shared, unless the provider lacks that or has a defect in it.
+    /// Use a shared receive queue, unless the provider has none or has a known defect in it.
     #[default]
     Auto,
-    /// [`Receive::Shared`].
+    /// Always use [`ReceiveMode::Shared`].
     Shared,
-    /// [`Receive::Own`].
+    /// Always use [`ReceiveMode::Own`].
     Own,
 }
 
-/// The RDMA device of a rail that runs. The names are JSON keys.
+/// The RDMA device of a running rail. The field names are JSON keys.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Adapter {
-    /// Its name, as `rdma link` has it.
+    /// The device's name, as `rdma link` shows it.
     pub device: String,
-    /// The part of rdma-core that drives it.
+    /// The part of rdma-core that drives the device.
     pub provider: String,
     /// InfiniBand, RoCE or iWARP.
     pub transport: String,
-    /// Its firmware's version.
+    /// The firmware version.
     pub firmware: String,
     /// The form of the receive queues.
     pub receive: Receive,
-    /// Why they have that form.
+    /// Why that form was chosen.
     pub reason: String,
     /// Whether the buffers were registered with relaxed ordering. A device may ignore that.
     pub relaxed_ordering: bool,
     /// How much of the locked-memory limit the rail's buffers take.
     pub locked_bytes: u64,
-    /// Whether it is Soft-RoCE or software iWARP, whose QPs lock no memory.
+    /// Whether the device is Soft-RoCE or software iWARP, whose QPs lock no memory.
     #[serde(default)]
     pub software: bool,
 }

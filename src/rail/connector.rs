@@ -15,24 +15,26 @@ use super::{Adapter, Attachment, ConnId, Event, Fabric, Fault, OpenError, Queue}
 use crate::util::deadlines::Deadlines;
 use crate::util::mailbox::Post;
 
-/// The most commands in one turn, so that the fabric's events get their turn too.
+/// The most commands in one turn, so that commands cannot starve the fabric's events.
 const COMMANDS_PER_TURN: usize = 32;
-/// The most events that the control thread may be behind. Further ones wait in the kernel.
+/// The most events that the control thread may leave unacknowledged. Further events wait in the
+/// kernel.
 const EVENT_WINDOW: usize = 256;
-/// How long a halted connection has to report its last receive. Some providers never do.
+/// How long to wait for a halted connection to report its last receive. Some providers never report
+/// it.
 const FLUSH_WAIT: Duration = Duration::from_secs(1);
 
-/// A way to open one rail's fabric, as often as the rail starts.
+/// Opens one rail's fabric, each time the rail starts.
 pub trait Opener {
-    /// What it opens.
+    /// The fabric that it opens.
     type Fabric: Fabric;
-    /// A worker's side of that.
+    /// A worker's side of that fabric.
     type Queue: Queue<
             Connection = <Self::Fabric as Fabric>::Connection,
             Inlet = <Self::Fabric as Fabric>::Inlet,
         >;
 
-    /// Opens it. This may take long.
+    /// Opens the fabric. This may block for a long time.
     fn open(&mut self, site: &Site) -> Result<Opened<Self::Fabric, Self::Queue>, OpenError>;
 }
 
@@ -40,28 +42,29 @@ pub trait Opener {
 pub struct Opened<F, Q> {
     /// The fabric.
     pub fabric: F,
-    /// Its RDMA device.
+    /// The RDMA device, if the fabric has one.
     pub adapter: Option<Adapter>,
-    /// Whether its port is up.
+    /// Whether the RDMA device's port is up.
     pub port_is_up: bool,
-    /// One for each worker.
+    /// A queue and its buffers for each worker.
     pub queues: Vec<Attachment<Q>>,
 }
 
-/// A rail's fabric, and the teardowns on it.
+/// The state of a rail's thread: its fabric, and the teardowns in progress on that fabric.
 pub struct Connector<O: Opener> {
     opener: O,
     fabric: Option<O::Fabric>,
-    /// Whether the fabric has lost its device. It has no more events then.
+    /// Whether the fabric has lost its device, after which no more events are read from it.
     is_lost: bool,
     teardown: Teardown<<O::Fabric as Fabric>::Connection>,
-    /// The inbound connections that are halted, and have yet to report their last receive.
+    /// The inbound connections that are halted, but have not reported their last receive yet.
     unflushed: Deadlines<ConnId>,
     commands: mpsc::Receiver<Command<O::Queue>>,
     commands_are_left: bool,
     news: Post<News<O::Queue>>,
+    /// How many events the control thread has been sent and has not acknowledged.
     unacknowledged: usize,
-    /// How many commands to halt have come, and how many the control thread has heard the end of.
+    /// How many commands to halt a QP have arrived, and how many have been reported as done.
     halts: u64,
     halts_confirmed: u64,
 }
@@ -89,7 +92,8 @@ impl<O: Opener> Connector<O> {
         }
     }
 
-    /// Does what is due. False once the engine is gone.
+    /// Runs pending commands, forwards events and advances teardowns. Returns false once the engine
+    /// has been dropped.
     pub fn turn(&mut self, now: Instant) -> bool {
         self.commands_are_left = true;
         for _ in 0..COMMANDS_PER_TURN {
@@ -123,12 +127,12 @@ impl<O: Opener> Connector<O> {
         true
     }
 
-    /// The fabric, while an event on it is a reason for a turn.
+    /// The fabric, unless its events are not being read at the moment.
     pub fn watched_fabric(&self) -> Option<&O::Fabric> {
         self.fabric.as_ref().filter(|_| !self.is_lost && self.unacknowledged < EVENT_WINDOW)
     }
 
-    /// When the next turn is due, if nothing wakes it before.
+    /// When the next turn is due, if nothing wakes the thread earlier.
     pub fn deadline(&self, now: Instant) -> Option<Instant> {
         let fabric = self.watched_fabric().and_then(Fabric::deadline);
         let due = [
@@ -206,7 +210,8 @@ impl<O: Opener> Connector<O> {
         }
     }
 
-    /// Makes a call for one connection. Its failure is an event like any other.
+    /// Makes a call on the fabric for one connection. An error is reported as
+    /// [`FabricEvent::Failed`].
     fn attempt<T>(
         &mut self,
         id: ConnId,

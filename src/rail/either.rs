@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
 use super::tcp::Tcp;
-// Without verbs, that variant is never made.
+// In a build without verbs, this stand-in type is never constructed.
 #[cfg(not(feature = "verbs"))]
 use super::tcp::Tcp as Verbs;
 #[cfg(feature = "verbs")]
@@ -19,20 +19,23 @@ use crate::pool::Buffer;
 use crate::ring::{Chain, QueuePair, RingId};
 use crate::wire::Tag;
 
-/// A fabric, or one of its queues or connections.
+/// A fabric, queue or connection of either kind.
 pub enum Either<T, V> {
-    /// Of tcp.
+    /// The tcp kind.
     Tcp(T),
-    /// Of verbs.
+    /// The verbs kind.
     Verbs(V),
 }
 
-/// The fabric of a daemon's rail.
+/// The fabric of a rail in the daemon.
 pub type EitherFabric = Either<Tcp, Verbs>;
-/// A worker's side of that.
+/// A worker's side of an [`AnyFabric`].
 pub type EitherQueue = Either<<Tcp as HostFabric>::Queue, <Verbs as HostFabric>::Queue>;
 
-/// Does the same to whichever it is. A connection is only ever given to a queue of its own rail.
+/// Evaluates the same expression for either variant.
+///
+/// The second form takes a queue and a connection. Their variants always match, because a
+/// connection is only given to a queue of its own rail.
 macro_rules! either {
     ($either:expr, $it:ident => $action:expr) => {
         match $either {
@@ -57,7 +60,7 @@ fn wrap<Q>(
 }
 
 impl EitherFabric {
-    /// Listens at `local`, and makes a queue for each worker.
+    /// Listens at `local`, and creates a queue for each worker.
     pub fn open(
         kind: FabricKind,
         local: SocketAddr,
@@ -76,27 +79,27 @@ impl EitherFabric {
         }
     }
 
-    /// As [`HostFabric::descriptors`].
+    /// See [`HostFabric::descriptors`].
     pub fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
         either!(self, fabric => fabric.descriptors())
     }
 
-    /// As [`HostFabric::adapter`].
+    /// See [`HostFabric::adapter`].
     pub fn adapter(&self) -> Option<&Adapter> {
         either!(self, fabric => fabric.adapter())
     }
 
-    /// As [`HostFabric::port_is_up`].
+    /// See [`HostFabric::port_is_up`].
     pub fn port_is_up(&self) -> bool {
         either!(self, fabric => fabric.port_is_up())
     }
 
-    /// As [`HostFabric::has_unwatched_devices`].
+    /// See [`HostFabric::has_unwatched_devices`].
     pub fn has_unwatched_devices() -> bool {
         Verbs::has_unwatched_devices()
     }
 
-    /// As [`HostFabric::close_removed_devices`].
+    /// See [`HostFabric::close_removed_devices`].
     pub fn close_removed_devices() -> bool {
         Verbs::close_removed_devices()
     }

@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use crate::netdev::{Local, Unusable};
 use crate::wire::Goodbye;
 
-/// Why a link cannot listen.
+/// Why a rail's fabric cannot be opened.
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "each message says it")]
 pub enum OpenError {
@@ -66,7 +66,7 @@ pub enum OpenError {
 }
 
 impl OpenError {
-    /// The cause of a failure to listen at `local`.
+    /// Classifies an error from binding to `local` or listening there.
     pub fn from_bind(local: SocketAddr, error: io::Error) -> Self {
         match error.kind() {
             ErrorKind::AddrNotAvailable => Self::NotLocal(local.ip()),
@@ -76,7 +76,7 @@ impl OpenError {
         }
     }
 
-    /// What keeps a value of `local` or `standby` from standing for any address.
+    /// The error for a value of `local` or `standby` that matches no usable address.
     pub fn absence_of(local: &Local, unusable: Option<Unusable>) -> Self {
         match (unusable, local) {
             (Some(Unusable::Tentative(address)), _) => Self::Tentative(address),
@@ -87,17 +87,17 @@ impl OpenError {
         }
     }
 
-    /// For `map_err`.
+    /// For `map_err`: wraps a system error with the step that failed.
     pub fn during(step: &'static str) -> impl Fn(io::Error) -> Self {
         move |error| Self::System(step, error)
     }
 
-    /// Whether the settings ask for what the device can never do.
+    /// Whether the settings ask for something that the device can never do.
     pub fn is_of_settings(&self) -> bool {
         matches!(self, Self::Memory { .. } | Self::NotShared { .. } | Self::DeviceLimit { .. })
     }
 
-    /// Whether something is missing that may yet appear.
+    /// Whether the cause is a missing address or device, which may still appear.
     pub fn is_absence(&self) -> bool {
         matches!(
             self,
@@ -136,7 +136,8 @@ pub enum Fault {
 }
 
 impl Fault {
-    /// For `map_err`. Errors that speak of the peer are told as such.
+    /// For `map_err`: translates an error about the peer into its own variant, and wraps any other
+    /// error with the step that failed.
     pub fn during(step: &'static str) -> impl Fn(io::Error) -> Self {
         move |error| match error.kind() {
             ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable => Self::Unreachable,

@@ -1,5 +1,7 @@
-//! A rail, as the control thread sees it: one local address on one fabric. It starts, fails and
-//! stops on its own, while the workers and their counters live on.
+//! A rail's life cycle, as the control thread drives it.
+//!
+//! A rail starts, fails and stops independently, while the workers and their counters live on. It
+//! goes through the variants of `RailPhase` in order, and then begins again.
 
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
@@ -13,14 +15,16 @@ use crate::pool::Buffer;
 use crate::ring::Killed;
 use crate::util::mailbox::Post;
 
-/// How soon a rail that has failed, or could not start, is started again.
+/// How long to wait before restarting a rail that has failed or could not start.
 const RETRY: Duration = Duration::from_millis(500);
-/// A rail cannot be stopped if, for this long, none of its connections can be destroyed.
+/// If a closing rail destroys none of its connections for this long, it counts as impossible to
+/// stop.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(15);
 
 enum State<Q> {
     Stopped,
-    /// `is_stale` if its address has gone meanwhile.
+    /// The rail's thread is opening the fabric. `is_stale` is set if the rail was told to close
+    /// meanwhile, for example because its address has gone.
     Starting {
         is_stale: bool,
     },
@@ -28,40 +32,42 @@ enum State<Q> {
         adapter: Option<Adapter>,
         port_is_up: bool,
     },
-    /// Its connections are being destroyed. None has been since `since`.
+    /// Its connections are being destroyed. `since` is the time of the last progress, and is `None`
+    /// until [`Rail::advance`] has seen this phase.
     Closing {
         since: Option<Instant>,
     },
-    /// The workers are giving their queues back.
+    /// The workers are returning their queues, and `awaited` of them have not done so yet.
     Detaching {
         queues: Vec<Q>,
         awaited: usize,
     },
+    /// The rail's thread is closing the fabric.
     Stopping,
 }
 
-/// What a rail needs of the link and the workers next.
+/// What the engine must do next for a rail.
 pub(crate) enum Need {
     Nothing,
-    /// Ask each worker for its queue.
+    /// Ask each worker to return its queue.
     Queues,
-    /// It cannot be stopped, so only a new process gets rid of it.
+    /// The rail cannot be stopped, so the daemon must execute itself again.
     NewProcess,
 }
 
-/// One rail, and the way to its thread.
+/// The control thread's handle to one rail, with the mailboxes to and from the rail's thread.
 pub struct Rail<Q: Queue> {
     state: State<Q>,
-    /// `None` while its place is unused.
+    /// `None` while this rail id is unused.
     site: Option<Site>,
-    /// Whether it has ever run there.
+    /// Whether the rail has ever run at its current endpoint and on its current fabric.
     has_run: bool,
     not_before: Option<Instant>,
-    /// Why it did not start.
+    /// Why the last start failed.
     error: Option<OpenError>,
     commands: Post<Command<Q>>,
     news: mpsc::Receiver<News<Q>>,
-    /// How many rings and connections its thread has yet to destroy.
+    /// How many rings and connections the rail's thread still has to destroy.
     closing: usize,
     undrained: u64,
     halts_ordered: u64,
@@ -85,8 +91,8 @@ impl<Q: Queue> Rail<Q> {
         }
     }
 
-    /// Has it run at a site, and start again after each failure. If it has begun to stop meanwhile, it
-    /// still stops first.
+    /// Sets where the rail runs. It restarts there after each failure. A rail that has begun to
+    /// stop finishes stopping first.
     pub fn set_site(&mut self, site: Option<Site>) {
         let old = std::mem::replace(&mut self.site, site);
         let stays = old.zip(site).is_some_and(|(old, new)| old.is_same_place(&new));
@@ -96,12 +102,12 @@ impl<Q: Queue> Rail<Q> {
         }
     }
 
-    /// Where it is to run.
+    /// Where the rail is configured to run.
     pub fn site(&self) -> Option<&Site> {
         self.site.as_ref()
     }
 
-    /// Whether it has ever run there.
+    /// Whether the rail has ever run at its current endpoint and on its current fabric.
     pub fn has_run(&self) -> bool {
         self.has_run
     }
@@ -110,13 +116,13 @@ impl<Q: Queue> Rail<Q> {
         self.site.is_some_and(|site| site.port != PortState::Missing)
     }
 
-    /// Has it stop, and then start afresh if it can.
+    /// Stops the rail. It then starts again if it can.
     pub fn restart(&mut self) {
         self.error = None;
         self.close();
     }
 
-    /// What the state machine is to know of it.
+    /// The rail as the state machine should see it.
     pub(crate) fn as_known(&self) -> Option<RailInfo> {
         let site = self.site?;
         Some(site.with_state(if self.has_carrier() {
@@ -128,28 +134,28 @@ impl<Q: Queue> Rail<Q> {
         }))
     }
 
-    /// Keeps it from starting for a moment.
+    /// Delays the next start by the retry interval.
     pub fn hold_back(&mut self, now: Instant) {
         self.not_before = Some(now + RETRY);
     }
 
-    /// Whether it listens, and the workers have its queues.
+    /// Whether the rail is listening and the workers have its queues.
     pub fn is_running(&self) -> bool {
         matches!(self.state, State::Running { .. })
     }
 
-    /// Whether nothing is left of it.
+    /// Whether the rail has released all of its resources.
     pub fn is_stopped(&self) -> bool {
         matches!(self.state, State::Stopped)
     }
 
-    /// Whether it runs, and both its port and that of its RDMA device are up.
+    /// Whether the rail is running, and both its network port and its RDMA port are up.
     pub fn has_carrier(&self) -> bool {
         matches!(self.state, State::Running { port_is_up: true, .. })
             && self.site.is_some_and(|site| site.port == PortState::Carrier)
     }
 
-    /// Its RDMA device, while it runs on one.
+    /// The RDMA device, while the rail is running on one.
     pub fn adapter(&self) -> Option<&Adapter> {
         match &self.state {
             State::Running { adapter, .. } => adapter.as_ref(),
@@ -157,27 +163,27 @@ impl<Q: Queue> Rail<Q> {
         }
     }
 
-    /// Why its last start failed, unless it has run or been stopped since.
+    /// Why the last start failed, unless the rail has run or been stopped since.
     pub fn error(&self) -> Option<&OpenError> {
         self.error.as_ref()
     }
 
-    /// How many rings and connections are on their way out.
+    /// How many rings and connections are being destroyed.
     pub fn closing(&self) -> usize {
         self.closing
     }
 
-    /// How many QPs were destroyed after the wait for their completions had run out.
+    /// How many QPs were destroyed after the wait for their completions had timed out.
     pub fn undrained(&self) -> u64 {
         self.undrained
     }
 
-    /// A mark for [`Self::has_halted`].
+    /// How many halts have been ordered so far. Pass this as the mark to [`Self::has_halted`].
     pub fn halts_ordered(&self) -> u64 {
         self.halts_ordered
     }
 
-    /// Whether every QP that was to be halted at the time of this mark has been.
+    /// Whether every halt that had been ordered at the time of `mark` is done.
     pub fn has_halted(&self, mark: u64) -> bool {
         self.halts_done >= mark
     }
@@ -245,7 +251,7 @@ impl<Q: Queue> Rail<Q> {
         }
     }
 
-    /// Its device or one of its queues is beyond use, so it stops and starts again.
+    /// Restarts the rail after a delay, because its device or one of its queues has failed.
     pub(crate) fn fail(&mut self, now: Instant) {
         self.hold_back(now);
         self.close();
@@ -259,12 +265,13 @@ impl<Q: Queue> Rail<Q> {
         }
     }
 
-    /// Whether the link is to give up its handshakes, as [`Self::advance`] has yet to wait for them.
+    /// Whether the rail has just begun to close. The link must abandon its handshakes on the rail
+    /// before [`Self::advance`] starts to wait for the connections to go.
     pub(crate) fn has_begun_to_close(&self) -> bool {
         matches!(self.state, State::Closing { since: None })
     }
 
-    /// A worker has given its queue back.
+    /// Takes back one worker's queue. After the last one, the rail's thread closes the fabric.
     pub(crate) fn detached(&mut self, queue: Option<Q>) {
         let State::Detaching { queues, awaited } = &mut self.state else { return };
         queues.extend(queue);
@@ -279,7 +286,8 @@ impl<Q: Queue> Rail<Q> {
         self.state = State::Stopped;
     }
 
-    /// Takes the next step, given whether the link has connections on it, and how many workers.
+    /// Moves on to the next phase if that is possible. `is_in_use` says whether the link still has
+    /// connections on this rail, and `workers` is the number of workers.
     pub(crate) fn advance(&mut self, is_in_use: bool, workers: usize, now: Instant) -> Need {
         let wanted = self.site.filter(|_| self.is_wanted());
         match &mut self.state {

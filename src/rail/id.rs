@@ -7,46 +7,46 @@ use serde::{Deserialize, Serialize};
 /// The most rails on one link.
 pub const MAX_RAILS: usize = 16;
 
-/// A rail's place among those of its link. A later rail may get the same.
+/// A rail's number within its link. A later rail may reuse it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RailId(u8);
 
 impl RailId {
-    /// Every place, in order.
+    /// Every possible id, in order.
     pub fn all() -> impl Iterator<Item = Self> + Clone {
         (0..).map(Self).take(MAX_RAILS)
     }
 
-    /// The place that the low bits of a number give.
+    /// The id in the low four bits of `bits`.
     pub fn from_bits(bits: u8) -> Self {
         Self(bits & 15)
     }
 
-    /// Its number, from zero.
+    /// The rail's number, counted from zero.
     #[inline]
     pub fn number(self) -> u8 {
         self.0
     }
 
-    /// The same, for looking it up.
+    /// The rail's number as an index, which is always below [`MAX_RAILS`].
     #[inline]
     pub fn index(self) -> usize {
         usize::from(self.0) % MAX_RAILS
     }
 }
 
-/// Where a rail stands among those of its link that are on the same fabric. They divide the receive
+/// A rail's position among the link's rails on the same fabric. Those rails divide the receive
 /// buffers and the workers' CPUs among them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Share {
-    /// How many come before it.
+    /// How many of those rails come before this one.
     pub rank: u16,
-    /// How many there are.
+    /// How many of those rails there are.
     pub rails: u16,
 }
 
 impl Share {
-    /// That of an only rail.
+    /// The position of the only rail on a fabric.
     pub const WHOLE: Self = Self { rank: 0, rails: 1 };
 }
 

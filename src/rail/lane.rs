@@ -1,10 +1,10 @@
 //! The identifiers of a peer and of a lane, by which a rail reports on their rings.
 
-/// The name of a peer. It is never used twice.
+/// Identifies a peer. It is never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PeerId(pub u64);
 
-/// One worker's way to one peer.
+/// Identifies a lane, which is one worker's way to one peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct LaneId {
     /// The peer.

@@ -3,16 +3,19 @@
 //! The kernel counts the registered buffers. On hardware it also counts each QP's work queues, so the
 //! need grows with the peers. The sizes here are those of mlx5.
 
-/// The size of one entry in a send queue. A send queue has a power of two of them.
+/// The size of one entry in an mlx5 send queue. The number of entries is a power of two.
 const SEND_ENTRY_BYTES: u64 = 256;
 /// Completion queues and shared receive queues take less than this fraction of the buffers' size.
 const QUEUE_FRACTION: u64 = 64;
 /// For doorbells, and for rounding each region up to whole pages.
 const SPARE_PAGES: u64 = 1024;
-/// Advice leaves room for at least this many peers.
+/// The advised limit leaves room for at least this many peers.
 const ADVISED_PEERS: u64 = 256;
 
-/// What one link locks.
+/// An estimate of how much of the locked-memory limit one link needs.
+///
+/// The kernel counts the registered buffers. On hardware it also counts each QP's work queues, so
+/// the need grows with the number of peers. The estimate uses the sizes of mlx5.
 #[derive(Clone, Copy, Debug)]
 pub struct LockedMemory {
     fixed_bytes: u64,
@@ -20,7 +23,7 @@ pub struct LockedMemory {
 }
 
 impl LockedMemory {
-    /// For a link whose registered buffers have this size in all.
+    /// The estimate for a link whose registered buffers total `buffer_bytes`.
     pub fn new(buffer_bytes: u64, queues: u64, txring: u16, is_software: bool) -> Self {
         let page = rustix::param::page_size() as u64;
         let fixed_bytes = buffer_bytes + SPARE_PAGES * page;
@@ -35,7 +38,7 @@ impl LockedMemory {
         }
     }
 
-    /// The limit with which each queue can have a connection to and from each of these peers.
+    /// The limit that lets every worker have one connection to and one from each of `peers` peers.
     pub fn needed_kibibytes(self, peers: u64) -> u64 {
         self.fixed_bytes.saturating_add(self.bytes_per_peer.saturating_mul(peers)).div_ceil(1024)
     }

@@ -10,32 +10,33 @@ use crate::wire::{BUFFER_SIZE, IDLE_CREDITS, MAX_REPLY};
 
 /// The most buffers on one connection's own receive queue.
 const MAX_WINDOW: u16 = 64;
-/// Sharing with other rails leaves a worker at least so many receive buffers on each.
+/// When several rails divide a worker's receive buffers, each rail still gets at least this many.
 const LEAST_SHARE: u16 = 16;
 
-/// What a rail is to be opened for.
+/// The parameters with which a rail's fabric is opened.
 #[derive(Clone, Debug)]
 pub struct Plan {
-    /// Its place, which the names of its connections tell.
+    /// The rail's id, which becomes part of each [`ConnId`](super::ConnId).
     pub rail: RailId,
     /// How many rails the link has on this fabric.
     pub rails: u16,
-    /// Each worker's transmit buffers, which outlast the rail.
+    /// The region of each worker's transmit buffers. The regions outlive the rail.
     pub transmit: Vec<Arc<Region>>,
-    /// How many buffers each of those holds.
+    /// How many buffers each of those regions holds.
     pub sends: u16,
-    /// The slots in a ring.
+    /// The number of slots in a ring.
     pub txring: u16,
     /// The `rxring` setting.
     pub rxring: u16,
     /// The `receive` setting.
     pub receive: ReceiveChoice,
-    /// The most that the buffers of one worker may take.
+    /// The most memory that one worker's buffers may take.
     pub max_bytes: u64,
 }
 
 impl Plan {
-    /// One worker with very little memory, for a program that only tries connections.
+    /// Parameters for one worker with very little memory, for a program that only tests
+    /// connections.
     pub fn small(transmit: Arc<Region>, sends: u16) -> Self {
         Self {
             rail: RailId::default(),
@@ -49,7 +50,7 @@ impl Plan {
         }
     }
 
-    /// The buffers of each worker on this rail.
+    /// How many buffers each worker gets on this rail.
     pub fn sizes(&self, receive: Receive) -> Sizes {
         let queues = u16::try_from(self.transmit.len()).unwrap_or(u16::MAX);
         Sizes::on_one_of(self.rails, queues, receive, self.rxring)
@@ -59,36 +60,41 @@ impl Plan {
 /// How a worker's receive buffers are divided when each connection has its own receive queue.
 #[derive(Clone, Copy, Debug)]
 pub struct OwnLimits {
-    /// The most connections. Each is sure of [`IDLE_CREDITS`] buffers.
+    /// The most connections. Each is guaranteed [`IDLE_CREDITS`] buffers.
     pub connections: u16,
-    /// How many more buffers there are for those that are busy.
+    /// How many further buffers the busy connections share.
     pub surplus: u16,
-    /// The most buffers that one has.
+    /// The most buffers that one connection can have.
     pub window: u16,
 }
 
-/// How many buffers of each kind one worker has, those to transmit aside.
+/// How many buffers of each kind one worker has on one rail, apart from its transmit buffers.
 #[derive(Clone, Copy, Debug)]
 pub struct Sizes {
-    /// For messages.
+    /// Full-size buffers for receiving messages.
     pub messages: u16,
-    /// Small ones, for the replies that its rings wait for.
+    /// Small buffers for receiving replies on outbound connections.
     pub awaited_replies: u16,
-    /// Small ones, for the replies that it sends.
+    /// Small buffers for sending replies on inbound connections.
     pub sent_replies: u16,
     /// `None` with a shared receive queue.
     pub own: Option<OwnLimits>,
 }
 
 impl Sizes {
-    /// With the default rings, own queues have room for a quarter more than 256 peers, as a
-    /// connection and its successor overlap, and lock just under twice the memory.
+    /// The counts for a link with one rail.
+    ///
+    /// With the default `rxring`, own queues lock just under twice the memory of a shared queue.
+    /// They have room for 256 peers plus a quarter, because a connection overlaps with its
+    /// successor.
     pub fn new(receive: Receive, rxring: u16) -> Self {
         Self::on_one_of(1, 1, receive, rxring)
     }
 
-    /// The same on one of so many rails. They divide each worker's buffers, but none has fewer in all
-    /// than one worker. So the memory is that of as many workers as there are queues or rails.
+    /// The counts on one of `rails` rails, for a link with `queues` workers.
+    ///
+    /// The rails divide each worker's buffers, but each rail keeps at least one worker's worth in
+    /// total. So memory grows with the larger of `queues` and `rails`, and not with their product.
     pub fn on_one_of(rails: u16, queues: u16, receive: Receive, rxring: u16) -> Self {
         let parts = rails.min(queues).max(1);
         let sent_replies = rxring.clamp(256, 2048) / parts;
@@ -106,25 +112,25 @@ impl Sizes {
         }
     }
 
-    /// How many there are for replies in either direction.
+    /// The number of reply buffers, in both directions together.
     pub fn replies(&self) -> u16 {
         self.awaited_replies + self.sent_replies
     }
 
-    /// The size of them all, with so many transmit buffers.
+    /// The total size of these buffers and of `sends` transmit buffers.
     pub fn bytes(&self, sends: u16) -> u64 {
         (u64::from(sends) + u64::from(self.messages)) * BUFFER_SIZE as u64
             + u64::from(self.replies()) * MAX_REPLY as u64
     }
 
-    /// The most completions that can be outstanding, with so many transmit buffers: each request
-    /// needs a buffer.
+    /// The most completions that can be outstanding for a worker with `sends` transmit buffers.
+    /// Each work request needs a buffer, so this is the total number of buffers.
     pub fn completions(&self, sends: u16) -> usize {
         usize::from(sends) + usize::from(self.messages) + usize::from(self.replies())
     }
 }
 
-/// The buffers that a rail gives a worker, as [`Sizes`] describes them.
+/// The buffers that a rail gives a worker. [`BufferCounts`] describes the fields.
 #[derive(Default)]
 #[expect(missing_docs, reason = "`Sizes` has the same fields")]
 pub struct Stock {
@@ -135,7 +141,8 @@ pub struct Stock {
 }
 
 impl Stock {
-    /// Maps them, and also returns the memory of those for messages and of those for replies.
+    /// Allocates the buffers. It also returns the region of the message buffers and the region of
+    /// the reply buffers, in that order, for registration.
     pub fn map(sizes: Sizes) -> io::Result<(Self, [Arc<Region>; 2])> {
         let (large, messages) = Region::carve(sizes.messages.into(), BUFFER_SIZE)?;
         let (small, mut awaited_replies) = Region::carve(sizes.replies().into(), MAX_REPLY)?;
@@ -143,15 +150,15 @@ impl Stock {
         Ok((Self { messages, awaited_replies, sent_replies, own: sizes.own }, [large, small]))
     }
 
-    /// How many there are.
+    /// The total number of buffers.
     pub fn count(&self) -> usize {
         self.messages.len() + self.awaited_replies.len() + self.sent_replies.len()
     }
 }
 
-/// What a rail gives a worker as it starts.
+/// What each worker gets from a rail that has started.
 pub struct Attachment<Q> {
-    /// The queue.
+    /// The worker's completion queue and receive queues.
     pub queue: Q,
     /// The buffers to post to it.
     pub stock: Stock,

@@ -9,11 +9,12 @@ use super::{Adapter, Attachment, ConnId, Event, OpenError, Queue, Terms};
 use crate::pool::Buffer;
 use crate::ring::{Killed, RingId};
 
-/// From the control thread. They are carried out in order.
+/// A command from the control thread to a rail's thread. Commands run in the order sent.
 pub(crate) enum Command<Q: Queue> {
     /// Open the fabric. The answer is [`News::Started`] or [`News::NotStarted`].
     Start(Site),
-    /// Close it, with the queues that the workers have given back. The answer is [`News::Stopped`].
+    /// Close the fabric, and the queues that the workers have returned. The answer is
+    /// [`News::Stopped`].
     Stop(Vec<Q>),
     Connect {
         id: ConnId,
@@ -21,15 +22,16 @@ pub(crate) enum Command<Q: Queue> {
         request: Vec<u8>,
         terms: Terms,
     },
-    /// Make an inbound connection's QP. The answer is [`News::Prepared`], or a failure.
+    /// Create an inbound connection's QP. The answer is [`News::Prepared`], or
+    /// [`FabricEvent::Failed`].
     Prepare {
         id: ConnId,
         reply: Vec<u8>,
         terms: Terms,
     },
-    /// Its worker is ready for it.
+    /// Accept an inbound connection, whose worker is ready for it.
     Accept(ConnId),
-    /// Its worker has received the greeting.
+    /// The worker has received the greeting on this inbound connection.
     Confirm(ConnId),
     Reject {
         id: ConnId,
@@ -37,15 +39,15 @@ pub(crate) enum Command<Q: Queue> {
     },
     /// Halt an inbound connection.
     Halt(ConnId),
-    /// Destroy a connection that has no ring: this one, or else the one that the fabric holds.
+    /// Destroy a connection that has no ring. With `None`, the fabric still holds the connection.
     Destroy(ConnId, Option<Q::Connection>),
-    /// Take a ring through the rest of `destroy`.
+    /// Take a killed ring through the remaining steps of its teardown.
     DestroyRing(LaneId, Killed<Q::Connection, Buffer>),
-    /// So many more of the fabric's events have been dealt with.
+    /// The control thread has handled this many more of the fabric's events.
     Acknowledge(usize),
 }
 
-/// From a rail's thread.
+/// A report from a rail's thread to the control thread.
 pub(crate) enum News<Q: Queue> {
     Started {
         adapter: Option<Adapter>,
@@ -54,17 +56,19 @@ pub(crate) enum News<Q: Queue> {
     },
     NotStarted(OpenError),
     Stopped,
-    /// For the worker of this number.
+    /// An inbound connection is ready to be handed to the worker with this number.
     Prepared(ConnId, usize, Q::Inlet),
-    /// An outbound connection comes with the event that it is established.
+    /// An event from the fabric. When an outbound connection is established, the connection itself
+    /// comes with the event.
     Event(Event, Option<Q::Connection>),
-    /// So many [`Command::Halt`]s and [`Command::DestroyRing`]s have halted their QP, in all.
+    /// The total number of [`Command::Halt`]s and [`Command::DestroyRing`]s that have halted their
+    /// QP.
     Halted(u64),
     Leftovers(Leftovers),
     Destroyed(Destroyed),
-    /// A QP has been destroyed that had not returned all of its completions.
+    /// A QP was destroyed before all of its completions had been polled.
     DestroyedUndrained,
-    /// The process holds an RDMA device that is being removed, and cannot let go of it.
+    /// The process holds an RDMA device that is being removed, and cannot close it.
     DeviceHeld,
 }
 

@@ -10,33 +10,35 @@ use crate::pool::Buffer;
 use crate::ring::{Chain, RingId, Stale, WrId};
 use crate::wire::Tag;
 
-/// Why a buffer was lent to one connection.
+/// What a buffer is for, if it is lent to one connection. A buffer is *lent* while it is posted to
+/// that connection's QP outside any ring. A buffer on the shared receive queue is not lent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
-    /// For a message to this inbound connection, on its own receive queue.
+    /// Receives a message on this inbound connection's own receive queue.
     Message(Tag),
-    /// To send a reply on this inbound connection.
+    /// Holds a reply that is sent on this inbound connection.
     SentReply(Tag),
-    /// For a reply to this ring.
+    /// Receives a reply on this ring's connection.
     AwaitedReply(RingId),
 }
 
 /// One entry of a completion queue.
 #[derive(Debug)]
 pub enum Completion {
-    /// A send has ended, in the device's words if it failed.
+    /// A send has completed. An error is the device's description of the status.
     Sent(WrId, Result<(), &'static str>),
-    /// The connection that left this request untaken has room again.
+    /// The connection did not take this request earlier, and has room for it again.
     Writable(WrId),
-    /// A message, on the shared receive queue.
+    /// A message has arrived on the shared receive queue.
     Received(Buffer),
-    /// A buffer of that queue whose message was cut off.
+    /// A buffer of the shared receive queue has come back with an error, so its message is
+    /// incomplete.
     Flushed(Buffer),
-    /// A buffer that was lent to one connection.
+    /// A buffer that was lent to one connection has completed.
     Returned {
-        /// Why.
+        /// What the buffer was posted for.
         purpose: Purpose,
-        /// The buffer, with what it has received.
+        /// The buffer, with any data that it has received.
         buffer: Buffer,
         /// False if the connection has failed or was halted.
         is_ok: bool,
@@ -53,17 +55,18 @@ pub type Completions = ArrayVec<Completion, BATCH>;
 
 /// One worker's completion queue and receive queues. No method blocks or allocates per message.
 ///
-/// A buffer that is lent to one connection stays with the queue even if its post fails, as the
-/// device may have it. It comes back as [`Completion::Returned`], or else from [`Self::reclaim`].
+/// If posting a lent buffer fails, the queue still keeps the buffer, because the device may have
+/// it. The buffer comes back as [`Completion::Returned`], or else from [`Self::reclaim`].
 pub trait Queue {
-    /// What it sends on.
+    /// An outbound connection, on which a ring sends.
     type Connection;
-    /// A worker's hold on an inbound connection, which cannot be destroyed while this exists.
+    /// A worker's reference to an inbound connection. The connection cannot be destroyed while the
+    /// reference exists.
     type Inlet;
 
-    /// Posts a chain of sends, and says how many were taken.
+    /// Posts a chain of sends, and returns how many of them the connection took.
     ///
-    /// Only a ring can make a chain. A request of the caller's own could have the `wr_id` of a
+    /// Only a ring can make a chain. A request built by the caller could carry the `wr_id` of a
     /// receive, and its completion would then free a buffer that the device may still write:
     ///
     /// ```compile_fail,E0308
@@ -83,7 +86,7 @@ pub trait Queue {
         chain: &Chain<'_, Buffer>,
     ) -> io::Result<usize>;
 
-    /// Lends a ring's connection a buffer for its next reply.
+    /// Posts a buffer on a ring's connection to receive the next reply.
     fn await_reply(
         &mut self,
         connection: &mut Self::Connection,
@@ -91,46 +94,49 @@ pub trait Queue {
         buffer: Buffer,
     ) -> io::Result<()>;
 
-    /// Why a ring's connection has given back that buffer with no reply in it.
+    /// Why a ring's connection returned its reply buffer without a reply.
     fn cause_of_end(_connection: &Self::Connection) -> Fault {
         Fault::Closed
     }
 
-    /// Begins to receive from a connection that is about to be accepted.
+    /// Starts to receive on an inbound connection that is about to be accepted.
     fn open_inlet(&mut self, _inlet: &Self::Inlet) -> io::Result<()> {
         Ok(())
     }
 
-    /// Lends an inbound connection a buffer that holds a reply. It has one at a time.
+    /// Sends a reply on an inbound connection. Only one reply can be outstanding on a connection.
     fn post_reply(&mut self, inlet: &Self::Inlet, tag: Tag, reply: Buffer) -> io::Result<()>;
 
-    /// Lends an inbound connection a buffer for its own receive queue.
+    /// Posts a buffer to an inbound connection's own receive queue.
     fn post_own(&mut self, _inlet: &Self::Inlet, _tag: Tag, _buffer: Buffer) -> io::Result<()> {
         Err(io::ErrorKind::Unsupported.into())
     }
 
-    /// Takes back the buffers of connections that were destroyed before they had returned them.
-    /// Each may yet have a completion in the queue.
+    /// Takes back the lent buffers of connections that were destroyed before they returned them.
+    /// Each buffer may still have a stale completion in the queue.
     fn reclaim(&mut self) -> Vec<(Purpose, Buffer)> {
         Vec::new()
     }
 
-    /// Posts to the shared receive queue. After an error, `buffers` has those that were not taken.
+    /// Posts buffers to the shared receive queue. After an error, `buffers` holds those that were
+    /// not posted.
     fn post_receive(&mut self, buffers: &mut Vec<Buffer>) -> io::Result<()>;
 
-    /// Fills `out`, which is empty. True if nothing was left behind.
+    /// Polls completions into `out`, which must be empty. Returns true if the queue is drained.
     fn poll(&mut self, out: &mut Completions) -> io::Result<bool>;
 
     /// How many buffers the shared receive queue holds.
     fn posted(&self) -> usize;
 
-    /// How many of those a later one has overtaken. `None` if this fabric cannot lose any.
+    /// How many of those buffers were posted before one that has already completed, and so may be
+    /// lost. `None` if this fabric cannot lose buffers.
     fn overtaken(&self) -> Option<usize> {
         None
     }
 
-    /// Replaces the shared receive queue, which no connection uses any more, and returns its buffers.
-    /// If the old one cannot be destroyed, its buffers are lost for good.
+    /// Replaces the shared receive queue, and adds the old queue's buffers to the list. No
+    /// connection may be using it. If the old queue cannot be destroyed, its buffers are lost
+    /// permanently.
     fn rebuild(&mut self, _buffers: &mut Vec<Buffer>) -> io::Result<()> {
         Ok(())
     }
@@ -138,9 +144,10 @@ pub trait Queue {
 
 /// A queue whose descriptor becomes readable at the next completion, once it is armed.
 pub trait Notify: AsFd {
-    /// Arms it. True if it was not armed, so that it must be polled once more before sleeping.
+    /// Arms the queue. Returns true if it was not armed before, in which case the caller must poll
+    /// once more before it sleeps.
     fn arm(&mut self) -> io::Result<bool>;
 
-    /// Takes note that the descriptor was readable.
+    /// Consumes the notification, after the descriptor has become readable.
     fn acknowledge(&mut self);
 }

@@ -9,10 +9,11 @@ use super::queue::{Completion, Purpose};
 use crate::pool::Buffer;
 use crate::ring::{Kind, ReceiveSlots, WrId};
 
-/// Set in the `wr_id` of a receive, this gives a third kind: a request that is lent to one QP.
+/// This bit, set in the `wr_id` of a receive, marks a work request whose buffer is lent to one QP.
 const LENT: u64 = 1 << 62;
 
-/// What a QP shares with the requests that are lent to it.
+/// Counts the outstanding work requests whose buffers are lent to one QP. The QP and each of those
+/// requests hold a reference to it.
 #[derive(Debug, Default)]
 pub struct Loans {
     outstanding: AtomicU32,
@@ -20,15 +21,16 @@ pub struct Loans {
 }
 
 impl Loans {
-    /// Whether the completion of each has been polled.
+    /// Whether the completions of all of those requests have been polled.
     pub fn are_returned(&self) -> bool {
-        // Pairs with `Requests::complete`: the poll is over before the QP is destroyed.
+        // Pairs with the decrement in `WorkRequestTable::complete`, so the poll has ended before
+        // the QP is destroyed.
         self.outstanding.load(Acquire) == 0
     }
 
-    /// The QP has been destroyed, so the device has let go of those that are left.
+    /// Records that the QP has been destroyed, so the device no longer uses the remaining buffers.
     pub fn note_destroyed(&self) {
-        // Pairs with `Requests::reclaim_lent`.
+        // Pairs with the load in `WorkRequestTable::reclaim_lent`.
         self.is_destroyed.store(true, Release);
     }
 }
@@ -39,34 +41,37 @@ struct Loan {
     loans: Arc<Loans>,
 }
 
-/// One completion queue's requests. A buffer comes out only for its first completion, or once the
-/// queue that it was posted to is destroyed.
+/// The work requests of one completion queue, apart from the sends of rings.
+///
+/// The table owns each buffer while the device has it. It releases a buffer only for the buffer's
+/// first completion, or after the queue that it was posted to has been destroyed.
 pub struct Requests {
     shared: ReceiveSlots<Buffer>,
     lent: ReceiveSlots<Loan>,
 }
 
 impl Requests {
-    /// Room for all buffers of these sizes.
+    /// Creates a table with room for all of a worker's buffers on one rail.
     pub fn new(sizes: Sizes) -> Self {
         let shared = if sizes.own.is_some() { 0 } else { sizes.messages };
         let lent = sizes.messages - shared + sizes.replies();
         Self { shared: ReceiveSlots::new(shared), lent: ReceiveSlots::new(lent) }
     }
 
-    /// Those on the shared receive queue.
+    /// The buffers on the shared receive queue.
     #[inline]
     pub fn shared(&self) -> &ReceiveSlots<Buffer> {
         &self.shared
     }
 
-    /// The same, to add to.
+    /// The buffers on the shared receive queue, for posting more.
     #[inline]
     pub fn shared_mut(&mut self) -> &mut ReceiveSlots<Buffer> {
         &mut self.shared
     }
 
-    /// Takes a buffer that is about to be posted to the QP of these `loans`, and names its request.
+    /// Takes ownership of a buffer that is about to be posted to the QP that `outstanding` belongs
+    /// to. Returns the `wr_id` to post it under, or `None` if the table is full.
     #[inline]
     pub fn lend(&mut self, purpose: Purpose, buffer: Buffer, loans: &Arc<Loans>) -> Option<WrId> {
         let wr_id = self.lent.map(Loan { purpose, buffer, loans: Arc::clone(loans) }).ok()?;
@@ -74,8 +79,10 @@ impl Requests {
         Some(WrId(wr_id.0 | LENT))
     }
 
-    /// Reads a device's entry: a length, or the words for an error. The `wr_id` tells a receive
-    /// from a send, as an error has no opcode.
+    /// Translates a work completion, whose outcome is a length or a description of the error.
+    ///
+    /// The `wr_id` distinguishes a receive from a send, because a failed completion has no valid
+    /// opcode.
     #[inline]
     pub fn complete(&mut self, wr_id: WrId, outcome: Result<usize, &'static str>) -> Completion {
         let receive = WrId(wr_id.0 & !LENT);
@@ -94,7 +101,7 @@ impl Requests {
         }
         match self.lent.complete(receive) {
             Ok(Loan { purpose, mut buffer, loans }) => {
-                // Pairs with `Loans::are_returned`.
+                // Pairs with the load in `OutstandingWrs::all_completed`.
                 loans.outstanding.fetch_sub(1, Release);
                 buffer.set_len(outcome.unwrap_or(0));
                 Completion::Returned { purpose, buffer, is_ok: outcome.is_ok() }
@@ -103,10 +110,10 @@ impl Requests {
         }
     }
 
-    /// Takes back what was lent to QPs that have been destroyed.
+    /// Takes back the buffers that were lent to QPs that have since been destroyed.
     pub fn reclaim_lent(&mut self) -> Vec<(Purpose, Buffer)> {
         let mut reclaimed = Vec::new();
-        // Pairs with `Loans::note_destroyed`.
+        // Pairs with the store in `OutstandingWrs::note_destroyed`.
         let is_free = |loan: &Loan| loan.loans.is_destroyed.load(Acquire);
         self.lent.reclaim_if(is_free, |loan| reclaimed.push((loan.purpose, loan.buffer)));
         reclaimed

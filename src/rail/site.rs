@@ -6,40 +6,41 @@ use ipnet::IpNet;
 
 use super::{FabricKind, Share};
 
-/// How the port under a rail stands.
+/// The state of the network port under a rail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PortState {
     /// No port has the address, so the rail does not run.
     Missing,
-    /// The rail runs, and carries nothing.
+    /// The port has no carrier. The rail runs, but carries no traffic.
     NoCarrier,
     /// The rail may carry connections.
     Carrier,
 }
 
-/// All that a rail is told from outside.
+/// Where and how a rail is to run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Site {
-    /// Where it listens.
+    /// The address and port number at which it listens.
     pub endpoint: SocketAddr,
-    /// That of its address.
+    /// The subnet of that address.
     pub subnet: IpNet,
-    /// What it runs on.
+    /// The fabric that it uses.
     pub fabric: FabricKind,
-    /// Whether it is only for peers that no other reaches.
+    /// Whether it is used only for peers that no other rail reaches.
     pub is_standby: bool,
-    /// Whether it is no fault if it never starts, as another rail has its endpoint.
+    /// Whether it may fail to start without that being an error, because a rail on the other fabric
+    /// has the same endpoint.
     pub is_optional: bool,
-    /// That of its port, in Mbit/s.
+    /// The speed of its port, in Mbit/s.
     pub speed: u32,
-    /// How that port stands.
+    /// The state of its port.
     pub port: PortState,
-    /// It counts when the rail next starts.
+    /// Its position among the rails on its fabric. A change takes effect at the next start.
     pub share: Share,
 }
 
 impl Site {
-    /// Whether a rail that runs here can go on there.
+    /// Whether a running rail can change from this configuration to `other` without a restart.
     pub(crate) fn is_same_place(&self, other: &Self) -> bool {
         (self.endpoint, self.fabric) == (other.endpoint, other.fabric)
     }
@@ -53,27 +54,28 @@ impl Site {
 /// Whether a rail can carry connections.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RailState {
-    /// Its address is not on this host, or it is optional and has never run. No peer is told of it.
+    /// Its address is not on this host, or it is optional and has never run. It is not advertised
+    /// to peers.
     Absent,
-    /// It does not run, or has no carrier.
+    /// It is not running, or has no carrier.
     Down,
-    /// It runs, and has carrier.
+    /// It is running, and has carrier.
     Up,
 }
 
-/// One local address on one fabric, as the state machine knows it.
+/// A rail as the state machine sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RailInfo {
-    /// Where it listens.
+    /// The address and port number at which it listens.
     pub endpoint: SocketAddr,
-    /// That of its address.
+    /// The subnet of that address.
     pub subnet: IpNet,
-    /// What it runs on.
+    /// The fabric that it uses.
     pub fabric: FabricKind,
-    /// Whether it is only for peers that no other reaches.
+    /// Whether it is used only for peers that no other rail reaches.
     pub is_standby: bool,
-    /// That of its port, in Mbit/s.
+    /// The speed of its port, in Mbit/s.
     pub speed: u32,
-    /// How it stands.
+    /// Whether it can carry connections.
     pub state: RailState,
 }

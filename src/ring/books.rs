@@ -1,28 +1,30 @@
-//! What became of every slot and every stale completion.
+//! Slot accounting: counts how each slot was unmapped, and why each stale completion was stale.
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use super::counter::Counter;
 use super::wr_id::Stale;
 
-/// A reading of a table's counters. Each is counted on its own, so their sum is a real check.
+/// A snapshot of a table's slot accounting.
+///
+/// Each number is counted independently of the others, so [`Ledger::balances`] is a real check.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Ledger {
-    /// Slots ever mapped.
+    /// The total number of slots that have been mapped.
     pub posted: u64,
     /// Slots unmapped after a successful send.
     pub completed: u64,
     /// Slots unmapped by a completion with an error.
     pub failed: u64,
-    /// Slots unmapped by `destroy`.
+    /// Slots unmapped by the teardown of their ring.
     pub reclaimed: u64,
-    /// Slots mapped now.
+    /// Slots that are currently mapped.
     pub in_flight: u64,
-    /// Completions for a ring whose token was dead.
+    /// Completions for a ring that had been killed.
     pub dead_ring: u64,
-    /// Completions for a slot that had been unmapped.
+    /// Completions for a slot that had already been unmapped.
     pub old_generation: u64,
-    /// Completions that named nothing.
+    /// Completions whose `wr_id` matched no posted request.
     pub invalid: u64,
 }
 
@@ -33,8 +35,10 @@ impl Ledger {
     }
 }
 
-/// Only the driver writes a `Counter`. Any thread that destroys a ring may write the atomics.
-/// All are statistics, and order no other memory.
+/// The live counters behind a [`Ledger`].
+///
+/// Only the driver writes a `Counter`. Any thread that destroys a ring may write the atomics. All
+/// of them are statistics that order no other memory, so every access is relaxed.
 #[derive(Default)]
 pub(super) struct Books {
     posted: Counter,
@@ -44,7 +48,7 @@ pub(super) struct Books {
     dead_ring: Counter,
     old_generation: Counter,
     invalid: Counter,
-    /// Rings with a mapped slot.
+    /// How many rings have a mapped slot.
     busy_rings: AtomicUsize,
 }
 

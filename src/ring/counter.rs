@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::sync::AtomicU64;
 
-/// A number with a single writer, which therefore needs no locked instruction.
+/// A counter with a single writer, which therefore needs no atomic read-modify-write instruction.
 ///
 /// It orders no other memory, so every access is relaxed.
 #[derive(Debug, Default)]
@@ -23,7 +23,7 @@ impl Counter {
         self.0.store(n, Relaxed);
     }
 
-    /// A recent value.
+    /// A recent value. It may lag behind the writer.
     #[inline]
     pub fn get(&self) -> u64 {
         self.0.load(Relaxed)

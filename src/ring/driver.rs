@@ -1,4 +1,5 @@
-//! The worker's side of the rings: map, post and [`Guard::handle_tx_wc`].
+//! The worker thread's side of the rings: mapping buffers, posting sends and
+//! [`Guard::handle_tx_wc`].
 #![allow(unsafe_code)]
 
 use std::ops::Range;
@@ -22,38 +23,49 @@ impl<Q, B> Driver<Q, B> {
         Self { table, reader }
     }
 
-    /// Enters the guard. Do so once per batch, and leave before sleeping: teardown waits for it.
+    /// Enters a guard, through which the rings can be reached.
+    ///
+    /// Enter once for each batch of work. Drop the guard before sleeping, because teardown waits
+    /// for it.
     #[inline]
     pub fn enter(&mut self) -> Guard<'_, Q, B> {
         Guard { table: &self.table, _inside: self.reader.enter() }
     }
 }
 
-/// The only way to a ring. A ring that it has seen alive stays whole until it is dropped.
+/// The driver's only way to reach a ring.
+///
+/// Once a guard has seen a ring alive, the ring stays valid until the guard is dropped, even if
+/// another thread kills it meanwhile.
 pub struct Guard<'a, Q, B> {
     table: &'a Arc<Table<Q, B>>,
     _inside: rcu::Guard<'a>,
 }
 
-/// What [`Guard::handle_tx_wc`] made of a completion.
+/// The result of [`Guard::handle_tx_wc`].
 #[must_use = "a `Killed` must be torn down"]
 pub enum Handled<Q, B> {
-    /// Its slot and all before it were unmapped.
+    /// The send succeeded. Its slot and all earlier slots of this ring were unmapped.
     Completed(RingId),
-    /// It was an error. The buffer is that of the failed send; the ring is dead, and its teardown
-    /// is the caller's unless another kill came first.
+    /// The send failed, and this is its buffer. The ring is dead. The caller gets the [`Killed`]
+    /// and must tear it down, unless another thread killed the ring first.
     Failed(B, Option<Killed<Q, B>>),
-    /// It was counted, and nothing else was touched.
+    /// The completion matched no mapped slot. It was counted, and nothing else was touched.
     Stale(Stale),
 }
 
 impl<Q, B> Guard<'_, Q, B> {
-    /// Handles one send completion, and gives the buffer of each finished send to `unmap`.
+    /// Handles one send completion, and passes the buffer of each successful send to `unmap`.
     ///
-    /// Any `wr_id` is safe at any time. The table is never freed, so the token can be read. If it
-    /// is alive, this guard began before the kill's grace period can end, so the ring is whole.
-    /// If the slot carries this generation, the completion is that slot's own, and not one from
-    /// an earlier use of the slot or an earlier life of the index.
+    /// It is safe to call this with any `wr_id` at any time, for three reasons:
+    ///
+    /// - The table outlives its rings, so the ring's token can always be read.
+    ///
+    /// - If the token is alive, the grace period of any kill must wait for this guard, so the ring
+    ///   is valid.
+    ///
+    /// - If the slot carries this generation, the completion belongs to the slot's current buffer.
+    ///   It is not from an earlier use of the slot, or from an earlier ring at the same index.
     #[inline]
     pub fn handle_tx_wc(
         &mut self,
@@ -91,37 +103,39 @@ impl<Q, B> Guard<'_, Q, B> {
         Handled::Stale(self.count(cause))
     }
 
-    /// Counts a stale completion that the caller found out by itself, such as a receive.
+    /// Counts a stale completion that the caller has detected itself, such as a stale receive.
+    /// Returns `cause`.
     pub fn count(&mut self, cause: Stale) -> Stale {
         self.table.books().count_stale(cause);
         cause
     }
 
-    /// How many of the table's rings, dying ones included, have a mapped slot.
+    /// How many of the table's rings have a mapped slot, including rings that are being destroyed.
     pub fn busy_rings(&self) -> usize {
         self.table.books().busy_rings()
     }
 
-    /// The ring, if that life of it has not been killed.
+    /// The ring with this id, unless it has been killed.
     #[inline]
     pub fn ring(&mut self, id: RingId) -> Option<Live<'_, Q, B>> {
         self.living(id.index()).ok().filter(|live| live.id.life() == id.life())
     }
 
-    /// The ring that lives at `index` now.
+    /// The live ring that currently has this index.
     #[inline]
     pub fn living(&mut self, index: u16) -> Result<Live<'_, Q, B>, Stale> {
         let entry = self.table.entry(index).ok_or(Stale::Invalid)?;
         let life = entry.token().life().ok_or(Stale::DeadRing)?;
-        // SAFETY: this guard saw the token alive, so the ring is the driver's until the guard is
-        // dropped; see `Entry`. The result borrows the guard mutably, so it is unique and
-        // cannot outlive it.
+        // SAFETY: this guard saw the token alive, so the driver owns the ring until the guard is
+        // dropped. See the table at `Entry`. The result borrows the guard mutably, so it is unique
+        // and cannot outlive the guard.
         let (queue, slots) = unsafe { entry.borrow_ring() }.ok_or(Stale::DeadRing)?;
         Ok(Live { id: RingId::new(index, life), table: self.table, entry, queue, slots })
     }
 }
 
-/// A ring, borrowed from the guard that saw it alive. It cannot be kept beyond that guard:
+/// A ring that a [`Guard`] has seen alive. It borrows the guard, so using it after the guard is
+/// dropped does not compile:
 ///
 /// ```compile_fail,E0505
 /// let (keeper, mut driver) = ibtun::ring::table::<(), ()>(1);
@@ -140,7 +154,8 @@ pub struct Live<'a, Q, B> {
 }
 
 impl<Q, B> Live<'_, Q, B> {
-    /// Gives a buffer to the next slot, or back to the caller if the ring is full.
+    /// Maps a buffer into the next slot, and returns the `wr_id` that it will be posted under. If
+    /// the ring is full, the buffer is returned as the error.
     #[inline]
     pub fn map(&mut self, buffer: B) -> Result<WrId, B> {
         let wr_id = self.slots.map(buffer)?;
@@ -148,8 +163,11 @@ impl<Q, B> Live<'_, Q, B> {
         Ok(wr_id)
     }
 
-    /// The same at a generation from [`Self::unposted`], or just after those. The buffers from there
-    /// on each move to the next slot, so this one is sent before them.
+    /// Maps a buffer ahead of others that have not been posted yet.
+    ///
+    /// `generation` must be in [`Self::unposted`], or equal to the end of that range. The buffers
+    /// from that generation on each move back by one slot. The buffer is returned as the error if
+    /// the ring is full or the generation is out of range.
     pub fn insert(&mut self, generation: u64, buffer: B) -> Result<(), B> {
         self.slots.insert(generation, buffer)?;
         self.publish_head();
@@ -166,27 +184,32 @@ impl<Q, B> Live<'_, Q, B> {
         }
     }
 
-    /// The generations of the slots that the queue has not seen.
+    /// The generations of the slots that have not been offered to the queue pair.
     #[inline]
     pub fn unposted(&self) -> Range<u64> {
         self.slots.unposted()
     }
 
-    /// The buffer of one of those.
+    /// The buffer at this generation, if it is in [`Self::unposted`].
     pub fn unposted_mut(&mut self, generation: u64) -> Option<&mut B> {
         self.slots.unposted_mut(generation)
     }
 
-    /// The buffer that was mapped last, for adding to, unless the queue has seen it.
+    /// The buffer that was mapped last, so that more data can be appended. Returns `None` if it has
+    /// already been offered to the queue pair.
     #[inline]
     pub fn newest_unposted(&mut self) -> Option<&mut B> {
         self.slots.newest_unposted()
     }
 
-    /// Hands the unposted slots to `post` in chains. It returns how many of a chain the queue
-    /// took; the rest are offered again by the next call.
+    /// Posts the mapped slots that the queue pair has not taken yet, by calling `post` with chains
+    /// of requests.
     ///
-    /// An error kills the ring and leaves its slots mapped, as the device may have some of them.
+    /// `post` returns how many requests of the chain the queue pair took. The rest are offered
+    /// again by the next call of this method.
+    ///
+    /// An error from `post` kills the ring. The slots stay mapped, because the device may have
+    /// taken some of them.
     #[inline]
     pub fn post<E>(
         self,
@@ -195,7 +218,8 @@ impl<Q, B> Live<'_, Q, B> {
         self.post_chains(|queue, chain| post(queue, &chain))
     }
 
-    /// The same as [`Self::post`], for a queue that takes only what a ring has made.
+    /// Like [`Self::post`], but passes a [`Chain`], which proves that the requests come from a
+    /// ring.
     #[inline]
     pub fn post_chains<E>(
         self,
@@ -204,8 +228,11 @@ impl<Q, B> Live<'_, Q, B> {
         self.seal_and_post(|_| true, post)
     }
 
-    /// The same as [`Self::post_chains`], but `seal` may first change each buffer for the last time.
-    /// If it says no, as for want of a credit, that slot and those after it wait for the next call.
+    /// Like [`Self::post_chains`], but first calls `seal` on each buffer, which may change it one
+    /// last time.
+    ///
+    /// If `seal` returns false, for example because there is no credit, that slot and all later
+    /// slots wait for the next call.
     #[inline]
     pub fn seal_and_post<E>(
         self,
@@ -216,12 +243,14 @@ impl<Q, B> Live<'_, Q, B> {
         posted.map_err(|error| (error, self.kill()))
     }
 
-    /// The queue behind it, for requests that are not the ring's, such as receives.
+    /// The ring's queue pair, for posting requests that do not go through the ring, such as
+    /// receives.
     pub fn queue(&mut self) -> &mut Q {
         self.queue
     }
 
-    /// Step 1 of `destroy`. `None` if someone else has killed the ring and owns its teardown.
+    /// Kills the ring, which is step 1 of its teardown. Returns `None` if another thread has killed
+    /// it already, and so owns the teardown.
     pub fn kill(self) -> Option<Killed<Q, B>> {
         Killed::kill(self.table, self.id)
     }
@@ -232,13 +261,13 @@ impl<Q, B> Live<'_, Q, B> {
         self.slots.len()
     }
 
-    /// How many are not.
+    /// How many slots are free.
     #[inline]
     pub fn vacancies(&self) -> usize {
         self.slots.vacancies()
     }
 
-    /// Its cursors.
+    /// The ring's head and tail.
     #[inline]
     pub fn progress(&self) -> Progress {
         self.slots.progress()
@@ -250,7 +279,7 @@ impl<Q, B> Live<'_, Q, B> {
         self.slots.is_full()
     }
 
-    /// How many of the table's rings, dying ones included, have a mapped slot.
+    /// How many of the table's rings have a mapped slot, including rings that are being destroyed.
     #[inline]
     pub fn busy_rings(&self) -> usize {
         self.table.books().busy_rings()

@@ -1,4 +1,4 @@
-//! What a table keeps for one index: a token, and the ring that the token protects.
+//! One entry of a table: a liveness token, and the ring that the token protects.
 #![allow(unsafe_code)]
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -10,7 +10,8 @@ use super::wr_id::{FIRST_GENERATION, WrId};
 use crate::sync::{AtomicU64, UnsafeCell};
 
 struct Ring<Q, B> {
-    // First, so that a ring which is merely dropped also loses its queue before its buffers.
+    // Declared first, so that dropping a ring without a teardown drops its queue before its
+    // buffers.
     queue: Q,
     slots: Slots<B>,
 }
@@ -24,15 +25,18 @@ struct Ring<Q, B> {
 /// | that grace period's end | rejoining the vacant list | the one `Killed` |
 pub(super) struct Entry<Q, B> {
     token: Token,
-    /// Copies of the ring's cursors. They outlast it, and the next life counts on from them.
+    /// Copies of the ring's cursors. They outlive the ring, and the next ring at this index
+    /// continues from them.
     head: Counter,
     tail: Counter,
-    /// The generation after the last whose completion the driver has seen while the token was dead.
+    /// One more than the newest generation whose completion the driver has polled while the token
+    /// was dead.
     polled: AtomicU64,
     ring: UnsafeCell<Option<Box<Ring<Q, B>>>>,
 }
 
-// SAFETY: the table above gives the ring to one thread at a time, so it is only ever sent.
+// SAFETY: the table above gives the ring to one thread at a time. So the ring moves between threads
+// but is never shared, and `Send` is enough.
 unsafe impl<Q: Send, B: Send> Sync for Entry<Q, B> {}
 
 impl<Q, B> Entry<Q, B> {
@@ -69,39 +73,42 @@ impl<Q, B> Entry<Q, B> {
         self.tail.set(tail);
     }
 
-    /// Takes note of a completion that has found the token dead. Only the driver calls this.
+    /// Records a completion that found the token dead, so that the drain can be detected. Only the
+    /// driver calls this.
     #[cold]
     pub(super) fn note_polled(&self, wr_id: WrId) {
         let progress = self.progress();
         let place = wr_id.since(progress.tail);
         if place < progress.fill() && progress.tail + place >= self.polled.load(Relaxed) {
-            // Pairs with `has_polled`: the poll is over before the queue is destroyed.
+            // Pairs with the load in `has_polled`, so the poll has ended before the queue is
+            // destroyed.
             self.polled.store(progress.tail + place + 1, Release);
         }
     }
 
-    /// Whether the driver has seen the completion of the send before this generation, or a later one.
+    /// Whether the driver has polled the completion of generation `end - 1`, or of a later one.
     pub(super) fn has_polled(&self, end: u64) -> bool {
-        // Pairs with `note_polled`.
+        // Pairs with the store in `note_polled`.
         self.polled.load(Acquire) >= end
     }
 
-    /// Puts a new ring in.
+    /// Stores a new ring in the entry.
     ///
     /// # Safety
     ///
-    /// The caller is the owner that the table above names.
+    /// The caller must be the ring's owner according to the table at [`Entry`].
     pub(super) unsafe fn put_ring(&self, queue: Q, slots: Slots<B>) {
         let ring = Box::new(Ring { queue, slots });
         // SAFETY: no one but the owner touches the cell.
         self.ring.with_mut(|cell| unsafe { *cell = Some(ring) });
     }
 
-    /// Lends the ring.
+    /// Borrows the ring.
     ///
     /// # Safety
     ///
-    /// The caller is the owner for as long as the result lives, and borrows it only once at a time.
+    /// The caller must be the ring's owner for as long as the result lives, and must not have
+    /// another such borrow.
     #[inline]
     #[expect(clippy::mut_from_ref, reason = "the caller vouches that it is unique")]
     pub(super) unsafe fn borrow_ring(&self) -> Option<(&mut Q, &mut Slots<B>)> {
@@ -110,11 +117,11 @@ impl<Q, B> Entry<Q, B> {
         Some((&mut ring.queue, &mut ring.slots))
     }
 
-    /// Takes the ring out.
+    /// Removes the ring from the entry.
     ///
     /// # Safety
     ///
-    /// The caller is the owner.
+    /// The caller must be the ring's owner.
     pub(super) unsafe fn take_ring(&self) -> Option<(Q, Slots<B>)> {
         // SAFETY: no one but the owner touches the cell.
         let ring = self.ring.with_mut(|cell| unsafe { (*cell).take() })?;

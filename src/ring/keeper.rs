@@ -1,4 +1,4 @@
-//! The control thread's side of the rings: make a table, open a ring and kill it.
+//! The control thread's side of the rings: creating a table, and opening and killing rings.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
@@ -10,43 +10,53 @@ use super::slots::{Progress, Slots};
 use super::table::{RingId, Table};
 use crate::rcu;
 
-/// Makes a table for up to `capacity` rings, living or dying, that complete on one thread.
+/// Creates a table for rings whose completions are all polled by one thread, and returns its two
+/// handles.
 ///
-/// `Q` is the queue pair behind a ring, and `B` what a slot keeps alive while it is mapped.
+/// The table holds up to `capacity` rings, including those that are being destroyed.
+///
+/// `Q` is the type of the queue pair behind a ring. `B` is the type of a buffer, which a slot owns
+/// while it is mapped.
 pub fn table<Q, B>(capacity: u16) -> (Keeper<Q, B>, Driver<Q, B>) {
     let (reader, watcher) = rcu::pair();
     let table = Arc::new(Table::new(capacity, watcher));
     (Keeper { table: Arc::clone(&table) }, Driver::new(table, reader))
 }
 
-/// The control thread's handle: it opens rings, kills them and reads the books.
+/// The control thread's handle to a table. It opens rings, kills them and reads the slot
+/// accounting.
 pub struct Keeper<Q, B> {
     table: Arc<Table<Q, B>>,
 }
 
 impl<Q, B> Keeper<Q, B> {
-    /// Opens a ring of `depth` slots, rounded up to a power of two, at the index that was vacated
-    /// last. Gives the queue back if no index is vacant.
+    /// Opens a ring on `queue`, with `depth` slots rounded up to a power of two.
+    ///
+    /// The ring gets the index that was freed most recently. If the table is full, the queue is
+    /// returned as the error.
     pub fn open(&self, queue: Q, depth: u16) -> Result<RingId, Q> {
         let Some((index, entry)) = self.table.occupy() else { return Err(queue) };
         let slots = Slots::new(index, depth, entry.progress().head);
-        // SAFETY: the index came off the vacant list and its token is dead; see `Entry`.
+        // SAFETY: the index was just taken from the vacant list, and its token is dead. See the
+        // table at `Entry`.
         unsafe { entry.put_ring(queue, slots) };
         Ok(RingId::new(index, entry.token().revive()))
     }
 
-    /// Step 1 of `destroy`. `None` if someone else has killed the ring and owns its teardown.
+    /// Kills a ring, which is step 1 of its teardown. Returns `None` if the ring has been killed
+    /// already, in which case the earlier caller owns the teardown.
     pub fn kill(&self, ring: RingId) -> Option<Killed<Q, B>> {
         Killed::kill(&self.table, ring)
     }
 
-    /// A recent view of a living ring's cursors.
+    /// A recent snapshot of a ring's head and tail, or `None` if the ring has been killed.
     pub fn progress(&self, ring: RingId) -> Option<Progress> {
         let entry = self.table.entry(ring.index())?;
         (entry.token().life() == Some(ring.life())).then(|| entry.progress())
     }
 
-    /// The counters of all rings, past and present. They add up whenever the rings are at rest.
+    /// The slot accounting of all rings that the table has ever had. It balances whenever no thread
+    /// is mapping or unmapping a slot.
     pub fn ledger(&self) -> Ledger {
         self.table.ledger()
     }

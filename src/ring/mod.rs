@@ -1,15 +1,27 @@
-//! Transmit rings whose completion handling cannot race with their teardown.
+//! Transmit rings that can be torn down safely while their completions are still arriving.
 //!
-//! A [`table`] of rings has two handles. The [`Driver`] belongs to the thread that posts sends and
-//! polls their completion queue; it reaches a ring only inside a [`Guard`]. The [`Keeper`] belongs
-//! to the thread that opens rings. Either may kill one, and the winner takes it through
-//! [`Killed`], [`Halted`] and [`Destroyed`], on any threads it likes.
+//! A *ring* holds the buffers of the sends on one RDMA queue pair, in order. To *map* a buffer is
+//! to give it to the ring's next slot. The slot is *unmapped*, and the buffer returned, when the
+//! send completes or the ring is destroyed. Every completion is checked first, so a late, repeated
+//! or invalid completion is counted and touches nothing.
 //!
-//! Nothing here knows about verbs or IP: bring your own [`QueuePair`] and buffer types.
+//! [`table()`] creates a table of rings, and returns two handles:
+//!
+//! - The [`Driver`] belongs to the thread that posts sends and polls the completion queue. It
+//!   reaches a ring only inside a [`Guard`], and takes no lock.
+//!
+//! - The [`Keeper`] belongs to the thread that opens rings.
+//!
+//! Either thread may kill a ring, and exactly one kill succeeds. Its caller gets a [`Killed`], and
+//! takes that through [`Halted`] and [`Destroyed`] to get the buffers back. Those steps can run on
+//! any thread.
+//!
+//! This module does not depend on verbs or IP. You supply the [`QueuePair`] and the buffer type.
+//! `docs/example/` in the repository is a complete program that uses libibverbs.
 //!
 //! # Example
 //!
-//! A completion arrives after its ring was destroyed and the index used again:
+//! A completion arrives after its ring was destroyed and the ring's index was reused:
 //!
 //! ```
 //! use ibtun::ring::{self, Handled, QueuePair, Stale};

@@ -1,10 +1,11 @@
-//! The buffers on a shared receive queue, under generation tags of their own.
+//! Tracks posted receive buffers by generation, as a ring does for sends.
 
 use super::wr_id::{FIRST_GENERATION, Kind, Stale, WrId};
 
-/// Holds each receive buffer from its post to its completion, in whatever order those come.
+/// Owns each receive buffer from its post to its completion. Completions may arrive in any order.
 pub struct ReceiveSlots<B> {
-    /// A generation counts the posts to the whole queue.
+    /// Each occupied slot has a generation and a buffer. The generation counts the posts to all
+    /// slots together.
     slots: Box<[Option<(u64, B)>]>,
     vacant: Vec<u16>,
     next: u64,
@@ -12,7 +13,7 @@ pub struct ReceiveSlots<B> {
 }
 
 impl<B> ReceiveSlots<B> {
-    /// Room for `depth` buffers.
+    /// Creates `depth` vacant slots.
     pub fn new(depth: u16) -> Self {
         Self {
             slots: (0..depth).map(|_| None).collect(),
@@ -22,7 +23,8 @@ impl<B> ReceiveSlots<B> {
         }
     }
 
-    /// Gives a buffer to a slot, or back to the caller if none is vacant.
+    /// Maps a buffer into a vacant slot, and returns the `wr_id` to post it under. If no slot is
+    /// vacant, the buffer is returned as the error.
     #[inline]
     pub fn map(&mut self, buffer: B) -> Result<WrId, B> {
         let Some(index) = self.vacant.pop() else { return Err(buffer) };
@@ -33,7 +35,7 @@ impl<B> ReceiveSlots<B> {
         Ok(WrId::new(Kind::Receive, index, generation))
     }
 
-    /// Takes back the buffer that a completion names. Only its first completion gets it.
+    /// Unmaps and returns the buffer that a completion names. A repeated completion is [`Stale`].
     #[inline]
     pub fn complete(&mut self, wr_id: WrId) -> Result<B, Stale> {
         let (generation, buffer) = self.take(wr_id)?;
@@ -41,7 +43,7 @@ impl<B> ReceiveSlots<B> {
         Ok(buffer)
     }
 
-    /// Takes back a buffer that the device refused.
+    /// Unmaps and returns a buffer whose post has failed.
     pub fn cancel(&mut self, wr_id: WrId) -> Option<B> {
         self.take(wr_id).ok().map(|(_, buffer)| buffer)
     }
@@ -62,20 +64,22 @@ impl<B> ReceiveSlots<B> {
         self.slots.len() - self.vacant.len()
     }
 
-    /// How many buffers are still out although a later one has completed.
+    /// How many buffers are still mapped although a buffer that was posted later has completed.
     ///
-    /// Devices take them in order, so each is being filled, or was lost with a queue pair that
-    /// died in the middle of a message. This is evidence, never a licence to reuse them.
+    /// A device takes receive buffers in order. So each of these is either being filled, or was
+    /// lost when a queue pair failed in the middle of a message. The number suggests a leak, but it
+    /// never makes it safe to reuse those buffers.
     pub fn overtaken(&self) -> usize {
         self.slots.iter().flatten().filter(|(tag, _)| *tag < self.newest_completed).count()
     }
 
-    /// Takes back every buffer. The queue that they were posted to must have been destroyed.
+    /// Unmaps every buffer. The queue that they were posted to must have been destroyed.
     pub fn reclaim(&mut self, unmap: impl FnMut(B)) {
         self.reclaim_if(|_| true, unmap);
     }
 
-    /// The same for those that are `chosen`, where they were posted to several queues.
+    /// Like [`Self::reclaim`], but only for the buffers for which `chosen` returns true. Use this
+    /// if buffers were posted to several queues, and only some of the queues have been destroyed.
     pub fn reclaim_if(&mut self, chosen: impl Fn(&B) -> bool, mut unmap: impl FnMut(B)) {
         for (index, slot) in (0..=u16::MAX).zip(&mut self.slots) {
             if let Some((_, buffer)) = slot.take_if(|(_, buffer)| chosen(buffer)) {

@@ -1,4 +1,4 @@
-//! The slots of one transmit ring, as seen by the one thread that may touch them.
+//! The slots of one transmit ring. Only the thread that owns the ring touches them.
 
 use std::ops::{Deref, Range};
 
@@ -9,26 +9,28 @@ use super::wr_id::{Kind, Stale, WrId};
 /// The most requests that are posted in one call.
 pub const MAX_CHAIN: usize = 32;
 
-/// Within a chain, one request in this many asks for a completion.
+/// One request in this many is signalled, and so is the last of each chain.
 const SIGNAL_EVERY: u64 = 8;
 
 /// A send to post.
 #[derive(Debug)]
 pub struct Request<'a, B> {
-    /// What its completion must carry.
+    /// The `wr_id` to post the send under.
     pub wr_id: WrId,
-    /// What to send.
+    /// The data to send.
     pub buffer: &'a B,
-    /// Whether it must complete visibly. The last of a chain always must.
+    /// Whether the send must be posted as signalled, so that it produces a completion. This is
+    /// always true for the last request of a chain.
     pub signalled: bool,
 }
 
-/// Requests that a ring has made, for posting with one call. It dereferences to them.
+/// A list of requests that a ring has built, to be posted with one call. It dereferences to a
+/// slice.
 ///
-/// Anyone can build a [`Request`], but only a ring can build this. A safe function that posts to
-/// a device should therefore take one: each buffer in it is mapped, and each `wr_id` is that of a
-/// send. A send under the `wr_id` of a receive would complete as that receive, and so free a
-/// buffer that the device may still write.
+/// Anyone can build a [`Request`], but only a ring can build a `Chain`. It therefore proves that
+/// each buffer is mapped, and that each `wr_id` belongs to a send. A safe function that posts to a
+/// device should require one. Otherwise a send could carry the `wr_id` of a receive, and its
+/// completion would free a buffer that the device may still write.
 ///
 /// ```compile_fail,E0423
 /// use ibtun::ring::{Chain, Request, WrId};
@@ -46,7 +48,8 @@ impl<'a, B> Deref for Chain<'a, B> {
     }
 }
 
-/// How far a ring has come, for a watchdog. Both numbers only grow.
+/// A ring's head and tail, by which a watchdog can tell whether the ring is making progress.
+/// Neither number ever decreases.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Progress {
     /// The generation of the next slot to be mapped.
@@ -63,13 +66,13 @@ impl Progress {
 }
 
 struct Slot<B> {
-    /// The generation tag, with the ring's index.
+    /// The `wr_id` of the slot's send: its generation, with the ring's index.
     tag: WrId,
     buffer: B,
 }
 
-/// A queue of mapped buffers. The cursors are generations, and a generation's low bits are its
-/// place in the ring.
+/// A circular queue of mapped buffers. The four cursors are generations, and the low bits of a
+/// generation are the position of its slot.
 ///
 /// ```text
 ///  tail          posted         offered        head
@@ -77,7 +80,8 @@ struct Slot<B> {
 /// ```
 pub(super) struct Slots<B> {
     ring: Box<[Option<Slot<B>>]>,
-    /// What every tag of this ring has: its kind and index, with a generation of zero.
+    /// The bits that all tags of this ring have in common: the kind and the index, with a
+    /// generation of zero.
     blank_tag: WrId,
     tail: u64,
     posted: u64,
@@ -85,11 +89,11 @@ pub(super) struct Slots<B> {
     head: u64,
 }
 
-/// A generation's place in a ring, whose length is a power of two.
+/// The position of a generation's slot in a ring, whose length is a power of two.
 #[inline]
 #[expect(clippy::cast_possible_truncation, reason = "only the low bits are wanted")]
 fn place<T>(ring: &[T], generation: u64) -> Option<usize> {
-    // No ring is empty, but with this the compiler knows that the place is in bounds.
+    // No ring is empty, but `checked_sub` lets the compiler prove that the position is in bounds.
     Some(generation as usize & ring.len().checked_sub(1)?)
 }
 
@@ -174,8 +178,8 @@ impl<B> Slots<B> {
         self.ring.len() - self.len()
     }
 
-    /// Offers the unposted slots, a chain at a time, until `post` takes less than all of one or
-    /// `seal` holds a slot back.
+    /// Offers the slots that the queue has not taken, one chain at a time. It stops when `post`
+    /// takes only part of a chain, or when `seal` returns false.
     #[inline]
     pub(super) fn post<E>(
         &mut self,
@@ -218,7 +222,8 @@ impl<B> Slots<B> {
         Ok(())
     }
 
-    /// The generation after the last send that the device may have, unless it has none.
+    /// One more than the generation of the newest send that the device may have, or `None` if it
+    /// has none.
     pub(super) fn outstanding(&self) -> Option<u64> {
         (self.offered > self.tail).then_some(self.offered)
     }
@@ -231,7 +236,8 @@ impl<B> Slots<B> {
         })
     }
 
-    /// How many slots come before the one that `wr_id` completes.
+    /// How many mapped slots come before the slot that `wr_id` names. Fails unless that slot has
+    /// been posted and still has this generation.
     #[inline]
     pub(super) fn position(&self, wr_id: WrId) -> Result<u64, Stale> {
         let tagged =

@@ -1,4 +1,5 @@
-//! The table that a worker and its control thread share: an entry for each index, and the books.
+//! The table that the driver and the keeper share: an entry for each index, and the slot
+//! accounting.
 
 use std::sync::PoisonError;
 
@@ -9,8 +10,10 @@ use super::token::Life;
 use crate::rcu::{GracePeriod, Watcher};
 use crate::sync::{Mutex, MutexGuard};
 
-/// One life of one ring. It is plain data, and matches nothing once that life has ended, or in
-/// another table.
+/// Identifies one ring. It is plain data that can be copied freely.
+///
+/// An id matches nothing after its ring has been killed, even if a new ring has the same index. It
+/// matches nothing in another table either.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RingId {
     index: u16,
@@ -23,7 +26,7 @@ impl RingId {
         Self { index, life }
     }
 
-    /// The index, which later rings will use again.
+    /// The ring's index in its table. Later rings reuse it.
     #[inline]
     pub fn index(self) -> u16 {
         self.index
@@ -74,13 +77,13 @@ impl<Q, B> Table<Q, B> {
         self.watcher.begin()
     }
 
-    /// Takes the index that was vacated last off the vacant list.
+    /// Removes the most recently freed index from the vacant list.
     pub(super) fn occupy(&self) -> Option<(u16, &Entry<Q, B>)> {
         let index = self.vacant().pop()?;
         Some((index, self.entry(index)?))
     }
 
-    /// Unmaps all that is left in the slots of the ring at `index`, and counts it as reclaimed.
+    /// Unmaps the remaining slots of the ring at `index`, and counts them as reclaimed.
     pub(super) fn reclaim(&self, index: u16, slots: &mut Slots<B>) -> Vec<B> {
         let buffers: Vec<B> = std::iter::from_fn(|| slots.unmap()).collect();
         if !buffers.is_empty() {

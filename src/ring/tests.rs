@@ -4,7 +4,7 @@ use proptest::prelude::*;
 
 use super::*;
 
-/// A queue pair that refuses to be destroyed this many times.
+/// A mock queue pair whose destroy fails this many times.
 #[derive(Debug, Default)]
 struct Qp(u32);
 
@@ -32,7 +32,7 @@ impl Bench {
         Self { keeper, driver, ring }
     }
 
-    /// Maps and posts the buffers; returns each request's id, and whether it was signalled.
+    /// Maps and posts the buffers. Returns each request's `wr_id`, and whether it was signalled.
     fn send(&mut self, buffers: impl IntoIterator<Item = u32>) -> Vec<(WrId, bool)> {
         let mut guard = self.driver.enter();
         let mut ring = guard.ring(self.ring).unwrap();
@@ -88,7 +88,7 @@ fn an_inserted_buffer_passes_only_those_that_the_queue_has_not_seen() {
 #[test]
 fn a_halted_ring_is_drained_by_the_completion_of_its_last_send_and_by_no_other() {
     let mut bench = Bench::new(64);
-    // Twice, and across the wrap of the generations.
+    // Run twice, to cover a reused index and the wraparound of the generations.
     let mut earlier = Vec::new();
     for _ in 0..2 {
         let sent: Vec<_> = bench.send(0..30).into_iter().map(|(wr_id, _)| wr_id).collect();

@@ -1,4 +1,4 @@
-//! The liveness token.
+//! The liveness token, which says whether the ring at an index is alive, and which ring it is.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
@@ -6,16 +6,20 @@ use crate::sync::AtomicU64;
 
 const ALIVE: u64 = 1;
 
-/// The next life to begin, in any table. As no two rings of a process share a life, the id of one
-/// table's ring matches nothing in another. This orders no memory, so loom need not watch it.
+/// The next [`Life`], for all tables of the process. No two rings share a life, so the id of one
+/// table's ring matches nothing in another table. This counter orders no memory, so it does not
+/// need to be one of loom's atomics.
 static NEXT_LIFE: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(ALIVE);
 
-/// One life of a ring index. It is the value of the token for as long as that life lasts.
+/// Distinguishes one ring from all others that have had the same index. It is the value of the
+/// token while that ring is alive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Life(u64);
 
-/// A life number above an alive bit. Birth draws a new number and death adds one, so no value
-/// comes twice.
+/// A ring's unique number, with an alive bit as the lowest bit.
+///
+/// Opening a ring stores a new odd number, and killing the ring adds one to it. So no value ever
+/// occurs twice.
 pub(super) struct Token(AtomicU64);
 
 impl Token {
@@ -23,10 +27,10 @@ impl Token {
         Self(AtomicU64::new(0))
     }
 
-    /// Begins the next life. The caller owns the index, and the token is dead.
+    /// Marks a new ring as alive. The caller must own the index, and the token must be dead.
     pub(super) fn revive(&self) -> Life {
         let life = NEXT_LIFE.fetch_add(2, Relaxed);
-        // Pairs with the load in `life`, and publishes the ring.
+        // Pairs with the load in `life` and the exchange in `kill`, and publishes the ring.
         self.0.store(life, Release);
         Life(life)
     }
@@ -34,14 +38,14 @@ impl Token {
     /// The current life, unless the token is dead.
     #[inline]
     pub(super) fn life(&self) -> Option<Life> {
-        // Pairs with `revive`.
+        // Pairs with the store in `revive`.
         let value = self.0.load(Acquire);
         (value & ALIVE == ALIVE).then_some(Life(value))
     }
 
-    /// Ends `life`. True for exactly one caller, and never once a later life has begun.
+    /// Ends `life`. Returns true for exactly one caller, and never affects a later ring.
     pub(super) fn kill(&self, life: Life) -> bool {
-        // Acquire pairs with `revive`: the winner is going to take the ring.
+        // Acquire pairs with the store in `revive`, because the winner will take the ring.
         self.0.compare_exchange(life.0, life.0 + 1, AcqRel, Relaxed).is_ok()
     }
 }

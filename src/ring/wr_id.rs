@@ -1,22 +1,24 @@
-//! The name of a work request.
+//! The `wr_id` of a work request, and the reasons why a completion can be stale.
 
 const GENERATION_BITS: u32 = 46;
 const GENERATION_MASK: u64 = (1 << GENERATION_BITS) - 1;
 const KIND_SHIFT: u32 = 62;
 
-/// Counting starts just short of the wrap, so that a mistake about it shows at once.
+/// Generations start just before their wraparound, so that any bug in handling it shows up
+/// immediately.
 pub(super) const FIRST_GENERATION: u64 = GENERATION_MASK - 20;
 
-/// What a work request does.
+/// Whether a work request is a send or a receive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
-    /// The index is that of a ring.
+    /// A send. The index in its [`WrId`] identifies a ring.
     Send = 1,
-    /// The index is that of a receive slot.
+    /// A receive. The index in its [`WrId`] identifies a receive slot.
     Receive = 2,
 }
 
-/// A `wr_id`: plain data, never a pointer. Every value decodes.
+/// The id of a work request, which its completion carries back. It is plain data and never a
+/// pointer, so any value is safe to decode.
 ///
 /// ```text
 ///  63  62 61            46 45                                  0
@@ -25,7 +27,7 @@ pub enum Kind {
 /// └──────┴────────────────┴─────────────────────────────────────┘
 /// ```
 ///
-/// Neither all zeros nor all ones has a kind.
+/// The values with all bits clear and all bits set have no kind, so they are always invalid.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct WrId(pub u64);
 
@@ -47,13 +49,13 @@ impl WrId {
         }
     }
 
-    /// The index.
+    /// The index of the ring or of the receive slot.
     #[inline]
     pub fn index(self) -> u16 {
         (self.0 >> GENERATION_BITS & 0xffff) as u16
     }
 
-    /// The generation.
+    /// The low 46 bits of the generation, a number that grows with each request.
     #[inline]
     pub fn generation(self) -> u64 {
         self.0 & GENERATION_MASK
@@ -65,30 +67,31 @@ impl WrId {
         Self(self.0 | generation & GENERATION_MASK)
     }
 
-    /// How many generations this comes after `first`, across the wrap too.
+    /// How many generations this one comes after `first`, allowing for wraparound.
     pub(super) fn since(self, first: u64) -> u64 {
         self.generation().wrapping_sub(first) & GENERATION_MASK
     }
 
-    /// Whether this generation comes before `other`, across the wrap too.
+    /// Whether this generation comes before `other`, allowing for wraparound.
     pub(super) fn precedes(self, other: u64) -> bool {
         self.since(other) > GENERATION_MASK / 2
     }
 }
 
-/// Why a completion changed nothing.
+/// The reason why a completion was ignored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stale {
-    /// Its ring's token is dead.
+    /// Its ring has been killed.
     DeadRing,
-    /// Its slot has been unmapped since, in this life of the ring or an earlier one.
+    /// Its slot has already been unmapped. It may belong to an earlier ring with the same index.
     OldGeneration,
-    /// It names nothing that was ever posted.
+    /// Its `wr_id` matches no request that was ever posted.
     Invalid,
 }
 
 impl Stale {
-    /// The cause for a `wr_id` that matches no slot, when all before `next` have been used.
+    /// Classifies a `wr_id` that matches no slot, given that all generations before `next` have
+    /// been used.
     pub(super) fn of(wr_id: WrId, next: u64) -> Self {
         if wr_id.precedes(next) { Self::OldGeneration } else { Self::Invalid }
     }

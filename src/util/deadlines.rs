@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::time::Instant;
 
-/// At most one deadline for each key.
+/// A set of timers, with at most one deadline for each key. They are kept sorted, so finding the
+/// next one needs no scan.
 pub struct Deadlines<K> {
     by_key: BTreeMap<K, Instant>,
     by_time: BTreeSet<(Instant, K)>,
@@ -17,19 +18,19 @@ impl<K> Default for Deadlines<K> {
 }
 
 impl<K: Copy + Ord> Deadlines<K> {
-    /// Gives a key its deadline, in place of any that it had.
+    /// Sets the deadline of a key, and replaces any previous one.
     pub fn set(&mut self, key: K, at: Instant) {
         self.cancel(key);
         self.by_key.insert(key, at);
         self.by_time.insert((at, key));
     }
 
-    /// The same, unless it has an earlier one.
+    /// Sets the deadline of a key, unless the key already has an earlier one.
     pub(crate) fn set_by(&mut self, key: K, latest: Instant) {
         self.set(key, self.by_key.get(&key).map_or(latest, |&at| at.min(latest)));
     }
 
-    /// Takes a key's deadline away. False if it had none.
+    /// Removes the deadline of a key. Returns false if it had none.
     pub fn cancel(&mut self, key: K) -> bool {
         self.by_key.remove(&key).is_some_and(|at| self.by_time.remove(&(at, key)))
     }
@@ -39,7 +40,7 @@ impl<K: Copy + Ord> Deadlines<K> {
         self.by_time.first().map(|&(at, _)| at)
     }
 
-    /// Takes the key with the earliest deadline, if that has come.
+    /// Removes and returns the key with the earliest deadline, if that deadline has passed.
     pub fn pop_due(&mut self, now: Instant) -> Option<K> {
         let &(_, key) = self.by_time.first().filter(|&&(at, _)| at <= now)?;
         self.cancel(key);
@@ -59,7 +60,7 @@ impl<K: Copy + Ord> Deadlines<K> {
     }
 }
 
-/// The earliest of some deadlines, of which any may be absent.
+/// The earliest of several optional deadlines.
 pub fn earliest<const N: usize>(deadlines: [Option<Instant>; N]) -> Option<Instant> {
     deadlines.into_iter().flatten().min()
 }

@@ -1,4 +1,4 @@
-//! An error as the user sees it.
+//! The error that a command or the daemon reports to the user.
 
 use std::fmt::Display;
 use std::io;
@@ -8,31 +8,33 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 const SEE_HELP: &str = "see `ibtun help`";
-/// A longer word is no misspelling, and comparing it with each known word would be slow.
+/// Longer words get no spelling suggestion, because comparing them with each known word would be
+/// slow.
 const LONGEST_MISSPELLING: usize = 32;
 
-/// One line that says what failed and what to do, and an exit status.
+/// A message of one line that says what failed and what to do, and an exit status.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
 pub struct Failure {
     /// The exit status.
     pub status: u8,
-    /// The line.
+    /// The message.
     pub message: String,
 }
 
 impl Failure {
-    /// A mistake in the command, or a missing device.
+    /// An error with exit status 1: the command is wrong, or the device does not exist.
     pub fn mistake(message: impl Display) -> Self {
         Self { status: 1, message: message.to_string() }
     }
 
-    /// A refusal by the daemon or the system.
+    /// An error with exit status 2: the daemon or the system refused the operation.
     pub fn refused(message: impl Display) -> Self {
         Self { status: 2, message: message.to_string() }
     }
 
-    /// A word that is not of this `kind`, with the likeliest of the `known` ones.
+    /// The error for a word that is not a valid `kind`. It suggests the closest of the `known`
+    /// words.
     pub fn unknown<'a>(word: &str, kind: &str, known: impl IntoIterator<Item = &'a str>) -> Self {
         let distance = |it: &str| strsim::osa_distance(word, it);
         let close = known.into_iter().filter(|it| {
@@ -45,12 +47,12 @@ impl Failure {
         })
     }
 
-    /// A mistake in how a command is written.
+    /// A syntax error in a command. The message points to the help.
     pub fn usage(what: impl Display) -> Self {
         Self::mistake(format!("{what}; {SEE_HELP}"))
     }
 
-    /// If this points to the help, it now points to the page on `object`.
+    /// If the message points to the general help, makes it point to the help on `object`.
     #[must_use]
     pub fn with_help_on(mut self, object: &str) -> Self {
         if let Some(what) = self.message.strip_suffix(SEE_HELP) {
@@ -64,7 +66,7 @@ impl Failure {
         Self::refused(format!("{link} has no neighbour {address}; see `ibtun neigh show`"))
     }
 
-    /// For `map_err`: the system has refused this step.
+    /// For `map_err`: reports a system error during `step`.
     pub fn cannot(step: impl Display) -> impl Fn(io::Error) -> Self {
         move |error| match error.kind() {
             io::ErrorKind::PermissionDenied => Self::refused(format!(
@@ -74,12 +76,12 @@ impl Failure {
         }
     }
 
-    /// For `map_err`: the system has refused to do this with a file.
+    /// For `map_err`: reports a system error during an operation on a file.
     pub fn cannot_use(verb: &str, path: &Path) -> impl Fn(io::Error) -> Self + use<> {
         Self::cannot(format!("{verb} {path:?}"))
     }
 
-    /// For `map_err`: this namespace cannot be opened or entered.
+    /// For `map_err`: reports that a network namespace cannot be opened or entered.
     pub fn namespace(which: &str) -> impl Fn(io::Error) -> Self {
         move |error| match error.kind() {
             io::ErrorKind::NotFound | io::ErrorKind::InvalidInput => {

@@ -1,4 +1,4 @@
-//! Messages between threads that sleep on descriptors.
+//! Mailboxes: channels that wake a receiver that is sleeping in `poll`.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -8,25 +8,26 @@ use std::time::Instant;
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
-/// A descriptor that is readable from a wake-up until it is silenced.
+/// An `eventfd` for waking a thread. It is readable from a wake-up until it is cleared.
 pub struct Bell(OwnedFd);
 
 impl Bell {
-    /// A silent bell.
+    /// Creates an `eventfd` that is not readable.
     pub fn new() -> io::Result<Arc<Self>> {
         Ok(Arc::new(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)))
     }
 
-    /// Silences it. Read the mail afterwards, or a wake-up is lost.
+    /// Resets the descriptor. Check the mailbox after this call and not before it, or a wake-up can
+    /// be lost.
     pub fn silence(&self) {
-        // This fails only if it is silent already.
+        // This fails only if the descriptor is already clear.
         let _ = rustix::io::read(&self.0, &mut [0; 8]);
     }
 }
 
 impl Wake for Bell {
     fn wake(self: Arc<Self>) {
-        // This fails only if it is ringing already.
+        // This fails only if the descriptor is already readable.
         let _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
     }
 }
@@ -43,14 +44,15 @@ pub struct Post<T> {
     waker: Waker,
 }
 
-/// Makes a mailbox whose reader is woken through `waker`. Checking it takes no lock.
+/// Creates a mailbox whose receiver is woken through `waker`. Checking the mailbox takes no lock.
 pub fn mailbox<T>(waker: Waker) -> (Post<T>, mpsc::Receiver<T>) {
     let (sender, receiver) = mpsc::channel();
     (Post { sender, waker }, receiver)
 }
 
 impl<T> Post<T> {
-    /// Sends and wakes. A reader that has stopped has no use for the message.
+    /// Sends a message and wakes the receiver. If the receiver has been dropped, the message is
+    /// discarded.
     pub fn send(&self, message: T) {
         if self.sender.send(message).is_ok() {
             self.waker.wake_by_ref();
@@ -64,12 +66,12 @@ impl<T> Clone for Post<T> {
     }
 }
 
-/// What to give [`sleep`] in order to wait until one of these can be read.
+/// Builds the argument for [`sleep`] that waits until one of these descriptors is readable.
 pub fn readable<'a>(descriptors: impl IntoIterator<Item = BorrowedFd<'a>>) -> Vec<PollFd<'a>> {
     descriptors.into_iter().map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect()
 }
 
-/// Sleeps until a source is ready or the deadline has come. It may also return for no reason.
+/// Sleeps until a source is ready or the deadline has passed. It may also return early.
 pub fn sleep(sources: &mut [PollFd<'_>], deadline: Option<Instant>) {
     let timeout = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
     let _ = poll(sources, timeout.and_then(|timeout| Timespec::try_from(timeout).ok()).as_ref());

@@ -1,8 +1,8 @@
-//! Keeping some file descriptors for commands, however many connections there are.
+//! Reserves some file descriptors for commands, however many connections there are.
 //!
 //! A connection may take a descriptor only if [`RESERVE`] more stay free. That is not enough if the
-//! limit is lowered while the daemon runs, because the kernel then gives out only numbers below the
-//! new limit. So the daemon also holds its lowest numbers as spares, and closes them in a shortage.
+//! limit is lowered while the daemon runs, because the kernel then allocates only numbers below the
+//! new limit. So the daemon also holds some low numbers as spares, and closes them in a shortage.
 
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -15,7 +15,7 @@ use rustix::process::{Resource, getrlimit};
 /// How many descriptors connections must leave free.
 pub const RESERVE: usize = 8;
 
-/// The lock is held only to open or close these, which never blocks.
+/// The spare descriptors. The lock is held only to open or close them, which never blocks.
 static SPARES: Mutex<Vec<OwnedFd>> = Mutex::new(Vec::new());
 
 /// Opens the spares, unless they are open or descriptors are still scarce.
@@ -27,7 +27,7 @@ pub fn keep_spares() {
     }
 }
 
-/// Whether `count` more descriptors can be opened. The spares are closed if that is needed.
+/// Whether `count` more descriptors can be opened. If necessary, this closes the spares.
 pub fn has_room_for(count: usize) -> bool {
     if are_free(count) {
         return true;
@@ -40,7 +40,7 @@ pub fn has_room_for(count: usize) -> bool {
     are_free(count)
 }
 
-/// Fails as the kernel would at the limit, unless a connection may have another descriptor.
+/// Fails with `EMFILE` if another connection would use up the reserve.
 pub fn check_room_for_connection() -> io::Result<()> {
     if has_room_for(RESERVE + 1) { Ok(()) } else { Err(Errno::MFILE.into()) }
 }
@@ -50,13 +50,13 @@ pub fn limit() -> u64 {
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
-/// The words for a daemon that has reached this limit.
+/// The message for a daemon that has reached this limit.
 pub fn shortage(limit: u64) -> String {
     format!("the daemon has run out of file descriptors, as its limit on open files is {limit}")
 }
 
-/// Finds the free numbers by duplicating a descriptor. It holds only one copy at a time, so that it
-/// does not itself cause a shortage for another thread.
+/// Whether `count` descriptor numbers are free. It finds them by duplicating a descriptor, and
+/// holds only one copy at a time so that it does not cause a shortage for another thread.
 fn are_free(count: usize) -> bool {
     // Rust's runtime makes sure that standard input is open.
     let any = rustix::stdio::stdin();

@@ -1,14 +1,14 @@
 //! Making text safe to show in a terminal or a log.
 //!
 //! Names, files, peers and the kernel can put any text into a message. The code that builds a
-//! message need not care: standard error, the log and all listings pass their lines through here.
-//! JSON does not, so it stays exact.
+//! message does not need to escape it, because standard error, the log and all listings pass their
+//! lines through this module. JSON output does not, so it stays exact.
 
 /// A word with more bytes than this is shortened. Every host name fits, with its port.
 const LONGEST_WORD: usize = 280;
-/// How many bytes of such a word are kept at each end.
+/// How many bytes are kept at each end of a shortened word.
 const WORD_END: usize = 48;
-/// The same two limits for a line. Its end is kept because the advice is there.
+/// The same two limits for a whole line. The end of a line is kept because it holds the advice.
 const LONGEST_LINE: usize = 800;
 const LINE_END: usize = 200;
 

@@ -1,4 +1,5 @@
-//! A user's file may be on storage that hangs, or that is reached through the link itself.
+//! Reads a user's file with a timeout. The file may be on storage that hangs, or that is reached
+//! through the link itself.
 
 use std::fmt::Display;
 use std::sync::mpsc;
@@ -6,17 +7,19 @@ use std::time::Duration;
 
 use super::failure::Failure;
 
-/// A reading is slow after this. That is before a client gives up on the daemon.
+/// How long to wait for a file. This is shorter than the time for which a client waits for the
+/// daemon.
 pub const SLOW: Duration = Duration::from_secs(6);
 
-/// What a command is told whose file is slow.
+/// The error for a command whose file could not be read in time.
 pub fn still_waiting(file: impl Display) -> Failure {
     Failure::refused(format!(
         "still waiting to read {file}, so nothing was changed; check the storage that it is on"
     ))
 }
 
-/// Has a thread `read`, and waits for it. `None` if that is slow; the thread is then left behind.
+/// Runs `read` on a new thread and waits for its result. After a timeout this returns `None`, and
+/// the thread keeps running.
 pub fn read_unless_slow<T: Send + 'static>(
     read: impl FnOnce() -> Result<T, Failure> + Send + 'static,
 ) -> Result<Option<T>, Failure> {

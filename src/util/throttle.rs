@@ -2,15 +2,15 @@
 
 use std::time::{Duration, Instant};
 
-/// Allows `BURST` at once, and after that one in each `MILLISECONDS`.
+/// A rate limiter. It allows a burst of `BURST` events, and then one event every `MILLISECONDS`.
 #[derive(Default)]
 pub struct Throttle<const BURST: u32, const MILLISECONDS: u64> {
-    /// When those so far will have been paid for.
+    /// The time at which the whole burst will be available again.
     paid_until: Option<Instant>,
 }
 
 impl<const BURST: u32, const MILLISECONDS: u64> Throttle<BURST, MILLISECONDS> {
-    /// Whether one more may happen now. If so, it is counted.
+    /// Whether one more event is allowed at `now`. If so, the event is counted.
     pub fn allows(&mut self, now: Instant) -> bool {
         let interval = Duration::from_millis(MILLISECONDS);
         let paid_until = self.paid_until.map_or(now, |until| until.max(now)) + interval;
@@ -21,7 +21,7 @@ impl<const BURST: u32, const MILLISECONDS: u64> Throttle<BURST, MILLISECONDS> {
         allowed
     }
 
-    /// From when on it allows one more. `None` stands for any time.
+    /// The time from which one more event is allowed. `None` means any time.
     pub fn next_allowed(&self) -> Option<Instant> {
         let interval = Duration::from_millis(MILLISECONDS);
         (self.paid_until? + interval).checked_sub(interval * BURST)

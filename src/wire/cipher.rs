@@ -4,9 +4,12 @@
 //! │ ciphertext │ authenticator (16) │ number (4) │ packets (2) │ zero │ 0x80 │
 //! ```
 //!
-//! The nonce is the count of the messages before it. So a message opens only in its own place on its
-//! own connection. The last eight bytes are in the clear, and authenticated: by the number a sender
-//! can open its own message to send it again, and by the packets anyone can count its loss.
+//! The nonce is the count of the earlier messages. So a message passes authentication only at its
+//! own position on its own connection.
+//!
+//! The last eight bytes are authenticated but not encrypted. The number lets a sender decrypt its
+//! own message in order to retransmit it. The packet count lets either end count the packets of a
+//! lost message without the key.
 
 use ring::aead::{self, Aad, LessSafeKey, Nonce, Tag, UnboundKey};
 use zeroize::Zeroizing;
@@ -14,8 +17,9 @@ use zeroize::Zeroizing;
 use super::message::{SEAL, SEALED, count_frames};
 use crate::packet::Malformed;
 
-/// A key seals so many messages, which is at most 4 GiB. AES-GCM is good for about 90 times as much.
-/// It is also more than a ring holds, so what is unconfirmed needs no key but the last two.
+/// How many messages one key seals, which comes to at most 4 GiB. AES-GCM is safe for about 90
+/// times as much. A ring holds fewer messages than this, so its unconfirmed messages need only the
+/// last two keys.
 const MESSAGES_PER_KEY: u64 = 1 << 16;
 
 /// Which AEAD a connection uses.
@@ -26,7 +30,8 @@ pub(super) enum Suite {
 }
 
 impl Suite {
-    /// Whether this CPU has instructions for AES-GCM. Without them that is slow, and hard to keep secret.
+    /// Whether this CPU has instructions for AES-GCM. Without them, AES-GCM is slow and prone to
+    /// timing attacks.
     pub(super) fn has_aes() -> bool {
         #[cfg(target_arch = "x86_64")]
         return is_x86_feature_detected!("aes") && is_x86_feature_detected!("pclmulqdq");
@@ -48,7 +53,7 @@ impl Secret {
         Some(Self { suite, key: expand(suite, bytes)? })
     }
 
-    /// As the Noise specification has it for each cipher.
+    /// The nonce in the encoding that the Noise specification gives for each cipher.
     fn nonce(&self, number: u64) -> Nonce {
         let mut nonce = [0; 12];
         nonce[4..].copy_from_slice(&match self.suite {
@@ -67,7 +72,7 @@ impl Secret {
         self.key.open_in_place(self.nonce(number), Aad::from(clear), sealed).ok()
     }
 
-    /// Noise's `REKEY`. The old key cannot be had from the new.
+    /// Derives the next key, by Noise's `REKEY`. The old key cannot be recovered from the new one.
     #[cold]
     fn next(&self) -> Option<Self> {
         let mut bytes = Zeroizing::new([0; 32]);
@@ -85,7 +90,8 @@ fn expand(suite: Suite, bytes: &[u8; 32]) -> Option<LessSafeKey> {
 
 impl Drop for Secret {
     fn drop(&mut self) {
-        // The library has no way to wipe one, but another of its kind covers the same bytes.
+        // The `ring` crate cannot wipe a key, but a key for the same algorithm overwrites the same
+        // bytes.
         if let Some(blank) = expand(self.suite, &[0; 32]) {
             self.key = blank;
             std::hint::black_box(&self.key);
@@ -93,9 +99,10 @@ impl Drop for Secret {
     }
 }
 
-/// The sending half. It cannot be cloned, and each message moves it on, so no nonce is used twice.
+/// Encrypts one direction of a connection. It cannot be cloned, and each message advances its
+/// counter, so no nonce is used twice.
 pub struct Sealer {
-    /// `None` if it could not be renewed.
+    /// `None` if the next key could not be derived.
     key: Option<Secret>,
     last_key: Option<Secret>,
     next: u64,
@@ -106,7 +113,7 @@ impl Sealer {
         Self { key: Secret::new(suite, key), last_key: None, next: 0 }
     }
 
-    /// Encrypts `body`, and returns what must follow it.
+    /// Encrypts `body` in place, and returns the seal to append to it.
     #[inline]
     pub fn seal(&mut self, body: &mut [u8]) -> [u8; SEAL] {
         let [.., n3, n2, n1, n0] = self.next.to_be_bytes();
@@ -115,7 +122,8 @@ impl Sealer {
         let mut end = [0; SEAL];
         match self.key.as_ref().and_then(|key| key.seal(self.next, &clear, body)) {
             Some(authenticator) => end[..16].copy_from_slice(authenticator.as_ref()),
-            // The receiver will end the connection.
+            // Never send plaintext. The receiver will fail to authenticate this, and end the
+            // connection.
             None => body.fill(0),
         }
         end[16..].copy_from_slice(&clear);
@@ -127,7 +135,8 @@ impl Sealer {
         end
     }
 
-    /// Opens one of its own recent messages, which is to be sent again on another connection.
+    /// Decrypts one of this sealer's own recent messages, so that it can be retransmitted on
+    /// another connection.
     pub fn take_back<'a>(&self, body: &'a mut [u8]) -> Option<&'a mut [u8]> {
         let low = u32::from_be_bytes(*body.last_chunk::<8>()?.first_chunk()?);
         let age = self.next.wrapping_sub(low.into()) & u64::from(u32::MAX);
@@ -137,9 +146,9 @@ impl Sealer {
     }
 }
 
-/// The receiving half.
+/// Decrypts one direction of a connection.
 pub struct Opener {
-    /// `None` once a message has failed.
+    /// `None` once a message has failed authentication.
     key: Option<Secret>,
     next: u64,
 }
@@ -149,7 +158,8 @@ impl Opener {
         Self { key: Secret::new(suite, key), next: 0 }
     }
 
-    /// Decrypts the next message. After one that is not just that, it opens no other.
+    /// Authenticates and decrypts the next message. After one failure, every later message fails
+    /// too.
     #[inline]
     pub fn open<'a>(&mut self, body: &'a mut [u8]) -> Result<&'a mut [u8], Malformed> {
         let text = self.key.as_ref().and_then(|key| key.open(self.next, body));
@@ -163,17 +173,17 @@ impl Opener {
     }
 }
 
-/// What one end has of an encrypted connection.
+/// The keys that one end has for both directions of an encrypted connection.
 pub struct Ciphers {
-    /// For what it sends.
+    /// For the messages that it sends.
     pub sealer: Sealer,
-    /// For what it receives.
+    /// For the messages that it receives.
     pub opener: Opener,
 }
 
 #[cfg(test)]
 impl Sealer {
-    /// A message as Noise itself would send it.
+    /// Encrypts a message as Noise itself would, with no associated data.
     pub(super) fn bare(&self, number: u64, text: &[u8]) -> Vec<u8> {
         let mut text = text.to_vec();
         let authenticator = self.key.as_ref().unwrap().seal(number, &[], &mut text).unwrap();
@@ -194,7 +204,7 @@ mod tests {
         [&body[..], &end].concat()
     }
 
-    /// Which of these messages open, one after the other.
+    /// Which of these messages pass authentication, when they arrive in this order.
     fn opens(suite: Suite, messages: &[&[u8]]) -> Vec<bool> {
         let mut opener = Opener::new(suite, &[1; 32]);
         let open = |it: &&[u8]| opener.open(&mut it.to_vec()).is_ok_and(|text| text == TEXT);

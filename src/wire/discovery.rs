@@ -15,39 +15,44 @@ const MAGIC: [u8; 4] = *b"IBTD";
 const VERSION: u8 = 1;
 const HEAD: usize = 32;
 
-/// The most addresses or endpoints in one datagram, which then fits any IPv6 path.
+/// The most addresses or endpoints in one datagram. With this limit it fits the minimum MTU of
+/// IPv6.
 pub const MAX_LISTED: usize = 64;
 
 /// The most derived addresses in one datagram, for the same reason.
 pub const MAX_DERIVED: usize = 48;
 
-/// How a question was put. Its answers repeat this.
+/// How a discovery request was sent. The answers to it repeat this value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
     /// To one endpoint.
     Direct = 0,
     /// To the multicast group.
     Group = 1,
-    /// To one endpoint, which is also to name the members that it knows.
+    /// To one endpoint, which should also list the members that it knows.
     Seed = 2,
-    /// In return for another question. It is not returned in its turn.
+    /// In response to another request. This kind does not cause a further request in return.
     Return = 3,
 }
 
 /// The body of a datagram.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Say {
-    /// Kind 1: who is there, or who has this address?
+    /// Kind 1: a discovery request. It asks for all members, or for the member that has this
+    /// address.
     Ask(Option<IpAddr>),
-    /// Kind 2: I am, and I have these addresses. A list that is not full is complete.
+    /// Kind 2: the sender is a member, and has these addresses. A list shorter than [`MAX_LISTED`]
+    /// is complete.
     Have(Vec<IpAddr>),
-    /// Kind 3: these are members too.
+    /// Kind 3: the endpoints of other members.
     Members(Vec<SocketAddr>),
-    /// Kind 4: you are no member. It is not signed, and serves only to be shown.
+    /// Kind 4: the receiver is not accepted as a member. This is not signed, so it is only
+    /// displayed.
     No(Refusal),
-    /// Kind 5: I am being deleted.
+    /// Kind 5: the sender's link is being deleted.
     Bye,
-    /// Kind 6: I derived these addresses, and took them at these times, in nanoseconds since 1970.
+    /// Kind 6: the sender's derived addresses, each with the time at which it took the address, in
+    /// nanoseconds since 1970.
     Derived(Vec<(IpAddr, u64)>),
 }
 
@@ -109,20 +114,20 @@ fn parse_list<const N: usize, T>(body: &[u8], parse_item: fn(&[u8; N]) -> T) -> 
 /// One datagram.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Datagram {
-    /// How the question was put.
+    /// How the request was sent.
     pub purpose: Purpose,
-    /// Its sender's network.
+    /// The network id of the sender.
     pub network_id: u32,
-    /// A number that changes whenever its sender's addresses do.
+    /// A number that changes whenever the sender's addresses change.
     pub edition: u32,
-    /// That of the question. Only an answer to a recent question is believed.
+    /// The nonce of the request. An answer is trusted only if it has the nonce of a recent request.
     pub nonce: Nonce,
-    /// What it says.
+    /// The body.
     pub say: Say,
 }
 
 impl Datagram {
-    /// Reads one, without checking its MAC.
+    /// Parses a datagram, without checking its MAC.
     pub fn parse(bytes: &[u8]) -> Result<Self, Malformed> {
         let mut rest = bytes.strip_prefix(&MAGIC).ok_or(Malformed)?;
         let [VERSION, kind, purpose, _] = take(&mut rest)? else { return Err(Malformed) };
@@ -141,7 +146,7 @@ impl Datagram {
         Ok(Self { purpose, network_id, edition, nonce, say })
     }
 
-    /// Writes one that is to be sent from `source`.
+    /// Encodes a datagram that will be sent from `source`, and signs it if there is a key.
     pub fn emit(&self, source: SocketAddr, key: Option<&Key>) -> Vec<u8> {
         let fields: [&[u8]; _] = [
             &MAGIC,
@@ -159,7 +164,8 @@ impl Datagram {
         [&head[..], &mac, &body].concat()
     }
 
-    /// Whether these bytes were signed at `source` with this key, or for `None` not at all.
+    /// Whether the datagram was signed with `key` for the sender `source`. With no key, whether it
+    /// is unsigned.
     pub fn is_signed(bytes: &[u8], source: SocketAddr, key: Option<&Key>) -> bool {
         let Some((head, rest)) = bytes.split_at_checked(HEAD) else { return false };
         let Some((mac, body)) = rest.split_first_chunk() else { return false };

@@ -1,10 +1,10 @@
-//! The fields that handshakes and datagrams have in common.
+//! The encoding of the fields that handshakes, records and datagrams have in common.
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use crate::packet::Malformed;
 
-/// Takes the next field off `bytes`.
+/// Removes the next field of `N` bytes from `bytes`.
 pub(super) fn take<const N: usize>(bytes: &mut &[u8]) -> Result<[u8; N], Malformed> {
     let (first, rest) = bytes.split_first_chunk().ok_or(Malformed)?;
     *bytes = rest;

@@ -1,4 +1,4 @@
-//! A message: the tag of its connection, then one frame for each whole packet.
+//! The format of a message: the tag of its connection, then one frame for each whole packet.
 //!
 //! ```text
 //! message  │ tag (4) │ frame │ frame │ … [│ zeros (4) │ record │ …] │ trailer (8) │
@@ -7,48 +7,51 @@
 //!          │ length │ flags │ gso_type │ gso_size │ csum_start │ csum_offset │ packet
 //! ```
 //!
-//! The trailer comes last, so that a message can be given it at the last moment, when the message
-//! can grow no more.
+//! The trailer comes last so that it can be added just before the message is posted, when no more
+//! frames can be appended.
 
 use crate::packet::{Malformed, Offload, OffloadFields, VIRTIO_HEADER};
 
-/// The bytes before the first frame.
+/// The size of a message's header, which comes before the first frame.
 pub const MESSAGE_HEADER: usize = 4;
-/// The bytes before each packet.
+/// The size of a frame's header, which comes before each packet.
 pub const FRAME_HEADER: usize = 12;
 /// Where the first packet of a message starts.
 pub const FIRST_PACKET: usize = MESSAGE_HEADER + FRAME_HEADER;
-/// The bytes at the end of a message.
+/// The size of the trailer at the end of a message.
 pub const TRAILER: usize = 8;
-/// The bytes that follow those on an encrypted connection, and the last of them.
+/// The size of the seal, which follows the trailer on an encrypted connection.
 pub const SEAL: usize = 24;
+/// The last byte of a seal.
 pub(super) const SEALED: u8 = 0x80;
-/// Where a frame's length would be, this says that the rest of the message is records.
+/// In the place of a frame's length, this value says that the rest of the message consists of
+/// records.
 pub const RECORDS_FOLLOW: [u8; 4] = [0; 4];
-/// The longest reply. It is all records.
+/// The size of the longest reply. A reply consists only of records.
 pub const MAX_REPLY: usize = 576;
 /// The longest IP packet: an IPv6 header and a full payload.
 pub const MAX_PACKET: usize = 40 + 65535;
-/// The size of every buffer, and so the longest message. It has room to spare, so that a read
-/// which was cut short cannot pass for a packet.
+/// The size of every buffer, and so of the longest message. It is larger than any packet needs, so
+/// a truncated read from the device cannot be mistaken for a whole packet.
 pub const BUFFER_SIZE: usize = 65536 + 128;
 
 const _: () = assert!(BUFFER_SIZE > FIRST_PACKET + MAX_PACKET + TRAILER + SEAL);
 const _: () = assert!(FRAME_HEADER >= VIRTIO_HEADER && FRAME_HEADER > TRAILER);
 
-/// The name of a connection, chosen by its receiver and opaque to its sender.
+/// Identifies a connection in each message. The receiver chooses it, and it is opaque to the
+/// sender.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tag(pub u32);
 
 impl Tag {
-    /// Divides a message into its tag and its frames.
+    /// Splits a message into its tag and its body.
     #[inline]
     pub fn parse(message: &mut [u8]) -> Result<(Self, &mut [u8]), Malformed> {
         let (tag, frames) = message.split_first_chunk_mut().ok_or(Malformed)?;
         Ok((Self(u32::from_be_bytes(*tag)), frames))
     }
 
-    /// The start of a message.
+    /// The bytes with which a message starts.
     #[inline]
     pub fn emit(self) -> [u8; MESSAGE_HEADER] {
         self.0.to_be_bytes()
@@ -58,17 +61,17 @@ impl Tag {
 /// The end of a message: a sequence number of 7 bytes, and a byte of flags.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Trailer {
-    /// Counts the messages with frames from one worker to one peer, across their connections. One
-    /// without frames has the number of the next new one.
+    /// Numbers the messages with frames from one worker to one peer, across their connections. A
+    /// message without frames carries the number that the next new message will get.
     pub sequence: u64,
     /// Flag 1: the sender has posted a buffer for one more reply.
     pub is_listening: bool,
-    /// Flag 2: it has had to wait for a credit since its last message.
+    /// Flag 2: the sender has had to wait for a credit since its last message.
     pub has_waited: bool,
 }
 
 impl Trailer {
-    /// Takes it off the end of `body`.
+    /// Removes the trailer from the end of `body`, and parses it.
     #[inline]
     #[expect(clippy::mut_mut, reason = "the slice is a cursor that loses the trailer")]
     pub fn take(body: &mut &mut [u8]) -> Result<Self, Malformed> {
@@ -78,7 +81,7 @@ impl Trailer {
         Ok(Self { sequence: bits >> 8, is_listening: bits & 1 != 0, has_waited: bits & 2 != 0 })
     }
 
-    /// Its bytes.
+    /// The trailer's bytes on the wire.
     #[inline]
     pub fn emit(self) -> [u8; TRAILER] {
         let flags = u64::from(self.is_listening) | u64::from(self.has_waited) << 1;
@@ -86,7 +89,7 @@ impl Trailer {
     }
 }
 
-/// Among a frame's flags, beside those of virtio.
+/// The frame flag that [`mark_flooded`] sets. The other flags are those of virtio.
 const FLOODED: u8 = 0x80;
 
 /// The header for a packet of `len` bytes.
@@ -103,7 +106,7 @@ pub fn frame_header(len: usize, offload: Offload) -> [u8; FRAME_HEADER] {
     header
 }
 
-/// Marks a frame that goes to every peer because nobody knows which one it is for.
+/// Marks a frame that is sent to every peer because its destination is unknown.
 pub fn mark_flooded(frame: &mut [u8]) {
     if let Some(flags) = frame.get_mut(4) {
         *flags |= FLOODED;
@@ -120,7 +123,8 @@ pub fn first_frame(frames: &[u8]) -> Option<&[u8]> {
     frames.get(..FRAME_HEADER + len)
 }
 
-/// Whether what follows a tag, without any trailer, begins with a frame and not with records.
+/// Whether a message's body begins with a frame, and not with records. The trailer must have been
+/// removed.
 #[inline]
 pub fn has_frames(body: &[u8]) -> bool {
     body.first_chunk().is_some_and(|length| *length != RECORDS_FOLLOW)
@@ -136,28 +140,29 @@ pub fn count_frames(mut frames: &[u8]) -> u64 {
     count
 }
 
-/// How many packets there are after the tag of a message, if it is sealed.
+/// The packet count in the seal of a message's body, or `None` if the message is not sealed.
 fn count_sealed(body: &[u8]) -> Option<u64> {
     let &[high, low, 0, SEALED] = body.last_chunk()? else { return None };
     Some(u16::from_be_bytes([high, low]).into())
 }
 
-/// How many packets are lost with what follows the tag of any message. Junk counts as one.
+/// How many packets to count as dropped if a message with this body is lost. A malformed body
+/// counts as one.
 pub fn count_packets(body: &[u8]) -> u64 {
     let is_control = body.len() == TRAILER || body.starts_with(&RECORDS_FOLLOW);
     count_sealed(body).unwrap_or_else(|| count_frames(body).max((!is_control).into()))
 }
 
-/// A checked frame inside a received message.
+/// A validated frame inside a received message.
 #[derive(Debug)]
 pub struct Frame<'a> {
-    /// The work that is owed on the packet.
+    /// The checksum and segmentation work that is still to be done for the packet.
     pub offload: Offload,
     /// The last bytes of the header, then the packet.
     bytes: &'a mut [u8],
 }
 
-/// Takes the first frame off `frames`.
+/// Removes the first frame from `frames`, and validates it.
 #[inline]
 #[expect(clippy::mut_mut, reason = "the slice is a cursor that moves past the frame")]
 pub fn take_frame<'a>(frames: &mut &'a mut [u8]) -> Result<Frame<'a>, Malformed> {
@@ -167,7 +172,8 @@ pub fn take_frame<'a>(frames: &mut &'a mut [u8]) -> Result<Frame<'a>, Malformed>
     Ok(Frame { offload, bytes: frame.get_mut(FRAME_HEADER - VIRTIO_HEADER..).ok_or(Malformed)? })
 }
 
-/// The packet of each frame, with the work that is owed on it, up to the first bad one.
+/// The packet and the offload information of each frame. The iterator stops at the first malformed
+/// frame.
 #[inline]
 pub fn packets(mut frames: &[u8]) -> impl Iterator<Item = (&[u8], Offload)> {
     std::iter::from_fn(move || {
@@ -196,12 +202,13 @@ impl<'a> Frame<'a> {
         self.bytes.get_mut(VIRTIO_HEADER..).unwrap_or_default()
     }
 
-    /// Whether [`mark_flooded`] has marked it.
+    /// Whether the sender marked the frame with [`mark_flooded`].
     pub fn is_flooded(&self) -> bool {
         self.bytes.get(4 - (FRAME_HEADER - VIRTIO_HEADER)).is_some_and(|flags| flags & FLOODED != 0)
     }
 
-    /// Turns the frame, in place, into what a TUN device takes: a virtio-net header and the packet.
+    /// Rewrites the frame in place into the format of a TUN device: a virtio-net header and the
+    /// packet.
     #[inline]
     pub fn into_virtio(self) -> &'a [u8] {
         if let Some(header) = self.bytes.first_chunk_mut() {

@@ -1,4 +1,6 @@
-//! What peers say to each other. Every number is big-endian.
+//! The formats of everything that peers send each other, and both ends of a connection's protocol.
+//!
+//! Every number is big-endian. `docs/protocol.md` describes the formats.
 
 mod cipher;
 mod discovery;

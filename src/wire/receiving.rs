@@ -1,4 +1,4 @@
-//! The receiver's side of a connection: what it has heard, and what it has to reply.
+//! The receiver's side of a connection's protocol: what it has received, and which reply is due.
 
 use super::cipher::Ciphers;
 use super::greeting::{Greeted, Introduction};
@@ -9,18 +9,20 @@ use crate::packet::Malformed;
 enum Stage {
     /// The first message must be the sender's greeting.
     Ungreeted(Box<Introduction>),
-    /// Ours has yet to be sent.
+    /// The sender's greeting has arrived, and ours has not been sent yet.
     Greeted(Box<Introduction>),
+    /// Both ends have greeted, so frames are delivered.
     Open,
-    /// We give the connection up, and have yet to say why.
+    /// We are closing the connection, and have not sent the reason yet.
     Refusing(Goodbye),
+    /// The connection is over, and nothing more will be sent.
     Over(Goodbye),
 }
 
-/// What a receiver knows about one connection.
+/// The protocol state of the receiving end of one connection.
 pub struct Receiving {
     stage: Stage,
-    /// If the sender's greeting has made the connection an encrypted one.
+    /// Present if the greetings have made the connection encrypted.
     ciphers: Option<Box<Ciphers>>,
     /// Whether the sender has a buffer for a reply.
     may_reply: bool,
@@ -29,13 +31,14 @@ pub struct Receiving {
 }
 
 impl Receiving {
-    /// A connection that has just been accepted.
+    /// The state of a connection that has just been accepted.
     pub fn new(introduction: Box<Introduction>) -> Self {
         let stage = Stage::Ungreeted(introduction);
         Self { stage, ciphers: None, may_reply: false, probe: None }
     }
 
-    /// Decrypts what follows a message's tag, if the connection is encrypted. A failure ends that.
+    /// Decrypts a message's body, if the connection is encrypted. A message that fails
+    /// authentication ends the connection.
     #[inline]
     pub fn open<'a>(&mut self, body: &'a mut [u8]) -> Result<&'a mut [u8], Malformed> {
         let Some(ciphers) = &mut self.ciphers else { return Ok(body) };
@@ -46,7 +49,7 @@ impl Receiving {
         })
     }
 
-    /// Takes the trailer off a message.
+    /// Removes the trailer from a message's body, and notes whether it permits a reply.
     #[inline]
     #[expect(clippy::mut_mut, reason = "the slice is a cursor that loses the trailer")]
     pub fn take_trailer(&mut self, body: &mut &mut [u8]) -> Result<Trailer, Malformed> {
@@ -55,14 +58,14 @@ impl Receiving {
         Ok(trailer)
     }
 
-    /// Whether both have greeted, so that frames are delivered.
+    /// Whether both ends have greeted, so that frames are delivered.
     #[inline]
     pub fn is_open(&self) -> bool {
         matches!(self.stage, Stage::Open)
     }
 
-    /// Takes the records of a message. Before the connection is open, none at all are a fault too.
-    /// If they are a good greeting, it is returned.
+    /// Handles the records of a message, and returns the greeting if they are a valid one. Before
+    /// the connection is open, a message without records is a protocol error.
     pub fn hear(&mut self, records: &[u8]) -> Option<Greeted> {
         let mut greeted = None;
         let outcome = match std::mem::replace(&mut self.stage, Stage::Open) {
@@ -94,8 +97,10 @@ impl Receiving {
         Ok(Stage::Open)
     }
 
-    /// Whether a reply is due. `credit` is `None` if the sender needs none, and otherwise how many
-    /// there are to give. If `are_enough`, they are worth a reply of their own.
+    /// Whether a reply is due.
+    ///
+    /// `credit` is the number of credits that a reply could grant, or `None` if the connection does
+    /// not use credits. `are_enough` says that those credits alone justify a reply.
     pub fn has_reply(&self, credit: Option<u16>, are_enough: bool) -> bool {
         let has_news = match self.stage {
             Stage::Ungreeted(_) | Stage::Over(_) => return false,
@@ -107,7 +112,7 @@ impl Receiving {
         self.may_reply && has_news && credit != Some(0)
     }
 
-    /// Puts the reply that is due into `out`, which is empty.
+    /// Writes the reply that is due into `out`, which must be empty.
     pub fn reply(&mut self, credit: Option<u16>, out: &mut Vec<u8>) {
         self.may_reply = false;
         match &mut self.stage {
@@ -134,19 +139,19 @@ impl Receiving {
         }
     }
 
-    /// Whether it delivers no more.
+    /// Whether the connection has stopped delivering frames.
     pub fn is_ending(&self) -> bool {
         matches!(self.stage, Stage::Refusing(_) | Stage::Over(_))
     }
 
-    /// Gives up saying why.
+    /// Ends a connection that is closing, without sending the goodbye.
     pub fn leave_unsaid(&mut self) {
         if let Stage::Refusing(goodbye) = self.stage {
             self.stage = Stage::Over(goodbye);
         }
     }
 
-    /// Why the connection is over, once nothing is left to say.
+    /// The reason why the connection is over, once no reply remains to be sent.
     pub fn goodbye(&self) -> Option<Goodbye> {
         if let Stage::Over(goodbye) = self.stage { Some(goodbye) } else { None }
     }

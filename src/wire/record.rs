@@ -1,5 +1,7 @@
-//! Records: the control messages of a connection. Each has a type and a length, so a reader passes over
-//! those that it does not know, and over what follows the fields that it does.
+//! Records: the control messages of a connection.
+//!
+//! Each record has a type and a length. So a reader can skip the types that it does not know, and
+//! any bytes after the fields that it knows.
 //!
 //! ```text
 //! 0      1        3
@@ -22,40 +24,41 @@ const GOODBYE: u8 = 6;
 const END: u8 = 7;
 const NOISE: u8 = 8;
 
-/// Who is at one end of a connection.
+/// The identity of one end of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Greeting {
-    /// The link's random name, which is the same at all of its endpoints.
+    /// The link's random node id, which is the same at all of its endpoints.
     pub node: u128,
-    /// From a sender: changes whenever its sequence numbers for this peer start again.
+    /// In a sender's greeting, a number that changes whenever its sequence numbers for this peer
+    /// restart.
     pub stream: u64,
-    /// What its frames hold.
+    /// The link's [`Mode`], which says whether frames hold IP packets or Ethernet frames.
     pub mode: u8,
-    /// A bit for each optional thing that it can do.
+    /// One bit for each optional feature that the link supports.
     pub features: u32,
 }
 
 impl Greeting {
-    /// That of this build in IP mode.
+    /// The greeting of this release in IP mode.
     pub fn new(node: u128, stream: u64) -> Self {
         Self { node, stream, mode: Mode::Ip as u8, features: 0 }
     }
 }
 
-/// One of a link's rails, as its peers know it.
+/// One of a link's rails, as the link advertises it to its peers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct End {
-    /// Its number among the rails of its link.
+    /// The rail's number within its link.
     pub place: u8,
-    /// Where it listens.
+    /// The address and port number at which the rail listens.
     pub endpoint: SocketAddr,
     /// Whether its fabric is tcp, and not verbs.
     pub is_tcp: bool,
-    /// Whether it is only for those whom no other reaches.
+    /// Whether it is only for peers that no other rail reaches.
     pub is_standby: bool,
     /// Whether it has carrier.
     pub is_up: bool,
-    /// That of its port, in Mbit/s.
+    /// The speed of its port, in Mbit/s.
     pub speed: u32,
 }
 
@@ -75,7 +78,7 @@ impl End {
     }
 }
 
-/// Why one end gives a connection up.
+/// The reason why one end closes a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Goodbye {
     /// Reason 0.
@@ -143,28 +146,28 @@ impl From<Malformed> for Goodbye {
 /// One control message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Record {
-    /// The first that each end sends.
+    /// The first record that each end sends.
     Greeting(Greeting),
-    /// Within a greeting: one of the rails of its link.
+    /// Part of a greeting: one of the link's rails.
     End(End),
-    /// Within a greeting: its part of the handshake for encryption.
+    /// Part of a greeting: one message of the key exchange.
     Noise(NoiseMessage),
-    /// Ends a greeting, and signs it.
+    /// The MAC that ends a greeting and authenticates it.
     Proof(Mac),
-    /// The sender may send so many more messages.
+    /// The sender may send this many more messages.
     Credit(u16),
-    /// Asks for an echo of this number. It is followed by so many bytes of padding.
+    /// Asks for an echo of the first number. The second is the number of padding bytes that follow.
     Probe(u64, u16),
     /// The answer to a probe.
     Echo(u64),
-    /// The connection is of no more use.
+    /// The connection is being closed.
     Goodbye(Goodbye),
-    /// One of this type, from a later release.
+    /// A record of this type, which only a later release knows.
     Unknown(u8),
 }
 
 impl Record {
-    /// Takes the first record off `bytes`.
+    /// Removes the first record from `bytes`, and parses it.
     pub fn take(bytes: &mut &[u8]) -> Result<Self, Malformed> {
         let [kind] = take(bytes)?;
         let len = u16::from_be_bytes(take(bytes)?);
@@ -187,7 +190,7 @@ impl Record {
         })
     }
 
-    /// Adds it to `out`.
+    /// Appends the record to `out`.
     pub fn emit(self, out: &mut Vec<u8>) {
         let mut put = |kind: u8, fields: &[&[u8]], padding: u16| {
             let len: usize = fields.iter().map(|field| field.len()).sum();

@@ -1,9 +1,9 @@
-//! The sender's side of a connection: its greeting, its credits, its probes and its
-//! trailers.
+//! The sender's side of a connection's protocol: its greeting, credits, probes and trailers.
 //!
-//! Neither end ever sends what the other has no buffer for, since iWARP would end the connection.
-//! The receiver may reply once for each trailer that says "listening". Every reply that leaves the
-//! connection open brings a credit, so the sender can always say that again.
+//! Neither end ever sends a message for which the other has no buffer, because iWARP would end the
+//! connection. The receiver may send one reply for each trailer that has the flag "listening".
+//! Every reply that leaves the connection open carries a credit, so the sender can always set that
+//! flag again.
 
 use super::cipher::Ciphers;
 use super::greeting::{Greeted, Introduction};
@@ -15,30 +15,33 @@ use crate::pool::Buffer;
 /// How many credits a sender keeps while it is idle.
 pub const IDLE_CREDITS: u16 = 2;
 
-/// What a sender knows about one connection.
+/// The protocol state of the sending end of one connection.
 pub struct Sending {
-    /// Until the receiver has greeted.
+    /// Present until the receiver's greeting has arrived.
     introduction: Option<Box<Introduction>>,
     offer: Option<Initiator>,
-    /// From then on, if the connection is encrypted. Until then there is no credit for a frame.
+    /// Present after the receiver's greeting, if the connection is encrypted. No frame can be sent
+    /// in the clear before then, because there is no credit for it.
     ciphers: Option<Box<Ciphers>>,
-    /// How many more messages it may send. `None` if the receiver needs no credits.
+    /// How many more messages may be sent. `None` if the receiver does not use credits.
     credits: Option<u16>,
     /// The flags of the next trailer.
     is_listening: bool,
     has_waited: bool,
-    /// How many credits it has had a use for since [`Self::take_unused_credits`].
+    /// How many credits were spent on non-empty messages since [`Self::take_unused_credits`].
     used: u16,
-    /// The number of its last probe, and that of the last one to be answered.
+    /// The number of the last probe sent, and the number of the last probe that was answered.
     probe: u64,
     echo: u64,
-    /// Whether a greeting or an echo has come since [`Self::take_heard`].
+    /// Whether a greeting or an echo has arrived since [`Self::take_answered`].
     has_heard: bool,
 }
 
 impl Sending {
-    /// Also gives the first message, without tag and trailer. That needs no credit, and a buffer
-    /// for the reply must be posted before it.
+    /// Creates the state, and also returns the first message, without its tag and trailer.
+    ///
+    /// That message needs no credit from the receiver. A buffer for the reply must be posted before
+    /// it is sent.
     pub fn new(mut introduction: Box<Introduction>) -> (Self, Vec<u8>) {
         let (offer, mut records) = (introduction.offer(), Vec::new());
         introduction.greet(None, &mut records);
@@ -57,7 +60,8 @@ impl Sending {
         (sending, [&RECORDS_FOLLOW[..], &records].concat())
     }
 
-    /// The trailer for the next message, or `None` if that must wait for a credit.
+    /// Spends a credit and returns the trailer for the next message. Returns `None` if the message
+    /// must wait for a credit.
     #[inline]
     pub fn trailer(&mut self, sequence: u64, is_empty: bool) -> Option<Trailer> {
         if let Some(credits) = &mut self.credits {
@@ -75,7 +79,8 @@ impl Sending {
         })
     }
 
-    /// Ends a message with its trailer, and encrypts it if the connection does. It must then be sent.
+    /// Appends the trailer to a message, and encrypts the message if the connection is encrypted.
+    /// The message must then be sent, because it has used up a nonce.
     #[inline]
     pub fn seal(&mut self, message: &mut Buffer, trailer: Trailer) {
         message.extend(&trailer.emit());
@@ -90,13 +95,15 @@ impl Sending {
         self.ciphers.is_some()
     }
 
-    /// What can open those messages, once the connection is over. A move would leave a copy behind.
+    /// The keys, for decrypting unconfirmed messages after the connection has ended. They stay
+    /// boxed, because moving them would leave a copy in memory.
     pub fn into_ciphers(self) -> Option<Box<Ciphers>> {
         self.ciphers
     }
 
-    /// Takes a reply, and returns it if it is the receiver's greeting. If it [always
-    /// listens](Self::always_listens), a buffer must now be posted for the next.
+    /// Handles a reply, and returns its contents if it is the receiver's greeting. If
+    /// [`Self::always_listens`] is true afterwards, the caller must post a buffer for the next
+    /// reply.
     pub fn hear(&mut self, reply: &mut [u8]) -> Result<Option<Greeted>, Goodbye> {
         let mut greeted = None;
         if let Some(introduction) = &mut self.introduction {
@@ -128,37 +135,40 @@ impl Sending {
         Ok(greeted)
     }
 
-    /// Whether the receiver has greeted.
+    /// Whether the receiver's greeting has arrived.
     pub fn is_greeted(&self) -> bool {
         self.introduction.is_none()
     }
 
-    /// Whether a greeting or an echo is due.
+    /// Whether the sender is waiting for a greeting or an echo.
     pub fn awaits_answer(&self) -> bool {
         self.echo != self.probe || !self.is_greeted()
     }
 
-    /// Whether it has no credit, so that a reply is due and no probe can ask for one.
+    /// Whether the sender has no credit. It is then waiting for a reply, and cannot send a probe.
     pub fn lacks_credit(&self) -> bool {
         self.credits == Some(0)
     }
 
-    /// Whether a greeting or an echo has come since the last call.
+    /// Whether a greeting or an echo has arrived since the last call.
     pub fn take_heard(&mut self) -> bool {
         std::mem::take(&mut self.has_heard)
     }
 
-    /// Whether it has a buffer posted for a reply at all times. If not, a probe needs one.
+    /// Whether the sender keeps a reply buffer posted at all times. If not, one must be posted for
+    /// each probe.
     pub fn always_listens(&self) -> bool {
         self.credits.is_some()
     }
 
-    /// Whether a reply has crossed its probe, so that the echo can come only after another message.
+    /// Whether another reply has used up the buffer that the echo needed. The receiver can then
+    /// send the echo only after it gets another message.
     pub fn is_probe_stranded(&self) -> bool {
         self.echo != self.probe && self.is_listening
     }
 
-    /// The next probe, without tag and trailer, unless that could not be posted at once.
+    /// The next probe, without its tag and trailer. Returns `None` if there is no credit, or if an
+    /// answer can still arrive without another probe.
     pub fn next_probe(&self) -> Option<Vec<u8>> {
         let is_due = !self.awaits_answer() || self.is_probe_stranded();
         (is_due && !self.lacks_credit()).then(|| {
@@ -168,19 +178,19 @@ impl Sending {
         })
     }
 
-    /// Notes that this is the next message.
+    /// Records that the probe from [`Self::next_probe`] will be the next message.
     pub fn note_probe(&mut self) {
         self.probe += 1;
         self.is_listening |= !self.always_listens();
     }
 
-    /// Whether it has more credits than an idle sender keeps.
+    /// Whether the sender has more credits than an idle sender keeps.
     pub fn has_spare_credits(&self) -> bool {
         self.credits.is_some_and(|credits| credits > IDLE_CREDITS)
     }
 
-    /// How many credits it has beyond the number that it has used since the last call. Each holds
-    /// one of the receiver's buffers, which only an empty message can give back.
+    /// How many more credits the sender has than it has used since the last call. Each of them ties
+    /// up one of the receiver's buffers, which only an empty message can release.
     pub fn take_unused_credits(&mut self) -> u16 {
         let needed = std::mem::take(&mut self.used).max(IDLE_CREDITS);
         self.credits.unwrap_or(0).saturating_sub(needed)
@@ -205,7 +215,7 @@ mod tests {
         sending.note_probe();
         sending.trailer(0, true).unwrap();
         assert_eq!(sending.next_probe(), None);
-        // This has used up the leave to reply, which the echo needs.
+        // This reply uses up the buffer that the echo needs.
         sending.hear(&mut credit).unwrap();
         assert!(sending.next_probe().is_some());
     }

@@ -1,5 +1,5 @@
-//! Takes the state machine's actions to the workers and the rails, and brings it their news. It
-//! never blocks, and works on any fabric.
+//! Passes the state machine's actions to the workers and the rails, and passes their reports back
+//! to it. This code never blocks, and works on any fabric.
 
 use std::task::Waker;
 use std::time::Instant;
@@ -17,16 +17,17 @@ use crate::ring::Killed;
 use crate::util::mailbox::mailbox;
 use crate::worker::{Order, Report};
 
-/// The most messages from each mailbox in one turn, so that a flood cannot keep the rest waiting.
+/// The most reports that one turn takes from the workers, and the most that it takes from all rails
+/// together. The limit keeps a flood of reports from starving other work.
 const MESSAGES_PER_TURN: usize = 128;
 
-/// Why an engine cannot go on.
+/// Why an engine cannot continue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Alarm {
     /// The network device has been deleted.
     #[error("the device is gone")]
     DeviceGone,
-    /// The RDMA device is being removed, and only the end of this process lets go of it.
+    /// The RDMA device is being removed, and only the end of this process can close it.
     #[error("the last RDMA device is being removed")]
     RdmaDeviceHeld,
     /// A rail cannot be stopped.
@@ -37,30 +38,33 @@ pub enum Alarm {
 /// A link's workers and its rails.
 pub struct Engine<Q: Queue> {
     workers: Workers<Q>,
-    /// By their places. One that is no longer needed stays, without a site.
+    /// Indexed by [`RailId`]. A rail that is not needed any more stays here, without a
+    /// configuration.
     rails: Vec<Rail<Q>>,
     waker: Waker,
-    /// The outbound connection whose event is being dealt with.
+    /// The outbound connection whose [`FabricEvent::Established`] is being handled.
     established: Option<(ConnId, Q::Connection)>,
-    /// Whether the link is to be up while a rail has carrier.
+    /// Whether the link is administratively up.
     is_up: bool,
     messages_are_left: bool,
 }
 
 impl<Q: Queue> Engine<Q> {
-    /// An engine with no rails. `waker` is woken when it needs a turn.
+    /// Creates an engine with no rails. `waker` is woken when the engine needs a turn.
     pub fn new(workers: Workers<Q>, waker: Waker) -> Self {
         let rails = Vec::new();
         Self { workers, rails, waker, established: None, is_up: false, messages_are_left: false }
     }
 
-    /// The place that the next rail gets, unless there is no room for one.
+    /// The id that the next rail will get, or `None` if there is no room for another.
     pub fn next_place(&self) -> Option<RailId> {
         RailId::all().nth(self.rails.len())
     }
 
-    /// Adds a rail that has no site yet. `run` is to start the rail's thread on the connector, which
-    /// has `waker` woken when it needs a turn.
+    /// Adds a rail that has no configuration yet.
+    ///
+    /// `run` must start a thread that drives the given [`RailThread`]. `waker` is woken when that
+    /// thread needs a turn.
     pub fn add_rail<O: Opener<Queue = Q>, T, E>(
         &mut self,
         (opener, reaper, waker): (O, Box<dyn Reaper>, Waker),
@@ -83,30 +87,32 @@ impl<Q: Queue> Engine<Q> {
         RailId::all().zip(&self.rails)
     }
 
-    /// One of them.
+    /// The rail with this id.
     pub fn rail(&self, id: RailId) -> Option<&Rail<Q>> {
         self.rails.get(id.index())
     }
 
-    /// Starts, stops or moves one. A turn must follow.
+    /// Starts, stops or moves a rail. The caller must run [`Self::turn`] afterwards.
     pub fn change_rail(&mut self, id: RailId, change: impl FnOnce(&mut Rail<Q>)) {
         if let Some(rail) = self.rails.get_mut(id.index()) {
             change(rail);
         }
     }
 
-    /// How many rings and connections are on their way out.
+    /// How many rings and connections are being destroyed.
     pub fn closing(&self) -> usize {
         self.rails.iter().map(Rail::closing).sum()
     }
 
-    /// Says whether the link is to be up. It is so only while a rail has carrier too.
+    /// Sets the link administratively up or down. It is operationally up only while a rail has
+    /// carrier too.
     pub fn set_up(&mut self, link: &mut Link, is_up: bool, now: Instant) {
         self.is_up = is_up;
         self.follow_rails(link, now);
     }
 
-    /// Does what is due, up to a bound.
+    /// Handles a bounded number of reports, runs the state machine's timers, and carries out its
+    /// actions.
     pub fn turn(&mut self, link: &mut Link, now: Instant) -> Result<(), Alarm> {
         self.follow_rails(link, now);
         let mut reports = 0;
@@ -126,7 +132,7 @@ impl<Q: Queue> Engine<Q> {
         self.places().try_for_each(|id| self.advance_rail(link, id, now))
     }
 
-    /// When the next turn is due, if nothing wakes it before.
+    /// When the next turn is due, if nothing wakes the engine earlier.
     pub fn deadline(&self, link: &Link, now: Instant) -> Option<Instant> {
         let rails = self.rails.iter().filter_map(|rail| rail.deadline(now)).min();
         [self.messages_are_left.then_some(now), rails, link.deadline()].into_iter().flatten().min()
@@ -142,7 +148,7 @@ impl<Q: Queue> Engine<Q> {
         }
     }
 
-    /// Takes a rail's share of the news for one turn. True if more may be left.
+    /// Handles a rail's quota of reports for one turn. Returns true if more may be waiting.
     fn read_news(&mut self, link: &mut Link, id: RailId, now: Instant) -> Result<bool, Alarm> {
         let (most, mut news, mut events) = (MESSAGES_PER_TURN / self.rails.len().max(1), 0, 0);
         while news < most
@@ -159,7 +165,7 @@ impl<Q: Queue> Engine<Q> {
         Ok(news == most)
     }
 
-    /// Tells the link how its rails stand, and carries out its actions.
+    /// Tells the link the state of its rails, and carries out the resulting actions.
     fn follow_rails(&mut self, link: &mut Link, now: Instant) {
         for (id, rail) in self.rails() {
             link.set_rail(id, rail.as_known(), now);
@@ -248,7 +254,7 @@ impl<Q: Queue> Engine<Q> {
                 tracing::warn!(device = name, "the RDMA device is gone or has failed");
                 rail.fail(now);
             }
-            // The fabric closes it as it stops.
+            // Ignore the request. Its connection is closed when the fabric stops.
             News::Event(Event::Arrived(_) | Event::Request(..), _) if !rail.is_running() => {}
             News::Event(event, connection) => self.take_event(link, event, connection, now),
             News::Halted(count) => {
@@ -286,7 +292,8 @@ impl<Q: Queue> Engine<Q> {
         self.established = connection.map(|connection| (id, connection));
         link.event(event, now);
         self.act(link, now);
-        // The link had given it up while the event was on its way.
+        // No ring has taken the connection, so the link abandoned it while the event was in
+        // transit.
         if self.established.is_some() {
             self.destroy(id);
         }
@@ -318,7 +325,7 @@ impl<Q: Queue> Engine<Q> {
         }
     }
 
-    /// Whether a rail has too many connections to destroy for it to make another.
+    /// Whether a rail has so many teardowns in progress that it may not open another connection.
     fn is_clogged(&self, id: RailId) -> bool {
         self.rail(id).is_none_or(|rail| rail.closing() >= self.workers.max_rings())
     }
@@ -346,7 +353,7 @@ impl<Q: Queue> Engine<Q> {
         self.change_rail(id.rail(), |rail| rail.destroy(id, connection));
     }
 
-    /// Starts the rest of a ring's teardown, and says whose it was.
+    /// Hands a killed ring to its rail for teardown, and returns the ring's lane.
     fn destroy_ring(&mut self, queue: usize, killed: Killed<Q::Connection, Buffer>) -> LaneId {
         let (lane, id) = self.workers.forget(queue, killed.id());
         self.change_rail(id, |rail| rail.destroy_ring(lane, killed));

@@ -1,7 +1,7 @@
-//! Carries out what the state machine decides, by passing messages to the workers and the rails.
+//! Carries out the state machine's decisions, by passing messages to the workers and the rails.
 //!
-//! The [`Engine`] belongs to the control thread, and never blocks. [`Threads`] starts the threads that it
-//! talks to. The simulator runs the same engine without threads.
+//! The [`Engine`] belongs to the control thread, and never blocks. [`EngineThreads`] starts the
+//! threads that it talks to. The simulator runs the same engine without threads.
 
 mod dispatch;
 mod threads;

@@ -1,4 +1,4 @@
-//! An engine on the host's fabrics, with a thread for each worker and for each rail.
+//! Starts and joins the threads of an engine: one for each worker, and one for each rail.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -20,49 +20,51 @@ use crate::util::mailbox::{self, Bell};
 use crate::worker::Cpus;
 use crate::worker::{Fdb, Forwarding, SendBuffers};
 
-/// Room for a ring to each peer, and for as many again that are being destroyed.
+/// The most rings of one worker: one for each peer, and as many again that are being destroyed.
 const MAX_RINGS: u16 = 16384;
-/// How often open RDMA devices on which no rail listens are checked for their removal.
+/// How often to check whether an open RDMA device with no listening rail is being removed.
 const DEVICE_CHECK: Duration = Duration::from_millis(500);
 
-/// The settings that an engine is built for.
+/// The settings that are fixed when an engine starts.
 #[derive(Default)]
 pub struct Layout {
-    /// The slots in a ring.
+    /// The number of slots in a ring.
     pub txring: u16,
-    /// The receive buffers of a worker.
+    /// The number of receive buffers of a worker.
     pub rxring: u16,
     /// The form of the receive queues.
     pub receive: ReceiveChoice,
-    /// The most that the buffers of one worker may take.
+    /// The most memory that one worker's buffers may take.
     pub max_bytes: u64,
-    /// Where the workers run, unless that is left to the RDMA device.
+    /// The CPUs for the workers. With `None`, they run near the RDMA device.
     pub cpus: Option<Cpus>,
     /// In Ethernet mode, the table of MAC addresses.
     pub fdb: Option<Arc<Fdb>>,
 }
 
-/// The threads of an engine. Dropping this waits for them, so the engine must be dropped first.
+/// The threads of an engine. Dropping this joins them, so the engine must be dropped first.
 pub struct Threads {
     workers: Vec<JoinHandle<()>>,
-    /// Each worker waits until its sender here is dropped.
+    /// Each worker waits to start until its sender in this list is dropped.
     holds: Vec<mpsc::Sender<()>>,
     rails: Vec<(JoinHandle<Remains>, Arc<Bell>)>,
     shared: Arc<Shared>,
 }
 
-/// The connector of a rail's thread that has ended, with the connections that it still had.
+/// What a rail's thread returns when it ends: its state, with any connections that it still had.
+/// They are destroyed when the thread is joined.
 type Remains = Box<dyn Send>;
 
 impl Threads {
-    /// Starts a worker for each queue of the device. `bell` rings when the engine needs a turn.
-    /// The workers wait for [`Self::release_workers`].
+    /// Starts a worker for each queue of the device. `wakeup` becomes readable when the engine
+    /// needs a turn. The workers wait for [`Self::release_workers`].
     pub fn start(
         layout: Layout,
         queues: &[TunQueue],
         bell: &Arc<Bell>,
     ) -> io::Result<(Self, Engine<EitherQueue>)> {
-        // In this order, so that after a failure the workers are told to stop before the wait.
+        // `threads` is declared before `workers`, so it is dropped after them. If this function
+        // fails, the workers are therefore told to stop before they are joined.
         let mut threads = Self {
             workers: Vec::new(),
             holds: Vec::new(),
@@ -103,7 +105,8 @@ impl Threads {
         self.shared.layout.fdb.as_deref()
     }
 
-    /// Gives the engine another rail, unless it has no room for one.
+    /// Adds a rail to the engine and starts its thread. Returns `None` if there is no room for
+    /// another rail.
     pub fn add_rail(&mut self, engine: &mut Engine<EitherQueue>) -> io::Result<Option<RailId>> {
         let Some(rail) = engine.next_place() else { return Ok(None) };
         let (opener, bell) = (HostOpener { rail, shared: Arc::clone(&self.shared) }, Bell::new()?);
@@ -122,11 +125,12 @@ impl Threads {
 impl Drop for Threads {
     fn drop(&mut self) {
         self.release_workers();
-        // A thread that panicked has said so itself.
+        // A thread that panicked has already printed its message.
         for worker in self.workers.drain(..) {
             let _ = worker.join();
         }
-        // Only now, when nothing polls, are the connections that are left destroyed undrained.
+        // The remaining connections are destroyed without a drain. That is safe only here, after
+        // the workers have stopped polling.
         for (thread, bell) in self.rails.drain(..) {
             bell.wake();
             let _ = thread.join();
@@ -134,22 +138,23 @@ impl Drop for Threads {
     }
 }
 
-/// What every rail is opened with.
+/// What all rails of an engine need in order to open their fabrics.
 #[derive(Default)]
 struct Shared {
     layout: Layout,
-    /// Each worker's transmit buffers, which outlast the rails.
+    /// The region of each worker's transmit buffers. The regions outlive the rails.
     transmit: Vec<Arc<Region>>,
     worker_ids: Vec<Pid>,
 }
 
 impl Shared {
-    /// Moves those workers near a device that send on its rail while all rails work.
+    /// Sets the CPU affinity of the workers that send on one rail while all rails are up. They run
+    /// on the configured CPUs, or else near the rail's device.
     fn place_workers(&self, device: Option<&str>, Share { rank, rails }: Share) {
         let cpus = self.layout.cpus.clone().or_else(|| Cpus::near(device?));
         let Some(cpus) = cpus.as_ref().and_then(Cpus::usable) else { return };
         for &id in self.worker_ids.iter().skip(rank.into()).step_by(rails.max(1).into()) {
-            // A worker that is elsewhere is only slower.
+            // An error is harmless: a worker on another CPU is only slower.
             let _ = sched_setaffinity(Some(id), &cpus);
         }
     }
@@ -183,7 +188,8 @@ fn run_rail(mut connector: Connector<HostOpener>, bell: &Bell) -> impl Send + us
         if !connector.turn(Instant::now()) {
             return connector;
         }
-        // The removal of a device hangs for as long as it is open, and only a listener hears of it.
+        // The removal of a device hangs for as long as the device is open, and only a listener gets
+        // an event for it. So devices without a listener are polled.
         let (now, must_check) = (Instant::now(), EitherFabric::has_unwatched_devices());
         if must_check && next_check <= now {
             next_check = now + DEVICE_CHECK;

@@ -1,4 +1,4 @@
-//! The control thread's hold on the workers: their mailboxes, ring tables and counters.
+//! The control thread's handles to the workers: their mailboxes, ring tables and counters.
 
 use std::sync::{Arc, mpsc};
 use std::task::Waker;
@@ -15,7 +15,7 @@ use crate::worker::{Counters, Device, Forwarding, Mail, Order, Report, SendBuffe
 
 struct Handle<Q: Queue> {
     keeper: Keeper<Q::Connection, Buffer>,
-    /// The peer and the rail of each living ring.
+    /// The peer and the rail of each live ring.
     owners: FxHashMap<RingId, (PeerId, RailId)>,
     mail: Post<Mail<Q>>,
     counters: Arc<Counters>,
@@ -30,14 +30,14 @@ pub struct Workers<Q: Queue> {
 }
 
 impl<Q: Queue> Workers<Q> {
-    /// None yet. `waker` is woken for each report. A worker has up to `max_rings` rings, dying
-    /// ones included.
+    /// Creates an empty set of workers. `waker` is woken for each report. A worker can have up to
+    /// `max_rings` rings, including those that are being destroyed.
     pub fn new(max_rings: u16, waker: Waker) -> Self {
         let (post, reports) = mailbox(waker);
         Self { handles: Vec::new(), post, reports, max_rings }
     }
 
-    /// Makes the next worker, for the caller to run. `waker` is woken for each of its orders.
+    /// Creates the next worker, which the caller must run. `waker` is woken for each order to it.
     pub fn add<D: Device>(
         &mut self,
         device: (D, Forwarding),
@@ -59,12 +59,12 @@ impl<Q: Queue> Workers<Q> {
         }
     }
 
-    /// A living ring's cursors.
+    /// The cursors of a ring, if it is alive.
     pub fn progress(&self, queue: usize, ring: RingId) -> Option<Progress> {
         self.handles.get(queue)?.keeper.progress(ring)
     }
 
-    /// Each worker's books and counters.
+    /// Each worker's slot accounting and counters.
     pub fn books(&self) -> impl Iterator<Item = (Ledger, &Counters)> {
         self.handles.iter().map(|handle| (handle.keeper.ledger(), &*handle.counters))
     }
@@ -106,7 +106,8 @@ impl<Q: Queue> Workers<Q> {
         }
     }
 
-    /// Puts a ring on a connection, or gives that back if the worker has no room for another.
+    /// Opens a ring on a connection. Returns the connection as the error if the worker's table is
+    /// full.
     pub(super) fn open_ring(
         &mut self,
         lane: LaneId,
@@ -120,12 +121,12 @@ impl<Q: Queue> Workers<Q> {
         Ok(ring)
     }
 
-    /// Kills a ring, unless its worker has.
+    /// Kills a ring. Returns `None` if its worker has killed it already.
     pub(super) fn kill(&self, queue: usize, ring: RingId) -> Option<Killed<Q::Connection, Buffer>> {
         self.handles.get(queue)?.keeper.kill(ring)
     }
 
-    /// Forgets a ring that was killed, and says whose it was and where.
+    /// Forgets a ring that was killed, and returns its lane and its rail.
     pub(super) fn forget(&mut self, queue: usize, ring: RingId) -> (LaneId, RailId) {
         let owner = self.handles.get_mut(queue).and_then(|handle| {
             handle.owners.shrink_to(4 * handle.owners.len());

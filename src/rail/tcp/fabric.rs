@@ -25,9 +25,10 @@ use crate::util::open_files;
 
 const LISTENER: ConnId = ConnId(0);
 const BACKLOG: i32 = 4096;
-/// How soon the listener is tried again after an error, such as a lack of descriptors.
+/// How long to wait before accepting again after an error, such as a lack of descriptors.
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
-/// A socket takes no more while it has this much that it cannot send yet. In the ring it can be passed.
+/// A socket accepts no more data while it has this much unsent. The rest stays in the ring, where a
+/// small packet can still go ahead of it.
 const UNSENT_BYTES: u32 = 32 << 10;
 const HANDSHAKE_BYTES: usize = 64;
 const ACCEPTED: u8 = 1;
@@ -35,21 +36,22 @@ const ACCEPTED: u8 = 1;
 enum Handshake {
     /// Outbound, with the request to send once connected.
     Connecting(Vec<u8>),
-    /// Waiting for the rest of a reply, or of a request from this address.
+    /// Reading the peer's reply, or on an inbound connection the request from this address. The
+    /// bytes are those read so far.
     Reading(Vec<u8>, Option<IpAddr>),
     /// Inbound, with the reply to send once the worker is ready.
     Prepared(Vec<u8>),
-    /// Only the end of the connection is of interest.
+    /// The handshake is over, and the socket is only watched for the end of the connection.
     Done,
 }
 
 /// A listening socket, and the connections that no ring or reaper has taken.
 pub struct Tcp {
-    /// Each socket is in it for one event at a time, and stays after it is taken.
+    /// Each socket is armed for one event at a time, and stays registered after it is taken.
     epoll: OwnedFd,
     listener: TcpListener,
     held: BTreeMap<ConnId, (Connection, Handshake)>,
-    /// The sockets that were taken, so that their end is told with its cause.
+    /// The sockets that a ring or reaper has taken, so that the cause of their end can be reported.
     taken: FxHashMap<ConnId, Weak<Socket>>,
     news: Vec<Event>,
     rail: RailId,
@@ -80,7 +82,7 @@ impl HostFabric for Tcp {
             Ok(epoll)
         };
         let epoll = watch().map_err(OpenError::during("watch sockets"))?;
-        // TCP holds a sender back by itself, so there is no use for credits.
+        // TCP has its own flow control, so a shared queue without credits is enough.
         let sizes = plan.sizes(Receive::Shared);
         let mut queues = Vec::new();
         for _ in &plan.transmit {
@@ -125,7 +127,7 @@ fn tune(socket: &socket2::Socket, local: IpAddr, terms: Terms) -> io::Result<()>
     }
 }
 
-/// Writes one step of the handshake, for which a new socket always has room.
+/// Writes one handshake message, padded with zeros. A new socket always has room for it.
 fn say(socket: &Socket, parts: &[&[u8]]) -> io::Result<()> {
     let mut padded = parts.concat();
     padded.resize(HANDSHAKE_BYTES, 0);
@@ -141,7 +143,8 @@ impl Tcp {
 
     fn next_arrival(&mut self) -> Option<Event> {
         let arrival = self.arrive();
-        // No edge comes for those who are waiting already.
+        // The listener is edge-triggered, so connections that are already waiting cause no further
+        // event.
         if arrival.as_ref().is_err_and(|error| error.kind() != io::ErrorKind::WouldBlock) {
             self.accept_again = Some(Instant::now() + ACCEPT_RETRY);
         }
@@ -151,7 +154,7 @@ impl Tcp {
     fn arrive(&mut self) -> io::Result<Event> {
         open_files::check_room_for_connection()?;
         let (socket, from) = self.listener.accept()?;
-        // Asks for another edge if more are waiting.
+        // Re-arm the listener, so that it reports again if more connections are waiting.
         let key = EventData::new_u64(LISTENER.0);
         epoll::modify(&self.epoll, &self.listener, key, EventFlags::IN | EventFlags::ET)?;
         let id = ConnId::inbound(self.arrivals).on(self.rail);
@@ -219,7 +222,7 @@ impl Fabric for Tcp {
         let opened = open_files::check_room_for_connection().and_then(|()| socket(to));
         let started = opened.and_then(|socket| {
             tune(&socket, self.local, terms)?;
-            // The peer knows us by our source address.
+            // The peer identifies us by our source address.
             socket.bind(&SocketAddr::new(self.local, 0).into())?;
             match socket.connect(&to.into()) {
                 Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
@@ -249,7 +252,7 @@ impl Fabric for Tcp {
 
     fn reject(&mut self, id: ConnId, reply: &[u8]) {
         if let Some((connection, _)) = self.held.remove(&id) {
-            // A peer that has gone needs no answer.
+            // The write fails only if the peer has gone, and then it needs no answer.
             let _ = say(connection.socket(), &[&[0], reply]);
         }
     }
@@ -264,7 +267,7 @@ impl Fabric for Tcp {
     fn take(&mut self, id: ConnId) -> Option<Connection> {
         let (connection, _) = self.held.remove(&id)?;
         if self.taken.len() == self.taken.capacity() {
-            // A socket that is closed before its end has been told leaves its entry behind.
+            // Remove the entries of sockets that were closed before their end was reported.
             self.taken.retain(|_, socket| socket.strong_count() > 0);
             self.taken.reserve(self.taken.len());
         }

@@ -1,4 +1,4 @@
-//! The same connections over TCP, for hosts with no RDMA device.
+//! The tcp fabric: the same connections over TCP, for hosts with no RDMA device.
 //!
 //! ```text
 //! sender    │ request (64) │                            │ length (4) │ message │ length │ …

@@ -1,4 +1,4 @@
-//! A worker's side of the TCP fabric: a completion queue made from epoll.
+//! A worker's side of the TCP fabric, which emulates a completion queue with epoll.
 
 use std::collections::VecDeque;
 use std::io;
@@ -17,15 +17,16 @@ use crate::rail::{BATCH, Completion, Completions, ConnId, Fault, Notify, Purpose
 use crate::ring::{Chain, Kind, RingId, WrId};
 use crate::wire::Tag;
 
-/// The sockets that one poll serves, and the messages that it takes from each.
+/// How many sockets one poll serves, and how many messages it reads from each.
 const SOCKETS: usize = 8;
 const MESSAGES: usize = 4;
-/// The room that this leaves for sends and replies.
+/// The entries of a batch that remain for the completions of sends and replies.
 const SENDS: usize = BATCH - SOCKETS * MESSAGES;
-/// The key of the awaited replies. No connection has this name.
+/// The epoll key of [`AwaitedReplies`]. No connection has this id.
 const REPLIES: u64 = 0;
 
-/// Sends complete when their socket has taken them, and receives when a message is whole.
+/// A send completes when its socket has taken it, and a receive when the whole message has been
+/// read.
 pub struct TcpQueue {
     /// The key of a sending socket is a `wr_id`, and that of a receiving one its [`ConnId`].
     epoll: OwnedFd,
@@ -52,7 +53,7 @@ impl TcpQueue {
         })
     }
 
-    /// Reads from one socket. True if nothing was left behind.
+    /// Reads messages from one socket. Returns true if no data is left in it.
     fn read(&mut self, id: ConnId, out: &mut Completions) -> bool {
         let Some(reader) = self.readers.get_mut(&id) else { return true };
         for _ in 0..MESSAGES {
@@ -66,7 +67,7 @@ impl TcpQueue {
                     }
                 }
                 Err(_) => {
-                    // The rail's thread learns of it from the shutdown.
+                    // The shutdown in `close` wakes the rail's thread, which reports the error.
                     let _ = epoll::delete(&self.epoll, reader.socket());
                     if let Some(buffer) = self.readers.remove(&id).and_then(Reader::close) {
                         self.posted -= 1;
@@ -138,7 +139,7 @@ impl Queue for TcpQueue {
     fn poll(&mut self, out: &mut Completions) -> io::Result<bool> {
         out.extend(self.done.drain(..self.done.len().min(SENDS)));
         if self.free.is_empty() {
-            // Peers that stopped in the middle of a message must not hold every buffer.
+            // Peers that stall in the middle of a message must not be able to hold every buffer.
             self.free.extend(self.readers.values_mut().filter_map(Reader::spill));
         }
 

@@ -1,4 +1,4 @@
-//! The replies that a worker's rings wait for.
+//! Reads the replies that arrive on a worker's outbound connections.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -15,12 +15,13 @@ use crate::pool::Buffer;
 use crate::rail::{Completion, Purpose};
 use crate::ring::RingId;
 
-/// The sockets that one call reads.
+/// The most sockets that one call reads.
 const SOCKETS: usize = 16;
 
-/// Its descriptor is readable while one of their sockets is.
+/// The sockets on which a reply is expected. Its descriptor is readable while any of them is.
 pub(super) struct AwaitedReplies {
-    /// One of its own, as the queue's may be watching the same sockets for room to write.
+    /// A separate epoll instance, because the queue's instance may be watching the same sockets for
+    /// room to write.
     epoll: OwnedFd,
     readers: FxHashMap<u64, (RingId, Reader)>,
     last_key: u64,
@@ -32,7 +33,8 @@ impl AwaitedReplies {
         Ok(Self { epoll, readers: FxHashMap::default(), last_key: 0 })
     }
 
-    /// Waits for one reply. If that cannot be, it gives the completion that says so.
+    /// Starts to wait for one reply. If the socket cannot be watched, it returns a failed
+    /// completion.
     pub(super) fn add(
         &mut self,
         socket: &Arc<Socket>,
@@ -48,7 +50,8 @@ impl AwaitedReplies {
         None
     }
 
-    /// Reads on. A connection that has ended gives its buffer back.
+    /// Reads from the sockets that are ready. A whole reply, or the end of a connection, gives a
+    /// completion.
     pub(super) fn read(&mut self, mut each: impl FnMut(Completion)) -> io::Result<()> {
         let mut events = [const { MaybeUninit::uninit() }; SOCKETS];
         let (events, _) = epoll::wait(&self.epoll, &mut events, Some(&Timespec::default()))?;

@@ -7,8 +7,11 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crate::rail::Fault;
 
-/// The kernel tells of a timeout once, to whoever uses the socket next. To the others it looks
-/// closed. This remembers the timeout for them, since the next attempt then needs more time.
+/// A connected socket, which a worker and the rail's thread share.
+///
+/// The kernel reports a timeout only once, to the next caller. To later callers the socket merely
+/// looks closed. This type remembers the timeout for them, because the next connection is given
+/// more time after a timeout.
 pub(super) struct Socket {
     stream: TcpStream,
     has_timed_out: AtomicBool,
@@ -35,12 +38,12 @@ impl Socket {
         (&self.stream).write_vectored(parts).map_err(|error| self.recall(error))
     }
 
-    /// Fails with the error that the kernel has for the socket, if it has one.
+    /// Returns the socket's pending error, if it has one.
     pub(super) fn check(&self) -> io::Result<()> {
         self.stream.take_error()?.map_or(Ok(()), |error| Err(self.recall(error)))
     }
 
-    /// Why a connection that is known to have ended did so.
+    /// The reason why the connection ended. The caller must know that it has ended.
     pub(super) fn cause_of_end(&self) -> Fault {
         let error = self.check().err();
         let error = error.unwrap_or_else(|| self.recall(io::ErrorKind::BrokenPipe.into()));
@@ -52,7 +55,8 @@ impl Socket {
         let _ = self.stream.shutdown(Shutdown::Both);
     }
 
-    /// Notes a timeout, and gives it again in place of each error that follows from it.
+    /// Remembers a timeout, and substitutes it for every later error. The flag publishes no other
+    /// data, so it is relaxed.
     fn recall(&self, error: io::Error) -> io::Error {
         if error.kind() == io::ErrorKind::TimedOut {
             self.has_timed_out.store(true, Relaxed);

@@ -13,7 +13,7 @@ use crate::ring::{MAX_CHAIN, QueuePair, Request};
 
 const PREFIX: usize = 4;
 
-/// A socket, and how much of its next message has been written.
+/// A socket, and how many bytes of its next message have been written.
 pub struct Connection {
     socket: Arc<Socket>,
     written: usize,
@@ -29,7 +29,8 @@ impl Connection {
         &self.socket
     }
 
-    /// Writes what the socket has room for, and says how many messages that finished.
+    /// Writes as much as the socket has room for, and returns how many messages were completely
+    /// written.
     pub(super) fn write(&mut self, chain: &[Request<'_, Buffer>]) -> io::Result<usize> {
         let prefix = |send: &Request<'_, Buffer>| u32::try_from(send.buffer.len()).unwrap_or(0);
         let prefixes: ArrayVec<_, MAX_CHAIN> =
@@ -64,13 +65,13 @@ impl QueuePair for Connection {
         Ok(())
     }
 
-    /// A socket has no completion queue to leave anything in.
+    /// A socket has no completion queue, so there is nothing to drain.
     fn is_drained(&self, _: bool) -> bool {
         true
     }
 }
 
-/// The socket of an inbound connection, as its worker has it.
+/// A worker's reference to the socket of an inbound connection.
 pub struct Inlet {
     id: ConnId,
     socket: Arc<Socket>,
@@ -89,7 +90,8 @@ impl Inlet {
         &self.socket
     }
 
-    /// Writes a whole reply. There is room for it, unless the sender asks for some and reads none.
+    /// Writes a reply, and returns whether all of it was written. The socket always has room,
+    /// unless the sender asks for replies and does not read them.
     pub(super) fn write(&self, reply: &[u8]) -> bool {
         let prefix = u32::try_from(reply.len()).unwrap_or(0).to_be_bytes();
         let written = self.socket.write_vectored(&[&prefix[..], reply].map(IoSlice::new));
@@ -97,14 +99,14 @@ impl Inlet {
     }
 }
 
-/// The reading end of a connection.
+/// Reads length-prefixed messages from a socket.
 pub(super) struct Reader {
     socket: Arc<Socket>,
     prefix: [u8; PREFIX],
     prefix_read: usize,
-    /// The message so far.
+    /// The part of the message that has been read.
     partial: Option<Buffer>,
-    /// The same, while its buffer is lent to a connection that has more to say.
+    /// A copy of that part, while its buffer has been given up for use by another connection.
     spilled: Vec<u8>,
 }
 
@@ -113,13 +115,13 @@ impl Reader {
         Self { socket, prefix: [0; PREFIX], prefix_read: 0, partial: None, spilled: Vec::new() }
     }
 
-    /// One that reads a single message into this buffer.
+    /// A reader for a single message, which is read into `buffer`.
     pub(super) fn for_one(socket: Arc<Socket>, mut buffer: Buffer) -> Self {
         buffer.set_len(0);
         Self { partial: Some(buffer), ..Self::new(socket) }
     }
 
-    /// Reads on, into a buffer from `free`, and returns a message once it is whole.
+    /// Continues reading, into a buffer from `free`. Returns a message once it is complete.
     pub(super) fn read(&mut self, free: &mut Vec<Buffer>) -> io::Result<Option<Buffer>> {
         if let Some(missing @ [_, ..]) = self.prefix.get_mut(self.prefix_read..) {
             self.prefix_read += progress(self.socket.read(missing))?;
@@ -139,7 +141,7 @@ impl Reader {
         let (have, len) = (buffer.len(), u32::from_be_bytes(self.prefix) as usize);
         let missing = buffer.whole().get_mut(have..len).filter(|missing| !missing.is_empty());
         let missing = missing.ok_or(io::ErrorKind::InvalidData)?;
-        // The next length comes with the same call.
+        // Read the next message's length in the same system call.
         let mut next = [0; PREFIX];
         let mut parts = [IoSliceMut::new(missing), IoSliceMut::new(&mut next)];
         let have = have + progress(self.socket.read_vectored(&mut parts))?;
@@ -153,7 +155,7 @@ impl Reader {
         &self.socket
     }
 
-    /// Shuts the connection down, and gives back the buffer of a half-read message.
+    /// Shuts the connection down, and returns the buffer of a partly read message.
     pub(super) fn close(self) -> Option<Buffer> {
         self.socket.shut_down();
         self.partial
@@ -164,13 +166,13 @@ impl Reader {
         self.prefix_read == PREFIX
     }
 
-    /// Gives up the buffer of a half-read message, and keeps the bytes.
+    /// Gives up the buffer of a partly read message, and keeps a copy of its bytes.
     pub(super) fn spill(&mut self) -> Option<Buffer> {
         self.partial.take().inspect(|buffer| self.spilled = buffer.to_vec())
     }
 }
 
-/// How many bytes a read gave. The end of the stream is an error.
+/// The number of bytes that a non-blocking read returned. The end of the stream is an error.
 pub(super) fn progress(read: io::Result<usize>) -> io::Result<usize> {
     match read {
         Ok(0) => Err(io::ErrorKind::UnexpectedEof.into()),

@@ -1,17 +1,17 @@
-//! Threads for calls that can block for seconds.
+//! Reapers: threads that destroy QPs, because that call can block for seconds.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-/// Each dead peer can hold one of them for a few seconds.
+/// The most reaper threads of one rail. Each dead peer can occupy one for a few seconds.
 const MAX_THREADS: usize = 64;
 
 /// A call that may block.
 pub type Job = Box<dyn FnOnce() + Send>;
 
-/// Has jobs done away from the rail's thread.
+/// Runs jobs outside the rail's thread.
 pub trait Reaper: Send {
-    /// Sees to it that `job` runs, sooner or later.
+    /// Queues `job`, which will run eventually.
     fn submit(&mut self, job: Job);
 }
 
@@ -50,7 +50,8 @@ impl Reaper for ReaperThreads {
         let backlog = Arc::clone(&self.0);
         let thread = std::thread::Builder::new().name("ibtun-reaper".into());
         if thread.spawn(move || work(&backlog)).is_err() {
-            // To block is better than never to get the buffers back.
+            // No thread can be started. Blocking the caller is better than never getting the
+            // buffers back.
             work(&self.0);
         }
     }

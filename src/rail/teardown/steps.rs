@@ -1,4 +1,5 @@
-//! Takes killed rings through the steps of `destroy`, and bare connections through theirs.
+//! Drives killed rings through steps 2 to 5 of their teardown, which `ring/destroy.rs` defines. A
+//! connection without a ring is only halted, drained and destroyed.
 
 use std::collections::VecDeque;
 use std::io;
@@ -17,21 +18,21 @@ use crate::util::mailbox::{Post, mailbox};
 
 /// How often a grace period is polled.
 const GRACE_POLL: Duration = Duration::from_micros(500);
-/// How long a halted QP's completions are waited for. They are polled as a grace period is at
-/// first, and more slowly once they are late.
+/// How long to wait for a halted QP's completions. The drain is first checked every [`GRACE_POLL`].
+/// The interval then grows with the wait, up to [`DRAIN_POLL`].
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 const DRAIN_POLL: Duration = Duration::from_millis(20);
-/// How often a destroy that failed is tried again.
+/// How long to wait before retrying a destroy that failed.
 const RETRY: Duration = Duration::from_secs(1);
 const WARN_EVERY: Duration = Duration::from_mins(1);
 
-/// What is halted, and waits for its completions or for a reaper.
+/// A halted ring or connection that waits to be drained, or waits for a reaper.
 enum ToDestroy<C> {
     Ring(LaneId, Halted<C, Buffer>),
     Connection(ConnId, C),
 }
 
-/// With success comes whether it had been drained.
+/// What a reaper sends back. After a failure, the ring or connection comes back for a retry.
 type Outcome<C> = Result<(Destroyed, bool), (ToDestroy<C>, io::Error)>;
 
 impl<C: QueuePair> ToDestroy<C> {
@@ -42,7 +43,7 @@ impl<C: QueuePair> ToDestroy<C> {
         }
     }
 
-    /// Steps 4 and 5.
+    /// Steps 4 and 5: destroys the QP, and unmaps a ring's remaining slots. This may block.
     fn destroy(self) -> Result<Destroyed, (Self, io::Error)> {
         match self {
             Self::Ring(lane, ring) => match ring.destroy() {
@@ -57,14 +58,16 @@ impl<C: QueuePair> ToDestroy<C> {
     }
 }
 
+/// All teardowns that are in progress on one rail.
 pub(crate) struct Teardown<C> {
+    /// Killed rings whose grace period has not ended.
     in_grace: Vec<(LaneId, Killed<C, Buffer>)>,
-    /// What was in the rings that have just been halted.
+    /// The unconfirmed messages of the rings that have just been halted.
     leftovers: Vec<Leftovers>,
-    /// Those whose completions have yet to be polled, oldest first, each with the time of its halt.
+    /// Halted QPs that are not drained yet, oldest first, each with the time of its halt.
     draining: Vec<(Instant, ToDestroy<C>)>,
     next_drain_poll: Option<Instant>,
-    /// Those whose destroy failed, with the time of the next try.
+    /// QPs whose destroy failed, each with the time of the next attempt.
     retries: VecDeque<(Instant, ToDestroy<C>)>,
     warned: Option<Instant>,
     reaper: Box<dyn Reaper>,
@@ -88,7 +91,7 @@ impl<C: QueuePair + Send + 'static> Teardown<C> {
         }
     }
 
-    /// Takes over a ring after step 1.
+    /// Takes over a killed ring, and halts it if its grace period has ended (steps 2 and 3).
     pub(crate) fn ring(&mut self, lane: LaneId, killed: Killed<C, Buffer>, now: Instant) {
         let id = killed.id();
         match killed.halt() {
@@ -104,7 +107,7 @@ impl<C: QueuePair + Send + 'static> Teardown<C> {
         }
     }
 
-    /// Takes over a connection that has no ring, and that no worker posts to any more.
+    /// Takes over a connection that has no ring. No worker may post to it any more.
     pub(crate) fn connection(&mut self, id: ConnId, mut connection: C, now: Instant) {
         connection.halt();
         self.drain(ToDestroy::Connection(id, connection), now);
@@ -127,7 +130,7 @@ impl<C: QueuePair + Send + 'static> Teardown<C> {
         }));
     }
 
-    /// Polls the grace periods and the drains, and tries again what is due.
+    /// Polls the grace periods and the drains, and retries the failed destroys that are due.
     pub(crate) fn advance(&mut self, now: Instant) {
         for (lane, killed) in std::mem::take(&mut self.in_grace) {
             self.ring(lane, killed, now);
@@ -154,12 +157,12 @@ impl<C: QueuePair + Send + 'static> Teardown<C> {
         self.next_drain_poll = waited.map(|waited| now + waited.clamp(GRACE_POLL, DRAIN_POLL));
     }
 
-    /// What was in each ring that has been halted since the last call.
+    /// The unconfirmed messages of each ring that has been halted since the last call.
     pub(crate) fn take_leftovers(&mut self) -> Vec<Leftovers> {
         std::mem::take(&mut self.leftovers)
     }
 
-    /// The next thing that a reaper has finished with, and whether that had been drained.
+    /// The next teardown that a reaper has finished. Failed teardowns are scheduled for a retry.
     pub(crate) fn destroyed(&mut self, now: Instant) -> Option<(Destroyed, bool)> {
         loop {
             let outcome = self.outcomes.try_recv().ok()?;
@@ -176,7 +179,7 @@ impl<C: QueuePair + Send + 'static> Teardown<C> {
         }
     }
 
-    /// Whether a killed ring has yet to be halted.
+    /// Whether any killed ring has not been halted yet.
     pub(crate) fn is_halting(&self) -> bool {
         !self.in_grace.is_empty()
     }

@@ -2,12 +2,12 @@
 
 use crate::wire::{self, MESSAGE_HEADER};
 
-/// A copy of a message that was in a ring when that was halted.
+/// A copy of a message that was still in a ring when the ring was halted.
 #[derive(Debug)]
 pub struct Unconfirmed {
-    /// All of it, from its tag on.
+    /// The whole message, starting with its tag.
     pub bytes: Vec<u8>,
-    /// Whether it had been given its trailer, and so may have arrived.
+    /// Whether the message had been posted. If so, it has its trailer and may have arrived.
     pub was_posted: bool,
 }
 

@@ -1,4 +1,5 @@
-//! What a device can do, and the receive queues and sizes that follow from that.
+//! A device's capabilities, and the choice of receive queues and buffer counts that follows from
+//! them.
 
 use rdma_sys::ibv_device_attr;
 
@@ -23,7 +24,7 @@ impl Transport {
     }
 }
 
-/// What `ibv_query_device` and the table of providers say.
+/// The device's limits from `ibv_query_device`, and its entry in the table of providers.
 pub(super) struct Abilities {
     pub provider: &'static Provider,
     pub transport: Transport,
@@ -51,7 +52,7 @@ impl Abilities {
         }
     }
 
-    /// Why a shared receive queue cannot work at all.
+    /// The reason why this device cannot use a shared receive queue at all, if there is one.
     fn obstacle_to_sharing(&self, rxring: u16) -> Option<&'static str> {
         if !self.has_srq {
             Some("the device has no shared receive queue")
@@ -64,7 +65,8 @@ impl Abilities {
         }
     }
 
-    /// The form of the receive queues on the device of this name, and the reason for it.
+    /// Chooses the form of the receive queues, and returns the reason for the choice. `device` is
+    /// the name for error messages.
     pub(super) fn choose(
         &self,
         device: &str,
@@ -87,7 +89,8 @@ impl Abilities {
         }
     }
 
-    /// The buffers of one worker, if the device can take them.
+    /// Computes one worker's buffer counts, and checks them against the limits of the device and of
+    /// memory.
     pub(super) fn fit(
         &self,
         device: &str,

@@ -1,4 +1,4 @@
-//! The conventions of the C libraries' calls.
+//! Helpers that translate the error conventions of libibverbs and librdmacm.
 
 use std::ffi::c_int;
 use std::io;
@@ -7,12 +7,12 @@ use std::ptr::NonNull;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-/// The result of a call that returns null and sets `errno`.
+/// Checks a call that fails by returning null and setting `errno`.
 pub(super) fn made<T>(object: *mut T) -> io::Result<NonNull<T>> {
     NonNull::new(object).ok_or_else(io::Error::last_os_error)
 }
 
-/// The result of a call that returns an error number, or -1 and sets `errno`.
+/// Checks a call that fails by returning an error number, or by returning -1 and setting `errno`.
 #[inline]
 pub(super) fn done(status: c_int) -> io::Result<()> {
     match status {
@@ -26,9 +26,10 @@ pub(super) fn set_nonblocking(fd: BorrowedFd<'_>) -> io::Result<()> {
     Ok(rustix::io::ioctl_fionbio(fd, true)?)
 }
 
-/// The result of a call that has read an event from `fd` without blocking. The descriptors of a
-/// device that was reset or unplugged poll as an error for good. That is reported as `EIO`, whether or
-/// not the kernel's read says so.
+/// Checks a non-blocking call that reads an event from `fd`.
+///
+/// After a device is reset or unplugged, its descriptors poll as an error permanently. This
+/// function reports that as `EIO`, whichever error the kernel's read returned.
 pub(super) fn fetched(status: c_int, fd: BorrowedFd<'_>) -> io::Result<()> {
     done(status).map_err(|error| {
         let mut source = [PollFd::from_borrowed_fd(fd, PollFlags::IN)];
@@ -38,7 +39,7 @@ pub(super) fn fetched(status: c_int, fd: BorrowedFd<'_>) -> io::Result<()> {
     })
 }
 
-/// Logs the failure of a destructor, which has no one else to tell.
+/// Logs an error in a `Drop` implementation, which cannot return it.
 pub(super) fn released(object: &str, outcome: io::Result<()>) {
     if let Err(error) = outcome {
         tracing::warn!("cannot destroy a {object}: {error}");

@@ -1,4 +1,4 @@
-//! The connection manager: its event channel, its ids and their events.
+//! The RDMA connection manager (librdmacm): its event channel, its ids and their events.
 
 use std::ffi::{c_int, c_void};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -18,13 +18,14 @@ use super::calls::{done, made, released, set_nonblocking};
 use super::opened;
 use crate::rail::ConnId;
 
-/// The kernel's own limit on each step of resolving. The link's deadline is what counts.
+/// The kernel's timeout for resolving an address or a route. The link's own deadline is the one
+/// that matters.
 const RESOLVE_MS: c_int = 5000;
-/// The most that the kernel allows by default.
+/// The largest listen backlog that the kernel allows by default.
 const BACKLOG: c_int = 1024;
-/// Seven would retry for ever on Soft-RoCE.
+/// How often a lost packet is retransmitted. Soft-RoCE takes 7 to mean without limit.
 pub(super) const RETRIES: u8 = 6;
-/// For ever: a receiver that is out of buffers is the watchdog's business.
+/// Retry without limit while the receiver has no buffer. The watchdog ends such a connection.
 pub(super) const RNR_RETRIES: u8 = 7;
 
 pub(super) struct Channel(NonNull<rdma_event_channel>);
@@ -34,13 +35,13 @@ unsafe impl Send for Channel {}
 // SAFETY: as above.
 unsafe impl Sync for Channel {}
 
-/// A copy of an event that has been acknowledged.
+/// A copy of a connection manager event. The original has been acknowledged.
 pub(super) struct CmEvent {
     pub kind: kind::Type,
     pub status: c_int,
     pub context: ConnId,
     pub data: Vec<u8>,
-    /// The id that a connect request brings.
+    /// For a connect request, the id of the new connection.
     pub newcomer: Option<CmId>,
 }
 
@@ -90,8 +91,8 @@ impl Drop for Channel {
     }
 }
 
-/// An id that never has a QP attached, so that fetching its events cannot touch one that another
-/// thread is destroying.
+/// An `rdma_cm_id`. No QP is ever attached to it, so fetching its events cannot touch a QP that
+/// another thread is destroying.
 pub(super) struct CmId {
     raw: NonNull<rdma_cm_id>,
     _channel: Arc<Channel>,
@@ -99,8 +100,8 @@ pub(super) struct CmId {
 
 // SAFETY: librdmacm lets any thread use or destroy an id.
 unsafe impl Send for CmId {}
-// SAFETY: it is shared only with a thread that is in `connect` or `resolve_route`. Those calls write
-// nothing that another reads, and the kernel orders calls on an id.
+// SAFETY: the id is shared only with a thread that is in `connect` or `resolve_route`. Those calls
+// write nothing that another call reads, and the kernel serialises calls on an id.
 unsafe impl Sync for CmId {}
 
 impl CmId {
@@ -113,13 +114,14 @@ impl CmId {
         Ok(Self { raw: made(raw)?, _channel: Arc::clone(channel) })
     }
 
-    /// Names a newcomer, before its next event is fetched.
+    /// Stores the [`ConnId`] of a new inbound connection. Call this before fetching the id's next
+    /// event.
     pub(super) fn rename(&mut self, name: ConnId) {
         // SAFETY: the id is alive, and only this thread reads its context.
         unsafe { (*self.raw.as_ptr()).context = name.0 as *mut c_void };
     }
 
-    /// The device and port that it is bound to.
+    /// The device and port that the id is bound to.
     pub(super) fn device(&self) -> Option<(NonNull<ibv_context>, u8)> {
         // SAFETY: the id is alive.
         let (verbs, port) = unsafe { ((*self.raw.as_ptr()).verbs, (*self.raw.as_ptr()).port_num) };
@@ -154,7 +156,7 @@ impl CmId {
         done(unsafe { rdma_sys::rdma_listen(self.raw.as_ptr(), BACKLOG) })
     }
 
-    /// Any value, even zero, overrides the host's `default_roce_tos`.
+    /// Sets the traffic class. Any value, even zero, overrides the host's `default_roce_tos`.
     pub(super) fn set_tos(&self, mut tos: u8) -> io::Result<()> {
         const OPTION_ID: c_int = 0;
         const OPTION_ID_TOS: c_int = 0;
@@ -209,13 +211,13 @@ impl CmId {
         done(unsafe { rdma_sys::rdma_set_local_ece(self.raw.as_ptr(), &raw mut ece) })
     }
 
-    /// This can block for as long as `ibacm` takes to answer.
+    /// Looks up the route. This blocks for as long as `ibacm` takes to answer.
     pub(super) fn resolve_route(&self) -> io::Result<()> {
         // SAFETY: the id is alive.
         done(unsafe { rdma_sys::rdma_resolve_route(self.raw.as_ptr(), RESOLVE_MS) })
     }
 
-    /// The attributes, and their mask, that take this connection's QP to `state`.
+    /// The attributes and the attribute mask that move this connection's QP to `state`.
     pub(super) fn attributes(&self, state: ibv_qp_state::Type) -> io::Result<(ibv_qp_attr, c_int)> {
         // SAFETY: the struct is plain data.
         let mut attr = ibv_qp_attr { qp_state: state, ..unsafe { mem::zeroed() } };
@@ -247,22 +249,24 @@ impl CmId {
         })
     }
 
-    /// Ends the handshake on the side that connected.
+    /// Completes the handshake on the active side.
     pub(super) fn establish(&self) -> io::Result<()> {
         // SAFETY: the id is alive.
         done(unsafe { rdma_sys::rdma_establish(self.raw.as_ptr()) })
     }
 
-    /// Ends the handshake on the side that accepted, when a message has overtaken its last step.
+    /// Completes the handshake on the passive side, when a message has arrived before the
+    /// handshake's last packet.
     pub(super) fn notify_established(&self) {
         // SAFETY: the id is alive. The call fails only if the handshake has ended meanwhile.
         unsafe { rdma_sys::rdma_notify(self.raw.as_ptr(), ibv_event_type::IBV_EVENT_COMM_EST) };
     }
 
-    /// Tells the peer, if there is one yet, that the connection is over.
+    /// Tells the peer, if one has been resolved, that the connection is over.
     pub(super) fn disconnect(&self) {
         if self.device().is_some() {
-            // SAFETY: the id is alive, and has the device that this call reads without a check.
+            // SAFETY: the id is alive. It has a device, which this call dereferences without a
+            // check.
             unsafe { rdma_sys::rdma_disconnect(self.raw.as_ptr()) };
         }
     }
@@ -275,7 +279,7 @@ impl Drop for CmId {
     }
 }
 
-/// Asks for no RDMA reads or atomics in either direction.
+/// The connection parameters. They allow no RDMA reads or atomics in either direction.
 fn parameters(qp_num: u32, data: &[u8]) -> io::Result<rdma_conn_param> {
     Ok(rdma_conn_param {
         private_data: data.as_ptr().cast(),

@@ -1,4 +1,4 @@
-//! A connection: an id, and the QP that it takes through the states.
+//! A reliable connection: a connection manager id, and the QP that is moved through its states.
 
 use std::io;
 use std::sync::Arc;
@@ -16,22 +16,23 @@ use crate::ring::QueuePair;
 
 /// How long a sender waits after finding no receive buffer: 0.64 ms. The default is 655 ms.
 const RNR_TIMER: u8 = 12;
-/// 123 ms for Soft-RoCE, where each new try costs the sender's CPUs a window of packets.
+/// The RNR timer for Soft-RoCE, 123 ms. There each retry costs the sender the CPU time for a whole
+/// window of packets.
 const SOFTWARE_RNR_TIMER: u8 = 27;
 
-/// One end of a reliable connection, at any stage of its making.
+/// One end of a reliable connection, at any stage of its setup.
 pub struct Connection {
-    // In the order in which they must end.
+    // The fields are dropped in this order, which matters.
     dialler: Option<Dialler>,
     qp: Option<Qp>,
     id: Arc<CmId>,
-    /// On iWARP the QP's move to the error state tells the peer, and `rdma_disconnect` would only
-    /// wait for a handshake that is under way.
+    /// False on iWARP. There, moving the QP to the error state already tells the peer, and
+    /// `rdma_disconnect` would only block on a handshake that is in progress.
     must_disconnect: bool,
     circuit: Option<Circuit>,
 }
 
-/// A worker's hold on the QP of an inbound connection.
+/// A worker's reference to the QP of an inbound connection.
 pub struct Inlet(Arc<Handle>);
 
 impl Inlet {
@@ -47,7 +48,7 @@ impl Connection {
         Self { dialler: None, qp: None, id: Arc::new(id), must_disconnect, circuit: None }
     }
 
-    /// Sends its request. If that fails later, the error goes to `failures`.
+    /// Sends the connect request. If the call runs on its own thread, its error goes to `failures`.
     pub(super) fn connect(
         &mut self,
         name: ConnId,
@@ -64,7 +65,8 @@ impl Connection {
         Ok(())
     }
 
-    /// The peer has answered, so the call that sent the request is over or about to be.
+    /// Joins the connect thread, if there is one. The peer has answered, so its call has returned
+    /// or is about to.
     pub(super) fn end_dialling(&mut self) {
         if let Some(dialler) = self.dialler.take() {
             dialler.join();
@@ -84,12 +86,12 @@ impl Connection {
         Ok(Inlet(Arc::clone(self.qp()?.handle())))
     }
 
-    /// What it is known by, once it has a QP.
+    /// The QP numbers and the path MTU, once the connection has a QP.
     pub(super) fn circuit(&self) -> Option<Circuit> {
         self.circuit
     }
 
-    /// Takes a new QP, and initialises it.
+    /// Takes ownership of a new QP, and moves it to the INIT state.
     pub(super) fn set_qp(&mut self, qp: Qp) -> io::Result<()> {
         self.circuit = Some(Circuit { qp: qp.number(), remote_qp: None, path_mtu: None });
         ece::take_request(&self.id, &qp);
@@ -109,15 +111,17 @@ impl Connection {
         self.initialise()
     }
 
-    /// Moves the QP to its first state, with what the connection manager knows by now.
+    /// Moves the QP to the INIT state, with the attributes that the connection manager has so far.
     fn initialise(&mut self) -> io::Result<()> {
         let (mut attr, mask) = self.id.attributes(IBV_QPS_INIT)?;
         attr.qp_access_flags = 0;
         self.qp()?.modify(&mut attr, mask)
     }
 
-    /// Joins the QP to the peer's, once the connection manager knows that one. Only what its mask
-    /// names takes effect, which on iWARP is none of the timers.
+    /// Moves the QP to RTR and then to RTS, once the connection manager knows the peer's QP.
+    ///
+    /// Only the attributes in the connection manager's mask take effect. On iWARP that excludes all
+    /// timers.
     pub(super) fn join(&mut self, device: &Device, timeout: Duration) -> io::Result<()> {
         let qp = self.qp.as_mut().ok_or(io::ErrorKind::NotConnected)?;
         let (mut attr, mask) = self.id.attributes(IBV_QPS_RTR)?;
@@ -143,7 +147,7 @@ impl Connection {
 
 impl QueuePair for Connection {
     fn halt(&mut self) {
-        // It has carried nothing, and its QP belongs to the call that is under way.
+        // The connection has carried no data, and the connect call in progress is using its QP.
         if self.dialler.is_some() {
             return;
         }
@@ -166,8 +170,10 @@ impl QueuePair for Connection {
     }
 }
 
-/// The exponent `n` for which all tries, of 4.096 µs × 2ⁿ each, fit in half of `timeout`. The
-/// other half is for devices whose timers run long.
+/// The QP's ACK timeout, as the exponent `n` in 4.096 µs × 2ⁿ.
+///
+/// It is chosen so that all attempts fit in half of `timeout`. The other half is a margin for
+/// devices whose timers run long.
 fn ack_timeout(timeout: Duration) -> u8 {
     let ticks = timeout.as_nanos() / (2 * 4096 * (u128::from(RETRIES) + 1));
     u8::try_from(ticks.max(2).ilog2().min(31)).unwrap_or(31)

@@ -14,8 +14,10 @@ use super::device::Device;
 use crate::rail::BATCH;
 use crate::ring::WrId;
 
-/// siw's library takes one offset among a device's mappings, 576 KiB, for an error, and fails every QP
-/// that would get it. A completion queue is mapped first, and one of this size covers that offset.
+/// The smallest completion queue on software iWARP.
+///
+/// The siw library mistakes one mmap offset, 576 KiB, for an error, and fails every QP that would
+/// be mapped there. The completion queue is mapped first, and at this size it covers that offset.
 const SIW_ENTRIES: usize = 32 << 10;
 
 struct Channel {
@@ -27,9 +29,9 @@ impl Drop for Channel {
     fn drop(&mut self) {
         // SAFETY: we own it, and its one completion queue is gone.
         if unsafe { rdma_sys::ibv_destroy_comp_channel(self.raw.as_ptr()) } == libc::EBUSY {
-            // The library still counts a queue whose destroy has failed, as it does after a reset.
-            // SAFETY: the library has neither freed the channel nor closed its descriptor, and no
-            // call is made on the channel or its queue again.
+            // The library still counts a queue whose destroy has failed, which happens after a
+            // device reset. SAFETY: the library has neither freed the channel nor closed its
+            // descriptor, and no call is made on the channel or its queue again.
             drop(unsafe { OwnedFd::from_raw_fd(self.raw.as_ref().fd) });
         }
     }
@@ -71,7 +73,8 @@ impl Cq {
         &self.channel.device
     }
 
-    /// Gives up to [`BATCH`] completions to `each`: a length, or the device's words for an error.
+    /// Polls up to [`BATCH`] completions, and returns their number. `each` gets the `wr_id`, and
+    /// either the length or a description of the error.
     #[inline]
     pub(super) fn poll(
         &self,
@@ -84,7 +87,8 @@ impl Cq {
             unsafe { rdma_sys::ibv_poll_cq(self.raw.as_ptr(), room, entries.as_mut_ptr().cast()) };
         let count = usize::try_from(count).map_err(|_| rustix::io::Errno::IO)?;
         for entry in entries.iter().take(count).map(MaybeUninit::as_ptr) {
-            // SAFETY: every completion has a `wr_id` and a status, and a good one a length.
+            // SAFETY: every completion has a `wr_id` and a status, and a successful one has a
+            // length.
             unsafe {
                 let outcome = match (*entry).status {
                     ibv_wc_status::IBV_WC_SUCCESS => Ok((*entry).byte_len as usize),
@@ -101,7 +105,8 @@ impl Cq {
         done(unsafe { rdma_sys::ibv_req_notify_cq(self.raw.as_ptr(), 0) })
     }
 
-    /// Fetches and acknowledges a notification, if one has come. An error means that none ever will.
+    /// Fetches and acknowledges a notification, if there is one. An error means that the channel
+    /// will never deliver another.
     pub(super) fn acknowledge(&self) -> io::Result<()> {
         let (mut cq, mut context) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: the channel is alive, and serves only this queue.

@@ -25,18 +25,19 @@ pub(super) struct Device {
     name: String,
     abilities: Abilities,
     port: u8,
-    /// Whether its rail has heard that it has failed or is being removed.
+    /// Whether the rail has been told that the device has failed or is being removed.
     is_lost: AtomicBool,
-    /// The context belongs to librdmacm, which keeps it for as long as an id is bound to it.
+    /// Keeps the context open. The context belongs to librdmacm, which keeps it for as long as an
+    /// id is bound to it.
     _anchor: CmId,
 }
 
-// SAFETY: libibverbs is thread-safe, and the anchor is not used again until it is dropped.
+// SAFETY: libibverbs is thread-safe, and the bound id is not used again until it is dropped.
 unsafe impl Send for Device {}
 // SAFETY: as above.
 unsafe impl Sync for Device {}
 
-/// An asynchronous event that has been acknowledged.
+/// A copy of an asynchronous event. The original has been acknowledged.
 #[derive(Clone, Copy)]
 pub(super) enum DeviceEvent {
     FirstMessage(ConnId),
@@ -51,7 +52,7 @@ pub(super) enum DeviceEvent {
 }
 
 impl Device {
-    /// The device that `anchor` is bound to.
+    /// Opens the device that `bound_id` is bound to, and allocates a protection domain on it.
     pub(super) fn of(anchor: CmId) -> io::Result<Arc<Self>> {
         let (context, port) = anchor.device().ok_or(rustix::io::Errno::NODEV)?;
         // SAFETY: the context is open, and its device's name is a C string.
@@ -84,7 +85,7 @@ impl Device {
         self.context
     }
 
-    /// That of its `ibv_device`, which is the same for every rail on it.
+    /// The address of its `ibv_device`, which identifies the device across rails.
     pub(super) fn address(&self) -> usize {
         // SAFETY: the context is open.
         unsafe { (*self.context.as_ptr()).device }.addr()
@@ -122,17 +123,21 @@ impl Device {
     }
 
     pub(super) fn note_lost(&self) {
-        // Relaxed, as nothing else is published with it. A destroy that misses it is tried again.
+        // Relaxed, because the flag publishes no other data. A destroy that misses it is retried.
         self.is_lost.store(true, Ordering::Relaxed);
     }
 
-    /// The result of a call that destroys one of this device's objects.
+    /// Checks the result of a call that destroys one of this device's objects.
     ///
-    /// When an adapter is reset or unplugged, the kernel destroys every object itself, and each call
-    /// fails with `EIO`. That counts as success only once the loss has been reported: calls begin to
-    /// fail while the QPs still exist, and the report follows. A rail also loses a device that still
-    /// works, as when a bond changes port. There `EIO` is a firmware error and the QP may live on, so a
-    /// query must fail in the same way.
+    /// When an adapter is reset or unplugged, the kernel destroys every object itself, and each
+    /// call fails with `EIO`. That counts as success only on two conditions:
+    ///
+    /// - The loss has been reported. Calls begin to fail while the QPs still exist, and the report
+    ///   comes after they are gone.
+    ///
+    /// - A query of the port fails with `EIO` too. A rail can also lose a device that still works,
+    ///   as when a bond changes port. In that case `EIO` is a firmware error, and the QP may still
+    ///   exist.
     ///
     /// libibverbs can do the same if `RDMAV_ALLOW_DISASSOC_DESTROY` is set, but it then forbids
     /// fetching events while another thread destroys something.
@@ -149,7 +154,8 @@ impl Device {
     pub(super) fn event(&self) -> io::Result<DeviceEvent> {
         use ibv_event_type as kind;
 
-        // It stays behind a pointer: a newer kernel may send a type that the enum does not have.
+        // The event is only read through a pointer, because a newer kernel may send a type that the
+        // enum lacks.
         let mut event = MaybeUninit::<ibv_async_event>::zeroed();
         let event = event.as_mut_ptr();
         // SAFETY: the context is open, and `event` is a place for the result.
@@ -198,11 +204,12 @@ impl Device {
     }
 }
 
-/// The context must be that of a [`Device`], or of the id that is about to become its anchor.
+/// The context must belong to a [`Device`], or to the bound id from which one is being created.
 fn query_port(context: NonNull<ibv_context>, port: u8) -> io::Result<ibv_port_attr> {
     // SAFETY: the struct is plain data.
     let mut attr: ibv_port_attr = unsafe { mem::zeroed() };
-    // SAFETY: the anchor keeps the context open, and the call fills in the first, older part.
+    // SAFETY: the bound id keeps the context open, and the call fills in only the first, older part
+    // of the struct.
     done(unsafe { rdma_sys::ibv_query_port(context.as_ptr(), port, (&raw mut attr).cast()) })?;
     Ok(attr)
 }

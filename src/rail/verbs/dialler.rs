@@ -1,6 +1,7 @@
-//! A thread for one `rdma_connect`, for software iWARP, where that call waits for TCP's handshake.
+//! Runs `rdma_connect` on its own thread on software iWARP, where the call waits for TCP's
+//! handshake.
 //!
-//! A peer that does not answer would otherwise hold the rail's thread for two minutes.
+//! Otherwise a peer that does not answer would block the rail's thread for two minutes.
 
 use std::ffi::c_int;
 use std::io;
@@ -16,14 +17,16 @@ use super::cm::CmId;
 use crate::rail::{ConnId, Fault};
 use crate::util::mailbox::{Bell, Post, mailbox};
 
-/// It interrupts the call. Its default is to be ignored, so catching it changes nothing else.
+/// The signal that interrupts the call. It is ignored by default, so catching it has no other
+/// effect.
 const INTERRUPT: Signal = Signal::SIGURG;
-/// A signal that comes before the call has begun is lost, so it is repeated.
+/// A signal that arrives before the call has begun has no effect, so it is repeated at this
+/// interval.
 const INTERRUPT_EVERY: Duration = Duration::from_millis(2);
 const STACK_BYTES: usize = 64 << 10;
 
-/// The errors of the calls that one fabric makes on other threads. Its descriptor is readable
-/// while there are any.
+/// Collects the errors of the calls that one fabric makes on other threads. Its descriptor becomes
+/// readable when an error arrives.
 pub(super) struct FailedCalls {
     bell: Arc<Bell>,
     post: Post<(ConnId, Fault)>,
@@ -53,20 +56,21 @@ impl AsFd for FailedCalls {
     }
 }
 
-/// Dropping it ends the call, and waits for the thread. That lets go of the id.
+/// A thread that is in `rdma_connect`. Dropping this interrupts the call and joins the thread,
+/// which releases the thread's reference to the id.
 pub(super) struct Dialler(Option<JoinHandle<()>>);
 
 extern "C" fn do_nothing(_: c_int) {}
 
 impl Dialler {
-    /// Sends the request. If that fails, the error goes to `failures`.
+    /// Sends the connect request on a new thread. An error of that call goes to `failures`.
     pub(super) fn start(
         (name, id): (ConnId, Arc<CmId>),
         qp_num: u32,
         request: Vec<u8>,
         failures: &FailedCalls,
     ) -> io::Result<Self> {
-        // Without `SA_RESTART`, so that the call fails.
+        // Without `SA_RESTART`, so that the interrupted call fails and is not resumed.
         let action =
             SigAction::new(SigHandler::Handler(do_nothing), SaFlags::empty(), SigSet::empty());
         // SAFETY: a handler that does nothing is safe at any moment, and the old one is not used.
@@ -82,9 +86,9 @@ impl Dialler {
         Ok(Self(Some(thread.spawn(dial)?)))
     }
 
-    /// Waits for the call to end by itself.
+    /// Waits for the call to return, without interrupting it.
     pub(super) fn join(mut self) {
-        // A thread that panicked has said so itself.
+        // If the thread panicked, it has already printed its message.
         let _ = self.0.take().map(JoinHandle::join);
     }
 }

@@ -1,8 +1,9 @@
 //! Enhanced connection establishment (ECE), by which two adapters of one vendor agree on optional
 //! features of a connection.
 //!
-//! librdmacm negotiates it only for the QPs that it makes itself. These functions make the same calls
-//! in the same order. An error leaves the QP with its default options, and never fails a connection.
+//! librdmacm negotiates ECE only for the QPs that it creates itself, and ibtun creates its own.
+//! These functions make the same calls in the same order. An error leaves the QP with its default
+//! options, and never fails a connection.
 
 use rdma_sys::ibv_ece;
 
@@ -30,7 +31,8 @@ pub(super) fn take_reply(id: &CmId, qp: &Qp) {
     apply(qp, id.remote_ece());
 }
 
-/// The adapter drops the options that it lacks, at the QP's next change of state.
+/// Sets the peer's options on the QP. The adapter drops any that it does not support, at the QP's
+/// next change of state.
 fn apply(qp: &Qp, theirs: Option<ibv_ece>) {
     let Some(ours) = qp.ece() else { return };
     let options = theirs.filter(|it| it.vendor_id == ours.vendor_id).map_or(0, |it| it.options);

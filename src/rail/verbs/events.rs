@@ -1,7 +1,7 @@
-//! A device's asynchronous events, for each rail that runs on it.
+//! Delivers a device's asynchronous events to every rail on that device.
 //!
-//! librdmacm opens a device once for the whole process, so its rails have one queue of events among
-//! them. Whichever takes an event from that passes it on to the others.
+//! librdmacm opens a device once for the whole process, so all rails on it share one event queue.
+//! The rail that reads an event forwards it to the others.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak, mpsc};
 use super::device::{Device, DeviceEvent};
 use crate::util::mailbox::{Bell, Post, mailbox};
 
-/// How one rail is told, and which device it is on.
+/// One rail's mailbox for forwarded events, and the address of its device.
 struct Reader {
     device: usize,
     post: Post<DeviceEvent>,
@@ -22,12 +22,12 @@ fn readers() -> MutexGuard<'static, Vec<Weak<Reader>>> {
     READERS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Whether a rail would hear of the removal of the device with this address.
+/// Whether any rail would get an event if the device with this address were removed.
 pub(super) fn is_watched(device: usize) -> bool {
     readers().iter().filter_map(Weak::upgrade).any(|reader| reader.device == device)
 }
 
-/// One rail's share of a device's events.
+/// One rail's subscription to a device's events.
 pub(super) struct DeviceEvents {
     device: Arc<Device>,
     /// `None` once the rail has lost the device.
@@ -47,7 +47,7 @@ impl DeviceEvents {
         Ok(Self { device: Arc::clone(device), reader: Some(reader), bell, passed_on })
     }
 
-    /// The next, which may be about a connection of another rail.
+    /// The next event. It may concern a connection of another rail.
     pub(super) fn next(&self) -> io::Result<DeviceEvent> {
         self.bell.silence();
         if let Ok(event) = self.passed_on.try_recv() {
@@ -63,12 +63,12 @@ impl DeviceEvents {
         Ok(event)
     }
 
-    /// The rail will ask for no more.
+    /// Unsubscribes, because the rail will read no more events.
     pub(super) fn stop(&mut self) {
         self.reader = None;
     }
 
-    /// They are readable when an event has come.
+    /// The descriptors that become readable when an event arrives.
     pub(super) fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
         [self.device.as_fd(), self.bell.as_fd()]
     }

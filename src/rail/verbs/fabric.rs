@@ -29,11 +29,11 @@ use crate::wire::{Refusal, Reply};
 
 const LISTENER: ConnId = ConnId(0);
 
-/// Reasons for a reject, from the InfiniBand connection manager.
+/// Reject reasons of the InfiniBand connection manager.
 const NO_SUCH_SERVICE: i32 = 8;
 const CONSUMER_DEFINED: i32 = 28;
 
-/// How often a port that is down is asked for its state, as some drivers never announce it.
+/// How often to query a port that is down, because some drivers send no event when it comes up.
 const PORT_CHECK: Duration = Duration::from_millis(500);
 
 /// An outbound connection whose handshake is under way.
@@ -41,7 +41,7 @@ struct Attempt {
     to: Destination,
     request: Vec<u8>,
     terms: Terms,
-    /// Where its path comes from, if a failure now would be held against that source.
+    /// Where its path comes from, as long as a failure would be blamed on that source.
     source: Option<Source>,
 }
 
@@ -49,18 +49,19 @@ struct Attempt {
 pub struct Verbs {
     listener: CmId,
     held: BTreeMap<ConnId, Connection>,
-    /// The outbound ones among them whose handshake is under way.
+    /// The outbound connections in `held` whose handshake is in progress.
     dialling: BTreeMap<ConnId, Attempt>,
     lookups: Lookups,
-    /// It stays empty except on InfiniBand, as other transports have no subnet manager.
+    /// The cache stays empty except on InfiniBand, because other transports have no subnet manager.
     paths: PathCache,
-    /// The inbound ones that wait for their worker, with their replies.
+    /// The replies for inbound connections that wait until their worker is ready.
     prepared: BTreeMap<ConnId, Vec<u8>>,
-    /// Those that were halted, and have no shared receive queue to let go of.
+    /// Halted connections that have their own receive queue. The device sends no event for their
+    /// last receive, so [`FabricEvent::Flushed`] is reported at once.
     flushed: Vec<ConnId>,
     failed_calls: FailedCalls,
     queues: Vec<Arc<Anchor>>,
-    /// When the port is next asked, while it is down.
+    /// When to query the port next, while it is down.
     port_check: Option<Instant>,
     adapter: Adapter,
     device_events: DeviceEvents,
@@ -85,9 +86,10 @@ impl HostFabric for Verbs {
         let channel = Channel::open().map_err(unbound)?;
         let listener = CmId::new(&channel, LISTENER).map_err(unbound)?;
         listener.bind(local).and_then(|()| listener.listen()).map_err(unbound)?;
-        // A loopback address is bound with no device.
+        // Binding a loopback address succeeds, but selects no device.
         listener.device().ok_or(OpenError::NoDevice(local.ip()))?;
-        // The device may have to outlive us, for a QP that is slow to go. The port must not.
+        // A second id keeps the device open. The device may have to outlive the fabric while a QP
+        // is being destroyed, but the listener's port number must be released with the fabric.
         let device = CmId::new(&channel, LISTENER).and_then(|anchor| {
             anchor.bind(SocketAddr::new(local.ip(), 0))?;
             Device::of(anchor)
@@ -100,12 +102,12 @@ impl HostFabric for Verbs {
         }
 
         let no_descriptor = OpenError::during("make an event descriptor");
-        // Before the port is first asked, so that no change falls between the two.
+        // Subscribe before the port is first queried, so that no change is missed in between.
         let device_events = DeviceEvents::of(&device).map_err(&no_descriptor)?;
         let abilities = device.abilities();
         let (receive, reason) = abilities.choose(device.name(), plan)?;
         let sizes = abilities.fit(device.name(), receive, plan)?;
-        // Starting from the port spreads several links over the completion vectors too.
+        // Starting at the port number also spreads several links over the completion vectors.
         let vectors = usize::from(local.port())..;
         let queues = plan.transmit.iter().zip(vectors).map(|(transmit, vector)| {
             VerbsQueue::open(&device, (transmit, plan.sends), sizes, vector)
@@ -179,7 +181,7 @@ fn limit_behind(error: &io::Error) -> Option<u64> {
     matches!(error.raw_os_error(), Some(libc::ENOMEM | libc::EPERM)).then_some(limit / 1024)
 }
 
-/// Names the locked-memory limit, if that is why a worker's queue could not be made.
+/// Replaces the error from creating a worker's queue, if the locked-memory limit is its cause.
 fn blame_locked_memory(error: OpenError, locked: LockedMemory) -> OpenError {
     match &error {
         OpenError::System(step, cause) if *step != MAP => match limit_behind(cause) {
@@ -192,7 +194,8 @@ fn blame_locked_memory(error: OpenError, locked: LockedMemory) -> OpenError {
     }
 }
 
-/// The same for a QP, whose work queues are locked on hardware.
+/// Adds a hint about the locked-memory limit to an error from creating a QP. On hardware, a QP's
+/// work queues count against that limit.
 fn explain_qp_failure(error: io::Error) -> io::Error {
     let Some(limit) = limit_behind(&error) else { return error };
     io::Error::other(format!(
@@ -202,7 +205,7 @@ fn explain_qp_failure(error: io::Error) -> io::Error {
 }
 
 impl Verbs {
-    /// Gives a held connection its QP, and returns the connection.
+    /// Creates the QP of a connection in `held`, and returns the connection.
     fn create_qp(&mut self, id: ConnId, terms: Terms) -> io::Result<&mut Connection> {
         let connection = self.held.get_mut(&id).ok_or(io::ErrorKind::NotConnected)?;
         let queue = self.queues.get(terms.queue).ok_or(io::ErrorKind::InvalidInput)?;
@@ -271,22 +274,24 @@ impl Verbs {
                     .map_err(Fault::during("ready a queue pair"))?;
                 connection.id().establish().map_err(Fault::during("end the handshake"))?;
             }
-            // On iWARP the driver has readied the QP, and the reply comes with the last event.
+            // On iWARP the driver has moved the QP to RTS, and the reply comes with the last event.
             _ => connection.end_dialling(),
         }
         self.dialling.remove(&id);
         Ok(Some(Event::Established(id, event.data, connection.circuit())))
     }
 
-    /// Reads the port's state, and has it read again soon if it is down.
+    /// Queries the port's state, and schedules another query if it is down.
     fn check_port(&mut self) -> Event {
         let is_up = self.device.port_is_active();
         self.port_check = (!is_up).then(|| Instant::now() + PORT_CHECK);
         Event::Carrier(is_up)
     }
 
-    /// Whether the kernel has taken our address from the listener's port. When a bond changes port it
-    /// does that a moment after it tells of the change, so a rail may have started on the old one.
+    /// Whether the kernel has removed our address from the listener's port.
+    ///
+    /// When a bond changes port, the kernel announces the change first and moves the address a
+    /// moment later. So a rail may have started on the old port.
     fn has_lost_address(&self) -> bool {
         let Ok(trial) = CmId::new(&self.channel, LISTENER) else { return false };
         match trial.bind(SocketAddr::new(self.local, 0)) {
@@ -316,7 +321,8 @@ impl Verbs {
                 Ok(news) => return news,
                 Err(fault) => fault,
             },
-            // Its status is an error number, and the same whether or not anything listens.
+            // On iWARP the status is an error number, which is the same whether a listener refused
+            // or there is no listener.
             kind::RDMA_CM_EVENT_REJECTED if self.device.is_iwarp() => match event.status {
                 _ if !event.data.is_empty() => return Some(Event::Refused(id, event.data)),
                 status if status == -libc::ECONNRESET => Fault::Closed,
@@ -324,8 +330,9 @@ impl Verbs {
             },
             kind::RDMA_CM_EVENT_REJECTED => match event.status {
                 CONSUMER_DEFINED => {
-                    // A stale path may lead to another host, which refuses too. But a challenge is
-                    // part of every handshake with a key, and its retry must use the same path.
+                    // A refusal counts against a cached path, because a stale path may lead to
+                    // another host. A challenge is the exception: it is part of every handshake
+                    // with a key, and the retry must use the same path.
                     if let Ok(Reply(Err(Refusal::Challenge(_)))) = Reply::parse(&event.data) {
                         self.dialling.remove(&id);
                     }
@@ -419,8 +426,9 @@ impl Fabric for Verbs {
             .map_err(Fault::during("accept"))
     }
 
-    /// An adapter reports a first message only while its QP cannot send yet, and ours can from the
-    /// start. So the worker's report is what makes up for a lost RTU packet.
+    /// An adapter reports `IBV_EVENT_COMM_EST` only for a QP in the RTR state, and ours is in RTS
+    /// from the start. So if the RTU packet is lost, only the worker's report can complete the
+    /// handshake.
     fn confirm(&mut self, id: ConnId) {
         if let Some(connection) = self.held.get(&id).filter(|_| !self.device.is_iwarp()) {
             connection.id().notify_established();

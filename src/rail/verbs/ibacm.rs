@@ -20,7 +20,15 @@ const PORT_FILE: &str = "/run/ibacm.port";
 /// The name that librdmacm connects to, and the name that it is a symbolic link to.
 const SOCKET_NAMES: [&str; 2] = ["ibacm.sock", "ibacm-unix.sock"];
 
-/// Shuts the library's socket down, if it has one. The library never connects again.
+/// Shuts down librdmacm's socket to `ibacm`, if it has one. The library never reconnects.
+///
+/// If `ibacm` is running, `rdma_resolve_route` asks it first. The library has one socket for this,
+/// and holds a process-wide lock until the answer arrives, with no timeout. So one slow answer
+/// delays the lookups of every other thread.
+///
+/// The library has no call that turns this off. But once the socket is shut down, the waiting
+/// lookup and all later ones go to the kernel. The kernel runs them concurrently and asks `ibacm`
+/// over netlink, so the cache is still used.
 pub(super) fn disconnect() {
     let port = fs::read_to_string(PORT_FILE).ok().and_then(|text| text.trim().parse().ok());
     let Ok(descriptors) = fs::read_dir("/proc/self/fd") else { return };
@@ -29,8 +37,9 @@ pub(super) fn disconnect() {
             continue;
         };
         // SAFETY: another thread may close or reuse this number, but `getpeername` has no effect on
-        // any descriptor. Only the library's socket is changed, and the library never closes that.
-        // A duplicate would not do, as closing it would release the process's locks on a file.
+        // any descriptor. Only the library's socket is changed, and the library never closes that
+        // socket. A duplicate cannot be used instead, because closing it would release the
+        // process's locks on a file.
         let descriptor = unsafe { BorrowedFd::borrow_raw(number) };
         let socket = SockRef::from(&descriptor);
         if socket.peer_addr().is_ok_and(|peer| is_ibacm(&peer, port)) {

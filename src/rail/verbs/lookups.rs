@@ -1,7 +1,7 @@
 //! Route lookups. Each runs on a thread of its own, because `rdma_resolve_route` can block.
 //!
-//! A lookup is never interrupted: the next lookup would then read its answer from `ibacm`. If its
-//! connection is given up first, the thread keeps the id until the call returns.
+//! A lookup is never interrupted, because the next lookup would then read its answer from `ibacm`.
+//! If the connection is abandoned first, the thread keeps the id until the call returns.
 
 use std::collections::VecDeque;
 use std::io;
@@ -24,7 +24,7 @@ const STACK_BYTES: usize = 128 << 10;
 pub(super) struct Lookups(VecDeque<(Instant, JoinHandle<()>)>);
 
 impl Lookups {
-    /// Starts one. Its result is an event of the id, or else an error in `failures`.
+    /// Starts a lookup. Its result arrives as an event on the id, or as an error in `failures`.
     pub(super) fn start(
         &mut self,
         name: ConnId,
@@ -49,7 +49,7 @@ impl Lookups {
         self.0.front().map(|(at, _)| *at)
     }
 
-    /// Keeps a lookup that has blocked for too long from delaying the others.
+    /// Bypasses `ibacm` if a lookup has blocked for too long, so that it does not delay the others.
     pub(super) fn check(&mut self, now: Instant) {
         if self.deadline().is_none_or(|at| at > now) {
             return;
@@ -57,7 +57,8 @@ impl Lookups {
         self.0.retain(|(_, thread)| !thread.is_finished());
         if self.deadline().is_some_and(|at| at <= now) {
             ibacm::disconnect();
-            // They are checked again, as the library may not have connected yet.
+            // Check these lookups again later, because the library may not have connected to
+            // `ibacm` yet.
             for (at, _) in &mut self.0 {
                 *at = now + PATIENCE;
             }
@@ -66,7 +67,7 @@ impl Lookups {
 }
 
 impl Drop for Lookups {
-    /// A blocked lookup holds an id, which would keep the device open.
+    /// Unblocks the remaining lookups. Each holds an id, which would keep the device open.
     fn drop(&mut self) {
         if self.0.iter().any(|(_, thread)| !thread.is_finished()) {
             ibacm::disconnect();

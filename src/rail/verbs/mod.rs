@@ -1,8 +1,11 @@
 //! The RDMA fabric: reliable connections through libibverbs and librdmacm.
 //!
-//! Each object has one owner and holds its parents by `Arc`, so it is destroyed once, and before
-//! them. Events are copied and acknowledged at once, and carry a [`ConnId`](super::ConnId) where
-//! others would put a pointer.
+//! Each verbs object has one owner and holds its parents by `Arc`, so it is destroyed exactly once,
+//! and before its parents. Events are copied and acknowledged immediately. The context field of a
+//! QP or an id holds a [`ConnId`](super::ConnId), never a pointer.
+//!
+//! `fabric` is the rail thread's side, and `queue` is a worker's side. `cm`, `cq`, `device`, `mr`,
+//! `qp` and `srq` each wrap the verbs object of that name.
 #![allow(unsafe_code)]
 
 mod abilities;

@@ -1,8 +1,8 @@
 //! The devices that librdmacm has opened for this process.
 //!
-//! It keeps each one open for good, and the kernel's removal of a device may hang until it is
-//! closed. `rdma_get_devices` closes those that were removed, but it opens all others, and does
-//! nothing when there are no others.
+//! librdmacm keeps each device open permanently, and the kernel's removal of a device may hang
+//! until it is closed. `rdma_get_devices` closes the removed devices. But it also opens all other
+//! devices, and does nothing if there are no others.
 
 use std::collections::BTreeSet;
 use std::ptr::NonNull;
@@ -11,14 +11,14 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rdma_sys::ibv_context;
 
-/// The addresses of their `ibv_device`s. Each stays allocated while it is open.
+/// The addresses of the open `ibv_device`s. Each stays allocated while it is open.
 static OPENED: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
 
 fn opened() -> MutexGuard<'static, BTreeSet<usize>> {
     OPENED.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Takes note of the device that an id has been bound to.
+/// Records the device that an id has been bound to.
 ///
 /// # Safety
 ///
@@ -32,9 +32,10 @@ pub(super) fn all() -> BTreeSet<usize> {
     opened().clone()
 }
 
-/// Has those that were removed closed, as soon as no id is bound to them. False if that cannot be.
+/// Makes librdmacm close each removed device as soon as no id is bound to it. Returns false if the
+/// library cannot do that.
 pub(super) fn close_removed() -> bool {
-    // An error says nothing about any device.
+    // If the devices cannot be listed, nothing is known to have been removed.
     let Some(present) = present() else { return true };
     if opened().is_subset(&present) {
         return true;
@@ -58,7 +59,8 @@ pub(super) fn close_removed() -> bool {
     true
 }
 
-/// The devices that the kernel has. libibverbs gives the same address for one as long as it lives.
+/// The devices that the kernel has. libibverbs returns the same address for a device as long as it
+/// exists.
 fn present() -> Option<BTreeSet<usize>> {
     let mut count = 0;
     // SAFETY: `count` is a place for the result.

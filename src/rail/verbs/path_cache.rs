@@ -1,8 +1,9 @@
-//! The InfiniBand paths to known peers, so that they can be reconnected while the subnet manager is
-//! away.
+//! Caches the InfiniBand paths to known peers, so that reconnecting works while the subnet manager
+//! is unavailable.
 //!
-//! A cached path is used until there is a reason to doubt it. The next attempt then asks the subnet
-//! manager. If that brings no answer, the attempt after it uses the cached path again.
+//! A cached path is used until a failure or a change of the subnet makes it suspect. The next
+//! attempt then asks the subnet manager. If no answer comes, the attempt after that uses the cached
+//! path again.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -17,7 +18,7 @@ const PATH_FLAGS: u32 = 1 | 1 << 1 | 1 << 3 | 1 << 5;
 /// The selector which says that an MTU, a rate or a lifetime is exact.
 const EXACTLY: u8 = 2 << 6;
 
-/// An endpoint and a `tos`. The subnet manager's policy may depend on the port number and the `tos`.
+/// The key of a path. The subnet manager's policy may depend on the port number and the `tos`.
 pub(super) type Destination = (SocketAddr, u8);
 
 /// Where an attempt to connect takes its path from.
@@ -44,7 +45,7 @@ impl PathCache {
         (!is_in_doubt && unsafe { path.dgid.raw } == gid).then(|| pack(path))
     }
 
-    /// Keeps the answer to a lookup.
+    /// Caches the answer to a lookup.
     pub(super) fn insert(&mut self, to: Destination, path: ibv_sa_path_rec) {
         if self.0.len() >= MAX_PATHS && !self.0.contains_key(&to) {
             self.0.pop_first();
@@ -52,14 +53,15 @@ impl PathCache {
         self.0.insert(to, Entry { path, is_in_doubt: false });
     }
 
-    /// An attempt has failed with a path from this source, so the next one tries the other source.
+    /// Records that an attempt failed with a path from this source, so that the next attempt uses
+    /// the other source.
     pub(super) fn note_failure(&mut self, to: Destination, source: Source) {
         if let Some(entry) = self.0.get_mut(&to) {
             entry.is_in_doubt = source == Source::Cache;
         }
     }
 
-    /// The subnet has been configured again, so any path may have changed.
+    /// Marks every path as suspect, because the subnet has been reconfigured.
     pub(super) fn doubt_all(&mut self) {
         for entry in self.0.values_mut() {
             entry.is_in_doubt = true;
@@ -67,7 +69,7 @@ impl PathCache {
     }
 }
 
-/// Converts a path from the form in which librdmacm gives it to the form in which it takes it.
+/// Converts a path from the format that librdmacm returns to the format that it accepts.
 fn pack(path: &ibv_sa_path_rec) -> ibv_path_data {
     let record = ibv_path_record {
         service_id: 0,

@@ -1,13 +1,12 @@
-//! What differs between providers, and cannot be asked of the device.
+//! The differences between providers that cannot be queried from the device.
 //!
-//! Limits, the transport and whether there is an SRQ at all come from the device itself. All other
-//! differences are met by treating every provider as the least forgiving one. `docs/adapters.md`
-//! lists them.
+//! The limits, the transport and support for an SRQ are queried from the device. For all other
+//! differences, every provider is treated like the strictest one. `docs/adapters.md` lists them.
 
 use std::ops::RangeInclusive;
 
 pub(super) struct Provider {
-    /// As rdma-core calls it.
+    /// The provider's name in rdma-core.
     pub name: &'static str,
     /// Whether the host's CPUs do the adapter's work.
     pub is_software: bool,
@@ -17,7 +16,7 @@ pub(super) struct Provider {
 
 /// The devices that a provider drives.
 struct Row {
-    /// A PCI vendor id, or an IEEE company id: the kernel's drivers differ in which they give.
+    /// PCI vendor ids or IEEE company ids. Some kernel drivers report one kind, and some the other.
     vendors: &'static [u32],
     parts: &'static [RangeInclusive<u32>],
     provider: Provider,
@@ -25,7 +24,7 @@ struct Row {
 
 const ANY_PART: &[RangeInclusive<u32>] = &[0..=u32::MAX];
 const MELLANOX: &[u32] = &[0x02c9, 0x15b3];
-/// The company id on Omni-Path adapters, and on the InfiniBand ones that came before them.
+/// The company id of Omni-Path adapters, and of the InfiniBand adapters that preceded them.
 const OMNI_PATH: &[u32] = &[0x1175];
 
 const fn hardware(name: &'static str) -> Provider {
@@ -36,10 +35,10 @@ const fn software(name: &'static str) -> Provider {
     Provider { name, is_software: true, srq_defect: None }
 }
 
-/// The first row that matches counts.
+/// The first matching row applies.
 static TABLE: [Row; 18] = [
-    // The library is mended in rdma-core 64 and on some stable branches. A program cannot tell
-    // which it has, so the defect is assumed.
+    // The library is fixed in rdma-core 64 and on some stable branches. A program cannot tell which
+    // version it has, so the defect is assumed.
     Row {
         vendors: &[0x14e4],
         parts: ANY_PART,
@@ -78,7 +77,7 @@ static TABLE: [Row; 18] = [
 static UNKNOWN: Provider = hardware("unknown");
 
 impl Provider {
-    /// The provider of a device with these ids, as `ibv_query_device` gives them.
+    /// The provider of the device with these ids from `ibv_query_device`.
     pub(super) fn of(vendor_id: u32, vendor_part_id: u32) -> &'static Self {
         let matches = |row: &&Row| {
             row.vendors.contains(&vendor_id)

@@ -20,16 +20,17 @@ use crate::pool::Buffer;
 use crate::rail::{ConnId, Loans};
 use crate::ring::{MAX_CHAIN, Request, WrId};
 
-/// A connection carries data one way, and one reply at a time the other way.
+/// Which end of a connection a QP is. A connection carries data in one direction, and one reply at
+/// a time in the other.
 pub(super) enum Role {
     Sender { depth: u16 },
     SharedReceiver(Arc<Srq>),
     OwnReceiver { depth: u16 },
 }
 
-/// The QP itself. It is destroyed only through the last reference to it.
+/// The `ibv_qp`, which a worker may share. It can be destroyed only through the last reference.
 pub(super) struct Handle {
-    /// Null once it is destroyed.
+    /// Null once the QP is destroyed.
     raw: *mut ibv_qp,
     loans: Arc<Loans>,
     role: Role,
@@ -52,7 +53,7 @@ impl Handle {
         &self.loans
     }
 
-    /// Posts up to [`MAX_CHAIN`] sends with one doorbell, and says how many.
+    /// Posts up to [`MAX_CHAIN`] sends with one doorbell, and returns their number.
     #[inline]
     pub(super) fn post_chain(
         &self,
@@ -83,7 +84,7 @@ impl Handle {
         done(unsafe { rdma_sys::ibv_post_send(self.alive()?, &raw mut request, &raw mut bad) })
     }
 
-    /// Posts one buffer to its own receive queue.
+    /// Posts one buffer to the QP's own receive queue.
     ///
     /// # Safety
     ///
@@ -132,11 +133,11 @@ fn send_request(wr_id: WrId, entry: &mut ibv_sge, signalled: bool) -> ibv_send_w
     }
 }
 
-/// A QP, as the one who takes it through its states has it.
+/// The owning handle to a QP, through which its state is changed.
 pub(super) struct Qp {
     handle: Arc<Handle>,
     number: u32,
-    /// Whether it has left the reset state, from which it cannot go to the error state.
+    /// Whether the QP has left the RESET state, from which it cannot move to the error state.
     started: bool,
 }
 
@@ -160,8 +161,8 @@ impl Qp {
                 max_inline_data: 0,
             },
             qp_type: ibv_qp_type::IBV_QPT_RC,
-            // siw lends the pages of an unsignalled send to TCP, which reads them after a later send
-            // has completed. It copies those of a signalled one.
+            // siw passes the pages of an unsignalled send to TCP without copying them, and TCP may
+            // read them after a later send has completed. It does copy a signalled send.
             sq_sig_all: device.is_software_iwarp().into(),
         };
         // SAFETY: we hold the queues, and through them the domain, until the QP is destroyed.
@@ -189,7 +190,7 @@ impl Qp {
         Ok(())
     }
 
-    /// Its ECE options, if the provider has any.
+    /// The QP's ECE options, if the provider has any.
     pub(super) fn ece(&self) -> Option<ibv_ece> {
         let mut ece = ibv_ece { vendor_id: 0, options: 0, comp_mask: 0 };
         // SAFETY: the QP is alive, and `ece` is a place for the result.
@@ -212,8 +213,8 @@ impl Qp {
         self.modify(&mut attr, ibv_qp_attr_mask::IBV_QP_STATE.0.cast_signed())
     }
 
-    /// Destroys it, which can take seconds. This fails while a worker has it too. After a failure it
-    /// can be tried again.
+    /// Destroys the QP, which can take seconds. This fails while a worker still has a reference to
+    /// it. The call can be retried after a failure.
     pub(super) fn destroy(&mut self) -> io::Result<()> {
         Arc::get_mut(&mut self.handle).ok_or(io::ErrorKind::ResourceBusy)?.destroy()
     }

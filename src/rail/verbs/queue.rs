@@ -19,10 +19,10 @@ use crate::rail::{
 use crate::ring::{Chain, RingId};
 use crate::wire::Tag;
 
-/// What the rail's thread needs of a queue in order to make QPs on it.
+/// The parts of a worker's queue that the rail's thread needs in order to create QPs on it.
 pub(super) struct Anchor {
     cq: Arc<Cq>,
-    /// Locked only to accept a connection and to rebuild.
+    /// Locked only to accept a connection and to replace the shared receive queue.
     srq: Mutex<Option<Arc<Srq>>>,
     /// The depth of a connection's own receive queue.
     window: u16,
@@ -33,7 +33,7 @@ impl Anchor {
         &self.cq
     }
 
-    /// How an inbound connection gets its buffers.
+    /// The role for a new inbound QP, which decides where it gets its receive buffers.
     pub(super) fn receiver(&self) -> Role {
         let srq = self.srq.lock().unwrap_or_else(PoisonError::into_inner).clone();
         srq.map_or(Role::OwnReceiver { depth: self.window }, Role::SharedReceiver)
@@ -51,7 +51,7 @@ pub struct VerbsQueue {
     replies: Registration,
     device: Arc<Device>,
     armed: bool,
-    /// Why no notification will come any more. The next attempt to arm reports it.
+    /// The error that has ended notifications. The next attempt to arm the queue returns it.
     failure: Option<io::Error>,
 }
 
@@ -59,7 +59,7 @@ pub struct VerbsQueue {
 pub(super) const MAP: &str = "map buffers for rings this large";
 
 impl VerbsQueue {
-    /// Makes one with its buffers, for a worker that transmits from `sends` buffers of `transmit`.
+    /// Creates a queue and its buffers, for a worker whose `transmit` region holds `sends` buffers.
     pub(super) fn open(
         device: &Arc<Device>,
         (transmit, sends): (&Arc<Region>, u16),
@@ -104,7 +104,8 @@ impl VerbsQueue {
         self.messages.is_relaxed()
     }
 
-    /// Posts a buffer to a QP's own receive queue, or as a send.
+    /// Posts a lent buffer: a reply is posted as a send, and any other buffer to the QP's own
+    /// receive queue.
     #[inline]
     fn lend(&mut self, qp: &Handle, purpose: Purpose, buffer: Buffer) -> io::Result<()> {
         let entry = match purpose {
@@ -117,7 +118,7 @@ impl VerbsQueue {
         if let Purpose::SentReply(_) = purpose {
             return qp.post_send(wr_id, entry);
         }
-        // SAFETY: the requests give the buffer back only for its completion, or once this QP is
+        // SAFETY: the table releases the buffer only for its completion, or once this QP is
         // destroyed.
         unsafe { qp.post_receive(wr_id, entry) }
     }
@@ -211,8 +212,8 @@ impl Queue for VerbsQueue {
         let old = std::mem::replace(srq, new);
         let unused = Arc::into_inner(old).ok_or(io::ErrorKind::ResourceBusy.into());
         if let Err(error) = unused.and_then(Srq::destroy) {
-            // The device may still write to these, so the next rebuild must not find them. The old
-            // queue keeps their memory mapped.
+            // The device may still write to these buffers, so they are dropped and the next rebuild
+            // cannot return them. The leaked queue keeps their memory mapped.
             self.requests.shared_mut().reclaim(drop);
             return Err(error);
         }

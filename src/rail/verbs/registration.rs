@@ -1,4 +1,4 @@
-//! Memory that is registered with a device.
+//! A memory region that is registered with a device.
 
 use std::ffi::c_int;
 use std::io;
@@ -11,8 +11,9 @@ use super::calls::{made, released};
 use super::device::Device;
 use crate::pool::{Buffer, Region};
 
-/// Lets the device's reads and writes pass each other on the bus, which some processors need for
-/// full speed. A completion still comes after its data, and nothing else is relied on.
+/// `IBV_ACCESS_RELAXED_ORDERING`. It lets the device's reads and writes be reordered on the bus,
+/// which some processors need for full speed. A completion still follows its data, and ibtun relies
+/// on no other ordering.
 const RELAXED_ORDERING: c_int = 1 << 20;
 
 /// What the device may do with a region. No peer is ever given access.
@@ -62,12 +63,13 @@ impl Registration {
         &self.device
     }
 
-    /// Whether the provider took the flag for relaxed ordering.
+    /// Whether the provider accepted the flag for relaxed ordering.
     pub(super) fn is_relaxed(&self) -> bool {
         self.is_relaxed
     }
 
-    /// Describes the first `len` bytes of a buffer. The device refuses one from another region.
+    /// The scatter/gather entry for the first `len` bytes of a buffer. The device rejects a buffer
+    /// from another region.
     #[inline]
     pub(super) fn describe(&self, buffer: &Buffer, len: usize) -> ibv_sge {
         ibv_sge { addr: buffer.address(), length: u32::try_from(len).unwrap_or(0), lkey: self.lkey }

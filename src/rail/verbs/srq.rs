@@ -15,7 +15,7 @@ use crate::ring::WrId;
 
 pub(super) struct Srq {
     raw: NonNull<ibv_srq>,
-    /// What the device writes to stays mapped for as long as this queue or a QP on it exists.
+    /// Keeps the buffers mapped for as long as this queue or a QP that uses it exists.
     memory: Arc<Registration>,
 }
 
@@ -38,11 +38,12 @@ impl Srq {
         self.raw.as_ptr()
     }
 
-    /// Posts a chain. An error comes with the number of requests that were taken before it.
+    /// Posts a chain of receives. An error comes with the number of requests that were posted
+    /// before it.
     ///
     /// # Safety
     ///
-    /// No one may touch a buffer that was taken until it completes or this queue is destroyed.
+    /// No one may touch a posted buffer until it completes or this queue is destroyed.
     #[inline]
     pub(super) unsafe fn post(
         &self,
@@ -63,12 +64,12 @@ impl Srq {
         // SAFETY: the queue is alive, and the list and its entries outlive the call.
         let status = unsafe { rdma_sys::ibv_post_srq_recv(self.raw.as_ptr(), first, &raw mut bad) };
         done(status).map_err(|error| {
-            // If the provider does not say where it stopped, it may have them all.
+            // If the provider does not set `bad`, assume that it has taken every request.
             (requests.iter().take_while(|&request| !ptr::eq(request, bad)).count(), error)
         })
     }
 
-    /// Destroys it, and tells whether the device has let go of its buffers.
+    /// Destroys the queue. Only after a success has the device stopped using the queue's buffers.
     pub(super) fn destroy(self) -> io::Result<()> {
         let mut this = std::mem::ManuallyDrop::new(self);
         // SAFETY: we own it, and `drop` will not run.

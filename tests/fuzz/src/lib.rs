@@ -1,4 +1,5 @@
-//! One check for each thing that ibtun reads from outside. Any bytes must pass it.
+//! One fuzz target for each kind of input that ibtun reads from outside. Each check must hold for
+//! any bytes.
 
 use std::path::Path;
 use std::time::Instant;
@@ -94,7 +95,7 @@ pub const TARGETS: [Target; 10] = [
     },
 ];
 
-/// One with a rail that is up.
+/// A link with one rail, which is up.
 fn new_link(now: Instant) -> Link {
     let config = DEFAULTS.with(Settings::config);
     let (mut link, endpoint) = (Link::new(config, 0), config.local);
@@ -104,7 +105,8 @@ fn new_link(now: Instant) -> Link {
     link
 }
 
-/// What parses keeps its meaning, and a link accepts only its one neighbour.
+/// A handshake that parses survives a round trip, and a link accepts only a matching request from
+/// its one neighbour.
 fn handshake(bytes: &[u8]) {
     let hello = Hello::parse(bytes).inspect(|&hello| {
         assert!(
@@ -137,7 +139,7 @@ fn handshake(bytes: &[u8]) {
 
 thread_local!(static DEFAULTS: Settings = Settings::default());
 
-/// Frames lie end to end within the message, and are taken as they were sent.
+/// Frames are contiguous within the message, and their packets come out unchanged.
 fn framing(bytes: &[u8]) {
     let mut message = bytes.to_vec();
     let Ok((_, mut frames)) = Tag::parse(&mut message) else { return };
@@ -150,7 +152,8 @@ fn framing(bytes: &[u8]) {
     assert!(taken <= whole);
 }
 
-/// Records keep their meaning. Either end takes any, and none passes for a greeting with a key.
+/// Records survive a round trip. Neither end panics on any records, and with a key none is accepted
+/// as a greeting.
 fn records(bytes: &[u8]) {
     let mut rest = bytes;
     while let Ok(record) = Record::take(&mut rest) {
@@ -162,7 +165,8 @@ fn records(bytes: &[u8]) {
         let introduction = || Box::new(Introduction::new(Greeting::new(1, 2), key, b"", b""));
         let mut receiver = Receiving::new(introduction());
         let mut sender = Sending::new(introduction()).0;
-        // As a greeting, and then on the connection that it may have opened.
+        // The bytes arrive first as a greeting, and then on the connection that they may have
+        // opened.
         for sequence in [1, 2] {
             let trailer = wire::Trailer { sequence, is_listening: true, has_waited: false };
             receiver.take_trailer(&mut &mut trailer.emit()[..]).unwrap();
@@ -179,7 +183,7 @@ fn records(bytes: &[u8]) {
     }
 }
 
-/// No bytes open on an encrypted connection, in either direction.
+/// Arbitrary bytes never pass authentication on an encrypted connection, in either direction.
 fn sealed(bytes: &[u8]) {
     let introduction = || {
         let plain = Introduction::new(Greeting::new(1, 2), Some(Key::new(b"secret")), b"", b"");
@@ -198,7 +202,7 @@ fn sealed(bytes: &[u8]) {
     assert!(wire::count_packets(bytes) <= u64::from(u16::MAX).max(bytes.len() as u64));
 }
 
-/// A device's header means the same after it has crossed the wire.
+/// A virtio-net header has the same meaning after it has crossed the wire.
 fn virtio(bytes: &[u8]) {
     let Some((header, packet)) = bytes.split_first_chunk() else { return };
     let (Ok(offload), Ok(_)) = (Offload::parse(*header), packet::addresses(packet)) else {
@@ -212,7 +216,7 @@ fn virtio(bytes: &[u8]) {
     assert_eq!((Offload::parse(*header), received), (Ok(offload), packet));
 }
 
-/// Segments are no larger than their packet, and between them have each payload byte once.
+/// Segments are no larger than their packet, and together contain each payload byte once.
 fn segmentation(bytes: &[u8]) {
     let Some((header, packet)) = bytes.split_first_chunk() else { return };
     let Ok(Offload { checksum: Some(checksum), segments }) = Offload::parse(*header) else {
@@ -232,7 +236,7 @@ fn segmentation(bytes: &[u8]) {
     }
 }
 
-/// Requests and saved settings give one line of error, or settings that can be saved and read.
+/// A request or saved settings give either a one-line error, or settings that survive a round trip.
 fn control(bytes: &[u8]) {
     let settings = match serde_json::from_slice(bytes) {
         Ok(Request::SetLink { changes, .. }) => DEFAULTS.with(|defaults| defaults.with(&changes)),
@@ -254,7 +258,8 @@ fn control(bytes: &[u8]) {
     }
 }
 
-/// What parses keeps its meaning, and nothing that was not asked for makes a peer or a neighbour.
+/// A datagram that parses survives a round trip, and an unsolicited one creates no peer or
+/// neighbour.
 fn discovery(bytes: &[u8]) {
     let (now, from) = (Instant::now(), ([192, 0, 2, 2], 4755).into());
     if let Ok(datagram) = Datagram::parse(bytes) {
@@ -269,7 +274,7 @@ fn discovery(bytes: &[u8]) {
     assert!(std::iter::from_fn(|| link.outgoing()).all(|datagram| datagram.to == Some(from)));
 }
 
-/// An error goes back to the packet's source, and is never answered with another.
+/// An ICMP error goes back to the packet's source, and never causes another ICMP error.
 fn icmp(bytes: &[u8]) {
     let Some((header, packet)) = bytes.split_first_chunk() else { return };
     let too_big = packet::too_big(packet, Offload::parse(*header).unwrap_or_default(), 40);
@@ -283,7 +288,7 @@ fn icmp(bytes: &[u8]) {
     }
 }
 
-/// A file gives one line of error, or a link that prints as a file that means the same.
+/// A config file gives either a one-line error, or settings that survive a round trip.
 fn config_file(bytes: &[u8]) {
     let read = |text: &str| config::file::parse(text, Path::new("/a.toml"));
     match read(&String::from_utf8_lossy(bytes)) {
