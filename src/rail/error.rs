@@ -10,7 +10,7 @@ use crate::wire::Goodbye;
 
 /// Why a rail's fabric cannot be opened.
 #[derive(Debug, thiserror::Error)]
-#[expect(missing_docs, reason = "each message says it")]
+#[expect(missing_docs, reason = "the error messages document the variants")]
 pub enum OpenError {
     #[error("{0} is not an address of this host; give `local` one that `ip address` lists")]
     NotLocal(IpAddr),
@@ -47,8 +47,8 @@ pub enum OpenError {
     LockedMemory { limit: u64, needed: u64 },
     #[error(
         "with the receive queues that {device} needs, the buffers would take {mebibytes} MiB a \
-         queue, over half of the memory that the daemon can have in all; lower `queues`, \
-         `txring` or `rxring`"
+         queue, which in total is over half of the memory that the daemon may use; lower \
+         `queues`, `txring` or `rxring`"
     )]
     Memory { device: String, mebibytes: u64 },
     #[error("{device} cannot have `receive shared`, as {reason}; use `receive auto`")]
@@ -77,6 +77,7 @@ impl OpenError {
     }
 
     /// The error for a value of `local` or `standby` that matches no usable address.
+    #[deprecated = "no_usable_address"]
     pub fn absence_of(local: &Local, unusable: Option<Unusable>) -> Self {
         match (unusable, local) {
             (Some(Unusable::Tentative(address)), _) => Self::Tentative(address),
@@ -93,11 +94,13 @@ impl OpenError {
     }
 
     /// Whether the settings ask for something that the device can never do.
+    #[deprecated = "is_caused_by_settings"]
     pub fn is_of_settings(&self) -> bool {
         matches!(self, Self::Memory { .. } | Self::NotShared { .. } | Self::DeviceLimit { .. })
     }
 
     /// Whether the cause is a missing address or device, which may still appear.
+    #[deprecated = "is_missing_resource"]
     pub fn is_absence(&self) -> bool {
         matches!(
             self,
@@ -113,7 +116,7 @@ impl OpenError {
 
 /// Why a connection could not be opened, or has ended.
 #[derive(Debug, thiserror::Error)]
-#[expect(missing_docs, reason = "each message says it")]
+#[expect(missing_docs, reason = "the error messages document the variants")]
 pub enum Fault {
     #[error("the peer cannot be reached")]
     Unreachable,

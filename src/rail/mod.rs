@@ -1,43 +1,42 @@
-//! What carries messages between peers, behind traits that are shaped like verbs.
+//! Rails, which carry messages between peers. A rail is one local address on one fabric.
 //!
-//! A rail's thread holds the [`Fabric`], and each worker one [`Queue`].
+//! Three kinds of thread each hold a part of a rail:
+//!
+//! | Thread | Holds | File | Job |
+//! |---|---|---|---|
+//! | The control thread | [`Rail`] | `lifecycle.rs` | Starts, stops and restarts the rail |
+//! | The rail's thread | [`RailThread`], [`Fabric`] | `thread.rs`, `fabric.rs` | Opens and closes connections |
+//! | Each worker | [`Queue`] | `queue.rs` | Posts sends and receives, and polls completions |
+//!
+//! The traits [`Fabric`] and [`Queue`] are modelled on verbs. `verbs/` implements them with RDMA, and
+//! `tcp/` with sockets. `teardown/` destroys the rings and connections of either fabric.
 
-mod adapter;
-mod connections;
-mod connector;
-mod either;
+mod any_fabric;
+mod buffers;
+mod config;
 mod error;
-pub(crate) mod handle;
-mod host;
-mod id;
-mod lane;
-mod locked;
-mod memory;
-pub(crate) mod messages;
+mod fabric;
+mod ids;
+mod lifecycle;
 mod queue;
-mod requests;
-mod site;
 pub mod tcp;
 mod teardown;
-mod trial;
+mod thread;
 #[cfg(feature = "verbs")]
 pub mod verbs;
 
-pub use adapter::{Adapter, Receive, ReceiveChoice};
-pub use connections::{Circuit, ConnId, Event, Fabric, Terms};
-pub use connector::{Connector, Opened, Opener};
-pub use either::{EitherFabric, EitherQueue};
+pub use any_fabric::{EitherFabric, EitherQueue, try_adapter};
+pub use buffers::{
+    Attachment, LockedMemory, OwnLimits, Plan, Receive, ReceiveChoice, Sizes, Stock,
+};
+pub use config::{FabricKind, PortState, RailInfo, RailState, Share, Site};
 pub use error::{Fault, OpenError};
-pub use handle::Rail;
-pub use host::HostFabric;
-pub use id::{FabricKind, MAX_RAILS, RailId, Share};
-pub use lane::{LaneId, PeerId};
-pub use locked::LockedMemory;
-pub use memory::{Attachment, OwnLimits, Plan, Sizes, Stock};
-pub use queue::{BATCH, Completion, Completions, Notify, Purpose, Queue};
-pub use requests::{Loans, Requests};
-pub use site::{PortState, RailInfo, RailState, Site};
-pub(crate) use teardown::reaper::ReaperThreads;
-pub use teardown::reaper::{Job, Reaper};
-pub use teardown::unconfirmed::Unconfirmed;
-pub use trial::try_adapter;
+pub use fabric::{Adapter, Circuit, Event, Fabric, HostFabric, Opened, Opener, Terms};
+pub use ids::{ConnId, LaneId, MAX_RAILS, PeerId, RailId};
+pub(crate) use lifecycle::NextStep;
+pub use lifecycle::Rail;
+pub use queue::{BATCH, Completion, Completions, Loans, Notify, Purpose, Queue, Requests};
+pub(crate) use teardown::{HaltedRing, Reaped, ReaperThreads};
+pub use teardown::{Job, Reaper, Unconfirmed};
+pub use thread::Connector;
+pub(crate) use thread::{RailCommand, RailReport};

@@ -1,18 +1,22 @@
-//! The side of a fabric that sends and receives messages.
+//! The trait by which a worker sends and receives on a fabric, and the table of its work requests.
 
 use std::io;
 use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use arrayvec::ArrayVec;
 
-use super::error::Fault;
+use super::{Fault, Sizes};
 use crate::pool::Buffer;
-use crate::ring::{Chain, RingId, Stale, WrId};
+use crate::ring::{Chain, Kind, ReceiveSlots, RingId, Stale, WrId};
 use crate::wire::Tag;
 
 /// What a buffer is for, if it is lent to one connection. A buffer is *lent* while it is posted to
 /// that connection's QP outside any ring. A buffer on the shared receive queue is not lent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[deprecated = "BufferRole"]
 pub enum Purpose {
     /// Receives a message on this inbound connection's own receive queue.
     Message(Tag),
@@ -71,7 +75,7 @@ pub trait Queue {
     ///
     /// ```compile_fail,E0308
     /// use ibtun::ring::{Kind, Request, WrId};
-    /// fn forge<Q: ibtun::fabric::Queue>(
+    /// fn forge<Q: ibtun::rail::Queue>(
     ///     queue: &mut Q,
     ///     connection: &mut Q::Connection,
     ///     buffer: &ibtun::pool::Buffer,
@@ -105,7 +109,7 @@ pub trait Queue {
     }
 
     /// Sends a reply on an inbound connection. Only one reply can be outstanding on a connection.
-    fn post_reply(&mut self, inlet: &Self::Inlet, tag: Tag, reply: Buffer) -> io::Result<()>;
+    fn post_reply(&mut self, inbound: &Self::Inlet, tag: Tag, reply: Buffer) -> io::Result<()>;
 
     /// Posts a buffer to an inbound connection's own receive queue.
     fn post_own(&mut self, _inlet: &Self::Inlet, _tag: Tag, _buffer: Buffer) -> io::Result<()> {
@@ -150,4 +154,126 @@ pub trait Notify: AsFd {
 
     /// Consumes the notification, after the descriptor has become readable.
     fn acknowledge(&mut self);
+}
+
+/// This bit, set in the `wr_id` of a receive, marks a work request whose buffer is lent to one QP.
+const LENT: u64 = 1 << 62;
+
+/// Counts the outstanding work requests whose buffers are lent to one QP. The QP and each of those
+/// requests hold a reference to it.
+#[derive(Debug, Default)]
+#[deprecated = "OutstandingWrs"]
+pub struct Loans {
+    count: AtomicU32,
+    is_destroyed: AtomicBool,
+}
+
+impl Loans {
+    /// Whether the completions of all of those requests have been polled.
+    #[deprecated = "all_completed"]
+    pub fn are_returned(&self) -> bool {
+        // Pairs with the decrement in `WorkRequestTable::complete`, so the poll has ended before
+        // the QP is destroyed.
+        self.count.load(Acquire) == 0
+    }
+
+    /// Records that the QP has been destroyed, so the device no longer uses the remaining buffers.
+    pub fn note_destroyed(&self) {
+        // Pairs with the load in `WorkRequestTable::reclaim_lent`.
+        self.is_destroyed.store(true, Release);
+    }
+}
+
+struct LentBuffer {
+    purpose: Purpose,
+    buffer: Buffer,
+    outstanding: Arc<Loans>,
+}
+
+/// The work requests of one completion queue, apart from the sends of rings.
+///
+/// The table owns each buffer while the device has it. It releases a buffer only for the buffer's
+/// first completion, or after the queue that it was posted to has been destroyed.
+#[deprecated = "WorkRequestTable"]
+pub struct Requests {
+    shared: ReceiveSlots<Buffer>,
+    lent: ReceiveSlots<LentBuffer>,
+}
+
+impl Requests {
+    /// Creates a table with room for all of a worker's buffers on one rail.
+    pub fn new(sizes: Sizes) -> Self {
+        let shared = if sizes.own.is_some() { 0 } else { sizes.messages };
+        let lent = sizes.messages - shared + sizes.replies();
+        Self { shared: ReceiveSlots::new(shared), lent: ReceiveSlots::new(lent) }
+    }
+
+    /// The buffers on the shared receive queue.
+    #[inline]
+    pub fn shared(&self) -> &ReceiveSlots<Buffer> {
+        &self.shared
+    }
+
+    /// The buffers on the shared receive queue, for posting more.
+    #[inline]
+    pub fn shared_mut(&mut self) -> &mut ReceiveSlots<Buffer> {
+        &mut self.shared
+    }
+
+    /// Takes ownership of a buffer that is about to be posted to the QP that `outstanding` belongs
+    /// to. Returns the `wr_id` to post it under, or `None` if the table is full.
+    #[inline]
+    pub fn lend(
+        &mut self,
+        purpose: Purpose,
+        buffer: Buffer,
+        outstanding: &Arc<Loans>,
+    ) -> Option<WrId> {
+        let wr_id = self
+            .lent
+            .map(LentBuffer { purpose, buffer, outstanding: Arc::clone(outstanding) })
+            .ok()?;
+        outstanding.count.fetch_add(1, Relaxed);
+        Some(WrId(wr_id.0 | LENT))
+    }
+
+    /// Translates a work completion, whose outcome is a length or a description of the error.
+    ///
+    /// The `wr_id` distinguishes a receive from a send, because a failed completion has no valid
+    /// opcode.
+    #[inline]
+    pub fn complete(&mut self, wr_id: WrId, outcome: Result<usize, &'static str>) -> Completion {
+        let receive = WrId(wr_id.0 & !LENT);
+        if receive.kind() != Some(Kind::Receive) {
+            return Completion::Sent(wr_id, outcome.map(drop));
+        }
+        if receive == wr_id {
+            return match (self.shared.complete(wr_id), outcome) {
+                (Ok(mut buffer), Ok(len)) => {
+                    buffer.set_len(len);
+                    Completion::Received(buffer)
+                }
+                (Ok(buffer), Err(_)) => Completion::Flushed(buffer),
+                (Err(cause), _) => Completion::Stale(cause),
+            };
+        }
+        match self.lent.complete(receive) {
+            Ok(LentBuffer { purpose, mut buffer, outstanding }) => {
+                // Pairs with the load in `OutstandingWrs::all_completed`.
+                outstanding.count.fetch_sub(1, Release);
+                buffer.set_len(outcome.unwrap_or(0));
+                Completion::Returned { purpose, buffer, is_ok: outcome.is_ok() }
+            }
+            Err(cause) => Completion::Stale(cause),
+        }
+    }
+
+    /// Takes back the buffers that were lent to QPs that have since been destroyed.
+    pub fn reclaim_lent(&mut self) -> Vec<(Purpose, Buffer)> {
+        let mut reclaimed = Vec::new();
+        // Pairs with the store in `OutstandingWrs::note_destroyed`.
+        let is_free = |lent: &LentBuffer| lent.outstanding.is_destroyed.load(Acquire);
+        self.lent.reclaim_if(is_free, |lent| reclaimed.push((lent.purpose, lent.buffer)));
+        reclaimed
+    }
 }

@@ -86,12 +86,12 @@ impl<Q, B> Guard<'_, Q, B> {
         // A queue completes in order, so the unsignalled sends before this one have succeeded.
         let succeeded = earlier + u64::from(success);
         live.slots.unmap_many(succeeded, unmap);
-        live.table.books().count_completed(succeeded);
+        live.table.accounting().count_completed(succeeded);
         let failed = if success { None } else { live.slots.unmap() };
         live.publish_tail();
 
         let Some(buffer) = failed else { return Handled::Completed(live.id) };
-        live.table.books().count_failed();
+        live.table.accounting().count_failed();
         Handled::Failed(buffer, live.kill())
     }
 
@@ -106,13 +106,13 @@ impl<Q, B> Guard<'_, Q, B> {
     /// Counts a stale completion that the caller has detected itself, such as a stale receive.
     /// Returns `cause`.
     pub fn count(&mut self, cause: Stale) -> Stale {
-        self.table.books().count_stale(cause);
+        self.table.accounting().count_stale(cause);
         cause
     }
 
     /// How many of the table's rings have a mapped slot, including rings that are being destroyed.
     pub fn busy_rings(&self) -> usize {
-        self.table.books().busy_rings()
+        self.table.accounting().busy_rings()
     }
 
     /// The ring with this id, unless it has been killed.
@@ -177,10 +177,10 @@ impl<Q, B> Live<'_, Q, B> {
     #[inline]
     fn publish_head(&mut self) {
         let Progress { head, tail } = self.progress();
-        self.table.books().count_posted();
+        self.table.accounting().count_posted();
         self.entry.publish_head(head);
         if head - tail == 1 {
-            self.table.books().add_busy_ring();
+            self.table.accounting().add_busy_ring();
         }
     }
 
@@ -282,14 +282,14 @@ impl<Q, B> Live<'_, Q, B> {
     /// How many of the table's rings have a mapped slot, including rings that are being destroyed.
     #[inline]
     pub fn busy_rings(&self) -> usize {
-        self.table.books().busy_rings()
+        self.table.accounting().busy_rings()
     }
 
     #[inline]
     fn publish_tail(&mut self) {
         self.entry.publish_tail(self.progress().tail);
         if self.fill() == 0 {
-            self.table.books().remove_busy_ring();
+            self.table.accounting().remove_busy_ring();
         }
     }
 }

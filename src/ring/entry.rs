@@ -78,11 +78,11 @@ impl<Q, B> Entry<Q, B> {
     #[cold]
     pub(super) fn note_polled(&self, wr_id: WrId) {
         let progress = self.progress();
-        let place = wr_id.since(progress.tail);
-        if place < progress.fill() && progress.tail + place >= self.polled.load(Relaxed) {
+        let offset = wr_id.since(progress.tail);
+        if offset < progress.fill() && progress.tail + offset >= self.polled.load(Relaxed) {
             // Pairs with the load in `has_polled`, so the poll has ended before the queue is
             // destroyed.
-            self.polled.store(progress.tail + place + 1, Release);
+            self.polled.store(progress.tail + offset + 1, Release);
         }
     }
 

@@ -67,12 +67,12 @@
 //! assert!(keeper.ledger().balances());
 //! ```
 
-mod books;
+mod accounting;
+mod control;
 pub(crate) mod counter;
 mod destroy;
 mod driver;
 mod entry;
-mod keeper;
 mod receive;
 mod slots;
 mod table;
@@ -81,10 +81,10 @@ mod tests;
 mod token;
 mod wr_id;
 
-pub use books::Ledger;
+pub use accounting::Ledger;
+pub use control::{Keeper, table};
 pub use destroy::{Destroyed, Halted, Killed, QueuePair};
 pub use driver::{Driver, Guard, Handled, Live};
-pub use keeper::{Keeper, table};
 pub use receive::ReceiveSlots;
 pub use slots::{Chain, MAX_CHAIN, Progress, Request};
 pub use table::RingId;

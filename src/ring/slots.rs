@@ -92,19 +92,19 @@ pub(super) struct Slots<B> {
 /// The position of a generation's slot in a ring, whose length is a power of two.
 #[inline]
 #[expect(clippy::cast_possible_truncation, reason = "only the low bits are wanted")]
-fn place<T>(ring: &[T], generation: u64) -> Option<usize> {
+fn slot_position<T>(ring: &[T], generation: u64) -> Option<usize> {
     // No ring is empty, but `checked_sub` lets the compiler prove that the position is in bounds.
     Some(generation as usize & ring.len().checked_sub(1)?)
 }
 
 #[inline]
 fn at<T>(ring: &[T], generation: u64) -> Option<&T> {
-    ring.get(place(ring, generation)?)
+    ring.get(slot_position(ring, generation)?)
 }
 
 #[inline]
 fn at_mut<T>(ring: &mut [T], generation: u64) -> Option<&mut T> {
-    ring.get_mut(place(ring, generation)?)
+    ring.get_mut(slot_position(ring, generation)?)
 }
 
 impl<B> Slots<B> {
@@ -134,7 +134,7 @@ impl<B> Slots<B> {
         let Some(vacant @ None) = at_mut(&mut self.ring, self.head) else {
             return Err(buffer);
         };
-        let tag = self.blank_tag.stamped(self.head);
+        let tag = self.blank_tag.with_generation(self.head);
         *vacant = Some(Slot { tag, buffer });
         self.head += 1;
         Ok(tag)
@@ -166,8 +166,8 @@ impl<B> Slots<B> {
             return Err(buffer);
         }
         for later in generation..self.head {
-            if let Some(its) = self.unposted_mut(later) {
-                std::mem::swap(its, &mut buffer);
+            if let Some(other) = self.unposted_mut(later) {
+                std::mem::swap(other, &mut buffer);
             }
         }
         self.map(buffer).map(drop)
@@ -242,8 +242,8 @@ impl<B> Slots<B> {
     pub(super) fn position(&self, wr_id: WrId) -> Result<u64, Stale> {
         let tagged =
             matches!(at(&self.ring, wr_id.generation()), Some(Some(slot)) if slot.tag == wr_id);
-        let position =
-            place(&self.ring, wr_id.generation().wrapping_sub(self.tail)).unwrap_or(0) as u64;
+        let position = slot_position(&self.ring, wr_id.generation().wrapping_sub(self.tail))
+            .unwrap_or(0) as u64;
         if tagged && position < self.posted - self.tail {
             Ok(position)
         } else {

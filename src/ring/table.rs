@@ -3,7 +3,7 @@
 
 use std::sync::PoisonError;
 
-use super::books::{Books, Ledger};
+use super::accounting::{Accounting, Ledger};
 use super::entry::Entry;
 use super::slots::Slots;
 use super::token::Life;
@@ -42,7 +42,7 @@ impl RingId {
 pub(super) struct Table<Q, B> {
     entries: Box<[Entry<Q, B>]>,
     watcher: Watcher,
-    books: Books,
+    accounting: Accounting,
     /// The driver never takes this lock.
     vacant: Mutex<Vec<u16>>,
 }
@@ -53,7 +53,7 @@ impl<Q, B> Table<Q, B> {
         Self {
             entries: (0..capacity).map(|_| Entry::vacant()).collect(),
             watcher,
-            books: Books::default(),
+            accounting: Accounting::default(),
             vacant: Mutex::new((0..capacity).rev().collect()),
         }
     }
@@ -64,13 +64,13 @@ impl<Q, B> Table<Q, B> {
     }
 
     #[inline]
-    pub(super) fn books(&self) -> &Books {
-        &self.books
+    pub(super) fn accounting(&self) -> &Accounting {
+        &self.accounting
     }
 
     pub(super) fn ledger(&self) -> Ledger {
         let in_flight = self.entries.iter().map(|entry| entry.progress().fill()).sum();
-        self.books.ledger(in_flight)
+        self.accounting.ledger(in_flight)
     }
 
     pub(super) fn begin_grace_period(&self) -> GracePeriod {
@@ -87,8 +87,8 @@ impl<Q, B> Table<Q, B> {
     pub(super) fn reclaim(&self, index: u16, slots: &mut Slots<B>) -> Vec<B> {
         let buffers: Vec<B> = std::iter::from_fn(|| slots.unmap()).collect();
         if !buffers.is_empty() {
-            self.books.count_reclaimed(buffers.len() as u64);
-            self.books.remove_busy_ring();
+            self.accounting.count_reclaimed(buffers.len() as u64);
+            self.accounting.remove_busy_ring();
         }
         if let Some(entry) = self.entry(index) {
             entry.publish_tail(slots.progress().tail);

@@ -69,7 +69,7 @@ fn tear_down(killed: Killed<Qp, u32>) -> Vec<u32> {
 }
 
 #[test]
-fn an_inserted_buffer_passes_only_those_that_the_queue_has_not_seen() {
+fn an_inserted_buffer_goes_ahead_of_unposted_buffers_only() {
     let mut bench = Bench::new(4);
     bench.send([1]);
     let mut guard = bench.driver.enter();
@@ -156,7 +156,7 @@ fn a_repeated_completion_unmaps_nothing_even_across_the_wrap() {
 }
 
 #[test]
-fn a_completion_from_an_earlier_life_leaves_the_new_ring_untouched() {
+fn a_completion_for_an_earlier_ring_at_the_same_index_leaves_the_new_ring_untouched() {
     let mut bench = Bench::new(2);
     let old = bench.send(0..2);
     assert_eq!(tear_down(bench.keeper.kill(bench.ring).unwrap()), [0, 1]);
@@ -168,7 +168,7 @@ fn a_completion_from_an_earlier_life_leaves_the_new_ring_untouched() {
 }
 
 #[test]
-fn a_completion_for_a_killed_ring_leaves_its_slots_to_the_destroyer() {
+fn a_completion_for_a_killed_ring_leaves_its_slots_to_the_teardown() {
     let mut bench = Bench::new(2);
     let sent = bench.send(0..2);
     let killed = bench.keeper.kill(bench.ring).unwrap();
@@ -209,7 +209,7 @@ fn an_error_and_the_flushes_behind_it_start_one_teardown() {
 }
 
 #[test]
-fn a_late_kill_cannot_hit_a_later_life() {
+fn a_late_kill_cannot_hit_a_later_ring_at_the_same_index() {
     let mut bench = Bench::new(2);
     tear_down(bench.keeper.kill(bench.ring).unwrap());
     let new = bench.keeper.open(Qp::default(), 2).unwrap();

@@ -63,7 +63,7 @@ impl WrId {
 
     /// Fills in the generation, which must have been zero.
     #[inline]
-    pub(super) fn stamped(self, generation: u64) -> Self {
+    pub(super) fn with_generation(self, generation: u64) -> Self {
         Self(self.0 | generation & GENERATION_MASK)
     }
 

@@ -9,6 +9,7 @@ use std::time::Instant;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 /// An `eventfd` for waking a thread. It is readable from a wake-up until it is cleared.
+#[deprecated = "EventFd"]
 pub struct Bell(OwnedFd);
 
 impl Bell {
@@ -19,6 +20,7 @@ impl Bell {
 
     /// Resets the descriptor. Check the mailbox after this call and not before it, or a wake-up can
     /// be lost.
+    #[deprecated = "clear"]
     pub fn silence(&self) {
         // This fails only if the descriptor is already clear.
         let _ = rustix::io::read(&self.0, &mut [0; 8]);
@@ -39,6 +41,7 @@ impl AsFd for Bell {
 }
 
 /// The sending end of a mailbox.
+#[deprecated = "MailboxSender"]
 pub struct Post<T> {
     sender: mpsc::Sender<T>,
     waker: Waker,

@@ -1,11 +1,14 @@
 //! Small tools that several layers use, and that know nothing about links.
 
-pub(crate) mod deadlines;
-pub mod failure;
+pub mod error;
 pub(crate) mod heap;
 pub mod mailbox;
 pub(crate) mod open_files;
 pub(crate) mod printable;
+pub(crate) mod read_timeout;
 pub(crate) mod shell_quote;
-pub(crate) mod slow_file;
-pub(crate) mod throttle;
+pub(crate) mod timers;
+
+// Other names for the modules above.
+pub use error as failure;
+pub(crate) use {read_timeout as slow_file, timers as deadlines, timers as throttle};

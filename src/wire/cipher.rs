@@ -137,6 +137,7 @@ impl Sealer {
 
     /// Decrypts one of this sealer's own recent messages, so that it can be retransmitted on
     /// another connection.
+    #[deprecated = "decrypt_own"]
     pub fn take_back<'a>(&self, body: &'a mut [u8]) -> Option<&'a mut [u8]> {
         let low = u32::from_be_bytes(*body.last_chunk::<8>()?.first_chunk()?);
         let age = self.next.wrapping_sub(low.into()) & u64::from(u32::MAX);
@@ -205,33 +206,36 @@ mod tests {
     }
 
     /// Which of these messages pass authentication, when they arrive in this order.
-    fn opens(suite: Suite, messages: &[&[u8]]) -> Vec<bool> {
+    fn authenticates(suite: Suite, messages: &[&[u8]]) -> Vec<bool> {
         let mut opener = Opener::new(suite, &[1; 32]);
         let open = |it: &&[u8]| opener.open(&mut it.to_vec()).is_ok_and(|text| text == TEXT);
         messages.iter().map(open).collect()
     }
 
     #[test]
-    fn a_message_that_is_changed_cut_replayed_reordered_or_moved_opens_nothing_more() {
+    fn a_changed_cut_replayed_reordered_or_moved_message_fails_and_so_do_all_later_ones() {
         for suite in SUITES {
             let mut sealer = Sealer::new(suite, &[1; 32]);
             let [first, second] = [(); 2].map(|()| sealed(&mut sealer));
             assert_ne!(first[..TEXT.len()], second[..TEXT.len()]);
-            assert_eq!(opens(suite, &[&first, &second]), [true; 2]);
-            assert_eq!(opens(suite, &[&first, &first, &second]), [true, false, false]);
-            assert_eq!(opens(suite, &[&second, &first, &second]), [false; 3]);
+            assert_eq!(authenticates(suite, &[&first, &second]), [true; 2]);
+            assert_eq!(authenticates(suite, &[&first, &first, &second]), [true, false, false]);
+            assert_eq!(authenticates(suite, &[&second, &first, &second]), [false; 3]);
             let moved = sealed(&mut Sealer::new(suite, &[2; 32]));
-            assert_eq!(opens(suite, &[&moved, &second]), [false; 2]);
+            assert_eq!(authenticates(suite, &[&moved, &second]), [false; 2]);
             for at in 0..first.len() {
                 let mut changed = first.clone();
                 changed[at] ^= 1;
-                assert_eq!([&changed, &first[..at]].map(|it| opens(suite, &[it])), [[false]; 2]);
+                assert_eq!(
+                    [&changed, &first[..at]].map(|it| authenticates(suite, &[it])),
+                    [[false]; 2]
+                );
             }
         }
     }
 
     #[test]
-    fn keys_are_renewed_without_a_loss_and_recent_messages_can_still_be_taken_back() {
+    fn rekeying_loses_nothing_and_the_sender_can_still_decrypt_its_recent_messages() {
         for suite in SUITES {
             let (mut sealer, mut opener) =
                 (Sealer::new(suite, &[1; 32]), Opener::new(suite, &[1; 32]));

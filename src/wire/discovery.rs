@@ -24,6 +24,7 @@ pub const MAX_DERIVED: usize = 48;
 
 /// How a discovery request was sent. The answers to it repeat this value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[deprecated = "RequestKind"]
 pub enum Purpose {
     /// To one endpoint.
     Direct = 0,
@@ -37,6 +38,7 @@ pub enum Purpose {
 
 /// The body of a datagram.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[deprecated = "DatagramBody"]
 pub enum Say {
     /// Kind 1: a discovery request. It asks for all members, or for the member that has this
     /// address.

@@ -14,12 +14,13 @@ enum Stage {
     /// Both ends have greeted, so frames are delivered.
     Open,
     /// We are closing the connection, and have not sent the reason yet.
-    Refusing(Goodbye),
+    Closing(Goodbye),
     /// The connection is over, and nothing more will be sent.
-    Over(Goodbye),
+    Closed(Goodbye),
 }
 
 /// The protocol state of the receiving end of one connection.
+#[deprecated = "ReceiverProtocol"]
 pub struct Receiving {
     stage: Stage,
     /// Present if the greetings have made the connection encrypted.
@@ -40,12 +41,13 @@ impl Receiving {
     /// Decrypts a message's body, if the connection is encrypted. A message that fails
     /// authentication ends the connection.
     #[inline]
+    #[deprecated = "decrypt"]
     pub fn open<'a>(&mut self, body: &'a mut [u8]) -> Result<&'a mut [u8], Malformed> {
         let Some(ciphers) = &mut self.ciphers else { return Ok(body) };
         ciphers.opener.open(body).inspect_err(|_| match self.stage {
-            Stage::Open if self.may_reply => self.stage = Stage::Refusing(Goodbye::Forged),
-            Stage::Refusing(_) | Stage::Over(_) => {}
-            _ => self.stage = Stage::Over(Goodbye::Forged),
+            Stage::Open if self.may_reply => self.stage = Stage::Closing(Goodbye::Forged),
+            Stage::Closing(_) | Stage::Closed(_) => {}
+            _ => self.stage = Stage::Closed(Goodbye::Forged),
         })
     }
 
@@ -66,31 +68,32 @@ impl Receiving {
 
     /// Handles the records of a message, and returns the greeting if they are a valid one. Before
     /// the connection is open, a message without records is a protocol error.
+    #[deprecated = "handle_records"]
     pub fn hear(&mut self, records: &[u8]) -> Option<Greeted> {
         let mut greeted = None;
         let outcome = match std::mem::replace(&mut self.stage, Stage::Open) {
-            Stage::Ungreeted(mut introduction) => introduction.check(records).and_then(|heard| {
+            Stage::Ungreeted(mut introduction) => introduction.check(records).and_then(|checked| {
                 self.ciphers = introduction.answer()?;
-                greeted = Some(heard);
+                greeted = Some(checked);
                 Ok(Stage::Greeted(introduction))
             }),
             Stage::Greeted(_) => Err(Goodbye::Protocol),
-            Stage::Open => self.hear_while_open(records),
-            ended @ (Stage::Refusing(_) | Stage::Over(_)) => Ok(ended),
+            Stage::Open => self.handle_records_while_open(records),
+            ended @ (Stage::Closing(_) | Stage::Closed(_)) => Ok(ended),
         };
         self.stage = match outcome {
             Ok(stage) => stage,
-            Err(goodbye) if self.may_reply => Stage::Refusing(goodbye),
-            Err(goodbye) => Stage::Over(goodbye),
+            Err(goodbye) if self.may_reply => Stage::Closing(goodbye),
+            Err(goodbye) => Stage::Closed(goodbye),
         };
         greeted
     }
 
-    fn hear_while_open(&mut self, mut records: &[u8]) -> Result<Stage, Goodbye> {
+    fn handle_records_while_open(&mut self, mut records: &[u8]) -> Result<Stage, Goodbye> {
         while !records.is_empty() {
             match Record::take(&mut records)? {
                 Record::Probe(number, _) => self.probe = Some(number),
-                Record::Goodbye(goodbye) => return Ok(Stage::Over(goodbye)),
+                Record::Goodbye(goodbye) => return Ok(Stage::Closed(goodbye)),
                 _ => {}
             }
         }
@@ -102,14 +105,14 @@ impl Receiving {
     /// `credit` is the number of credits that a reply could grant, or `None` if the connection does
     /// not use credits. `are_enough` says that those credits alone justify a reply.
     pub fn has_reply(&self, credit: Option<u16>, are_enough: bool) -> bool {
-        let has_news = match self.stage {
-            Stage::Ungreeted(_) | Stage::Over(_) => return false,
-            Stage::Refusing(_) => return self.may_reply,
+        let has_content = match self.stage {
+            Stage::Ungreeted(_) | Stage::Closed(_) => return false,
+            Stage::Closing(_) => return self.may_reply,
             Stage::Greeted(_) => true,
             Stage::Open => are_enough || self.probe.is_some(),
         };
         // Without a new credit, the sender might be left with no way to ask for the next reply.
-        self.may_reply && has_news && credit != Some(0)
+        self.may_reply && has_content && credit != Some(0)
     }
 
     /// Writes the reply that is due into `out`, which must be empty.
@@ -121,9 +124,9 @@ impl Receiving {
                 self.stage = Stage::Open;
                 return;
             }
-            Stage::Refusing(goodbye) => {
+            Stage::Closing(goodbye) => {
                 Record::Goodbye(*goodbye).emit(out);
-                self.stage = Stage::Over(*goodbye);
+                self.stage = Stage::Closed(*goodbye);
             }
             Stage::Open => {
                 let records = [credit.map(Record::Credit), self.probe.take().map(Record::Echo)];
@@ -131,7 +134,7 @@ impl Receiving {
                     record.emit(out);
                 }
             }
-            Stage::Ungreeted(_) | Stage::Over(_) => {}
+            Stage::Ungreeted(_) | Stage::Closed(_) => {}
         }
         if let Some(ciphers) = &mut self.ciphers {
             let end = ciphers.sealer.seal(out);
@@ -141,18 +144,19 @@ impl Receiving {
 
     /// Whether the connection has stopped delivering frames.
     pub fn is_ending(&self) -> bool {
-        matches!(self.stage, Stage::Refusing(_) | Stage::Over(_))
+        matches!(self.stage, Stage::Closing(_) | Stage::Closed(_))
     }
 
     /// Ends a connection that is closing, without sending the goodbye.
+    #[deprecated = "skip_goodbye"]
     pub fn leave_unsaid(&mut self) {
-        if let Stage::Refusing(goodbye) = self.stage {
-            self.stage = Stage::Over(goodbye);
+        if let Stage::Closing(goodbye) = self.stage {
+            self.stage = Stage::Closed(goodbye);
         }
     }
 
     /// The reason why the connection is over, once no reply remains to be sent.
     pub fn goodbye(&self) -> Option<Goodbye> {
-        if let Stage::Over(goodbye) = self.stage { Some(goodbye) } else { None }
+        if let Stage::Closed(goodbye) = self.stage { Some(goodbye) } else { None }
     }
 }

@@ -47,6 +47,7 @@ impl Greeting {
 
 /// One of a link's rails, as the link advertises it to its peers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[deprecated = "RailEnd"]
 pub struct End {
     /// The rail's number within its link.
     pub place: u8,
@@ -88,13 +89,13 @@ pub enum Goodbye {
     #[error("a message broke the protocol")]
     Protocol,
     /// Reason 2.
-    #[error("a greeting did not prove the key; something on the way has changed the handshake")]
+    #[error("a greeting failed authentication, because the handshake was altered in transit")]
     Key,
     /// Reason 3.
     #[error("the two links are in different modes; give both the same `mode`")]
     Mode,
     /// Reason 4.
-    #[error("one of its endpoints has gone to another link")]
+    #[error("one of the peer's endpoints belongs to another link")]
     Identity,
     /// Reason 5.
     #[error(
@@ -102,7 +103,7 @@ pub enum Goodbye {
     )]
     Encryption,
     /// Reason 6.
-    #[error("an encrypted message was changed, repeated or left out on the way")]
+    #[error("an encrypted message was altered, replayed or dropped in transit")]
     Forged,
     /// A reason from a later release.
     #[error("the peer said goodbye with reason {0}, which this ibtun does not know")]
@@ -261,7 +262,7 @@ mod tests {
     }
 
     #[test]
-    fn records_and_fields_of_a_later_release_are_passed_over() {
+    fn records_and_fields_of_a_later_release_are_skipped() {
         let mut bytes = &b"\x77\0\x03new\x03\0\x06\0\x09more\x03\0\x01\x09"[..];
         let records = [(); 3].map(|()| Record::take(&mut bytes));
         assert_eq!(records, [Ok(Record::Unknown(0x77)), Ok(Record::Credit(9)), Err(Malformed)]);

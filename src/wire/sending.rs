@@ -16,6 +16,7 @@ use crate::pool::Buffer;
 pub const IDLE_CREDITS: u16 = 2;
 
 /// The protocol state of the sending end of one connection.
+#[deprecated = "SenderProtocol"]
 pub struct Sending {
     /// Present until the receiver's greeting has arrived.
     introduction: Option<Box<Introduction>>,
@@ -34,7 +35,7 @@ pub struct Sending {
     probe: u64,
     echo: u64,
     /// Whether a greeting or an echo has arrived since [`Self::take_answered`].
-    has_heard: bool,
+    was_answered: bool,
 }
 
 impl Sending {
@@ -55,7 +56,7 @@ impl Sending {
             used: 0,
             probe: 0,
             echo: 0,
-            has_heard: false,
+            was_answered: false,
         };
         (sending, [&RECORDS_FOLLOW[..], &records].concat())
     }
@@ -104,6 +105,7 @@ impl Sending {
     /// Handles a reply, and returns its contents if it is the receiver's greeting. If
     /// [`Self::always_listens`] is true afterwards, the caller must post a buffer for the next
     /// reply.
+    #[deprecated = "handle_reply"]
     pub fn hear(&mut self, reply: &mut [u8]) -> Result<Option<Greeted>, Goodbye> {
         let mut greeted = None;
         if let Some(introduction) = &mut self.introduction {
@@ -111,7 +113,7 @@ impl Sending {
             self.ciphers = introduction.finish(self.offer.take())?;
             self.credits = credits;
             self.introduction = None;
-            self.has_heard = true;
+            self.was_answered = true;
         } else {
             let mut records: &[u8] = match &mut self.ciphers {
                 Some(ciphers) => ciphers.opener.open(reply).map_err(|_| Goodbye::Forged)?,
@@ -123,7 +125,7 @@ impl Sending {
                         self.credits = self.credits.map(|left| left.saturating_add(more));
                     }
                     Record::Echo(number) if number == self.probe => {
-                        self.has_heard = true;
+                        self.was_answered = true;
                         self.echo = number;
                     }
                     Record::Goodbye(goodbye) => return Err(goodbye),
@@ -151,8 +153,9 @@ impl Sending {
     }
 
     /// Whether a greeting or an echo has arrived since the last call.
+    #[deprecated = "take_answered"]
     pub fn take_heard(&mut self) -> bool {
-        std::mem::take(&mut self.has_heard)
+        std::mem::take(&mut self.was_answered)
     }
 
     /// Whether the sender keeps a reply buffer posted at all times. If not, one must be posted for
@@ -203,7 +206,7 @@ mod tests {
     use crate::wire::Greeting;
 
     #[test]
-    fn a_probe_is_sent_again_only_if_a_reply_has_crossed_it() {
+    fn a_probe_is_repeated_only_if_another_reply_has_used_the_echos_buffer() {
         let introduction = || Box::new(Introduction::new(Greeting::new(1, 1), None, &[], &[]));
         let (mut sending, _) = Sending::new(introduction());
         let (mut greeting, mut credit) = (Vec::new(), Vec::new());

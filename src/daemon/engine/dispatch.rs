@@ -4,17 +4,16 @@
 use std::task::Waker;
 use std::time::Instant;
 
-use super::Workers;
+use super::workers::{RingOwner, Workers};
 use crate::control::{Action, Link};
 use crate::pool::Buffer;
-use crate::rail::LaneId;
-use crate::rail::Rail;
-use crate::rail::handle::Need;
-use crate::rail::messages::{Command, Destroyed, News};
-use crate::rail::{ConnId, Event, Fault, Queue, RailId};
-use crate::rail::{Connector, Opener, Reaper};
+use crate::rail::{
+    ConnId, Connector, Event, Fault, HaltedRing, LaneId, NextStep, Opener, Queue, Rail,
+    RailCommand, RailId, RailReport, Reaped, Reaper,
+};
 use crate::ring::Killed;
 use crate::util::mailbox::mailbox;
+use crate::util::timers::earliest;
 use crate::worker::{Order, Report};
 
 /// The most reports that one turn takes from the workers, and the most that it takes from all rails
@@ -23,6 +22,7 @@ const MESSAGES_PER_TURN: usize = 128;
 
 /// Why an engine cannot continue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[deprecated = "EngineError"]
 pub enum Alarm {
     /// The network device has been deleted.
     #[error("the device is gone")]
@@ -57,6 +57,7 @@ impl<Q: Queue> Engine<Q> {
     }
 
     /// The id that the next rail will get, or `None` if there is no room for another.
+    #[deprecated = "next_rail_id"]
     pub fn next_place(&self) -> Option<RailId> {
         RailId::all().nth(self.rails.len())
     }
@@ -70,10 +71,10 @@ impl<Q: Queue> Engine<Q> {
         (opener, reaper, waker): (O, Box<dyn Reaper>, Waker),
         run: impl FnOnce(Connector<O>) -> Result<T, E>,
     ) -> Result<T, E> {
-        let (news_post, news) = mailbox(self.waker.clone());
-        let (command_post, commands) = mailbox(waker.clone());
-        let thread = run(Connector::new(opener, reaper, commands, news_post, waker))?;
-        self.rails.push(Rail::new(command_post, news));
+        let (report_sender, reports) = mailbox(self.waker.clone());
+        let (command_sender, commands) = mailbox(waker.clone());
+        let thread = run(Connector::new(opener, reaper, commands, report_sender, waker))?;
+        self.rails.push(Rail::new(command_sender, reports));
         Ok(thread)
     }
 
@@ -108,87 +109,97 @@ impl<Q: Queue> Engine<Q> {
     /// carrier too.
     pub fn set_up(&mut self, link: &mut Link, is_up: bool, now: Instant) {
         self.is_up = is_up;
-        self.follow_rails(link, now);
+        self.sync_rail_states(link, now);
     }
 
     /// Handles a bounded number of reports, runs the state machine's timers, and carries out its
     /// actions.
     pub fn turn(&mut self, link: &mut Link, now: Instant) -> Result<(), Alarm> {
-        self.follow_rails(link, now);
+        self.sync_rail_states(link, now);
         let mut reports = 0;
         while reports < MESSAGES_PER_TURN
             && let Some((queue, report)) = self.workers.report()
         {
             reports += 1;
-            self.take_report(link, queue, report, now)?;
-            self.follow_rails(link, now);
+            self.handle_worker_report(link, queue, report, now)?;
+            self.sync_rail_states(link, now);
         }
         self.messages_are_left = reports == MESSAGES_PER_TURN;
-        for id in self.places() {
-            self.messages_are_left |= self.read_news(link, id, now)?;
+        for id in self.rail_ids() {
+            self.messages_are_left |= self.read_rail_reports(link, id, now)?;
         }
         link.advance(now, |queue, ring| self.workers.progress(queue, ring));
-        self.act(link, now);
-        self.places().try_for_each(|id| self.advance_rail(link, id, now))
+        self.run_actions(link, now);
+        for id in self.rail_ids() {
+            self.advance_rail(link, id, now)?;
+        }
+        Ok(())
     }
 
     /// When the next turn is due, if nothing wakes the engine earlier.
     pub fn deadline(&self, link: &Link, now: Instant) -> Option<Instant> {
         let rails = self.rails.iter().filter_map(|rail| rail.deadline(now)).min();
-        [self.messages_are_left.then_some(now), rails, link.deadline()].into_iter().flatten().min()
+        earliest([self.messages_are_left.then_some(now), rails, link.deadline()])
     }
 
-    fn places(&self) -> impl Iterator<Item = RailId> + use<Q> {
+    fn rail_ids(&self) -> impl Iterator<Item = RailId> + use<Q> {
         RailId::all().take(self.rails.len())
     }
 
-    fn command(&self, id: RailId, command: Command<Q>) {
+    fn command(&self, id: RailId, command: RailCommand<Q>) {
         if let Some(rail) = self.rail(id) {
             rail.send(command);
         }
     }
 
     /// Handles a rail's quota of reports for one turn. Returns true if more may be waiting.
-    fn read_news(&mut self, link: &mut Link, id: RailId, now: Instant) -> Result<bool, Alarm> {
-        let (most, mut news, mut events) = (MESSAGES_PER_TURN / self.rails.len().max(1), 0, 0);
-        while news < most
-            && let Some(item) = self.rail(id).and_then(Rail::news)
+    fn read_rail_reports(
+        &mut self,
+        link: &mut Link,
+        id: RailId,
+        now: Instant,
+    ) -> Result<bool, Alarm> {
+        let most = MESSAGES_PER_TURN / self.rails.len().max(1);
+        let mut count = 0;
+        let mut events = 0;
+        while count < most
+            && let Some(item) = self.rail(id).and_then(Rail::next_report)
         {
-            news += 1;
-            events += usize::from(matches!(item, News::Event(..)));
-            self.take_news(link, id, item, now)?;
-            self.follow_rails(link, now);
+            count += 1;
+            events += usize::from(matches!(item, RailReport::Event(..)));
+            self.handle_rail_report(link, id, item, now)?;
+            self.sync_rail_states(link, now);
         }
         if events > 0 {
-            self.command(id, Command::Acknowledge(events));
+            self.command(id, RailCommand::Acknowledge(events));
         }
-        Ok(news == most)
+        Ok(count == most)
     }
 
     /// Tells the link the state of its rails, and carries out the resulting actions.
-    fn follow_rails(&mut self, link: &mut Link, now: Instant) {
+    fn sync_rail_states(&mut self, link: &mut Link, now: Instant) {
         for (id, rail) in self.rails() {
-            link.set_rail(id, rail.as_known(), now);
+            link.set_rail(id, rail.info(), now);
         }
         link.set_up(self.is_up && self.rails.iter().any(Rail::has_carrier), now);
-        self.act(link, now);
+        self.run_actions(link, now);
     }
 
     fn advance_rail(&mut self, link: &mut Link, id: RailId, now: Instant) -> Result<(), Alarm> {
         if self.rail(id).is_some_and(Rail::has_begun_to_close) {
             link.abandon_handshakes(id, now);
-            self.act(link, now);
+            self.run_actions(link, now);
         }
         let Some(rail) = self.rails.get_mut(id.index()) else { return Ok(()) };
         match rail.advance(link.has_connections_on(id), self.workers.count(), now) {
-            Need::Nothing => {}
-            Need::Queues => self.workers.detach(id),
-            Need::NewProcess => return Err(Alarm::Undestroyable),
+            NextStep::Nothing => {}
+            NextStep::DetachQueues => self.workers.detach(id),
+            NextStep::NewProcess => return Err(Alarm::Undestroyable),
         }
         Ok(())
     }
 
-    fn take_report(
+    fn handle_worker_report(
         &mut self,
         link: &mut Link,
         queue: usize,
@@ -201,7 +212,7 @@ impl<Q: Queue> Engine<Q> {
                 link.greeted(LaneId { peer, queue }, ring, &greeted, now);
             }
             Report::Met(id, greeted) => {
-                self.command(id.rail(), Command::Confirm(id));
+                self.command(id.rail(), RailCommand::Confirm(id));
                 link.met(id, &greeted, now);
             }
             Report::Suspect(peer, ring) => link.suspect(LaneId { peer, queue }, ring, now),
@@ -212,7 +223,7 @@ impl<Q: Queue> Engine<Q> {
                 let lane = self.destroy_ring(queue, killed);
                 link.ring_died(lane, ring, fault, now);
             }
-            Report::Ready(id) => self.command(id.rail(), Command::Accept(id)),
+            Report::Ready(id) => self.command(id.rail(), RailCommand::Accept(id)),
             Report::Ended(id, goodbye) => link.inbound_ended(id, goodbye, now),
             Report::Drained(id) => link.drained(id),
             Report::Leaking(rail) => link.leaking(rail, queue, now),
@@ -220,7 +231,7 @@ impl<Q: Queue> Engine<Q> {
             Report::Sending => link.start_ticking(now),
             Report::DeviceGone => return Err(Alarm::DeviceGone),
             Report::Broken(id, error) => {
-                tracing::warn!("a queue has failed: {error}");
+                tracing::warn!("a worker's queue has failed, so its rail is restarting: {error}");
                 self.change_rail(id, |rail| rail.fail(now));
             }
             Report::Detached(id, queue) => {
@@ -230,58 +241,62 @@ impl<Q: Queue> Engine<Q> {
         Ok(())
     }
 
-    fn take_news(
+    fn handle_rail_report(
         &mut self,
         link: &mut Link,
         from: RailId,
-        news: News<Q>,
+        rail_report: RailReport<Q>,
         now: Instant,
     ) -> Result<(), Alarm> {
         let Some(rail) = self.rails.get_mut(from.index()) else { return Ok(()) };
-        match news {
-            News::Started { adapter, port_is_up, queues } => {
+        match rail_report {
+            RailReport::Started { adapter, port_is_up, queues } => {
                 let own = queues.first().and_then(|queue| queue.stock.own);
                 link.limit_inbound(from, own.map(|own| own.connections.into()));
                 self.workers.attach(from, queues);
                 rail.started(adapter, port_is_up);
             }
-            News::NotStarted(error) => rail.not_started(error, now),
-            News::Stopped => rail.stopped(),
-            News::Prepared(id, queue, inlet) => self.workers.give_inlet(queue, id, inlet),
-            News::Event(Event::Carrier(is_up), _) => rail.set_port(is_up),
-            News::Event(Event::DeviceLost, _) => {
+            RailReport::NotStarted(error) => rail.not_started(error, now),
+            RailReport::Stopped => rail.stopped(),
+            RailReport::Prepared { id, queue, inbound } => {
+                self.workers.add_inbound(queue, id, inbound)
+            }
+            RailReport::Event(Event::Carrier(is_up), _) => rail.set_port(is_up),
+            RailReport::Event(Event::DeviceLost, _) => {
                 let name = rail.adapter().map_or("", |adapter| &adapter.device);
                 tracing::warn!(device = name, "the RDMA device is gone or has failed");
                 rail.fail(now);
             }
             // Ignore the request. Its connection is closed when the fabric stops.
-            News::Event(Event::Arrived(_) | Event::Request(..), _) if !rail.is_running() => {}
-            News::Event(event, connection) => self.take_event(link, event, connection, now),
-            News::Halted(count) => {
+            RailReport::Event(Event::Arrived(_) | Event::Request(..), _) if !rail.is_running() => {}
+            RailReport::Event(event, connection) => {
+                self.handle_fabric_event(link, event, connection, now)
+            }
+            RailReport::Halted(count) => {
                 rail.halted(count);
                 self.workers.order_all(|| Order::Poll);
             }
-            News::Leftovers((lane, ring, messages)) => {
+            RailReport::Unconfirmed(HaltedRing { lane, ring, messages }) => {
                 self.workers.order(lane.queue, Order::Unconfirmed(lane.peer, ring, messages));
             }
-            News::Destroyed(Destroyed::Ring(lane, buffers)) => {
+            RailReport::Destroyed(Reaped::Ring(lane, buffers)) => {
                 rail.destroyed(now);
                 self.workers.order(lane.queue, Order::Reclaimed(buffers));
             }
-            News::Destroyed(Destroyed::Connection(id)) => {
+            RailReport::Destroyed(Reaped::Connection(id)) => {
                 rail.destroyed(now);
                 link.destroyed(id, now);
             }
-            News::DestroyedUndrained => {
+            RailReport::DestroyedUndrained => {
                 rail.count_undrained();
                 self.workers.order_all(|| Order::Reclaim);
             }
-            News::DeviceHeld => return Err(Alarm::RdmaDeviceHeld),
+            RailReport::DeviceHeld => return Err(Alarm::RdmaDeviceHeld),
         }
         Ok(())
     }
 
-    fn take_event(
+    fn handle_fabric_event(
         &mut self,
         link: &mut Link,
         event: Event,
@@ -291,7 +306,7 @@ impl<Q: Queue> Engine<Q> {
         let Event::Established(id, ..) = event else { return link.event(event, now) };
         self.established = connection.map(|connection| (id, connection));
         link.event(event, now);
-        self.act(link, now);
+        self.run_actions(link, now);
         // No ring has taken the connection, so the link abandoned it while the event was in
         // transit.
         if self.established.is_some() {
@@ -299,19 +314,21 @@ impl<Q: Queue> Engine<Q> {
         }
     }
 
-    fn act(&mut self, link: &mut Link, now: Instant) {
+    fn run_actions(&mut self, link: &mut Link, now: Instant) {
         while let Some(action) = link.action() {
             match action {
-                Action::Connect(id, ..) if self.is_clogged(id.rail()) => {
+                Action::Connect(id, ..) if self.has_too_many_teardowns(id.rail()) => {
                     link.event(Event::Failed(id, Fault::Limit), now);
                 }
-                Action::Connect(id, to, request, terms) => {
-                    self.command(id.rail(), Command::Connect { id, to, request, terms });
+                Action::Connect(id, to, request, params) => {
+                    self.command(id.rail(), RailCommand::Connect { id, to, request, params });
                 }
-                Action::Accept(id, reply, terms) => {
-                    self.command(id.rail(), Command::Prepare { id, reply, terms });
+                Action::Accept(id, reply, params) => {
+                    self.command(id.rail(), RailCommand::Prepare { id, reply, params });
                 }
-                Action::Reject(id, reply) => self.command(id.rail(), Command::Reject { id, reply }),
+                Action::Reject(id, reply) => {
+                    self.command(id.rail(), RailCommand::Reject { id, reply })
+                }
                 Action::Open(id, lane, depth) => self.open_ring(link, id, lane, depth, now),
                 Action::Kill(queue, ring) => {
                     if let Some(killed) = self.workers.kill(queue, ring) {
@@ -326,7 +343,7 @@ impl<Q: Queue> Engine<Q> {
     }
 
     /// Whether a rail has so many teardowns in progress that it may not open another connection.
-    fn is_clogged(&self, id: RailId) -> bool {
+    fn has_too_many_teardowns(&self, id: RailId) -> bool {
         self.rail(id).is_none_or(|rail| rail.closing() >= self.workers.max_rings())
     }
 
@@ -355,8 +372,9 @@ impl<Q: Queue> Engine<Q> {
 
     /// Hands a killed ring to its rail for teardown, and returns the ring's lane.
     fn destroy_ring(&mut self, queue: usize, killed: Killed<Q::Connection, Buffer>) -> LaneId {
-        let (lane, id) = self.workers.forget(queue, killed.id());
-        self.change_rail(id, |rail| rail.destroy_ring(lane, killed));
+        let RingOwner { peer, rail } = self.workers.forget(queue, killed.id());
+        let lane = LaneId { peer, queue };
+        self.change_rail(rail, |rail| rail.destroy_ring(lane, killed));
         lane
     }
 }

@@ -13,12 +13,13 @@ use rustix::thread::{gettid, sched_setaffinity};
 use super::{Engine, Workers};
 use crate::netdev::TunQueue;
 use crate::pool::Region;
-use crate::rail::ReaperThreads;
-use crate::rail::{Connector, Opened, Opener, Site};
-use crate::rail::{EitherFabric, EitherQueue, OpenError, Plan, RailId, ReceiveChoice, Share};
+use crate::rail::{
+    Connector, EitherFabric, EitherQueue, OpenError, Opened, Opener, Plan, RailId, ReaperThreads,
+    ReceiveChoice, Share, Site,
+};
 use crate::util::mailbox::{self, Bell};
-use crate::worker::Cpus;
-use crate::worker::{Fdb, Forwarding, SendBuffers};
+use crate::util::timers::earliest;
+use crate::worker::{Cpus, Fdb, Forwarding, SendBuffers};
 
 /// The most rings of one worker: one for each peer, and as many again that are being destroyed.
 const MAX_RINGS: u16 = 16384;
@@ -27,6 +28,7 @@ const DEVICE_CHECK: Duration = Duration::from_millis(500);
 
 /// The settings that are fixed when an engine starts.
 #[derive(Default)]
+#[deprecated = "EngineSettings"]
 pub struct Layout {
     /// The number of slots in a ring.
     pub txring: u16,
@@ -43,17 +45,23 @@ pub struct Layout {
 }
 
 /// The threads of an engine. Dropping this joins them, so the engine must be dropped first.
+#[deprecated = "EngineThreads"]
 pub struct Threads {
     workers: Vec<JoinHandle<()>>,
     /// Each worker waits to start until its sender in this list is dropped.
-    holds: Vec<mpsc::Sender<()>>,
-    rails: Vec<(JoinHandle<Remains>, Arc<Bell>)>,
-    shared: Arc<Shared>,
+    start_gates: Vec<mpsc::Sender<()>>,
+    rails: Vec<RailThreadHandle>,
+    context: Arc<RailContext>,
+}
+
+struct RailThreadHandle {
+    thread: JoinHandle<EndedRail>,
+    wakeup: Arc<Bell>,
 }
 
 /// What a rail's thread returns when it ends: its state, with any connections that it still had.
 /// They are destroyed when the thread is joined.
-type Remains = Box<dyn Send>;
+type EndedRail = Box<dyn Send>;
 
 impl Threads {
     /// Starts a worker for each queue of the device. `wakeup` becomes readable when the engine
@@ -61,63 +69,64 @@ impl Threads {
     pub fn start(
         layout: Layout,
         queues: &[TunQueue],
-        bell: &Arc<Bell>,
+        wakeup: &Arc<Bell>,
     ) -> io::Result<(Self, Engine<EitherQueue>)> {
         // `threads` is declared before `workers`, so it is dropped after them. If this function
         // fails, the workers are therefore told to stop before they are joined.
         let mut threads = Self {
             workers: Vec::new(),
-            holds: Vec::new(),
+            start_gates: Vec::new(),
             rails: Vec::new(),
-            shared: Arc::default(),
+            context: Arc::default(),
         };
-        let mut workers = Workers::new(MAX_RINGS, Arc::clone(bell).into());
+        let mut workers = Workers::new(MAX_RINGS, Arc::clone(wakeup).into());
         let (mut transmit, mut ids) = (Vec::new(), Vec::new());
         for (index, queue) in queues.iter().enumerate() {
-            let (buffers, bell) = (SendBuffers::new(layout.txring)?, Bell::new()?);
+            let (buffers, wakeup) = (SendBuffers::new(layout.txring)?, Bell::new()?);
             transmit.push(buffers.region());
             let device = (queue.clone(), Forwarding::new(layout.fdb.clone()));
-            let mut worker = workers.add(device, buffers, Arc::clone(&bell).into());
-            let (id_post, id) = mpsc::channel();
-            let (hold, released) = mpsc::channel();
-            threads.holds.push(hold);
+            let mut worker = workers.add(device, buffers, Arc::clone(&wakeup).into());
+            let (id_sender, id) = mpsc::channel();
+            let (gate, released) = mpsc::channel();
+            threads.start_gates.push(gate);
             let work = move || {
-                let _ = id_post.send(gettid());
+                let _ = id_sender.send(gettid());
                 let _ = released.recv();
-                worker.run(&bell);
+                worker.run(&wakeup);
             };
             let thread = thread::Builder::new().name(format!("ibtun-queue{index}"));
             threads.workers.push(thread.spawn(work)?);
             ids.extend(id.recv());
         }
-        threads.shared = Arc::new(Shared { layout, transmit, worker_ids: ids });
-        threads.shared.place_workers(None, Share::WHOLE);
-        Ok((threads, Engine::new(workers, Arc::clone(bell).into())))
+        threads.context = Arc::new(RailContext { layout, transmit, worker_ids: ids });
+        threads.context.set_worker_affinity(None, Share::WHOLE);
+        Ok((threads, Engine::new(workers, Arc::clone(wakeup).into())))
     }
 
     /// Lets the workers run. Until then, packets wait in the device's queues.
     pub fn release_workers(&mut self) {
-        self.holds.clear();
+        self.start_gates.clear();
     }
 
     /// The workers' table of MAC addresses, in Ethernet mode.
     pub fn fdb(&self) -> Option<&Fdb> {
-        self.shared.layout.fdb.as_deref()
+        self.context.layout.fdb.as_deref()
     }
 
     /// Adds a rail to the engine and starts its thread. Returns `None` if there is no room for
     /// another rail.
     pub fn add_rail(&mut self, engine: &mut Engine<EitherQueue>) -> io::Result<Option<RailId>> {
         let Some(rail) = engine.next_place() else { return Ok(None) };
-        let (opener, bell) = (HostOpener { rail, shared: Arc::clone(&self.shared) }, Bell::new()?);
-        let its_bell = Arc::clone(&bell);
-        let spawn = |connector| {
+        let (opener, wakeup) =
+            (HostOpener { rail, context: Arc::clone(&self.context) }, Bell::new()?);
+        let thread_wakeup = Arc::clone(&wakeup);
+        let spawn = |rail_thread| {
             let thread = thread::Builder::new().name(format!("ibtun-rail{}", rail.number()));
-            thread.spawn(move || Box::new(run_rail(connector, &its_bell)) as Remains)
+            thread.spawn(move || Box::new(run_rail(rail_thread, &thread_wakeup)) as EndedRail)
         };
         let reaper = Box::new(ReaperThreads::default());
-        let thread = engine.add_rail((opener, reaper, Arc::clone(&bell).into()), spawn)?;
-        self.rails.push((thread, bell));
+        let thread = engine.add_rail((opener, reaper, Arc::clone(&wakeup).into()), spawn)?;
+        self.rails.push(RailThreadHandle { thread, wakeup });
         Ok(Some(rail))
     }
 }
@@ -131,8 +140,8 @@ impl Drop for Threads {
         }
         // The remaining connections are destroyed without a drain. That is safe only here, after
         // the workers have stopped polling.
-        for (thread, bell) in self.rails.drain(..) {
-            bell.wake();
+        for RailThreadHandle { thread, wakeup } in self.rails.drain(..) {
+            wakeup.wake();
             let _ = thread.join();
         }
     }
@@ -140,17 +149,17 @@ impl Drop for Threads {
 
 /// What all rails of an engine need in order to open their fabrics.
 #[derive(Default)]
-struct Shared {
+struct RailContext {
     layout: Layout,
     /// The region of each worker's transmit buffers. The regions outlive the rails.
     transmit: Vec<Arc<Region>>,
     worker_ids: Vec<Pid>,
 }
 
-impl Shared {
+impl RailContext {
     /// Sets the CPU affinity of the workers that send on one rail while all rails are up. They run
     /// on the configured CPUs, or else near the rail's device.
-    fn place_workers(&self, device: Option<&str>, Share { rank, rails }: Share) {
+    fn set_worker_affinity(&self, device: Option<&str>, Share { rank, rails }: Share) {
         let cpus = self.layout.cpus.clone().or_else(|| Cpus::near(device?));
         let Some(cpus) = cpus.as_ref().and_then(Cpus::usable) else { return };
         for &id in self.worker_ids.iter().skip(rank.into()).step_by(rails.max(1).into()) {
@@ -162,7 +171,7 @@ impl Shared {
 
 struct HostOpener {
     rail: RailId,
-    shared: Arc<Shared>,
+    context: Arc<RailContext>,
 }
 
 impl Opener for HostOpener {
@@ -170,23 +179,23 @@ impl Opener for HostOpener {
     type Queue = EitherQueue;
 
     fn open(&mut self, site: &Site) -> Result<Opened<EitherFabric, EitherQueue>, OpenError> {
-        let Layout { txring, rxring, receive, max_bytes, .. } = self.shared.layout;
-        let (transmit, sends) = (self.shared.transmit.clone(), SendBuffers::count(txring));
+        let Layout { txring, rxring, receive, max_bytes, .. } = self.context.layout;
+        let (transmit, sends) = (self.context.transmit.clone(), SendBuffers::count(txring));
         let (rail, rails) = (self.rail, site.share.rails);
         let plan = Plan { rail, rails, transmit, sends, txring, rxring, receive, max_bytes };
         let (fabric, queues) = EitherFabric::open(site.fabric, site.endpoint, &plan)?;
         let adapter = fabric.adapter().cloned();
-        self.shared.place_workers(adapter.as_ref().map(|it| it.device.as_str()), site.share);
+        self.context.set_worker_affinity(adapter.as_ref().map(|it| it.device.as_str()), site.share);
         Ok(Opened { adapter, port_is_up: fabric.port_is_up(), queues, fabric })
     }
 }
 
-fn run_rail(mut connector: Connector<HostOpener>, bell: &Bell) -> impl Send + use<> {
+fn run_rail(mut rail_thread: Connector<HostOpener>, wakeup: &Bell) -> impl Send + use<> {
     let mut next_check = Instant::now();
     loop {
-        bell.silence();
-        if !connector.turn(Instant::now()) {
-            return connector;
+        wakeup.silence();
+        if !rail_thread.turn(Instant::now()) {
+            return rail_thread;
         }
         // The removal of a device hangs for as long as the device is open, and only a listener gets
         // an event for it. So devices without a listener are polled.
@@ -194,12 +203,12 @@ fn run_rail(mut connector: Connector<HostOpener>, bell: &Bell) -> impl Send + us
         if must_check && next_check <= now {
             next_check = now + DEVICE_CHECK;
             if !EitherFabric::close_removed_devices() {
-                connector.report_held_device();
+                rail_thread.report_held_device();
             }
         }
-        let descriptors = connector.watched_fabric().map(EitherFabric::descriptors);
-        let descriptors = descriptors.into_iter().flatten().chain([bell.as_fd()]);
-        let deadlines = [connector.deadline(now), must_check.then_some(next_check)];
-        mailbox::sleep(&mut mailbox::readable(descriptors), deadlines.into_iter().flatten().min());
+        let descriptors = rail_thread.watched_fabric().map(EitherFabric::descriptors);
+        let descriptors = descriptors.into_iter().flatten().chain([wakeup.as_fd()]);
+        let deadline = earliest([rail_thread.deadline(now), must_check.then_some(next_check)]);
+        mailbox::sleep(&mut mailbox::readable(descriptors), deadline);
     }
 }

@@ -6,25 +6,29 @@ use std::task::Waker;
 use rustc_hash::FxHashMap;
 
 use crate::pool::Buffer;
-use crate::rail::LaneId;
-use crate::rail::PeerId;
-use crate::rail::{Attachment, ConnId, Queue, RailId};
+use crate::rail::{Attachment, ConnId, LaneId, PeerId, Queue, RailId};
 use crate::ring::{self, Keeper, Killed, Ledger, Progress, RingId};
 use crate::util::mailbox::{Post, mailbox};
 use crate::worker::{Counters, Device, Forwarding, Mail, Order, Report, SendBuffers, Worker};
 
-struct Handle<Q: Queue> {
+/// The peer that a ring sends to, and the rail that it sends on.
+pub(super) struct RingOwner {
+    pub peer: PeerId,
+    pub rail: RailId,
+}
+
+struct WorkerHandle<Q: Queue> {
     keeper: Keeper<Q::Connection, Buffer>,
-    /// The peer and the rail of each live ring.
-    owners: FxHashMap<RingId, (PeerId, RailId)>,
+    /// The owner of each live ring.
+    owners: FxHashMap<RingId, RingOwner>,
     mail: Post<Mail<Q>>,
     counters: Arc<Counters>,
 }
 
 /// All workers of a link. They stop when this is dropped.
 pub struct Workers<Q: Queue> {
-    handles: Vec<Handle<Q>>,
-    post: Post<(usize, Report<Q>)>,
+    handles: Vec<WorkerHandle<Q>>,
+    report_sender: Post<(usize, Report<Q>)>,
     reports: mpsc::Receiver<(usize, Report<Q>)>,
     max_rings: u16,
 }
@@ -33,8 +37,8 @@ impl<Q: Queue> Workers<Q> {
     /// Creates an empty set of workers. `waker` is woken for each report. A worker can have up to
     /// `max_rings` rings, including those that are being destroyed.
     pub fn new(max_rings: u16, waker: Waker) -> Self {
-        let (post, reports) = mailbox(waker);
-        Self { handles: Vec::new(), post, reports, max_rings }
+        let (report_sender, reports) = mailbox(waker);
+        Self { handles: Vec::new(), report_sender, reports, max_rings }
     }
 
     /// Creates the next worker, which the caller must run. `waker` is woken for each order to it.
@@ -46,9 +50,10 @@ impl<Q: Queue> Workers<Q> {
     ) -> Worker<Q, D> {
         let (keeper, driver) = ring::table(self.max_rings);
         let (mail, inbox) = mailbox(waker);
-        let worker = Worker::new(self.count(), device, buffers, driver, inbox, self.post.clone());
+        let worker =
+            Worker::new(self.count(), device, buffers, driver, inbox, self.report_sender.clone());
         let counters = worker.counters();
-        self.handles.push(Handle { keeper, owners: FxHashMap::default(), mail, counters });
+        self.handles.push(WorkerHandle { keeper, owners: FxHashMap::default(), mail, counters });
         worker
     }
 
@@ -65,6 +70,7 @@ impl<Q: Queue> Workers<Q> {
     }
 
     /// Each worker's slot accounting and counters.
+    #[deprecated = "accounting"]
     pub fn books(&self) -> impl Iterator<Item = (Ledger, &Counters)> {
         self.handles.iter().map(|handle| (handle.keeper.ledger(), &*handle.counters))
     }
@@ -94,9 +100,9 @@ impl<Q: Queue> Workers<Q> {
         }
     }
 
-    pub(super) fn give_inlet(&self, queue: usize, id: ConnId, inlet: Q::Inlet) {
+    pub(super) fn add_inbound(&self, queue: usize, id: ConnId, inbound: Q::Inlet) {
         if let Some(handle) = self.handles.get(queue) {
-            handle.mail.send(Mail::Inlet(id, inlet));
+            handle.mail.send(Mail::Inlet(id, inbound));
         }
     }
 
@@ -117,7 +123,7 @@ impl<Q: Queue> Workers<Q> {
     ) -> Result<RingId, Q::Connection> {
         let Some(handle) = self.handles.get_mut(lane.queue) else { return Err(connection) };
         let ring = handle.keeper.open(connection, depth)?;
-        handle.owners.insert(ring, (lane.peer, rail));
+        handle.owners.insert(ring, RingOwner { peer: lane.peer, rail });
         Ok(ring)
     }
 
@@ -126,14 +132,13 @@ impl<Q: Queue> Workers<Q> {
         self.handles.get(queue)?.keeper.kill(ring)
     }
 
-    /// Forgets a ring that was killed, and returns its lane and its rail.
-    pub(super) fn forget(&mut self, queue: usize, ring: RingId) -> (LaneId, RailId) {
+    /// Forgets a ring that was killed, and returns its owner.
+    pub(super) fn forget(&mut self, queue: usize, ring: RingId) -> RingOwner {
         let owner = self.handles.get_mut(queue).and_then(|handle| {
             handle.owners.shrink_to(4 * handle.owners.len());
             handle.owners.remove(&ring)
         });
-        let (peer, rail) = owner.unwrap_or((PeerId(0), RailId::default()));
-        (LaneId { peer, queue }, rail)
+        owner.unwrap_or(RingOwner { peer: PeerId(0), rail: RailId::default() })
     }
 }
 

@@ -13,9 +13,8 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use socket2::{Domain, SockRef, Type};
 
-use super::socket::Socket;
-use super::stream::progress;
-use super::{Connection, Inlet, TcpQueue};
+use super::connection::{Socket, bytes_read};
+use super::{TcpConnection, TcpInbound, TcpQueue};
 use crate::rail::{
     Attachment, ConnId, Event, Fabric, Fault, HostFabric, OpenError, Plan, RailId, Receive, Stock,
     Terms,
@@ -33,7 +32,7 @@ const UNSENT_BYTES: u32 = 32 << 10;
 const HANDSHAKE_BYTES: usize = 64;
 const ACCEPTED: u8 = 1;
 
-enum Handshake {
+enum HandshakeStage {
     /// Outbound, with the request to send once connected.
     Connecting(Vec<u8>),
     /// Reading the peer's reply, or on an inbound connection the request from this address. The
@@ -50,10 +49,10 @@ pub struct Tcp {
     /// Each socket is armed for one event at a time, and stays registered after it is taken.
     epoll: OwnedFd,
     listener: TcpListener,
-    held: BTreeMap<ConnId, (Connection, Handshake)>,
+    held: BTreeMap<ConnId, (TcpConnection, HandshakeStage)>,
     /// The sockets that a ring or reaper has taken, so that the cause of their end can be reported.
     taken: FxHashMap<ConnId, Weak<Socket>>,
-    news: Vec<Event>,
+    events: Vec<Event>,
     rail: RailId,
     local: IpAddr,
     arrivals: u64,
@@ -81,16 +80,16 @@ impl HostFabric for Tcp {
             epoll::add(&epoll, &listener, key, EventFlags::IN | EventFlags::ET)?;
             Ok(epoll)
         };
-        let epoll = watch().map_err(OpenError::during("watch sockets"))?;
+        let epoll = watch().map_err(OpenError::during("register sockets with epoll"))?;
         // TCP has its own flow control, so a shared queue without credits is enough.
         let sizes = plan.sizes(Receive::Shared);
         let mut queues = Vec::new();
         for _ in &plan.transmit {
-            let (stock, _) =
-                Stock::map(sizes).map_err(OpenError::during("map buffers for rings this large"))?;
+            let (stock, _) = Stock::map(sizes)
+                .map_err(OpenError::during("allocate buffers for rings this large"))?;
             let queue = TcpQueue::new(plan.sends, sizes);
             queues.push(Attachment {
-                queue: queue.map_err(OpenError::during("watch sockets"))?,
+                queue: queue.map_err(OpenError::during("register sockets with epoll"))?,
                 stock,
             });
         }
@@ -99,7 +98,7 @@ impl HostFabric for Tcp {
             listener,
             held: BTreeMap::new(),
             taken: FxHashMap::default(),
-            news: Vec::new(),
+            events: Vec::new(),
             rail: plan.rail,
             local: local.ip(),
             arrivals: 0,
@@ -117,32 +116,32 @@ fn socket(address: SocketAddr) -> io::Result<socket2::Socket> {
     socket2::Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)
 }
 
-fn tune(socket: &socket2::Socket, local: IpAddr, terms: Terms) -> io::Result<()> {
+fn set_socket_options(socket: &socket2::Socket, local: IpAddr, params: Terms) -> io::Result<()> {
     socket.set_tcp_nodelay(true)?;
     socket.set_tcp_notsent_lowat(UNSENT_BYTES)?;
-    socket.set_tcp_user_timeout(Some(terms.timeout))?;
+    socket.set_tcp_user_timeout(Some(params.timeout))?;
     match local {
-        IpAddr::V4(_) => socket.set_tos_v4(terms.tos.into()),
-        IpAddr::V6(_) => socket.set_tclass_v6(terms.tos.into()),
+        IpAddr::V4(_) => socket.set_tos_v4(params.tos.into()),
+        IpAddr::V6(_) => socket.set_tclass_v6(params.tos.into()),
     }
 }
 
 /// Writes one handshake message, padded with zeros. A new socket always has room for it.
-fn say(socket: &Socket, parts: &[&[u8]]) -> io::Result<()> {
+fn write_handshake(socket: &Socket, parts: &[&[u8]]) -> io::Result<()> {
     let mut padded = parts.concat();
     padded.resize(HANDSHAKE_BYTES, 0);
     socket.write_all(&padded)
 }
 
 impl Tcp {
-    fn hold(&mut self, id: ConnId, socket: TcpStream, handshake: Handshake) -> io::Result<()> {
+    fn hold(&mut self, id: ConnId, socket: TcpStream, handshake: HandshakeStage) -> io::Result<()> {
         epoll::add(&self.epoll, &socket, EventData::new_u64(id.0), interest(&handshake))?;
-        self.held.insert(id, (Connection::new(socket), handshake));
+        self.held.insert(id, (TcpConnection::new(socket), handshake));
         Ok(())
     }
 
     fn next_arrival(&mut self) -> Option<Event> {
-        let arrival = self.arrive();
+        let arrival = self.accept_next();
         // The listener is edge-triggered, so connections that are already waiting cause no further
         // event.
         if arrival.as_ref().is_err_and(|error| error.kind() != io::ErrorKind::WouldBlock) {
@@ -151,7 +150,7 @@ impl Tcp {
         arrival.ok()
     }
 
-    fn arrive(&mut self) -> io::Result<Event> {
+    fn accept_next(&mut self) -> io::Result<Event> {
         open_files::check_room_for_connection()?;
         let (socket, from) = self.listener.accept()?;
         // Re-arm the listener, so that it reports again if more connections are waiting.
@@ -160,7 +159,7 @@ impl Tcp {
         let id = ConnId::inbound(self.arrivals).on(self.rail);
         self.arrivals += 1;
         socket.set_nonblocking(true)?;
-        self.hold(id, socket, Handshake::Reading(Vec::new(), Some(from.ip())))?;
+        self.hold(id, socket, HandshakeStage::Reading(Vec::new(), Some(from.ip())))?;
         Ok(Event::Arrived(id))
     }
 
@@ -171,13 +170,13 @@ impl Tcp {
         socket.check()?;
         let mut event = None;
         match handshake {
-            Handshake::Connecting(request) => {
-                say(socket, &[request])?;
-                *handshake = Handshake::Reading(Vec::new(), None);
+            HandshakeStage::Connecting(request) => {
+                write_handshake(socket, &[request])?;
+                *handshake = HandshakeStage::Reading(Vec::new(), None);
             }
-            Handshake::Reading(so_far, from) => {
+            HandshakeStage::Reading(so_far, from) => {
                 let mut more = vec![0; HANDSHAKE_BYTES - so_far.len()];
-                let count = progress(socket.read(&mut more))?;
+                let count = bytes_read(socket.read(&mut more))?;
                 so_far.extend(more.iter().take(count));
                 if so_far.len() == HANDSHAKE_BYTES {
                     event = Some(match *from {
@@ -187,10 +186,10 @@ impl Tcp {
                         }
                         None => Event::Refused(id, std::mem::take(so_far)),
                     });
-                    *handshake = Handshake::Done;
+                    *handshake = HandshakeStage::Done;
                 }
             }
-            Handshake::Prepared(_) | Handshake::Done => {
+            HandshakeStage::Prepared(_) | HandshakeStage::Done => {
                 return Err(io::ErrorKind::BrokenPipe.into());
             }
         }
@@ -199,72 +198,75 @@ impl Tcp {
     }
 }
 
-fn interest(handshake: &Handshake) -> EventFlags {
+fn interest(handshake: &HandshakeStage) -> EventFlags {
     EventFlags::ONESHOT
         | match handshake {
-            Handshake::Connecting(_) => EventFlags::OUT,
-            Handshake::Reading(..) => EventFlags::IN,
-            Handshake::Prepared(_) | Handshake::Done => EventFlags::RDHUP,
+            HandshakeStage::Connecting(_) => EventFlags::OUT,
+            HandshakeStage::Reading(..) => EventFlags::IN,
+            HandshakeStage::Prepared(_) | HandshakeStage::Done => EventFlags::RDHUP,
         }
 }
 
 impl Fabric for Tcp {
-    type Connection = Connection;
-    type Inlet = Inlet;
+    type Connection = TcpConnection;
+    type Inlet = TcpInbound;
 
     fn connect(
         &mut self,
         id: ConnId,
         to: SocketAddr,
         request: Vec<u8>,
-        terms: Terms,
+        params: Terms,
     ) -> Result<(), Fault> {
         let opened = open_files::check_room_for_connection().and_then(|()| socket(to));
         let started = opened.and_then(|socket| {
-            tune(&socket, self.local, terms)?;
+            set_socket_options(&socket, self.local, params)?;
             // The peer identifies us by our source address.
             socket.bind(&SocketAddr::new(self.local, 0).into())?;
             match socket.connect(&to.into()) {
                 Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
-                _ => self.hold(id, socket.into(), Handshake::Connecting(request)),
+                _ => self.hold(id, socket.into(), HandshakeStage::Connecting(request)),
             }
         });
         started.map_err(Fault::during("connect"))
     }
 
-    fn prepare(&mut self, id: ConnId, reply: Vec<u8>, terms: Terms) -> Result<Inlet, Fault> {
+    fn prepare(&mut self, id: ConnId, reply: Vec<u8>, params: Terms) -> Result<TcpInbound, Fault> {
         let (connection, handshake) = self.held.get_mut(&id).ok_or(Fault::Closed)?;
         let socket = connection.socket();
-        tune(&SockRef::from(&**socket), self.local, terms).map_err(Fault::during("accept"))?;
-        *handshake = Handshake::Prepared(reply);
-        Ok(Inlet::new(id, Arc::clone(socket)))
+        set_socket_options(&SockRef::from(&**socket), self.local, params)
+            .map_err(Fault::during("accept"))?;
+        *handshake = HandshakeStage::Prepared(reply);
+        Ok(TcpInbound::new(id, Arc::clone(socket)))
     }
 
     fn accept(&mut self, id: ConnId) -> Result<(), Fault> {
         let (connection, handshake) = self.held.get_mut(&id).ok_or(Fault::Closed)?;
-        let Handshake::Prepared(reply) = std::mem::replace(handshake, Handshake::Done) else {
+        let HandshakeStage::Prepared(reply) = std::mem::replace(handshake, HandshakeStage::Done)
+        else {
             return Err(Fault::Closed);
         };
-        say(connection.socket(), &[&[ACCEPTED], &reply]).map_err(Fault::during("accept"))?;
-        self.news.push(Event::Established(id, Vec::new(), None));
+        write_handshake(connection.socket(), &[&[ACCEPTED], &reply])
+            .map_err(Fault::during("accept"))?;
+        self.events.push(Event::Established(id, Vec::new(), None));
         Ok(())
     }
 
     fn reject(&mut self, id: ConnId, reply: &[u8]) {
         if let Some((connection, _)) = self.held.remove(&id) {
             // The write fails only if the peer has gone, and then it needs no answer.
-            let _ = say(connection.socket(), &[&[0], reply]);
+            let _ = write_handshake(connection.socket(), &[&[0], reply]);
         }
     }
 
     fn halt(&mut self, id: ConnId) {
         if let Some((connection, _)) = self.held.get_mut(&id) {
             connection.halt();
-            self.news.push(Event::Flushed(id));
+            self.events.push(Event::Flushed(id));
         }
     }
 
-    fn take(&mut self, id: ConnId) -> Option<Connection> {
+    fn take(&mut self, id: ConnId) -> Option<TcpConnection> {
         let (connection, _) = self.held.remove(&id)?;
         if self.taken.len() == self.taken.capacity() {
             // Remove the entries of sockets that were closed before their end was reported.
@@ -282,10 +284,10 @@ impl Fabric for Tcp {
     fn event(&mut self) -> Option<Event> {
         if self.accept_again.take_if(|at| *at <= Instant::now()).is_some() {
             let arrival = self.next_arrival();
-            self.news.extend(arrival);
+            self.events.extend(arrival);
         }
         loop {
-            if let Some(event) = self.news.pop() {
+            if let Some(event) = self.events.pop() {
                 return Some(event);
             }
             let mut events = [MaybeUninit::uninit()];
@@ -300,7 +302,7 @@ impl Fabric for Tcp {
                     }),
                 },
             };
-            self.news.extend(event);
+            self.events.extend(event);
         }
     }
 }

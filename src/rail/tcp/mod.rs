@@ -7,12 +7,11 @@
 //!
 //! The request and the reply are padded with zeros, as RDMA's private data is.
 
+mod connection;
 mod fabric;
 mod queue;
 mod replies;
-mod socket;
-mod stream;
 
+pub use connection::{TcpConnection, TcpInbound};
 pub use fabric::Tcp;
 pub use queue::TcpQueue;
-pub use stream::{Connection, Inlet};

@@ -10,8 +10,8 @@ use rustc_hash::FxHashMap;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 
+use super::connection::{MessageReader, TcpConnection, TcpInbound};
 use super::replies::AwaitedReplies;
-use super::stream::{Connection, Inlet, Reader};
 use crate::pool::Buffer;
 use crate::rail::{BATCH, Completion, Completions, ConnId, Fault, Notify, Purpose, Queue, Sizes};
 use crate::ring::{Chain, Kind, RingId, WrId};
@@ -30,7 +30,7 @@ const REPLIES: u64 = 0;
 pub struct TcpQueue {
     /// The key of a sending socket is a `wr_id`, and that of a receiving one its [`ConnId`].
     epoll: OwnedFd,
-    readers: FxHashMap<ConnId, Reader>,
+    readers: FxHashMap<ConnId, MessageReader>,
     replies: AwaitedReplies,
     free: Vec<Buffer>,
     posted: usize,
@@ -69,7 +69,7 @@ impl TcpQueue {
                 Err(_) => {
                     // The shutdown in `close` wakes the rail's thread, which reports the error.
                     let _ = epoll::delete(&self.epoll, reader.socket());
-                    if let Some(buffer) = self.readers.remove(&id).and_then(Reader::close) {
+                    if let Some(buffer) = self.readers.remove(&id).and_then(MessageReader::close) {
                         self.posted -= 1;
                         out.push(Completion::Flushed(buffer));
                     }
@@ -82,12 +82,12 @@ impl TcpQueue {
 }
 
 impl Queue for TcpQueue {
-    type Connection = Connection;
-    type Inlet = Inlet;
+    type Connection = TcpConnection;
+    type Inlet = TcpInbound;
 
     fn post_send(
         &mut self,
-        connection: &mut Connection,
+        connection: &mut TcpConnection,
         chain: &Chain<'_, Buffer>,
     ) -> io::Result<usize> {
         let taken = connection.write(chain)?;
@@ -106,7 +106,7 @@ impl Queue for TcpQueue {
 
     fn await_reply(
         &mut self,
-        connection: &mut Connection,
+        connection: &mut TcpConnection,
         ring: RingId,
         buffer: Buffer,
     ) -> io::Result<()> {
@@ -114,18 +114,23 @@ impl Queue for TcpQueue {
         Ok(())
     }
 
-    fn cause_of_end(connection: &Connection) -> Fault {
+    fn cause_of_end(connection: &TcpConnection) -> Fault {
         connection.socket().cause_of_end()
     }
 
-    fn open_inlet(&mut self, inlet: &Inlet) -> io::Result<()> {
-        epoll::add(&self.epoll, inlet.socket(), EventData::new_u64(inlet.id().0), EventFlags::IN)?;
-        self.readers.insert(inlet.id(), Reader::new(Arc::clone(inlet.socket())));
+    fn open_inlet(&mut self, inbound: &TcpInbound) -> io::Result<()> {
+        epoll::add(
+            &self.epoll,
+            inbound.socket(),
+            EventData::new_u64(inbound.id().0),
+            EventFlags::IN,
+        )?;
+        self.readers.insert(inbound.id(), MessageReader::new(Arc::clone(inbound.socket())));
         Ok(())
     }
 
-    fn post_reply(&mut self, inlet: &Inlet, tag: Tag, buffer: Buffer) -> io::Result<()> {
-        let (purpose, is_ok) = (Purpose::SentReply(tag), inlet.write(&buffer));
+    fn post_reply(&mut self, inbound: &TcpInbound, tag: Tag, buffer: Buffer) -> io::Result<()> {
+        let (purpose, is_ok) = (Purpose::SentReply(tag), inbound.write(&buffer));
         self.done.push_back(Completion::Returned { purpose, buffer, is_ok });
         Ok(())
     }
@@ -140,7 +145,7 @@ impl Queue for TcpQueue {
         out.extend(self.done.drain(..self.done.len().min(SENDS)));
         if self.free.is_empty() {
             // Peers that stall in the middle of a message must not be able to hold every buffer.
-            self.free.extend(self.readers.values_mut().filter_map(Reader::spill));
+            self.free.extend(self.readers.values_mut().filter_map(MessageReader::spill));
         }
 
         let mut events = [const { MaybeUninit::uninit() }; SOCKETS];

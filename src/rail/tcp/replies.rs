@@ -9,8 +9,7 @@ use rustc_hash::FxHashMap;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 
-use super::socket::Socket;
-use super::stream::Reader;
+use super::connection::{MessageReader, Socket};
 use crate::pool::Buffer;
 use crate::rail::{Completion, Purpose};
 use crate::ring::RingId;
@@ -23,7 +22,7 @@ pub(super) struct AwaitedReplies {
     /// A separate epoll instance, because the queue's instance may be watching the same sockets for
     /// room to write.
     epoll: OwnedFd,
-    readers: FxHashMap<u64, (RingId, Reader)>,
+    readers: FxHashMap<u64, (RingId, MessageReader)>,
     last_key: u64,
 }
 
@@ -46,7 +45,10 @@ impl AwaitedReplies {
         if epoll::add(&self.epoll, socket, key, EventFlags::IN).is_err() {
             return Some(returned(ring, buffer, false));
         }
-        self.readers.insert(self.last_key, (ring, Reader::for_one(Arc::clone(socket), buffer)));
+        self.readers.insert(
+            self.last_key,
+            (ring, MessageReader::for_one_message(Arc::clone(socket), buffer)),
+        );
         None
     }
 

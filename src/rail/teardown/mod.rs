@@ -1,5 +1,13 @@
-//! Destroying rings and connections, in the order that makes it safe.
+//! Destroys rings and connections, in the order that makes it safe.
+//!
+//! The rail's thread waits for the grace period, halts the QP and waits for the drain (`steps.rs`).
+//! A reaper then destroys the QP and unmaps the slots (`reaper.rs`), because that can block.
 
-pub(super) mod reaper;
-pub(super) mod steps;
-pub(super) mod unconfirmed;
+mod reaper;
+mod steps;
+
+pub(crate) use reaper::ReaperThreads;
+pub use reaper::{Job, Reaper};
+pub use steps::Unconfirmed;
+pub(super) use steps::{Finished, Teardown};
+pub(crate) use steps::{HaltedRing, Reaped};

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 const MAX_THREADS: usize = 64;
 
 /// A call that may block.
+#[deprecated = "ReaperJob"]
 pub type Job = Box<dyn FnOnce() + Send>;
 
 /// Runs jobs outside the rail's thread.
@@ -17,22 +18,25 @@ pub trait Reaper: Send {
 
 /// Starts a thread for each job, up to a limit. A thread ends when no job waits.
 #[derive(Default)]
-pub(crate) struct ReaperThreads(Arc<Mutex<Backlog>>);
+pub(crate) struct ReaperThreads(Arc<Mutex<JobQueue>>);
 
 #[derive(Default)]
-struct Backlog {
+struct JobQueue {
     jobs: VecDeque<Job>,
     threads: usize,
 }
 
-fn lock(backlog: &Mutex<Backlog>) -> MutexGuard<'_, Backlog> {
-    backlog.lock().unwrap_or_else(PoisonError::into_inner)
+fn lock(queue: &Mutex<JobQueue>) -> MutexGuard<'_, JobQueue> {
+    queue.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn work(backlog: &Mutex<Backlog>) {
+fn work(queue: &Mutex<JobQueue>) {
     loop {
-        let mut locked = lock(backlog);
-        let Some(job) = locked.jobs.pop_front() else { return locked.threads -= 1 };
+        let mut locked = lock(queue);
+        let Some(job) = locked.jobs.pop_front() else {
+            locked.threads -= 1;
+            return;
+        };
         drop(locked);
         job();
     }
@@ -47,9 +51,9 @@ impl Reaper for ReaperThreads {
         }
         locked.threads += 1;
         drop(locked);
-        let backlog = Arc::clone(&self.0);
+        let queue = Arc::clone(&self.0);
         let thread = std::thread::Builder::new().name("ibtun-reaper".into());
-        if thread.spawn(move || work(&backlog)).is_err() {
+        if thread.spawn(move || work(&queue)).is_err() {
             // No thread can be started. Blocking the caller is better than never getting the
             // buffers back.
             work(&self.0);

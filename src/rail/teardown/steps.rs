@@ -8,13 +8,11 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use crate::pool::Buffer;
-use crate::rail::ConnId;
-use crate::rail::LaneId;
-use crate::rail::Reaper;
-use crate::rail::Unconfirmed;
-use crate::rail::messages::{Destroyed, Leftovers};
-use crate::ring::{Halted, Killed, QueuePair};
+use crate::rail::{ConnId, LaneId, Reaper};
+use crate::ring::{Halted, Killed, QueuePair, RingId};
 use crate::util::mailbox::{Post, mailbox};
+use crate::util::timers::earliest;
+use crate::wire::{self, MESSAGE_HEADER};
 
 /// How often a grace period is polled.
 const GRACE_POLL: Duration = Duration::from_micros(500);
@@ -26,6 +24,43 @@ const DRAIN_POLL: Duration = Duration::from_millis(20);
 const RETRY: Duration = Duration::from_secs(1);
 const WARN_EVERY: Duration = Duration::from_mins(1);
 
+/// A copy of a message that was still in a ring when the ring was halted.
+#[derive(Debug)]
+pub struct Unconfirmed {
+    /// The whole message, starting with its tag.
+    pub bytes: Vec<u8>,
+    /// Whether the message had been posted. If so, it has its trailer and may have arrived.
+    pub was_posted: bool,
+}
+
+impl Unconfirmed {
+    pub(crate) fn packets(&self) -> u64 {
+        let body = self.bytes.get(MESSAGE_HEADER..).unwrap_or_default();
+        if self.was_posted { wire::count_packets(body) } else { wire::count_frames(body) }
+    }
+}
+
+/// A ring that has just been halted, with copies of the messages that were still in it.
+pub(crate) struct HaltedRing {
+    pub lane: LaneId,
+    pub ring: RingId,
+    pub messages: Vec<Unconfirmed>,
+}
+
+/// A ring or connection that a reaper has destroyed.
+pub(crate) enum Reaped {
+    /// A ring, with the buffers that were still mapped.
+    Ring(LaneId, Vec<Buffer>),
+    Connection(ConnId),
+}
+
+/// A teardown that has succeeded.
+pub(crate) struct Finished {
+    pub reaped: Reaped,
+    /// False if the QP was destroyed before all of its completions had been polled.
+    pub was_drained: bool,
+}
+
 /// A halted ring or connection that waits to be drained, or waits for a reaper.
 enum ToDestroy<C> {
     Ring(LaneId, Halted<C, Buffer>),
@@ -33,7 +68,7 @@ enum ToDestroy<C> {
 }
 
 /// What a reaper sends back. After a failure, the ring or connection comes back for a retry.
-type Outcome<C> = Result<(Destroyed, bool), (ToDestroy<C>, io::Error)>;
+type ReaperOutcome<C> = Result<Finished, (ToDestroy<C>, io::Error)>;
 
 impl<C: QueuePair> ToDestroy<C> {
     fn is_drained(&self) -> bool {
@@ -44,14 +79,14 @@ impl<C: QueuePair> ToDestroy<C> {
     }
 
     /// Steps 4 and 5: destroys the QP, and unmaps a ring's remaining slots. This may block.
-    fn destroy(self) -> Result<Destroyed, (Self, io::Error)> {
+    fn destroy(self) -> Result<Reaped, (Self, io::Error)> {
         match self {
             Self::Ring(lane, ring) => match ring.destroy() {
-                Ok(destroyed) => Ok(Destroyed::Ring(lane, destroyed.unmap())),
+                Ok(destroyed) => Ok(Reaped::Ring(lane, destroyed.unmap())),
                 Err((ring, error)) => Err((Self::Ring(lane, ring), error)),
             },
             Self::Connection(id, connection) => match connection.destroy() {
-                Ok(()) => Ok(Destroyed::Connection(id)),
+                Ok(()) => Ok(Reaped::Connection(id)),
                 Err((connection, error)) => Err((Self::Connection(id, connection), error)),
             },
         }
@@ -63,7 +98,7 @@ pub(crate) struct Teardown<C> {
     /// Killed rings whose grace period has not ended.
     in_grace: Vec<(LaneId, Killed<C, Buffer>)>,
     /// The unconfirmed messages of the rings that have just been halted.
-    leftovers: Vec<Leftovers>,
+    halted_rings: Vec<HaltedRing>,
     /// Halted QPs that are not drained yet, oldest first, each with the time of its halt.
     draining: Vec<(Instant, ToDestroy<C>)>,
     next_drain_poll: Option<Instant>,
@@ -71,22 +106,22 @@ pub(crate) struct Teardown<C> {
     retries: VecDeque<(Instant, ToDestroy<C>)>,
     warned: Option<Instant>,
     reaper: Box<dyn Reaper>,
-    post: Post<Outcome<C>>,
-    outcomes: mpsc::Receiver<Outcome<C>>,
+    outcome_sender: Post<ReaperOutcome<C>>,
+    outcomes: mpsc::Receiver<ReaperOutcome<C>>,
 }
 
 impl<C: QueuePair + Send + 'static> Teardown<C> {
     pub(crate) fn new(reaper: Box<dyn Reaper>, waker: Waker) -> Self {
-        let (post, outcomes) = mailbox(waker);
+        let (outcome_sender, outcomes) = mailbox(waker);
         Self {
             in_grace: Vec::new(),
-            leftovers: Vec::new(),
+            halted_rings: Vec::new(),
             draining: Vec::new(),
             next_drain_poll: None,
             retries: VecDeque::new(),
             warned: None,
             reaper,
-            post,
+            outcome_sender,
             outcomes,
         }
     }
@@ -100,7 +135,8 @@ impl<C: QueuePair + Send + 'static> Teardown<C> {
                     bytes: buffer.to_vec(),
                     was_posted,
                 };
-                self.leftovers.push((lane, id, ring.unconfirmed().map(copy).collect()));
+                let messages = ring.unconfirmed().map(copy).collect();
+                self.halted_rings.push(HaltedRing { lane, ring: id, messages });
                 self.drain(ToDestroy::Ring(lane, ring), now);
             }
             Err(killed) => self.in_grace.push((lane, killed)),
@@ -123,10 +159,10 @@ impl<C: QueuePair + Send + 'static> Teardown<C> {
     }
 
     fn reap(&mut self, halted: ToDestroy<C>) {
-        let post = self.post.clone();
+        let outcome_sender = self.outcome_sender.clone();
         self.reaper.submit(Box::new(move || {
             let was_drained = halted.is_drained();
-            post.send(halted.destroy().map(|destroyed| (destroyed, was_drained)));
+            outcome_sender.send(halted.destroy().map(|reaped| Finished { reaped, was_drained }));
         }));
     }
 
@@ -158,16 +194,16 @@ impl<C: QueuePair + Send + 'static> Teardown<C> {
     }
 
     /// The unconfirmed messages of each ring that has been halted since the last call.
-    pub(crate) fn take_leftovers(&mut self) -> Vec<Leftovers> {
-        std::mem::take(&mut self.leftovers)
+    pub(crate) fn take_halted_rings(&mut self) -> Vec<HaltedRing> {
+        std::mem::take(&mut self.halted_rings)
     }
 
     /// The next teardown that a reaper has finished. Failed teardowns are scheduled for a retry.
-    pub(crate) fn destroyed(&mut self, now: Instant) -> Option<(Destroyed, bool)> {
+    pub(crate) fn next_finished(&mut self, now: Instant) -> Option<Finished> {
         loop {
             let outcome = self.outcomes.try_recv().ok()?;
             match outcome {
-                Ok(destroyed) => return Some(destroyed),
+                Ok(finished) => return Some(finished),
                 Err((halted, error)) => {
                     if self.warned.is_none_or(|then| now - then >= WARN_EVERY) {
                         self.warned = Some(now);
@@ -186,7 +222,6 @@ impl<C: QueuePair + Send + 'static> Teardown<C> {
 
     pub(crate) fn deadline(&self, now: Instant) -> Option<Instant> {
         let retry = self.retries.front().map(|(at, _)| *at);
-        let due = [self.is_halting().then(|| now + GRACE_POLL), self.next_drain_poll, retry];
-        due.into_iter().flatten().min()
+        earliest([self.is_halting().then(|| now + GRACE_POLL), self.next_drain_poll, retry])
     }
 }

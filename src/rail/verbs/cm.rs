@@ -14,8 +14,8 @@ use rdma_sys::{
 };
 use socket2::SockAddr;
 
-use super::calls::{done, made, released, set_nonblocking};
-use super::opened;
+use super::ffi::{check_pointer, check_status, log_destroy_error, set_nonblocking};
+use super::open_devices;
 use crate::rail::ConnId;
 
 /// The kernel's timeout for resolving an address or a route. The link's own deadline is the one
@@ -28,12 +28,12 @@ pub(super) const RETRIES: u8 = 6;
 /// Retry without limit while the receiver has no buffer. The watchdog ends such a connection.
 pub(super) const RNR_RETRIES: u8 = 7;
 
-pub(super) struct Channel(NonNull<rdma_event_channel>);
+pub(super) struct CmChannel(NonNull<rdma_event_channel>);
 
 // SAFETY: a channel is only a descriptor, and librdmacm locks what its calls share.
-unsafe impl Send for Channel {}
+unsafe impl Send for CmChannel {}
 // SAFETY: as above.
-unsafe impl Sync for Channel {}
+unsafe impl Sync for CmChannel {}
 
 /// A copy of a connection manager event. The original has been acknowledged.
 pub(super) struct CmEvent {
@@ -42,13 +42,13 @@ pub(super) struct CmEvent {
     pub context: ConnId,
     pub data: Vec<u8>,
     /// For a connect request, the id of the new connection.
-    pub newcomer: Option<CmId>,
+    pub new_id: Option<CmId>,
 }
 
-impl Channel {
+impl CmChannel {
     pub(super) fn open() -> io::Result<Arc<Self>> {
         // SAFETY: the call takes nothing.
-        let channel = Self(made(unsafe { rdma_sys::rdma_create_event_channel() })?);
+        let channel = Self(check_pointer(unsafe { rdma_sys::rdma_create_event_channel() })?);
         set_nonblocking(channel.as_fd())?;
         Ok(Arc::new(channel))
     }
@@ -56,7 +56,7 @@ impl Channel {
     pub(super) fn event(self: &Arc<Self>) -> io::Result<CmEvent> {
         let mut raw = ptr::null_mut();
         // SAFETY: the channel is open, and `raw` is a place for the result.
-        done(unsafe { rdma_sys::rdma_get_cm_event(self.0.as_ptr(), &raw mut raw) })?;
+        check_status(unsafe { rdma_sys::rdma_get_cm_event(self.0.as_ptr(), &raw mut raw) })?;
         // SAFETY: the event, its private data and its id stay valid until it is acknowledged,
         // as `rdma_destroy_id` on another thread waits for that. Nothing of them is kept after,
         // except a request's new id, which is ours from now on.
@@ -68,23 +68,23 @@ impl Channel {
             };
             let id = NonNull::new(event.id);
             let context = ConnId(id.map_or(0, |id| (*id.as_ptr()).context as u64));
-            let newcomer = id.filter(|_| event.event == kind::RDMA_CM_EVENT_CONNECT_REQUEST);
-            let newcomer = newcomer.map(|raw| CmId { raw, _channel: Arc::clone(self) });
-            let copy = CmEvent { kind: event.event, status: event.status, context, data, newcomer };
+            let new_id = id.filter(|_| event.event == kind::RDMA_CM_EVENT_CONNECT_REQUEST);
+            let new_id = new_id.map(|raw| CmId { raw, _channel: Arc::clone(self) });
+            let copy = CmEvent { kind: event.event, status: event.status, context, data, new_id };
             rdma_sys::rdma_ack_cm_event(raw);
             Ok(copy)
         }
     }
 }
 
-impl AsFd for Channel {
+impl AsFd for CmChannel {
     fn as_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the descriptor is open until the channel is dropped.
         unsafe { BorrowedFd::borrow_raw(self.0.as_ref().fd) }
     }
 }
 
-impl Drop for Channel {
+impl Drop for CmChannel {
     fn drop(&mut self) {
         // SAFETY: we own it, and each of its ids held a reference to us.
         unsafe { rdma_sys::rdma_destroy_event_channel(self.0.as_ptr()) };
@@ -95,7 +95,7 @@ impl Drop for Channel {
 /// another thread is destroying.
 pub(super) struct CmId {
     raw: NonNull<rdma_cm_id>,
-    _channel: Arc<Channel>,
+    _channel: Arc<CmChannel>,
 }
 
 // SAFETY: librdmacm lets any thread use or destroy an id.
@@ -105,20 +105,25 @@ unsafe impl Send for CmId {}
 unsafe impl Sync for CmId {}
 
 impl CmId {
-    pub(super) fn new(channel: &Arc<Channel>, name: ConnId) -> io::Result<Self> {
+    pub(super) fn new(channel: &Arc<CmChannel>, conn_id: ConnId) -> io::Result<Self> {
         let (mut raw, space) = (ptr::null_mut(), rdma_port_space::RDMA_PS_TCP);
         // SAFETY: the channel is open, and the context is a number that is never dereferenced.
-        done(unsafe {
-            rdma_sys::rdma_create_id(channel.0.as_ptr(), &raw mut raw, name.0 as *mut c_void, space)
+        check_status(unsafe {
+            rdma_sys::rdma_create_id(
+                channel.0.as_ptr(),
+                &raw mut raw,
+                conn_id.0 as *mut c_void,
+                space,
+            )
         })?;
-        Ok(Self { raw: made(raw)?, _channel: Arc::clone(channel) })
+        Ok(Self { raw: check_pointer(raw)?, _channel: Arc::clone(channel) })
     }
 
     /// Stores the [`ConnId`] of a new inbound connection. Call this before fetching the id's next
     /// event.
-    pub(super) fn rename(&mut self, name: ConnId) {
+    pub(super) fn set_context(&mut self, conn_id: ConnId) {
         // SAFETY: the id is alive, and only this thread reads its context.
-        unsafe { (*self.raw.as_ptr()).context = name.0 as *mut c_void };
+        unsafe { (*self.raw.as_ptr()).context = conn_id.0 as *mut c_void };
     }
 
     /// The device and port that the id is bound to.
@@ -143,17 +148,19 @@ impl CmId {
     pub(super) fn bind(&self, local: SocketAddr) -> io::Result<()> {
         let local = SockAddr::from(local);
         // SAFETY: the id is alive, and the address is only read.
-        done(unsafe { rdma_sys::rdma_bind_addr(self.raw.as_ptr(), local.as_ptr() as *mut _) })?;
+        check_status(unsafe {
+            rdma_sys::rdma_bind_addr(self.raw.as_ptr(), local.as_ptr() as *mut _)
+        })?;
         if let Some((context, _)) = self.device() {
             // SAFETY: the context is open while the id is bound to it.
-            unsafe { opened::note(context) };
+            unsafe { open_devices::note(context) };
         }
         Ok(())
     }
 
     pub(super) fn listen(&self) -> io::Result<()> {
         // SAFETY: the id is alive.
-        done(unsafe { rdma_sys::rdma_listen(self.raw.as_ptr(), BACKLOG) })
+        check_status(unsafe { rdma_sys::rdma_listen(self.raw.as_ptr(), BACKLOG) })
     }
 
     /// Sets the traffic class. Any value, even zero, overrides the host's `default_roce_tos`.
@@ -162,7 +169,7 @@ impl CmId {
         const OPTION_ID_TOS: c_int = 0;
         let value = (&raw mut tos).cast();
         // SAFETY: the id is alive, and this option is one byte.
-        done(unsafe {
+        check_status(unsafe {
             rdma_sys::rdma_set_option(self.raw.as_ptr(), OPTION_ID, OPTION_ID_TOS, value, 1)
         })
     }
@@ -171,7 +178,9 @@ impl CmId {
         let addresses = [SocketAddr::new(from, 0), to].map(SockAddr::from);
         let [from, to] = addresses.each_ref().map(|address| address.as_ptr() as *mut _);
         // SAFETY: the id is alive, and the addresses are only read.
-        done(unsafe { rdma_sys::rdma_resolve_addr(self.raw.as_ptr(), from, to, RESOLVE_MS) })
+        check_status(unsafe {
+            rdma_sys::rdma_resolve_addr(self.raw.as_ptr(), from, to, RESOLVE_MS)
+        })
     }
 
     /// The peer's GID, once its address is resolved.
@@ -193,7 +202,7 @@ impl CmId {
         const OPTION_IB_PATH: c_int = 1;
         let (value, size) = ((&raw mut path).cast(), size_of::<ibv_path_data>());
         // SAFETY: the id is alive, and the value has that size.
-        done(unsafe {
+        check_status(unsafe {
             rdma_sys::rdma_set_option(self.raw.as_ptr(), OPTION_IB, OPTION_IB_PATH, value, size)
         })
     }
@@ -208,13 +217,13 @@ impl CmId {
 
     pub(super) fn set_local_ece(&self, mut ece: ibv_ece) -> io::Result<()> {
         // SAFETY: the id is alive, and `ece` outlives the call.
-        done(unsafe { rdma_sys::rdma_set_local_ece(self.raw.as_ptr(), &raw mut ece) })
+        check_status(unsafe { rdma_sys::rdma_set_local_ece(self.raw.as_ptr(), &raw mut ece) })
     }
 
     /// Looks up the route. This blocks for as long as `ibacm` takes to answer.
     pub(super) fn resolve_route(&self) -> io::Result<()> {
         // SAFETY: the id is alive.
-        done(unsafe { rdma_sys::rdma_resolve_route(self.raw.as_ptr(), RESOLVE_MS) })
+        check_status(unsafe { rdma_sys::rdma_resolve_route(self.raw.as_ptr(), RESOLVE_MS) })
     }
 
     /// The attributes and the attribute mask that move this connection's QP to `state`.
@@ -223,7 +232,7 @@ impl CmId {
         let mut attr = ibv_qp_attr { qp_state: state, ..unsafe { mem::zeroed() } };
         let mut mask = 0;
         // SAFETY: the id is alive, and the other two are places for the result.
-        done(unsafe {
+        check_status(unsafe {
             rdma_sys::rdma_init_qp_attr(self.raw.as_ptr(), &raw mut attr, &raw mut mask)
         })?;
         Ok((attr, mask))
@@ -232,19 +241,19 @@ impl CmId {
     pub(super) fn connect(&self, qp_num: u32, request: &[u8]) -> io::Result<()> {
         let mut param = parameters(qp_num, request)?;
         // SAFETY: the id is alive, and `request` outlives the call.
-        done(unsafe { rdma_sys::rdma_connect(self.raw.as_ptr(), &raw mut param) })
+        check_status(unsafe { rdma_sys::rdma_connect(self.raw.as_ptr(), &raw mut param) })
     }
 
     pub(super) fn accept(&self, qp_num: u32, has_srq: bool, reply: &[u8]) -> io::Result<()> {
         let mut param = rdma_conn_param { srq: has_srq.into(), ..parameters(qp_num, reply)? };
         // SAFETY: the id is alive, and `reply` outlives the call.
-        done(unsafe { rdma_sys::rdma_accept(self.raw.as_ptr(), &raw mut param) })
+        check_status(unsafe { rdma_sys::rdma_accept(self.raw.as_ptr(), &raw mut param) })
     }
 
     pub(super) fn reject(&self, reply: &[u8]) -> io::Result<()> {
         let param = parameters(0, reply)?;
         // SAFETY: the id is alive, and `reply` outlives the call.
-        done(unsafe {
+        check_status(unsafe {
             rdma_sys::rdma_reject(self.raw.as_ptr(), param.private_data, param.private_data_len)
         })
     }
@@ -252,7 +261,7 @@ impl CmId {
     /// Completes the handshake on the active side.
     pub(super) fn establish(&self) -> io::Result<()> {
         // SAFETY: the id is alive.
-        done(unsafe { rdma_sys::rdma_establish(self.raw.as_ptr()) })
+        check_status(unsafe { rdma_sys::rdma_establish(self.raw.as_ptr()) })
     }
 
     /// Completes the handshake on the passive side, when a message has arrived before the
@@ -275,7 +284,10 @@ impl CmId {
 impl Drop for CmId {
     fn drop(&mut self) {
         // SAFETY: we own it, and its events are acknowledged as they are fetched.
-        released("connection id", done(unsafe { rdma_sys::rdma_destroy_id(self.raw.as_ptr()) }));
+        log_destroy_error(
+            "connection id",
+            check_status(unsafe { rdma_sys::rdma_destroy_id(self.raw.as_ptr()) }),
+        );
     }
 }
 

@@ -7,10 +7,10 @@ use std::time::Duration;
 use rdma_sys::ibv_qp_state::{IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS};
 
 use super::cm::{CmId, RETRIES, RNR_RETRIES};
+use super::connect_thread::{CallErrors, ConnectThread};
 use super::device::Device;
-use super::dialler::{Dialler, FailedCalls};
 use super::ece;
-use super::qp::{Handle, Qp};
+use super::qp::{Qp, QpHandle};
 use crate::rail::{Circuit, ConnId};
 use crate::ring::QueuePair;
 
@@ -21,23 +21,24 @@ const RNR_TIMER: u8 = 12;
 const SOFTWARE_RNR_TIMER: u8 = 27;
 
 /// One end of a reliable connection, at any stage of its setup.
+#[deprecated = "VerbsConnection"]
 pub struct Connection {
     // The fields are dropped in this order, which matters.
-    dialler: Option<Dialler>,
+    connect_thread: Option<ConnectThread>,
     qp: Option<Qp>,
     id: Arc<CmId>,
     /// False on iWARP. There, moving the QP to the error state already tells the peer, and
     /// `rdma_disconnect` would only block on a handshake that is in progress.
     must_disconnect: bool,
-    circuit: Option<Circuit>,
+    qp_info: Option<Circuit>,
 }
 
 /// A worker's reference to the QP of an inbound connection.
-pub struct Inlet(Arc<Handle>);
+pub struct VerbsInbound(Arc<QpHandle>);
 
-impl Inlet {
+impl VerbsInbound {
     #[inline]
-    pub(super) fn qp(&self) -> &Handle {
+    pub(super) fn qp(&self) -> &QpHandle {
         &self.0
     }
 }
@@ -45,31 +46,32 @@ impl Inlet {
 impl Connection {
     pub(super) fn new(id: CmId, device: &Device) -> Self {
         let must_disconnect = !device.is_iwarp();
-        Self { dialler: None, qp: None, id: Arc::new(id), must_disconnect, circuit: None }
+        Self { connect_thread: None, qp: None, id: Arc::new(id), must_disconnect, qp_info: None }
     }
 
     /// Sends the connect request. If the call runs on its own thread, its error goes to `failures`.
     pub(super) fn connect(
         &mut self,
-        name: ConnId,
+        conn_id: ConnId,
         request: &[u8],
         device: &Device,
-        failures: &FailedCalls,
+        failures: &CallErrors,
     ) -> io::Result<()> {
         let qp = self.qp()?.number();
         if !device.is_software_iwarp() {
             return self.id.connect(qp, request);
         }
-        let id = (name, Arc::clone(&self.id));
-        self.dialler = Some(Dialler::start(id, qp, request.into(), failures)?);
+        let id = Arc::clone(&self.id);
+        self.connect_thread =
+            Some(ConnectThread::start(conn_id, id, qp, request.into(), failures)?);
         Ok(())
     }
 
     /// Joins the connect thread, if there is one. The peer has answered, so its call has returned
     /// or is about to.
-    pub(super) fn end_dialling(&mut self) {
-        if let Some(dialler) = self.dialler.take() {
-            dialler.join();
+    pub(super) fn join_connect_thread(&mut self) {
+        if let Some(connect_thread) = self.connect_thread.take() {
+            connect_thread.join();
         }
     }
 
@@ -82,21 +84,21 @@ impl Connection {
         self.qp.as_mut().ok_or(io::ErrorKind::NotConnected.into())
     }
 
-    pub(super) fn inlet(&mut self) -> io::Result<Inlet> {
-        Ok(Inlet(Arc::clone(self.qp()?.handle())))
+    pub(super) fn inbound(&mut self) -> io::Result<VerbsInbound> {
+        Ok(VerbsInbound(Arc::clone(self.qp()?.handle())))
     }
 
     /// The QP numbers and the path MTU, once the connection has a QP.
-    pub(super) fn circuit(&self) -> Option<Circuit> {
-        self.circuit
+    pub(super) fn qp_info(&self) -> Option<Circuit> {
+        self.qp_info
     }
 
     /// Takes ownership of a new QP, and moves it to the INIT state.
     pub(super) fn set_qp(&mut self, qp: Qp) -> io::Result<()> {
-        self.circuit = Some(Circuit { qp: qp.number(), remote_qp: None, path_mtu: None });
+        self.qp_info = Some(Circuit { qp: qp.number(), remote_qp: None, path_mtu: None });
         ece::take_request(&self.id, &qp);
         self.qp = Some(qp);
-        self.initialise()?;
+        self.move_to_init()?;
         if let Some(qp) = &self.qp {
             ece::offer(&self.id, qp);
         }
@@ -108,11 +110,11 @@ impl Connection {
         if let Some(qp) = &self.qp {
             ece::take_reply(&self.id, qp);
         }
-        self.initialise()
+        self.move_to_init()
     }
 
     /// Moves the QP to the INIT state, with the attributes that the connection manager has so far.
-    fn initialise(&mut self) -> io::Result<()> {
+    fn move_to_init(&mut self) -> io::Result<()> {
         let (mut attr, mask) = self.id.attributes(IBV_QPS_INIT)?;
         attr.qp_access_flags = 0;
         self.qp()?.modify(&mut attr, mask)
@@ -122,10 +124,10 @@ impl Connection {
     ///
     /// Only the attributes in the connection manager's mask take effect. On iWARP that excludes all
     /// timers.
-    pub(super) fn join(&mut self, device: &Device, timeout: Duration) -> io::Result<()> {
+    pub(super) fn move_to_rts(&mut self, device: &Device, timeout: Duration) -> io::Result<()> {
         let qp = self.qp.as_mut().ok_or(io::ErrorKind::NotConnected)?;
         let (mut attr, mask) = self.id.attributes(IBV_QPS_RTR)?;
-        let is_software = device.abilities().provider.is_software;
+        let is_software = device.capabilities().provider.is_software;
         attr.min_rnr_timer = if is_software { SOFTWARE_RNR_TIMER } else { RNR_TIMER };
         attr.qp_access_flags = 0;
         attr.max_dest_rd_atomic = 0;
@@ -133,7 +135,7 @@ impl Connection {
         if !device.is_iwarp() {
             let (remote_qp, path_mtu) =
                 (Some(attr.dest_qp_num), 128_u32.checked_shl(attr.path_mtu));
-            self.circuit = Some(Circuit { qp: qp.number(), remote_qp, path_mtu });
+            self.qp_info = Some(Circuit { qp: qp.number(), remote_qp, path_mtu });
         }
 
         let (mut attr, mask) = self.id.attributes(IBV_QPS_RTS)?;
@@ -148,7 +150,7 @@ impl Connection {
 impl QueuePair for Connection {
     fn halt(&mut self) {
         // The connection has carried no data, and the connect call in progress is using its QP.
-        if self.dialler.is_some() {
+        if self.connect_thread.is_some() {
             return;
         }
         // If this fails, the QP runs until it is destroyed, and no buffer is freed before that.
@@ -161,12 +163,13 @@ impl QueuePair for Connection {
     }
 
     fn destroy(mut self) -> Result<(), (Self, io::Error)> {
-        self.dialler = None;
+        self.connect_thread = None;
         self.qp.as_mut().map_or(Ok(()), Qp::destroy).map_err(|error| (self, error))
     }
 
     fn is_drained(&self, sends_are_polled: bool) -> bool {
-        sends_are_polled && self.qp.as_ref().is_none_or(|qp| qp.handle().loans().are_returned())
+        sends_are_polled
+            && self.qp.as_ref().is_none_or(|qp| qp.handle().outstanding().are_returned())
     }
 }
 

@@ -9,8 +9,10 @@ use std::sync::Arc;
 
 use rdma_sys::{ibv_comp_channel, ibv_cq, ibv_wc, ibv_wc_status};
 
-use super::calls::{done, fetched, made, released, set_nonblocking};
 use super::device::Device;
+use super::ffi::{
+    check_event_read, check_pointer, check_status, log_destroy_error, set_nonblocking,
+};
 use crate::rail::BATCH;
 use crate::ring::WrId;
 
@@ -20,12 +22,12 @@ use crate::ring::WrId;
 /// be mapped there. The completion queue is mapped first, and at this size it covers that offset.
 const SIW_ENTRIES: usize = 32 << 10;
 
-struct Channel {
+struct CompletionChannel {
     raw: NonNull<ibv_comp_channel>,
     device: Arc<Device>,
 }
 
-impl Drop for Channel {
+impl Drop for CompletionChannel {
     fn drop(&mut self) {
         // SAFETY: we own it, and its one completion queue is gone.
         if unsafe { rdma_sys::ibv_destroy_comp_channel(self.raw.as_ptr()) } == libc::EBUSY {
@@ -39,7 +41,7 @@ impl Drop for Channel {
 
 pub(super) struct Cq {
     raw: NonNull<ibv_cq>,
-    channel: Channel,
+    channel: CompletionChannel,
 }
 
 // SAFETY: libibverbs is thread-safe.
@@ -54,10 +56,10 @@ impl Cq {
         let vector = c_int::try_from(vector % device.completion_vectors());
         let (context, vector) = (device.context().as_ptr(), vector.map_err(io::Error::other)?);
         // SAFETY: the context is open.
-        let raw = made(unsafe { rdma_sys::ibv_create_comp_channel(context) })?;
-        let channel = Channel { raw, device: Arc::clone(device) };
+        let raw = check_pointer(unsafe { rdma_sys::ibv_create_comp_channel(context) })?;
+        let channel = CompletionChannel { raw, device: Arc::clone(device) };
         // SAFETY: the context is open, and the channel outlives the queue.
-        let raw = made(unsafe {
+        let raw = check_pointer(unsafe {
             rdma_sys::ibv_create_cq(context, entries, ptr::null_mut(), raw.as_ptr(), vector)
         })?;
         let cq = Self { raw, channel };
@@ -92,7 +94,7 @@ impl Cq {
             unsafe {
                 let outcome = match (*entry).status {
                     ibv_wc_status::IBV_WC_SUCCESS => Ok((*entry).byte_len as usize),
-                    status => Err(describe(status)),
+                    status => Err(describe_status(status)),
                 };
                 each(WrId((*entry).wr_id), outcome);
             }
@@ -102,7 +104,7 @@ impl Cq {
 
     pub(super) fn arm(&self) -> io::Result<()> {
         // SAFETY: the queue is alive.
-        done(unsafe { rdma_sys::ibv_req_notify_cq(self.raw.as_ptr(), 0) })
+        check_status(unsafe { rdma_sys::ibv_req_notify_cq(self.raw.as_ptr(), 0) })
     }
 
     /// Fetches and acknowledges a notification, if there is one. An error means that the channel
@@ -113,7 +115,7 @@ impl Cq {
         let status = unsafe {
             rdma_sys::ibv_get_cq_event(self.channel.raw.as_ptr(), &raw mut cq, &raw mut context)
         };
-        match fetched(status, self.as_fd()) {
+        match check_event_read(status, self.as_fd()) {
             // SAFETY: the event was just fetched, and is acknowledged once.
             Ok(()) => unsafe { rdma_sys::ibv_ack_cq_events(cq, 1) },
             Err(error) if error.raw_os_error() == Some(libc::EIO) => return Err(error),
@@ -134,12 +136,12 @@ impl Drop for Cq {
     fn drop(&mut self) {
         // SAFETY: we own it, its QPs held references to us, and its events are acknowledged.
         let status = unsafe { rdma_sys::ibv_destroy_cq(self.raw.as_ptr()) };
-        released("completion queue", self.device().destroyed(status));
+        log_destroy_error("completion queue", self.device().check_destroy(status));
     }
 }
 
 #[cold]
-fn describe(status: ibv_wc_status::Type) -> &'static str {
+fn describe_status(status: ibv_wc_status::Type) -> &'static str {
     // SAFETY: it returns a static C string for any value.
     let words = unsafe { CStr::from_ptr(rdma_sys::ibv_wc_status_str(status)) };
     words.to_str().unwrap_or_default()

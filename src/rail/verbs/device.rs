@@ -10,9 +10,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use rdma_sys::{ibv_async_event, ibv_context, ibv_event_type, ibv_pd, ibv_port_attr};
 
-use super::abilities::{Abilities, Transport};
-use super::calls::{done, fetched, made, released, set_nonblocking};
+use super::capabilities::{Capabilities, Transport};
 use super::cm::CmId;
+use super::ffi::{
+    check_event_read, check_pointer, check_status, log_destroy_error, set_nonblocking,
+};
 use crate::rail::ConnId;
 
 /// `IBV_TRANSPORT_IWARP` and `IBV_LINK_LAYER_ETHERNET`.
@@ -23,13 +25,13 @@ pub(super) struct Device {
     context: NonNull<ibv_context>,
     pd: NonNull<ibv_pd>,
     name: String,
-    abilities: Abilities,
+    capabilities: Capabilities,
     port: u8,
     /// Whether the rail has been told that the device has failed or is being removed.
     is_lost: AtomicBool,
     /// Keeps the context open. The context belongs to librdmacm, which keeps it for as long as an
     /// id is bound to it.
-    _anchor: CmId,
+    _bound_id: CmId,
 }
 
 // SAFETY: libibverbs is thread-safe, and the bound id is not used again until it is dropped.
@@ -53,8 +55,8 @@ pub(super) enum DeviceEvent {
 
 impl Device {
     /// Opens the device that `bound_id` is bound to, and allocates a protection domain on it.
-    pub(super) fn of(anchor: CmId) -> io::Result<Arc<Self>> {
-        let (context, port) = anchor.device().ok_or(rustix::io::Errno::NODEV)?;
+    pub(super) fn of(bound_id: CmId) -> io::Result<Arc<Self>> {
+        let (context, port) = bound_id.device().ok_or(rustix::io::Errno::NODEV)?;
         // SAFETY: the context is open, and its device's name is a C string.
         let name =
             unsafe { CStr::from_ptr(rdma_sys::ibv_get_device_name((*context.as_ptr()).device)) };
@@ -62,7 +64,7 @@ impl Device {
         // SAFETY: the struct is plain data.
         let mut attr: rdma_sys::ibv_device_attr = unsafe { mem::zeroed() };
         // SAFETY: the context is open, and `attr` is a place for the result.
-        done(unsafe { rdma_sys::ibv_query_device(context.as_ptr(), &raw mut attr) })?;
+        check_status(unsafe { rdma_sys::ibv_query_device(context.as_ptr(), &raw mut attr) })?;
         // SAFETY: the context is open, and the type is a C enum, which is 32 bits wide.
         let transport = unsafe {
             (&raw const (*(*context.as_ptr()).device).transport_type).cast::<i32>().read()
@@ -72,11 +74,11 @@ impl Device {
             _ if query_port(context, port)?.link_layer == LINK_ETHERNET => Transport::Roce,
             _ => Transport::InfiniBand,
         };
-        let abilities = Abilities::new(&attr, transport);
+        let capabilities = Capabilities::new(&attr, transport);
         // SAFETY: the context is open.
-        let pd = made(unsafe { rdma_sys::ibv_alloc_pd(context.as_ptr()) })?;
+        let pd = check_pointer(unsafe { rdma_sys::ibv_alloc_pd(context.as_ptr()) })?;
         let is_lost = AtomicBool::new(false);
-        let device = Self { context, pd, name, abilities, port, is_lost, _anchor: anchor };
+        let device = Self { context, pd, name, capabilities, port, is_lost, _bound_id: bound_id };
         set_nonblocking(device.as_fd())?;
         Ok(Arc::new(device))
     }
@@ -99,16 +101,16 @@ impl Device {
         &self.name
     }
 
-    pub(super) fn abilities(&self) -> &Abilities {
-        &self.abilities
+    pub(super) fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
     }
 
     pub(super) fn is_iwarp(&self) -> bool {
-        self.abilities.transport == Transport::Iwarp
+        self.capabilities.transport == Transport::Iwarp
     }
 
     pub(super) fn is_software_iwarp(&self) -> bool {
-        self.is_iwarp() && self.abilities.provider.is_software
+        self.is_iwarp() && self.capabilities.provider.is_software
     }
 
     pub(super) fn completion_vectors(&self) -> usize {
@@ -141,8 +143,8 @@ impl Device {
     ///
     /// libibverbs can do the same if `RDMAV_ALLOW_DISASSOC_DESTROY` is set, but it then forbids
     /// fetching events while another thread destroys something.
-    pub(super) fn destroyed(&self, status: c_int) -> io::Result<()> {
-        done(status).or_else(|error| {
+    pub(super) fn check_destroy(&self, status: c_int) -> io::Result<()> {
+        check_status(status).or_else(|error| {
             let is_eio = |error: &io::Error| error.raw_os_error() == Some(libc::EIO);
             let is_gone = is_eio(&error)
                 && self.is_lost.load(Ordering::Relaxed)
@@ -160,7 +162,7 @@ impl Device {
         let event = event.as_mut_ptr();
         // SAFETY: the context is open, and `event` is a place for the result.
         let status = unsafe { rdma_sys::ibv_get_async_event(self.context.as_ptr(), event) };
-        fetched(status, self.as_fd())?;
+        check_event_read(status, self.as_fd())?;
         // SAFETY: the type is a C enum, which is 32 bits wide.
         let code = unsafe { (&raw const (*event).event_type).cast::<u32>().read() };
         let is = |kinds: &[kind]| kinds.iter().any(|&kind| kind as u32 == code);
@@ -210,7 +212,9 @@ fn query_port(context: NonNull<ibv_context>, port: u8) -> io::Result<ibv_port_at
     let mut attr: ibv_port_attr = unsafe { mem::zeroed() };
     // SAFETY: the bound id keeps the context open, and the call fills in only the first, older part
     // of the struct.
-    done(unsafe { rdma_sys::ibv_query_port(context.as_ptr(), port, (&raw mut attr).cast()) })?;
+    check_status(unsafe {
+        rdma_sys::ibv_query_port(context.as_ptr(), port, (&raw mut attr).cast())
+    })?;
     Ok(attr)
 }
 
@@ -225,6 +229,6 @@ impl Drop for Device {
     fn drop(&mut self) {
         // SAFETY: we own it, and all that was made in it held a reference to us.
         let status = unsafe { rdma_sys::ibv_dealloc_pd(self.pd.as_ptr()) };
-        released("protection domain", self.destroyed(status));
+        log_destroy_error("protection domain", self.check_destroy(status));
     }
 }

@@ -10,16 +10,16 @@ use std::time::{Duration, Instant};
 use rdma_sys::rdma_cm_event_type as kind;
 use rustix::process::{Resource, getrlimit};
 
-use super::abilities::Transport;
-use super::cm::{Channel, CmEvent, CmId};
+use super::async_events::{self, DeviceEvents};
+use super::capabilities::Transport;
+use super::cm::{CmChannel, CmEvent, CmId};
+use super::connect_thread::CallErrors;
 use super::device::{Device, DeviceEvent};
-use super::dialler::FailedCalls;
-use super::events::{self, DeviceEvents};
-use super::lookups::Lookups;
-use super::path_cache::{Destination, PathCache, Source};
-use super::qp::{Qp, Role};
-use super::queue::{Anchor, MAP};
-use super::{Connection, Inlet, VerbsQueue, opened};
+use super::path_cache::{PathCache, PathKey, PathSource};
+use super::qp::{Qp, QpRole};
+use super::queue::{MAP, QpResources};
+use super::route_lookup::RouteLookups;
+use super::{Connection, VerbsInbound, VerbsQueue, open_devices};
 use crate::rail::{
     Adapter, Attachment, ConnId, Event, Fabric, Fault, HostFabric, LockedMemory, OpenError, Plan,
     RailId, Receive, Terms,
@@ -37,12 +37,12 @@ const CONSUMER_DEFINED: i32 = 28;
 const PORT_CHECK: Duration = Duration::from_millis(500);
 
 /// An outbound connection whose handshake is under way.
-struct Attempt {
-    to: Destination,
+struct ConnectAttempt {
+    to: PathKey,
     request: Vec<u8>,
-    terms: Terms,
+    params: Terms,
     /// Where its path comes from, as long as a failure would be blamed on that source.
-    source: Option<Source>,
+    source: Option<PathSource>,
 }
 
 /// A listener on one RDMA device, and the connections that no ring or reaper has taken.
@@ -50,8 +50,8 @@ pub struct Verbs {
     listener: CmId,
     held: BTreeMap<ConnId, Connection>,
     /// The outbound connections in `held` whose handshake is in progress.
-    dialling: BTreeMap<ConnId, Attempt>,
-    lookups: Lookups,
+    connecting: BTreeMap<ConnId, ConnectAttempt>,
+    lookups: RouteLookups,
     /// The cache stays empty except on InfiniBand, because other transports have no subnet manager.
     paths: PathCache,
     /// The replies for inbound connections that wait until their worker is ready.
@@ -59,14 +59,14 @@ pub struct Verbs {
     /// Halted connections that have their own receive queue. The device sends no event for their
     /// last receive, so [`FabricEvent::Flushed`] is reported at once.
     flushed: Vec<ConnId>,
-    failed_calls: FailedCalls,
-    queues: Vec<Arc<Anchor>>,
+    call_errors: CallErrors,
+    queues: Vec<Arc<QpResources>>,
     /// When to query the port next, while it is down.
     port_check: Option<Instant>,
     adapter: Adapter,
     device_events: DeviceEvents,
     device: Arc<Device>,
-    channel: Arc<Channel>,
+    channel: Arc<CmChannel>,
     rail: RailId,
     local: IpAddr,
     arrivals: u64,
@@ -83,16 +83,16 @@ impl HostFabric for Verbs {
             Some(libc::ENODEV | libc::ENOENT | libc::ENOSYS) => OpenError::NoDevice(local.ip()),
             _ => OpenError::from_bind(local, error),
         };
-        let channel = Channel::open().map_err(unbound)?;
+        let channel = CmChannel::open().map_err(unbound)?;
         let listener = CmId::new(&channel, LISTENER).map_err(unbound)?;
         listener.bind(local).and_then(|()| listener.listen()).map_err(unbound)?;
         // Binding a loopback address succeeds, but selects no device.
         listener.device().ok_or(OpenError::NoDevice(local.ip()))?;
         // A second id keeps the device open. The device may have to outlive the fabric while a QP
         // is being destroyed, but the listener's port number must be released with the fabric.
-        let device = CmId::new(&channel, LISTENER).and_then(|anchor| {
-            anchor.bind(SocketAddr::new(local.ip(), 0))?;
-            Device::of(anchor)
+        let device = CmId::new(&channel, LISTENER).and_then(|bound_id| {
+            bound_id.bind(SocketAddr::new(local.ip(), 0))?;
+            Device::of(bound_id)
         });
         let device = device.map_err(OpenError::during("open the RDMA device"))?;
 
@@ -101,20 +101,20 @@ impl HostFabric for Verbs {
             return Err(OpenError::NoDevice(local.ip()));
         }
 
-        let no_descriptor = OpenError::during("make an event descriptor");
+        let no_descriptor = OpenError::during("create an event descriptor");
         // Subscribe before the port is first queried, so that no change is missed in between.
         let device_events = DeviceEvents::of(&device).map_err(&no_descriptor)?;
-        let abilities = device.abilities();
-        let (receive, reason) = abilities.choose(device.name(), plan)?;
-        let sizes = abilities.fit(device.name(), receive, plan)?;
+        let capabilities = device.capabilities();
+        let (receive, reason) = capabilities.choose_receive_mode(device.name(), plan)?;
+        let sizes = capabilities.buffer_counts(device.name(), receive, plan)?;
         // Starting at the port number also spreads several links over the completion vectors.
         let vectors = usize::from(local.port())..;
         let queues = plan.transmit.iter().zip(vectors).map(|(transmit, vector)| {
-            VerbsQueue::open(&device, (transmit, plan.sends), sizes, vector)
+            VerbsQueue::open(&device, transmit, plan.sends, sizes, vector)
         });
         // Each rail registers the transmit buffers, and the kernel counts them each time.
         let locked_bytes = plan.transmit.len() as u64 * sizes.bytes(plan.sends);
-        let is_software = abilities.provider.is_software;
+        let is_software = capabilities.provider.is_software;
         let (all_rails, workers) =
             (u64::from(plan.rails) * locked_bytes, plan.transmit.len() as u64);
         let locked = LockedMemory::new(all_rails, workers, plan.txring, is_software);
@@ -122,9 +122,9 @@ impl HostFabric for Verbs {
         let queues: Vec<_> = queues.collect::<Result<_, _>>().map_err(blame)?;
         let adapter = Adapter {
             device: device.name().into(),
-            provider: abilities.provider.name.into(),
-            transport: abilities.transport.name().into(),
-            firmware: abilities.firmware.clone(),
+            provider: capabilities.provider.name.into(),
+            transport: capabilities.transport.name().into(),
+            firmware: capabilities.firmware.clone(),
             receive,
             reason: reason.into(),
             relaxed_ordering: queues.iter().all(|it| it.queue.has_relaxed_ordering()),
@@ -134,13 +134,13 @@ impl HostFabric for Verbs {
         let fabric = Self {
             listener,
             held: BTreeMap::new(),
-            dialling: BTreeMap::new(),
-            lookups: Lookups::default(),
+            connecting: BTreeMap::new(),
+            lookups: RouteLookups::default(),
             paths: PathCache::default(),
             prepared: BTreeMap::new(),
             flushed: Vec::new(),
-            failed_calls: FailedCalls::new().map_err(no_descriptor)?,
-            queues: queues.iter().map(|it| it.queue.anchor()).collect(),
+            call_errors: CallErrors::new().map_err(no_descriptor)?,
+            queues: queues.iter().map(|it| it.queue.qp_resources()).collect(),
             port_check: (!device.port_is_active()).then(|| Instant::now() + PORT_CHECK),
             adapter,
             device_events,
@@ -154,7 +154,7 @@ impl HostFabric for Verbs {
     }
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        [[self.channel.as_fd(), self.failed_calls.as_fd()], self.device_events.descriptors()]
+        [[self.channel.as_fd(), self.call_errors.as_fd()], self.device_events.descriptors()]
             .concat()
     }
 
@@ -167,11 +167,11 @@ impl HostFabric for Verbs {
     }
 
     fn has_unwatched_devices() -> bool {
-        !opened::all().into_iter().all(events::is_watched)
+        !open_devices::all().into_iter().all(async_events::is_watched)
     }
 
     fn close_removed_devices() -> bool {
-        opened::close_removed()
+        open_devices::close_removed()
     }
 }
 
@@ -206,14 +206,14 @@ fn explain_qp_failure(error: io::Error) -> io::Error {
 
 impl Verbs {
     /// Creates the QP of a connection in `held`, and returns the connection.
-    fn create_qp(&mut self, id: ConnId, terms: Terms) -> io::Result<&mut Connection> {
+    fn create_qp(&mut self, id: ConnId, params: Terms) -> io::Result<&mut Connection> {
         let connection = self.held.get_mut(&id).ok_or(io::ErrorKind::NotConnected)?;
-        let queue = self.queues.get(terms.queue).ok_or(io::ErrorKind::InvalidInput)?;
+        let queue = self.queues.get(params.queue).ok_or(io::ErrorKind::InvalidInput)?;
         if connection.id().device().map(|(context, _)| context) != Some(self.device.context()) {
             return Err(io::ErrorKind::NetworkUnreachable.into());
         }
         let role =
-            if id.is_inbound() { queue.receiver() } else { Role::Sender { depth: terms.depth } };
+            if id.is_inbound() { queue.receiver() } else { QpRole::Sender { depth: params.depth } };
         connection
             .set_qp(Qp::new(&self.device, queue.cq(), id, role).map_err(explain_qp_failure)?)?;
         Ok(connection)
@@ -221,25 +221,25 @@ impl Verbs {
 
     /// Gives an outbound connection the cached path to its peer, or else starts a lookup.
     fn find_route(&mut self, id: ConnId) -> io::Result<()> {
-        let (Some(connection), Some(attempt)) = (self.held.get(&id), self.dialling.get_mut(&id))
+        let (Some(connection), Some(attempt)) = (self.held.get(&id), self.connecting.get_mut(&id))
         else {
             return Ok(());
         };
         let cm_id = connection.id();
         let cached = self.paths.get(attempt.to, cm_id.peer_gid());
         if cached.is_some_and(|path| cm_id.set_path(path).is_ok()) {
-            attempt.source = Some(Source::Cache);
+            attempt.source = Some(PathSource::Cache);
             return Ok(());
         }
-        attempt.source = Some(Source::Lookup);
-        self.lookups.start(id, Arc::clone(cm_id), &self.failed_calls)
+        attempt.source = Some(PathSource::Lookup);
+        self.lookups.start(id, Arc::clone(cm_id), &self.call_errors)
     }
 
     /// Caches an outbound connection's path, if that is the answer to a lookup.
-    fn keep_path(&mut self, id: ConnId) {
-        if let Some(attempt) = self.dialling.get_mut(&id)
-            && attempt.source.take_if(|source| *source == Source::Lookup).is_some()
-            && self.device.abilities().transport == Transport::InfiniBand
+    fn cache_path(&mut self, id: ConnId) {
+        if let Some(attempt) = self.connecting.get_mut(&id)
+            && attempt.source.take_if(|source| *source == PathSource::Lookup).is_some()
+            && self.device.capabilities().transport == Transport::InfiniBand
             && let Some(path) = self.held.get(&id).and_then(|connection| connection.id().path())
         {
             self.paths.insert(attempt.to, path);
@@ -247,38 +247,40 @@ impl Verbs {
     }
 
     /// Takes the next step in opening an outbound connection.
-    fn dial(&mut self, event: CmEvent) -> Result<Option<Event>, Fault> {
+    fn advance_connect(&mut self, event: CmEvent) -> Result<Option<Event>, Fault> {
         let id = event.context;
-        let Some(&Attempt { terms, .. }) = self.dialling.get(&id) else { return Ok(None) };
+        let Some(&ConnectAttempt { params, .. }) = self.connecting.get(&id) else {
+            return Ok(None);
+        };
         if event.kind == kind::RDMA_CM_EVENT_ADDR_RESOLVED {
             return self.find_route(id).map(|()| None).map_err(Fault::during("find a route"));
         }
         if event.kind == kind::RDMA_CM_EVENT_ROUTE_RESOLVED {
-            self.keep_path(id);
-            self.create_qp(id, terms).map_err(Fault::during("make a queue pair"))?;
+            self.cache_path(id);
+            self.create_qp(id, params).map_err(Fault::during("create a queue pair"))?;
         }
-        let (Some(connection), Some(Attempt { request, .. })) =
-            (self.held.get_mut(&id), self.dialling.get(&id))
+        let (Some(connection), Some(ConnectAttempt { request, .. })) =
+            (self.held.get_mut(&id), self.connecting.get(&id))
         else {
             return Ok(None);
         };
         match event.kind {
             kind::RDMA_CM_EVENT_ROUTE_RESOLVED => {
-                let asked = connection.connect(id, request, &self.device, &self.failed_calls);
+                let asked = connection.connect(id, request, &self.device, &self.call_errors);
                 return asked.map(|()| None).map_err(Fault::during("connect"));
             }
             kind::RDMA_CM_EVENT_CONNECT_RESPONSE => {
                 connection
                     .take_reply()
-                    .and_then(|()| connection.join(&self.device, terms.timeout))
-                    .map_err(Fault::during("ready a queue pair"))?;
-                connection.id().establish().map_err(Fault::during("end the handshake"))?;
+                    .and_then(|()| connection.move_to_rts(&self.device, params.timeout))
+                    .map_err(Fault::during("connect a queue pair"))?;
+                connection.id().establish().map_err(Fault::during("complete the handshake"))?;
             }
             // On iWARP the driver has moved the QP to RTS, and the reply comes with the last event.
-            _ => connection.end_dialling(),
+            _ => connection.join_connect_thread(),
         }
-        self.dialling.remove(&id);
-        Ok(Some(Event::Established(id, event.data, connection.circuit())))
+        self.connecting.remove(&id);
+        Ok(Some(Event::Established(id, event.data, connection.qp_info())))
     }
 
     /// Queries the port's state, and schedules another query if it is down.
@@ -301,24 +303,23 @@ impl Verbs {
     }
 
     fn on_cm_event(&mut self, mut event: CmEvent) -> Option<Event> {
-        if let Some(mut newcomer) = event.newcomer.take() {
-            let (id, from) =
-                (ConnId::inbound(self.arrivals).on(self.rail), newcomer.peer_address()?);
+        if let Some(mut new_id) = event.new_id.take() {
+            let (id, from) = (ConnId::inbound(self.arrivals).on(self.rail), new_id.peer_address()?);
             self.arrivals += 1;
-            newcomer.rename(id);
-            self.held.insert(id, Connection::new(newcomer, &self.device));
+            new_id.set_context(id);
+            self.held.insert(id, Connection::new(new_id, &self.device));
             return Some(Event::Request(id, from, event.data));
         }
         let id = event.context;
         let fault = match event.kind {
             kind::RDMA_CM_EVENT_ESTABLISHED if id.is_inbound() => {
-                return Some(Event::Established(id, Vec::new(), self.held.get(&id)?.circuit()));
+                return Some(Event::Established(id, Vec::new(), self.held.get(&id)?.qp_info()));
             }
             kind::RDMA_CM_EVENT_ADDR_RESOLVED
             | kind::RDMA_CM_EVENT_ROUTE_RESOLVED
             | kind::RDMA_CM_EVENT_CONNECT_RESPONSE
-            | kind::RDMA_CM_EVENT_ESTABLISHED => match self.dial(event) {
-                Ok(news) => return news,
+            | kind::RDMA_CM_EVENT_ESTABLISHED => match self.advance_connect(event) {
+                Ok(translated) => return translated,
                 Err(fault) => fault,
             },
             // On iWARP the status is an error number, which is the same whether a listener refused
@@ -334,7 +335,7 @@ impl Verbs {
                     // another host. A challenge is the exception: it is part of every handshake
                     // with a key, and the retry must use the same path.
                     if let Ok(Reply(Err(Refusal::Challenge(_)))) = Reply::parse(&event.data) {
-                        self.dialling.remove(&id);
+                        self.connecting.remove(&id);
                     }
                     return Some(Event::Refused(id, event.data));
                 }
@@ -371,11 +372,11 @@ impl Verbs {
                 Some(Event::Failed(id, Fault::Send("the queue pair is broken")))
             }
             DeviceEvent::PortChanged => {
-                self.paths.doubt_all();
+                self.paths.suspect_all();
                 Some(self.check_port())
             }
             DeviceEvent::SubnetChanged => {
-                self.paths.doubt_all();
+                self.paths.suspect_all();
                 None
             }
             DeviceEvent::AddressesChanged if self.has_lost_address() => {
@@ -390,31 +391,40 @@ impl Verbs {
 
 impl Fabric for Verbs {
     type Connection = Connection;
-    type Inlet = Inlet;
+    type Inlet = VerbsInbound;
 
     fn connect(
         &mut self,
         id: ConnId,
         to: SocketAddr,
         request: Vec<u8>,
-        terms: Terms,
+        params: Terms,
     ) -> Result<(), Fault> {
-        let cm_id = CmId::new(&self.channel, id).map_err(Fault::during("make a connection id"))?;
-        if terms.tos != 0 {
-            cm_id.set_tos(terms.tos).map_err(Fault::during("set the traffic class"))?;
+        let cm_id =
+            CmId::new(&self.channel, id).map_err(Fault::during("create a connection id"))?;
+        if params.tos != 0 {
+            cm_id.set_tos(params.tos).map_err(Fault::during("set the traffic class"))?;
         }
         cm_id.resolve_address(self.local, to).map_err(Fault::during("resolve the peer"))?;
         self.held.insert(id, Connection::new(cm_id, &self.device));
-        self.dialling.insert(id, Attempt { to: (to, terms.tos), request, terms, source: None });
+        let to = PathKey { endpoint: to, tos: params.tos };
+        self.connecting.insert(id, ConnectAttempt { to, request, params, source: None });
         Ok(())
     }
 
-    fn prepare(&mut self, id: ConnId, reply: Vec<u8>, terms: Terms) -> Result<Inlet, Fault> {
+    fn prepare(
+        &mut self,
+        id: ConnId,
+        reply: Vec<u8>,
+        params: Terms,
+    ) -> Result<VerbsInbound, Fault> {
         let device = Arc::clone(&self.device);
-        let connection = self.create_qp(id, terms).map_err(Fault::during("make a queue pair"))?;
-        let inlet = connection.join(&device, terms.timeout).and_then(|()| connection.inlet());
+        let connection =
+            self.create_qp(id, params).map_err(Fault::during("create a queue pair"))?;
+        let inbound =
+            connection.move_to_rts(&device, params.timeout).and_then(|()| connection.inbound());
         self.prepared.insert(id, reply);
-        inlet.map_err(Fault::during("ready a queue pair"))
+        inbound.map_err(Fault::during("connect a queue pair"))
     }
 
     fn accept(&mut self, id: ConnId) -> Result<(), Fault> {
@@ -450,7 +460,7 @@ impl Fabric for Verbs {
     }
 
     fn take(&mut self, id: ConnId) -> Option<Connection> {
-        if let Some(Attempt { to, source: Some(source), .. }) = self.dialling.remove(&id) {
+        if let Some(ConnectAttempt { to, source: Some(source), .. }) = self.connecting.remove(&id) {
             self.paths.note_failure(to, source);
         }
         self.held.remove(&id)
@@ -464,7 +474,7 @@ impl Fabric for Verbs {
         if let Some(id) = self.flushed.pop() {
             return Some(Event::Flushed(id));
         }
-        if let Some((id, fault)) = self.failed_calls.next() {
+        if let Some((id, fault)) = self.call_errors.next() {
             return Some(Event::Failed(id, fault));
         }
         self.lookups.check(Instant::now());
@@ -473,7 +483,7 @@ impl Fabric for Verbs {
         }
         let is_empty = |error: &io::Error| error.kind() == io::ErrorKind::WouldBlock;
         loop {
-            let news = match self.channel.event() {
+            let translated = match self.channel.event() {
                 Ok(event) => self.on_cm_event(event),
                 Err(error) if is_empty(&error) => match self.device_events.next() {
                     Ok(event) => self.on_device_event(event),
@@ -482,12 +492,12 @@ impl Fabric for Verbs {
                 },
                 Err(_) => Some(Event::DeviceLost),
             };
-            if let Some(Event::DeviceLost) = news {
+            if let Some(Event::DeviceLost) = translated {
                 self.device.note_lost();
                 self.device_events.stop();
             }
-            if news.is_some() {
-                return news;
+            if translated.is_some() {
+                return translated;
             }
         }
     }

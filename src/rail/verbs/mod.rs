@@ -8,26 +8,25 @@
 //! `qp` and `srq` each wrap the verbs object of that name.
 #![allow(unsafe_code)]
 
-mod abilities;
-mod calls;
+mod async_events;
+mod capabilities;
 mod cm;
+mod connect_thread;
 mod connection;
 mod cq;
 mod device;
-mod dialler;
 mod ece;
-mod events;
 mod fabric;
-mod ibacm;
-mod lookups;
-mod opened;
+mod ffi;
+mod mr;
+mod open_devices;
 mod path_cache;
 mod provider;
 mod qp;
 mod queue;
-mod registration;
+mod route_lookup;
 mod srq;
 
-pub use connection::{Connection, Inlet};
+pub use connection::{Connection, VerbsInbound};
 pub use fabric::Verbs;
 pub use queue::VerbsQueue;

@@ -19,52 +19,56 @@ const PATH_FLAGS: u32 = 1 | 1 << 1 | 1 << 3 | 1 << 5;
 const EXACTLY: u8 = 2 << 6;
 
 /// The key of a path. The subnet manager's policy may depend on the port number and the `tos`.
-pub(super) type Destination = (SocketAddr, u8);
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct PathKey {
+    pub endpoint: SocketAddr,
+    pub tos: u8,
+}
 
 /// Where an attempt to connect takes its path from.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Source {
+pub(super) enum PathSource {
     Cache,
     /// A lookup that has not been answered yet.
     Lookup,
 }
 
-struct Entry {
+struct CachedPath {
     path: ibv_sa_path_rec,
-    is_in_doubt: bool,
+    is_suspect: bool,
 }
 
 #[derive(Default)]
-pub(super) struct PathCache(BTreeMap<Destination, Entry>);
+pub(super) struct PathCache(BTreeMap<PathKey, CachedPath>);
 
 impl PathCache {
     /// The path to use without a lookup, given the GID that the destination's address has now.
-    pub(super) fn get(&self, to: Destination, gid: [u8; 16]) -> Option<ibv_path_data> {
-        let Entry { path, is_in_doubt } = self.0.get(&to)?;
+    pub(super) fn get(&self, to: PathKey, gid: [u8; 16]) -> Option<ibv_path_data> {
+        let CachedPath { path, is_suspect } = self.0.get(&to)?;
         // SAFETY: both members of the union are the same 16 bytes of plain data.
-        (!is_in_doubt && unsafe { path.dgid.raw } == gid).then(|| pack(path))
+        (!is_suspect && unsafe { path.dgid.raw } == gid).then(|| pack(path))
     }
 
     /// Caches the answer to a lookup.
-    pub(super) fn insert(&mut self, to: Destination, path: ibv_sa_path_rec) {
+    pub(super) fn insert(&mut self, to: PathKey, path: ibv_sa_path_rec) {
         if self.0.len() >= MAX_PATHS && !self.0.contains_key(&to) {
             self.0.pop_first();
         }
-        self.0.insert(to, Entry { path, is_in_doubt: false });
+        self.0.insert(to, CachedPath { path, is_suspect: false });
     }
 
     /// Records that an attempt failed with a path from this source, so that the next attempt uses
     /// the other source.
-    pub(super) fn note_failure(&mut self, to: Destination, source: Source) {
+    pub(super) fn note_failure(&mut self, to: PathKey, source: PathSource) {
         if let Some(entry) = self.0.get_mut(&to) {
-            entry.is_in_doubt = source == Source::Cache;
+            entry.is_suspect = source == PathSource::Cache;
         }
     }
 
     /// Marks every path as suspect, because the subnet has been reconfigured.
-    pub(super) fn doubt_all(&mut self) {
+    pub(super) fn suspect_all(&mut self) {
         for entry in self.0.values_mut() {
-            entry.is_in_doubt = true;
+            entry.is_suspect = true;
         }
     }
 }

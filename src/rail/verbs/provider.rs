@@ -15,7 +15,7 @@ pub(super) struct Provider {
 }
 
 /// The devices that a provider drives.
-struct Row {
+struct ProviderRow {
     /// PCI vendor ids or IEEE company ids. Some kernel drivers report one kind, and some the other.
     vendors: &'static [u32],
     parts: &'static [RangeInclusive<u32>],
@@ -36,10 +36,10 @@ const fn software(name: &'static str) -> Provider {
 }
 
 /// The first matching row applies.
-static TABLE: [Row; 18] = [
+static TABLE: [ProviderRow; 18] = [
     // The library is fixed in rdma-core 64 and on some stable branches. A program cannot tell which
     // version it has, so the defect is assumed.
-    Row {
+    ProviderRow {
         vendors: &[0x14e4],
         parts: ANY_PART,
         provider: Provider {
@@ -47,31 +47,31 @@ static TABLE: [Row; 18] = [
             ..hardware("bnxt_re")
         },
     },
-    Row { vendors: &[0x1425], parts: ANY_PART, provider: hardware("cxgb4") },
-    Row { vendors: &[0x1d0f], parts: ANY_PART, provider: hardware("efa") },
-    Row { vendors: &[0x1ded], parts: ANY_PART, provider: hardware("erdma") },
-    Row { vendors: OMNI_PATH, parts: &[0x24f0..=0x24f1], provider: hardware("hfi1verbs") },
-    Row { vendors: OMNI_PATH, parts: ANY_PART, provider: hardware("ipathverbs") },
-    Row { vendors: &[0x19e5], parts: ANY_PART, provider: hardware("hns") },
-    Row { vendors: &[0x1dd8], parts: ANY_PART, provider: hardware("ionic") },
-    Row { vendors: &[0x8086], parts: ANY_PART, provider: hardware("irdma") },
-    Row { vendors: &[0x1414], parts: ANY_PART, provider: hardware("mana") },
-    Row {
+    ProviderRow { vendors: &[0x1425], parts: ANY_PART, provider: hardware("cxgb4") },
+    ProviderRow { vendors: &[0x1d0f], parts: ANY_PART, provider: hardware("efa") },
+    ProviderRow { vendors: &[0x1ded], parts: ANY_PART, provider: hardware("erdma") },
+    ProviderRow { vendors: OMNI_PATH, parts: &[0x24f0..=0x24f1], provider: hardware("hfi1verbs") },
+    ProviderRow { vendors: OMNI_PATH, parts: ANY_PART, provider: hardware("ipathverbs") },
+    ProviderRow { vendors: &[0x19e5], parts: ANY_PART, provider: hardware("hns") },
+    ProviderRow { vendors: &[0x1dd8], parts: ANY_PART, provider: hardware("ionic") },
+    ProviderRow { vendors: &[0x8086], parts: ANY_PART, provider: hardware("irdma") },
+    ProviderRow { vendors: &[0x1414], parts: ANY_PART, provider: hardware("mana") },
+    ProviderRow {
         vendors: MELLANOX,
         parts: &[0x5a44..=0x5a44, 0x5e8c..=0x5e8c, 0x6274..=0x6282],
         provider: hardware("mthca"),
     },
-    Row {
+    ProviderRow {
         vendors: MELLANOX,
         parts: &[0x1002..=0x1010, 0x6340..=0x676e],
         provider: hardware("mlx4"),
     },
-    Row { vendors: MELLANOX, parts: ANY_PART, provider: hardware("mlx5") },
-    Row { vendors: &[0x10df], parts: ANY_PART, provider: hardware("ocrdma") },
-    Row { vendors: &[0x1077], parts: ANY_PART, provider: hardware("qedr") },
-    Row { vendors: &[0x15ad], parts: ANY_PART, provider: hardware("vmw_pvrdma") },
-    Row { vendors: &[0xff_ffff], parts: ANY_PART, provider: software("rxe") },
-    Row { vendors: &[0x62_6d74], parts: ANY_PART, provider: software("siw") },
+    ProviderRow { vendors: MELLANOX, parts: ANY_PART, provider: hardware("mlx5") },
+    ProviderRow { vendors: &[0x10df], parts: ANY_PART, provider: hardware("ocrdma") },
+    ProviderRow { vendors: &[0x1077], parts: ANY_PART, provider: hardware("qedr") },
+    ProviderRow { vendors: &[0x15ad], parts: ANY_PART, provider: hardware("vmw_pvrdma") },
+    ProviderRow { vendors: &[0xff_ffff], parts: ANY_PART, provider: software("rxe") },
+    ProviderRow { vendors: &[0x62_6d74], parts: ANY_PART, provider: software("siw") },
 ];
 
 static UNKNOWN: Provider = hardware("unknown");
@@ -79,7 +79,7 @@ static UNKNOWN: Provider = hardware("unknown");
 impl Provider {
     /// The provider of the device with these ids from `ibv_query_device`.
     pub(super) fn of(vendor_id: u32, vendor_part_id: u32) -> &'static Self {
-        let matches = |row: &&Row| {
+        let matches = |row: &&ProviderRow| {
             row.vendors.contains(&vendor_id)
                 && row.parts.iter().any(|parts| parts.contains(&vendor_part_id))
         };
@@ -92,7 +92,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_part_tells_the_providers_of_one_vendor_apart() {
+    fn the_part_id_distinguishes_the_providers_of_one_vendor() {
         let mellanox = [0x6278, 0x673c, 0x1007, 0x1011, 0xa2dc];
         let names = mellanox.map(|part| Provider::of(0x02c9, part).name);
         assert_eq!(names, ["mthca", "mlx4", "mlx4", "mlx5", "mlx5"]);
@@ -101,7 +101,7 @@ mod tests {
     }
 
     #[test]
-    fn an_unknown_device_is_taken_for_sound_hardware() {
+    fn an_unknown_device_is_treated_as_hardware_without_defects() {
         let Provider { name, is_software, srq_defect } = Provider::of(0, 0);
         assert_eq!((*name, *is_software, *srq_defect), ("unknown", false, None));
     }
@@ -109,7 +109,7 @@ mod tests {
     #[test]
     fn every_provider_has_a_row_in_the_manual() {
         let manual = include_str!("../../../docs/adapters.md");
-        for Row { provider, .. } in &TABLE {
+        for ProviderRow { provider, .. } in &TABLE {
             assert!(manual.contains(&format!("\n| `{}` |", provider.name)), "{}", provider.name);
         }
     }

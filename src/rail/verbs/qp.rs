@@ -11,10 +11,10 @@ use rdma_sys::{
     ibv_qp_type, ibv_recv_wr, ibv_send_flags, ibv_send_wr, ibv_sge, ibv_wr_opcode,
 };
 
-use super::calls::{done, made};
 use super::cq::Cq;
 use super::device::Device;
-use super::registration::Registration;
+use super::ffi::{check_pointer, check_status};
+use super::mr::MemoryRegion;
 use super::srq::Srq;
 use crate::pool::Buffer;
 use crate::rail::{ConnId, Loans};
@@ -22,47 +22,46 @@ use crate::ring::{MAX_CHAIN, Request, WrId};
 
 /// Which end of a connection a QP is. A connection carries data in one direction, and one reply at
 /// a time in the other.
-pub(super) enum Role {
+pub(super) enum QpRole {
     Sender { depth: u16 },
     SharedReceiver(Arc<Srq>),
     OwnReceiver { depth: u16 },
 }
 
 /// The `ibv_qp`, which a worker may share. It can be destroyed only through the last reference.
-pub(super) struct Handle {
+pub(super) struct QpHandle {
     /// Null once the QP is destroyed.
     raw: *mut ibv_qp,
-    loans: Arc<Loans>,
-    role: Role,
+    outstanding: Arc<Loans>,
+    role: QpRole,
     cq: Arc<Cq>,
 }
 
 // SAFETY: libibverbs is thread-safe.
-unsafe impl Send for Handle {}
+unsafe impl Send for QpHandle {}
 // SAFETY: as above.
-unsafe impl Sync for Handle {}
+unsafe impl Sync for QpHandle {}
 
-impl Handle {
+impl QpHandle {
     #[inline]
     fn alive(&self) -> io::Result<*mut ibv_qp> {
         NonNull::new(self.raw).map(NonNull::as_ptr).ok_or(io::ErrorKind::NotConnected.into())
     }
 
     #[inline]
-    pub(super) fn loans(&self) -> &Arc<Loans> {
-        &self.loans
+    pub(super) fn outstanding(&self) -> &Arc<Loans> {
+        &self.outstanding
     }
 
     /// Posts up to [`MAX_CHAIN`] sends with one doorbell, and returns their number.
     #[inline]
     pub(super) fn post_chain(
         &self,
-        memory: &Registration,
+        memory: &MemoryRegion,
         chain: &[Request<'_, Buffer>],
     ) -> io::Result<usize> {
-        let describe = |send: &Request<'_, Buffer>| memory.describe(send.buffer, send.buffer.len());
-        let mut entries: ArrayVec<_, MAX_CHAIN> =
-            chain.iter().take(MAX_CHAIN).map(describe).collect();
+        let sge = |send: &Request<'_, Buffer>| memory.sge(send.buffer, send.buffer.len());
+        let mut entries: ArrayVec<_, MAX_CHAIN> = chain.iter().take(MAX_CHAIN).map(sge).collect();
         let requests = chain.iter().zip(&mut entries);
         let mut requests: ArrayVec<_, MAX_CHAIN> =
             requests.map(|(send, entry)| send_request(send.wr_id, entry, send.signalled)).collect();
@@ -73,7 +72,7 @@ impl Handle {
         let mut bad = ptr::null_mut();
         // SAFETY: the QP is alive, and the list outlives the call. The device only reads the
         // buffers, and only through a registration, which keeps them mapped.
-        done(unsafe { rdma_sys::ibv_post_send(self.alive()?, first, &raw mut bad) })?;
+        check_status(unsafe { rdma_sys::ibv_post_send(self.alive()?, first, &raw mut bad) })?;
         Ok(requests.len())
     }
 
@@ -81,7 +80,9 @@ impl Handle {
     pub(super) fn post_send(&self, wr_id: WrId, mut entry: ibv_sge) -> io::Result<()> {
         let (mut request, mut bad) = (send_request(wr_id, &mut entry, true), ptr::null_mut());
         // SAFETY: as in `post_chain`.
-        done(unsafe { rdma_sys::ibv_post_send(self.alive()?, &raw mut request, &raw mut bad) })
+        check_status(unsafe {
+            rdma_sys::ibv_post_send(self.alive()?, &raw mut request, &raw mut bad)
+        })
     }
 
     /// Posts one buffer to the QP's own receive queue.
@@ -91,28 +92,30 @@ impl Handle {
     /// No one may touch the buffer until it completes or the QP is destroyed.
     #[inline]
     pub(super) unsafe fn post_receive(&self, wr_id: WrId, mut entry: ibv_sge) -> io::Result<()> {
-        if matches!(self.role, Role::SharedReceiver(_)) {
+        if matches!(self.role, QpRole::SharedReceiver(_)) {
             return Err(io::ErrorKind::Unsupported.into());
         }
         let (sg_list, mut bad) = (&raw mut entry, ptr::null_mut());
         let mut request =
             ibv_recv_wr { wr_id: wr_id.0, next: ptr::null_mut(), sg_list, num_sge: 1 };
         // SAFETY: the QP is alive and has a receive queue, and the request outlives the call.
-        done(unsafe { rdma_sys::ibv_post_recv(self.alive()?, &raw mut request, &raw mut bad) })
+        check_status(unsafe {
+            rdma_sys::ibv_post_recv(self.alive()?, &raw mut request, &raw mut bad)
+        })
     }
 
     fn destroy(&mut self) -> io::Result<()> {
         if !self.raw.is_null() {
             // SAFETY: we own it, and its events are acknowledged as they are fetched.
-            self.cq.device().destroyed(unsafe { rdma_sys::ibv_destroy_qp(self.raw) })?;
+            self.cq.device().check_destroy(unsafe { rdma_sys::ibv_destroy_qp(self.raw) })?;
             self.raw = ptr::null_mut();
-            self.loans.note_destroyed();
+            self.outstanding.note_destroyed();
         }
         Ok(())
     }
 }
 
-impl Drop for Handle {
+impl Drop for QpHandle {
     fn drop(&mut self) {
         if let Err(error) = self.destroy() {
             tracing::warn!("cannot destroy a queue pair: {error}");
@@ -135,21 +138,26 @@ fn send_request(wr_id: WrId, entry: &mut ibv_sge, signalled: bool) -> ibv_send_w
 
 /// The owning handle to a QP, through which its state is changed.
 pub(super) struct Qp {
-    handle: Arc<Handle>,
+    handle: Arc<QpHandle>,
     number: u32,
     /// Whether the QP has left the RESET state, from which it cannot move to the error state.
     started: bool,
 }
 
 impl Qp {
-    pub(super) fn new(device: &Device, cq: &Arc<Cq>, name: ConnId, role: Role) -> io::Result<Self> {
+    pub(super) fn new(
+        device: &Device,
+        cq: &Arc<Cq>,
+        conn_id: ConnId,
+        role: QpRole,
+    ) -> io::Result<Self> {
         let (sends, receives, srq) = match &role {
-            Role::Sender { depth } => (*depth, 1, ptr::null_mut()),
-            Role::SharedReceiver(srq) => (1, 1, srq.as_ptr()),
-            Role::OwnReceiver { depth } => (1, *depth, ptr::null_mut()),
+            QpRole::Sender { depth } => (*depth, 1, ptr::null_mut()),
+            QpRole::SharedReceiver(srq) => (1, 1, srq.as_ptr()),
+            QpRole::OwnReceiver { depth } => (1, *depth, ptr::null_mut()),
         };
         let mut init = ibv_qp_init_attr {
-            qp_context: name.0 as *mut c_void,
+            qp_context: conn_id.0 as *mut c_void,
             send_cq: cq.as_ptr(),
             recv_cq: cq.as_ptr(),
             srq,
@@ -166,11 +174,13 @@ impl Qp {
             sq_sig_all: device.is_software_iwarp().into(),
         };
         // SAFETY: we hold the queues, and through them the domain, until the QP is destroyed.
-        let raw =
-            made(unsafe { rdma_sys::ibv_create_qp(device.protection_domain(), &raw mut init) })?;
+        let raw = check_pointer(unsafe {
+            rdma_sys::ibv_create_qp(device.protection_domain(), &raw mut init)
+        })?;
         // SAFETY: it was just made.
         let number = unsafe { raw.as_ref().qp_num };
-        let handle = Handle { raw: raw.as_ptr(), loans: Arc::default(), role, cq: Arc::clone(cq) };
+        let handle =
+            QpHandle { raw: raw.as_ptr(), outstanding: Arc::default(), role, cq: Arc::clone(cq) };
         Ok(Self { handle: Arc::new(handle), number, started: false })
     }
 
@@ -179,13 +189,13 @@ impl Qp {
     }
 
     #[inline]
-    pub(super) fn handle(&self) -> &Arc<Handle> {
+    pub(super) fn handle(&self) -> &Arc<QpHandle> {
         &self.handle
     }
 
     pub(super) fn modify(&mut self, attr: &mut ibv_qp_attr, mask: c_int) -> io::Result<()> {
         // SAFETY: the QP is alive.
-        done(unsafe { rdma_sys::ibv_modify_qp(self.handle.alive()?, attr, mask) })?;
+        check_status(unsafe { rdma_sys::ibv_modify_qp(self.handle.alive()?, attr, mask) })?;
         self.started = true;
         Ok(())
     }
@@ -200,7 +210,7 @@ impl Qp {
 
     pub(super) fn set_ece(&self, mut ece: ibv_ece) -> io::Result<()> {
         // SAFETY: the QP is alive, and `ece` outlives the call.
-        done(unsafe { rdma_sys::ibv_set_ece(self.handle.alive()?, &raw mut ece) })
+        check_status(unsafe { rdma_sys::ibv_set_ece(self.handle.alive()?, &raw mut ece) })
     }
 
     pub(super) fn move_to_error(&mut self) -> io::Result<()> {

@@ -8,10 +8,10 @@ use arrayvec::ArrayVec;
 
 use super::cq::Cq;
 use super::device::Device;
-use super::qp::{Handle, Role};
-use super::registration::{Access, Registration};
+use super::mr::{Access, MemoryRegion};
+use super::qp::{QpHandle, QpRole};
 use super::srq::Srq;
-use super::{Connection, Inlet};
+use super::{Connection, VerbsInbound};
 use crate::pool::{Buffer, Region};
 use crate::rail::{
     Attachment, BATCH, Completions, Notify, OpenError, Purpose, Queue, Requests, Sizes, Stock,
@@ -20,7 +20,7 @@ use crate::ring::{Chain, RingId};
 use crate::wire::Tag;
 
 /// The parts of a worker's queue that the rail's thread needs in order to create QPs on it.
-pub(super) struct Anchor {
+pub(super) struct QpResources {
     cq: Arc<Cq>,
     /// Locked only to accept a connection and to replace the shared receive queue.
     srq: Mutex<Option<Arc<Srq>>>,
@@ -28,27 +28,27 @@ pub(super) struct Anchor {
     window: u16,
 }
 
-impl Anchor {
+impl QpResources {
     pub(super) fn cq(&self) -> &Arc<Cq> {
         &self.cq
     }
 
     /// The role for a new inbound QP, which decides where it gets its receive buffers.
-    pub(super) fn receiver(&self) -> Role {
+    pub(super) fn receiver(&self) -> QpRole {
         let srq = self.srq.lock().unwrap_or_else(PoisonError::into_inner).clone();
-        srq.map_or(Role::OwnReceiver { depth: self.window }, Role::SharedReceiver)
+        srq.map_or(QpRole::OwnReceiver { depth: self.window }, QpRole::SharedReceiver)
     }
 }
 
 /// A completion queue, a shared receive queue if it has one, and the buffers that are posted.
 pub struct VerbsQueue {
-    anchor: Arc<Anchor>,
+    qp_resources: Arc<QpResources>,
     srq: Option<Arc<Srq>>,
     requests: Requests,
     sizes: Sizes,
-    transmit: Registration,
-    messages: Arc<Registration>,
-    replies: Registration,
+    transmit: MemoryRegion,
+    messages: Arc<MemoryRegion>,
+    replies: MemoryRegion,
     device: Arc<Device>,
     armed: bool,
     /// The error that has ended notifications. The next attempt to arm the queue returns it.
@@ -56,33 +56,38 @@ pub struct VerbsQueue {
 }
 
 /// The only step of [`VerbsQueue::open`] that locks no memory.
-pub(super) const MAP: &str = "map buffers for rings this large";
+pub(super) const MAP: &str = "allocate buffers for rings this large";
 
 impl VerbsQueue {
     /// Creates a queue and its buffers, for a worker whose `transmit` region holds `sends` buffers.
     pub(super) fn open(
         device: &Arc<Device>,
-        (transmit, sends): (&Arc<Region>, u16),
+        transmit: &Arc<Region>,
+        sends: u16,
         sizes: Sizes,
         vector: usize,
     ) -> Result<Attachment<Self>, OpenError> {
         let (stock, [messages, replies]) = Stock::map(sizes).map_err(OpenError::during(MAP))?;
         let register = |region, access| {
-            Registration::new(device, region, access)
+            MemoryRegion::new(device, region, access)
                 .map_err(OpenError::during("register memory with the RDMA device"))
         };
         let transmit = register(transmit, Access::Read)?;
         let messages = Arc::new(register(&messages, Access::Write)?);
         let replies = register(&replies, Access::Write)?;
         let cq = Cq::new(device, sizes.completions(sends), vector);
-        let cq = cq.map_err(OpenError::during("make a completion queue for rings this large"))?;
+        let cq = cq.map_err(OpenError::during("create a completion queue for rings this large"))?;
         let srq =
             sizes.own.is_none().then(|| Srq::new(device, Arc::clone(&messages), sizes.messages));
-        let srq = srq.transpose().map_err(OpenError::during("make a shared receive queue"))?;
+        let srq = srq.transpose().map_err(OpenError::during("create a shared receive queue"))?;
         let srq = srq.map(Arc::new);
         let window = sizes.own.map_or(0, |own| own.window);
         let queue = Self {
-            anchor: Arc::new(Anchor { cq: Arc::new(cq), srq: Mutex::new(srq.clone()), window }),
+            qp_resources: Arc::new(QpResources {
+                cq: Arc::new(cq),
+                srq: Mutex::new(srq.clone()),
+                window,
+            }),
             srq,
             requests: Requests::new(sizes),
             sizes,
@@ -96,8 +101,8 @@ impl VerbsQueue {
         Ok(Attachment { queue, stock })
     }
 
-    pub(super) fn anchor(&self) -> Arc<Anchor> {
-        Arc::clone(&self.anchor)
+    pub(super) fn qp_resources(&self) -> Arc<QpResources> {
+        Arc::clone(&self.qp_resources)
     }
 
     pub(super) fn has_relaxed_ordering(&self) -> bool {
@@ -107,13 +112,13 @@ impl VerbsQueue {
     /// Posts a lent buffer: a reply is posted as a send, and any other buffer to the QP's own
     /// receive queue.
     #[inline]
-    fn lend(&mut self, qp: &Handle, purpose: Purpose, buffer: Buffer) -> io::Result<()> {
+    fn lend(&mut self, qp: &QpHandle, purpose: Purpose, buffer: Buffer) -> io::Result<()> {
         let entry = match purpose {
-            Purpose::Message(_) => self.messages.describe(&buffer, buffer.capacity()),
-            Purpose::AwaitedReply(_) => self.replies.describe(&buffer, buffer.capacity()),
-            Purpose::SentReply(_) => self.replies.describe(&buffer, buffer.len()),
+            Purpose::Message(_) => self.messages.sge(&buffer, buffer.capacity()),
+            Purpose::AwaitedReply(_) => self.replies.sge(&buffer, buffer.capacity()),
+            Purpose::SentReply(_) => self.replies.sge(&buffer, buffer.len()),
         };
-        let wr_id = self.requests.lend(purpose, buffer, qp.loans());
+        let wr_id = self.requests.lend(purpose, buffer, qp.outstanding());
         let wr_id = wr_id.ok_or(io::ErrorKind::StorageFull)?;
         if let Purpose::SentReply(_) = purpose {
             return qp.post_send(wr_id, entry);
@@ -126,7 +131,7 @@ impl VerbsQueue {
 
 impl Queue for VerbsQueue {
     type Connection = Connection;
-    type Inlet = Inlet;
+    type Inlet = VerbsInbound;
 
     #[inline]
     fn post_send(
@@ -146,13 +151,13 @@ impl Queue for VerbsQueue {
         self.lend(connection.qp()?.handle(), Purpose::AwaitedReply(ring), buffer)
     }
 
-    fn post_reply(&mut self, inlet: &Inlet, tag: Tag, reply: Buffer) -> io::Result<()> {
-        self.lend(inlet.qp(), Purpose::SentReply(tag), reply)
+    fn post_reply(&mut self, inbound: &VerbsInbound, tag: Tag, reply: Buffer) -> io::Result<()> {
+        self.lend(inbound.qp(), Purpose::SentReply(tag), reply)
     }
 
     #[inline]
-    fn post_own(&mut self, inlet: &Inlet, tag: Tag, buffer: Buffer) -> io::Result<()> {
-        self.lend(inlet.qp(), Purpose::Message(tag), buffer)
+    fn post_own(&mut self, inbound: &VerbsInbound, tag: Tag, buffer: Buffer) -> io::Result<()> {
+        self.lend(inbound.qp(), Purpose::Message(tag), buffer)
     }
 
     fn reclaim(&mut self) -> Vec<(Purpose, Buffer)> {
@@ -168,7 +173,7 @@ impl Queue for VerbsQueue {
             while !chain.is_full()
                 && let Some(buffer) = buffers.pop()
             {
-                let entry = self.messages.describe(&buffer, buffer.capacity());
+                let entry = self.messages.sge(&buffer, buffer.capacity());
                 match slots.map(buffer) {
                     Ok(wr_id) => chain.push((wr_id, entry)),
                     Err(buffer) => {
@@ -193,7 +198,7 @@ impl Queue for VerbsQueue {
     #[inline]
     fn poll(&mut self, out: &mut Completions) -> io::Result<bool> {
         let each = |wr_id, outcome| out.push(self.requests.complete(wr_id, outcome));
-        Ok(self.anchor.cq.poll(each)? < BATCH)
+        Ok(self.qp_resources.cq.poll(each)? < BATCH)
     }
 
     fn posted(&self) -> usize {
@@ -208,7 +213,8 @@ impl Queue for VerbsQueue {
         let Some(srq) = &mut self.srq else { return Ok(()) };
         let new =
             Arc::new(Srq::new(&self.device, Arc::clone(&self.messages), self.sizes.messages)?);
-        *self.anchor.srq.lock().unwrap_or_else(PoisonError::into_inner) = Some(Arc::clone(&new));
+        *self.qp_resources.srq.lock().unwrap_or_else(PoisonError::into_inner) =
+            Some(Arc::clone(&new));
         let old = std::mem::replace(srq, new);
         let unused = Arc::into_inner(old).ok_or(io::ErrorKind::ResourceBusy.into());
         if let Err(error) = unused.and_then(Srq::destroy) {
@@ -229,19 +235,19 @@ impl Notify for VerbsQueue {
         }
         let was_armed = std::mem::replace(&mut self.armed, true);
         if !was_armed {
-            self.anchor.cq.arm()?;
+            self.qp_resources.cq.arm()?;
         }
         Ok(!was_armed)
     }
 
     fn acknowledge(&mut self) {
-        self.failure = self.anchor.cq.acknowledge().err();
+        self.failure = self.qp_resources.cq.acknowledge().err();
         self.armed = false;
     }
 }
 
 impl AsFd for VerbsQueue {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.anchor.cq.as_fd()
+        self.qp_resources.cq.as_fd()
     }
 }

@@ -7,16 +7,16 @@ use std::sync::Arc;
 use arrayvec::ArrayVec;
 use rdma_sys::{ibv_recv_wr, ibv_sge, ibv_srq, ibv_srq_attr, ibv_srq_init_attr};
 
-use super::calls::{done, made, released};
 use super::device::Device;
-use super::registration::Registration;
+use super::ffi::{check_pointer, check_status, log_destroy_error};
+use super::mr::MemoryRegion;
 use crate::rail::BATCH;
 use crate::ring::WrId;
 
 pub(super) struct Srq {
     raw: NonNull<ibv_srq>,
     /// Keeps the buffers mapped for as long as this queue or a QP that uses it exists.
-    memory: Arc<Registration>,
+    memory: Arc<MemoryRegion>,
 }
 
 // SAFETY: libibverbs is thread-safe.
@@ -25,12 +25,13 @@ unsafe impl Send for Srq {}
 unsafe impl Sync for Srq {}
 
 impl Srq {
-    pub(super) fn new(device: &Device, memory: Arc<Registration>, depth: u16) -> io::Result<Self> {
+    pub(super) fn new(device: &Device, memory: Arc<MemoryRegion>, depth: u16) -> io::Result<Self> {
         let attr = ibv_srq_attr { max_wr: depth.into(), max_sge: 1, srq_limit: 0 };
         let mut init = ibv_srq_init_attr { srq_context: ptr::null_mut(), attr };
         // SAFETY: the domain is alive, and `memory` keeps it so.
-        let raw =
-            made(unsafe { rdma_sys::ibv_create_srq(device.protection_domain(), &raw mut init) })?;
+        let raw = check_pointer(unsafe {
+            rdma_sys::ibv_create_srq(device.protection_domain(), &raw mut init)
+        })?;
         Ok(Self { raw, memory })
     }
 
@@ -63,7 +64,7 @@ impl Srq {
         let mut bad = ptr::null_mut();
         // SAFETY: the queue is alive, and the list and its entries outlive the call.
         let status = unsafe { rdma_sys::ibv_post_srq_recv(self.raw.as_ptr(), first, &raw mut bad) };
-        done(status).map_err(|error| {
+        check_status(status).map_err(|error| {
             // If the provider does not set `bad`, assume that it has taken every request.
             (requests.iter().take_while(|&request| !ptr::eq(request, bad)).count(), error)
         })
@@ -73,7 +74,9 @@ impl Srq {
     pub(super) fn destroy(self) -> io::Result<()> {
         let mut this = std::mem::ManuallyDrop::new(self);
         // SAFETY: we own it, and `drop` will not run.
-        this.memory.device().destroyed(unsafe { rdma_sys::ibv_destroy_srq(this.raw.as_ptr()) })?;
+        this.memory
+            .device()
+            .check_destroy(unsafe { rdma_sys::ibv_destroy_srq(this.raw.as_ptr()) })?;
         // SAFETY: the field is not used again. After a failure it is leaked with the queue.
         unsafe { ptr::drop_in_place(&raw mut this.memory) };
         Ok(())
@@ -84,6 +87,6 @@ impl Drop for Srq {
     fn drop(&mut self) {
         // SAFETY: we own it, and its QPs held references to us.
         let status = unsafe { rdma_sys::ibv_destroy_srq(self.raw.as_ptr()) };
-        released("receive queue", self.memory.device().destroyed(status));
+        log_destroy_error("receive queue", self.memory.device().check_destroy(status));
     }
 }

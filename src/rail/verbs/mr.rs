@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use rdma_sys::{ibv_mr, ibv_sge};
 
-use super::calls::{made, released};
 use super::device::Device;
+use super::ffi::{check_pointer, log_destroy_error};
 use crate::pool::{Buffer, Region};
 
 /// `IBV_ACCESS_RELAXED_ORDERING`. It lets the device's reads and writes be reordered on the bus,
@@ -24,7 +24,7 @@ pub(super) enum Access {
 }
 
 /// A registered region.
-pub(super) struct Registration {
+pub(super) struct MemoryRegion {
     raw: NonNull<ibv_mr>,
     lkey: u32,
     is_relaxed: bool,
@@ -33,11 +33,11 @@ pub(super) struct Registration {
 }
 
 // SAFETY: libibverbs is thread-safe, and the pointer is used only to deregister.
-unsafe impl Send for Registration {}
+unsafe impl Send for MemoryRegion {}
 // SAFETY: as above.
-unsafe impl Sync for Registration {}
+unsafe impl Sync for MemoryRegion {}
 
-impl Registration {
+impl MemoryRegion {
     pub(super) fn new(
         device: &Arc<Device>,
         region: &Arc<Region>,
@@ -47,7 +47,7 @@ impl Registration {
         let (pd, start) = (device.protection_domain(), region.as_ptr().cast());
         // SAFETY: the region stays mapped for as long as we hold it.
         let register =
-            |flags| made(unsafe { rdma_sys::ibv_reg_mr(pd, start, region.size(), flags) });
+            |flags| check_pointer(unsafe { rdma_sys::ibv_reg_mr(pd, start, region.size(), flags) });
         let (raw, is_relaxed) = match register(access as c_int | RELAXED_ORDERING) {
             Err(error) if matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EOPNOTSUPP)) => {
                 (register(access as c_int)?, false)
@@ -71,15 +71,15 @@ impl Registration {
     /// The scatter/gather entry for the first `len` bytes of a buffer. The device rejects a buffer
     /// from another region.
     #[inline]
-    pub(super) fn describe(&self, buffer: &Buffer, len: usize) -> ibv_sge {
+    pub(super) fn sge(&self, buffer: &Buffer, len: usize) -> ibv_sge {
         ibv_sge { addr: buffer.address(), length: u32::try_from(len).unwrap_or(0), lkey: self.lkey }
     }
 }
 
-impl Drop for Registration {
+impl Drop for MemoryRegion {
     fn drop(&mut self) {
         // SAFETY: we own it.
         let status = unsafe { rdma_sys::ibv_dereg_mr(self.raw.as_ptr()) };
-        released("memory region", self.device.destroyed(status));
+        log_destroy_error("memory region", self.device.check_destroy(status));
     }
 }

@@ -1,20 +1,55 @@
-//! How many buffers a worker has on a rail, and their memory.
+//! A worker's receive buffers on a rail: how many there are, and how much locked memory they need.
 
-use std::io;
 use std::sync::Arc;
+use std::{fmt, io};
 
-use super::adapter::{Receive, ReceiveChoice};
-use super::id::RailId;
+use serde::{Deserialize, Serialize};
+
+use super::RailId;
 use crate::pool::{Buffer, Region};
 use crate::wire::{BUFFER_SIZE, IDLE_CREDITS, MAX_REPLY};
 
 /// The most buffers on one connection's own receive queue.
 const MAX_WINDOW: u16 = 64;
 /// When several rails divide a worker's receive buffers, each rail still gets at least this many.
-const LEAST_SHARE: u16 = 16;
+const MIN_BUFFERS_PER_RAIL: u16 = 16;
+
+/// The form of a rail's receive queues: shared, or one for each connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[deprecated = "ReceiveMode"]
+pub enum Receive {
+    /// All connections of a worker take their buffers from one shared receive queue.
+    Shared,
+    /// Each connection has its own receive queue. The sender gets one credit for each buffer in it.
+    Own,
+}
+
+impl fmt::Display for Receive {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(match self {
+            Self::Shared => "shared",
+            Self::Own => "own",
+        })
+    }
+}
+
+/// The `receive` setting.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Default, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ReceiveChoice {
+    /// Use a shared receive queue, unless the provider has none or has a known defect in it.
+    #[default]
+    Auto,
+    /// Always use [`ReceiveMode::Shared`].
+    Shared,
+    /// Always use [`ReceiveMode::Own`].
+    Own,
+}
 
 /// The parameters with which a rail's fabric is opened.
 #[derive(Clone, Debug)]
+#[deprecated = "FabricParams"]
 pub struct Plan {
     /// The rail's id, which becomes part of each [`ConnId`](super::ConnId).
     pub rail: RailId,
@@ -70,6 +105,7 @@ pub struct OwnLimits {
 
 /// How many buffers of each kind one worker has on one rail, apart from its transmit buffers.
 #[derive(Clone, Copy, Debug)]
+#[deprecated = "BufferCounts"]
 pub struct Sizes {
     /// Full-size buffers for receiving messages.
     pub messages: u16,
@@ -98,7 +134,7 @@ impl Sizes {
     pub fn on_one_of(rails: u16, queues: u16, receive: Receive, rxring: u16) -> Self {
         let parts = rails.min(queues).max(1);
         let sent_replies = rxring.clamp(256, 2048) / parts;
-        let rxring = (rxring / parts).max(rxring.min(LEAST_SHARE));
+        let rxring = (rxring / parts).max(rxring.min(MIN_BUFFERS_PER_RAIL));
         let own = (receive == Receive::Own).then(|| OwnLimits {
             connections: (rxring + rxring / 4).max(16),
             surplus: (rxring / 2 - rxring / 16).max(8),
@@ -132,7 +168,8 @@ impl Sizes {
 
 /// The buffers that a rail gives a worker. [`BufferCounts`] describes the fields.
 #[derive(Default)]
-#[expect(missing_docs, reason = "`Sizes` has the same fields")]
+#[expect(missing_docs, reason = "`BufferCounts` has the same fields")]
+#[deprecated = "RailBuffers"]
 pub struct Stock {
     pub messages: Vec<Buffer>,
     pub awaited_replies: Vec<Buffer>,
@@ -162,6 +199,52 @@ pub struct Attachment<Q> {
     pub queue: Q,
     /// The buffers to post to it.
     pub stock: Stock,
+}
+
+/// The size of one entry in an mlx5 send queue. The number of entries is a power of two.
+const SEND_ENTRY_BYTES: u64 = 256;
+/// Completion queues and shared receive queues take less than this fraction of the buffers' size.
+const QUEUE_FRACTION: u64 = 64;
+/// For doorbells, and for rounding each region up to whole pages.
+const SPARE_PAGES: u64 = 1024;
+/// The advised limit leaves room for at least this many peers.
+const ADVISED_PEERS: u64 = 256;
+
+/// An estimate of how much of the locked-memory limit one link needs.
+///
+/// The kernel counts the registered buffers. On hardware it also counts each QP's work queues, so
+/// the need grows with the number of peers. The estimate uses the sizes of mlx5.
+#[derive(Clone, Copy, Debug)]
+pub struct LockedMemory {
+    fixed_bytes: u64,
+    bytes_per_peer: u64,
+}
+
+impl LockedMemory {
+    /// The estimate for a link whose registered buffers total `buffer_bytes`.
+    pub fn new(buffer_bytes: u64, queues: u64, txring: u16, is_software: bool) -> Self {
+        let page = rustix::param::page_size() as u64;
+        let fixed_bytes = buffer_bytes + SPARE_PAGES * page;
+        if is_software {
+            return Self { fixed_bytes, bytes_per_peer: 0 };
+        }
+        // The sending QP needs another page for its receive queue, and the receiving QP fits in one.
+        let send_queue = u64::from(txring).next_power_of_two() * SEND_ENTRY_BYTES;
+        Self {
+            fixed_bytes: fixed_bytes + buffer_bytes / QUEUE_FRACTION,
+            bytes_per_peer: queues * (send_queue.next_multiple_of(page) + 2 * page),
+        }
+    }
+
+    /// The limit that lets every worker have one connection to and one from each of `peers` peers.
+    pub fn needed_kibibytes(self, peers: u64) -> u64 {
+        self.fixed_bytes.saturating_add(self.bytes_per_peer.saturating_mul(peers)).div_ceil(1024)
+    }
+
+    /// The limit to advise. It leaves room for more peers, and for replacing every connection at once.
+    pub fn advised_kibibytes(self, peers: u64) -> u64 {
+        self.needed_kibibytes(peers.max(ADVISED_PEERS).saturating_mul(2))
+    }
 }
 
 #[cfg(test)]

@@ -27,63 +27,64 @@ const STACK_BYTES: usize = 64 << 10;
 
 /// Collects the errors of the calls that one fabric makes on other threads. Its descriptor becomes
 /// readable when an error arrives.
-pub(super) struct FailedCalls {
-    bell: Arc<Bell>,
-    post: Post<(ConnId, Fault)>,
+pub(super) struct CallErrors {
+    wakeup: Arc<Bell>,
+    sender: Post<(ConnId, Fault)>,
     errors: mpsc::Receiver<(ConnId, Fault)>,
 }
 
-impl FailedCalls {
+impl CallErrors {
     pub(super) fn new() -> io::Result<Self> {
-        let bell = Bell::new()?;
-        let (post, errors) = mailbox(Arc::clone(&bell).into());
-        Ok(Self { bell, post, errors })
+        let wakeup = Bell::new()?;
+        let (sender, errors) = mailbox(Arc::clone(&wakeup).into());
+        Ok(Self { wakeup, sender, errors })
     }
 
-    pub(super) fn post(&self) -> Post<(ConnId, Fault)> {
-        self.post.clone()
+    pub(super) fn sender(&self) -> Post<(ConnId, Fault)> {
+        self.sender.clone()
     }
 
     pub(super) fn next(&self) -> Option<(ConnId, Fault)> {
-        self.bell.silence();
+        self.wakeup.silence();
         self.errors.try_recv().ok()
     }
 }
 
-impl AsFd for FailedCalls {
+impl AsFd for CallErrors {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
+        self.wakeup.as_fd()
     }
 }
 
 /// A thread that is in `rdma_connect`. Dropping this interrupts the call and joins the thread,
 /// which releases the thread's reference to the id.
-pub(super) struct Dialler(Option<JoinHandle<()>>);
+pub(super) struct ConnectThread(Option<JoinHandle<()>>);
 
 extern "C" fn do_nothing(_: c_int) {}
 
-impl Dialler {
+impl ConnectThread {
     /// Sends the connect request on a new thread. An error of that call goes to `failures`.
     pub(super) fn start(
-        (name, id): (ConnId, Arc<CmId>),
+        conn_id: ConnId,
+        id: Arc<CmId>,
         qp_num: u32,
         request: Vec<u8>,
-        failures: &FailedCalls,
+        failures: &CallErrors,
     ) -> io::Result<Self> {
         // Without `SA_RESTART`, so that the interrupted call fails and is not resumed.
         let action =
             SigAction::new(SigHandler::Handler(do_nothing), SaFlags::empty(), SigSet::empty());
         // SAFETY: a handler that does nothing is safe at any moment, and the old one is not used.
         unsafe { sigaction(INTERRUPT, &action) }?;
-        let failures = failures.post();
-        let dial = move || {
+        let failures = failures.sender();
+        let connect = move || {
             let unblocked = SigSet::from(INTERRUPT).thread_unblock().map_err(io::Error::from);
             if let Err(error) = unblocked.and_then(|()| id.connect(qp_num, &request)) {
-                failures.send((name, Fault::during("connect")(error)));
+                failures.send((conn_id, Fault::during("connect")(error)));
             }
         };
         let thread = thread::Builder::new().name("ibtun-dialler".into()).stack_size(STACK_BYTES);
-        Ok(Self(Some(thread.spawn(dial)?)))
+        Ok(Self(Some(thread.spawn(connect)?)))
     }
 
     /// Waits for the call to return, without interrupting it.
@@ -93,14 +94,14 @@ impl Dialler {
     }
 }
 
-impl Drop for Dialler {
+impl Drop for ConnectThread {
     fn drop(&mut self) {
-        let Some(dialler) = self.0.take() else { return };
-        while !dialler.is_finished() {
+        let Some(connect_thread) = self.0.take() else { return };
+        while !connect_thread.is_finished() {
             // SAFETY: a thread's id is valid until it is joined.
-            unsafe { libc::pthread_kill(dialler.as_pthread_t(), INTERRUPT as c_int) };
+            unsafe { libc::pthread_kill(connect_thread.as_pthread_t(), INTERRUPT as c_int) };
             thread::sleep(INTERRUPT_EVERY);
         }
-        let _ = dialler.join();
+        let _ = connect_thread.join();
     }
 }

@@ -40,7 +40,7 @@ impl Ledger {
 /// Only the driver writes a `Counter`. Any thread that destroys a ring may write the atomics. All
 /// of them are statistics that order no other memory, so every access is relaxed.
 #[derive(Default)]
-pub(super) struct Books {
+pub(super) struct Accounting {
     posted: Counter,
     completed: Counter,
     failed: Counter,
@@ -52,7 +52,7 @@ pub(super) struct Books {
     busy_rings: AtomicUsize,
 }
 
-impl Books {
+impl Accounting {
     #[inline]
     pub(super) fn count_posted(&self) {
         self.posted.add(1);

@@ -25,7 +25,7 @@ impl Transport {
 }
 
 /// The device's limits from `ibv_query_device`, and its entry in the table of providers.
-pub(super) struct Abilities {
+pub(super) struct Capabilities {
     pub provider: &'static Provider,
     pub transport: Transport,
     pub firmware: String,
@@ -36,7 +36,7 @@ pub(super) struct Abilities {
     max_region: u64,
 }
 
-impl Abilities {
+impl Capabilities {
     pub(super) fn new(attr: &ibv_device_attr, transport: Transport) -> Self {
         let count = |limit: i32| u64::try_from(limit).unwrap_or(0);
         let firmware = attr.fw_ver.iter().flat_map(|c| c.to_ne_bytes()).take_while(|&c| c != 0);
@@ -53,7 +53,7 @@ impl Abilities {
     }
 
     /// The reason why this device cannot use a shared receive queue at all, if there is one.
-    fn obstacle_to_sharing(&self, rxring: u16) -> Option<&'static str> {
+    fn why_no_srq(&self, rxring: u16) -> Option<&'static str> {
         if !self.has_srq {
             Some("the device has no shared receive queue")
         } else if self.transport == Transport::Iwarp {
@@ -67,13 +67,13 @@ impl Abilities {
 
     /// Chooses the form of the receive queues, and returns the reason for the choice. `device` is
     /// the name for error messages.
-    pub(super) fn choose(
+    pub(super) fn choose_receive_mode(
         &self,
         device: &str,
         plan: &Plan,
     ) -> Result<(Receive, &'static str), OpenError> {
-        const SETTING: &str = "the link is set to it";
-        let obstacle = self.obstacle_to_sharing(plan.rxring);
+        const SETTING: &str = "the `receive` setting asks for it";
+        let obstacle = self.why_no_srq(plan.rxring);
         match (plan.receive, obstacle) {
             (ReceiveChoice::Own, _) => Ok((Receive::Own, SETTING)),
             (ReceiveChoice::Shared, None) => Ok((Receive::Shared, SETTING)),
@@ -91,7 +91,7 @@ impl Abilities {
 
     /// Computes one worker's buffer counts, and checks them against the limits of the device and of
     /// memory.
-    pub(super) fn fit(
+    pub(super) fn buffer_counts(
         &self,
         device: &str,
         receive: Receive,
@@ -128,8 +128,8 @@ mod tests {
     use crate::pool::Region;
 
     #[test]
-    fn own_queues_that_were_not_asked_for_are_held_to_the_limit_on_memory() {
-        let abilities = Abilities {
+    fn the_memory_limit_applies_to_own_queues_that_auto_has_chosen() {
+        let capabilities = Capabilities {
             provider: Provider::of(0, 0),
             transport: Transport::Iwarp,
             firmware: String::new(),
@@ -141,9 +141,9 @@ mod tests {
         };
         let small = Plan::small(Region::carve(1, 1).unwrap().0, 241);
         let plan = Plan { rxring: 256, max_bytes: 32 << 20, ..small };
-        assert!(abilities.fit("a", Receive::Shared, &plan).is_ok());
-        let (receive, _) = abilities.choose("a", &plan).unwrap();
-        let error = abilities.fit("a", receive, &plan).unwrap_err();
+        assert!(capabilities.buffer_counts("a", Receive::Shared, &plan).is_ok());
+        let (receive, _) = capabilities.choose_receive_mode("a", &plan).unwrap();
+        let error = capabilities.buffer_counts("a", receive, &plan).unwrap_err();
         assert!(matches!(error, OpenError::Memory { mebibytes: 62, .. }), "{error}");
     }
 }

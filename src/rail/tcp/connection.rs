@@ -1,25 +1,92 @@
-//! Messages on a byte stream.
+//! A TCP connection: its socket, and the reading and writing of length-prefixed messages.
 
-use std::io::{self, IoSlice, IoSliceMut};
-use std::net::TcpStream;
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
+use std::net::{Shutdown, TcpStream};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use arrayvec::ArrayVec;
 
-use super::socket::Socket;
 use crate::pool::Buffer;
-use crate::rail::ConnId;
+use crate::rail::{ConnId, Fault};
 use crate::ring::{MAX_CHAIN, QueuePair, Request};
 
+/// The size of the length that precedes each message.
 const PREFIX: usize = 4;
 
+/// A connected socket, which a worker and the rail's thread share.
+///
+/// The kernel reports a timeout only once, to the next caller. To later callers the socket merely
+/// looks closed. This type remembers the timeout for them, because the next connection is given
+/// more time after a timeout.
+pub(super) struct Socket {
+    stream: TcpStream,
+    has_timed_out: AtomicBool,
+}
+
+impl Socket {
+    pub(super) fn new(stream: TcpStream) -> Self {
+        Self { stream, has_timed_out: AtomicBool::new(false) }
+    }
+
+    pub(super) fn read(&self, into: &mut [u8]) -> io::Result<usize> {
+        (&self.stream).read(into).map_err(|error| self.remember_timeout(error))
+    }
+
+    pub(super) fn read_vectored(&self, into: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+        (&self.stream).read_vectored(into).map_err(|error| self.remember_timeout(error))
+    }
+
+    pub(super) fn write_all(&self, bytes: &[u8]) -> io::Result<()> {
+        (&self.stream).write_all(bytes).map_err(|error| self.remember_timeout(error))
+    }
+
+    pub(super) fn write_vectored(&self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        (&self.stream).write_vectored(parts).map_err(|error| self.remember_timeout(error))
+    }
+
+    /// Returns the socket's pending error, if it has one.
+    pub(super) fn check(&self) -> io::Result<()> {
+        self.stream.take_error()?.map_or(Ok(()), |error| Err(self.remember_timeout(error)))
+    }
+
+    /// The reason why the connection ended. The caller must know that it has ended.
+    pub(super) fn cause_of_end(&self) -> Fault {
+        let error = self.check().err();
+        let error =
+            error.unwrap_or_else(|| self.remember_timeout(io::ErrorKind::BrokenPipe.into()));
+        Fault::during("use a connection")(error)
+    }
+
+    pub(super) fn shut_down(&self) {
+        // This fails only if the connection has ended already.
+        let _ = self.stream.shutdown(Shutdown::Both);
+    }
+
+    /// Remembers a timeout, and substitutes it for every later error. The flag publishes no other
+    /// data, so it is relaxed.
+    fn remember_timeout(&self, error: io::Error) -> io::Error {
+        if error.kind() == io::ErrorKind::TimedOut {
+            self.has_timed_out.store(true, Relaxed);
+        }
+        if self.has_timed_out.load(Relaxed) { io::ErrorKind::TimedOut.into() } else { error }
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.stream.as_fd()
+    }
+}
+
 /// A socket, and how many bytes of its next message have been written.
-pub struct Connection {
+pub struct TcpConnection {
     socket: Arc<Socket>,
     written: usize,
 }
 
-impl Connection {
+impl TcpConnection {
     pub(super) fn new(socket: TcpStream) -> Self {
         Self { socket: Arc::new(Socket::new(socket)), written: 0 }
     }
@@ -56,7 +123,7 @@ impl Connection {
     }
 }
 
-impl QueuePair for Connection {
+impl QueuePair for TcpConnection {
     fn halt(&mut self) {
         self.socket.shut_down();
     }
@@ -72,12 +139,12 @@ impl QueuePair for Connection {
 }
 
 /// A worker's reference to the socket of an inbound connection.
-pub struct Inlet {
+pub struct TcpInbound {
     id: ConnId,
     socket: Arc<Socket>,
 }
 
-impl Inlet {
+impl TcpInbound {
     pub(super) fn new(id: ConnId, socket: Arc<Socket>) -> Self {
         Self { id, socket }
     }
@@ -100,7 +167,7 @@ impl Inlet {
 }
 
 /// Reads length-prefixed messages from a socket.
-pub(super) struct Reader {
+pub(super) struct MessageReader {
     socket: Arc<Socket>,
     prefix: [u8; PREFIX],
     prefix_read: usize,
@@ -110,13 +177,13 @@ pub(super) struct Reader {
     spilled: Vec<u8>,
 }
 
-impl Reader {
+impl MessageReader {
     pub(super) fn new(socket: Arc<Socket>) -> Self {
         Self { socket, prefix: [0; PREFIX], prefix_read: 0, partial: None, spilled: Vec::new() }
     }
 
     /// A reader for a single message, which is read into `buffer`.
-    pub(super) fn for_one(socket: Arc<Socket>, mut buffer: Buffer) -> Self {
+    pub(super) fn for_one_message(socket: Arc<Socket>, mut buffer: Buffer) -> Self {
         buffer.set_len(0);
         Self { partial: Some(buffer), ..Self::new(socket) }
     }
@@ -124,7 +191,7 @@ impl Reader {
     /// Continues reading, into a buffer from `free`. Returns a message once it is complete.
     pub(super) fn read(&mut self, free: &mut Vec<Buffer>) -> io::Result<Option<Buffer>> {
         if let Some(missing @ [_, ..]) = self.prefix.get_mut(self.prefix_read..) {
-            self.prefix_read += progress(self.socket.read(missing))?;
+            self.prefix_read += bytes_read(self.socket.read(missing))?;
             if self.prefix_read < PREFIX {
                 return Ok(None);
             }
@@ -144,7 +211,7 @@ impl Reader {
         // Read the next message's length in the same system call.
         let mut next = [0; PREFIX];
         let mut parts = [IoSliceMut::new(missing), IoSliceMut::new(&mut next)];
-        let have = have + progress(self.socket.read_vectored(&mut parts))?;
+        let have = have + bytes_read(self.socket.read_vectored(&mut parts))?;
         buffer.set_len(have.min(len));
         let Some(beyond) = have.checked_sub(len) else { return Ok(None) };
         (self.prefix, self.prefix_read) = (next, beyond);
@@ -173,7 +240,7 @@ impl Reader {
 }
 
 /// The number of bytes that a non-blocking read returned. The end of the stream is an error.
-pub(super) fn progress(read: io::Result<usize>) -> io::Result<usize> {
+pub(super) fn bytes_read(read: io::Result<usize>) -> io::Result<usize> {
     match read {
         Ok(0) => Err(io::ErrorKind::UnexpectedEof.into()),
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(0),

@@ -11,53 +11,53 @@ use super::device::{Device, DeviceEvent};
 use crate::util::mailbox::{Bell, Post, mailbox};
 
 /// One rail's mailbox for forwarded events, and the address of its device.
-struct Reader {
+struct Subscriber {
     device: usize,
-    post: Post<DeviceEvent>,
+    sender: Post<DeviceEvent>,
 }
 
-static READERS: Mutex<Vec<Weak<Reader>>> = Mutex::new(Vec::new());
+static SUBSCRIBERS: Mutex<Vec<Weak<Subscriber>>> = Mutex::new(Vec::new());
 
-fn readers() -> MutexGuard<'static, Vec<Weak<Reader>>> {
-    READERS.lock().unwrap_or_else(PoisonError::into_inner)
+fn subscribers() -> MutexGuard<'static, Vec<Weak<Subscriber>>> {
+    SUBSCRIBERS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Whether any rail would get an event if the device with this address were removed.
 pub(super) fn is_watched(device: usize) -> bool {
-    readers().iter().filter_map(Weak::upgrade).any(|reader| reader.device == device)
+    subscribers().iter().filter_map(Weak::upgrade).any(|subscriber| subscriber.device == device)
 }
 
 /// One rail's subscription to a device's events.
 pub(super) struct DeviceEvents {
     device: Arc<Device>,
     /// `None` once the rail has lost the device.
-    reader: Option<Arc<Reader>>,
-    bell: Arc<Bell>,
-    passed_on: mpsc::Receiver<DeviceEvent>,
+    subscriber: Option<Arc<Subscriber>>,
+    wakeup: Arc<Bell>,
+    forwarded: mpsc::Receiver<DeviceEvent>,
 }
 
 impl DeviceEvents {
     pub(super) fn of(device: &Arc<Device>) -> io::Result<Self> {
-        let bell = Bell::new()?;
-        let (post, passed_on) = mailbox(Arc::clone(&bell).into());
-        let reader = Arc::new(Reader { device: device.address(), post });
-        let mut readers = readers();
-        readers.retain(|reader| reader.strong_count() > 0);
-        readers.push(Arc::downgrade(&reader));
-        Ok(Self { device: Arc::clone(device), reader: Some(reader), bell, passed_on })
+        let wakeup = Bell::new()?;
+        let (sender, forwarded) = mailbox(Arc::clone(&wakeup).into());
+        let subscriber = Arc::new(Subscriber { device: device.address(), sender });
+        let mut subscribers = subscribers();
+        subscribers.retain(|subscriber| subscriber.strong_count() > 0);
+        subscribers.push(Arc::downgrade(&subscriber));
+        Ok(Self { device: Arc::clone(device), subscriber: Some(subscriber), wakeup, forwarded })
     }
 
     /// The next event. It may concern a connection of another rail.
     pub(super) fn next(&self) -> io::Result<DeviceEvent> {
-        self.bell.silence();
-        if let Ok(event) = self.passed_on.try_recv() {
+        self.wakeup.silence();
+        if let Ok(event) = self.forwarded.try_recv() {
             return Ok(event);
         }
         let event = self.device.event()?;
-        for other in readers().iter().filter_map(Weak::upgrade) {
-            let is_ours = self.reader.as_ref().is_some_and(|ours| Arc::ptr_eq(ours, &other));
+        for other in subscribers().iter().filter_map(Weak::upgrade) {
+            let is_ours = self.subscriber.as_ref().is_some_and(|ours| Arc::ptr_eq(ours, &other));
             if other.device == self.device.address() && !is_ours {
-                other.post.send(event);
+                other.sender.send(event);
             }
         }
         Ok(event)
@@ -65,11 +65,11 @@ impl DeviceEvents {
 
     /// Unsubscribes, because the rail will read no more events.
     pub(super) fn stop(&mut self) {
-        self.reader = None;
+        self.subscriber = None;
     }
 
     /// The descriptors that become readable when an event arrives.
     pub(super) fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
-        [self.device.as_fd(), self.bell.as_fd()]
+        [self.device.as_fd(), self.wakeup.as_fd()]
     }
 }

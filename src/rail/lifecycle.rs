@@ -6,11 +6,8 @@
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use super::LaneId;
-use super::messages::{Command, News};
-use super::{Adapter, ConnId, OpenError, Queue};
-use super::{PortState, Site};
-use super::{RailInfo, RailState};
+use super::thread::{RailCommand, RailReport};
+use super::{Adapter, ConnId, LaneId, OpenError, PortState, Queue, RailInfo, RailState, Site};
 use crate::pool::Buffer;
 use crate::ring::Killed;
 use crate::util::mailbox::Post;
@@ -21,7 +18,7 @@ const RETRY: Duration = Duration::from_millis(500);
 /// stop.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(15);
 
-enum State<Q> {
+enum RailPhase<Q> {
     Stopped,
     /// The rail's thread is opening the fabric. `is_stale` is set if the rail was told to close
     /// meanwhile, for example because its address has gone.
@@ -47,17 +44,17 @@ enum State<Q> {
 }
 
 /// What the engine must do next for a rail.
-pub(crate) enum Need {
+pub(crate) enum NextStep {
     Nothing,
     /// Ask each worker to return its queue.
-    Queues,
+    DetachQueues,
     /// The rail cannot be stopped, so the daemon must execute itself again.
     NewProcess,
 }
 
 /// The control thread's handle to one rail, with the mailboxes to and from the rail's thread.
 pub struct Rail<Q: Queue> {
-    state: State<Q>,
+    state: RailPhase<Q>,
     /// `None` while this rail id is unused.
     site: Option<Site>,
     /// Whether the rail has ever run at its current endpoint and on its current fabric.
@@ -65,8 +62,8 @@ pub struct Rail<Q: Queue> {
     not_before: Option<Instant>,
     /// Why the last start failed.
     error: Option<OpenError>,
-    commands: Post<Command<Q>>,
-    news: mpsc::Receiver<News<Q>>,
+    commands: Post<RailCommand<Q>>,
+    reports: mpsc::Receiver<RailReport<Q>>,
     /// How many rings and connections the rail's thread still has to destroy.
     closing: usize,
     undrained: u64,
@@ -75,15 +72,18 @@ pub struct Rail<Q: Queue> {
 }
 
 impl<Q: Queue> Rail<Q> {
-    pub(crate) fn new(commands: Post<Command<Q>>, news: mpsc::Receiver<News<Q>>) -> Self {
+    pub(crate) fn new(
+        commands: Post<RailCommand<Q>>,
+        reports: mpsc::Receiver<RailReport<Q>>,
+    ) -> Self {
         Self {
-            state: State::Stopped,
+            state: RailPhase::Stopped,
             site: None,
             has_run: false,
             not_before: None,
             error: None,
             commands,
-            news,
+            reports,
             closing: 0,
             undrained: 0,
             halts_ordered: 0,
@@ -93,16 +93,18 @@ impl<Q: Queue> Rail<Q> {
 
     /// Sets where the rail runs. It restarts there after each failure. A rail that has begun to
     /// stop finishes stopping first.
+    #[deprecated = "set_config"]
     pub fn set_site(&mut self, site: Option<Site>) {
         let old = std::mem::replace(&mut self.site, site);
-        let stays = old.zip(site).is_some_and(|(old, new)| old.is_same_place(&new));
-        self.has_run &= stays;
-        if !stays || !self.is_wanted() {
+        let keeps_listener = old.zip(site).is_some_and(|(old, new)| old.has_same_listener(&new));
+        self.has_run &= keeps_listener;
+        if !keeps_listener || !self.is_wanted() {
             self.restart();
         }
     }
 
     /// Where the rail is configured to run.
+    #[deprecated = "config"]
     pub fn site(&self) -> Option<&Site> {
         self.site.as_ref()
     }
@@ -123,9 +125,9 @@ impl<Q: Queue> Rail<Q> {
     }
 
     /// The rail as the state machine should see it.
-    pub(crate) fn as_known(&self) -> Option<RailInfo> {
+    pub(crate) fn info(&self) -> Option<RailInfo> {
         let site = self.site?;
-        Some(site.with_state(if self.has_carrier() {
+        Some(site.to_info(if self.has_carrier() {
             RailState::Up
         } else if site.port != PortState::Missing && (self.has_run || !site.is_optional) {
             RailState::Down
@@ -135,30 +137,31 @@ impl<Q: Queue> Rail<Q> {
     }
 
     /// Delays the next start by the retry interval.
+    #[deprecated = "delay_start"]
     pub fn hold_back(&mut self, now: Instant) {
         self.not_before = Some(now + RETRY);
     }
 
     /// Whether the rail is listening and the workers have its queues.
     pub fn is_running(&self) -> bool {
-        matches!(self.state, State::Running { .. })
+        matches!(self.state, RailPhase::Running { .. })
     }
 
     /// Whether the rail has released all of its resources.
     pub fn is_stopped(&self) -> bool {
-        matches!(self.state, State::Stopped)
+        matches!(self.state, RailPhase::Stopped)
     }
 
     /// Whether the rail is running, and both its network port and its RDMA port are up.
     pub fn has_carrier(&self) -> bool {
-        matches!(self.state, State::Running { port_is_up: true, .. })
+        matches!(self.state, RailPhase::Running { port_is_up: true, .. })
             && self.site.is_some_and(|site| site.port == PortState::Carrier)
     }
 
     /// The RDMA device, while the rail is running on one.
     pub fn adapter(&self) -> Option<&Adapter> {
         match &self.state {
-            State::Running { adapter, .. } => adapter.as_ref(),
+            RailPhase::Running { adapter, .. } => adapter.as_ref(),
             _ => None,
         }
     }
@@ -188,28 +191,28 @@ impl<Q: Queue> Rail<Q> {
         self.halts_done >= mark
     }
 
-    pub(crate) fn news(&self) -> Option<News<Q>> {
-        self.news.try_recv().ok()
+    pub(crate) fn next_report(&self) -> Option<RailReport<Q>> {
+        self.reports.try_recv().ok()
     }
 
-    pub(crate) fn send(&self, command: Command<Q>) {
+    pub(crate) fn send(&self, command: RailCommand<Q>) {
         self.commands.send(command);
     }
 
     pub(crate) fn halt(&mut self, id: ConnId) {
         self.halts_ordered += 1;
-        self.send(Command::Halt(id));
+        self.send(RailCommand::Halt(id));
     }
 
     pub(crate) fn destroy(&mut self, id: ConnId, connection: Option<Q::Connection>) {
         self.closing += 1;
-        self.send(Command::Destroy(id, connection));
+        self.send(RailCommand::Destroy(id, connection));
     }
 
     pub(crate) fn destroy_ring(&mut self, lane: LaneId, killed: Killed<Q::Connection, Buffer>) {
         self.closing += 1;
         self.halts_ordered += 1;
-        self.send(Command::DestroyRing(lane, killed));
+        self.send(RailCommand::DestroyRing(lane, killed));
     }
 
     pub(crate) fn halted(&mut self, count: u64) {
@@ -218,7 +221,7 @@ impl<Q: Queue> Rail<Q> {
 
     pub(crate) fn destroyed(&mut self, now: Instant) {
         self.closing -= 1;
-        if let State::Closing { since: Some(since) } = &mut self.state {
+        if let RailPhase::Closing { since: Some(since) } = &mut self.state {
             *since = now;
         }
     }
@@ -228,8 +231,8 @@ impl<Q: Queue> Rail<Q> {
     }
 
     pub(crate) fn started(&mut self, adapter: Option<Adapter>, port_is_up: bool) {
-        let is_stale = matches!(self.state, State::Starting { is_stale: true });
-        self.state = State::Running { adapter, port_is_up };
+        let is_stale = matches!(self.state, RailPhase::Starting { is_stale: true });
+        self.state = RailPhase::Running { adapter, port_is_up };
         self.error = None;
         if is_stale {
             self.close();
@@ -239,14 +242,14 @@ impl<Q: Queue> Rail<Q> {
     }
 
     pub(crate) fn not_started(&mut self, error: OpenError, now: Instant) {
-        let is_stale = matches!(self.state, State::Starting { is_stale: true });
-        self.state = State::Stopped;
+        let is_stale = matches!(self.state, RailPhase::Starting { is_stale: true });
+        self.state = RailPhase::Stopped;
         self.error = (!is_stale).then_some(error);
         self.hold_back(now);
     }
 
     pub(crate) fn set_port(&mut self, is_up: bool) {
-        if let State::Running { port_is_up, .. } = &mut self.state {
+        if let RailPhase::Running { port_is_up, .. } = &mut self.state {
             *port_is_up = is_up;
         }
     }
@@ -259,8 +262,8 @@ impl<Q: Queue> Rail<Q> {
 
     fn close(&mut self) {
         match &mut self.state {
-            State::Starting { is_stale } => *is_stale = true,
-            State::Running { .. } => self.state = State::Closing { since: None },
+            RailPhase::Starting { is_stale } => *is_stale = true,
+            RailPhase::Running { .. } => self.state = RailPhase::Closing { since: None },
             _ => {}
         }
     }
@@ -268,53 +271,53 @@ impl<Q: Queue> Rail<Q> {
     /// Whether the rail has just begun to close. The link must abandon its handshakes on the rail
     /// before [`Self::advance`] starts to wait for the connections to go.
     pub(crate) fn has_begun_to_close(&self) -> bool {
-        matches!(self.state, State::Closing { since: None })
+        matches!(self.state, RailPhase::Closing { since: None })
     }
 
     /// Takes back one worker's queue. After the last one, the rail's thread closes the fabric.
     pub(crate) fn detached(&mut self, queue: Option<Q>) {
-        let State::Detaching { queues, awaited } = &mut self.state else { return };
+        let RailPhase::Detaching { queues, awaited } = &mut self.state else { return };
         queues.extend(queue);
         *awaited -= 1;
         if *awaited == 0 {
-            self.commands.send(Command::Stop(std::mem::take(queues)));
-            self.state = State::Stopping;
+            self.commands.send(RailCommand::Stop(std::mem::take(queues)));
+            self.state = RailPhase::Stopping;
         }
     }
 
     pub(crate) fn stopped(&mut self) {
-        self.state = State::Stopped;
+        self.state = RailPhase::Stopped;
     }
 
     /// Moves on to the next phase if that is possible. `is_in_use` says whether the link still has
     /// connections on this rail, and `workers` is the number of workers.
-    pub(crate) fn advance(&mut self, is_in_use: bool, workers: usize, now: Instant) -> Need {
+    pub(crate) fn advance(&mut self, is_in_use: bool, workers: usize, now: Instant) -> NextStep {
         let wanted = self.site.filter(|_| self.is_wanted());
         match &mut self.state {
-            State::Stopped if self.not_before.is_none_or(|at| at <= now) => {
+            RailPhase::Stopped if self.not_before.is_none_or(|at| at <= now) => {
                 if let Some(site) = wanted {
-                    self.send(Command::Start(site));
-                    self.state = State::Starting { is_stale: false };
+                    self.send(RailCommand::Start(site));
+                    self.state = RailPhase::Starting { is_stale: false };
                 }
             }
-            State::Closing { .. } if !is_in_use && self.closing == 0 => {
-                self.state = State::Detaching { queues: Vec::new(), awaited: workers };
-                return Need::Queues;
+            RailPhase::Closing { .. } if !is_in_use && self.closing == 0 => {
+                self.state = RailPhase::Detaching { queues: Vec::new(), awaited: workers };
+                return NextStep::DetachQueues;
             }
-            State::Closing { since: since @ None } => *since = Some(now),
-            State::Closing { since: Some(since) } if now >= *since + CLOSE_TIMEOUT => {
-                return Need::NewProcess;
+            RailPhase::Closing { since: since @ None } => *since = Some(now),
+            RailPhase::Closing { since: Some(since) } if now >= *since + CLOSE_TIMEOUT => {
+                return NextStep::NewProcess;
             }
             _ => {}
         }
-        Need::Nothing
+        NextStep::Nothing
     }
 
     /// When [`Self::advance`] is due.
     pub(crate) fn deadline(&self, now: Instant) -> Option<Instant> {
         match self.state {
-            State::Stopped if self.is_wanted() => Some(self.not_before.unwrap_or(now)),
-            State::Closing { since } => Some(since.map_or(now, |since| since + CLOSE_TIMEOUT)),
+            RailPhase::Stopped if self.is_wanted() => Some(self.not_before.unwrap_or(now)),
+            RailPhase::Closing { since } => Some(since.map_or(now, |since| since + CLOSE_TIMEOUT)),
             _ => None,
         }
     }

@@ -1,10 +1,45 @@
-//! Where a rail is to run, and how the underlay stands there.
+//! A rail's configuration, and the summary of its state that the state machine gets.
 
+use std::fmt;
 use std::net::SocketAddr;
 
 use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
 
-use super::{FabricKind, Share};
+/// A rail's position among the link's rails on the same fabric. Those rails divide the receive
+/// buffers and the workers' CPUs among them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[deprecated = "RailPosition"]
+pub struct Share {
+    /// How many of those rails come before this one.
+    pub rank: u16,
+    /// How many of those rails there are.
+    pub rails: u16,
+}
+
+impl Share {
+    /// The position of the only rail on a fabric.
+    pub const WHOLE: Self = Self { rank: 0, rails: 1 };
+}
+
+/// How a rail's messages cross the underlay.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum FabricKind {
+    /// RDMA.
+    Verbs,
+    /// TCP.
+    Tcp,
+}
+
+impl fmt::Display for FabricKind {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(match self {
+            Self::Verbs => "verbs",
+            Self::Tcp => "tcp",
+        })
+    }
+}
 
 /// The state of the network port under a rail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,6 +54,7 @@ pub enum PortState {
 
 /// Where and how a rail is to run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[deprecated = "RailConfig"]
 pub struct Site {
     /// The address and port number at which it listens.
     pub endpoint: SocketAddr,
@@ -41,11 +77,11 @@ pub struct Site {
 
 impl Site {
     /// Whether a running rail can change from this configuration to `other` without a restart.
-    pub(crate) fn is_same_place(&self, other: &Self) -> bool {
+    pub(crate) fn has_same_listener(&self, other: &Self) -> bool {
         (self.endpoint, self.fabric) == (other.endpoint, other.fabric)
     }
 
-    pub(crate) fn with_state(&self, state: RailState) -> RailInfo {
+    pub(crate) fn to_info(&self, state: RailState) -> RailInfo {
         let Self { endpoint, subnet, fabric, is_standby, speed, .. } = *self;
         RailInfo { endpoint, subnet, fabric, is_standby, speed, state }
     }

@@ -1,56 +1,17 @@
-//! The side of a fabric that opens and closes connections.
+//! The traits by which a rail's thread opens a fabric, and opens and closes connections on it.
 
 use std::net::{IpAddr, SocketAddr};
-use std::ops::RangeInclusive;
+use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
-use super::{Fault, RailId};
+use serde::{Deserialize, Serialize};
+
+use super::{Attachment, ConnId, Fault, Notify, OpenError, Plan, Queue, Receive, Site};
 use crate::ring::QueuePair;
-
-/// Identifies a connection, or an attempt to connect. It is never a pointer, and is never reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ConnId(pub u64);
-
-/// The position of the rail's number in a [`ConnId`]. It is above any count of connections, and
-/// below the bits that give a `wr_id` its kind.
-const RAIL_SHIFT: u32 = 56;
-
-impl ConnId {
-    /// The id of the `n`th outbound connection on the first rail.
-    pub fn outbound(n: u64) -> Self {
-        Self(n * 2 + 2)
-    }
-
-    /// The id of the `n`th inbound connection on the first rail.
-    pub fn inbound(n: u64) -> Self {
-        Self(n * 2 + 1)
-    }
-
-    /// Moves an id from the first rail to `rail`. Ids sort by rail first.
-    #[must_use]
-    pub fn on(self, rail: RailId) -> Self {
-        Self(self.0 | u64::from(rail.number()) << RAIL_SHIFT)
-    }
-
-    /// The range of all possible ids on a rail.
-    pub fn all_on(rail: RailId) -> RangeInclusive<Self> {
-        Self(0).on(rail)..=Self((1 << RAIL_SHIFT) - 1).on(rail)
-    }
-
-    /// The rail that the connection is on.
-    pub fn rail(self) -> RailId {
-        let [top, ..] = self.0.to_be_bytes();
-        RailId::from_bits(top)
-    }
-
-    /// Whether the peer opened the connection.
-    pub fn is_inbound(self) -> bool {
-        self.0 % 2 == 1
-    }
-}
 
 /// The parameters with which one connection is set up.
 #[derive(Clone, Copy, Debug)]
+#[deprecated = "ConnectionParams"]
 pub struct Terms {
     /// The worker whose completion queue the connection uses.
     pub queue: usize,
@@ -63,7 +24,8 @@ pub struct Terms {
 }
 
 /// The numbers by which RDMA tools identify a connection. They are only displayed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[deprecated = "QpInfo"]
 pub struct Circuit {
     /// Our QP number.
     pub qp: u32,
@@ -77,6 +39,7 @@ pub struct Circuit {
 
 /// An event from a fabric. Any event may arrive for any connection in any state.
 #[derive(Debug)]
+#[deprecated = "FabricEvent"]
 pub enum Event {
     /// A TCP connection has been accepted, but its request has not arrived yet.
     Arrived(ConnId),
@@ -110,14 +73,14 @@ pub trait Fabric {
         id: ConnId,
         to: SocketAddr,
         request: Vec<u8>,
-        terms: Terms,
+        params: Terms,
     ) -> Result<(), Fault>;
 
     /// Creates the resources for an inbound connection, which will be accepted with `reply`.
     ///
     /// This is separate from [`Self::accept`] so that the worker can post receive buffers in
     /// between. On iWARP, a first message that finds no buffer ends the connection.
-    fn prepare(&mut self, id: ConnId, reply: Vec<u8>, terms: Terms) -> Result<Self::Inlet, Fault>;
+    fn prepare(&mut self, id: ConnId, reply: Vec<u8>, params: Terms) -> Result<Self::Inlet, Fault>;
 
     /// Accepts a prepared connection. Messages may complete before this returns.
     fn accept(&mut self, id: ConnId) -> Result<(), Fault>;
@@ -143,4 +106,93 @@ pub trait Fabric {
     fn deadline(&self) -> Option<Instant> {
         None
     }
+}
+
+/// A fabric that the operating system provides, as opposed to a simulated one.
+pub trait HostFabric: Fabric<Inlet: Send> + Send + Sized + 'static {
+    /// A worker's side of the fabric.
+    type Queue: Queue<Connection = Self::Connection, Inlet = Self::Inlet> + Notify + Send + 'static;
+
+    /// Listens at `local`, and creates a queue for each worker.
+    fn open(
+        local: SocketAddr,
+        plan: &Plan,
+    ) -> Result<(Self, Vec<Attachment<Self::Queue>>), OpenError>;
+
+    /// The descriptors that are readable while there are events.
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>>;
+
+    /// The RDMA device, if the fabric has one.
+    fn adapter(&self) -> Option<&Adapter> {
+        None
+    }
+
+    /// Whether the RDMA device's port is up. Each change is reported as [`FabricEvent::Carrier`].
+    fn port_is_up(&self) -> bool {
+        true
+    }
+
+    /// Whether this process holds an RDMA device open on which no rail listens. The removal of such
+    /// a device causes no event.
+    fn has_unwatched_devices() -> bool {
+        false
+    }
+
+    /// Closes the devices that are being removed. Returns false if only the end of the process can
+    /// close them.
+    fn close_removed_devices() -> bool {
+        true
+    }
+}
+
+/// Opens one rail's fabric, each time the rail starts.
+#[deprecated = "FabricOpener"]
+pub trait Opener {
+    /// The fabric that it opens.
+    type Fabric: Fabric;
+    /// A worker's side of that fabric.
+    type Queue: Queue<
+            Connection = <Self::Fabric as Fabric>::Connection,
+            Inlet = <Self::Fabric as Fabric>::Inlet,
+        >;
+
+    /// Opens the fabric. This may block for a long time.
+    fn open(&mut self, site: &Site) -> Result<Opened<Self::Fabric, Self::Queue>, OpenError>;
+}
+
+/// A fabric that has just been opened.
+#[deprecated = "OpenedFabric"]
+pub struct Opened<F, Q> {
+    /// The fabric.
+    pub fabric: F,
+    /// The RDMA device, if the fabric has one.
+    pub adapter: Option<Adapter>,
+    /// Whether the RDMA device's port is up.
+    pub port_is_up: bool,
+    /// A queue and its buffers for each worker.
+    pub queues: Vec<Attachment<Q>>,
+}
+
+/// The RDMA device of a running rail. The field names are JSON keys.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Adapter {
+    /// The device's name, as `rdma link` shows it.
+    pub device: String,
+    /// The part of rdma-core that drives the device.
+    pub provider: String,
+    /// InfiniBand, RoCE or iWARP.
+    pub transport: String,
+    /// The firmware version.
+    pub firmware: String,
+    /// The form of the receive queues.
+    pub receive: Receive,
+    /// Why that form was chosen.
+    pub reason: String,
+    /// Whether the buffers were registered with relaxed ordering. A device may ignore that.
+    pub relaxed_ordering: bool,
+    /// How much of the locked-memory limit the rail's buffers take.
+    pub locked_bytes: u64,
+    /// Whether the device is Soft-RoCE or software iWARP, whose QPs lock no memory.
+    #[serde(default)]
+    pub software: bool,
 }

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use super::books::Ledger;
+use super::accounting::Ledger;
 use super::destroy::Killed;
 use super::driver::Driver;
 use super::slots::{Progress, Slots};
@@ -63,6 +63,6 @@ impl<Q, B> Keeper<Q, B> {
 
     /// How many rings have a mapped slot.
     pub fn busy(&self) -> usize {
-        self.table.books().busy_rings()
+        self.table.accounting().busy_rings()
     }
 }

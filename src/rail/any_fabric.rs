@@ -1,7 +1,7 @@
-//! The host's two fabrics as one, so that a link can have rails on both.
+//! One type for both fabrics, so that a link can have tcp rails and verbs rails at the same time.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
@@ -20,7 +20,7 @@ use crate::ring::{Chain, QueuePair, RingId};
 use crate::wire::Tag;
 
 /// A fabric, queue or connection of either kind.
-pub enum Either<T, V> {
+pub enum TcpOrVerbs<T, V> {
     /// The tcp kind.
     Tcp(T),
     /// The verbs kind.
@@ -28,25 +28,27 @@ pub enum Either<T, V> {
 }
 
 /// The fabric of a rail in the daemon.
-pub type EitherFabric = Either<Tcp, Verbs>;
+#[deprecated = "AnyFabric"]
+pub type EitherFabric = TcpOrVerbs<Tcp, Verbs>;
 /// A worker's side of an [`AnyFabric`].
-pub type EitherQueue = Either<<Tcp as HostFabric>::Queue, <Verbs as HostFabric>::Queue>;
+#[deprecated = "AnyQueue"]
+pub type EitherQueue = TcpOrVerbs<<Tcp as HostFabric>::Queue, <Verbs as HostFabric>::Queue>;
 
 /// Evaluates the same expression for either variant.
 ///
 /// The second form takes a queue and a connection. Their variants always match, because a
 /// connection is only given to a queue of its own rail.
-macro_rules! either {
-    ($either:expr, $it:ident => $action:expr) => {
-        match $either {
-            Either::Tcp($it) => $action,
-            Either::Verbs($it) => $action,
+macro_rules! dispatch {
+    ($dispatch:expr, $it:ident => $action:expr) => {
+        match $dispatch {
+            TcpOrVerbs::Tcp($it) => $action,
+            TcpOrVerbs::Verbs($it) => $action,
         }
     };
     ($queue:expr, $connection:expr, ($it:ident, $its:ident) => $action:expr) => {
         match ($queue, $connection) {
-            (Either::Tcp($it), Either::Tcp($its)) => $action,
-            (Either::Verbs($it), Either::Verbs($its)) => $action,
+            (TcpOrVerbs::Tcp($it), TcpOrVerbs::Tcp($its)) => $action,
+            (TcpOrVerbs::Verbs($it), TcpOrVerbs::Verbs($its)) => $action,
             _ => Err(io::ErrorKind::NotConnected.into()),
         }
     };
@@ -69,11 +71,11 @@ impl EitherFabric {
         match kind {
             FabricKind::Tcp => {
                 let (fabric, queues) = Tcp::open(local, plan)?;
-                Ok((Self::Tcp(fabric), wrap(queues, Either::Tcp)))
+                Ok((Self::Tcp(fabric), wrap(queues, TcpOrVerbs::Tcp)))
             }
             FabricKind::Verbs if cfg!(feature = "verbs") => {
                 let (fabric, queues) = Verbs::open(local, plan)?;
-                Ok((Self::Verbs(fabric), wrap(queues, Either::Verbs)))
+                Ok((Self::Verbs(fabric), wrap(queues, TcpOrVerbs::Verbs)))
             }
             FabricKind::Verbs => Err(OpenError::NoDevice(local.ip())),
         }
@@ -81,17 +83,17 @@ impl EitherFabric {
 
     /// See [`HostFabric::descriptors`].
     pub fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        either!(self, fabric => fabric.descriptors())
+        dispatch!(self, fabric => fabric.descriptors())
     }
 
     /// See [`HostFabric::adapter`].
     pub fn adapter(&self) -> Option<&Adapter> {
-        either!(self, fabric => fabric.adapter())
+        dispatch!(self, fabric => fabric.adapter())
     }
 
     /// See [`HostFabric::port_is_up`].
     pub fn port_is_up(&self) -> bool {
-        either!(self, fabric => fabric.port_is_up())
+        dispatch!(self, fabric => fabric.port_is_up())
     }
 
     /// See [`HostFabric::has_unwatched_devices`].
@@ -105,62 +107,70 @@ impl EitherFabric {
     }
 }
 
-impl<T: Fabric, V: Fabric> Fabric for Either<T, V> {
-    type Connection = Either<T::Connection, V::Connection>;
-    type Inlet = Either<T::Inlet, V::Inlet>;
+/// Opens the RDMA device that has the address `local`, and returns how a rail would use it.
+///
+/// `plan` should have no workers, so that no memory is locked.
+pub fn try_adapter(local: IpAddr, plan: &Plan) -> Result<Adapter, OpenError> {
+    let (fabric, _) = EitherFabric::open(FabricKind::Verbs, (local, 0).into(), plan)?;
+    fabric.adapter().cloned().ok_or(OpenError::NoDevice(local))
+}
+
+impl<T: Fabric, V: Fabric> Fabric for TcpOrVerbs<T, V> {
+    type Connection = TcpOrVerbs<T::Connection, V::Connection>;
+    type Inlet = TcpOrVerbs<T::Inlet, V::Inlet>;
 
     fn connect(
         &mut self,
         id: ConnId,
         to: SocketAddr,
         request: Vec<u8>,
-        terms: Terms,
+        params: Terms,
     ) -> Result<(), Fault> {
-        either!(self, fabric => fabric.connect(id, to, request, terms))
+        dispatch!(self, fabric => fabric.connect(id, to, request, params))
     }
 
-    fn prepare(&mut self, id: ConnId, reply: Vec<u8>, terms: Terms) -> Result<Self::Inlet, Fault> {
+    fn prepare(&mut self, id: ConnId, reply: Vec<u8>, params: Terms) -> Result<Self::Inlet, Fault> {
         match self {
-            Self::Tcp(fabric) => fabric.prepare(id, reply, terms).map(Either::Tcp),
-            Self::Verbs(fabric) => fabric.prepare(id, reply, terms).map(Either::Verbs),
+            Self::Tcp(fabric) => fabric.prepare(id, reply, params).map(TcpOrVerbs::Tcp),
+            Self::Verbs(fabric) => fabric.prepare(id, reply, params).map(TcpOrVerbs::Verbs),
         }
     }
 
     fn accept(&mut self, id: ConnId) -> Result<(), Fault> {
-        either!(self, fabric => fabric.accept(id))
+        dispatch!(self, fabric => fabric.accept(id))
     }
 
     fn confirm(&mut self, id: ConnId) {
-        either!(self, fabric => fabric.confirm(id));
+        dispatch!(self, fabric => fabric.confirm(id));
     }
 
     fn reject(&mut self, id: ConnId, reply: &[u8]) {
-        either!(self, fabric => fabric.reject(id, reply));
+        dispatch!(self, fabric => fabric.reject(id, reply));
     }
 
     fn halt(&mut self, id: ConnId) {
-        either!(self, fabric => fabric.halt(id));
+        dispatch!(self, fabric => fabric.halt(id));
     }
 
     fn take(&mut self, id: ConnId) -> Option<Self::Connection> {
         match self {
-            Self::Tcp(fabric) => fabric.take(id).map(Either::Tcp),
-            Self::Verbs(fabric) => fabric.take(id).map(Either::Verbs),
+            Self::Tcp(fabric) => fabric.take(id).map(TcpOrVerbs::Tcp),
+            Self::Verbs(fabric) => fabric.take(id).map(TcpOrVerbs::Verbs),
         }
     }
 
     fn event(&mut self) -> Option<Event> {
-        either!(self, fabric => fabric.event())
+        dispatch!(self, fabric => fabric.event())
     }
 
     fn deadline(&self) -> Option<Instant> {
-        either!(self, fabric => fabric.deadline())
+        dispatch!(self, fabric => fabric.deadline())
     }
 }
 
-impl<T: QueuePair, V: QueuePair> QueuePair for Either<T, V> {
+impl<T: QueuePair, V: QueuePair> QueuePair for TcpOrVerbs<T, V> {
     fn halt(&mut self) {
-        either!(self, connection => connection.halt());
+        dispatch!(self, connection => connection.halt());
     }
 
     fn destroy(self) -> Result<(), (Self, io::Error)> {
@@ -171,13 +181,13 @@ impl<T: QueuePair, V: QueuePair> QueuePair for Either<T, V> {
     }
 
     fn is_drained(&self, sends_are_polled: bool) -> bool {
-        either!(self, connection => connection.is_drained(sends_are_polled))
+        dispatch!(self, connection => connection.is_drained(sends_are_polled))
     }
 }
 
-impl<T: Queue, V: Queue> Queue for Either<T, V> {
-    type Connection = Either<T::Connection, V::Connection>;
-    type Inlet = Either<T::Inlet, V::Inlet>;
+impl<T: Queue, V: Queue> Queue for TcpOrVerbs<T, V> {
+    type Connection = TcpOrVerbs<T::Connection, V::Connection>;
+    type Inlet = TcpOrVerbs<T::Inlet, V::Inlet>;
 
     #[inline]
     fn post_send(
@@ -185,7 +195,7 @@ impl<T: Queue, V: Queue> Queue for Either<T, V> {
         connection: &mut Self::Connection,
         chain: &Chain<'_, Buffer>,
     ) -> io::Result<usize> {
-        either!(self, connection, (queue, connection) => queue.post_send(connection, chain))
+        dispatch!(self, connection, (queue, connection) => queue.post_send(connection, chain))
     }
 
     fn await_reply(
@@ -194,69 +204,69 @@ impl<T: Queue, V: Queue> Queue for Either<T, V> {
         ring: RingId,
         buffer: Buffer,
     ) -> io::Result<()> {
-        either!(self, connection, (queue, connection) => queue.await_reply(connection, ring, buffer))
+        dispatch!(self, connection, (queue, connection) => queue.await_reply(connection, ring, buffer))
     }
 
     fn cause_of_end(connection: &Self::Connection) -> Fault {
         match connection {
-            Either::Tcp(connection) => T::cause_of_end(connection),
-            Either::Verbs(connection) => V::cause_of_end(connection),
+            TcpOrVerbs::Tcp(connection) => T::cause_of_end(connection),
+            TcpOrVerbs::Verbs(connection) => V::cause_of_end(connection),
         }
     }
 
-    fn open_inlet(&mut self, inlet: &Self::Inlet) -> io::Result<()> {
-        either!(self, inlet, (queue, inlet) => queue.open_inlet(inlet))
+    fn open_inlet(&mut self, inbound: &Self::Inlet) -> io::Result<()> {
+        dispatch!(self, inbound, (queue, inbound) => queue.open_inlet(inbound))
     }
 
-    fn post_reply(&mut self, inlet: &Self::Inlet, tag: Tag, reply: Buffer) -> io::Result<()> {
-        either!(self, inlet, (queue, inlet) => queue.post_reply(inlet, tag, reply))
+    fn post_reply(&mut self, inbound: &Self::Inlet, tag: Tag, reply: Buffer) -> io::Result<()> {
+        dispatch!(self, inbound, (queue, inbound) => queue.post_reply(inbound, tag, reply))
     }
 
     #[inline]
-    fn post_own(&mut self, inlet: &Self::Inlet, tag: Tag, buffer: Buffer) -> io::Result<()> {
-        either!(self, inlet, (queue, inlet) => queue.post_own(inlet, tag, buffer))
+    fn post_own(&mut self, inbound: &Self::Inlet, tag: Tag, buffer: Buffer) -> io::Result<()> {
+        dispatch!(self, inbound, (queue, inbound) => queue.post_own(inbound, tag, buffer))
     }
 
     fn reclaim(&mut self) -> Vec<(Purpose, Buffer)> {
-        either!(self, queue => queue.reclaim())
+        dispatch!(self, queue => queue.reclaim())
     }
 
     #[inline]
     fn post_receive(&mut self, buffers: &mut Vec<Buffer>) -> io::Result<()> {
-        either!(self, queue => queue.post_receive(buffers))
+        dispatch!(self, queue => queue.post_receive(buffers))
     }
 
     #[inline]
     fn poll(&mut self, out: &mut Completions) -> io::Result<bool> {
-        either!(self, queue => queue.poll(out))
+        dispatch!(self, queue => queue.poll(out))
     }
 
     #[inline]
     fn posted(&self) -> usize {
-        either!(self, queue => queue.posted())
+        dispatch!(self, queue => queue.posted())
     }
 
     fn overtaken(&self) -> Option<usize> {
-        either!(self, queue => queue.overtaken())
+        dispatch!(self, queue => queue.overtaken())
     }
 
     fn rebuild(&mut self, buffers: &mut Vec<Buffer>) -> io::Result<()> {
-        either!(self, queue => queue.rebuild(buffers))
+        dispatch!(self, queue => queue.rebuild(buffers))
     }
 }
 
-impl<T: Notify, V: Notify> Notify for Either<T, V> {
+impl<T: Notify, V: Notify> Notify for TcpOrVerbs<T, V> {
     fn arm(&mut self) -> io::Result<bool> {
-        either!(self, queue => queue.arm())
+        dispatch!(self, queue => queue.arm())
     }
 
     fn acknowledge(&mut self) {
-        either!(self, queue => queue.acknowledge());
+        dispatch!(self, queue => queue.acknowledge());
     }
 }
 
-impl<T: AsFd, V: AsFd> AsFd for Either<T, V> {
+impl<T: AsFd, V: AsFd> AsFd for TcpOrVerbs<T, V> {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        either!(self, queue => queue.as_fd())
+        dispatch!(self, queue => queue.as_fd())
     }
 }
