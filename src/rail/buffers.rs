@@ -228,7 +228,7 @@ impl LockedMemory {
         if is_software {
             return Self { fixed_bytes, bytes_per_peer: 0 };
         }
-        // The sending QP needs another page for its receive queue, and the receiving QP fits in one.
+        // Add one page for the sending QP's receive queue, and one for the whole receiving QP.
         let send_queue = u64::from(txring).next_power_of_two() * SEND_ENTRY_BYTES;
         Self {
             fixed_bytes: fixed_bytes + buffer_bytes / QUEUE_FRACTION,
@@ -241,7 +241,8 @@ impl LockedMemory {
         self.fixed_bytes.saturating_add(self.bytes_per_peer.saturating_mul(peers)).div_ceil(1024)
     }
 
-    /// The limit to advise. It leaves room for more peers, and for replacing every connection at once.
+    /// The limit to advise. It leaves room for more peers, and for replacing every connection at
+    /// once.
     pub fn advised_kibibytes(self, peers: u64) -> u64 {
         self.needed_kibibytes(peers.max(ADVISED_PEERS).saturating_mul(2))
     }

@@ -8,8 +8,8 @@
 //! | The rail's thread | [`RailThread`], [`Fabric`] | `thread.rs`, `fabric.rs` | Opens and closes connections |
 //! | Each worker | [`Queue`] | `queue.rs` | Posts sends and receives, and polls completions |
 //!
-//! The traits [`Fabric`] and [`Queue`] are modelled on verbs. `verbs/` implements them with RDMA, and
-//! `tcp/` with sockets. `teardown/` destroys the rings and connections of either fabric.
+//! The traits [`Fabric`] and [`Queue`] are modelled on verbs. `verbs/` implements them with RDMA,
+//! and `tcp/` with sockets. `teardown/` destroys the rings and connections of either fabric.
 
 mod any_fabric;
 mod buffers;

@@ -84,8 +84,8 @@ pub(crate) enum RailReport<Q: Queue> {
     /// An event from the fabric. When an outbound connection is established, the connection itself
     /// comes with the event.
     Event(Event, Option<Q::Connection>),
-    /// The total number of [`RailCommand::Halt`]s and [`RailCommand::DestroyRing`]s that have halted their
-    /// QP.
+    /// How many [`RailCommand::Halt`]s and [`RailCommand::DestroyRing`]s have halted their QP, in
+    /// total.
     Halted(u64),
     /// A ring has been halted. Its worker can retransmit the messages that were still in it.
     Unconfirmed(HaltedRing),
