@@ -1,6 +1,8 @@
-//! Asks an Ethernet segment whether a host has an address, before this host takes it. IPv4 uses an
-//! ARP probe (RFC 5227), and IPv6 the solicitation of duplicate address detection (RFC 4862). Neither
-//! names a source address, so they change no host's neighbour table.
+//! Duplicate address detection: asks an Ethernet segment whether another host has an address,
+//! before this host takes it.
+//!
+//! IPv4 uses an ARP probe (RFC 5227), and IPv6 a neighbour solicitation (RFC 4862). Neither has a
+//! source address, so they change no host's neighbour table.
 #![allow(unsafe_code)]
 
 use std::io::{self, Read};
@@ -17,29 +19,30 @@ const IPV6: u16 = 0x86dd;
 const ICMPV6: u8 = 58;
 const SOLICITATION: u8 = 135;
 const ADVERTISEMENT: u8 = 136;
-/// The most frames that one call reads. An IPv6 probe sees all of the device's IPv6 traffic.
-const MOST_FRAMES: usize = 1024;
+/// The most frames that one call reads. A limit is needed because an IPv6 probe's socket receives
+/// all of the device's IPv6 traffic.
+const MAX_FRAMES: usize = 1024;
 
-/// What another station has said about the address.
+/// A frame from another host about the probed address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ProbeReply {
-    /// It has the address.
+    /// The host with this MAC address already has the address.
     Holder(MacAddress),
-    /// It is probing for the address too.
+    /// The host with this MAC address is probing for the same address.
     Rival(MacAddress),
 }
 
-/// A packet socket that asks about one address.
+/// A packet socket that probes for one address.
 pub struct AddressProbe {
     socket: Socket,
     address: IpAddr,
 }
 
 impl AddressProbe {
-    /// Opens one on a device in this thread's namespace. It needs `CAP_NET_RAW`.
+    /// Opens a probe on a device in this thread's namespace. This needs `CAP_NET_RAW`.
     pub fn open(device: u32, address: IpAddr) -> io::Result<Self> {
         let socket = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)?;
-        let place = libc::sockaddr_ll {
+        let socket_address = libc::sockaddr_ll {
             sll_family: libc::AF_PACKET.try_into().map_err(io::Error::other)?,
             sll_protocol: if address.is_ipv4() { ARP } else { IPV6 }.to_be(),
             sll_ifindex: device.cast_signed(),
@@ -48,9 +51,9 @@ impl AddressProbe {
             sll_halen: 0,
             sll_addr: [0; 8],
         };
-        let size = size_of_val(&place).try_into().map_err(io::Error::other)?;
+        let size = size_of_val(&socket_address).try_into().map_err(io::Error::other)?;
         // SAFETY: the kernel reads `size` bytes, which is exactly the struct, and keeps no pointer.
-        match unsafe { libc::bind(socket.as_raw_fd(), (&raw const place).cast(), size) } {
+        match unsafe { libc::bind(socket.as_raw_fd(), (&raw const socket_address).cast(), size) } {
             0 => Ok(Self { socket, address }),
             _ => Err(io::Error::last_os_error()),
         }
@@ -65,10 +68,10 @@ impl AddressProbe {
         self.socket.send(&frame).map(drop)
     }
 
-    /// What has been said about the address since the last call.
+    /// The replies that have arrived since the last call.
     pub fn replies(&self) -> Vec<ProbeReply> {
         let (mut replies, mut frame) = (Vec::new(), [0; 128]);
-        for _ in 0..MOST_FRAMES {
+        for _ in 0..MAX_FRAMES {
             let Ok(length) = (&self.socket).read(&mut frame) else { break };
             replies.extend(frame.get(..length).and_then(|frame| parse(frame, self.address)));
         }
@@ -96,7 +99,7 @@ fn solicitation(from: MacAddress, address: Ipv6Addr) -> io::Result<Vec<u8>> {
 }
 
 fn parse(frame: &[u8], address: IpAddr) -> Option<ProbeReply> {
-    let station = MacAddress(frame.get(6..12)?.try_into().ok()?);
+    let sender_mac = MacAddress(frame.get(6..12)?.try_into().ok()?);
     let (is_holder, is_rival) = match address {
         IpAddr::V4(address) => {
             let (sender, target) = (frame.get(28..32)?, frame.get(38..42)?);
@@ -110,6 +113,6 @@ fn parse(frame: &[u8], address: IpAddr) -> Option<ProbeReply> {
             (kind == ADVERTISEMENT, kind == SOLICITATION && source == [0; 16])
         }
     };
-    let holder = is_holder.then_some(ProbeReply::Holder(station));
-    holder.or(is_rival.then_some(ProbeReply::Rival(station)))
+    let holder = is_holder.then_some(ProbeReply::Holder(sender_mac));
+    holder.or(is_rival.then_some(ProbeReply::Rival(sender_mac)))
 }

@@ -1,48 +1,120 @@
-//! A daemon that does not answer, or that has run out of file descriptors.
+//! Checks of a link's daemon: whether it runs, answers, and has file descriptors left.
 
 use std::fs;
+use std::path::Path;
 
-use super::report::{Report, Status};
+use super::link::CheckedLink;
+use super::memlock;
+use super::report::Report;
+use crate::api::{LinkStatus, Request};
+use crate::config::FabricChoice;
+use crate::util::failure::Failure;
 use crate::util::open_files;
+use crate::util::shell_quote::{self, quoted};
 
-/// A cure raises the limit on open files to at least this, which is what the systemd unit has.
-const AMPLE_FILES: u64 = 524_288;
+/// The limit on open files that the systemd unit sets. A fix that must raise the hard limit raises
+/// it to at least this.
+const UNIT_FILE_LIMIT: u64 = 524_288;
 
-/// Reports why the daemon of `dev` has not answered, as far as the kernel tells.
-pub(super) fn silent(report: &mut Report, dev: &str, pid: u32) {
+/// Asks the daemon, whose process id is `pid`, for the link's status. Returns `None` if the daemon
+/// has a fault that makes further checks pointless.
+pub(super) fn check(
+    report: &mut Report,
+    link: &CheckedLink<'_>,
+    pid: Option<u32>,
+) -> Result<Option<LinkStatus>, Failure> {
+    let dev = link.dev;
+    match (link.target.ask::<LinkStatus>(&Request::ShowLink), pid) {
+        (Ok(Some(status)), _) => match status.out_of_descriptors {
+            None => return Ok(Some(status)),
+            // Every handshake would fail, and further checks would blame the peers for that.
+            Some(limit) => report_out_of_descriptors(report, dev, pid.unwrap_or(status.pid), limit),
+        },
+        (Err(failure), _) if failure == link.target.client().other_version() => {
+            let message = format!(
+                "the daemon of {dev} runs another version of ibtun, so this program cannot talk to it"
+            );
+            report.fault_with_fix("daemon", message, link.command("restart"));
+        }
+        (Err(_), Some(pid)) => report_unresponsive(report, dev, pid),
+        _ => report_missing(report, link)?,
+    }
+    Ok(None)
+}
+
+fn report_missing(report: &mut Report, link: &CheckedLink<'_>) -> Result<(), Failure> {
+    let CheckedLink { dev, saved, settings, ibtun, .. } = link;
+    let unit_config = format!("/etc/ibtun/{dev}.toml");
+    let is_systemd_unit = saved.config.as_deref() == Some(Path::new(&unit_config))
+        && Path::new("/run/systemd/system").exists();
+    let fix = if is_systemd_unit {
+        format!("systemctl restart {}", quoted(&format!("ibtun@{dev}")))
+    } else if let Some(netns) = &saved.netns {
+        format!("ibtun link add {} netns {}", shell_quote::new_link(dev), quoted(netns))
+    } else {
+        format!("{ibtun} link add {}", shell_quote::new_link(dev))
+    };
+    let message = format!("{dev} carries no traffic, because it has no daemon");
+    report.fault_with_fix("daemon", message, fix);
+    if settings.fabric == FabricChoice::Tcp {
+        return Ok(());
+    }
+    // The fix would fail if a new daemon could not lock its buffers.
+    let check = || {
+        memlock::check_shell(report, settings, saved.neighbours.len());
+        Ok(())
+    };
+    link.daemon_namespace.within(check).map_err(Failure::cannot("enter the daemon's namespace"))
+}
+
+/// Reports a daemon that runs but does not answer, with the cause if `/proc` shows one.
+fn report_unresponsive(report: &mut Report, dev: &str, pid: u32) {
     let symptom = format!("the daemon of {dev} does not answer");
-    if field(pid, "status", "State:", 0).as_deref() == Some("T") {
-        let message = format!("{symptom}, as a signal has stopped it");
-        return report.fault("daemon", message, format!("kill -CONT {pid}"));
+    if proc_row(pid, "status", "State:").first().is_some_and(|state| state == "T") {
+        let message = format!("{symptom}, because a signal has stopped it");
+        return report.fault_with_fix("daemon", message, format!("kill -CONT {pid}"));
     }
     let open = fs::read_dir(format!("/proc/{pid}/fd")).map_or(0, Iterator::count);
-    if let Some(limit) = file_limit(pid, 0).filter(|&limit| open as u64 >= limit) {
-        return out_of_descriptors(report, dev, pid, limit);
+    if let Some(limit) = ProcessLimit::read(pid, "Max open files").soft
+        && open as u64 >= limit
+    {
+        return report_out_of_descriptors(report, dev, pid, limit);
     }
-    let message = format!("{symptom}; see its log, and whether process {pid} gets any CPU time");
-    report.add(Status::Fault, "daemon", message, None, None);
+    let advice = format!("Read its log, and check whether process {pid} gets any CPU time");
+    report.fault("daemon", format!("{symptom}. {advice}"));
 }
 
-pub(super) fn out_of_descriptors(report: &mut Report, dev: &str, pid: u32, limit: u64) {
-    // Never below the hard limit, since raising that again would need a capability.
-    let hard = file_limit(pid, 1).unwrap_or_default();
-    let raised = if hard / 2 >= limit { hard } else { AMPLE_FILES.max(limit.saturating_mul(2)) };
+fn report_out_of_descriptors(report: &mut Report, dev: &str, pid: u32, limit: u64) {
+    // The fix sets the hard limit too. It must not lower that, because only a privileged process
+    // could raise it again.
+    let hard = ProcessLimit::read(pid, "Max open files").hard.unwrap_or_default();
+    let raised =
+        if hard / 2 >= limit { hard } else { UNIT_FILE_LIMIT.max(limit.saturating_mul(2)) };
     let message = format!(
-        "{dev}: {}, so it cannot make or accept connections. Raise the limit where the daemon is \
-         started too",
+        "{dev}: {}, so it cannot make or accept connections. The fix raises the limit of the \
+         running daemon. Also raise it in the service or shell that starts the daemon",
         open_files::shortage(limit)
     );
-    report.fault("descriptors", message, format!("prlimit --pid {pid} --nofile={raised}"));
+    report.fault_with_fix("descriptors", message, format!("prlimit --pid {pid} --nofile={raised}"));
 }
 
-/// A process's soft limit on open files, in column 0, or its hard limit, in column 1.
-fn file_limit(pid: u32, column: usize) -> Option<u64> {
-    field(pid, "limits", "Max open files", column)?.parse().ok()
+/// A resource limit of another process. A value is `None` if it is unlimited or cannot be read.
+pub(super) struct ProcessLimit {
+    pub soft: Option<u64>,
+    pub hard: Option<u64>,
 }
 
-/// A word from the line with this heading in one of a process's files.
-fn field(pid: u32, file: &str, heading: &str, column: usize) -> Option<String> {
-    let text = fs::read_to_string(format!("/proc/{pid}/{file}")).ok()?;
-    let line = text.lines().find_map(|line| line.strip_prefix(heading))?;
-    line.split_whitespace().nth(column).map(String::from)
+impl ProcessLimit {
+    /// Reads the limit that has this name in `/proc/PID/limits`.
+    pub(super) fn read(pid: u32, name: &str) -> Self {
+        let mut values = proc_row(pid, "limits", name).into_iter().map(|word| word.parse().ok());
+        Self { soft: values.next().flatten(), hard: values.next().flatten() }
+    }
+}
+
+/// The words that follow `heading` on a line of one of a process's files in `/proc`.
+fn proc_row(pid: u32, file: &str, heading: &str) -> Vec<String> {
+    let text = fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
+    let row = text.lines().find_map(|line| line.strip_prefix(heading)).unwrap_or_default();
+    row.split_whitespace().map(String::from).collect()
 }

@@ -1,25 +1,96 @@
-//! `doctor`: what is wrong, and the command that cures it.
+//! `doctor`: finds what is wrong with this host and its links, and prints the command that fixes
+//! it.
 //!
-//! People run cures without reading them, so a cure must be harmless even if the diagnosis is wrong.
-//! It deletes no link, drops no value from a list, weakens no encryption, and does not change who
-//! may join a network. Where only such a step would help, the message describes the choice.
+//! People run fixes without reading them, so a fix must be harmless even if the diagnosis is wrong.
+//! A fix never deletes a link, drops a value from a list, weakens encryption, or changes who may
+//! join a network. Where only such a step would help, the message describes the choice instead.
 
-mod checks;
 mod daemon;
-mod derived;
 mod files;
 mod firewall;
+mod handshake;
 mod host;
+mod ip_config;
 mod link;
 mod memlock;
-mod other_fabric;
+mod path_mtu;
 mod peers;
-mod policy;
-mod rails;
-mod reach;
-mod refusals;
+mod rdma;
 mod report;
-mod sizes;
-mod threads;
+mod underlay;
 
-pub(super) use checks::run;
+use std::thread;
+
+use crate::cli::namespaces;
+use crate::cli::options::Options;
+use crate::cli::target::Target;
+use crate::config::{Changes, Settings, store};
+use crate::netdev::Namespace;
+use crate::util::failure::Failure;
+use report::Report;
+
+/// The most peers or paths that are tested at the same time.
+const MAX_THREADS: usize = 32;
+
+/// Runs all checks. Returns the report's text, and a failure if the report has a fault.
+///
+/// If `locals` names addresses, only those are checked, and no link is. `caller` is the namespace
+/// in which the command was started, before `-n` took effect.
+pub(super) fn run(
+    name: Option<&str>,
+    locals: &Changes,
+    caller: &Namespace,
+    options: &Options,
+) -> Result<(String, Option<Failure>), Failure> {
+    let settings = Settings::default().with(locals)?;
+    let targets = Target::select_by(name, options)?;
+    let mut report = Report::default();
+
+    // A link on an adopted device runs without any capability.
+    let is_adopted = |it: &Target| store::load(it.files()).is_ok_and(|saved| saved.settings.adopt);
+    let only_adopted = locals.is_empty() && !targets.is_empty() && targets.iter().all(is_adopted);
+    let is_privileged = only_adopted || host::check_privileges(&mut report);
+    host::check_tun(&mut report);
+
+    let entered = options.netns.as_deref().and_then(|which| Namespace::open(which).ok());
+    report.set_fix_namespace(entered.as_ref(), caller);
+    if !locals.is_empty() {
+        memlock::check_shell(&mut report, &settings, 0);
+        underlay::check_ports(&mut report, &settings)?;
+    } else if targets.is_empty() {
+        memlock::check_shell(&mut report, &settings, 0);
+        rdma::check_all_ports(&mut report)?;
+    } else {
+        for target in &targets {
+            let netns = target.netns().map(String::from).or(options.netns.clone());
+            let options = Options { netns, ..options.clone() };
+            report.set_netns(target.netns());
+            let check = || link::check(&mut report, target, caller, is_privileged, &options);
+            // A link that cannot be checked must not hide the findings about the others.
+            if let Err(failure) = namespaces::within(target.netns(), check) {
+                let dev = &target.info().name;
+                report.fault("link", format!("cannot finish the checks of {dev}: {failure}"));
+            }
+        }
+    }
+    Ok(report.finish(options))
+}
+
+/// Calls `work` for each item, and returns the results in the same order. The calls run in
+/// parallel, because a test of a peer can take seconds to fail.
+fn parallel_map<T: Sync, U: Send>(items: &[T], work: impl Fn(&T) -> U + Sync) -> Vec<U> {
+    let work = &work;
+    let mut results = Vec::new();
+    for batch in items.chunks(MAX_THREADS) {
+        thread::scope(|scope| {
+            let spawn = |item| thread::Builder::new().spawn_scoped(scope, move || work(item));
+            let threads: Vec<_> = batch.iter().map(spawn).collect();
+            for (item, thread) in batch.iter().zip(threads) {
+                // If no thread could be started, this one does the work.
+                let result = thread.ok().and_then(|thread| thread.join().ok());
+                results.push(result.unwrap_or_else(|| work(item)));
+            }
+        });
+    }
+    results
+}

@@ -1,297 +1,258 @@
-//! A handshake with each peer of a link that runs.
+//! Tests each peer of a running link: a handshake with it, its paths, and a handshake in the
+//! opposite direction.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
-use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
-use super::reach::ReachCheck;
-use super::report::{Report, Status};
-use super::threads::at_once;
-use super::{other_fabric, rails, refusals};
-use crate::api::{LastError, LinkStatus, PeerStatus, Pong, Request, unix_seconds};
-use crate::cli::target::Target;
-use crate::config::{Settings, keys};
-use crate::control::PeerState;
-use crate::netdev::{Namespace, Port};
+use super::firewall::{self, RequiredPorts};
+use super::link::{CheckedLink, counter};
+use super::report::{RUN_DOCTOR, Report, Status};
+use super::{handshake, parallel_map, path_mtu};
+use crate::api::{LinkStatus, PeerStatus, Pong, Request, unix_seconds};
+use crate::config::FabricChoice;
+use crate::control::{PathState, PathView, PeerState};
 use crate::util::failure::Failure;
-use crate::util::shell_quote::{self, quoted};
+use crate::util::shell_quote::quoted;
 use crate::wire::Encryption;
 
-/// How long a link that has just started may need in order to find its first member.
+/// How long a link that has just started may need to discover its first member.
 const DISCOVERY_TIME: Duration = Duration::from_secs(2);
-/// An error this recent may still be true, even if a handshake works.
+/// The cause of an error this recent may still exist, even if a handshake succeeds.
 const RECENT: Duration = Duration::from_mins(1);
+/// How often the daemon is asked whether its peers have connected back.
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
-/// A link that runs, and what the checks of its peers need to know of it.
-pub(super) struct PeerCheck<'a> {
-    pub target: &'a Target,
-    pub settings: &'a Settings,
-    pub config: Option<&'a Path>,
-    /// How a command for this link begins.
-    pub ibtun: String,
-    /// Where its daemon runs, and the ports under it there.
-    pub home: &'a Namespace,
-    pub ports: &'a [Port],
-    pub reach: ReachCheck<'a>,
+pub(super) fn check(
+    report: &mut Report,
+    link: &CheckedLink<'_>,
+    status: &LinkStatus,
+) -> Result<(), Failure> {
+    let required = RequiredPorts::of(status);
+    let known = known_peers(link)?;
+    let find_peer = |endpoint| known.iter().find(|peer| peer.endpoint == endpoint);
+    let before: LinkStatus = link.target.demand(&Request::ShowLink)?;
+    // The list of seeds may include this link itself.
+    let seeds: BTreeSet<SocketAddr> =
+        before.seeds.iter().copied().filter(|&seed| link.endpoint_toward(seed) != seed).collect();
+
+    let mut endpoints = seeds.clone();
+    for peer in &known {
+        match &peer.last_error {
+            Some(error) if peer.state == PeerState::Refused && !seeds.contains(&peer.endpoint) => {
+                handshake::report_stranger(report, link, peer.endpoint, error);
+            }
+            _ => _ = endpoints.insert(peer.endpoint),
+        }
+    }
+    let ping = |&endpoint: &SocketAddr| {
+        let working =
+            find_peer(endpoint).and_then(PeerStatus::working_endpoint).unwrap_or(endpoint);
+        let request = Request::PingPeer { endpoint: working.into(), asks_back: false };
+        link.target.demand(&request).map(|pong| Pong { endpoint, ..pong })
+    };
+    let pongs = parallel_map(&Vec::from_iter(endpoints), ping);
+    let pongs = pongs.into_iter().collect::<Result<Vec<Pong>, _>>()?;
+    // This counter rises when the link's own underlay packets are routed into the link.
+    let after: LinkStatus = link.target.demand(&Request::ShowLink)?;
+    let is_looping = counter(&after, "drops", "loop") > counter(&before, "drops", "loop");
+
+    let mut has_peers = false;
+    let mut answered = BTreeSet::new();
+    for Pong { endpoint, outcome, .. } in pongs {
+        let peer = find_peer(endpoint);
+        let is_listed = seeds.contains(&endpoint) || peer.is_some_and(|it| it.listed);
+        match &outcome {
+            Ok(_) => {
+                answered.insert(endpoint);
+                report_answer(report, link, endpoint, peer);
+            }
+            // Discovery also finds links of other networks, and remembers hosts that were excluded.
+            Err(error) if !is_listed && handshake::is_stranger(link, error) => {
+                handshake::report_stranger(report, link, endpoint, error);
+                continue;
+            }
+            Err(error) if is_looping && matches!(&*error.code, "timeout" | "unreachable") => {
+                report_routing_loop(report, link, endpoint);
+            }
+            Err(error) => handshake::report_failure(report, link, &required, endpoint, error),
+        }
+        has_peers = true;
+    }
+    if !has_peers && known.is_empty() {
+        report_no_peers(report, link, &required);
+    } else if !has_peers {
+        let message = format!(
+            "{} has no peers: every endpoint that it knows has a refusal, as noted above",
+            link.dev
+        );
+        report.fault("peer", message);
+    }
+
+    let reached: Vec<_> = known.iter().filter(|peer| answered.contains(&peer.endpoint)).collect();
+    path_mtu::check(report, link, &reached);
+    check_reverse_direction(report, link, &required, &reached)
 }
 
-impl PeerCheck<'_> {
-    pub(super) fn run(&self, report: &mut Report) -> Result<(), Failure> {
-        let dev = &self.target.info().name;
-        let known = self.peers()?;
-        let seeds = self.target.demand::<LinkStatus>(&Request::ShowLink)?.seeds;
-        let seeds: BTreeSet<_> =
-            seeds.into_iter().filter(|&seed| self.endpoint_toward(seed) != seed).collect();
-        let note_stranger = |report: &mut Report, endpoint: SocketAddr, error: &LastError| {
-            let message = format!("{dev}: {endpoint}: {}", refusals::of_stranger(error));
-            report.add(Status::Note, "peer", message, None, None);
-        };
-        let mut endpoints = seeds.clone();
-        for peer in &known {
-            let error = peer.last_error.as_ref().filter(|_| peer.state == PeerState::Refused);
-            match error.filter(|_| !seeds.contains(&peer.endpoint)) {
-                Some(error) => note_stranger(report, peer.endpoint, error),
-                None => _ = endpoints.insert(peer.endpoint),
-            }
+/// The link's peers. If it has none yet, this waits briefly for discovery to find one.
+fn known_peers(link: &CheckedLink<'_>) -> Result<Vec<PeerStatus>, Failure> {
+    let began = Instant::now();
+    loop {
+        let known: Vec<_> = link.target.ask(&Request::ShowPeers)?.unwrap_or_default();
+        if !known.is_empty() || !link.settings.discover || began.elapsed() > DISCOVERY_TIME {
+            return Ok(known);
         }
-        let ping = |&endpoint: &SocketAddr| {
-            let peer = known.iter().find(|it| it.endpoint == endpoint);
-            let at = peer.and_then(PeerStatus::working_endpoint).unwrap_or(endpoint);
-            let pong =
-                self.target.demand(&Request::PingPeer { endpoint: at.into(), asks_back: false });
-            pong.map(|pong| Pong { endpoint, ..pong })
-        };
-        let loops = self.loops()?;
-        let answers = at_once(&Vec::from_iter(endpoints), ping);
-        let answers = answers.into_iter().collect::<Result<Vec<Pong>, _>>()?;
-        let is_looping = self.loops()? > loops;
-        let mut has_peers = false;
-        for answer in &answers {
-            let peer = known.iter().find(|it| it.endpoint == answer.endpoint);
-            let is_listed = seeds.contains(&answer.endpoint) || peer.is_some_and(|it| it.listed);
-            // Discovery also finds the links of other networks, and remembers hosts that were shut out.
-            if let Err(error) = &answer.outcome
-                && !is_listed
-                && refusals::is_about_membership(error)
-                && !(error.code == "key" && self.gives_no_key_yet())
-            {
-                note_stranger(report, answer.endpoint, error);
-                continue;
-            }
-            has_peers = true;
-            if is_looping
-                && answer
-                    .outcome
-                    .as_ref()
-                    .is_err_and(|it| matches!(&*it.code, "timeout" | "unreachable"))
-            {
-                self.routing_loop(report, answer.endpoint);
-                continue;
-            }
-            self.judge(report, answer, peer);
-        }
-        if !has_peers && known.is_empty() {
-            self.isolation(report);
-        } else if !has_peers {
-            let message = format!("{dev} has no peers, only the refusals above");
-            report.add(Status::Fault, "peer", message, None, None);
-        }
-        let answered: BTreeSet<_> =
-            answers.iter().filter(|it| it.outcome.is_ok()).map(|it| it.endpoint).collect();
-        let reached: Vec<_> = known.iter().filter(|it| answered.contains(&it.endpoint)).collect();
-        self.reach.sizes(report, &reached);
-        self.reach.way_back(report, &reached)
+        std::thread::sleep(DISCOVERY_TIME / 20);
+    }
+}
+
+fn report_no_peers(report: &mut Report, link: &CheckedLink<'_>, required: &RequiredPorts) {
+    let settings = link.settings;
+    let symptom = format!("{} has no peers", link.dev);
+    let set = link.command("set");
+    if !settings.discover && !settings.allow.is_empty() {
+        report.note("peer", format!("{symptom}. It is waiting for a host in `allow` to connect"));
+    } else if !settings.discover {
+        let message =
+            format!("{symptom}, and is not looking for any. List some, or turn `discover` on");
+        report.fault_with_fix("peer", message, format!("{set} discover on allow CIDR"));
+    } else if !firewall::report_suspects(report, link, required, &symptom) {
+        let message = format!(
+            "{symptom}: nobody answers its multicast discovery requests. Start a second member, or \
+             name one as a seed. Every firewall on the way must let in {required}"
+        );
+        // Naming `seed` replaces the whole list, so the fix repeats the existing seeds.
+        let kept: Vec<_> =
+            settings.seed.iter().map(|it| format!(" seed {}", quoted(&it.to_string()))).collect();
+        report.fault_with_fix("peer", message, format!("{set}{} seed ENDPOINT", kept.concat()));
+    }
+}
+
+fn report_routing_loop(report: &mut Report, link: &CheckedLink<'_>, endpoint: SocketAddr) {
+    let message = format!(
+        "{}: {endpoint} does not answer, and a route sends the link's own underlay traffic back \
+         into the link. If the peer is behind a router, add `via` and the router's address to the \
+         fix",
+        link.dev
+    );
+    let port = link.port_toward(endpoint).map_or("DEVICE".into(), |port| quoted(&port.name));
+    report.fault_with_fix(
+        "route",
+        message,
+        format!("ip route replace {} dev {port}", endpoint.ip()),
+    );
+}
+
+/// Reports a successful handshake, and anything that is still wrong with that peer.
+fn report_answer(
+    report: &mut Report,
+    link: &CheckedLink<'_>,
+    endpoint: SocketAddr,
+    peer: Option<&PeerStatus>,
+) {
+    let subject = format!("{}: {endpoint}", link.dev);
+    let now = unix_seconds(SystemTime::now());
+    if let Some(error) = peer.and_then(|peer| peer.last_error.as_ref())
+        && let age = now.saturating_sub(error.time)
+        && age < RECENT.as_secs()
+        && matches!(&*error.code, "duplicate" | "stalled" | "send_failed")
+    {
+        report.note(
+            "peer",
+            format!("{subject} answers, but had an error {age} s ago: {}", error.message),
+        );
+    } else {
+        report.ok("peer", format!("{subject} answers"));
     }
 
-    fn peers(&self) -> Result<Vec<PeerStatus>, Failure> {
-        let began = Instant::now();
-        loop {
-            let known: Vec<_> = self.target.ask(&Request::ShowPeers)?.unwrap_or_default();
-            if !known.is_empty() || !self.settings.discover || began.elapsed() > DISCOVERY_TIME {
-                return Ok(known);
-            }
-            std::thread::sleep(DISCOVERY_TIME / 20);
-        }
-    }
-
-    /// Whether it is at the first step toward its first key.
-    fn gives_no_key_yet(&self) -> bool {
-        let keys = self.settings.key_file.as_deref().map(keys::read_for_probe);
-        keys.and_then(Result::ok).is_some_and(|keys| keys.first() == Some(&None))
-    }
-
-    /// The link knows of no other.
-    fn isolation(&self, report: &mut Report) {
-        let Self { ibtun, settings, reach, .. } = self;
-        let dev = &self.target.info().name;
-        let symptom = format!("{dev} has no peers");
-        if !settings.discover && !settings.allow.is_empty() {
-            let message = format!("{symptom}, and waits for those that `allow` lets in");
-            report.add(Status::Note, "peer", message, None, None);
-        } else if !settings.discover {
-            let cure =
-                format!("{ibtun} link set {} discover on allow CIDR", shell_quote::link(dev));
-            report.fault("peer", format!("{symptom}: list some, or turn `discover` on"), cure);
-        } else if !reach.blame_firewall(report, &symptom) {
+    let Some(peer) = peer else { return };
+    for PathView { local, endpoint, fabric, state, cause, .. } in &peer.paths {
+        // If our own rail is down, that has a finding of its own.
+        if *state == PathState::Failed
+            && peer.paths.len() > 1
+            && let Some(cause) = cause
+            && cause != "rail_down"
+        {
             let message = format!(
-                "{symptom}: nobody answers its multicast. Start another member, or give one as a seed. \
-                 Every firewall must let in {}",
-                reach.traffic()
+                "{subject}: the path from {local} to {endpoint} on {fabric} has failed: {cause}"
             );
-            // The command replaces the whole list.
-            let kept = settings.seed.iter().map(|it| format!(" seed {}", quoted(&it.to_string())));
-            let (name, kept) = (shell_quote::link(dev), kept.collect::<Vec<_>>().concat());
-            report.fault("peer", message, format!("{ibtun} link set {name}{kept} seed ENDPOINT"));
+            report.add_with_fix_at_peer(Status::Note, "path", message, RUN_DOCTOR, endpoint.ip());
         }
     }
-
-    /// The port that most likely reaches an endpoint.
-    fn port_toward(&self, to: SocketAddr) -> Option<&Port> {
-        self.ports
-            .iter()
-            .min_by_key(|it| (it.address.addr() != to.ip(), !it.address.contains(&to.ip())))
-    }
-
-    /// Where the link listens there.
-    fn endpoint_toward(&self, to: SocketAddr) -> SocketAddr {
-        let own = self.settings.endpoint();
-        self.port_toward(to).map_or(own, |port| SocketAddr::new(port.address.addr(), own.port()))
-    }
-
-    /// How many of the link's own packets have been routed into it.
-    fn loops(&self) -> Result<u64, Failure> {
-        let status: LinkStatus = self.target.demand(&Request::ShowLink)?;
-        let mut counters = status.counters.into_iter().flat_map(|(_, group)| group);
-        Ok(counters
-            .find(|(name, _)| name == "loop")
-            .and_then(|(_, count)| count.as_u64())
-            .unwrap_or(0))
-    }
-
-    fn routing_loop(&self, report: &mut Report, endpoint: SocketAddr) {
-        let (dev, host) = (&self.target.info().name, endpoint.ip());
-        let wire = self.port_toward(endpoint).map_or("DEVICE".into(), |wire| quoted(&wire.name));
-        report.fault(
-            "route",
-            format!("{dev}: {endpoint} is silent, and a route leads the link into itself. Behind a router, the cure needs `via`"),
-            format!("ip route replace {host} dev {wire}"),
+    if link.settings.fabric == FabricChoice::Auto && peer.is_on_tcp() {
+        report.note(
+            "fabric",
+            format!("{subject} is reached over tcp, because no RDMA path to it works"),
         );
     }
-
-    /// Reports how the handshake with a peer has ended.
-    fn judge(&self, report: &mut Report, pong: &Pong, peer: Option<&PeerStatus>) {
-        let (endpoint, settings) = (pong.endpoint, self.settings);
-        let subject = format!("{}: {endpoint}", self.target.info().name);
-        let Err(error) = &pong.outcome else {
-            recent_errors(report, &subject, peer);
-            if let Some(peer) = peer {
-                rails::paths(report, &subject, peer, settings);
-                if settings.encryption() != Encryption::Off && peer.encrypted == Some(false) {
-                    let message = format!("{subject} has a connection in the clear");
-                    report.add(Status::Note, "encrypt", message, None, None);
-                }
-            }
-            return;
-        };
-        let own = self.endpoint_toward(endpoint);
-        let other = || Ok(other_fabric::of(endpoint, own.ip(), settings.fabric));
-        let is_silent =
-            matches!(&*error.code, "no_listener" | "closed" | "timeout" | "unreachable");
-        let fabric = is_silent.then(|| self.home.within(other).ok().flatten()).flatten();
-        let (check, (message, cure)) = match fabric {
-            Some(theirs) => {
-                let ours = settings.fabric;
-                let message = format!("the peer is on fabric {theirs}, and this link on {ours}");
-                // `auto` has both fabrics, so the link keeps the peers that it reaches now.
-                let name = shell_quote::link(&self.target.info().name);
-                ("fabric", (message, Cure::Here(format!("link restart {name} fabric auto"))))
-            }
-            None => ("peer", self.diagnose(report, error, own)),
-        };
-        let lasting = self.config.filter(|_| matches!(cure, Cure::Here(_)));
-        let lasting = lasting.map(|path| format!(". To keep the cure, put it in {path:?} too"));
-        let message = format!("{subject}: {message}{}", lasting.unwrap_or_default());
-        let (cure, on) = match cure {
-            Cure::Here(words) => (format!("{} {words}", self.ibtun), None),
-            // A link on another port is likely to have another name, and ours may be a third link's.
-            Cure::AtPeer(words) if endpoint.port() == settings.port => {
-                (format!("ibtun {words}"), Some(endpoint.ip()))
-            }
-            Cure::AtPeer(_) | Cure::Unknown => ("ibtun doctor".into(), Some(endpoint.ip())),
-        };
-        report.add(Status::Fault, check, message, Some(cure), on);
+    if link.settings.encryption() != Encryption::Off && peer.encrypted == Some(false) {
+        report.note("encrypt", format!("{subject} has a connection that is not encrypted"));
     }
+}
 
-    /// Explains a handshake that has failed. `own` is this link's endpoint toward the peer.
-    fn diagnose(&self, report: &mut Report, error: &LastError, own: SocketAddr) -> (String, Cure) {
-        let (dev, settings, message) = (&self.target.info().name, self.settings, &error.message);
-        let name = shell_quote::link(dev);
-        match (&*error.code, &settings.key_file) {
-            ("key" | "encrypt", Some(path)) if self.gives_no_key_yet() => {
-                // A reload would also undo whatever `link set` has changed.
-                let path = quoted(&path.to_string_lossy());
-                let advice = "Put the secret before `none` in this link's key file, once every \
-                              member has the secret";
-                let cure = Cure::Here(format!("link set {name} key-file {path}"));
-                (format!("{message}. {advice}"), cure)
-            }
-            _ if refusals::is_about_membership(error) => {
-                (refusals::of_listed_peer(error, dev, settings, own), Cure::Unknown)
-            }
-            // Only the end that does not encrypt is changed, and `prefer` keeps its other peers.
-            ("encrypt", Some(_)) if settings.encryption() == Encryption::Off => {
-                (message.clone(), Cure::Here(format!("link set {name} encrypt prefer")))
-            }
-            ("down", _) => (message.clone(), Cure::AtPeer(format!("link set {name} up"))),
-            ("version", _) => (
-                format!("{message}. If that is the peer, install the new release there first"),
-                Cure::AtPeer(format!("link restart {name}")),
-            ),
-            ("timeout" | "unreachable", _) => {
-                self.reach.blame_firewall(report, &format!("{dev}: a peer does not answer"));
+/// Checks that these peers can connect to this link. Each is asked to do so, once for each of its
+/// endpoints that works.
+fn check_reverse_direction(
+    report: &mut Report,
+    link: &CheckedLink<'_>,
+    required: &RequiredPorts,
+    peers: &[&PeerStatus],
+) -> Result<(), Failure> {
+    let dev = link.dev;
+    let ask_to_connect = |peer: &&PeerStatus| {
+        let mut expected = peer.pings?;
+        for endpoint in path_mtu::paths_to_test(peer).map(|path| path.to).collect::<BTreeSet<_>>() {
+            let request = Request::PingPeer { endpoint: endpoint.into(), asks_back: true };
+            let pong = link.target.demand::<Pong>(&request);
+            expected += u64::from(pong.is_ok_and(|pong| pong.outcome.is_ok()));
+        }
+        Some((peer.endpoint, expected))
+    };
+    let began = unix_seconds(SystemTime::now());
+    // For each peer, the value that its count of pings has once all of its connections have
+    // arrived.
+    let mut awaited: BTreeMap<SocketAddr, u64> =
+        parallel_map(peers, ask_to_connect).into_iter().flatten().collect();
+
+    let deadline = Instant::now() + link.settings.ping_timeout() + Duration::from_secs(1);
+    while !awaited.is_empty() && Instant::now() < deadline {
+        std::thread::sleep(POLL_INTERVAL);
+        let peers: Vec<PeerStatus> = link.target.demand(&Request::ShowPeers)?;
+        for PeerStatus { endpoint, last_error, .. } in &peers {
+            // If this link has refused the peer's key, the peer has reached it: no firewall is at
+            // fault.
+            let was_refused =
+                last_error.as_ref().is_some_and(|it| it.code == "key" && it.time >= began);
+            if was_refused && awaited.remove(endpoint).is_some() {
                 let message = format!(
-                    "{message}. If its own check finds only that this host is silent too, the network \
-                     between them drops {}",
-                    self.reach.traffic()
+                    "{dev}: {endpoint} accepts this link's key, but presents no key that this link \
+                     accepts, so it cannot connect here. Put the secret first in the peer's key \
+                     file"
                 );
-                (message, Cure::Unknown)
+                report.add_with_fix_at_peer(
+                    Status::Fault,
+                    "peer",
+                    message,
+                    RUN_DOCTOR,
+                    endpoint.ip(),
+                );
             }
-            _ => (message.clone(), Cure::Unknown),
         }
+        let counts: BTreeMap<_, _> = peers.iter().map(|it| (it.endpoint, it.pings)).collect();
+        awaited.retain(|peer, expected| counts.get(peer).is_some_and(|it| *it < Some(*expected)));
     }
-}
 
-/// The words of an `ibtun` command that repairs a handshake, and where to run it.
-enum Cure {
-    Here(String),
-    AtPeer(String),
-    /// The peer's own `doctor` may know more.
-    Unknown,
-}
-
-/// What may be wrong with a peer that shakes hands.
-fn recent_errors(report: &mut Report, subject: &str, peer: Option<&PeerStatus>) {
-    let now = unix_seconds(SystemTime::now());
-    let error = peer.and_then(|peer| peer.last_error.as_ref());
-    match error.filter(|error| now.saturating_sub(error.time) < RECENT.as_secs()) {
-        Some(error) if error.code == "duplicate" => {
-            report.add(
-                Status::Note,
-                "peer",
-                format!(
-                    "{subject} answers, but {} s ago: {}",
-                    now.saturating_sub(error.time),
-                    error.message
-                ),
-                None,
-                None,
-            );
-        }
-        Some(error) if matches!(&*error.code, "stalled" | "send_failed") => {
-            let message = format!("{subject} answers, but lately {}", error.message);
-            report.add(Status::Note, "peer", message, None, None);
-        }
-        _ => report.ok("peer", format!("{subject} answers")),
+    let Some(first) = awaited.keys().next() else { return Ok(()) };
+    let mut symptom = format!("{dev} reaches its peers, but cannot be reached from {first}");
+    if awaited.len() > 1 {
+        symptom = format!("{symptom} or from {} more", awaited.len() - 1);
     }
+    if !firewall::report_suspects(report, link, required, &symptom) {
+        let message = format!(
+            "{symptom}. A firewall there or on the way drops {required} in that direction, or this \
+             host is behind NAT"
+        );
+        report.fault("firewall", message);
+    }
+    Ok(())
 }

@@ -1,7 +1,9 @@
-//! A TUN or TAP device. One that a link makes has several queues and virtio-net headers.
+//! A link's TUN or TAP device. A device that ibtun creates has several queues and virtio-net
+//! headers. An adopted device may have neither.
 #![allow(unsafe_code)]
 
-pub mod anchor;
+mod carrier_holder;
+pub mod owner_tag;
 
 use std::ffi::{c_int, c_short, c_ulong};
 use std::io;
@@ -13,6 +15,8 @@ use rustix::fs::{Mode, OFlags};
 use super::sockopt::ifreq_for;
 use crate::packet::{self, Offloads, VIRTIO_HEADER};
 
+pub use carrier_holder::Anchor;
+
 fn flags(mode: packet::Mode) -> c_int {
     let kind = match mode {
         packet::Mode::Ip => libc::IFF_TUN,
@@ -21,7 +25,7 @@ fn flags(mode: packet::Mode) -> c_int {
     kind | libc::IFF_NO_PI | libc::IFF_VNET_HDR | libc::IFF_MULTI_QUEUE
 }
 
-/// How a device was made.
+/// The flags with which a device was created.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TunKind {
     /// TUN or TAP.
@@ -30,21 +34,24 @@ pub struct TunKind {
     pub is_multi_queue: bool,
     /// Whether a virtio-net header comes before each packet.
     pub has_header: bool,
-    /// How many descriptors are open on it. The kernel tells that only for a multi-queue device.
+    /// How many descriptors are open on the device. The kernel reports this only for a multi-queue
+    /// device.
     pub descriptors: u32,
 }
 
-/// One queue of the device. Each packet has a virtio-net header before it, even if the device has none.
+/// One queue of the device. Callers always see a virtio-net header before each packet. If the
+/// device uses none, the queue adds and removes it.
 #[derive(Clone)]
 pub struct TunQueue {
     reader: Arc<OwnedFd>,
-    /// Detached, because a write through an attached queue would move its flow to that queue.
+    /// This descriptor is detached from the device's queues, because a write through an attached
+    /// queue would move the packet's flow to that queue.
     writer: Arc<OwnedFd>,
     has_header: bool,
 }
 
 impl TunQueue {
-    /// Takes the next packet. Never blocks.
+    /// Reads the next packet, without blocking.
     #[inline]
     pub fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.has_header {
@@ -55,7 +62,7 @@ impl TunQueue {
         Ok(VIRTIO_HEADER + rustix::io::read(&self.reader, room)?)
     }
 
-    /// Delivers a packet.
+    /// Delivers a packet to the kernel's network stack.
     #[inline]
     pub fn write(&self, packet: &[u8]) -> io::Result<()> {
         let packet =
@@ -88,17 +95,18 @@ impl AsFd for TunQueue {
     }
 }
 
-/// The device. Unless it is made persistent, it goes with its last descriptor.
+/// An open device. Unless it is persistent, the kernel deletes it when its last descriptor is
+/// closed.
 pub struct Tun {
     first: Arc<OwnedFd>,
     queues: Vec<TunQueue>,
 }
 
 impl Tun {
-    /// Makes a device in this thread's namespace. Fails if the name is taken.
+    /// Creates a device in this thread's namespace. Fails if the name is in use.
     pub fn create(name: &str, mode: packet::Mode, queues: u16) -> io::Result<Self> {
         let tun = Self::open(name, queues, flags(mode) | libc::IFF_TUN_EXCL, flags(mode))?;
-        // With no owner, anyone could attach to it.
+        // Any user could attach to a device that has no owner.
         set(&tun.first, libc::TUNSETOWNER, rustix::process::geteuid().as_raw().into())?;
         Ok(tun)
     }
@@ -109,10 +117,11 @@ impl Tun {
         Self::open(name, queues, flags, flags)
     }
 
-    /// Attaches to a device that someone else has made. Its owner needs no capability for that.
+    /// Attaches to a device that someone else has created. The device's owner needs no capability
+    /// for this.
     pub fn adopt(name: &str, kind: TunKind, queues: u16) -> io::Result<Self> {
         let tun = Self::attach_to(name, kind, queues)?;
-        // The device keeps the size that its last user has set, and QEMU's is another.
+        // The device keeps the header size that its last user set, and QEMU uses a different size.
         let size = c_int::try_from(VIRTIO_HEADER).map_err(io::Error::other)?;
         set_int(&tun.first, libc::TUNSETVNETHDRSZ, size).map(|()| tun)
     }
@@ -134,7 +143,8 @@ impl Tun {
         for index in 0..count {
             // The kernel records each packet as received on the queue number that its writer had
             // when it was detached. RPS and XDP warn if the device has no such queue. So the writer
-            // attaches first, and gets the number `index`. Detaching it gives the reader that number.
+            // attaches first, and gets the number `index`. Detaching it gives the reader that
+            // number.
             let writer = if index == 0 { Arc::clone(&first) } else { attach(name, flags)? };
             let reader = attach(name, flags)?;
             request(&writer, libc::TUNSETQUEUE, "", libc::IFF_DETACH_QUEUE)?;
@@ -143,17 +153,18 @@ impl Tun {
         Ok(Self { first, queues })
     }
 
-    /// Its queues.
+    /// The device's queues.
     pub fn queues(&self) -> &[TunQueue] {
         &self.queues
     }
 
-    /// Whether it outlives the daemon.
+    /// Sets whether the device outlives the daemon.
     pub fn set_persistent(&self, persistent: bool) -> io::Result<()> {
         set(&self.first, libc::TUNSETPERSIST, persistent.into())
     }
 
-    /// Turns on all the offloads that the kernel has, or none, and says which.
+    /// Turns on all offloads that the kernel supports, or turns them all off. Returns those that
+    /// are on.
     pub fn set_offloads(&self, on: bool) -> io::Result<Offloads> {
         let tcp = libc::TUN_F_CSUM | libc::TUN_F_TSO4 | libc::TUN_F_TSO6 | libc::TUN_F_TSO_ECN;
         let udp = libc::TUN_F_USO4 | libc::TUN_F_USO6;
@@ -166,7 +177,7 @@ impl Tun {
             .or_else(|_| offer(tcp).map(|()| Offloads::Tcp))
     }
 
-    /// Gives or takes its carrier.
+    /// Turns the device's carrier on or off.
     pub fn set_carrier(&self, carrier: bool) -> io::Result<()> {
         set_int(&self.first, libc::TUNSETCARRIER, carrier.into())
     }
@@ -185,13 +196,13 @@ fn attach_plain(name: &str, mode: packet::Mode) -> io::Result<Arc<OwnedFd>> {
         packet::Mode::Ethernet => tun_tap::Mode::Tap,
     };
     let device = tun_tap::Iface::without_packet_info(name, mode)?;
-    // SAFETY: the device has given up its descriptor, which is open, and nothing else has it.
+    // SAFETY: `into_raw_fd` returns an open descriptor that nothing else owns.
     let fd = unsafe { OwnedFd::from_raw_fd(device.into_raw_fd()) };
     rustix::io::ioctl_fionbio(&fd, true)?;
     Ok(Arc::new(fd))
 }
 
-/// One of the requests that take a `struct ifreq`.
+/// Makes an ioctl whose argument is a `struct ifreq`.
 #[expect(clippy::cast_possible_truncation, reason = "the flags are 16 bits, the highest included")]
 fn request(fd: &OwnedFd, request: libc::Ioctl, name: &str, flags: c_int) -> io::Result<()> {
     let mut ifreq = ifreq_for(name);
@@ -200,13 +211,13 @@ fn request(fd: &OwnedFd, request: libc::Ioctl, name: &str, flags: c_int) -> io::
     check(unsafe { libc::ioctl(fd.as_raw_fd(), request, &raw mut ifreq) })
 }
 
-/// One of the requests that take a number.
+/// Makes an ioctl whose argument is a number.
 fn set(fd: &OwnedFd, request: libc::Ioctl, value: c_ulong) -> io::Result<()> {
-    // SAFETY: these requests do not take their argument for a pointer.
+    // SAFETY: these requests do not use their argument as a pointer.
     check(unsafe { libc::ioctl(fd.as_raw_fd(), request, value) })
 }
 
-/// One of the requests that take a pointer to an `int`.
+/// Makes an ioctl whose argument is a pointer to an `int`.
 fn set_int(fd: &OwnedFd, request: libc::Ioctl, value: c_int) -> io::Result<()> {
     // SAFETY: these requests read one `int`.
     check(unsafe { libc::ioctl(fd.as_raw_fd(), request, &raw const value) })
@@ -214,4 +225,33 @@ fn set_int(fd: &OwnedFd, request: libc::Ioctl, value: c_int) -> io::Result<()> {
 
 fn check(status: c_int) -> io::Result<()> {
     if status < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+/// The kinds of super-packet into which ibtun may merge packets, for a device with these offloads.
+///
+/// Before Linux 6.9, a VXLAN or Geneve socket treats a UDP super-packet as a single datagram, and
+/// so corrupts the packets inside. The kernel cannot be asked about this, so its version decides.
+pub fn safe_to_merge(offloads: Offloads) -> Offloads {
+    safe_to_merge_on(&rustix::system::uname().release().to_string_lossy(), offloads)
+}
+
+fn safe_to_merge_on(release: &str, offloads: Offloads) -> Offloads {
+    let numbers = release.split(['.', '-']).map_while(|word| word.parse::<u32>().ok());
+    match offloads {
+        Offloads::TcpAndUdp if numbers.lt([6, 9]) => Offloads::Tcp,
+        all => all,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn datagrams_are_merged_from_linux_6_9_on() {
+        let merges =
+            |release| safe_to_merge_on(release, Offloads::TcpAndUdp) == Offloads::TcpAndUdp;
+        assert_eq!(["5.14.0-503.el9", "6.8.0-51-generic", "odd"].map(merges), [false; 3]);
+        assert_eq!(["6.9-rc7", "6.12.22+deb12-amd64", "7.0.0"].map(merges), [true; 3]);
+    }
 }

@@ -8,8 +8,8 @@ use std::net::IpAddr;
 use netlink_packet_core::{NLM_F_DUMP, NLM_F_REQUEST, NetlinkBuffer, NlasIterator};
 use netlink_sys::{Socket, SocketAddr};
 
-use super::netlink::read_dump;
-use super::route_list::NextHop;
+use super::dump::NextHop;
+use crate::netdev::netlink::read_dump;
 
 const RTM_GETNEXTHOP: u16 = 106;
 /// The lengths of `struct nlmsghdr`, `struct nhmsg` and `struct nexthop_grp`.
@@ -24,15 +24,20 @@ const GATEWAY: u16 = 6;
 
 /// One next hop, or a group of them.
 #[derive(Default)]
-pub(super) struct Object {
+pub(super) struct NextHopObject {
     id: u32,
     device: Option<u32>,
     gateway: Option<IpAddr>,
-    /// The numbers and the weights of a group's members.
-    members: Vec<(u32, u16)>,
+    /// The members, if the object is a group.
+    members: Vec<GroupMember>,
 }
 
-impl Object {
+struct GroupMember {
+    id: u32,
+    weight: u16,
+}
+
+impl NextHopObject {
     pub(super) fn parse(payload: &[u8]) -> Option<Self> {
         let mut object = Self::default();
         for attribute in NlasIterator::new(payload.get(HEADER.into()..)?).map_while(Result::ok) {
@@ -53,21 +58,22 @@ impl Object {
         Some(object)
     }
 
-    /// False if it is a single next hop on another device.
+    /// Whether the object may lead through the device with this index. Any group may.
     pub(super) fn may_use(&self, index: u32) -> bool {
         self.device.is_none_or(|device| device == index)
     }
 }
 
-fn member([id @ .., low, high, _, _]: [u8; MEMBER]) -> (u32, u16) {
-    (u32::from_ne_bytes(id), u16::from_le_bytes([low, high]).saturating_add(1))
+fn member([id @ .., low, high, _, _]: [u8; MEMBER]) -> GroupMember {
+    let weight = u16::from_le_bytes([low, high]).saturating_add(1);
+    GroupMember { id: u32::from_ne_bytes(id), weight }
 }
 
 /// All next-hop objects of a namespace.
-pub(super) struct Objects(BTreeMap<u32, Object>);
+pub(super) struct NextHopObjects(BTreeMap<u32, NextHopObject>);
 
-impl Objects {
-    /// Lists them through a `NETLINK_ROUTE` socket.
+impl NextHopObjects {
+    /// Lists the objects through a `NETLINK_ROUTE` socket.
     pub(super) fn dump(socket: &Socket) -> io::Result<Self> {
         let mut bytes = [0; (NETLINK_HEADER + HEADER) as usize];
         let mut request = NetlinkBuffer::new(&mut bytes);
@@ -76,17 +82,19 @@ impl Objects {
         request.set_flags(NLM_F_REQUEST | NLM_F_DUMP);
         socket.send_to(&bytes, &SocketAddr::new(0, 0), 0)?;
         let mut objects = BTreeMap::new();
-        read_dump(socket, |payload| objects.extend(Object::parse(payload).map(|it| (it.id, it))))?;
+        read_dump(socket, |payload| {
+            objects.extend(NextHopObject::parse(payload).map(|it| (it.id, it)))
+        })?;
         Ok(Self(objects))
     }
 
-    /// The next hops that an object stands for. A group cannot contain another group.
+    /// The next hops of the object with this id. A group cannot contain another group.
     pub(super) fn hops(&self, id: u32) -> Vec<NextHop> {
         let members = self.0.get(&id).map(|it| it.members.as_slice()).unwrap_or_default();
-        let hop = |&(id, weight): &(u32, u16)| {
-            let Object { device, gateway, .. } = *self.0.get(&id)?;
+        let hop = |&GroupMember { id, weight }: &GroupMember| {
+            let NextHopObject { device, gateway, .. } = *self.0.get(&id)?;
             Some(NextHop { device: device?, gateway, weight, is_dead: false })
         };
-        members.iter().chain(&[(id, 1)]).filter_map(hop).collect()
+        members.iter().chain(&[GroupMember { id, weight: 1 }]).filter_map(hop).collect()
     }
 }

@@ -1,7 +1,12 @@
-//! The kernel's view of the underlay: which devices have a link's addresses, and how they stand.
+//! The ports of the underlay: which devices have a link's `local` addresses, and what state they
+//! are in.
 //!
-//! All of it is asked of the kernel. A socket can be bound to an address that the host does not have,
-//! and says nothing of carrier.
+//! All of this is read over netlink. Binding a socket would not do: that can succeed for an address
+//! that the host does not have, and it says nothing about carrier.
+
+mod host_address;
+mod local;
+mod watcher;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -10,14 +15,17 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use netlink_packet_route::route::{RouteHeader, RouteMessage, RouteProtocol, RouteType};
 
-use super::local::{Local, primaries};
-use super::route_list::{self, KernelRoute};
+use super::routes::{KernelRoute, dump_routes};
 use super::{Address, LinkInfo, Netlink};
 
-/// The kernel stacks devices no higher than this.
-const MOST_STACKED: usize = 8;
+pub use host_address::HostAddress;
+pub use local::Local;
+pub use watcher::UnderlayWatcher;
 
-/// The underlay device that has an address.
+/// The kernel stacks at most this many devices on each other.
+const MAX_STACK_DEPTH: usize = 8;
+
+/// A device of the underlay that has one of the link's `local` addresses.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Port {
     /// The address, with its prefix length.
@@ -28,13 +36,13 @@ pub struct Port {
     pub name: String,
     /// Its MTU.
     pub mtu: u32,
-    /// In Mbit/s, if it tells.
+    /// The speed in Mbit/s, if the driver reports one.
     pub speed: Option<u32>,
     /// Whether it is administratively up.
     pub is_up: bool,
     /// Whether it is up and has carrier.
     pub has_carrier: bool,
-    /// The bond that it is, or is a VLAN, macvlan or ipvlan on.
+    /// The bond, if the port is a bond, or is a VLAN, macvlan or ipvlan on a bond.
     pub bond: Option<Bond>,
 }
 
@@ -43,7 +51,8 @@ impl Port {
         let Some(link) = netlink.link(index)? else { return Ok(None) };
         let (is_up, has_carrier) = (link.is_up(), link.has_carrier());
         let bond = bond_under(netlink, link.clone())?;
-        // To ask a port that has just lost its carrier would only delay the news.
+        // A port without carrier is not asked for its speed, because that would delay the report
+        // that it has failed.
         let speed = has_carrier.then(|| netlink.speed(&link.name)).flatten();
         let LinkInfo { name, mtu, .. } = link;
         Ok(Some(Self { address, index, name, mtu, speed, is_up, has_carrier, bond }))
@@ -55,12 +64,12 @@ impl Port {
 pub struct Bond {
     /// Its interface index.
     pub index: u32,
-    /// That of the port that it uses, unless it uses several or none.
+    /// The index of the active port, unless the bond uses several ports or none.
     pub active_port: Option<u32>,
 }
 
 fn bond_under(netlink: &Netlink, mut link: LinkInfo) -> io::Result<Option<Bond>> {
-    for _ in 0..MOST_STACKED {
+    for _ in 0..MAX_STACK_DEPTH {
         if link.is_bond {
             return Ok(Some(Bond { index: link.index, active_port: link.active_port }));
         }
@@ -71,14 +80,14 @@ fn bond_under(netlink: &Netlink, mut link: LinkInfo) -> io::Result<Option<Bond>>
     Ok(None)
 }
 
-/// The device that has `local`, unless none has or the address cannot be used yet. Of several, it
-/// is one with carrier.
+/// The port that has the address `local`, or `None` if there is none or the address is not usable
+/// yet. If several devices have the address, one with carrier is preferred.
 pub fn port_of(netlink: &Netlink, local: IpAddr) -> io::Result<Option<Port>> {
     let local = Local::Address(local);
     Ok(Underlay::read(netlink, std::slice::from_ref(&local), None)?.ports(&local).first().cloned())
 }
 
-/// An address that a device has, and that IPv6's duplicate address detection has not passed.
+/// An address of this host that has not passed IPv6's duplicate address detection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unusable {
     /// The detection has not finished.
@@ -87,27 +96,29 @@ pub enum Unusable {
     Duplicate(IpAddr),
 }
 
-/// The ports that each of a link's `local` and `standby` values stands for.
+/// The ports that each of a link's `local` and `standby` values selects.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Underlay {
     ports: BTreeMap<Local, Vec<Port>>,
-    /// For a value that has no port, an address that it would stand for if that were usable.
+    /// For each value that selects no port, an address that it would select if the address were
+    /// usable.
     unusable: BTreeMap<Local, Unusable>,
-    /// The devices that it was read from, also those that have not been chosen.
+    /// The indexes of all devices that were examined, including those that were not selected.
     devices: Vec<u32>,
 }
 
 impl Underlay {
-    /// Reads it. A subnet does not stand for the link's `own_device`.
+    /// Finds the ports for these values. Only an explicit address can select the link's
+    /// `own_device`.
     pub fn read(netlink: &Netlink, locals: &[Local], own_device: Option<u32>) -> io::Result<Self> {
         let (addresses, mut underlay) = (netlink.addresses()?, Self::default());
         let is_ipv6 = locals.iter().find_map(Local::is_ipv6).unwrap_or(false);
         for local in locals {
             let mut ports = Vec::new();
             let matching = matching(netlink, local, &addresses, is_ipv6)?;
-            for (index, address) in holders(netlink, local, &matching)? {
+            for Address { index, net, .. } in selected_addresses(netlink, local, &matching)? {
                 if local.address().is_some() || Some(index) != own_device {
-                    ports.extend(Port::read(netlink, index, address)?);
+                    ports.extend(Port::read(netlink, index, net)?);
                 }
             }
             if let Some(address) = matching.iter().find(|it| ports.is_empty() && !it.is_usable) {
@@ -127,38 +138,38 @@ impl Underlay {
         Ok(underlay)
     }
 
-    /// Those of one value, in the order of their addresses.
+    /// The ports that one value selects, sorted by address.
     pub fn ports(&self, local: &Local) -> &[Port] {
         self.ports.get(local).map_or(&[], Vec::as_slice)
     }
 
-    /// Why a value has no port, if it does match an address of this host.
+    /// Why a value selects no port, although it matches an address of this host.
     pub fn unusable(&self, local: &Local) -> Option<Unusable> {
         self.unusable.get(local).copied()
     }
 
-    /// Those of all values.
+    /// The ports of all values.
     pub fn all_ports(&self) -> impl Iterator<Item = &Port> {
         self.ports.values().flatten()
     }
 
-    /// Whether it was read for this value.
+    /// Whether this value was among those given to [`Self::read`].
     pub fn covers(&self, local: &Local) -> bool {
         self.ports.contains_key(local)
     }
 
-    /// Whether some value stands for no port.
+    /// Whether any value selects no port.
     pub fn lacks_any(&self) -> bool {
         self.ports.values().any(Vec::is_empty)
     }
 
-    /// Whether a change of the device with this index may change it.
-    pub(super) fn depends_on(&self, index: u32) -> bool {
+    /// Whether a change to the device with this index can change the ports.
+    fn depends_on(&self, index: u32) -> bool {
         self.devices.contains(&index)
     }
 
-    /// Takes out the ports whose address has been deleted. True if there are any.
-    pub(super) fn remove(&mut self, deleted: &[Address]) -> bool {
+    /// Removes the ports whose address has been deleted. Returns false if there are none.
+    fn remove(&mut self, deleted: &[Address]) -> bool {
         let before = self.all_ports().count();
         for ports in self.ports.values_mut() {
             ports.retain(|port| {
@@ -171,7 +182,7 @@ impl Underlay {
     }
 }
 
-/// The addresses that a value may stand for, whether or not they are usable.
+/// The addresses that match a value, whether or not they are usable.
 fn matching(
     netlink: &Netlink,
     local: &Local,
@@ -187,34 +198,35 @@ fn matching(
     Ok(addresses.iter().filter(is_meant).copied().collect())
 }
 
-/// The devices that a value stands for, each with its address.
-fn holders(
+/// The usable addresses among `matching` that the value selects, each with its device.
+fn selected_addresses(
     netlink: &Netlink,
     local: &Local,
     matching: &[Address],
-) -> io::Result<Vec<(u32, IpNet)>> {
-    let found = match local {
-        Local::Address(_) => matching.iter().filter(|it| it.is_usable).copied().collect(),
-        _ => primaries(matching.iter()),
+) -> io::Result<Vec<Address>> {
+    let Some(address) = local.address() else {
+        return Ok(local::primary_addresses(matching.iter()));
     };
-    match local.address() {
-        Some(address) if found.is_empty() => Ok(routed_here(netlink, address)?
-            .into_iter()
-            .map(|index| (index, address.into()))
-            .collect()),
-        _ => Ok(found.iter().map(|it| (it.index, it.net)).collect()),
+    let mut selected: Vec<_> = matching.iter().filter(|it| it.is_usable).copied().collect();
+    if selected.is_empty() {
+        for index in devices_with_local_route(netlink, address)? {
+            selected.push(Address { index, net: address.into(), ..Address::default() });
+        }
     }
+    Ok(selected)
 }
 
-/// The devices whose local route covers `local`, as that of 127.0.0.0/8 covers 127.0.0.2.
-fn routed_here(netlink: &Netlink, local: IpAddr) -> io::Result<Vec<u32>> {
+/// The devices that have a local route that covers `local`. For example, 127.0.0.2 is local because
+/// of the route to 127.0.0.0/8.
+fn devices_with_local_route(netlink: &Netlink, local: IpAddr) -> io::Result<Vec<u32>> {
     const LOCAL_TABLE: u8 = 255;
     let mut filter = RouteMessage::default();
     filter.header =
         RouteHeader { table: LOCAL_TABLE, kind: RouteType::Local, ..RouteHeader::default() };
     let mut indexes = Vec::new();
-    route_list::dump(netlink, &filter, |KernelRoute { prefix, protocol, hops, .. }| {
-        // An address's own route outlasts the news of its deletion for a moment.
+    dump_routes(netlink, &filter, |KernelRoute { prefix, protocol, hops, .. }| {
+        // When an address is deleted, its own local route still exists for a moment after the
+        // notification. So such routes do not count.
         let is_of_an_address =
             protocol == RouteProtocol::Kernel && prefix.prefix_len() == prefix.max_prefix_len();
         if prefix.contains(&local) && !is_of_an_address {

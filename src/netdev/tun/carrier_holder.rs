@@ -1,7 +1,8 @@
-//! Keeping a device open, and so keeping its carrier, while one daemon replaces another.
+//! Keeps a device's carrier on while one daemon replaces another.
 //!
-//! The kernel takes the carrier away when the last descriptor of a device is closed. It sets the
-//! carrier only for the first descriptor that is attached, so more can come and go unnoticed.
+//! The kernel turns the carrier off when the last descriptor of a device is closed, so one
+//! descriptor stays open throughout. Only the first descriptor that attaches turns the carrier on,
+//! so other descriptors can be opened and closed without any effect on it.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
@@ -18,22 +19,25 @@ const TUN_DEVICE: (u32, u32) = (10, 200);
 /// The most packets that are discarded from a queue, in case new ones keep coming.
 const MAX_DISCARDED: usize = 1024;
 
-/// A descriptor that holds a device open. On a multi-queue device it is detached, so it gets no packets.
+/// A descriptor that holds a device open. On a multi-queue device it is detached from the queues,
+/// so it receives no packets.
+#[deprecated = "CarrierHolder"]
 pub struct Anchor(Arc<OwnedFd>);
 
 impl Anchor {
-    /// Turns a device's first queue into an anchor that the next program in this process inherits.
+    /// Makes a holder from the device's first descriptor. The next program that this process
+    /// executes inherits it.
     pub fn leave(tun: &Tun) -> io::Result<Self> {
         // Unlike the original, the copy stays open across `exec`.
         Ok(Self::detached(Arc::new(rustix::io::dup(&tun.first)?)))
     }
 
-    /// Takes the anchor of the device `name` from the descriptors that this process has inherited.
+    /// Finds the holder of the device `name` among the descriptors that this process has inherited.
     /// Nothing else in the process may own any of them.
     pub fn inherit(inherited: &[RawFd], name: &str) -> Option<Self> {
         let fd = inherited.iter().copied().find(|&fd| is_attached_to(fd, name))?;
-        // SAFETY: the descriptor has just answered a request, so it is open. This program has
-        // inherited it, so none of its values owns it.
+        // SAFETY: an ioctl on the descriptor has just succeeded, so it is open. It was inherited,
+        // so no other value in this program owns it.
         let fd = unsafe { OwnedFd::from_raw_fd(fd) };
         fcntl_setfd(&fd, FdFlags::CLOEXEC).ok()?;
         Some(Self(Arc::new(fd)))
@@ -45,7 +49,8 @@ impl Anchor {
     }
 
     fn detached(fd: Arc<OwnedFd>) -> Self {
-        // This fails for the only queue of a device, which the next daemon then uses as it is.
+        // This fails on a single-queue device. The next daemon then uses the descriptor as its
+        // queue.
         let _ = request(&fd, libc::TUNSETQUEUE, "", libc::IFF_DETACH_QUEUE);
         Self(fd)
     }
@@ -58,8 +63,9 @@ impl Anchor {
             return Ok(Tun { first: self.0, queues: vec![only] });
         }
         let tun = Tun::take_over(name, kind.mode, queues)?;
-        // Each new queue has moved flows between the queues. A packet from before that could be
-        // overtaken by a later packet of its flow.
+        // The kernel redistributes the flows whenever a queue is attached. A packet that was queued
+        // before the last one was attached could be overtaken by a later packet of its flow, so
+        // such packets are discarded.
         let mut buffer = vec![0; VIRTIO_HEADER + usize::from(u16::MAX)];
         for queue in tun.queues() {
             for _ in 0..MAX_DISCARDED {

@@ -1,4 +1,4 @@
-//! Hearing over netlink of changes that others make.
+//! Netlink notifications about changes to devices, addresses and routes.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -13,20 +13,20 @@ use crate::util::mailbox;
 /// The most notifications that are read in one go.
 const BATCH: usize = 1024;
 
-/// A subscription to changes in the namespace that it was opened in.
-pub(super) struct Monitor(Socket);
+/// A subscription to the notifications of the namespace in which it was opened.
+pub(in crate::netdev) struct Monitor(Socket);
 
-/// One change.
-pub(super) struct Notification<'a> {
-    /// Such as `RTM_NEWLINK`.
+/// One notification from the kernel.
+pub(in crate::netdev) struct Notification<'a> {
+    /// The message type, such as `RTM_NEWLINK`.
     pub kind: u16,
     pub flags: u16,
     pub payload: &'a [u8],
 }
 
 impl Notification<'_> {
-    /// The device that it is about, if it is about a device.
-    pub(super) fn link(&self) -> Option<LinkHeader> {
+    /// The header of the device that has changed, if the notification is about a device.
+    pub(in crate::netdev) fn link(&self) -> Option<LinkHeader> {
         let is_link = matches!(self.kind, libc::RTM_NEWLINK | libc::RTM_DELLINK);
         is_link.then(|| LinkHeader::parse(self.payload).ok())?
     }
@@ -34,7 +34,7 @@ impl Notification<'_> {
 
 impl Monitor {
     /// Subscribes to these `RTMGRP_` groups.
-    pub(super) fn open(groups: i32) -> io::Result<Self> {
+    pub(in crate::netdev) fn open(groups: i32) -> io::Result<Self> {
         let mut socket = Socket::new(NETLINK_ROUTE)?;
         socket.bind(&SocketAddr::new(0, groups.cast_unsigned()))?;
         socket.set_non_blocking(true)?;
@@ -42,13 +42,13 @@ impl Monitor {
     }
 
     /// Sleeps until there is something to read, or the deadline has come.
-    pub(super) fn wait(&self, deadline: Option<Instant>) {
+    pub(in crate::netdev) fn wait(&self, deadline: Option<Instant>) {
         mailbox::sleep(&mut mailbox::readable([self.as_fd()]), deadline);
     }
 
-    /// Shows what is queued to `each`, up to a bound. False if the socket has overflowed, so that
-    /// anything may have happened.
-    pub(super) fn read(&self, mut each: impl FnMut(&Notification<'_>)) -> bool {
+    /// Calls `each` with up to [`BATCH`] queued notifications. Returns false if the socket has
+    /// overflowed: notifications were then lost, and anything may have changed.
+    pub(in crate::netdev) fn read(&self, mut each: impl FnMut(&Notification<'_>)) -> bool {
         let mut is_complete = true;
         for _ in 0..BATCH {
             match self.0.recv_from_full() {
@@ -72,36 +72,38 @@ impl AsFd for Monitor {
     }
 }
 
-/// Hears of changes to the devices in the namespace that it was opened in.
+/// Watches the devices of the namespace in which it was opened.
 pub struct DeviceMonitor(Monitor);
 
 /// What has happened to one device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[deprecated = "DeviceEvent"]
 pub enum DeviceNews {
-    /// Nothing.
+    /// The device has not changed.
     None,
-    /// It has changed, or is gone.
+    /// The device has changed, or has been deleted.
     Changed,
-    /// That, and it may have been down, if only for a moment.
+    /// The device has changed, and it may have been down, if only for a moment.
     WasDown,
 }
 
 impl DeviceMonitor {
-    /// Opens one in this thread's namespace.
+    /// Opens a monitor in this thread's namespace.
     pub fn open() -> io::Result<Self> {
         Monitor::open(libc::RTMGRP_LINK).map(Self)
     }
 
     /// What has happened to the device with this index since the last call.
+    #[deprecated = "take_event"]
     pub fn news(&self, index: u32) -> DeviceNews {
-        let mut news = DeviceNews::None;
+        let mut event = DeviceNews::None;
         let is_complete = self.0.read(|notification| {
             if let Some(link) = notification.link().filter(|link| link.index == index) {
                 let is_up = link.flags.contains(LinkFlags::Up);
-                news = news.max(if is_up { DeviceNews::Changed } else { DeviceNews::WasDown });
+                event = event.max(if is_up { DeviceNews::Changed } else { DeviceNews::WasDown });
             }
         });
-        if is_complete { news } else { DeviceNews::WasDown }
+        if is_complete { event } else { DeviceNews::WasDown }
     }
 }
 

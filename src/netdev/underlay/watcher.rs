@@ -1,16 +1,16 @@
-//! Follows the ports that a link's `local` and `standby` settings stand for.
+//! A thread that watches the ports that a link's `local` and `standby` settings select.
 
 use std::io;
 use std::os::fd::AsFd;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use super::monitor::{Monitor, Notification};
-use super::{Address, Local, Netlink, Underlay};
+use super::{Local, Underlay};
+use crate::netdev::netlink::{Address, Monitor, Netlink, Notification};
 use crate::util::mailbox::{self, Bell, Post, mailbox};
 
-/// How often what is missing is looked for. A local route can give an address, and those are not
-/// watched.
+/// How often the underlay is read again while a port is missing. A local route can make an address
+/// usable, and the watcher gets no notifications about routes.
 const RECHECK: Duration = Duration::from_secs(1);
 
 /// Reads the underlay again whenever something happens that may concern the link.
@@ -24,24 +24,26 @@ pub struct UnderlayWatcher {
 }
 
 impl UnderlayWatcher {
-    /// Opens one in this thread's namespace.
+    /// Opens a watcher in this thread's namespace.
     pub fn open(locals: Vec<Local>, own_device: Option<u32>) -> io::Result<Self> {
         let groups = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
-        // Before the first reading, so that no change falls between the two.
+        // Subscribe before the first reading, so that no change is missed between the two.
         let monitor = Monitor::open(groups)?;
         let netlink = Netlink::open()?;
         let underlay = Underlay::read(&netlink, &locals, own_device)?;
         Ok(Self { netlink, monitor, locals, own_device, underlay })
     }
 
-    /// How it stands.
+    /// The underlay as it was last read.
     pub fn underlay(&self) -> &Underlay {
         &self.underlay
     }
 
-    /// Starts a thread that posts each change, and returns the way to give it other settings. An
-    /// address that was gone for however short a time is posted as gone. The thread lasts as long as
-    /// the process.
+    /// Starts a thread that sends the underlay to `post` after each change, and returns a channel
+    /// for giving it new settings. The thread runs until the process exits.
+    ///
+    /// An address that was deleted is always reported as deleted, even if it was added again at
+    /// once.
     pub fn start(self, post: Post<Underlay>) -> io::Result<Post<Vec<Local>>> {
         let bell = Bell::new()?;
         let (settings, new_settings) = mailbox(Arc::clone(&bell).into());
@@ -91,7 +93,9 @@ impl UnderlayWatcher {
                 true
             }
             Err(error) => {
-                tracing::warn!("cannot read the underlay's state: {error}");
+                tracing::warn!(
+                    "cannot read the state of the underlay's ports: {error}; trying again in 1 s"
+                );
                 false
             }
         }

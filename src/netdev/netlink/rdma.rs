@@ -1,4 +1,4 @@
-//! What only the kernel's RDMA netlink tells. The numbers are those of `rdma/rdma_netlink.h`.
+//! Queries over the kernel's RDMA netlink interface. The constants are from `rdma/rdma_netlink.h`.
 
 use std::io;
 
@@ -7,7 +7,7 @@ use netlink_packet_core::{
 };
 use netlink_sys::{Socket, protocols::NETLINK_RDMA};
 
-use super::netlink::read_dump;
+use super::read_dump;
 
 const GET_DEVICES: u16 = (5 << 10) + 1;
 const GET_QUEUE_PAIRS: u16 = (5 << 10) + 10;
@@ -19,12 +19,13 @@ const QUEUE_PAIR: u16 = 20;
 const TYPE: u16 = 26;
 const STATE: u16 = 27;
 
-/// The type of the QP that the kernel sends connection messages on, and a QP's state after a fault.
+/// The QP type `IB_QPT_GSI`, and the QP state `IB_QPS_ERR`.
 const GSI: u8 = 1;
 const ERROR: u8 = 6;
 
-/// Whether the kernel's own QP on an RDMA device is in error, so that nobody can connect there.
-pub fn is_jammed(device: &str) -> io::Result<bool> {
+/// Whether the GSI QP of an RDMA device is in the error state. The kernel sends all connection
+/// management messages on that QP, so no program can then connect through the device.
+pub fn is_gsi_qp_in_error(device: &str) -> io::Result<bool> {
     let (socket, name) = (Socket::new(NETLINK_RDMA)?, [device.as_bytes(), &[0]].concat());
     let mut filter = Vec::new();
     dump(&socket, GET_DEVICES, &[], |reply| {
@@ -33,14 +34,14 @@ pub fn is_jammed(device: &str) -> io::Result<bool> {
             filter.extend(indexes.map(|index| DefaultNla::new(DEVICE_INDEX, index)));
         }
     })?;
-    let mut is_jammed = false;
+    let mut is_in_error = false;
     dump(&socket, GET_QUEUE_PAIRS, &filter, |reply| {
         for table in values(reply, QUEUE_PAIRS) {
             let mut pairs = values(&table, QUEUE_PAIR).into_iter();
-            is_jammed |= pairs.any(|it| has(&it, TYPE, &[GSI]) && has(&it, STATE, &[ERROR]));
+            is_in_error |= pairs.any(|it| has(&it, TYPE, &[GSI]) && has(&it, STATE, &[ERROR]));
         }
     })?;
-    Ok(is_jammed)
+    Ok(is_in_error)
 }
 
 fn dump(

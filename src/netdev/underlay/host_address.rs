@@ -1,18 +1,19 @@
-//! Which underlay address stands for this host. A link derives its MAC address from that address,
-//! and its address in a `subnet` unless a row gives it one.
+//! Chooses the underlay address that identifies this host. A link derives its MAC address from it,
+//! and also its own address in a `subnet`, unless a row of its config file gives it one.
 //!
 //! The choice depends only on how the host is configured. Carrier, interface indexes and the age of
-//! an address all vary from one boot to the next, so none of them counts.
+//! an address can all differ from one boot to the next, so they are ignored.
 
 use std::io;
 
 use ipnet::IpNet;
 use netlink_packet_route::link::{InfoKind, LinkFlags};
 
-use super::{Address, LinkInfo, Local, Netlink, Underlay};
+use super::{Local, Underlay};
+use crate::netdev::{Address, LinkInfo, Netlink};
 use crate::packet::is_link_local;
 
-/// The address that stands for this host.
+/// The underlay address that identifies this host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct HostAddress {
     /// The address, with the prefix length at which its host part begins.
@@ -21,10 +22,11 @@ pub struct HostAddress {
     pub is_settled: bool,
 }
 
-/// How likely it is that a device's address is this host's alone. The first is the likeliest.
+/// What a device is connected to. The earlier the variant, the likelier it is that no other host
+/// uses the same address.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Reach {
-    /// It leads to other hosts.
+enum Connectivity {
+    /// The device leads to other hosts.
     Network,
     /// A bridge whose ports are all virtual, as those of containers and VMs are.
     Guests,
@@ -33,8 +35,8 @@ enum Reach {
 }
 
 impl HostAddress {
-    /// Chooses among the addresses that `local` stands for. Those in `allowed` are preferred.
-    /// Returns `None` while there is no address to choose.
+    /// Chooses among the addresses that `local` matches, and prefers those in `allowed`. Returns
+    /// `None` while there is no address to choose.
     pub fn read(
         local: &Local,
         is_ipv6: bool,
@@ -63,31 +65,40 @@ fn choose(
     let candidates = addresses.iter().filter(|it| it.can_be_chosen() && !it.is_duplicate);
     let candidates = candidates.filter_map(|address| {
         let device = devices.iter().find(|device| device.index == address.index)?;
-        let is_meant = match local {
+        let is_selected = match local {
             Local::Device(name) => device.name == *name,
             _ => local.covers(address.net.addr()),
         };
-        is_meant.then(|| (reach(device, devices), address))
+        is_selected.then(|| (connectivity(device, devices), address))
     });
-    let (reach, best) = candidates.min_by_key(|&(reach, address)| {
+    let (connectivity, best) = candidates.min_by_key(|&(connectivity, address)| {
         let ip = address.net.addr();
         let is_allowed = allowed.iter().any(|net| net.contains(&ip));
-        // A floating address is usually a secondary, or has no subnet of its own.
+        // A floating address, which moves between hosts, is usually a secondary address or a /32 or
+        // /128 beside the device's real address.
         let is_alone = address.net.prefix_len() == address.net.max_prefix_len();
         let is_floating = address.is_secondary || is_alone && has_subnet(address.index, addresses);
-        (reach, address.is_deprecated, is_floating, !is_allowed, address.is_autoconfigured(), ip)
+        (
+            connectivity,
+            address.is_deprecated,
+            is_floating,
+            !is_allowed,
+            address.is_autoconfigured(),
+            ip,
+        )
     })?;
     let Local::Subnet(subnet) = local else {
         return Some(HostAddress { net: best.net, is_settled: best.is_usable });
     };
-    let mut bare_ports = devices.iter().filter(|it| awaits_address(it, devices, addresses));
-    if reach != Reach::Network && bare_ports.clone().next().is_some() {
+    let mut unconfigured_ports = devices.iter().filter(|it| awaits_address(it, devices, addresses));
+    if connectivity != Connectivity::Network && unconfigured_ports.clone().next().is_some() {
         return None;
     }
     let net = IpNet::new(best.net.addr(), subnet.prefix_len()).ok()?;
-    // A port that is down is usually a spare, unless `local` has room for another port's network.
+    // A port without an address may still get one. If it is down, it is usually a spare, unless the
+    // subnet in `local` is large enough to include another port's network.
     let has_room = subnet.prefix_len() < best.net.prefix_len();
-    let expects_more = bare_ports.any(|port| port.is_up() || has_room);
+    let expects_more = unconfigured_ports.any(|port| port.is_up() || has_room);
     Some(HostAddress { net, is_settled: best.is_usable && !expects_more })
 }
 
@@ -100,29 +111,30 @@ fn has_subnet(device: u32, addresses: &[Address]) -> bool {
     })
 }
 
-fn reach(device: &LinkInfo, devices: &[LinkInfo]) -> Reach {
+fn connectivity(device: &LinkInfo, devices: &[LinkInfo]) -> Connectivity {
     match device.kind {
-        Some(InfoKind::Dummy) => Reach::Nowhere,
+        Some(InfoKind::Dummy) => Connectivity::Nowhere,
         Some(InfoKind::Bridge) => {
             let ports = devices.iter().filter(|port| port.bridge == Some(device.index));
             let through = |port: &LinkInfo| match port.kind {
-                Some(InfoKind::Dummy) => Reach::Nowhere,
-                Some(InfoKind::Veth | InfoKind::Tun) => Reach::Guests,
-                _ => Reach::Network,
+                Some(InfoKind::Dummy) => Connectivity::Nowhere,
+                Some(InfoKind::Veth | InfoKind::Tun) => Connectivity::Guests,
+                _ => Connectivity::Network,
             };
-            ports.map(through).min().unwrap_or(Reach::Nowhere)
+            ports.map(through).min().unwrap_or(Connectivity::Nowhere)
         }
-        _ => Reach::Network,
+        _ => Connectivity::Network,
     }
 }
 
-/// Whether a device is a port that has no address, and no other use that would explain that.
+/// Whether a device looks like a port that has yet to be configured: it has no address, and it is
+/// not part of a bridge, a bond or another device.
 fn awaits_address(device: &LinkInfo, devices: &[LinkInfo], addresses: &[Address]) -> bool {
     use InfoKind::{Bond, Bridge, IpVlan, Ipoib, MacVlan, Veth, Vlan};
 
     let is_port = match device.kind {
         None => !device.flags.contains(LinkFlags::Loopback),
-        Some(Bridge) => reach(device, devices) == Reach::Network,
+        Some(Bridge) => connectivity(device, devices) == Connectivity::Network,
         Some(Bond | IpVlan | Ipoib | MacVlan | Veth | Vlan) => true,
         Some(_) => false,
     };

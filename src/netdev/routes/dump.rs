@@ -11,26 +11,26 @@ use netlink_packet_route::route::{
 };
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 
-use super::Netlink;
+use crate::netdev::Netlink;
 
-/// What the kernel says of one route.
-pub(super) struct KernelRoute {
+/// One route, as netlink describes it.
+pub(in crate::netdev) struct KernelRoute {
     pub prefix: IpNet,
-    /// Its table, or `None` if it is in the main one and applies to every packet.
+    /// The route's table, or `None` if the route is in the main table and applies to every packet.
     pub policy: Option<u32>,
     pub metric: u32,
     pub kind: RouteType,
     pub protocol: RouteProtocol,
     pub hops: Vec<NextHop>,
-    /// The address that it prefers as a source.
+    /// The preferred source address.
     pub source: Option<IpAddr>,
     /// Whether it sets an MTU, a TCP parameter or the like.
     pub has_options: bool,
-    /// The number of its next-hop object. With `nexthop_compat_mode=0`, `hops` is then empty.
+    /// The id of the route's next-hop object. With `nexthop_compat_mode=0`, `hops` is then empty.
     pub next_hop_object: Option<u32>,
-    /// The sources of a source-specific route.
+    /// The source prefix of a source-specific route.
     pub from: Option<IpNet>,
-    /// The type of service that it is for, or zero for any.
+    /// The type of service that the route applies to, or zero for any.
     pub tos: u8,
     /// Among IPv6 routes with the same metric, the kernel uses the one with the highest preference.
     pub preference: i8,
@@ -38,7 +38,7 @@ pub(super) struct KernelRoute {
     pub is_dead: bool,
 }
 
-pub(super) struct NextHop {
+pub(in crate::netdev) struct NextHop {
     pub device: u32,
     pub gateway: Option<IpAddr>,
     pub weight: u16,
@@ -46,14 +46,14 @@ pub(super) struct NextHop {
 }
 
 /// A filter for the routes through one device.
-pub(super) fn through(index: u32) -> RouteMessage {
+pub(in crate::netdev) fn through_device(index: u32) -> RouteMessage {
     let mut filter = RouteMessage::default();
     filter.attributes.push(RouteAttribute::Oif(index));
     filter
 }
 
-/// Gives `each` the IPv4 and IPv6 routes that match a filter.
-pub(super) fn dump(
+/// Calls `each` with every IPv4 and IPv6 route that matches a filter.
+pub(in crate::netdev) fn dump_routes(
     netlink: &Netlink,
     filter: &RouteMessage,
     mut each: impl FnMut(KernelRoute),
@@ -80,9 +80,10 @@ pub(super) fn dump(
 }
 
 impl KernelRoute {
-    pub(super) fn parse(payload: &[u8]) -> Option<Self> {
+    pub(in crate::netdev) fn parse(payload: &[u8]) -> Option<Self> {
         let header = RouteHeader::parse(payload).ok()?;
-        // One by one, so that an attribute that the crate cannot parse does not hide the route.
+        // Each attribute is parsed separately, so that one which the netlink crate cannot parse
+        // does not hide the route.
         let context = (header.address_family, header.kind, RouteLwEnCapType::None);
         let attributes: Vec<_> = NlasIterator::new(payload.get(header.buffer_len()..)?)
             .filter_map(|raw| RouteAttribute::parse_with_param(&raw.ok()?, context).ok())

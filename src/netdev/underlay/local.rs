@@ -1,4 +1,4 @@
-//! One value of `local` or `standby`, and which of the host's addresses it stands for.
+//! One value of the setting `local` or `standby`, and which of the host's addresses it selects.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -7,10 +7,10 @@ use std::str::FromStr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::Address;
+use crate::netdev::Address;
 use crate::packet::{is_link_local, is_unicast};
 
-/// A part of the underlay, as a user names it.
+/// One or more ports of the underlay, as a user names them.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub enum Local {
@@ -23,17 +23,17 @@ pub enum Local {
 }
 
 impl Local {
-    /// The address, if that is how it was given.
+    /// The address, if the value is an explicit address.
     pub fn address(&self) -> Option<IpAddr> {
         if let Self::Address(address) = self { Some(*address) } else { None }
     }
 
-    /// Whether it may stand for any number of ports.
+    /// Whether the value is a subnet, which can select any number of ports.
     pub fn is_subnet(&self) -> bool {
         matches!(self, Self::Subnet(_))
     }
 
-    /// Whether it is this address, or a subnet that can stand for this address.
+    /// Whether the value is this address, or a subnet that can select this address.
     pub(super) fn covers(&self, address: IpAddr) -> bool {
         match self {
             Self::Address(own) => *own == address,
@@ -44,7 +44,7 @@ impl Local {
         }
     }
 
-    /// Whether it is of IPv6. A device's name does not say.
+    /// Whether the value is IPv6, or `None` for a device name.
     pub fn is_ipv6(&self) -> Option<bool> {
         match self {
             Self::Address(address) => Some(address.is_ipv6()),
@@ -54,9 +54,11 @@ impl Local {
     }
 }
 
-/// Each device's primary address among these, in the order of the devices. That is its oldest usable
-/// address, and a deprecated one only if it has no other.
-pub(super) fn primaries<'a>(addresses: impl Iterator<Item = &'a Address>) -> Vec<Address> {
+/// The primary address of each device among these addresses, sorted by interface index.
+///
+/// A device's primary address is its oldest usable one. A deprecated address counts only if the
+/// device has no other.
+pub(super) fn primary_addresses<'a>(addresses: impl Iterator<Item = &'a Address>) -> Vec<Address> {
     let mut by_device = std::collections::BTreeMap::new();
     for address in addresses.filter(|it| it.is_usable && it.can_be_chosen()) {
         let best = by_device.entry(address.index).or_insert(*address);
@@ -78,7 +80,7 @@ impl FromStr for Local {
             return match address.to_canonical() {
                 any if is_link_local(any) => Err("an address that is not link-local".into()),
                 any if !is_unicast(any) => {
-                    Err("one address of this host, as peers know the link by it".into())
+                    Err("one address of this host, because peers connect to that address".into())
                 }
                 address => Ok(Self::Address(address)),
             };
@@ -149,7 +151,7 @@ mod tests {
             (2, "2001:db8::01d/64"),
             (2, "fe80::1/64"),
         ];
-        let found = primaries(listed.map(address).iter());
+        let found = primary_addresses(listed.map(address).iter());
         let found: Vec<_> = found.iter().map(|it| it.net.to_string()).collect();
         assert_eq!(found, ["2001:db8::9/64", "192.0.2.9/24"]);
     }

@@ -1,8 +1,9 @@
-//! A mirror of the kernel's routes through one device, and of its routing rules.
+//! A thread that keeps a copy of the kernel's routing rules, and of its routes through one device.
 //!
-//! A notification that may concern them is only a cue to read them all again. The kernel does not
-//! announce every deletion, and drops notifications when they come too fast; neither matters this
-//! way. Those that cannot concern them are passed over, most of them inside the kernel.
+//! Whenever a notification may concern them, the thread reads them all again. It does not apply
+//! changes one by one, because the kernel does not announce every deletion, and drops notifications
+//! that come too fast. Irrelevant notifications are discarded, most of them by a socket filter
+//! inside the kernel.
 
 use std::io;
 use std::sync::Arc;
@@ -11,28 +12,29 @@ use std::time::{Duration, Instant};
 use netlink_packet_core::NLM_F_REPLACE;
 use socket2::{SockFilter, SockRef};
 
-use super::Address;
-use super::monitor::{Monitor, Notification};
-use super::route_list::KernelRoute;
-use super::route_objects::Object;
-use super::route_reader::{Reading, RouteReader};
+use super::dump::KernelRoute;
+use super::next_hop_objects::NextHopObject;
+use super::reader::{Reading, RouteReader};
+use crate::netdev::netlink::{Address, Monitor, Notification};
 use crate::packet::routing::Routes;
 use crate::util::mailbox::Post;
 
-/// After each reading the thread rests this many times as long, in case routes never stop changing.
-const REST: u32 = 4;
-/// More IPv6 routes than this may come in several parts. The kernel then finds its place again by
-/// counting, so a change to any route meanwhile can make it skip one.
-const ONE_PART: usize = 16;
-/// The group for next-hop objects, and their messages.
+/// After each reading, the thread sleeps this many times as long as the reading took. That limits
+/// its use of the CPU if the routes never stop changing.
+const SLEEP_FACTOR: u32 = 4;
+/// A dump of more IPv6 routes than this may come in several parts. The kernel resumes such a dump
+/// by counting entries, so it can skip a route if any route changes meanwhile. After a change, a
+/// larger dump is therefore repeated until two readings agree.
+const MAX_IPV6_ROUTES_IN_ONE_PART: usize = 16;
+/// The multicast group for next-hop objects, and the types `RTM_NEWNEXTHOP` and `RTM_DELNEXTHOP`.
 const NEXT_HOP_GROUP: i32 = 1 << 31;
 const NEXT_HOP_MESSAGES: [u16; 2] = [104, 105];
-/// The groups for the rules of IPv4 and of IPv6.
+/// The multicast groups for IPv4 and IPv6 routing rules.
 const RULE_GROUPS: i32 = 1 << (libc::RTNLGRP_IPV4_RULE - 1) | 1 << (libc::RTNLGRP_IPV6_RULE - 1);
-/// The instruction of classic BPF that ends a filter, with the number of bytes to keep.
+/// The classic BPF instruction that ends a filter. Its operand is the number of bytes to keep.
 const RETURN: u16 = 0x06;
 
-/// The sockets of a mirror that has yet to start.
+/// A mirror whose sockets are open, and whose thread has not started yet.
 pub struct RouteMirror {
     reader: RouteReader,
     monitor: Monitor,
@@ -40,7 +42,7 @@ pub struct RouteMirror {
 }
 
 impl RouteMirror {
-    /// Opens one in this thread's namespace, for the device with this index.
+    /// Opens a mirror in this thread's namespace, for the device with this index.
     pub fn open(index: u32) -> io::Result<Self> {
         let routes = libc::RTMGRP_IPV4_ROUTE | libc::RTMGRP_IPV6_ROUTE | RULE_GROUPS;
         let monitor =
@@ -49,8 +51,8 @@ impl RouteMirror {
         Ok(Self { reader: RouteReader::open(index)?, monitor, index })
     }
 
-    /// Starts a thread that posts the routes now, and after each change. It lasts as long as the
-    /// process.
+    /// Starts a thread that sends the routes at once, and again after each change. The thread runs
+    /// until the process exits.
     pub fn start(self, post: Post<Arc<Routes>>) -> io::Result<()> {
         let thread = std::thread::Builder::new().name("ibtun-routes".into());
         thread.spawn(move || self.follow(&post)).map(drop)
@@ -66,7 +68,7 @@ impl RouteMirror {
                 // The device is gone, and the daemon is about to end.
                 Err(error) if error.raw_os_error() == Some(libc::ENODEV) => return,
                 Err(error) => {
-                    tracing::warn!("cannot read the routes, and will try again: {error}");
+                    tracing::warn!("cannot read the kernel's routes: {error}; trying again in 1 s");
                     std::thread::sleep(Duration::from_secs(1));
                     continue;
                 }
@@ -77,18 +79,19 @@ impl RouteMirror {
             } else {
                 reading.routes = Arc::clone(&last.routes);
             }
-            std::thread::sleep(began.elapsed() * REST);
+            std::thread::sleep(began.elapsed() * SLEEP_FACTOR);
             let old = std::mem::replace(&mut last, reading).routes;
             if has_changed {
-                free(old);
+                free_old_routes(old);
             }
-            if !(has_changed && last.ipv6_routes > ONE_PART) {
+            if !(has_changed && last.ipv6_routes > MAX_IPV6_ROUTES_IN_ONE_PART) {
                 self.wait_for_change(&last);
             }
         }
     }
 
-    /// Reads the routes, and has the kernel pass the notifications that may concern them.
+    /// Reads the routes, and sets the socket filter to let through all notifications that may
+    /// concern them.
     fn read(&self) -> io::Result<Reading> {
         self.reader.read(|needs_all_routes| {
             let socket = SockRef::from(&self.monitor);
@@ -118,7 +121,7 @@ impl RouteMirror {
             libc::RTM_NEWRULE | libc::RTM_DELRULE => true,
             libc::RTM_NEWROUTE | libc::RTM_DELROUTE => {
                 let Some(route) = KernelRoute::parse(notification.payload) else { return true };
-                // Of a replacement, only the new route is told.
+                // When a route is replaced, the notification describes only the new route.
                 let replaces = notification.flags & NLM_F_REPLACE != 0;
                 route.hops.iter().any(|hop| hop.device == self.index)
                     || (route.next_hop_object.is_some() && route.hops.is_empty())
@@ -128,7 +131,8 @@ impl RouteMirror {
                 .is_none_or(|it| is_involved(it.index) || last.sources.contains(&it.net.addr())),
             kind if NEXT_HOP_MESSAGES.contains(&kind) => {
                 last.has_next_hop_objects
-                    || Object::parse(notification.payload).is_none_or(|it| it.may_use(self.index))
+                    || NextHopObject::parse(notification.payload)
+                        .is_none_or(|it| it.may_use(self.index))
             }
             _ => notification
                 .link()
@@ -137,9 +141,9 @@ impl RouteMirror {
     }
 }
 
-/// Gives the other threads a moment to let go of an old table, so that it is this one which takes
-/// the time to free it.
-fn free(routes: Arc<Routes>) {
+/// Frees an old table. That can take long, so this waits briefly for the other threads to drop
+/// their references, and then does the work on this thread.
+fn free_old_routes(routes: Arc<Routes>) {
     let deadline = Instant::now() + Duration::from_millis(200);
     while Arc::strong_count(&routes) > 1 && Instant::now() < deadline {
         std::thread::sleep(Duration::from_millis(1));
@@ -147,9 +151,10 @@ fn free(routes: Arc<Routes>) {
     drop(routes);
 }
 
-/// A socket filter that drops the news of a route through one other device, unless it replaces one.
+/// A socket filter that drops the notifications about routes that lead through a single other
+/// device, unless such a route replaces an existing one.
 fn filter(index: u32) -> [SockFilter; 14] {
-    // Classic BPF: load a half word, a word, a word at X + k, and a constant into A and into X.
+    // Opcodes of classic BPF, which has an accumulator A and an index register X.
     const LOAD_16: u16 = 0x28;
     const LOAD_32: u16 = 0x20;
     const LOAD_32_AT_X: u16 = 0x40;
@@ -158,17 +163,18 @@ fn filter(index: u32) -> [SockFilter; 14] {
     const A_TO_X: u16 = 0x07;
     const IF_EQUAL: u16 = 0x15;
     const IF_ANY_BIT: u16 = 0x45;
-    // A load from here gives the offset of attribute X among those that begin at A, or zero.
+    // A load from this offset searches the netlink attributes that begin at A for type X. It gives
+    // the attribute's offset, or zero if there is none.
     const FIND_ATTRIBUTE: u32 = (libc::SKF_AD_OFF + libc::SKF_AD_NLATTR).cast_unsigned();
     const TYPE: u32 = 4;
     const FLAGS: u32 = 6;
     const ATTRIBUTES: u32 = 28;
     const ATTRIBUTE_VALUE: u32 = 4;
 
-    // Loads are big-endian, and netlink is not.
+    // BPF loads are big-endian, while netlink uses the host's byte order.
     let half = |value: u16| u32::from(value.to_be());
     let step = |code, operand| SockFilter::new(code, 0, 0, operand);
-    // The numbers are how many steps to skip if the test holds, and if it does not.
+    // `then` and `otherwise` are the numbers of instructions to skip if the test is true or false.
     let test = |code, operand, then, otherwise| SockFilter::new(code, then, otherwise, operand);
     [
         step(LOAD_16, TYPE),

@@ -4,17 +4,15 @@ use std::collections::BTreeMap;
 use std::io;
 
 use ipnet::IpNet;
-use netlink_packet_core::{Emitable, NlasIterator, Parseable, ParseableParametrized};
-use netlink_packet_route::link::{
-    InfoData, InfoVrf, LinkAttribute, LinkHeader, LinkInfo, LinkMessage,
-};
+use netlink_packet_core::{Emitable, NlasIterator, Parseable};
+use netlink_packet_route::link::LinkMessage;
 use netlink_packet_route::rule::{
     RuleAction, RuleAttribute, RuleFlags, RuleHeader, RuleMessage, RulePortRange,
 };
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 
-use super::Netlink;
-use crate::packet::routing::{Action, Hidden, Lookup, Ports, Rule};
+use crate::netdev::{LinkInfo, Netlink};
+use crate::packet::routing::{Action, Lookup, MetadataCondition, Ports, Rule};
 
 /// The attributes `FRA_*` that the netlink crate does not know.
 const PAD: u16 = 18;
@@ -35,7 +33,7 @@ pub(super) struct RuleList {
     pub depends_on_devices: bool,
 }
 
-/// What the rules can ask about devices.
+/// The properties of devices that a rule can match on.
 #[derive(Default)]
 struct Devices {
     link_name: String,
@@ -48,12 +46,12 @@ struct Devices {
 struct KernelRule {
     header: RuleHeader,
     attributes: Vec<RuleAttribute>,
-    /// The other attributes, by their kinds.
+    /// The attributes that the netlink crate cannot parse, by type.
     unknown: BTreeMap<u16, Vec<u8>>,
 }
 
 /// Lists the rules for the device with this index.
-pub(super) fn dump(netlink: &Netlink, index: u32) -> io::Result<RuleList> {
+pub(super) fn dump_rules(netlink: &Netlink, index: u32) -> io::Result<RuleList> {
     let (mut listed, mut rules) = (Vec::new(), Vec::new());
     for family in [AddressFamily::Inet, AddressFamily::Inet6] {
         let mut request = RuleMessage::default();
@@ -80,32 +78,13 @@ impl Devices {
     fn dump(netlink: &Netlink, index: u32) -> io::Result<Self> {
         let link = netlink.link(index)?.ok_or(io::Error::from_raw_os_error(libc::ENODEV))?;
         let mut vrfs = BTreeMap::new();
-        let request = RouteNetlinkMessage::GetLink(LinkMessage::default());
-        netlink.dump(request, |payload| vrfs.extend(vrf(payload)))?;
+        netlink.dump(RouteNetlinkMessage::GetLink(LinkMessage::default()), |payload| {
+            if let Ok(LinkInfo { name, vrf_table: Some(table), .. }) = LinkInfo::parse(payload) {
+                vrfs.insert(name, table);
+            }
+        })?;
         Ok(Self { link_name: link.name, link_group: link.group, vrfs })
     }
-}
-
-/// The name and the table of a device, if it is a VRF.
-fn vrf(payload: &[u8]) -> Option<(String, u32)> {
-    let header = LinkHeader::parse(payload).ok()?;
-    let (mut name, mut table) = (None, None);
-    for attribute in NlasIterator::new(payload.get(header.buffer_len()..)?).map_while(Result::ok) {
-        match LinkAttribute::parse_with_param(&attribute, header.interface_family) {
-            Ok(LinkAttribute::IfName(it)) => name = Some(it),
-            Ok(LinkAttribute::LinkInfo(details)) => {
-                for detail in details {
-                    if let LinkInfo::Data(InfoData::Vrf(data)) = detail
-                        && let [InfoVrf::TableId(id), ..] = data.as_slice()
-                    {
-                        table = Some(*id);
-                    }
-                }
-            }
-            _ => {}
-        }
-    }
-    name.zip(table)
 }
 
 impl KernelRule {
@@ -132,13 +111,14 @@ impl KernelRule {
         })
     }
 
-    /// The rules that this one amounts to. A rule for all VRFs becomes one rule for each.
+    /// Converts the rule to the form that the lookup uses. An `l3mdev` rule becomes one rule for
+    /// each VRF.
     fn translate(&self, devices: &Devices) -> Vec<Rule> {
         let is_ipv6 = self.header.family == AddressFamily::Inet6;
         let is_inverted = self.header.flags.contains(RuleFlags::Invert);
         let (mut rule, mut words) = (Rule { is_ipv6, is_inverted, ..Rule::default() }, Vec::new());
         self.read_selector(&mut rule, &mut words);
-        let can_hold = self.read_hidden(devices, &mut rule, &mut words);
+        let can_match = self.read_metadata_conditions(devices, &mut rule, &mut words);
         self.read_action(devices, &mut rule, &mut words);
         let from = rule.selector.from.map_or("all".into(), prefix_text);
         let not = if is_inverted { "not " } else { "" };
@@ -146,7 +126,7 @@ impl KernelRule {
 
         // A rule that never applies can still be the target of a jump.
         let nop = Rule { is_ipv6, priority: rule.priority, ..Rule::default() };
-        if !can_hold {
+        if !can_match {
             let action = if is_inverted { rule.action } else { Action::Nop };
             return vec![Rule { action, text: rule.text, ..nop }];
         }
@@ -154,12 +134,12 @@ impl KernelRule {
             return vec![rule];
         }
         if is_inverted {
-            rule.hidden.push(Hidden::Other("l3mdev".into()));
+            rule.metadata.push(MetadataCondition::Other("l3mdev".into()));
             return vec![rule];
         }
         let for_vrf = |&table: &u32| {
             let mut rule = rule.clone();
-            rule.hidden.push(Hidden::Vrf(table));
+            rule.metadata.push(MetadataCondition::Vrf(table));
             if let Action::Lookup(lookup) = &mut rule.action {
                 lookup.table = table;
             }
@@ -168,7 +148,7 @@ impl KernelRule {
         devices.vrfs.values().map(for_vrf).chain([nop]).collect()
     }
 
-    /// Reads the conditions on what a packet shows.
+    /// Reads the conditions on a packet's headers.
     fn read_selector(&self, rule: &mut Rule, words: &mut Vec<String>) {
         let (header, selector) = (&self.header, &mut rule.selector);
         let mut ports = |name, &RulePortRange { start, end }: &RulePortRange, mask| {
@@ -209,12 +189,18 @@ impl KernelRule {
         }
     }
 
-    /// Reads the other conditions. Returns false if no packet in the link can meet them.
-    fn read_hidden(&self, devices: &Devices, rule: &mut Rule, words: &mut Vec<String>) -> bool {
+    /// Reads the conditions on a packet's metadata. Returns false if no packet in the link can
+    /// match them.
+    fn read_metadata_conditions(
+        &self,
+        devices: &Devices,
+        rule: &mut Rule,
+        words: &mut Vec<String>,
+    ) -> bool {
         let detached = RuleFlags::IifDetached | RuleFlags::OifDetached;
-        let mut can_hold = !self.header.flags.intersects(detached);
-        let mut add = |text: String, condition: Option<Hidden>| {
-            rule.hidden.push(condition.unwrap_or_else(|| Hidden::Other(text.clone())));
+        let mut can_match = !self.header.flags.intersects(detached);
+        let mut add = |text: String, condition: Option<MetadataCondition>| {
+            rule.metadata.push(condition.unwrap_or_else(|| MetadataCondition::Other(text.clone())));
             words.push(text);
         };
         // A rule that names a VRF also selects the VRF's ports, so it does not exclude their rules.
@@ -226,16 +212,22 @@ impl KernelRule {
                 RuleAttribute::FwMask(it) => mask = *it,
                 RuleAttribute::UidRange(it) => {
                     let text = format!("uidrange {}-{}", it.start, it.end);
-                    add(text, Some(Hidden::Uid(it.start..=it.end)));
+                    add(text, Some(MetadataCondition::Uid(it.start..=it.end)));
                 }
                 RuleAttribute::Iifname(name) => {
-                    add(format!("iif {name}"), is_plain(name).then(|| Hidden::Iif(name.clone())));
+                    add(
+                        format!("iif {name}"),
+                        is_plain(name).then(|| MetadataCondition::Iif(name.clone())),
+                    );
                 }
                 RuleAttribute::Oifname(name) => {
-                    // An IPv4 packet that asks for another device cannot be routed into the link.
-                    // IPv6 may take such a request as a mere preference.
-                    can_hold &= rule.is_ipv6 || *name == devices.link_name || !is_plain(name);
-                    add(format!("oif {name}"), is_plain(name).then(|| Hidden::Oif(name.clone())));
+                    // An IPv4 packet from a socket that is bound to another device cannot be routed
+                    // into the link. IPv6 may treat the device as only a preference.
+                    can_match &= rule.is_ipv6 || *name == devices.link_name || !is_plain(name);
+                    add(
+                        format!("oif {name}"),
+                        is_plain(name).then(|| MetadataCondition::Oif(name.clone())),
+                    );
                 }
                 RuleAttribute::TunId(id) => add(format!("tun_id {id}"), None),
                 _ => {}
@@ -243,7 +235,10 @@ impl KernelRule {
         }
         if mask != 0 {
             let suffix = if mask == u32::MAX { String::new() } else { format!("/{mask:#x}") };
-            add(format!("fwmark {value:#x}{suffix}"), Some(Hidden::Mark { value, mask }));
+            add(
+                format!("fwmark {value:#x}{suffix}"),
+                Some(MetadataCondition::Mark { value, mask }),
+            );
         }
         for (&kind, bytes) in &self.unknown {
             match kind {
@@ -259,11 +254,11 @@ impl KernelRule {
                         .map(|kind| self.value(kind).map_or(0, u32::from_be_bytes));
                     add(format!("flowlabel {label:#x}/{mask:#x}"), None);
                 }
-                // A newer kernel may have more selectors, and they must not be taken to hold.
+                // A newer kernel may have more selectors. Whether a packet matches one is unknown.
                 _ => add(format!("selector {kind} {bytes:02x?}"), None),
             }
         }
-        can_hold
+        can_match
     }
 
     fn read_action(&self, devices: &Devices, rule: &mut Rule, words: &mut Vec<String>) {
