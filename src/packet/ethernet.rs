@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::Malformed;
 
-/// Two addresses and a type.
+/// The length of an untagged header: two addresses and the type field.
 pub const ETHERNET_HEADER: usize = 14;
-/// The same with the two VLAN tags that are looked past.
+/// The length of a header with two VLAN tags, which is the most that the parser skips.
 pub const LONGEST_ETHERNET_HEADER: usize = ETHERNET_HEADER + 2 * TAG;
 
 const TAG: usize = 4;
@@ -30,7 +30,7 @@ impl MacAddress {
         Self(bytes)
     }
 
-    /// Whether this can be the address of one station.
+    /// Whether this can be the address of a single interface.
     #[inline]
     pub fn is_unicast(self) -> bool {
         self.0[0] & 1 == 0 && self.0 != [0; 6]
@@ -74,23 +74,23 @@ impl From<MacAddress> for String {
     }
 }
 
-/// What comes before a frame's payload.
+/// The header of an Ethernet frame, including its VLAN tags.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct EthernetHeader {
-    /// Whom it is for.
+    /// The destination address.
     pub destination: MacAddress,
-    /// Who has sent it.
+    /// The source address.
     pub source: MacAddress,
-    /// That of its outer tag, or zero.
+    /// The VLAN id in the outer tag, or zero if the frame has no tag.
     pub vlan: u16,
-    /// How many bytes it has, with its tags.
+    /// The header's length in bytes, including the tags.
     pub len: usize,
     /// Whether an IP packet follows it.
     pub is_ip: bool,
 }
 
 impl EthernetHeader {
-    /// Reads it.
+    /// Parses the header at the start of a frame.
     #[inline]
     pub fn of(frame: &[u8]) -> Result<Self, Malformed> {
         let (destination, rest) = frame.split_first_chunk().ok_or(Malformed)?;
@@ -119,7 +119,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn two_tags_are_looked_past_and_the_outer_one_names_the_vlan() {
+    fn up_to_two_tags_are_skipped_and_the_outer_one_names_the_vlan() {
         let read = |types: &[u8]| {
             let frame = [b"dddddd", b"ssssss", types].concat();
             EthernetHeader::of(&frame).map(|it| (it.vlan, it.len, it.is_ip))
@@ -132,7 +132,7 @@ mod tests {
     }
 
     #[test]
-    fn an_address_is_read_as_people_write_it_and_the_default_keeps_its_value() {
+    fn common_mac_notations_are_parsed_and_the_derived_address_is_stable() {
         for word in ["02:00:00:00:0a:FF", "2:0:0:0:a:ff", "02-00-00-00-0A-FF"] {
             assert_eq!(word.parse::<MacAddress>().unwrap().to_string(), "02:00:00:00:0a:ff");
         }

@@ -1,4 +1,4 @@
-//! The ICMP errors that a link owes to the senders of packets that it cannot carry.
+//! The ICMP errors that a link returns to the sender of a packet that it cannot carry.
 
 use arrayvec::ArrayVec;
 use etherparse::{
@@ -8,9 +8,9 @@ use etherparse::{
 
 use super::{Offload, Protocol, addresses, is_unicast};
 
-/// Every IPv6 link carries this much, and no ICMP error is longer.
+/// The smallest MTU that IPv6 allows. No ICMP error is longer than this.
 pub const IPV6_MIN_MTU: usize = 1280;
-/// How much of the packet an error quotes: up to 576 bytes in all for IPv4.
+/// How many bytes of the packet an error quotes. An IPv4 error is at most 576 bytes long in all.
 const QUOTE_V4: usize = 576 - 28;
 const QUOTE_V6: usize = IPV6_MIN_MTU - 48;
 
@@ -19,8 +19,9 @@ const ICMPV4_ERRORS: [u8; 5] = [3, 4, 5, 11, 12];
 /// All types below this one are errors.
 const FIRST_ICMPV6_QUERY: u8 = 128;
 
-/// What is wrong.
+/// Why a packet cannot be carried.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[deprecated = "IcmpReason"]
 pub enum Complaint {
     /// The next hop does not answer.
     Unreachable,
@@ -28,8 +29,10 @@ pub enum Complaint {
     TooBig(u16),
 }
 
-/// The complaint that a device with this MTU has about a packet, or about its segments. IPv4 that
-/// may be fragmented gets none, and neither does a group's packet: the device takes them whole.
+/// Checks whether a packet, or a segment of a super-packet, is too big for a device with this MTU.
+///
+/// An IPv4 packet that may be fragmented is never too big, and neither is a multicast or broadcast
+/// packet. The device takes those whole.
 #[inline]
 pub fn too_big(packet: &[u8], offload: Offload, mtu: u16) -> Option<Complaint> {
     if packet.len() <= mtu.into() {
@@ -62,11 +65,13 @@ fn longest_segment(packet: &[u8], offload: Offload) -> usize {
     packet.len().min(network_header + transport_header + usize::from(segments.size.get()))
 }
 
-/// Builds the error for a packet, unless the packet is of a kind that gets none.
+/// Builds the ICMP error for a packet. Returns `None` if the packet must not get one, for example
+/// because it is an ICMP error itself.
 ///
-/// It claims to come from the packet's destination, as the kernel drops what comes in with one of
-/// the host's own addresses.
-pub fn complain(packet: &[u8], complaint: Complaint) -> Option<ArrayVec<u8, IPV6_MIN_MTU>> {
+/// The error's source is the packet's destination, because the kernel drops an incoming packet
+/// whose source is one of the host's own addresses.
+#[deprecated = "build_icmp_error"]
+pub fn complain(packet: &[u8], cause: Complaint) -> Option<ArrayVec<u8, IPV6_MIN_MTU>> {
     let (source, destination) = addresses(packet).ok()?;
     let (ip, _) = LaxIpSlice::from_slice(packet).ok()?;
     let payload = ip.payload();
@@ -84,13 +89,14 @@ pub fn complain(packet: &[u8], complaint: Complaint) -> Option<ArrayVec<u8, IPV6
     match &ip {
         LaxIpSlice::Ipv4(ip) if ip.header().fragments_offset().value() > 0 => return None,
         LaxIpSlice::Ipv4(ip) => {
-            let reason = match complaint {
+            let reason = match cause {
                 Complaint::Unreachable => icmpv4::DestUnreachableHeader::Host,
                 Complaint::TooBig(next_hop_mtu) => {
                     icmpv4::DestUnreachableHeader::FragmentationNeeded { next_hop_mtu }
                 }
             };
-            // The way back may be narrower than the error.
+            // The error may be fragmented, because the path back to the sender may have a smaller
+            // MTU.
             let header = Ipv4Header {
                 source: ip.header().destination(),
                 destination: ip.header().source(),
@@ -103,7 +109,7 @@ pub fn complain(packet: &[u8], complaint: Complaint) -> Option<ArrayVec<u8, IPV6
                 .write(&mut error, quote(QUOTE_V4))
         }
         LaxIpSlice::Ipv6(ip) => {
-            let kind = match complaint {
+            let kind = match cause {
                 Complaint::Unreachable => {
                     Icmpv6Type::DestinationUnreachable(icmpv6::DestUnreachableCode::Address)
                 }
@@ -134,14 +140,14 @@ mod tests {
     }
 
     #[test]
-    fn a_super_packet_is_judged_by_its_segments() {
+    fn a_super_packet_is_too_big_only_if_its_segments_are() {
         let with = |size| Offload::from_fields(1, 1, [size, 20, 16]).unwrap();
         assert_eq!(too_big(&tcp(false, 9000), with(1460), 1500), None);
         assert_eq!(too_big(&tcp(false, 9000), with(1461), 1500), Some(Complaint::TooBig(1500)));
     }
 
     #[test]
-    fn what_may_be_fragmented_or_is_for_a_group_or_fits_any_ipv6_link_is_not_too_big() {
+    fn fragmentable_multicast_and_minimum_size_ipv6_packets_are_never_too_big() {
         let judge = |packet: &[u8]| too_big(packet, Offload::default(), 1000);
         assert_eq!(judge(&tcp(true, 1220)), None);
         assert_eq!(judge(&tcp(true, 1221)), Some(Complaint::TooBig(1280)));

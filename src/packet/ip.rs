@@ -1,24 +1,24 @@
-//! The addresses and the protocol in an IP header.
+//! Reading the addresses, the protocol and the flow of an IP packet.
 
+use std::hash::BuildHasher;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use etherparse::{IpNumber, Ipv4HeaderSlice, Ipv6HeaderSlice};
+use rustc_hash::FxBuildHasher;
 
-/// A packet, or its description, is not what it claims to be.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Malformed;
+use super::{Malformed, Mode};
 
 /// A packet's source and destination, as numbers that are cheap to copy and to compare.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AddressPair {
-    /// Of IPv4.
+    /// The source and destination of an IPv4 packet.
     V4(u32, u32),
-    /// Of IPv6.
+    /// The source and destination of an IPv6 packet.
     V6(u128, u128),
 }
 
 impl AddressPair {
-    /// Reads them.
+    /// Reads the addresses from an IP header.
     #[inline]
     pub fn of(packet: &[u8]) -> Result<Self, Malformed> {
         if let Ok(header) = Ipv4HeaderSlice::from_slice(packet) {
@@ -70,4 +70,43 @@ pub fn is_link_local(address: IpAddr) -> bool {
 #[inline]
 pub fn is_unicast(address: IpAddr) -> bool {
     !address.is_unspecified() && !address.is_multicast() && address != Ipv4Addr::BROADCAST
+}
+
+/// Hashes that identify a flow, whose packets must stay in order. All frames that are not IP count
+/// as one flow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FlowHash {
+    /// The hash of the source and destination addresses.
+    pub hosts: u64,
+    /// The hash of the addresses, the protocol and the ports. It is `None` if the ports are in
+    /// another fragment or behind an extension header. The packet may then belong to any flow
+    /// between the two hosts.
+    pub flow: Option<u64>,
+}
+
+impl FlowHash {
+    /// Hashes a packet of a link in this mode.
+    #[inline]
+    pub fn of(mode: Mode, packet: &[u8]) -> Self {
+        let packet = mode.split(packet).map(|(_, packet)| packet).unwrap_or_default();
+        let (hosts, protocol, header_len) = if let Ok(ip) = Ipv4HeaderSlice::from_slice(packet) {
+            let hosts = (ip.source_addr().to_bits(), ip.destination_addr().to_bits());
+            let protocol = (!ip.is_fragmenting_payload()).then(|| ip.protocol());
+            (FxBuildHasher.hash_one(hosts), protocol, ip.slice().len())
+        } else if let Ok(ip) = Ipv6HeaderSlice::from_slice(packet) {
+            let hosts = (ip.source_addr().to_bits(), ip.destination_addr().to_bits());
+            let protocol = Some(ip.next_header()).filter(|it| !it.is_ipv6_ext_header_value());
+            (FxBuildHasher.hash_one(hosts), protocol, ip.slice().len())
+        } else {
+            return Self { hosts: 0, flow: Some(0) };
+        };
+        let flow = protocol.and_then(|protocol| {
+            let ports = match protocol {
+                IpNumber::TCP | IpNumber::UDP => *packet.get(header_len..)?.first_chunk()?,
+                _ => [0; 4],
+            };
+            Some(FxBuildHasher.hash_one((hosts, protocol.0, u32::from_ne_bytes(ports))))
+        });
+        Self { hosts, flow }
+    }
 }

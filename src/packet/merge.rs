@@ -1,7 +1,8 @@
-//! Joins a run of one flow's packets into a super-packet, which costs the kernel one pass.
+//! Merges consecutive packets of one flow, a *run*, into a super-packet. The kernel's stack then
+//! handles the whole run in one pass.
 //!
-//! The kernel divides it again for a socket or the next hop. So a packet joins only if that division
-//! would give it back, byte for byte.
+//! The kernel segments the super-packet again for a socket or for the next hop. So a packet is
+//! merged only if that segmentation would reproduce it byte for byte.
 
 use arrayvec::ArrayVec;
 use etherparse::checksum::Sum16BitWords;
@@ -15,14 +16,14 @@ use super::{
     is_unicast,
 };
 
-/// The most datagrams that every kernel takes in one super-packet.
+/// The most datagrams that all kernels accept in one super-packet.
 const MAX_RUN: u16 = 64;
-/// The most bytes of a super-packet, with any Ethernet header.
+/// The largest size of a super-packet, including any Ethernet header.
 const MAX_BYTES: usize = 65535;
-/// Linux divides no TCP super-packet into less.
-const LEAST_TCP_SEGMENT: usize = 8;
+/// The smallest TCP segment size that Linux accepts for a super-packet.
+const MIN_TCP_SEGMENT: usize = 8;
 
-/// Where fields are, in their own headers.
+/// The offset of each field within its own header.
 const IPV4_LENGTH: usize = 2;
 const IPV4_ID: usize = 4;
 const IPV4_CHECKSUM: usize = 10;
@@ -37,19 +38,20 @@ const LAST_FLAGS: u8 = 0x09;
 
 type Headers = ArrayVec<u8, { LONGEST_ETHERNET_HEADER + Ipv6Header::LEN + TcpHeader::MAX_LEN }>;
 
-/// What [`merge`] has made.
+/// The result of [`merge`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Merged {
-    /// How the super-packet divides.
+    /// How the kernel is to segment the super-packet.
     pub offload: Offload,
-    /// How many packets have joined the first.
+    /// How many packets were merged with the first.
     pub followers: u16,
-    /// How many bytes those had.
+    /// The total size of those packets before they were merged.
     pub follower_bytes: usize,
 }
 
-/// Joins the start of `following` to `first`, and adds the super-packet to `out`. `None` if not one
-/// packet can join, or a device with these `offloads` would not take the result.
+/// Merges `first` with as many packets from the start of `following` as possible, and appends the
+/// super-packet to `out`. Returns `None` if no packet can be merged, or if a device with these
+/// `offloads` would not accept the result.
 pub fn merge<'a>(
     mode: Mode,
     offloads: Offloads,
@@ -59,7 +61,7 @@ pub fn merge<'a>(
 ) -> Option<Merged> {
     let first = Segment::parse(mode, first)?;
     let offload = first.offload_of_run()?;
-    if !offload.suits(offloads) || !first.may_lead() {
+    if !offload.suits(offloads) || !first.may_start_run() {
         return None;
     }
     let shared = first.shared_headers()?;
@@ -71,19 +73,19 @@ pub fn merge<'a>(
             && len <= MAX_BYTES
             && next.follows(&last)
             && next.shared_headers().as_ref() == Some(&shared)
-            && next.is_sound();
+            && next.has_valid_checksums();
         if !joins {
             break;
         }
         if merged.followers == 0 {
-            first.is_sound().then(|| out.extend_from_slice(first.bytes))?;
+            first.has_valid_checksums().then(|| out.extend_from_slice(first.bytes))?;
         }
         out.extend_from_slice(next.payload);
         merged.followers += 1;
         merged.follower_bytes += next.bytes.len();
         last = next;
     }
-    last.describe_run(out.get_mut(start..).filter(|run| !run.is_empty())?)?;
+    last.finish_run(out.get_mut(start..).filter(|run| !run.is_empty())?)?;
     Some(merged)
 }
 
@@ -91,13 +93,13 @@ pub fn merge<'a>(
 #[derive(Clone, Copy)]
 struct Segment<'a> {
     bytes: &'a [u8],
-    /// Where the IP header starts, and the one after it.
+    /// The offsets of the IP header and of the transport header.
     network: usize,
     transport: usize,
     payload: &'a [u8],
-    /// Its checksum, if the sender has left that unfinished.
+    /// The position of the checksum, if the sender has left it partial.
     unfinished: Option<Checksum>,
-    /// That of IPv4.
+    /// The IPv4 identification field, or `None` for IPv6.
     id: Option<u16>,
     tcp: Option<Tcp>,
 }
@@ -150,15 +152,17 @@ impl<'a> Segment<'a> {
         })
     }
 
-    /// Whether the kernel would treat a run that begins with it as it does the packets.
-    fn may_lead(&self) -> bool {
+    /// Whether the kernel would treat a run that starts with this packet just as it treats the
+    /// separate packets.
+    fn may_start_run(&self) -> bool {
         let packet = self.bytes.get(self.network..).unwrap_or_default();
-        // A multicast router compares all of a super-packet with the next MTU, and drops it.
+        // A multicast router compares the whole super-packet with the next MTU, and drops it if it
+        // is larger.
         addresses(packet).is_ok_and(|(_, destination)| is_unicast(destination))
-            && (self.tcp.is_none() || self.payload.len() >= LEAST_TCP_SEGMENT)
+            && (self.tcp.is_none() || self.payload.len() >= MIN_TCP_SEGMENT)
     }
 
-    /// Whether the fields that change along a run have the values that come after `last`'s.
+    /// Whether this packet's length, IPv4 id and TCP sequence number fit directly after `last`.
     fn follows(&self, last: &Self) -> bool {
         let is_next_in_stream = |(own, before): (Tcp, Tcp)| {
             let advance = own.sequence.wrapping_sub(before.sequence);
@@ -169,7 +173,7 @@ impl<'a> Segment<'a> {
             && self.tcp.zip(last.tcp).is_none_or(is_next_in_stream)
     }
 
-    /// Its headers, with zeros for the fields that change along a run.
+    /// The packet's headers, with zeros in the fields that differ between the packets of a run.
     fn shared_headers(&self) -> Option<Headers> {
         let headers = self.bytes.get(..self.bytes.len() - self.payload.len())?;
         let mut headers = Headers::try_from(headers).ok()?;
@@ -192,8 +196,9 @@ impl<'a> Segment<'a> {
         Some(headers)
     }
 
-    /// Whether its checksums are those that the kernel would give it anew. A bad one must stay bad.
-    fn is_sound(&self) -> bool {
+    /// Whether the checksums equal those that the kernel would compute when it segments the run.
+    /// Merging a packet with a bad checksum would make that checksum good.
+    fn has_valid_checksums(&self) -> bool {
         let (headers, rest) = self.bytes.split_at_checked(self.transport).unwrap_or_default();
         let ip = headers.get(self.network..).unwrap_or_default();
         let (Some(field), Some(pseudo_header)) =
@@ -201,23 +206,25 @@ impl<'a> Segment<'a> {
         else {
             return false;
         };
-        // A checksum of zero can be written in two ways, and to UDP one of them means none.
-        let holds = |field, sum: Sum16BitWords| {
+        // Zero can be written as 0x0000 or as 0xffff, so the kernel might not reproduce it. In UDP,
+        // 0x0000 also means that there is no checksum.
+        let is_valid = |field, sum: Sum16BitWords| {
             sum.ones_complement() == 0 && field != [0; 2] && field != [0xff; 2]
         };
-        let is_ip_sound = self.id.is_none()
+        let is_ip_valid = self.id.is_none()
             || get(ip, IPV4_CHECKSUM)
-                .is_some_and(|it| holds(it, Sum16BitWords::new().add_slice(ip)));
-        is_ip_sound
+                .is_some_and(|it| is_valid(it, Sum16BitWords::new().add_slice(ip)));
+        is_ip_valid
             && if self.unfinished.is_some() {
                 self.unfinished == self.checksum() && field == unfinished(&pseudo_header)
             } else {
-                holds(field, pseudo_header.add_slice(rest))
+                is_valid(field, pseudo_header.add_slice(rest))
             }
     }
 
-    /// Makes the first packet's headers those of the whole run, which ends with this one.
-    fn describe_run(&self, run: &mut [u8]) -> Option<()> {
+    /// Rewrites the headers at the start of `run` to describe the whole run. `self` is the run's
+    /// last packet.
+    fn finish_run(&self, run: &mut [u8]) -> Option<()> {
         let (headers, rest) = run.split_at_mut_checked(self.transport)?;
         let (ip, len) = (headers.get_mut(self.network..)?, rest.len());
         let field = |len: usize| u16::try_from(len).ok().map(u16::to_be_bytes);
@@ -256,9 +263,9 @@ impl<'a> Segment<'a> {
         Some(Checksum { start: start.ok()?, offset: offset.ok()? })
     }
 
-    /// The sum of its pseudo-header, if it had `len` bytes after its IP header.
+    /// The sum of the pseudo-header, for a transport length of `len` bytes.
     fn pseudo_header(&self, len: usize) -> Option<Sum16BitWords> {
-        // Both kinds of header end with their addresses.
+        // The IPv4 and IPv6 headers both end with the two addresses.
         let addresses = if self.id.is_some() { 2 * 4 } else { 2 * 16 };
         let addresses = self.bytes.get(self.transport - addresses..self.transport)?;
         let protocol = if self.tcp.is_some() { IpNumber::TCP } else { IpNumber::UDP };
@@ -267,7 +274,7 @@ impl<'a> Segment<'a> {
     }
 }
 
-/// What the field of an unfinished checksum holds.
+/// The value that the checksum field holds while the checksum is partial.
 fn unfinished(pseudo_header: &Sum16BitWords) -> [u8; 2] {
     (!pseudo_header.ones_complement()).to_ne_bytes()
 }

@@ -1,4 +1,4 @@
-//! Merging, held against segmentation.
+//! Tests that segmenting a merged packet gives back the original packets.
 
 use proptest::prelude::*;
 
@@ -31,7 +31,7 @@ fn flow(Kind { mode, v6, udp, is_unfinished }: Kind, sizes: &[usize]) -> Vec<Pac
     let mut before = 0;
     let packet = |(index, &size)| {
         let payload: Vec<_> = (0..=250).cycle().skip(index).take(size).collect();
-        // The first of `build`'s packets has CWR, which no run has.
+        // `build` sets CWR on packet 0, and a packet with CWR is never merged.
         let number = u16::try_from(index + 1).unwrap();
         let mut packet = build(v6, udp, number, before, index + 1 == sizes.len(), &payload);
         before += size;
@@ -46,7 +46,7 @@ fn flow(Kind { mode, v6, udp, is_unfinished }: Kind, sizes: &[usize]) -> Vec<Pac
     sizes.iter().enumerate().map(packet).collect()
 }
 
-/// What a device is given for these packets, and how many of them each write holds.
+/// The writes to a device that these packets become, each with the number of packets in it.
 fn writes(mode: Mode, offloads: Offloads, mut packets: &[Packet]) -> Vec<(Packet, usize)> {
     let mut writes = Vec::new();
     while let [first, following @ ..] = packets {
@@ -75,7 +75,9 @@ fn on_the_wire(mode: Mode, packets: impl IntoIterator<Item = Packet>) -> Vec<Vec
             let emit = |it: &[u8]| wire.push(it.to_vec());
             segment(whole, checksum, segments, &mut header.to_vec(), emit).unwrap();
         } else {
-            offload.checksum.into_iter().for_each(|it| finish_checksum(&mut packet, it).unwrap());
+            if let Some(checksum) = offload.checksum {
+                finish_checksum(&mut packet, checksum).unwrap();
+            }
             wire.push(packet);
         }
     }
@@ -90,15 +92,16 @@ proptest! {
         kind in kinds(),
         sizes in prop::collection::vec(prop_oneof![9 => Just(40usize), 1 => 0..80usize], 2..8),
         (victim, byte, bit) in any::<(prop::sample::Index, prop::sample::Index, u8)>(),
-        mends_checksums: bool,
+        repairs_checksums: bool,
     ) {
         let mut packets = flow(kind, &sizes);
         let victim = victim.index(packets.len());
         let packet = &mut packets[victim].0;
         let at = byte.index(packet.len());
         packet[at] ^= 1 << (bit % 8);
-        // Otherwise most changes to a header would be kept out by its checksum alone.
-        if mends_checksums && !kind.v6 {
+        // Without this, the bad checksum alone would prevent the merge after most changes to a
+        // header.
+        if repairs_checksums && !kind.v6 {
             let ip = &mut packet[if kind.mode == Mode::Ip { 0 } else { 18 }..][..20];
             ip[10..12].fill(0);
             finish_checksum(ip, Checksum { start: 0, offset: 10 }).unwrap();
@@ -132,7 +135,8 @@ proptest! {
 fn datagrams_that_have_no_checksum_are_not_given_one() {
     let kind = Kind { mode: Mode::Ip, v6: false, udp: true, is_unfinished: false };
     let mut packets = flow(kind, &[2, 2]);
-    // With the checksum for a payload, each adds up as if its checksum were right.
+    // Move the checksum into the payload. The checksum field is then zero, and the sum is still
+    // right.
     for (packet, _) in &mut packets {
         packet[26..].fill(0);
         unfinish(packet, false, true);

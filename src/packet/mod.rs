@@ -1,29 +1,67 @@
-//! IP packets and Ethernet frames, the offload work that may still be owed on them, and errors
-//! about them.
+//! Parsing IP packets and Ethernet frames, their offloads, ICMP errors, and route lookups.
+//!
+//! The workers call most of this for every packet. It does no I/O.
 
 mod ethernet;
-mod flow;
 mod icmp;
 mod ip;
 mod merge;
 #[cfg(test)]
 mod merge_tests;
-mod mode;
 mod offload;
-mod prefixes;
 pub mod routing;
 #[cfg(test)]
 mod samples;
 mod segment;
 
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
 pub use ethernet::{ETHERNET_HEADER, EthernetHeader, LONGEST_ETHERNET_HEADER, MacAddress};
-pub use flow::FlowHash;
 pub use icmp::{Complaint, IPV6_MIN_MTU, complain, too_big};
 pub use ip::{
-    AddressPair, Malformed, addresses, is_link_local, is_tcp, is_unicast, link_local_source,
+    AddressPair, FlowHash, addresses, is_link_local, is_tcp, is_unicast, link_local_source,
 };
 pub use merge::{Merged, merge};
-pub use mode::Mode;
 pub use offload::{Checksum, Offload, OffloadFields, Offloads, Protocol, Segments, VIRTIO_HEADER};
-pub use prefixes::PrefixSet;
+pub use routing::prefixes::PrefixSet;
 pub use segment::{finish_checksum, segment};
+
+/// The error for a packet, or an offload description, that cannot be parsed or contradicts itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Malformed;
+
+/// What a link carries, as the `mode` setting chooses. The numbers are sent in a greeting.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    /// IP packets, through a TUN device.
+    #[default]
+    Ip = 0,
+    /// Ethernet frames, through a TAP device.
+    Ethernet = 1,
+}
+
+impl Mode {
+    /// Splits a packet into its link-layer header, which is empty in IP mode, and the IP packet.
+    #[inline]
+    pub fn split(self, packet: &[u8]) -> Result<(&[u8], &[u8]), Malformed> {
+        let before = match self {
+            Self::Ip => Some(0),
+            Self::Ethernet => {
+                Some(EthernetHeader::of(packet)?).filter(|it| it.is_ip).map(|it| it.len)
+            }
+        };
+        before.and_then(|len| packet.split_at_checked(len)).ok_or(Malformed)
+    }
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(match self {
+            Self::Ip => "ip",
+            Self::Ethernet => "ethernet",
+        })
+    }
+}

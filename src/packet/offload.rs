@@ -1,4 +1,5 @@
-//! The virtio-net header: what a TUN device says about a packet's checksum and segments.
+//! The virtio-net header, in which a TUN device describes a packet's checksum and segmentation
+//! offloads.
 
 use std::num::NonZeroU16;
 
@@ -10,7 +11,7 @@ pub const VIRTIO_HEADER: usize = 10;
 const NEEDS_CHECKSUM: u8 = 1;
 const ECN: u8 = 0x80;
 
-/// The work that a device takes on.
+/// The offloads that a device supports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Offloads {
     /// Plain packets only.
@@ -32,30 +33,30 @@ impl Offloads {
     }
 }
 
-/// A checksum that so far covers only the pseudo-header.
+/// The position of a partial checksum, which so far covers only the pseudo-header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Checksum {
-    /// Where in the packet summing starts.
+    /// The offset in the packet at which summing starts.
     pub start: u16,
-    /// Where the result goes, from `start`.
+    /// The offset of the checksum field, counted from `start`.
     pub offset: u16,
 }
 
-/// What a super-packet holds. The values are virtio's.
+/// The protocol of a super-packet. The values are virtio's GSO types.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {
     /// TCP over IPv4.
     Tcp4 = 1,
     /// TCP over IPv6.
     Tcp6 = 4,
-    /// UDP over either.
+    /// UDP over IPv4 or IPv6.
     Udp = 5,
 }
 
-/// How a super-packet divides.
+/// How a super-packet is divided into segments.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Segments {
-    /// What it holds.
+    /// The protocol of the segments.
     pub protocol: Protocol,
     /// Whether TCP's CWR flag is set, for the first segment only.
     pub ecn: bool,
@@ -63,16 +64,17 @@ pub struct Segments {
     pub size: NonZeroU16,
 }
 
-/// The work that is still owed on a packet.
+/// The checksumming and segmentation that a packet still needs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Offload {
-    /// Its checksum, if that is unfinished.
+    /// The checksum to complete, if it is partial.
     pub checksum: Option<Checksum>,
-    /// Its segments, if it is a super-packet.
+    /// How to segment the packet, if it is a super-packet.
     pub segments: Option<Segments>,
 }
 
-/// An [`Offload`] as a TUN device or a peer states it, not yet checked. The names are virtio's.
+/// The raw fields of an [`Offload`], as they come from a TUN device or a peer, before validation.
+/// The names are virtio's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct OffloadFields {
     /// Whether the checksum is unfinished.
@@ -88,7 +90,7 @@ pub struct OffloadFields {
 }
 
 impl OffloadFields {
-    /// What they mean, unless they name an unknown protocol or empty segments.
+    /// Validates the fields. Fails if the protocol is unknown or the segment size is zero.
     #[inline]
     pub fn check(self) -> Result<Offload, Malformed> {
         let checksum = Checksum { start: self.csum_start, offset: self.csum_offset };
@@ -113,7 +115,7 @@ impl Offload {
         OffloadFields { flags, gso_type, gso_size, csum_start, csum_offset }.check()
     }
 
-    /// The fields that state it.
+    /// Converts to the raw fields.
     #[inline]
     pub fn to_fields(self) -> OffloadFields {
         let mut fields = OffloadFields::default();
@@ -156,7 +158,8 @@ impl Offload {
         header
     }
 
-    /// The same work, for the packet that follows a header of `len` bytes.
+    /// The same offloads, with offsets adjusted for removing a header of `len` bytes from the
+    /// packet.
     #[must_use]
     pub fn after(self, len: usize) -> Self {
         let len = u16::try_from(len).unwrap_or(u16::MAX);
@@ -164,7 +167,7 @@ impl Offload {
         Self { checksum: self.checksum.map(moved), ..self }
     }
 
-    /// Whether a device with these offloads takes the packet as it is.
+    /// Whether a device with these offloads accepts the packet without any work in software.
     #[inline]
     pub fn suits(self, device: Offloads) -> bool {
         match device {

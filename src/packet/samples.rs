@@ -7,7 +7,8 @@ use super::Checksum;
 
 const SEQUENCE: u32 = u32::MAX - 1000;
 
-/// A complete packet, with etherparse's own checksums: segment `number`, after `before` bytes.
+/// Builds segment `number` of a flow, which follows `before` bytes of payload. etherparse computes
+/// the checksums.
 pub(super) fn build(
     v6: bool,
     udp: bool,

@@ -1,4 +1,4 @@
-//! Offloads done in software, for a device that does not take them.
+//! Checksums and segmentation in software, for a device that lacks those offloads.
 
 use etherparse::checksum::Sum16BitWords;
 use etherparse::{Ipv4Header, Ipv6Header, TcpHeader, UdpHeader};
@@ -12,9 +12,10 @@ pub fn finish_checksum(packet: &mut [u8], checksum: Checksum) -> Result<(), Malf
     put(covered, usize::from(checksum.offset), &sum.to_ne_bytes())
 }
 
-/// Gives each segment of a super-packet to `emit`, complete, building it at the end of `scratch`.
+/// Divides a super-packet, and calls `emit` with each segment, complete with headers and checksums.
 ///
-/// What `scratch` holds on entry comes before each segment.
+/// Each segment is built at the end of `scratch`. Whatever `scratch` holds on entry is passed to
+/// `emit` as a prefix of every segment.
 pub fn segment(
     packet: &[u8],
     checksum: Checksum,
@@ -63,8 +64,8 @@ impl Transport {
         }
     }
 
-    /// Writes the header of the segment in `out`, which has `before` payload bytes ahead of it
-    /// in a super-packet of `whole` transport bytes.
+    /// Writes the transport header of the segment in `out`. `before` is the number of payload bytes
+    /// in earlier segments, and `whole` is the super-packet's length from its transport header on.
     fn rewrite(
         &self,
         out: &mut [u8],
@@ -74,8 +75,9 @@ impl Transport {
     ) -> Result<(), Malformed> {
         let length = u16::try_from(out.len()).map_err(|_| Malformed)?;
         let whole = u16::try_from(whole).map_err(|_| Malformed)?;
-        // Swapping one length for the other keeps the rest of the pseudo-header, whose destination
-        // may come from a routing header.
+        // The partial checksum is adjusted by replacing only the length. It cannot be computed
+        // afresh from the IP header, because the pseudo-header's destination may come from a
+        // routing header.
         let resized = |partial: u16| {
             let words = [partial, !whole, length].map(u16::to_be_bytes);
             !Sum16BitWords::new().add_slice(words.as_flattened()).ones_complement().to_be()
@@ -101,7 +103,8 @@ impl Transport {
     }
 }
 
-/// Makes the IP header that was copied from the super-packet fit segment `number`.
+/// Updates the length, id and checksum in the IP header that segment `number` has copied from the
+/// super-packet.
 fn rewrite_ip(packet: &mut [u8], number: u16) -> Result<(), Malformed> {
     if let Ok((mut header, rest)) = Ipv4Header::from_slice(packet) {
         header.set_payload_len(rest.len()).map_err(|_| Malformed)?;

@@ -1,19 +1,21 @@
-//! The kernel's routes and rules for a link. A TUN device does not tell a packet's next hop, so a
-//! worker looks it up again here.
+//! Route lookups in a copy of the kernel's routes and rules.
+//!
+//! A TUN device does not say which next hop the kernel chose for a packet, so the worker repeats
+//! the lookup here. [`Routes`] is the entry point.
 
-mod hidden;
+mod ambiguity;
+mod metadata;
 mod policy;
-mod prefixes;
+pub(super) mod prefixes;
 mod route;
 mod rule;
 mod snapshot;
-mod survey;
 #[cfg(test)]
 mod tests;
 
-pub use hidden::Hidden;
+pub use ambiguity::Ambiguity;
+pub use metadata::MetadataCondition;
 pub use policy::Conflict;
 pub use route::{Flow, MAIN_TABLE, Route, Scope, Way};
 pub use rule::{Action, Lookup, Ports, Rule, Selector};
 pub use snapshot::{Routes, depends_on_rules};
-pub use survey::Ambiguity;

@@ -27,6 +27,7 @@ pub struct Flow {
 
 /// Where a route leads.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[deprecated = "RouteTarget"]
 pub enum Way {
     /// To these gateways on the link, each with its weight. `None` is the destination itself.
     Hops(Vec<(Option<IpAddr>, u16)>),
@@ -58,7 +59,7 @@ pub struct Scope {
 pub struct Route {
     /// Its destinations.
     pub prefix: IpNet,
-    /// Its scope. `None` stands for the main table and every packet.
+    /// The route's scope. `None` means the main table and every packet.
     pub policy: Option<Scope>,
     /// Its metric.
     pub metric: u32,
@@ -71,26 +72,29 @@ impl Route {
         self.policy.unwrap_or(Scope { table: MAIN_TABLE, source: None, tos: 0 })
     }
 
-    /// Whether it leads to single neighbours on the link. Older kernels list the route for IPv6
-    /// multicast as a unicast route.
+    /// Whether the route leads to individual neighbours on the link. The prefix is checked because
+    /// older kernels list the route for IPv6 multicast as a unicast route.
     pub(super) fn is_unicast_on_link(&self) -> bool {
         matches!(self.way, Way::Hops(_)) && !self.prefix.addr().is_multicast()
     }
 }
 
 impl Way {
-    /// The neighbour that takes a packet, or `None` for every member. Among several gateways, the
-    /// two addresses decide.
+    /// The neighbour to send a packet to, or `None` if it goes to every member. If there are
+    /// several gateways, a hash of the two addresses chooses one.
     #[inline]
     pub fn next_hop(&self, source: IpAddr, destination: IpAddr) -> Option<IpAddr> {
         match self.hops() {
             [(gateway, _)] => Some(gateway.unwrap_or(destination)),
             _ if matches!(self, Self::Broadcast) => None,
-            hops => Some(draw(hops.iter().copied(), source, destination).unwrap_or(destination)),
+            hops => Some(
+                weighted_choice(hops.iter().copied(), source, destination).unwrap_or(destination),
+            ),
         }
     }
 
-    /// The same among the gateways that are usable, for when the first choice is not.
+    /// Chooses among the usable gateways, for when the one from [`Self::next_hop`] is not usable.
+    #[deprecated = "fallback_next_hop"]
     pub fn detour(
         &self,
         source: IpAddr,
@@ -99,8 +103,9 @@ impl Way {
     ) -> Option<IpAddr> {
         let hops = self.hops().iter().copied();
         let usable = hops.filter(|(gateway, _)| gateway.is_some_and(&is_usable));
-        // The other way round, as all of these have had a like lot in the first draw.
-        draw(usable, destination, source)
+        // The addresses are swapped to get a different hash. All flows of the unusable gateway had
+        // similar hash values, so with the same hash they would not spread evenly.
+        weighted_choice(usable, destination, source)
     }
 
     /// Whether both lead to the same set of neighbours for this destination.
@@ -119,9 +124,10 @@ impl Way {
     }
 }
 
-/// One of the gateways, by weight. It is always the same for two addresses.
+/// Chooses a gateway, in proportion to the weights. The same two addresses always give the same
+/// gateway.
 #[inline(never)]
-fn draw(
+fn weighted_choice(
     mut hops: impl Iterator<Item = (Option<IpAddr>, u16)> + Clone,
     one: IpAddr,
     other: IpAddr,
@@ -129,6 +135,6 @@ fn draw(
     let total = hops.clone().map(|(_, weight)| u64::from(weight)).sum::<u64>();
     // The hash alone is too regular for addresses that are close together.
     let mut random = fastrand::Rng::with_seed(FxBuildHasher.hash_one((one, other)));
-    let mut lot = random.u64(..total.max(1));
-    hops.find(|&(_, weight)| lot.checked_sub(weight.into()).map(|rest| lot = rest).is_none())?.0
+    let mut point = random.u64(..total.max(1));
+    hops.find(|&(_, weight)| point.checked_sub(weight.into()).map(|rest| point = rest).is_none())?.0
 }

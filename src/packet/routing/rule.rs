@@ -4,25 +4,25 @@ use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
 
-use super::hidden::Hidden;
+use super::metadata::MetadataCondition;
 use super::route::{Flow, MAIN_TABLE};
 
-/// One rule.
+/// One routing rule.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Rule {
     /// Whether it is for IPv6, and not for IPv4.
     pub is_ipv6: bool,
     /// Its priority, by which other rules jump to it.
     pub priority: u32,
-    /// Its conditions on what a packet shows.
+    /// The conditions on a packet's headers.
     pub selector: Selector,
-    /// Its other conditions.
-    pub hidden: Vec<Hidden>,
-    /// Whether it applies to the packets that do not meet all of its conditions.
+    /// The conditions on a packet's metadata.
+    pub metadata: Vec<MetadataCondition>,
+    /// Whether the rule has `not`, and so applies to the packets that do not match its conditions.
     pub is_inverted: bool,
-    /// What it does.
+    /// What the rule does with a packet.
     pub action: Action,
-    /// The rule in the words of `ip rule`, for messages.
+    /// The rule as `ip rule` prints it, for messages.
     pub text: String,
 }
 
@@ -32,11 +32,11 @@ pub enum Action {
     /// Nothing.
     #[default]
     Nop,
-    /// It looks for a route in a table. If there is none, the next rule follows.
+    /// Look for a route in a table. If there is none, continue with the next rule.
     Lookup(Lookup),
-    /// It continues at the first rule with this priority, if there is one.
+    /// Continue at the first rule with this priority, if there is one.
     Goto(u32),
-    /// It discards the packet.
+    /// Discard the packet.
     Reject,
 }
 
@@ -53,7 +53,7 @@ pub struct Lookup {
     pub may_suppress_others: bool,
 }
 
-/// Conditions on what a packet shows. The default selects every packet.
+/// Conditions on a packet's headers. The default selects every packet.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[expect(missing_docs, reason = "they are the selectors of `ip rule`")]
 pub struct Selector {
@@ -96,8 +96,10 @@ impl Ports {
 }
 
 impl Selector {
-    /// Whether a packet meets the conditions, or `None` if that depends on a field that is unknown.
-    /// Of a packet that `is_rewritten`, only the destination address is known.
+    /// Whether a packet matches, or `None` if that depends on a field that is unknown.
+    ///
+    /// `is_rewritten` means that the headers may have changed since the kernel routed the packet.
+    /// Only the destination address is then known.
     pub(super) fn selects(&self, flow: &Flow, is_rewritten: bool) -> Option<bool> {
         if self.to.is_some_and(|to| !to.contains(&flow.destination)) {
             return Some(false);

@@ -5,20 +5,20 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
+use super::ambiguity::{self, Ambiguity};
 use super::policy::{Conflict, Policy};
-use super::prefixes::Prefixes;
+use super::prefixes::PrefixMap;
 use super::route::{Flow, Route, Way};
 use super::rule::Rule;
-use super::survey::{self, Ambiguity};
 
-/// The way of a packet that has no route: its next hop is its destination.
+/// The target for a packet that has no route: its next hop is its destination.
 static ON_LINK: Way = Way::Hops(Vec::new());
 
-/// All that decides the next hops of a link's packets.
+/// The routes and rules that decide the next hops of a link's packets.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Routes {
     /// The routes that the destination alone selects.
-    plain: Prefixes<Way>,
+    plain: PrefixMap<Way>,
     /// For IPv4 and for IPv6, the rules and tables, if the next hop can depend on them.
     policies: [Option<Policy>; 2],
     count: usize,
@@ -26,10 +26,11 @@ pub struct Routes {
     pub own: BTreeSet<IpAddr>,
 }
 
-/// Whether more than a packet's destination decides among the link's routes of one family.
+/// Whether the choice among the link's routes of one family depends on more than a packet's
+/// destination.
 ///
-/// It does not if the rules name only one table that leads into the link. Whatever those rules say,
-/// a packet in the link must then have come by that table.
+/// It does not if the rules name only one table with routes through the link. Whatever the rules
+/// say, a packet in the link must then have been routed by that table.
 pub fn depends_on_rules(routes: &[Route], rules: &[Rule], is_ipv6: bool) -> bool {
     let named = named_tables(rules, is_ipv6);
     let ours = routes.iter().filter(|it| it.is_unicast_on_link() && is_of_family(it, is_ipv6));
@@ -55,8 +56,8 @@ impl Routes {
         Self::with_rules(routes, &[false, true].map(Rule::main))
     }
 
-    /// Where [`depends_on_rules`] holds, the routes should include those that do not lead through
-    /// the link. Of two routes that are equally good, the first is preferred.
+    /// Builds the lookup tables. If [`depends_on_rules`] is true, `routes` should also include the
+    /// routes through other devices. Of two routes that are equally good, the first is preferred.
     pub fn with_rules(mut routes: Vec<Route>, rules: &[Rule]) -> Self {
         let own = routes.iter().filter(|route| route.way == Way::Local).map(|route| route.prefix);
         let own = own.filter(|net| net.prefix_len() == net.max_prefix_len()).map(|net| net.addr());
@@ -64,7 +65,7 @@ impl Routes {
         let ours = routes.iter().filter(|it| matches!(it.way, Way::Hops(_) | Way::Broadcast));
         let count = ours.map(|it| (it.prefix, it.policy)).collect::<BTreeSet<_>>().len();
 
-        let mut plain = Prefixes::default();
+        let mut plain = PrefixMap::default();
         for route in routes.extract_if(.., |route| route.way == Way::Broadcast) {
             plain.get_or_insert(route.prefix, || route.way);
         }
@@ -96,14 +97,16 @@ impl Routes {
         self.plain.has(prefix) || self.own.contains(&prefix.addr())
     }
 
-    /// The way of every packet for this destination, or `None` if [`Self::by_rules`] must decide.
+    /// The target of every packet for this destination, or `None` if [`Self::by_rules`] must
+    /// decide.
     #[inline]
     pub fn by_destination(&self, destination: IpAddr) -> Option<&Way> {
         let way = self.plain.matches(destination).next();
         way.or_else(|| self.policy(destination).is_none().then_some(&ON_LINK))
     }
 
-    /// The way of one packet, unless it depends on something that the packet does not show.
+    /// The target of one packet. Fails if the target depends on something that is not in the
+    /// packet's headers.
     pub fn by_rules(&self, flow: &Flow) -> Result<&Way, Conflict> {
         let way = self.policy(flow.destination).map_or(Ok(None), |policy| policy.find(flow))?;
         Ok(way.unwrap_or(&ON_LINK))
@@ -113,7 +116,7 @@ impl Routes {
     pub fn ambiguities(&self) -> Vec<Ambiguity> {
         let is_routed = |destination| self.by_destination(destination).is_none();
         let policies = self.policies.iter().flatten();
-        policies.flat_map(|policy| survey::ambiguities(policy, &self.own, is_routed)).collect()
+        policies.flat_map(|policy| ambiguity::ambiguities(policy, &self.own, is_routed)).collect()
     }
 
     #[inline]

@@ -1,4 +1,5 @@
-//! What the end-to-end tests cannot show on every kernel, or only at great length.
+//! Routing cases that the end-to-end tests cannot cover on every kernel, or could cover only
+//! slowly.
 
 use std::net::IpAddr;
 
@@ -12,17 +13,18 @@ fn route(prefix: &str, table: u32, metric: u32, hops: &[(&str, u16)]) -> Route {
     Route { prefix: prefix.parse().unwrap(), policy, metric, way: Way::Hops(hops.collect()) }
 }
 
-fn rule(hidden: &[Hidden], table: u32) -> Rule {
+fn rule(metadata: &[MetadataCondition], table: u32) -> Rule {
     let action = Action::Lookup(Lookup { table, ..Lookup::default() });
-    Rule { hidden: hidden.into(), action, ..Rule::default() }
+    Rule { metadata: metadata.into(), action, ..Rule::default() }
 }
 
-fn mark(value: u32, mask: u32) -> Hidden {
-    Hidden::Mark { value, mask }
+fn mark(value: u32, mask: u32) -> MetadataCondition {
+    MetadataCondition::Mark { value, mask }
 }
 
-/// The gateway under these rules and the main one. Tables 2 and 3 lead to the gateways with those
-/// numbers, table 4 to another device, and the main table to gateway 2.
+/// The last byte of the gateway that these rules choose, when the main rule follows them. Tables 2
+/// and 3 lead to the gateways with those numbers, table 4 to another device, and the main table to
+/// gateway 2.
 fn gateway(rules: &[Rule]) -> Option<u8> {
     let routes = vec![
         route("0.0.0.0/0", MAIN_TABLE, 0, &[("10.9.0.2", 1)]),
@@ -76,8 +78,8 @@ fn gateways_share_destinations_by_weight() {
 fn a_rule_that_no_packet_can_reach_makes_no_conflict() {
     for (wide, narrow) in [
         (mark(1, 0xf), mark(0x11, 0xff)),
-        (Hidden::Uid(0..=9), Hidden::Uid(3..=4)),
-        (Hidden::Vrf(7), Hidden::Vrf(7)),
+        (MetadataCondition::Uid(0..=9), MetadataCondition::Uid(3..=4)),
+        (MetadataCondition::Vrf(7), MetadataCondition::Vrf(7)),
     ] {
         let (wide, narrow) = ([wide], [narrow]);
         assert_eq!(gateway(&[rule(&wide, 4), rule(&narrow, 3)]), Some(2));
@@ -88,11 +90,11 @@ fn a_rule_that_no_packet_can_reach_makes_no_conflict() {
 }
 
 #[test]
-fn more_conditions_than_cases_hide_no_conflict() {
+fn a_conflict_is_found_even_with_more_conditions_than_cases() {
     let mut rules: Vec<_> = (0..32).map(|bit| rule(&[mark(1 << bit, 1 << bit)], 2)).collect();
-    rules.push(rule(&[Hidden::Uid(7..=7)], 2));
+    rules.push(rule(&[MetadataCondition::Uid(7..=7)], 2));
     assert_eq!(gateway(&rules), Some(2));
-    rules.push(rule(&[Hidden::Uid(8..=8)], 3));
+    rules.push(rule(&[MetadataCondition::Uid(8..=8)], 3));
     assert_eq!(gateway(&rules), None);
 }
 

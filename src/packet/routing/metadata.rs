@@ -1,8 +1,10 @@
-//! Conditions on what a TUN device does not show, and the combinations in which they can hold.
+//! Rule conditions on a packet's metadata, such as its firewall mark, which a TUN device does not
+//! pass on.
 //!
-//! The conditions of different rules are not independent. For example, no packet passes both
-//! `fwmark 1` and `not fwmark 1`. So all packets are divided into *cases*, each of which says which
-//! conditions hold, and the rules are evaluated for all cases at once.
+//! The lookup has to consider both outcomes of each such condition, but the conditions of different
+//! rules are not independent. For example, no packet matches both `fwmark 1` and `not fwmark 1`. So
+//! all packets are divided into *cases*. Each case says which conditions are true, and the rules
+//! are evaluated for all cases at once.
 
 use std::ops::RangeInclusive;
 
@@ -11,7 +13,7 @@ pub(super) type CaseSet = u128;
 
 /// A condition of a rule that cannot be checked by looking at the packet.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Hidden {
+pub enum MetadataCondition {
     /// The packet's mark has this value in the bits of this mask.
     #[expect(missing_docs, reason = "the variant describes them")]
     Mark { value: u32, mask: u32 },
@@ -23,11 +25,11 @@ pub enum Hidden {
     Oif(String),
     /// The packet is in the VRF that has this table.
     Vrf(u32),
-    /// Any other condition, in the words of `ip rule`.
+    /// Any other condition, as `ip rule` prints it.
     Other(String),
 }
 
-impl Hidden {
+impl MetadataCondition {
     /// Whether `other` holds for every packet for which this holds.
     fn implies(&self, other: &Self) -> bool {
         match (self, other) {
@@ -62,11 +64,11 @@ impl Hidden {
     }
 }
 
-/// What is known in one case: conditions, and whether each holds.
-type Facts<'a> = Vec<(&'a Hidden, bool)>;
+/// What is known in one case: a list of conditions, each with whether it is true.
+type Facts<'a> = Vec<(&'a MetadataCondition, bool)>;
 
-/// Whether a condition holds, or `None` if the facts leave that open.
-fn decide(facts: &Facts<'_>, condition: &Hidden) -> Option<bool> {
+/// Whether a condition is true, or `None` if the facts do not decide that.
+fn decide(facts: &Facts<'_>, condition: &MetadataCondition) -> Option<bool> {
     facts.iter().find_map(|&(fact, holds)| match holds {
         true if fact.implies(condition) => Some(true),
         true if fact.excludes(condition) => Some(false),
@@ -80,9 +82,11 @@ fn decide(facts: &Facts<'_>, condition: &Hidden) -> Option<bool> {
 pub(super) struct Cases<'a>(Vec<Facts<'a>>);
 
 impl<'a> Cases<'a> {
-    /// Divides packets by these conditions. When a set has no room for more cases, the remaining
-    /// conditions stay open. That can only add possible outcomes, so it never hides a conflict.
-    pub(super) fn new(conditions: impl IntoIterator<Item = &'a Hidden>) -> Self {
+    /// Divides all packets into cases by these conditions.
+    ///
+    /// Once a [`CaseSet`] has no bits left, the remaining conditions stay undecided. That can only
+    /// add possible outcomes, so it never hides a conflict.
+    pub(super) fn new(conditions: impl IntoIterator<Item = &'a MetadataCondition>) -> Self {
         let mut cases = vec![Facts::new()];
         for condition in conditions {
             let room = CaseSet::BITS as usize - cases.len();
@@ -102,12 +106,12 @@ impl<'a> Cases<'a> {
     }
 
     /// The cases in which all of these conditions may hold.
-    pub(super) fn may_meet(&self, conditions: &[Hidden]) -> CaseSet {
+    pub(super) fn may_match(&self, conditions: &[MetadataCondition]) -> CaseSet {
         self.select(|facts| conditions.iter().all(|it| decide(facts, it) != Some(false)))
     }
 
     /// The cases in which one of these conditions may fail.
-    pub(super) fn may_fail(&self, conditions: &[Hidden]) -> CaseSet {
+    pub(super) fn may_fail(&self, conditions: &[MetadataCondition]) -> CaseSet {
         self.select(|facts| conditions.iter().any(|it| decide(facts, it) != Some(true)))
     }
 

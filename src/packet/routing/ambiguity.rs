@@ -1,4 +1,5 @@
-//! A search for packets whose gateway is unknown, by trying examples of what the rules select.
+//! Finds routing rules that leave the gateway of some packets unknown, for `doctor`. It builds an
+//! example packet for each selector and destination, and looks each one up.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -10,21 +11,23 @@ use super::prefixes::bits;
 use super::route::Flow;
 use super::rule::{Ports, Selector};
 
-/// The search ends once it may have evaluated this many rules.
+/// The search stops after about this many evaluations of a rule.
 const MAX_STEPS: usize = 20_000_000;
 
 /// Rules that leave the gateway of some packets unknown.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Ambiguity {
-    /// One or two rules, in the words of `ip rule`.
+    /// The one or two rules, as `ip rule` prints them.
     pub rules: Vec<String>,
     /// The destination of one such packet.
     pub destination: IpAddr,
-    /// False if it takes an unusual packet, such as a stray fragment or one that NAT has rewritten.
+    /// False if only unusual packets are affected, such as stray fragments or packets that NAT has
+    /// rewritten.
     pub affects_ordinary_packets: bool,
 }
 
-/// `own` has the link's addresses, and `is_routed` says whether the rules apply to a destination.
+/// Searches one family's rules. `own` holds the link's addresses, and `is_routed` says whether the
+/// rules apply to a destination.
 pub(super) fn ambiguities(
     policy: &Policy,
     own: &BTreeSet<IpAddr>,
@@ -46,24 +49,28 @@ pub(super) fn ambiguities(
 
     let mut found = BTreeMap::new();
     for flow in examples.take(MAX_STEPS / rules.len().max(1)) {
-        let ordinary = policy.find_as_shown(&flow).err();
+        let ordinary = policy.find_unchanged(&flow).err();
         let unusual = || policy.find(&Flow { ports: None, ..flow }).err();
         let Some(Conflict(one, other)) = ordinary.or_else(unusual) else { continue };
-        let places = BTreeSet::from([one, other]);
-        let known = found.entry(places).or_insert((flow.destination, false));
-        if ordinary.is_some() && !known.1 {
-            *known = (flow.destination, true);
+        let positions = BTreeSet::from([one, other]);
+        let ambiguity = found.entry(positions).or_insert_with_key(|positions| {
+            let texts = positions.iter().filter_map(|&it| Some(rules.get(it)?.text.clone()));
+            Ambiguity {
+                rules: texts.collect(),
+                destination: flow.destination,
+                affects_ordinary_packets: false,
+            }
+        });
+        if ordinary.is_some() && !ambiguity.affects_ordinary_packets {
+            ambiguity.destination = flow.destination;
+            ambiguity.affects_ordinary_packets = true;
         }
     }
-    let describe = |(places, (destination, affects_ordinary_packets)): (BTreeSet<usize>, _)| {
-        let rules = places.iter().filter_map(|&place| Some(rules.get(place)?.text.clone()));
-        Ambiguity { rules: rules.collect(), destination, affects_ordinary_packets }
-    };
-    found.into_iter().map(describe).collect()
+    found.into_values().collect()
 }
 
-/// Addresses from each range that the routes and rules distinguish. Such a range begins at the
-/// start of a prefix, or just after the end of one.
+/// An example address from each range that the routes and rules distinguish. Such a range begins at
+/// the start of a prefix, or just after the end of one.
 fn destinations(policy: &Policy) -> Vec<IpAddr> {
     let of_rules = policy.rules().filter_map(|rule| rule.selector.to);
     let prefixes: BTreeSet<IpNet> = policy.routes().map(|it| it.prefix).chain(of_rules).collect();
@@ -72,7 +79,7 @@ fn destinations(policy: &Policy) -> Vec<IpAddr> {
         following(net.network()).filter(|it| net.contains(it)).unwrap_or(net.network())
     };
     let after = prefixes.iter().filter_map(|net| following(net.broadcast()));
-    // Long prefixes come first, because their addresses are examples that the user recognizes.
+    // Long prefixes come first, because the user is likelier to recognise their addresses.
     let mut by_length: Vec<_> = prefixes.iter().collect();
     by_length.sort_by_key(|net| std::cmp::Reverse(net.prefix_len()));
     by_length.into_iter().map(inside).chain(after).collect()
