@@ -1,28 +1,34 @@
-//! The two links together: starting them, waiting while they work, and ending them.
+//! The test's two links together: starting them, waiting for a condition while they run, and
+//! stopping them.
 
+use std::io;
 use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::ops::Range;
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use super::directory::Directory;
-use super::interrupt::Interrupt;
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use rustix::event::{Timespec, poll};
+
+use super::daemon::RuntimeDirectory;
 use super::link::TestLink;
 use crate::api::Request;
-use crate::config::Changes;
-use crate::config::Endpoint;
+use crate::config::{Changes, Endpoint};
 use crate::rail::OpenError;
 use crate::util::failure::Failure;
+use crate::util::mailbox;
 
-/// Nothing that is going to happen takes this long. It is more than the links' `peer-timeout`.
-const PATIENCE: Duration = Duration::from_secs(20);
-/// Far from a link's usual port, and below those that the kernel gives out. RDMA has port numbers
-/// of its own, and so is unlikely to have one of these in use either.
+/// How long any wait may last. It is longer than the links' `peer-timeout`.
+const TIMEOUT: Duration = Duration::from_secs(20);
+/// The port numbers for the test. They are far from a link's usual port, and below the kernel's
+/// ephemeral range. RDMA has a separate port space, where these are unlikely to be in use either.
 const PORTS: Range<u16> = 22_000..32_000;
 
 pub(super) struct Pair<'a> {
     links: [TestLink; 2],
-    interrupt: &'a Interrupt,
-    _directory: Directory,
+    signals: &'a DeferredSignals,
+    _directory: RuntimeDirectory,
 }
 
 /// Two endpoints at which TCP has no listener.
@@ -45,19 +51,20 @@ impl<'a> Pair<'a> {
     pub(super) fn start(
         local: IpAddr,
         settings: &Changes,
-        interrupt: &'a Interrupt,
+        signals: &'a DeferredSignals,
     ) -> Result<Self, Failure> {
         let [first, second] = free_endpoints(local).map_err(Failure::refused)?;
-        let directory = Directory::create().map_err(Failure::cannot("make a file system"))?;
+        let directory = RuntimeDirectory::create()
+            .map_err(Failure::cannot("create a temporary file system for the test"))?;
         let spawn =
             |number, endpoint| TestLink::spawn(number, endpoint, settings, directory.path());
         let links = [spawn(1, first)?, spawn(2, second)?];
-        let pair = Self { links, interrupt, _directory: directory };
-        pair.introduce().map_err(Failure::refused)?;
+        let pair = Self { links, signals, _directory: directory };
+        pair.wait_and_add_neighbours().map_err(Failure::refused)?;
         Ok(pair)
     }
 
-    fn introduce(&self) -> Result<(), String> {
+    fn wait_and_add_neighbours(&self) -> Result<(), String> {
         for link in &self.links {
             self.poll("a daemon to start", || Ok(link.has_started()?.then_some(())))?;
         }
@@ -72,7 +79,7 @@ impl<'a> Pair<'a> {
         &self.links
     }
 
-    /// Each link, with the other.
+    /// Both directions, each as the sending link and the receiving link.
     pub(super) fn directions(&self) -> [(&TestLink, &TestLink); 2] {
         let [first, second] = &self.links;
         [(first, second), (second, first)]
@@ -85,20 +92,24 @@ impl<'a> Pair<'a> {
     ) -> Result<T, String> {
         let start = Instant::now();
         loop {
-            let pause = (start.elapsed() / 8).clamp(Duration::from_millis(1), PATIENCE / 1000);
-            if self.interrupt.comes_within(pause) {
+            let pause = (start.elapsed() / 8).clamp(Duration::from_millis(1), TIMEOUT / 1000);
+            if self.signals.arrives_within(pause) {
                 return Err("the test was interrupted".into());
             }
             if let Some(found) = check()? {
                 return Ok(found);
             }
-            if start.elapsed() > PATIENCE {
-                return Err(format!("waited {} s for {what}", PATIENCE.as_secs()));
+            if start.elapsed() > TIMEOUT {
+                return Err(format!(
+                    "timed out after {} s while waiting for {what}",
+                    TIMEOUT.as_secs()
+                ));
             }
         }
     }
 
-    /// Polls until `check` has a result. It fails at once if a daemon does.
+    /// Polls until `check` returns a value. Fails at once if a daemon fails. `what` is for the
+    /// message about a timeout.
     pub(super) fn wait_for<T>(
         &self,
         what: &str,
@@ -107,7 +118,7 @@ impl<'a> Pair<'a> {
         self.poll(what, || self.check_daemons().and_then(|()| check()))
     }
 
-    /// The same for a condition.
+    /// Like [`Self::wait_for`], for a condition.
     pub(super) fn wait(&self, what: &str, mut holds: impl FnMut() -> bool) -> Result<(), String> {
         self.wait_for(what, || Ok(holds().then_some(())))
     }
@@ -116,15 +127,47 @@ impl<'a> Pair<'a> {
         self.links.iter().try_for_each(TestLink::check_daemon)
     }
 
-    /// Ends the daemons, and fails unless each ends as it should.
+    /// Stops the daemons, and fails unless both exit with status 0.
     pub(super) fn end(&self) -> Result<(), String> {
-        self.links.iter().for_each(|link| link.daemon().terminate());
         for link in &self.links {
-            let status = self.poll("a daemon to end", || Ok(link.daemon().exit_status()))?;
+            link.daemon().terminate();
+        }
+        for link in &self.links {
+            let status = self.poll("a daemon to exit", || Ok(link.daemon().exit_status()))?;
             if !status.success() {
-                return Err(link.ended_with(status));
+                return Err(link.describe_exit(status));
             }
         }
         Ok(())
+    }
+}
+
+fn signal_set() -> SigSet {
+    SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM])
+}
+
+/// Defers SIGINT and SIGTERM until the daemons are gone. The signals stay pending while this value
+/// lives, and have their usual effect once it is dropped.
+pub(super) struct DeferredSignals(SignalFd);
+
+impl DeferredSignals {
+    /// Call this before any thread is started, so that all threads inherit the blocked signals.
+    pub(super) fn defer() -> io::Result<Self> {
+        let descriptor = SignalFd::with_flags(&signal_set(), SfdFlags::SFD_CLOEXEC)?;
+        signal_set().thread_block()?;
+        Ok(Self(descriptor))
+    }
+
+    /// Whether one of the signals is pending, or arrives within this time.
+    pub(super) fn arrives_within(&self, time: Duration) -> bool {
+        let time = Timespec::try_from(time).unwrap_or_default();
+        poll(&mut mailbox::readable([self.0.as_fd()]), Some(&time)) == Ok(1)
+    }
+}
+
+impl Drop for DeferredSignals {
+    fn drop(&mut self) {
+        // This fails only for a set that is not valid.
+        let _ = signal_set().thread_unblock();
     }
 }

@@ -12,14 +12,20 @@ use crate::config::FabricChoice;
 use crate::rail::Adapter;
 use crate::util::failure::Failure;
 
-/// How much of each daemon's log follows a fault.
+/// How many lines of each daemon's log are shown after a fault.
 const LOG_LINES: usize = 8;
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Status {
+    Ok,
+    Fault,
+}
 
 #[derive(Serialize)]
 struct Outcome {
     check: &'static str,
-    /// `ok` or `fault`, as in `doctor`.
-    status: &'static str,
+    status: Status,
     message: String,
 }
 
@@ -28,7 +34,7 @@ pub(super) struct Report {
     version: &'static str,
     kernel: String,
     local: IpAddr,
-    /// Whether the test chose that address.
+    /// Whether the test chose `local`, because the user gave none.
     #[serde(skip)]
     is_chosen: bool,
     fabric: FabricChoice,
@@ -44,7 +50,7 @@ pub(super) struct Report {
 }
 
 impl Report {
-    /// One with no checks yet, for links like this one.
+    /// A report with no checks yet. `status` is that of either link.
     pub(super) fn new(status: LinkStatus, is_chosen: bool) -> Self {
         let adapter = status.adapter().cloned();
         let LinkStatus { settings, locked_bytes, .. } = status;
@@ -85,8 +91,8 @@ impl Report {
 
     pub(super) fn add(&mut self, check: &'static str, outcome: Result<String, String>) {
         self.checks.push(match outcome {
-            Ok(message) => Outcome { check, status: "ok", message },
-            Err(message) => Outcome { check, status: "fault", message },
+            Ok(message) => Outcome { check, status: Status::Ok, message },
+            Err(message) => Outcome { check, status: Status::Fault, message },
         });
     }
 
@@ -96,19 +102,19 @@ impl Report {
     }
 
     fn fault(&self) -> Option<&Outcome> {
-        self.checks.iter().find(|outcome| outcome.status != "ok")
+        self.checks.iter().find(|outcome| outcome.status == Status::Fault)
     }
 
     pub(super) fn has_fault(&self) -> bool {
         self.fault().is_some()
     }
 
-    /// Its text, and a failure if it has a fault.
+    /// The report's text, and a failure if the report has a fault.
     pub(super) fn finish(&self, options: &Options) -> (String, Option<Failure>) {
         let verdict = if self.has_fault() { "FAIL" } else { "PASS" };
         let mut lines = self.setup();
         for Outcome { check, status, message } in &self.checks {
-            let status = if *status == "ok" { "ok" } else { "FAULT" };
+            let status = if *status == Status::Ok { "ok" } else { "FAULT" };
             lines.push((check, format!("{status}: {message}")));
         }
         lines.extend(self.log.iter().map(|line| ("log", line.clone())));
@@ -118,7 +124,7 @@ impl Report {
         row.keys(json!(self));
         row.keys(json!({ "verdict": verdict }));
         let failure = self.fault().map(|Outcome { check, message, .. }| {
-            Failure::refused(format!("the test has failed at `{check}`: {message}"))
+            Failure::refused(format!("the check `{check}` has failed: {message}"))
         });
         (render(vec![row], options), failure)
     }
@@ -126,7 +132,11 @@ impl Report {
     /// The lines that say what was tested.
     fn setup(&self) -> Vec<(&str, String)> {
         let Self { version, kernel, local, fabric, queues, .. } = self;
-        let how = if self.is_chosen { " (chosen; `local ADDR` tests another)" } else { "" };
+        let how = if self.is_chosen {
+            " (chosen automatically; give `local ADDR` to test another)"
+        } else {
+            ""
+        };
         let mut lines = vec![
             ("ibtun", format!("{version} on Linux {kernel}")),
             ("local", format!("{local}{how}")),
@@ -134,14 +144,14 @@ impl Report {
         let mut link = vec![format!("fabric {fabric}"), format!("queues {queues}")];
         link.extend(self.protocol.map(|version| format!("protocol {version}")));
         link.extend(self.path_mtu.map(|mtu| format!("path mtu {mtu}")));
-        let mut memory = vec![format!("{} MiB of buffers a link", self.buffer_bytes >> 20)];
+        let mut memory = vec![format!("{} MiB of buffers per link", self.buffer_bytes >> 20)];
         memory.extend(self.huge_page_bytes.map(|it| format!("{} MiB in huge pages", it >> 20)));
         if let Some(adapter) = &self.adapter {
             let Adapter { device, provider, transport, firmware, receive, reason, .. } = adapter;
             let firmware = if firmware.is_empty() { "unknown" } else { firmware };
             let kind = format!("{device}, provider {provider}, {transport}, firmware {firmware}");
             lines.extend([("adapter", kind), ("receive", format!("{receive}: {reason}"))]);
-            let ordering = if adapter.relaxed_ordering { "asked for" } else { "refused" };
+            let ordering = if adapter.relaxed_ordering { "requested" } else { "refused" };
             memory.push(format!("relaxed ordering {ordering}"));
         }
         lines.extend([("link", link.join(", ")), ("memory", memory.join(", "))]);

@@ -1,4 +1,5 @@
-//! Numbered datagrams through the links. Unlike TCP, they hide no loss, repeat or reordering.
+//! Sends numbered UDP datagrams through the links. Unlike TCP, they hide no loss, duplication or
+//! reordering.
 
 use std::io;
 use std::net::{SocketAddr, UdpSocket};
@@ -9,29 +10,32 @@ use std::time::Duration;
 
 use rustix::net::sockopt::set_socket_recv_buffer_size_force;
 
-use super::link::TestLink;
-use super::pattern;
+use super::pattern_at;
+use crate::cli::selftest::link::TestLink;
 
-/// Each has a socket of its own, so that the kernel spreads them over the queues.
+/// The number of flows. Each has its own socket, so that the kernel spreads them over the queues.
 const FLOWS: usize = 4;
-/// Some are batched, and some fill a buffer. There are seven, so that each flow gets them all.
+/// The sizes of the datagrams. Small ones share a message, and large ones fill a buffer. The number
+/// of sizes has no common factor with [`FLOWS`], so each flow gets every size.
 const SIZES: [usize; 7] = [8, 64, 1400, 200, 9000, 60_000, 4000];
-/// How long a silence lasts before the sender of a flood sends one more.
-const SILENCE: Duration = Duration::from_millis(2);
+/// If nothing arrives for this long, the sender of a flood sends one more datagram.
+const RECEIVE_TIMEOUT: Duration = Duration::from_millis(2);
 
-/// How far the sender runs ahead.
+/// How far the sender may run ahead of the receiver.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Pace {
-    /// So few are under way that a link has no reason to drop one.
-    Gentle,
-    /// Enough to keep the rings busy, and it does not wait for those that are lost.
+pub(in crate::cli::selftest) enum Pace {
+    /// So few datagrams are in flight that a link has no reason to drop one.
+    Lossless,
+    /// Enough datagrams are in flight to keep the rings busy. The sender does not wait for lost
+    /// ones.
     Flood,
 }
 
-/// Datagram `number` is that number, and then the pattern from a place of its own.
+/// The bytes that follow the number in a datagram. Each datagram takes them from a different
+/// position of the pattern.
 fn body(number: u64) -> &'static [u8] {
     let size = SIZES.get(remainder(number, SIZES.len())).unwrap_or(&0);
-    pattern::at(number.wrapping_mul(4099), *size)
+    pattern_at(number.wrapping_mul(4099), *size)
 }
 
 fn remainder(number: u64, divisor: usize) -> usize {
@@ -42,7 +46,7 @@ fn remainder(number: u64, divisor: usize) -> usize {
 #[derive(Default)]
 struct Arrivals {
     count: u64,
-    /// The number of the newest in each flow.
+    /// For each flow, the number of the newest datagram.
     newest: [u64; FLOWS],
 }
 
@@ -56,7 +60,9 @@ impl Arrivals {
         }
         let newest = self.newest.get_mut(remainder(number, FLOWS)).ok_or_else(corrupt)?;
         if number <= *newest {
-            return Err(format!("datagram {number} is repeated or late: it came after {newest}"));
+            return Err(format!(
+                "datagram {number} is duplicated or out of order: it arrived after datagram {newest}"
+            ));
         }
         *newest = number;
         self.count += 1;
@@ -64,7 +70,8 @@ impl Arrivals {
     }
 }
 
-/// What the thread shares. These are statistics and a flag, and order no other memory.
+/// The state that the thread shares with its owner. All accesses are relaxed: these are statistics
+/// and a flag, and they order no other memory.
 #[derive(Default)]
 struct Progress {
     stop: AtomicBool,
@@ -83,8 +90,8 @@ struct Sockets {
 impl Sockets {
     fn open(from: &TestLink, to: &TestLink) -> io::Result<Self> {
         let receiver = to.open(|address| UdpSocket::bind((address, 0)))?;
-        receiver.set_read_timeout(Some(SILENCE))?;
-        // Where this is not allowed, the usual size still holds a gentle pace.
+        receiver.set_read_timeout(Some(RECEIVE_TIMEOUT))?;
+        // If this is not permitted, the default size is still enough for `Pace::Lossless`.
         let _ = set_socket_recv_buffer_size_force(&receiver, 4 << 20);
         let open = |address| (0..FLOWS).map(|_| UdpSocket::bind((address, 0))).collect();
         Ok(Self { senders: from.open(open)?, target: receiver.local_addr()?, receiver })
@@ -92,18 +99,18 @@ impl Sockets {
 
     fn send(&self, number: u64) {
         if let Some(sender) = self.senders.get(remainder(number, FLOWS)) {
-            // It fails while the link is down, and the datagram then counts as lost.
+            // Sending fails while the link is down. The datagram then counts as lost.
             let _ = sender.send_to(&[&number.to_be_bytes(), body(number)].concat(), self.target);
         }
     }
 
     fn exchange(&self, pace: Pace, limit: u64, progress: &Progress) -> Result<(), String> {
         let (mut arrivals, mut buffer) = (Arrivals::default(), vec![0; 1 << 16]);
-        let (mut sent, mut is_silent) = (0, false);
+        let (mut sent, mut has_timed_out) = (0, false);
         while !progress.stop.load(Relaxed) && arrivals.count < limit {
             let allowed = match pace {
-                Pace::Gentle => arrivals.count + 8,
-                Pace::Flood if is_silent => sent + 1,
+                Pace::Lossless => arrivals.count + 8,
+                Pace::Flood if has_timed_out => sent + 1,
                 Pace::Flood => arrivals.newest.iter().max().unwrap_or(&0).saturating_add(64),
             };
             while sent < allowed.min(limit) {
@@ -112,7 +119,7 @@ impl Sockets {
                 self.send(sent);
             }
             let len = self.receiver.recv(&mut buffer);
-            is_silent = len.is_err();
+            has_timed_out = len.is_err();
             if let Ok(len) = len {
                 arrivals.check(buffer.get(..len).unwrap_or_default())?;
                 progress.arrived.store(arrivals.count, Relaxed);
@@ -124,14 +131,14 @@ impl Sockets {
 }
 
 /// A thread that sends datagrams one way, and checks those that arrive.
-pub(super) struct Datagrams {
+pub(in crate::cli::selftest) struct Datagrams {
     progress: Arc<Progress>,
     thread: Option<JoinHandle<Result<(), String>>>,
 }
 
 impl Datagrams {
-    /// It ends by itself at a fault, or when `limit` have arrived.
-    pub(super) fn start(
+    /// Starts the thread. It stops by itself at a fault, or when `limit` datagrams have arrived.
+    pub(in crate::cli::selftest) fn start(
         from: &TestLink,
         to: &TestLink,
         pace: Pace,
@@ -145,28 +152,28 @@ impl Datagrams {
         Ok(Self { progress, thread: Some(thread.map_err(cannot)?) })
     }
 
-    pub(super) fn sent(&self) -> u64 {
+    pub(in crate::cli::selftest) fn sent(&self) -> u64 {
         self.progress.sent.load(Relaxed)
     }
 
-    pub(super) fn arrived(&self) -> u64 {
+    pub(in crate::cli::selftest) fn arrived(&self) -> u64 {
         self.progress.arrived.load(Relaxed)
     }
 
-    /// Whether each flow has delivered one that was sent after the first `count`.
-    pub(super) fn has_passed(&self, count: u64) -> bool {
+    /// Whether each flow has delivered a datagram with a number above `count`.
+    pub(in crate::cli::selftest) fn has_passed(&self, count: u64) -> bool {
         self.progress.reached.load(Relaxed) > count
     }
 
-    pub(super) fn has_ended(&self) -> bool {
+    pub(in crate::cli::selftest) fn has_ended(&self) -> bool {
         self.thread.as_ref().is_none_or(JoinHandle::is_finished)
     }
 
-    /// Ends it, and gives the fault that it has found.
-    pub(super) fn stop(&mut self) -> Result<(), String> {
+    /// Stops the thread. Fails if the thread has found a fault.
+    pub(in crate::cli::selftest) fn stop(&mut self) -> Result<(), String> {
         self.progress.stop.store(true, Relaxed);
         let Some(thread) = self.thread.take() else { return Ok(()) };
-        thread.join().map_err(|_| "a thread failed")?
+        thread.join().map_err(|_| "a thread of the test has panicked")?
     }
 }
 
@@ -190,10 +197,12 @@ mod tests {
     }
 
     #[test]
-    fn flows_may_overtake_each_other_but_none_may_repeat_or_turn_back() {
+    fn duplicates_and_reordering_are_faults_only_within_a_flow() {
         assert_eq!(check(&[2, 1, 9, 6].map(datagram)), Ok(()));
         for numbers in [[5, 5], [5, 1]] {
-            assert!(check(&numbers.map(datagram)).unwrap_err().contains("repeated or late"));
+            assert!(
+                check(&numbers.map(datagram)).unwrap_err().contains("duplicated or out of order")
+            );
         }
     }
 
@@ -201,9 +210,9 @@ mod tests {
     fn a_changed_bit_or_length_is_found() {
         let whole = datagram(5);
         let mut wrong = vec![whole[..3].to_vec(), whole[..59_000].to_vec()];
-        for place in [0, 7, 8, whole.len() - 1] {
+        for offset in [0, 7, 8, whole.len() - 1] {
             let mut changed = whole.clone();
-            changed[place] ^= 1;
+            changed[offset] ^= 1;
             wrong.push(changed);
         }
         for datagram in wrong {

@@ -1,8 +1,8 @@
-//! What a link's counters must say once it is down and at rest.
+//! Slot and buffer accounting: what a link's counters must show once it is down and idle.
 
 use crate::api::Numbers;
 
-/// Each of these is zero at rest.
+/// The counters, by group and name, of resources that are in use. All must be zero.
 const IN_USE: [(&str, &str); 6] = [
     ("connections", "outbound"),
     ("connections", "inbound"),
@@ -12,8 +12,8 @@ const IN_USE: [(&str, &str); 6] = [
     ("buffers", "rx_lost"),
 ];
 
-/// Each of these counts what two sound links never meet.
-const NONSENSE: [(&str, &str); 5] = [
+/// The counters of errors that never occur between two healthy links.
+const ERRORS: [(&str, &str); 5] = [
     ("stale_completions", "invalid"),
     ("drops", "bad_frame"),
     ("drops", "bad_offload"),
@@ -21,7 +21,7 @@ const NONSENSE: [(&str, &str); 5] = [
     ("drops", "too_big"),
 ];
 
-/// In each group, a total and the counters that add up to it.
+/// Each entry has a group, a total in that group, and the counters that must add up to the total.
 const SUMS: [(&str, &str, &[&str]); 4] = [
     ("tx_slots", "posted", &["completed", "failed", "reclaimed"]),
     ("buffers", "tx_total", &["tx_free"]),
@@ -37,32 +37,36 @@ pub(super) fn count(
 ) -> Result<u64, String> {
     let numbers = counters.iter().find(|(it, _)| it == group);
     let count = numbers.and_then(|(_, numbers)| numbers.get(name)?.as_u64());
-    count.ok_or_else(|| format!("there is no counter {group}.{name}"))
+    count.ok_or_else(|| format!("the daemon does not report the counter {group}.{name}"))
 }
 
 fn check_zeros(counters: &[(String, Numbers)], zeros: &[(&str, &str)]) -> Result<(), String> {
     for (group, name) in zeros {
         let count = count(counters, group, name)?;
         if count != 0 {
-            return Err(format!("{group}.{name} is {count}"));
+            return Err(format!("{group}.{name} is {count}, but should be 0"));
         }
     }
     Ok(())
 }
 
-/// Fails if a message or a completion was malformed. Waiting does not mend that.
-pub(super) fn check_sense(counters: &[(String, Numbers)]) -> Result<(), String> {
-    check_zeros(counters, &NONSENSE)
+/// Fails if a message or a completion was invalid. Unlike an imbalance, this does not go away with
+/// time.
+pub(super) fn check_no_errors(counters: &[(String, Numbers)]) -> Result<(), String> {
+    check_zeros(counters, &ERRORS)
 }
 
-/// Fails unless all has been given back, and is accounted for.
+/// Fails unless every connection is closed, and every slot and buffer has been returned.
 pub(super) fn check_balance(counters: &[(String, Numbers)]) -> Result<(), String> {
     check_zeros(counters, &IN_USE)?;
     for (group, name, parts) in SUMS {
         let total = count(counters, group, name)?;
         let sum = parts.iter().map(|part| count(counters, group, part)).sum::<Result<u64, _>>()?;
         if sum != total {
-            return Err(format!("{group}.{name} is {total}, and {} is {sum}", parts.join(" + ")));
+            return Err(format!(
+                "{group}.{name} is {total}, but should equal {}, which is {sum}",
+                parts.join(" + ")
+            ));
         }
     }
     Ok(())
@@ -76,7 +80,7 @@ mod tests {
 
     #[test]
     fn any_counter_that_is_off_by_one_or_missing_is_named() {
-        let sound: Vec<(String, Numbers)> = serde_json::from_value(json!([
+        let balanced: Vec<(String, Numbers)> = serde_json::from_value(json!([
             ["connections", {"outbound": 0, "inbound": 0, "closing": 0}],
             ["tx_slots", {"posted": 9, "completed": 5, "failed": 1, "reclaimed": 3, "in_flight": 0}],
             ["buffers", {"tx_total": 7, "tx_free": 7, "rx_total": 8, "rx_posted": 2, "rx_spare": 6,
@@ -85,14 +89,14 @@ mod tests {
             ["drops", {"bad_frame": 0, "bad_offload": 0, "malformed": 0, "too_big": 0}],
         ]))
         .unwrap();
-        let audit = |counters: &[_]| check_sense(counters).and(check_balance(counters));
-        assert_eq!(audit(&sound), Ok(()));
-        for (place, (_, numbers)) in sound.iter().enumerate() {
+        let audit = |counters: &[_]| check_no_errors(counters).and(check_balance(counters));
+        assert_eq!(audit(&balanced), Ok(()));
+        for (position, (_, numbers)) in balanced.iter().enumerate() {
             for (name, value) in numbers {
-                let mut wrong = sound.clone();
-                wrong[place].1[name] = json!(value.as_u64().unwrap() + 1);
+                let mut wrong = balanced.clone();
+                wrong[position].1[name] = json!(value.as_u64().unwrap() + 1);
                 assert!(audit(&wrong).unwrap_err().contains(name), "{name}");
-                wrong[place].1.remove(name);
+                wrong[position].1.remove(name);
                 assert!(audit(&wrong).unwrap_err().contains(name), "{name}");
             }
         }
