@@ -1,41 +1,22 @@
-//! The process that serves one link: its start, its signals, its loop and its log.
+//! The process that serves one link.
 //!
-//! The control thread runs the loop, and waits for nothing but its poll. Whatever can wait or take
-//! long belongs to another thread, and comes back as a message.
+//! - `process/` starts the daemon, and stops or restarts it.
+//! - `control_thread/` is the main loop. It blocks only in its poll, so any work that can block or
+//!   take long runs on another thread and returns its result as a message.
+//! - `configurator/` is the thread that queues changes to the link and reads the files they need.
+//! - `reconcile/` applies settings. The start, `link set`, a reload and a restart all go through it.
+//! - `engine/` passes the state machine's decisions to the workers and the rails.
 
-mod chores;
 mod configurator;
-mod control_loop;
-mod derivation;
-mod descriptors;
-mod device;
-mod discovery;
-mod duplicate_check;
+mod control_thread;
+mod discovery_sockets;
 pub mod engine;
-mod events;
-mod handover;
-mod housekeeping;
-mod interface;
-mod launch;
-mod learnt_file;
-mod limits;
-mod listing;
-mod loader;
-mod logging;
-mod lookups;
-mod messages;
-mod neighbour_order;
 mod process;
-mod proxies;
-mod rails;
-mod reconfigure;
-mod requests;
-mod running;
-mod service;
-mod signals;
-mod start;
+mod reconcile;
 mod status;
-mod steps;
+mod thread_messages;
 
-pub use launch::Launch;
+use control_thread as steps;
+use control_thread::running_link as running;
+pub use process::launch::Launch;
 pub use process::run;

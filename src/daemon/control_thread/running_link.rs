@@ -1,0 +1,313 @@
+//! The control thread's part of a link: the state machine, the engine, and the latest settings,
+//! device state and underlay. It also decides whether the link has carrier.
+
+use std::net::IpAddr;
+use std::os::fd::BorrowedFd;
+use std::time::Instant;
+
+use super::rail_table::{HostEngine, RailTable};
+use crate::api::RailStatus;
+use crate::control::{Link, Lladdr, Membership};
+use crate::daemon::discovery_sockets::DiscoverySockets;
+use crate::daemon::engine::{Alarm, Threads};
+use crate::daemon::thread_messages::{AddressHolder, AppliedSettings, LinkUpdate, Refused};
+use crate::netdev::{LinkInfo, Port, Underlay};
+use crate::rail::{OpenError, RailId};
+use crate::worker::{Fdb, Order, Tuning};
+
+/// The most datagrams that are sent in one step.
+const DATAGRAMS_PER_STEP: usize = 256;
+
+pub(crate) struct RunningLink {
+    link: Link,
+    engine: HostEngine,
+    applied: AppliedSettings,
+    /// How often the keys in `applied` have changed.
+    key_changes: u64,
+    device: LinkInfo,
+    underlay: Underlay,
+    rails: RailTable,
+    discovery: DiscoverySockets,
+    datagrams_are_left: bool,
+    /// Whether a discovery datagram arrived in the last turn.
+    received_datagram: bool,
+    // This field must come last, because dropping it waits for threads that end only when the
+    // engine is dropped.
+    threads: Threads,
+}
+
+impl RunningLink {
+    /// Creates a link that is down, and whose rails have not started. `seed` is the state machine's
+    /// random seed.
+    pub(crate) fn new(
+        threads: Threads,
+        engine: HostEngine,
+        applied: AppliedSettings,
+        underlay: Underlay,
+        seed: u128,
+    ) -> Self {
+        let mut running = Self {
+            link: Link::new(applied.settings.config(), seed),
+            engine,
+            applied,
+            key_changes: 0,
+            device: LinkInfo::default(),
+            underlay,
+            rails: RailTable::default(),
+            discovery: DiscoverySockets::default(),
+            datagrams_are_left: false,
+            received_datagram: false,
+            threads,
+        };
+        running.distribute_settings(Instant::now());
+        running
+    }
+
+    pub(crate) fn link(&self) -> &Link {
+        &self.link
+    }
+
+    /// The state machine. After changing it, call [`Self::turn`] to carry out its actions.
+    pub(crate) fn link_mut(&mut self) -> &mut Link {
+        &mut self.link
+    }
+
+    pub(crate) fn key_changes(&self) -> u64 {
+        self.key_changes
+    }
+
+    pub(crate) fn engine(&self) -> &HostEngine {
+        &self.engine
+    }
+
+    pub(crate) fn fdb(&self) -> Option<&Fdb> {
+        self.threads.fdb()
+    }
+
+    pub(crate) fn applied(&self) -> &AppliedSettings {
+        &self.applied
+    }
+
+    pub(crate) fn device(&self) -> &LinkInfo {
+        &self.device
+    }
+
+    /// Lets the workers read the device.
+    pub(crate) fn release_workers(&mut self) {
+        self.threads.release_workers();
+    }
+
+    /// Delays the start of every rail for a moment.
+    pub(crate) fn delay_rails(&mut self, now: Instant) {
+        for id in RailId::all() {
+            self.engine.change_rail(id, |rail| rail.hold_back(now));
+        }
+    }
+
+    /// Applies an update from the reconciler, and returns the neighbours or peers that were refused.
+    pub(crate) fn apply(&mut self, update: LinkUpdate, now: Instant) -> Refused {
+        let mut refused = Refused::new();
+        match update {
+            LinkUpdate::Settings(applied) => {
+                self.key_changes += u64::from(self.applied.keys != applied.keys);
+                self.applied = *applied;
+                self.distribute_settings(now);
+            }
+            LinkUpdate::Neighbours(changes) => {
+                for change in changes {
+                    if let Err(error) = self.link.set_neighbour(change.address, change.lladdr, now)
+                    {
+                        refused.insert(change.address, error);
+                    }
+                }
+            }
+            LinkUpdate::ListPeers(peers) => refused = self.set_peers(peers, true, now),
+            LinkUpdate::UnlistPeers(peers) => refused = self.set_peers(peers, false, now),
+            LinkUpdate::ForgetPeer(endpoint) => {
+                if let Err(error) = self.link.forget_peer(endpoint, now) {
+                    refused.insert(endpoint.ip(), error);
+                }
+            }
+            LinkUpdate::FindHolder { address, asks, reply } => {
+                let _ = reply.send(self.find_holder(address, asks, now));
+            }
+            LinkUpdate::Device(device) => self.device = *device,
+            LinkUpdate::Discovery(sockets) => {
+                self.discovery = sockets;
+                self.arrange_rails();
+            }
+        }
+        refused
+    }
+
+    /// Passes the applied settings to the state machine, the rails and the workers.
+    fn distribute_settings(&mut self, now: Instant) {
+        let AppliedSettings { settings, keys, seeds, .. } = &self.applied;
+        self.link.configure(settings.config(), now);
+        let membership = Membership {
+            discover: settings.discover,
+            seeds: seeds.clone(),
+            allow: settings.allow.clone(),
+            // If the keys could not be read, the link has no carrier, so an empty list admits
+            // nobody.
+            keys: keys.clone().unwrap_or_default(),
+            encryption: settings.encryption_with(keys.as_deref().unwrap_or_default()),
+        };
+        self.link.set_membership(membership, now);
+        self.link.set_tenures(&self.applied.derived.taken_at, now);
+        self.arrange_rails();
+    }
+
+    /// Makes the rails match the settings and the underlay, and reconfigures the workers.
+    fn arrange_rails(&mut self) {
+        let AppliedSettings { settings, offloads, shares_namespace, .. } = &self.applied;
+        // After `local` or `standby` has changed, the rails stay as they are until the underlay has
+        // been read for the new values.
+        if self.rails_match_settings() {
+            self.rails.arrange(
+                settings,
+                &self.underlay,
+                &self.discovery,
+                &mut self.engine,
+                &mut self.threads,
+            );
+        }
+        let ports = self.rails.ports();
+        self.discovery.retain(&ports);
+        let offloads = if settings.merge_udp { *offloads } else { offloads.without_udp() };
+        let tuning = Tuning {
+            offloads,
+            merges: crate::netdev::safe_to_merge(offloads),
+            mtu: settings.mtu.try_into().unwrap_or(u16::MAX),
+            busy_poll: settings.busy_poll,
+            underlay: ports
+                .iter()
+                .filter(|_| *shares_namespace)
+                .map(|it| it.address.addr())
+                .collect(),
+        };
+        self.engine.workers().order_all(|| Order::Configure(tuning.clone()));
+    }
+
+    fn set_peers(&mut self, peers: Vec<Lladdr>, are_listed: bool, now: Instant) -> Refused {
+        let mut refused = Refused::new();
+        for peer in peers {
+            let address = peer.first.ip();
+            if let Err(error) = self.link.set_peer(peer, are_listed, now) {
+                refused.insert(address, error);
+            }
+        }
+        refused
+    }
+
+    pub(crate) fn set_underlay(&mut self, underlay: Underlay) {
+        self.underlay = underlay;
+        self.arrange_rails();
+    }
+
+    /// Whether the underlay has been read for the present values of `local` and `standby`.
+    pub(crate) fn rails_match_settings(&self) -> bool {
+        self.applied.settings.locals().all(|local| self.underlay.covers(local))
+    }
+
+    /// The ports that have a rail.
+    pub(crate) fn ports(&self) -> Vec<Port> {
+        self.rails.ports()
+    }
+
+    /// Whether some value of `local` or `standby` matches no port.
+    pub(crate) fn lacks_ports(&self) -> bool {
+        self.underlay.lacks_any()
+    }
+
+    fn find_holder(&mut self, address: IpAddr, asks: bool, now: Instant) -> AddressHolder {
+        if !self.device.is_up() || self.waiting_for().is_some() {
+            return AddressHolder::Offline;
+        }
+        self.link
+            .find_holder(address, asks, now)
+            .map_or(AddressHolder::Nobody, AddressHolder::Member)
+    }
+
+    pub(crate) fn rails(&self) -> Vec<RailStatus> {
+        self.rails.statuses(&self.applied.settings, &self.discovery, &self.engine)
+    }
+
+    /// The error of each rail that failed to start. Returns `None` while any rail is still making
+    /// its first attempt.
+    pub(crate) fn rail_start_errors(&self) -> Option<Vec<&OpenError>> {
+        self.rails.start_errors(&self.applied.settings, &self.engine)
+    }
+
+    /// Why the link has no carrier, if it has none.
+    pub(crate) fn waiting_for(&self) -> Option<String> {
+        if let Err(error) = &self.applied.keys {
+            return Some(format!("cannot start without keys: {error}"));
+        }
+        if self.engine.rails().any(|(_, rail)| rail.has_carrier()) {
+            return self.applied.derived.awaited_mac.clone();
+        }
+        self.rails().into_iter().find_map(|rail| rail.waiting_for)
+    }
+
+    /// Why the link is not ready for use: it has no carrier, or it lacks a derived address.
+    pub(crate) fn unready(&self) -> Option<String> {
+        self.waiting_for().or_else(|| Some(self.applied.derived.missing.first()?.to_string()))
+    }
+
+    /// Does a bounded amount of the work that is due.
+    pub(crate) fn turn(&mut self, now: Instant) -> Result<(), Alarm> {
+        let is_up = self.device.is_up() && self.applied.keys.is_ok();
+        self.engine.set_up(&mut self.link, is_up, now);
+        self.received_datagram = false;
+        self.discovery.receive(|from, at, bytes| {
+            self.received_datagram = true;
+            self.link.datagram(from, at, bytes, now);
+        });
+        let outcome = self.engine.turn(&mut self.link, now);
+        let mut sent = 0;
+        while sent < DATAGRAMS_PER_STEP
+            && let Some(datagram) = self.link.outgoing()
+        {
+            sent += 1;
+            self.discovery.send(&datagram);
+        }
+        self.datagrams_are_left = sent == DATAGRAMS_PER_STEP;
+        outcome
+    }
+
+    pub(crate) fn received_datagram(&self) -> bool {
+        self.received_datagram
+    }
+
+    /// Takes the link down permanently. Its connections close during the following turns.
+    pub(crate) fn shut_down(&mut self, now: Instant) {
+        self.engine.workers().order_all(|| Order::MuteUnreachable);
+        self.device = LinkInfo::default();
+        for rail in RailId::all() {
+            self.link.abandon_handshakes(rail, now);
+        }
+    }
+
+    /// Whether the link has no connection, and no datagram to send.
+    pub(crate) fn is_quiet(&self) -> bool {
+        self.connections() == 0 && !self.datagrams_are_left
+    }
+
+    /// How many connections the link has, in any state.
+    pub(crate) fn connections(&self) -> usize {
+        let (outbound, inbound) = self.link.connections();
+        outbound + inbound + self.engine.closing()
+    }
+
+    /// When the next turn is due, if nothing wakes it before.
+    pub(crate) fn deadline(&self, now: Instant) -> Option<Instant> {
+        self.datagrams_are_left.then_some(now).or(self.engine.deadline(&self.link, now))
+    }
+
+    /// The descriptors that call for a turn when they are readable, in addition to the engine's
+    /// bell.
+    pub(crate) fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.discovery.descriptors()
+    }
+}

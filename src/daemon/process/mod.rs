@@ -1,0 +1,205 @@
+//! The life of a daemon's process. It claims a device, serves the link, and then exits or executes
+//! its successor. A successor is the next daemon in the same process, as after `link restart`.
+
+mod inherited;
+pub(super) mod launch;
+pub(super) mod logging;
+pub(super) mod signals;
+mod start;
+pub(super) mod systemd;
+
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+
+use launch::{Launch, LaunchMode, OWN_PROGRAM};
+use logging::Log;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use signals::Signals;
+use start::{Daemon, start};
+
+use super::control_thread::ExitReason;
+use super::reconcile::interface::{Claim, Interface};
+use super::reconcile::{StoppedLink, wanted};
+use crate::config::{Changes, DIRECTORY_VARIABLE, FabricChoice, Saved, file, keys};
+use crate::netdev::{Anchor, Namespace};
+use crate::util::failure::Failure;
+use crate::util::slow_file;
+use crate::wire::Keys;
+
+/// The environment variable that tells a successor where the program is installed. After an
+/// upgrade, the running program is no longer at that path.
+const PROGRAM_VARIABLE: &str = "IBTUN_PROGRAM";
+
+/// Runs a daemon in this process, until it is stopped or its device is deleted.
+pub fn run(launch: &Launch) -> Result<(), Failure> {
+    let mode = LaunchMode::of_this_process();
+    signals::defer_reload().map_err(Failure::cannot("block SIGHUP"))?;
+    let descriptors = inherited::descriptors();
+    prepare_process(mode);
+    let anchor = match mode {
+        LaunchMode::Background { .. } => None,
+        LaunchMode::Foreground | LaunchMode::Resumed | LaunchMode::Restarted => {
+            Anchor::inherit(&descriptors, &launch.name)
+        }
+    };
+    if mode == LaunchMode::Foreground && anchor.is_some() {
+        systemd::release_device();
+    }
+    let claim = claim(launch, mode, anchor)?;
+    if let LaunchMode::Background { .. } = mode {
+        inherited::close_unused(&descriptors, &claim.state);
+    }
+    let handed_over = mode.is_successor().then(|| inherited::take_keys(&descriptors)).flatten();
+    let keys = match (claim.state.settings.key_file.clone(), handed_over) {
+        (None, _) => Ok(Vec::new()),
+        (Some(_), Some(keys)) => Ok(keys),
+        (Some(path), None) if mode.is_successor() => load_keys_with_timeout(path),
+        (Some(_), None) => Ok(keys::load_for(&claim.state.settings, None)?.unwrap_or_default()),
+    };
+    if claim.state.settings.fabric == FabricChoice::Verbs && !cfg!(feature = "verbs") {
+        return Err(Failure::refused("this ibtun was built without verbs; use `fabric tcp`"));
+    }
+    serve(claim, keys, mode)
+}
+
+/// Reads the key file for a successor that was not handed any keys. If that fails or is slow, the
+/// daemon starts without carrier, answers commands, and keeps trying.
+fn load_keys_with_timeout(path: PathBuf) -> Result<Keys, String> {
+    let slow = format!("still waiting to read {path:?}");
+    let load = move || {
+        signals::block_stop().map_err(Failure::cannot("block signals"))?;
+        keys::load(&path)
+    };
+    slow_file::read_unless_slow(load).map_err(|failure| failure.message)?.ok_or(slow)
+}
+
+/// Sets the process's limits and attributes. The daemon works without them, so errors are ignored.
+fn prepare_process(mode: LaunchMode) {
+    if let LaunchMode::Background { .. } = mode {
+        let _ = rustix::process::setsid();
+    }
+    let _ = rustix::thread::set_name(c"ibtun");
+    // The tcp fabric has a descriptor for each connection.
+    let most = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+    crate::util::open_files::keep_spares();
+    // Storage may be reached through the link. So the daemon must never wait for writeback to free
+    // memory, and the OOM killer must not choose it.
+    let _ = rustix::process::configure_io_flusher_behavior(true);
+    let _ = std::fs::write("/proc/self/oom_score_adj", "-1000");
+    // Anyone may read the run-time files, and only their owner may write them.
+    rustix::process::umask(0o022.into());
+}
+
+fn claim(launch: &Launch, mode: LaunchMode, anchor: Option<Anchor>) -> Result<Claim, Failure> {
+    let file = launch.config.as_deref().map(file::read).transpose()?;
+    let netns = launch.netns.clone().or(file.as_ref().and_then(|file| file.netns.clone()));
+    let namespace = netns.as_deref().map_or_else(Namespace::current, Namespace::open);
+    let namespace = match namespace.map_err(Failure::namespace(netns.as_deref().unwrap_or("."))) {
+        // The namespace may be created later, so a service manager should try again.
+        Err(failure) if mode == LaunchMode::Foreground => return Err(Failure::refused(failure)),
+        other => other?,
+    };
+    Interface::claim(&launch.name, namespace, anchor, |previous, device| {
+        if mode.is_successor() {
+            // The previous daemon has already checked and saved the state for this one.
+            let gone = || Failure::mistake(format!("the device {} is gone", launch.name));
+            return previous.cloned().ok_or_else(gone);
+        }
+        Ok(Saved { netns, ..wanted::at_start(launch, file, previous, device)? })
+    })
+}
+
+fn serve(claim: Claim, keys: Result<Keys, String>, mode: LaunchMode) -> Result<(), Failure> {
+    // This is the path at which an upgrade puts the new program.
+    let installed = std::env::var_os(PROGRAM_VARIABLE).map(PathBuf::from);
+    let installed = installed.or_else(|| std::env::current_exe().ok()).unwrap_or_default();
+    let files = claim.interface.files().clone();
+    let signals = Signals::catch().map_err(Failure::cannot("catch signals"))?;
+    let log = Log::start(files.log()).map_err(Failure::cannot("start the log"))?;
+    let _span = tracing::error_span!("link", name = %claim.interface.info().name).entered();
+    // The log is silent during the start, so that a failed start prints only one line.
+    log.silence();
+
+    let Daemon { mut control, configurator } = start(claim, keys, mode, &log)?;
+    let reason = control.run(&signals);
+    let successor = match reason {
+        ExitReason::Restart => Some(LaunchMode::Restarted),
+        ExitReason::Alarm(_) => Some(LaunchMode::Resumed),
+        ExitReason::Signal | ExitReason::Deleted(_) => None,
+    };
+    log_exit(reason);
+    files.mark_restart(successor.is_some());
+    control.finish_change();
+    if control.has_pending_reload() {
+        signals::requeue_reload();
+    }
+    let mut link = control.close(successor.is_some());
+    if let ExitReason::Deleted(_) = reason {
+        link.say_goodbye();
+    }
+    if !matches!(reason, ExitReason::Alarm(_)) {
+        link.close_connections();
+    }
+    let StoppedLink { mut interface, keys } = configurator
+        .join()
+        .ok_or_else(|| Failure::refused("the configurator thread has panicked"))?;
+    log.flush();
+    if let Some(mode) = successor.filter(|_| !signals.take_stop()) {
+        return Err(execute_successor(&interface, &keys, mode, &installed, &log));
+    }
+    files.mark_restart(false);
+    if let ExitReason::Deleted(_) = reason {
+        interface.remove_at_exit();
+    } else if let Ok(anchor) = Anchor::leave(interface.tun()) {
+        systemd::store_device(&anchor);
+    }
+    // The link is dropped first, so that its port is free by the time that the interface's lock is.
+    drop(link);
+    drop(interface);
+    Ok(())
+}
+
+fn log_exit(reason: ExitReason) {
+    match reason {
+        ExitReason::Signal => tracing::info!("stopping; the device stays, without carrier"),
+        ExitReason::Restart => tracing::info!("restarting"),
+        ExitReason::Deleted(what) => tracing::info!("stopping, as the {what} was deleted"),
+        ExitReason::Alarm(alarm) => tracing::warn!("restarting the daemon, because {alarm}"),
+    }
+}
+
+/// Replaces this process with a daemon that takes the interface over. It returns only if it cannot.
+fn execute_successor(
+    interface: &Interface,
+    keys: &Keys,
+    mode: LaunchMode,
+    installed: &Path,
+    log: &Log,
+) -> Failure {
+    let launch = Launch {
+        name: interface.info().name.clone(),
+        netns: interface.namespace().path().map(|path| path.to_string_lossy().into_owned()),
+        config: None,
+        changes: Changes::new(),
+    };
+    // This keeps the device open, and so keeps its carrier, until the successor has started.
+    let _anchor = Anchor::leave(interface.tun());
+    let execute = |program: &Path| {
+        // If the handover fails, the successor reads the key file.
+        let _handover = (!keys.is_empty()).then(|| inherited::hand_over_keys(keys, program));
+        let mut command = launch.command(program, mode);
+        command.env(DIRECTORY_VARIABLE, interface.files().directory());
+        command.env(PROGRAM_VARIABLE, installed).exec()
+    };
+    // This call fails only for an invalid signal set.
+    let _ = signals::unblock_stop();
+    if mode == LaunchMode::Restarted {
+        let error = execute(installed);
+        tracing::warn!(
+            "cannot run {installed:?}, so the daemon restarts with its present program: {error}"
+        );
+        log.flush();
+    }
+    Failure::cannot("restart the daemon")(execute(Path::new(OWN_PROGRAM)))
+}

@@ -1,0 +1,156 @@
+//! Adds and deletes the device's addresses and routes, which are together called items.
+//!
+//! A change has two halves. [`Interface::add`] can fail and can be rolled back. [`Interface::prune`]
+//! cannot be rolled back, so it runs only after the change is saved.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::net::IpAddr;
+
+use super::Interface;
+use crate::netdev::{Item, Step, difference, present_items};
+use crate::util::failure::Failure;
+
+/// The items without which a change fails. If any other item cannot be added, that is only logged,
+/// because the link was already working without it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Required {
+    Nothing,
+    /// The items that ibtun has not assigned to the device before.
+    New,
+    /// The new items, and every address.
+    NewAndAddresses,
+}
+
+/// An addition or deletion that the kernel refused.
+struct FailedStep {
+    step: Step,
+    error: io::Error,
+}
+
+impl Interface {
+    /// Adds the wanted items that the device lacks. It deletes nothing.
+    pub(crate) fn add(&mut self, wanted: &[Item], required: Required) -> Result<(), Failure> {
+        let steps = self.missing_items(wanted)?;
+        let mut failures = self.run_steps(&steps);
+        let failed: BTreeSet<Item> = failures.iter().map(FailedStep::item).collect();
+        // The kernel may refuse a route whose gateway is still an address of the device. If that
+        // address is about to be deleted, `prune` adds the route afterwards.
+        let obsolete: BTreeSet<IpAddr> = self.addresses_to_delete(wanted).collect();
+        failures.retain(|failure| {
+            !matches!(failure.item(), Item::Route(_, gateway) if obsolete.contains(&gateway))
+        });
+
+        let is_required = |item: Item| match (item, required) {
+            (_, Required::Nothing) => false,
+            (Item::Address(_), Required::NewAndAddresses) => true,
+            _ => !self.assigned.contains(&item),
+        };
+        let fatal = failures.iter().find(|failure| is_required(failure.item()));
+        self.assigned.extend(steps.into_iter().map(item_of).filter(|item| !failed.contains(item)));
+        if let Some(fatal) = fatal {
+            return Err(fatal.to_failure());
+        }
+        log_failures(&failures);
+        Ok(())
+    }
+
+    /// Deletes the items that ibtun assigned and that are not wanted. It only logs its failures.
+    ///
+    /// This cannot be undone, because the kernel deletes the user's own routes together with the
+    /// device's last address.
+    pub(crate) fn prune(&mut self, wanted: &[Item]) {
+        let deletes_address = self.addresses_to_delete(wanted).next().is_some();
+        if deletes_address {
+            // Without this, deleting the first address of a subnet also deletes the others. A
+            // container may forbid the write, and ibtun's own addresses are then added again below.
+            let promote = format!("/proc/sys/net/ipv4/conf/{}/promote_secondaries", self.info.name);
+            let _ = self.namespace.within(|| std::fs::write(promote, "1"));
+        }
+        let before = std::mem::replace(&mut self.assigned, wanted.iter().copied().collect());
+        let steps: Vec<_> = before.difference(&self.assigned).copied().map(Step::Delete).collect();
+        let failures = self.run_steps(&steps);
+        self.assigned.extend(failures.iter().map(FailedStep::item));
+        log_failures(&failures);
+        if deletes_address {
+            // The kernel may have deleted other addresses and routes along with it.
+            self.add_or_log(wanted);
+        }
+    }
+
+    /// Adds the IPv6 addresses and the routes again. The kernel deletes them when the device goes
+    /// down, and deletes those for IPv6 when the MTU is too small.
+    pub(crate) fn restore(&mut self, mut wanted: Vec<Item>) {
+        wanted.retain(|item| item.needs_ipv6() || matches!(item, Item::Route(..)));
+        self.add_or_log(&wanted);
+        self.assigned.extend(wanted);
+    }
+
+    fn addresses_to_delete(&self, wanted: &[Item]) -> impl Iterator<Item = IpAddr> {
+        self.assigned.iter().filter_map(|item| match item {
+            Item::Address(net) if !wanted.contains(item) => Some(net.addr()),
+            _ => None,
+        })
+    }
+
+    fn add_or_log(&self, wanted: &[Item]) {
+        match self.missing_items(wanted) {
+            Ok(steps) => log_failures(&self.run_steps(&steps)),
+            Err(failure) => tracing::warn!("{failure}"),
+        }
+    }
+
+    /// The steps that add the wanted items that the kernel does not have.
+    fn missing_items(&self, wanted: &[Item]) -> Result<Vec<Step>, Failure> {
+        let present = present_items(&self.netlink, self.files.index());
+        let present = present.map_err(Failure::cannot("list the addresses and routes"))?;
+        let mut steps = difference(wanted, &BTreeSet::new(), &present);
+        // The kernel refuses routes through a device that is down.
+        steps.retain(|step| self.info.is_up() || !matches!(step, Step::Add(Item::Route(..))));
+        Ok(steps)
+    }
+
+    /// Runs every step, even after one has failed, and returns the failures.
+    fn run_steps(&self, steps: &[Step]) -> Vec<FailedStep> {
+        let mut failures = Vec::new();
+        for &step in steps {
+            if let Err(error) = step.apply(&self.netlink, self.files.index()) {
+                failures.push(FailedStep { step, error });
+            }
+        }
+        failures
+    }
+}
+
+impl FailedStep {
+    fn item(&self) -> Item {
+        item_of(self.step)
+    }
+
+    fn to_failure(&self) -> Failure {
+        let code = self.error.raw_os_error();
+        let error = code.map_or(self.error.kind().into(), io::Error::from_raw_os_error);
+        match self.step {
+            Step::Add(item) if item.needs_ipv6() && code == Some(libc::EACCES) => Failure::refused(
+                format!("cannot add the {item}, as IPv6 is off; see `sysctl -a -r disable_ipv6`"),
+            ),
+            Step::Add(item) => Failure::cannot(format!("add the {item}"))(error),
+            Step::Delete(item) => Failure::cannot(format!("delete the {item}"))(error),
+        }
+    }
+}
+
+fn item_of(step: Step) -> Item {
+    let (Step::Add(item) | Step::Delete(item)) = step;
+    item
+}
+
+fn log_failures(failures: &[FailedStep]) {
+    match failures {
+        [] => {}
+        [only] => tracing::warn!("{}", only.to_failure()),
+        [first, more @ ..] => {
+            tracing::warn!("{}; {} more have failed too", first.to_failure(), more.len());
+        }
+    }
+}

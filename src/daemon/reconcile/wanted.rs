@@ -1,0 +1,193 @@
+//! Works out the state that a link should have after a start, `link set`, a reload or a restart.
+//!
+//! Nothing here changes the link. The result is the input of [`Reconciler::reconcile`].
+
+use std::path::PathBuf;
+
+use super::interface::Required;
+use super::{Reconciler, host_limits};
+use crate::config::protection::{self, Protection, Waiver};
+use crate::config::{Changes, Saved, Settings, file};
+use crate::daemon::process::launch::{Launch, LaunchMode};
+use crate::daemon::thread_messages::{LinkChange, LoadedFiles, LoadedKeys};
+use crate::netdev::{LinkInfo, mark};
+use crate::util::failure::Failure;
+
+/// The state that a link should have.
+pub(crate) struct WantedState {
+    pub state: Saved,
+    /// The key file that was read for this state. Without one, the link keeps its present keys.
+    pub keys: Option<LoadedKeys>,
+    pub trigger: Trigger,
+}
+
+/// Why a link is being reconciled.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Trigger {
+    /// The daemon is starting, and its workers do not carry packets yet.
+    Start(LaunchMode),
+    /// `link set`.
+    Set {
+        /// Whether the command gives `address` or `subnet`, even with the present value.
+        names_addresses: bool,
+    },
+    /// `link reload` or SIGHUP.
+    Reload,
+    /// `link restart`, in the old daemon. The new daemon then reconciles again as it starts.
+    Restart,
+}
+
+impl Trigger {
+    pub(super) fn is_successor_start(self) -> bool {
+        matches!(self, Self::Start(mode) if mode.is_successor())
+    }
+
+    /// The addresses and routes without which the change fails.
+    pub(super) fn required_items(self) -> Required {
+        match self {
+            _ if self.is_successor_start() => Required::Nothing,
+            Self::Set { names_addresses: true } => Required::NewAndAddresses,
+            _ => Required::New,
+        }
+    }
+}
+
+/// The file to read before a change can be made.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) enum FileToRead {
+    /// A config file, followed by the key file that it names.
+    Config {
+        path: PathBuf,
+        /// The key file and encryption that the link keeps if the config file omits them.
+        protection: Protection,
+    },
+    Keys(PathBuf),
+}
+
+/// The state for a daemon that a user or a service manager starts.
+///
+/// `config` is the config file on the command line, `previous` is what the last daemon saved, and
+/// `device` is any device that already has the link's name.
+pub(crate) fn at_start(
+    launch: &Launch,
+    config: Option<Saved>,
+    previous: Option<&Saved>,
+    device: Option<&LinkInfo>,
+) -> Result<Saved, Failure> {
+    let changes = &launch.changes;
+    let mut state = match (config, previous) {
+        (Some(config), None) => config,
+        (Some(config), Some(previous)) => config.keeping(&previous.protection()),
+        (None, Some(previous)) => match &previous.config {
+            Some(path) if changes.is_empty() => file::read(path)?.keeping(&previous.protection()),
+            _ => {
+                let settings = previous.changed_settings(changes)?;
+                Saved { settings, config: None, ..previous.clone() }
+            }
+        },
+        (None, None) => Saved::new(Settings::default().changed(changes)?),
+    };
+    if let Some(device) = device {
+        if previous.is_none() && mark::has_key(device) {
+            check_key_is_not_forgotten(&state, launch)?;
+        }
+        state.settings.fit_to(device)?;
+    }
+    host_limits::fit(&mut state.settings)?;
+    Ok(state)
+}
+
+/// If a link had a key and its saved state is lost, the new settings must mention `key-file`.
+/// Otherwise the link would admit peers without a key, although nobody asked for that.
+fn check_key_is_not_forgotten(state: &Saved, launch: &Launch) -> Result<(), Failure> {
+    if state.settings.key_file.is_some()
+        || names_setting(&launch.changes, "key-file")
+        || state.waivers.contains(&Waiver::NoKey)
+    {
+        return Ok(());
+    }
+    Err(Failure::mistake(format!(
+        "the link {} had a key, and these settings have none; give its `key-file`, or `key-file none` \
+         to let peers in without a key",
+        launch.name
+    )))
+}
+
+impl Reconciler {
+    /// The file that must be read before this change can be made, if there is one.
+    pub(crate) fn file_to_read(&self, change: &LinkChange) -> Result<Option<FileToRead>, Failure> {
+        let saved = self.saved();
+        let own_keys = || saved.settings.key_file.clone().map(FileToRead::Keys);
+        let new_keys =
+            |changes| Ok(saved.settings.changed(changes)?.key_file.map(FileToRead::Keys));
+        match change {
+            LinkChange::Set { changes, .. } if names_setting(changes, "key-file") => {
+                new_keys(changes)
+            }
+            LinkChange::Restart { changes, file: None } if !changes.is_empty() => new_keys(changes),
+            LinkChange::Reload(file) | LinkChange::Restart { file, .. } => {
+                Ok(match file.clone().or_else(|| saved.config.clone()) {
+                    Some(path) => Some(FileToRead::Config { path, protection: saved.protection() }),
+                    None => own_keys(),
+                })
+            }
+            LinkChange::LoadKeys => Ok(own_keys()),
+            _ => Ok(None),
+        }
+    }
+
+    pub(super) fn wanted_by_set(
+        &self,
+        changes: &Changes,
+        files: LoadedFiles,
+    ) -> Result<WantedState, Failure> {
+        let settings = self.saved().changed_settings(changes)?;
+        let state = Saved { settings, ..self.saved().clone() };
+        let names_addresses = names_setting(changes, "address") || names_setting(changes, "subnet");
+        Ok(WantedState { state, keys: files.keys, trigger: Trigger::Set { names_addresses } })
+    }
+
+    pub(super) fn wanted_by_reload(&self, files: LoadedFiles) -> Result<WantedState, Failure> {
+        let mut state = self.state_from_config(files.config)?;
+        // A file that omits `queues` accepts the number that the daemon chose at its start.
+        state.settings.queues = state.settings.queues.or(self.settings().queues);
+        Ok(WantedState { state, keys: files.keys, trigger: Trigger::Reload })
+    }
+
+    pub(super) fn wanted_by_restart(
+        &self,
+        changes: &Changes,
+        files: LoadedFiles,
+    ) -> Result<WantedState, Failure> {
+        let mut state = self.state_from_config(files.config)?;
+        state.settings = state.changed_settings(changes)?;
+        state.settings.fit_to(self.interface.info())?;
+        host_limits::fit(&mut state.settings)?;
+        Ok(WantedState { state, keys: files.keys, trigger: Trigger::Restart })
+    }
+
+    /// The state that a config file describes, or the present state if no file was read. The link
+    /// keeps a key or encryption that the file merely omits, and logs a warning about that.
+    fn state_from_config(&self, config: Option<Saved>) -> Result<Saved, Failure> {
+        let present = self.saved();
+        let Some(mut config) = config else { return Ok(present.clone()) };
+        if config.netns.is_some() && config.netns != present.netns {
+            return Err(Failure::refused(
+                "`netns` cannot change; delete the link and add it again",
+            ));
+        }
+        present.settings.check_same_device(&config.settings)?;
+        config.settings.fit_to(self.interface.info())?;
+
+        let in_file = config.settings.clone();
+        let state = config.keeping(&present.protection());
+        if let Some(warning) = protection::missing_from_file(&state.settings, &in_file) {
+            tracing::warn!("{warning}");
+        }
+        Ok(Saved { netns: present.netns.clone(), ..state })
+    }
+}
+
+fn names_setting(changes: &Changes, setting: &str) -> bool {
+    changes.iter().any(|(name, _)| name == setting)
+}
