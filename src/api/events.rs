@@ -1,5 +1,5 @@
-//! What `ibtun monitor` is told. The names are the JSON keys.
-#![expect(missing_docs, reason = "the command reference has them")]
+//! The events that a daemon sends to `ibtun monitor`. The field names are the JSON keys.
+#![expect(missing_docs, reason = "the command reference describes the fields")]
 
 use std::net::{IpAddr, SocketAddr};
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -11,13 +11,14 @@ use crate::control::{NeighbourState, PathState};
 use crate::netdev::Local;
 use crate::rail::FabricKind;
 
+/// What has happened.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "lowercase")]
+#[deprecated = "EventKind"]
 pub enum Change {
-    Link {
-        state: String,
-        mtu: u32,
-    },
+    /// The link's state or MTU changed. This is also the first event that a monitor receives.
+    Link { state: String, mtu: u32 },
+    /// A rail changed its state, or was added or deleted.
     Rail {
         local: Local,
         fabric: FabricKind,
@@ -25,6 +26,7 @@ pub enum Change {
         waiting_for: Option<String>,
         deleted: bool,
     },
+    /// One of several paths to a peer came into use, failed, or recovered.
     Path {
         peer: SocketAddr,
         local: IpAddr,
@@ -33,31 +35,27 @@ pub enum Change {
         state: PathState,
         cause: Option<String>,
     },
+    /// A neighbour entry was added, changed or deleted.
     Neigh {
         dst: IpAddr,
         lladdr: Option<SocketAddr>,
+        /// This is an array because it is one in the output of `ip -j neigh`.
         state: [NeighbourState; 1],
         deleted: bool,
     },
-    Connection {
-        endpoint: SocketAddr,
-        direction: String,
-        queue: usize,
-        state: String,
-    },
-    Error {
-        endpoint: SocketAddr,
-        code: String,
-        message: String,
-    },
-    Lost {
-        count: u64,
-    },
+    /// A connection opened or closed.
+    Connection { endpoint: SocketAddr, direction: String, queue: usize, state: String },
+    /// An error occurred with a peer, or with an endpoint that is not a peer.
+    Error { endpoint: SocketAddr, code: String, message: String },
+    /// The daemon discarded events, because this monitor did not read them in time.
+    Lost { count: u64 },
 }
 
+/// One line of the stream that a monitor reads.
 #[derive(Debug, Serialize, Deserialize)]
+#[deprecated = "MonitorEvent"]
 pub struct Event {
-    /// In seconds since 1970.
+    /// When the event happened, in seconds since 1970.
     pub time: f64,
     pub dev: String,
     #[serde(flatten)]
@@ -65,6 +63,7 @@ pub struct Event {
 }
 
 impl Event {
+    /// An event on the link `dev`, stamped with the current time.
     pub fn now(dev: &str, change: Change) -> Self {
         let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
         Self { time, dev: dev.into(), change }

@@ -1,4 +1,7 @@
-//! The control socket: requests, status and events as plain types, with the client and the server.
+//! The control socket, through which commands talk to the daemon of a link.
+//!
+//! `request`, `status` and `events` define what is sent. `client` is the command's end of the
+//! socket, and `server` is the daemon's end.
 
 mod client;
 mod events;
@@ -11,6 +14,6 @@ pub use events::{Change, Event};
 pub use request::{MAX_REQUEST, Request, request_too_large};
 pub use server::{Answer, Server};
 pub use status::{
-    FdbEntry, Inbound, LastError, LinkStatus, MissingAddress, MissingState, Numbers, Outbound,
-    PeerStatus, Pong, RailState, RailStatus, unix_seconds,
+    FdbEntry, InboundStatus, LastError, LinkStatus, MissingAddress, MissingState, Numbers,
+    OutboundStatus, PeerStatus, Pong, RailState, RailStatus, unix_seconds,
 };

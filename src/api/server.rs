@@ -1,4 +1,10 @@
-//! The control socket. No client can make the daemon wait.
+//! The daemon's end of the control socket.
+//!
+//! The server runs on the control thread, so no client may make it wait. Every socket is
+//! non-blocking, and there are limits on the number of clients, their time and their memory.
+//!
+//! Any user may connect. Only a *privileged* client, which is root or the daemon's own user, may
+//! change the link.
 
 use std::collections::VecDeque;
 use std::fs::{self, Permissions};
@@ -18,123 +24,116 @@ use crate::netdev::peer_credentials;
 use crate::util::failure::Failure;
 use crate::util::open_files;
 
-/// One more client than this replaces the oldest that may not change the link, or else the oldest.
-/// Monitors, and clients that await an answer, are neither counted nor replaced.
+/// The limit on clients that are sending a request or reading an answer. One more evicts the oldest
+/// unprivileged client, or the oldest client if all are privileged.
 const MAX_CLIENTS: usize = 128;
-/// While this many await an answer, new clients stay in the listener's backlog.
-const MAX_AWAITING: usize = 128;
-/// One more monitor than this is refused. Users who may not change the link are counted apart, so
-/// that they cannot keep out those who may.
+/// While this many clients wait for a deferred answer, new clients stay in the listen backlog.
+const MAX_PENDING: usize = 128;
+/// The limit on monitors. It applies to privileged and unprivileged monitors separately, so that
+/// ordinary users cannot lock out the administrator.
 const MAX_MONITORS: usize = 128;
-/// How many descriptors a command may need: its socket, and the files and sockets of a change.
+/// How many descriptors a command may need: its socket, and the files and sockets that a change opens.
 const COMMAND_DESCRIPTORS: usize = 4;
-/// While descriptors are scarce, a client that has not sent its request in this time makes way.
-const GRACE: Duration = Duration::from_millis(100);
-/// How far a monitor may fall behind, in bytes. Beyond that its events are counted and dropped.
-const MAX_BACKLOG: usize = 1 << 20;
-/// How long one turn answers other users, and how long the listener rests after an error.
-const SLICE: Duration = Duration::from_millis(20);
+/// While descriptors are scarce, a client that has not sent its request in this time is evicted.
+const SHORTAGE_REQUEST_TIMEOUT: Duration = Duration::from_millis(100);
+/// How many bytes of events may wait for one monitor. Further events are counted and discarded.
+const MAX_MONITOR_BACKLOG: usize = 1 << 20;
+/// How long one call of [`Server::serve`] goes on answering unprivileged clients.
+const UNPRIVILEGED_BUDGET: Duration = Duration::from_millis(20);
+/// How long the listener is left out of the poll after a client could not be accepted.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
 
-/// What the daemon makes of a request.
+/// How the daemon responds to a request.
 pub enum Answer {
-    /// This is the answer, as it is sent.
+    /// The answer is ready, and these are its encoded bytes.
     Now(Vec<u8>),
-    /// [`Server::conclude`] will give it.
+    /// The answer is deferred. The daemon will pass it to [`Server::answer_deferred`].
     Later,
-    /// This event, and all that follow.
+    /// The client becomes a monitor. It receives this event, and then every published event.
     Stream(Event),
 }
 
 impl Answer {
-    /// The answer that is this value.
+    /// Encodes `value` as a successful answer.
     pub fn now(value: &impl Serialize) -> Result<Self, Failure> {
         serde_json::to_vec(&Ok::<_, Failure>(value)).map(Self::Now).map_err(Failure::refused)
     }
 }
 
-enum Progress {
-    Reading(Vec<u8>),
-    Awaiting,
-    Answering,
-    /// With the number of events that it has missed, and their link's name.
-    Streaming(u64, String),
-}
-
-struct Session {
-    socket: UnixStream,
-    ticket: u64,
-    privileged: bool,
-    accepted: Instant,
-    deadline: Option<Instant>,
-    progress: Progress,
-    unwritten: VecDeque<u8>,
-}
-
-/// The listener and its clients.
+/// The listening socket and its clients.
 pub struct Server {
     listener: UnixListener,
-    sessions: Vec<Session>,
-    tickets: u64,
-    /// Without a descriptor to spare, the listener would stay readable.
-    rests_until: Option<Instant>,
+    /// The oldest client is first.
+    clients: Vec<ClientSocket>,
+    /// The ticket of the newest client.
+    last_ticket: u64,
+    /// A client that cannot be accepted, for example for lack of descriptors, keeps the listener
+    /// readable. Without this pause the control thread would spin.
+    accept_paused_until: Option<Instant>,
 }
 
 impl Server {
-    /// Listens at `path`, in place of any socket that a dead daemon left. Anyone may connect.
+    /// Listens at `path`, and replaces any socket that a dead daemon left there.
     pub fn bind(path: &Path) -> io::Result<Self> {
         let _ = fs::remove_file(path);
         let listener = UnixListener::bind(path)?;
         fs::set_permissions(path, Permissions::from_mode(0o666))?;
         listener.set_nonblocking(true)?;
-        Ok(Self { listener, sessions: Vec::new(), tickets: 0, rests_until: None })
+        Ok(Self { listener, clients: Vec::new(), last_ticket: 0, accept_paused_until: None })
     }
 
-    /// Takes new clients, and has `answer` answer the requests that are complete.
+    /// Reads from the clients and accepts new ones. Calls `answer` for each complete request, with
+    /// the ticket that identifies its client.
     pub fn serve(
         &mut self,
         now: Instant,
         mut answer: impl FnMut(Request, u64) -> Result<Answer, Failure>,
     ) {
         let start = Instant::now();
-        let mut monitors = Monitors::among(&self.sessions);
-        let mut goes_on = |session: &mut Session| {
-            let privileged = session.privileged;
-            let must_wait = !privileged && start.elapsed() > SLICE;
-            if session.deadline.is_some_and(|at| at <= now) {
-                session.say_last_word(still_busy);
+        let mut monitors = MonitorCount::of(&self.clients);
+        // Returns false if the client is to be closed.
+        let mut serve_client = |client: &mut ClientSocket| {
+            if client.deadline.is_some_and(|deadline| deadline <= now) {
+                client.flush_before_close(still_busy);
                 return false;
+            }
+            let is_privileged = client.is_privileged;
+            if !is_privileged && start.elapsed() > UNPRIVILEGED_BUDGET {
+                return true;
             }
             let admit_and_answer = |request, ticket| {
                 if request == Request::Monitor {
-                    monitors.admit(privileged)?;
+                    monitors.admit(is_privileged)?;
                 }
                 answer(request, ticket)
             };
-            must_wait || session.read(admit_and_answer).is_ok()
+            client.read(admit_and_answer).is_ok()
         };
-        self.sessions.retain_mut(&mut goes_on);
-        self.rests_until = None;
+        self.clients.retain_mut(&mut serve_client);
+
+        self.accept_paused_until = None;
         for _ in 0..MAX_CLIENTS {
-            if self.awaiting() >= MAX_AWAITING {
+            if self.pending_count() >= MAX_PENDING {
                 break;
             }
-            let socket = self.accept(now);
-            let failed = socket.as_ref().is_err_and(|it| it.kind() != io::ErrorKind::WouldBlock);
-            self.rests_until = failed.then_some(now + SLICE);
-            let Ok(socket) = socket else { break };
-            self.tickets += 1;
-            let Ok(mut session) = Session::new(socket, self.tickets, now) else { continue };
-            if !goes_on(&mut session) {
-                continue;
-            }
-            self.sessions.push(session);
-            if self.sessions.iter().filter(|it| it.may_be_replaced()).count() > MAX_CLIENTS {
-                self.make_room();
+            let socket = match self.accept(now) {
+                Ok(socket) => socket,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
+                Err(_) => {
+                    self.accept_paused_until = Some(now + ACCEPT_PAUSE);
+                    break;
+                }
+            };
+            self.last_ticket += 1;
+            let Ok(mut client) = ClientSocket::new(socket, self.last_ticket, now) else { continue };
+            if serve_client(&mut client) {
+                self.clients.push(client);
+                self.enforce_client_limit();
             }
         }
     }
 
-    /// Takes the next client. While descriptors are scarce, it waits for those before it.
+    /// Accepts the next client. While descriptors are scarce, commands are served one at a time.
     fn accept(&mut self, now: Instant) -> io::Result<UnixStream> {
         let mut listener = [PollFd::new(&self.listener, PollFlags::IN)];
         if poll(&mut listener, Some(&Timespec::default())) == Ok(0) {
@@ -142,122 +141,110 @@ impl Server {
         }
         open_files::keep_spares();
         if !open_files::has_room_for(COMMAND_DESCRIPTORS) {
-            self.sessions.retain(|session| {
-                !matches!(session.progress, Progress::Reading(_)) || now < session.accepted + GRACE
+            self.clients.retain(|client| {
+                let is_reading = matches!(client.state, ClientState::Reading(_));
+                !is_reading || now < client.accepted + SHORTAGE_REQUEST_TIMEOUT
             });
-            if !self.sessions.iter().all(Session::is_monitor) {
+            if !self.clients.iter().all(ClientSocket::is_monitor) {
                 return Err(io::ErrorKind::ResourceBusy.into());
             }
         }
         self.listener.accept().map(|(socket, _)| socket)
     }
 
-    fn awaiting(&self) -> usize {
-        self.sessions.iter().filter(|session| session.is_awaiting()).count()
+    fn pending_count(&self) -> usize {
+        self.clients.iter().filter(|client| client.is_pending()).count()
     }
 
-    fn make_room(&mut self) {
-        let others = self.sessions.iter().enumerate().filter(|(_, it)| it.may_be_replaced());
-        if let Some((oldest, _)) = others.min_by_key(|(_, session)| session.privileged) {
-            self.sessions.remove(oldest).say_last_word(still_busy);
+    /// Evicts one client if there are more than [`MAX_CLIENTS`].
+    fn enforce_client_limit(&mut self) {
+        let evictable = self.clients.iter().enumerate().filter(|(_, client)| client.is_evictable());
+        if evictable.clone().count() <= MAX_CLIENTS {
+            return;
+        }
+        // Among equal keys, `min_by_key` returns the first, which is the oldest client.
+        if let Some((index, _)) = evictable.min_by_key(|(_, client)| client.is_privileged) {
+            self.clients.remove(index).flush_before_close(still_busy);
         }
     }
 
-    /// Stops listening. Each client that still awaits an answer is told that nothing was done for
-    /// it, so conclude the others first.
+    /// Stops listening, and tells each client that still waits for an answer that nothing was
+    /// changed. The caller must therefore first answer every request that it has carried out.
     pub fn close(self) {
-        for mut session in self.sessions {
-            session.say_last_word(daemon_ends);
+        for mut client in self.clients {
+            client.flush_before_close(daemon_ends);
         }
     }
 
-    /// Gives an answer that was put off, if its client is still there.
+    /// Supplies a deferred answer. It is discarded if the client has been closed.
+    #[deprecated = "answer_deferred"]
     pub fn conclude<T: Serialize>(&mut self, ticket: u64, answer: Result<T, Failure>) {
-        if let Some(session) = self.sessions.iter_mut().find(|session| session.ticket == ticket) {
-            session.answer(answer.and_then(|value| Answer::now(&value)));
+        if let Some(client) = self.clients.iter_mut().find(|client| client.ticket == ticket) {
+            client.set_answer(answer.and_then(|value| Answer::now(&value)));
         }
     }
 
-    /// Tells every monitor.
+    /// Queues an event for every monitor.
     pub fn publish(&mut self, dev: &str, change: Change) {
         let event = Event::now(dev, change);
-        for session in &mut self.sessions {
-            match &mut session.progress {
-                Progress::Streaming(0, _) if session.unwritten.len() < MAX_BACKLOG => {
-                    session.say(&event);
-                }
-                Progress::Streaming(missed, _) => *missed += 1,
-                _ => {}
+        for client in &mut self.clients {
+            let ClientState::Monitoring { missed, .. } = &mut client.state else { continue };
+            // After one missed event, all are discarded until the monitor has caught up. Its `lost`
+            // event then marks a single gap.
+            if *missed == 0 && client.unwritten.len() < MAX_MONITOR_BACKLOG {
+                client.queue_event(&event);
+            } else {
+                *missed += 1;
             }
         }
     }
 
-    /// Writes the answers and events.
+    /// Writes queued answers and events, and closes each client that has its whole answer.
     pub fn flush(&mut self) {
-        self.sessions.retain_mut(|session| {
-            if session.unwritten.is_empty() {
-                return true;
-            }
-            match session.socket.write(session.unwritten.make_contiguous()) {
-                Ok(written) => drop(session.unwritten.drain(..written)),
-                Err(error) => return error.kind() == io::ErrorKind::WouldBlock,
-            }
-            match &mut session.progress {
-                _ if !session.unwritten.is_empty() => {}
-                Progress::Streaming(missed @ 1.., dev) => {
-                    let event = Event::now(dev, Change::Lost { count: std::mem::take(missed) });
-                    session.say(&event);
-                }
-                Progress::Answering => return false,
-                _ => {}
-            }
-            true
-        });
+        self.clients.retain_mut(ClientSocket::flush);
     }
 
-    /// What to wait for.
+    /// The descriptors that the control thread must poll.
     pub fn sources(&self) -> impl Iterator<Item = PollFd<'_>> {
-        let sessions = self.sessions.iter().filter_map(|session| {
-            let mut flags = PollFlags::empty();
-            flags.set(
-                PollFlags::IN,
-                matches!(session.progress, Progress::Reading(_) | Progress::Streaming(..)),
-            );
-            flags.set(PollFlags::OUT, !session.unwritten.is_empty());
-            (!flags.is_empty()).then(|| PollFd::new(&session.socket, flags))
-        });
-        let accepts = self.rests_until.is_none() && self.awaiting() < MAX_AWAITING;
-        sessions.chain(accepts.then(|| PollFd::new(&self.listener, PollFlags::IN)))
+        let clients = self.clients.iter().filter_map(ClientSocket::poll_fd);
+        let is_accepting = self.accept_paused_until.is_none() && self.pending_count() < MAX_PENDING;
+        clients.chain(is_accepting.then(|| PollFd::new(&self.listener, PollFlags::IN)))
     }
 
-    /// When a client will have had its time.
+    /// When [`Self::serve`] must next be called, even if no descriptor is ready.
     pub fn deadline(&self) -> Option<Instant> {
-        self.sessions.iter().filter_map(|session| session.deadline).chain(self.rests_until).min()
+        let timeouts = self.clients.iter().filter_map(|client| client.deadline);
+        timeouts.chain(self.accept_paused_until).min()
     }
 }
 
-/// How many monitors there are.
-struct Monitors {
+/// The error for a client whose deferred answer was not ready in time.
+fn still_busy() -> Failure {
+    Failure::refused("the daemon is still busy, but may still make the change later; see its log")
+}
+
+/// How many monitors count against each of the two limits.
+struct MonitorCount {
     privileged: usize,
-    others: usize,
+    unprivileged: usize,
 }
 
-impl Monitors {
-    fn among(sessions: &[Session]) -> Self {
-        let monitors = sessions.iter().filter(|session| session.is_monitor());
-        let privileged = monitors.clone().filter(|session| session.privileged).count();
-        Self { privileged, others: monitors.count() - privileged }
+impl MonitorCount {
+    fn of(clients: &[ClientSocket]) -> Self {
+        let monitors = clients.iter().filter(|client| client.is_monitor());
+        let privileged = monitors.clone().filter(|client| client.is_privileged).count();
+        Self { privileged, unprivileged: monitors.count() - privileged }
     }
 
-    /// Counts one more, or says why there is no room for it.
-    fn admit(&mut self, privileged: bool) -> Result<(), Failure> {
-        let count = if privileged { &mut self.privileged } else { &mut self.others };
+    /// Counts a new monitor, or returns the reason to refuse it.
+    fn admit(&mut self, is_privileged: bool) -> Result<(), Failure> {
+        let count = if is_privileged { &mut self.privileged } else { &mut self.unprivileged };
         if *count >= MAX_MONITORS {
             return Err(Failure::refused(format!(
-                "the daemon has {MAX_MONITORS} monitors already, which is the limit; end one of them"
+                "the daemon already has {MAX_MONITORS} monitors, which is the limit; stop one of them"
             )));
         }
-        // A monitor keeps its descriptor, so it must leave enough for commands.
+        // A monitor keeps its descriptor indefinitely, so it must leave enough for commands.
         if !open_files::has_room_for(COMMAND_DESCRIPTORS) {
             let shortage = open_files::shortage(open_files::limit());
             return Err(Failure::refused(format!("{shortage}; run `ibtun doctor`")));
@@ -267,98 +254,171 @@ impl Monitors {
     }
 }
 
-fn still_busy() -> Failure {
-    Failure::refused("the daemon is still busy, and may yet make the change; see its log")
+/// A client sends one request, and then receives either one answer or a stream of events.
+enum ClientState {
+    /// The request is incomplete. These bytes of it have arrived.
+    Reading(Vec<u8>),
+    /// The daemon has deferred the answer.
+    Pending,
+    /// The answer is being written. The socket is closed after its last byte.
+    Answering,
+    /// The client is a monitor.
+    Monitoring {
+        /// How many events were discarded and have not been reported as lost yet.
+        missed: u64,
+        /// The name of the link, for that report.
+        dev: String,
+    },
 }
 
-impl Session {
+/// The server's end of the connection with one client.
+struct ClientSocket {
+    socket: UnixStream,
+    /// Identifies the client when its answer is deferred.
+    ticket: u64,
+    is_privileged: bool,
+    accepted: Instant,
+    /// When the client is closed, whatever its state. A monitor has no deadline.
+    deadline: Option<Instant>,
+    state: ClientState,
+    unwritten: VecDeque<u8>,
+}
+
+impl ClientSocket {
     fn new(socket: UnixStream, ticket: u64, now: Instant) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
         let (_, user) = peer_credentials(socket.as_fd())?;
-        let privileged = user == 0 || user == rustix::process::geteuid().as_raw();
-        let (deadline, progress) = (Some(now + PATIENCE), Progress::Reading(Vec::new()));
-        let unwritten = VecDeque::new();
-        Ok(Self { socket, ticket, privileged, accepted: now, deadline, progress, unwritten })
+        Ok(Self {
+            socket,
+            ticket,
+            is_privileged: user == 0 || user == rustix::process::geteuid().as_raw(),
+            accepted: now,
+            deadline: Some(now + PATIENCE),
+            state: ClientState::Reading(Vec::new()),
+            unwritten: VecDeque::new(),
+        })
     }
 
-    fn is_awaiting(&self) -> bool {
-        matches!(self.progress, Progress::Awaiting)
+    fn is_pending(&self) -> bool {
+        matches!(self.state, ClientState::Pending)
     }
 
     fn is_monitor(&self) -> bool {
-        matches!(self.progress, Progress::Streaming(..))
+        matches!(self.state, ClientState::Monitoring { .. })
     }
 
-    fn may_be_replaced(&self) -> bool {
-        !self.is_awaiting() && !self.is_monitor()
+    /// Pending clients and monitors have limits of their own, and are never evicted.
+    fn is_evictable(&self) -> bool {
+        !self.is_pending() && !self.is_monitor()
     }
 
-    /// Before it is closed: writes the answer that it has, or else `excuse` if it is owed one.
-    fn say_last_word(&mut self, excuse: fn() -> Failure) {
-        if self.is_awaiting() {
-            self.answer(Err(excuse()));
-        }
-        // The answer to a change is short, so this fails only if the client has gone.
-        let _ = self.socket.write(self.unwritten.make_contiguous());
+    fn poll_fd(&self) -> Option<PollFd<'_>> {
+        let is_reading = matches!(self.state, ClientState::Reading(_));
+        let mut flags = PollFlags::empty();
+        flags.set(PollFlags::IN, is_reading || self.is_monitor());
+        flags.set(PollFlags::OUT, !self.unwritten.is_empty());
+        (!flags.is_empty()).then(|| PollFd::new(&self.socket, flags))
     }
 
-    fn say(&mut self, event: &Event) {
-        self.unwritten.extend(serde_json::json!(event).to_string().into_bytes());
-        self.unwritten.push_back(b'\n');
-    }
-
-    fn answer(&mut self, answer: Result<Answer, Failure>) {
-        let bytes = match answer {
-            Ok(Answer::Now(bytes)) => bytes,
-            Err(failure) => serde_json::json!(Err::<(), _>(failure)).to_string().into_bytes(),
-            Ok(Answer::Later) => return self.progress = Progress::Awaiting,
-            Ok(Answer::Stream(first)) => {
-                self.say(&first);
-                self.deadline = None;
-                return self.progress = Progress::Streaming(0, first.dev);
-            }
-        };
-        self.unwritten = bytes.into();
-        self.progress = Progress::Answering;
-    }
-
+    /// Reads what has arrived, and calls `answer` if that completes the request. After an error, the
+    /// client must be closed.
     fn read(
         &mut self,
         answer: impl FnOnce(Request, u64) -> Result<Answer, Failure>,
     ) -> io::Result<()> {
-        let request = match &mut self.progress {
-            Progress::Reading(request) => request,
-            // A monitor has nothing more to say, so anything else is its end.
-            Progress::Streaming(..) => {
+        let bytes = match &mut self.state {
+            ClientState::Reading(bytes) => bytes,
+            // A monitor sends nothing after its request, so data ends it just as end of file does.
+            ClientState::Monitoring { .. } => {
                 return match self.socket.read(&mut [0]) {
                     Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(()),
                     _ => Err(io::ErrorKind::BrokenPipe.into()),
                 };
             }
-            Progress::Awaiting | Progress::Answering => return Ok(()),
+            ClientState::Pending | ClientState::Answering => return Ok(()),
         };
-        let room = MAX_REQUEST - request.len();
-        let ended = match (&self.socket).take(room as u64).read_to_end(request) {
+        let room = MAX_REQUEST - bytes.len();
+        // The read succeeds only at end of file, or when the request has reached its size limit.
+        let has_ended = match (&self.socket).take(room as u64).read_to_end(bytes) {
+            Ok(_) => true,
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => false,
-            other => other.map(|_| true)?,
+            Err(error) => return Err(error),
         };
-        if !ended && !request.ends_with(b"\n") {
+        if !has_ended && !bytes.ends_with(b"\n") {
             return Ok(());
         }
-        let result = match serde_json::from_slice::<Request>(request) {
-            Ok(request) if self.privileged || request.is_read_only() => {
+        let result = match serde_json::from_slice::<Request>(bytes) {
+            Ok(request) if self.is_privileged || request.is_read_only() => {
                 answer(request, self.ticket)
             }
             Ok(_) => {
                 Err(Failure::cannot("change the link")(io::ErrorKind::PermissionDenied.into()))
             }
-            Err(_) if request.len() == MAX_REQUEST => Err(request_too_large()),
+            Err(_) if bytes.len() == MAX_REQUEST => Err(request_too_large()),
             Err(_) => Err(Failure::refused(
                 "the daemon does not know this request; after an upgrade, run `ibtun link restart`",
             )),
         };
-        self.answer(result);
+        self.set_answer(result);
         Ok(())
+    }
+
+    fn set_answer(&mut self, answer: Result<Answer, Failure>) {
+        match answer {
+            Ok(Answer::Now(bytes)) => {
+                self.unwritten = bytes.into();
+                self.state = ClientState::Answering;
+            }
+            Err(failure) => {
+                let encoded = serde_json::json!(Err::<(), _>(failure)).to_string();
+                self.unwritten = encoded.into_bytes().into();
+                self.state = ClientState::Answering;
+            }
+            Ok(Answer::Later) => self.state = ClientState::Pending,
+            Ok(Answer::Stream(first)) => {
+                self.queue_event(&first);
+                self.deadline = None;
+                self.state = ClientState::Monitoring { missed: 0, dev: first.dev };
+            }
+        }
+    }
+
+    fn queue_event(&mut self, event: &Event) {
+        self.unwritten.extend(serde_json::json!(event).to_string().into_bytes());
+        self.unwritten.push_back(b'\n');
+    }
+
+    /// Writes as much as the socket takes. Returns false if the client is to be closed.
+    fn flush(&mut self) -> bool {
+        if self.unwritten.is_empty() {
+            return true;
+        }
+        match self.socket.write(self.unwritten.make_contiguous()) {
+            Ok(written) => drop(self.unwritten.drain(..written)),
+            Err(error) => return error.kind() == io::ErrorKind::WouldBlock,
+        }
+        if !self.unwritten.is_empty() {
+            return true;
+        }
+        match &mut self.state {
+            ClientState::Answering => false,
+            ClientState::Monitoring { missed, dev } if *missed > 0 => {
+                let event = Event::now(dev, Change::Lost { count: std::mem::take(missed) });
+                self.queue_event(&event);
+                true
+            }
+            _ => true,
+        }
+    }
+
+    /// Makes one last attempt to write the answer. If that is still deferred, the client gets the
+    /// error from `failure` instead.
+    fn flush_before_close(&mut self, failure: fn() -> Failure) {
+        if self.is_pending() {
+            self.set_answer(Err(failure()));
+        }
+        // The answer to a change fits in the socket's buffer, so it is lost only if the client has gone.
+        let _ = self.socket.write(self.unwritten.make_contiguous());
     }
 }
 
@@ -367,26 +427,26 @@ mod tests {
     use super::*;
 
     #[test]
-    fn silent_garbled_and_endless_clients_do_not_keep_another_from_its_answer() {
+    fn silent_garbled_and_endless_clients_do_not_block_a_valid_request() {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("sock");
         let (mut server, now) = (Server::bind(&path).unwrap(), Instant::now());
         let mut turn = |now| {
             server.serve(now, |request, _| Answer::now(&format!("{request:?}")));
             server.flush();
-            server.sessions.len()
+            server.clients.len()
         };
-        let say = |bytes: &[u8]| {
+        let send = |bytes: &[u8]| {
             let mut client = UnixStream::connect(&path).unwrap();
             client.write_all(bytes).unwrap();
             client
         };
-        let heard = |client| io::read_to_string(client).unwrap();
+        let answer = |client| io::read_to_string(client).unwrap();
 
-        let silent: Vec<_> = (0..2 * MAX_CLIENTS).map(|_| (say(b"{"), turn(now))).collect();
+        let silent: Vec<_> = (0..2 * MAX_CLIENTS).map(|_| (send(b"{"), turn(now))).collect();
         assert_eq!(silent.last().unwrap().1, MAX_CLIENTS);
-        let (garbled, good) = (say(b"\xff[\n"), say(b"\"show_link\"\n"));
-        let mut endless = say(b"");
+        let (garbled, good) = (send(b"\xff[\n"), send(b"\"show_link\"\n"));
+        let mut endless = send(b"");
         endless.set_nonblocking(true).unwrap();
         let mut taken = 0;
         loop {
@@ -397,14 +457,14 @@ mod tests {
             }
         }
         assert_eq!(taken, MAX_REQUEST);
-        assert!(heard(endless).contains("limit of 1 MiB"));
-        assert!(heard(garbled).contains("does not know this request"));
-        assert_eq!(heard(good), r#"{"Ok":"ShowLink"}"#);
+        assert!(answer(endless).contains("limit of 1 MiB"));
+        assert!(answer(garbled).contains("does not know this request"));
+        assert_eq!(answer(good), r#"{"Ok":"ShowLink"}"#);
         assert_eq!(turn(now + PATIENCE), 0);
     }
 
     #[test]
-    fn a_monitor_that_does_not_read_costs_bounded_memory_and_learns_how_much_it_missed() {
+    fn a_monitor_that_does_not_read_uses_bounded_memory_and_is_told_how_many_events_it_missed() {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("sock");
         let mut server = Server::bind(&path).unwrap();
@@ -415,13 +475,13 @@ mod tests {
         for _ in 1..50_000 {
             server.publish("a", change());
             server.flush();
-            assert!(server.sessions[0].unwritten.len() < MAX_BACKLOG + 200);
+            assert!(server.clients[0].unwritten.len() < MAX_MONITOR_BACKLOG + 200);
         }
         let mut lines = io::BufRead::lines(io::BufReader::new(client)).enumerate();
-        let total = lines.find_map(|(heard, line)| {
+        let total = lines.find_map(|(received, line)| {
             server.flush();
             match serde_json::from_str::<Event>(&line.unwrap()).unwrap().change {
-                Change::Lost { count } => Some(heard as u64 + count),
+                Change::Lost { count } => Some(received as u64 + count),
                 _ => None,
             }
         });
@@ -435,7 +495,7 @@ mod tests {
     }
 
     #[test]
-    fn more_changes_at_once_than_there_is_room_for_are_all_answered() {
+    fn changes_beyond_the_limit_on_pending_answers_wait_and_are_all_answered() {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("sock");
         let (mut server, now) = (Server::bind(&path).unwrap(), Instant::now());
@@ -447,7 +507,7 @@ mod tests {
             });
         };
         let mut clients = Vec::new();
-        for _ in 0..MAX_AWAITING + 100 {
+        for _ in 0..MAX_PENDING + 100 {
             clients.push(request_change(&path));
             turn(&mut server, &mut tickets);
         }
@@ -462,7 +522,7 @@ mod tests {
     }
 
     #[test]
-    fn a_client_whose_time_is_up_is_told_how_its_change_stands() {
+    fn a_client_that_times_out_gets_its_answer_or_is_told_that_the_change_is_pending() {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("sock");
         let (mut server, now) = (Server::bind(&path).unwrap(), Instant::now());
@@ -471,6 +531,6 @@ mod tests {
         server.conclude(1, Ok(()));
         server.serve(now + PATIENCE, |_, _| Ok(Answer::Later));
         assert_eq!(io::read_to_string(made).unwrap(), r#"{"Ok":null}"#);
-        assert!(io::read_to_string(waiting).unwrap().contains("may yet make the change"));
+        assert!(io::read_to_string(waiting).unwrap().contains("may still make the change"));
     }
 }

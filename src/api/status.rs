@@ -1,5 +1,8 @@
-//! What a daemon tells about its link and its peers. The names are the JSON keys.
-#![expect(missing_docs, reason = "the command reference has them")]
+//! What a daemon reports about its link and its peers.
+//!
+//! These types are sent as JSON over the control socket. After an upgrade, the command and the
+//! daemon may belong to different releases, so the field names must stay, and so must the tuples.
+#![expect(missing_docs, reason = "the command reference describes the fields")]
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -16,10 +19,13 @@ use crate::netdev::Local;
 use crate::packet::MacAddress;
 use crate::rail::{Adapter, Circuit, FabricKind};
 use crate::wire::Welcome;
+use crate::worker::counters::{LINK_COUNTERS, LinkSources, PEER_COUNTERS, PeerSources};
 
-/// Named numbers, in the order in which they are shown.
+/// The values of counters by name, in the order in which they are shown.
+#[deprecated = "CounterValues"]
 pub type Numbers = Map<String, Value>;
 
+/// The answer to `link show`.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct LinkStatus {
     pub pid: u32,
@@ -30,21 +36,34 @@ pub struct LinkStatus {
     pub locked_bytes: u64,
     /// Why the link has no carrier.
     pub waiting_for: Option<String>,
-    /// The host names that have no address, with the reason.
+    /// The host names that do not resolve, each with the reason.
     pub unresolved: BTreeMap<String, String>,
     pub missing_addresses: Vec<MissingAddress>,
-    /// What the seeds stand for.
+    /// The addresses that the `seed` settings resolve to.
     pub seeds: Vec<SocketAddr>,
     /// The limit on open files, while the daemon has reached it.
     pub out_of_descriptors: Option<u64>,
-    /// How often this daemon has been given other keys. It tells nothing about them.
+    /// How often this daemon's keys have changed. This shows a change without revealing a key.
     pub key_changes: u64,
-    /// Groups of counters, by name.
+    /// The name of each group of counters, and the values in that group.
     pub counters: Vec<(String, Numbers)>,
 }
 
 impl LinkStatus {
-    /// That of the first rail that has one.
+    /// Reads every declared counter of a link, for the field `counters`.
+    pub fn read_counters(sources: &LinkSources<'_>) -> Vec<(String, Numbers)> {
+        let mut groups = Vec::new();
+        for group in LINK_COUNTERS {
+            let mut values = Numbers::new();
+            for counter in group.counters {
+                values.insert(counter.name.into(), (counter.read)(sources));
+            }
+            groups.push((group.name.into(), values));
+        }
+        groups
+    }
+
+    /// The adapter of the first rail that has an adapter.
     pub fn adapter(&self) -> Option<&Adapter> {
         self.rails.iter().find_map(|rail| rail.adapter.as_ref())
     }
@@ -64,12 +83,13 @@ impl std::fmt::Display for MissingAddress {
     }
 }
 
+/// Why the link has no address in a `subnet`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "UPPERCASE")]
 pub enum MissingState {
-    /// A lookup or the check for a duplicate is under way.
+    /// A name lookup or the check for a duplicate address is in progress.
     Checking,
-    /// It needs an underlay address or carrier first.
+    /// The link needs an underlay address or carrier first.
     Waiting,
     /// Another host has the address.
     Duplicate,
@@ -88,107 +108,120 @@ impl MissingState {
 #[serde(rename_all = "UPPERCASE")]
 pub enum RailState {
     Up,
-    /// Its port has no carrier.
+    /// The rail's port has no carrier.
     Down,
-    /// It lacks its address, its RDMA device or something else.
+    /// The rail cannot start, for example because its address or its RDMA device is missing.
     Waiting,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RailStatus {
-    /// Its address, or else the device or subnet in which it has yet to find one.
+    /// The rail's address. Until it has one, this is the device or subnet that was configured.
     pub local: Local,
     pub fabric: FabricKind,
     pub state: RailState,
     pub standby: bool,
-    /// The name of its device, and the speed of that in Mbit/s.
+    /// The name of the underlay device.
     pub port: Option<String>,
+    /// The speed of that device, in Mbit/s.
     pub speed: Option<u32>,
-    /// Why it is not up.
+    /// Why the rail is not up.
     pub waiting_for: Option<String>,
     pub adapter: Option<Adapter>,
 }
 
 impl RailStatus {
-    /// The words for a rail that is not up.
+    /// A sentence that says why the rail is not up, or `None` if it is up.
     pub fn warning(&self) -> Option<String> {
         let Self { local, fabric, waiting_for, .. } = self;
         waiting_for.as_ref().map(|why| format!("the rail at {local} on {fabric} is not up: {why}"))
     }
 }
 
+/// One row of `peer show`.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct PeerStatus {
     pub endpoint: SocketAddr,
-    /// Whether a permanent neighbour or the `peer` setting names it.
+    /// Whether a permanent neighbour or the `peer` setting names this peer.
     pub listed: bool,
     pub node: Option<String>,
     pub paths: Vec<PathView>,
-    /// How many of its pings have been let in. It is `None` for a refused endpoint.
+    /// How many pings from the peer were accepted. It is `None` for a refused endpoint.
     pub pings: Option<u64>,
-    /// Whether all of its connections are encrypted, if it has any.
+    /// Whether all connections with the peer are encrypted. It is `None` if there are none.
     pub encrypted: Option<bool>,
     pub state: PeerState,
-    /// For how many seconds its oldest ring has been open.
+    /// For how many seconds the oldest ring to the peer has been open.
     pub age: Option<u64>,
-    /// The slots of its rings: how many are in use, and how many there are.
+    /// How many slots of the rings to the peer are in use, and how many slots those rings have.
     pub fill: (u64, u64),
     pub mtu: Option<u32>,
     pub version: Option<u8>,
     pub last_error: Option<LastError>,
     pub counters: Numbers,
     pub rdma_device: Option<String>,
-    pub outbound: Vec<Outbound>,
-    pub inbound: Vec<Inbound>,
+    pub outbound: Vec<OutboundStatus>,
+    pub inbound: Vec<InboundStatus>,
 }
 
 impl PeerStatus {
-    /// The endpoint that is the likeliest to answer, unless every path has failed.
+    /// Reads every declared counter of a peer, for the field `counters`.
+    pub fn read_counters(sources: &PeerSources<'_>) -> Numbers {
+        let mut values = Numbers::new();
+        for counter in PEER_COUNTERS {
+            values.insert(counter.name.into(), (counter.read)(sources).into());
+        }
+        values
+    }
+
+    /// The endpoint that is most likely to answer, or `None` if every path has failed.
     pub fn working_endpoint(&self) -> Option<SocketAddr> {
         let states = [PathState::Active, PathState::Idle, PathState::Standby];
         let first_in = |state| self.paths.iter().find(|path| path.state == state);
         states.into_iter().find_map(first_in).map(|path| path.endpoint)
     }
 
-    /// Whether a ring to it is open on tcp.
+    /// Whether a ring to the peer is open on the tcp fabric.
     pub fn is_on_tcp(&self) -> bool {
-        self.paths
-            .iter()
-            .any(|path| (path.state, path.fabric) == (PathState::Active, FabricKind::Tcp))
+        let mut paths = self.paths.iter();
+        paths.any(|path| path.state == PathState::Active && path.fabric == FabricKind::Tcp)
     }
 }
 
+/// The most recent error with a peer or an endpoint.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct LastError {
     pub code: String,
     pub message: String,
-    /// In seconds since 1970.
+    /// When the error happened, in seconds since 1970.
     pub time: u64,
 }
 
 impl LastError {
+    /// Describes an error that happened `age` ago.
     pub fn new(fault: &PeerError, age: Duration) -> Self {
         let time = SystemTime::now().checked_sub(age).map_or(0, unix_seconds);
         Self { code: fault.code().into(), message: fault.to_string(), time }
     }
 }
 
-/// A learnt MAC address.
+/// A learned MAC address, and the peer behind which it was seen.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct FdbEntry {
     pub mac: MacAddress,
     /// Zero for untagged frames.
     pub vlan: u16,
     pub endpoint: SocketAddr,
-    /// The seconds since it was heard.
+    /// The seconds since a frame last came from this address.
     pub age: u32,
 }
 
-/// How a trial handshake has ended.
+/// The result of the trial handshake that `peer ping` asks for.
 #[derive(Debug, Serialize, Deserialize)]
+#[deprecated = "PingResult"]
 pub struct Pong {
     pub endpoint: SocketAddr,
-    /// The version and the peer's MTU.
+    /// On success, the protocol version and the peer's MTU.
     pub outcome: Result<(u8, u32), LastError>,
 }
 
@@ -200,8 +233,9 @@ impl Pong {
     }
 }
 
+/// A connection to a peer, with its ring.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Outbound {
+pub struct OutboundStatus {
     pub queue: usize,
     pub ring: u16,
     pub generation: u64,
@@ -212,8 +246,9 @@ pub struct Outbound {
     pub circuit: Option<Circuit>,
 }
 
+/// A connection from a peer.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Inbound {
+pub struct InboundStatus {
     pub queue: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rdma_device: Option<String>,
@@ -221,7 +256,7 @@ pub struct Inbound {
     pub circuit: Option<Circuit>,
 }
 
-/// A time in seconds since 1970.
+/// Converts a time to whole seconds since 1970.
 pub fn unix_seconds(time: SystemTime) -> u64 {
     time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
 }

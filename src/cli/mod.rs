@@ -1,29 +1,24 @@
-//! The command line, in the manner of `ip`.
+//! The `ibtun` command, which is modelled on `ip`.
+//!
+//! `grammar` parses the arguments, and `run` dispatches the result. The code in `commands` finds a
+//! link through `target` and asks its daemon, and the code in `output` formats the answer.
+//! `doctor` and `selftest` are commands that are large enough for folders of their own.
 
+mod commands;
 mod doctor;
 mod ensure;
-mod fdb;
 mod grammar;
 mod help;
 mod limits;
-mod link;
-mod link_output;
-mod metrics;
-mod monitor;
 mod namespaces;
-mod neighbour;
 mod options;
 mod output;
-mod peer;
 mod probe;
-mod rail_output;
 mod rdma_ports;
 mod run;
 mod selftest;
 mod showconf;
 mod target;
-mod timestamp;
-mod warnings;
 mod words;
 
 pub use run::main;

@@ -1,7 +1,7 @@
-//! Sending a message of any size to a peer, to see whether its path takes that.
+//! Sends a message of a chosen size to a peer, to test whether the path carries messages that large.
 //!
-//! The probe has a connection of its own, which this process makes in the link's name. So one that is
-//! never answered holds up none of the link's rings.
+//! `peer ping` and `doctor` use this. The command opens a connection of its own, and identifies
+//! itself as the link. A probe that is never answered therefore blocks none of the link's rings.
 
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
@@ -19,29 +19,32 @@ use crate::wire::{
     RECORDS_FOLLOW, Record, Refusal, Reply, SEAL, Sending, Tag, Welcome,
 };
 
-/// The bytes of a message that has a probe with no padding.
+/// The size in bytes of a probe message without padding.
+#[deprecated = "MIN_PROBE_SIZE"]
 pub(super) const SMALLEST: u16 = 27;
-/// How often the fabric is looked at.
-const POLL: Duration = Duration::from_millis(1);
+/// How often the fabric is polled.
+const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
-type Connection = <EitherFabric as Fabric>::Connection;
+type FabricConnection = <EitherFabric as Fabric>::Connection;
 
 /// A path from this host to a peer.
 #[derive(Clone, Copy)]
+#[deprecated = "ProbePath"]
 pub(super) struct Route {
     pub fabric: FabricKind,
     pub local: IpAddr,
     pub to: SocketAddr,
 }
 
-/// What has come of a probe. Either way the peer has greeted, which took so long.
+/// The result of a probe that was sent.
 #[derive(Clone, Copy)]
-pub(super) struct Outcome {
+pub(super) struct ProbeOutcome {
     pub is_answered: bool,
+    /// How long the peer took to answer the greeting, which is sent before the probe.
     pub greeting_time: Duration,
 }
 
-/// What a link would say of itself.
+/// Sends probes with a link's settings and key, so that the link's peers accept them.
 pub(super) struct Prober<'a> {
     settings: &'a Settings,
     key: Option<Key>,
@@ -50,7 +53,7 @@ pub(super) struct Prober<'a> {
 }
 
 impl<'a> Prober<'a> {
-    /// For a link with these settings and these underlay addresses.
+    /// A prober for the link with these settings and these underlay addresses.
     pub(super) fn new(settings: &'a Settings, locals: Vec<IpAddr>) -> Result<Self, Failure> {
         let keys =
             settings.key_file.as_deref().map(keys::read_for_probe).transpose()?.unwrap_or_default();
@@ -58,14 +61,14 @@ impl<'a> Prober<'a> {
         Ok(Self { settings, key: keys.first().copied().flatten(), encryption, locals })
     }
 
-    /// Sends `size` bytes from this thread's namespace, and waits for the answer for as long as
-    /// `patience`. An error says why the probe could not be sent.
+    /// Sends `size` bytes from this thread's namespace, and waits up to `timeout` for the answer.
+    /// An error says why the probe could not be sent.
     pub(super) fn probe(
         &self,
         route: Route,
         size: u16,
-        patience: Duration,
-    ) -> Result<Outcome, String> {
+        timeout: Duration,
+    ) -> Result<ProbeOutcome, String> {
         let (region, buffers) = Region::carve(2, BUFFER_SIZE).map_err(|error| error.to_string())?;
         let opened =
             EitherFabric::open(route.fabric, (route.local, 0).into(), &Plan::small(region, 2));
@@ -77,19 +80,25 @@ impl<'a> Prober<'a> {
         let ring = keeper.open(connection, 2).map_err(|_| "there is no room for a ring")?;
         let (session, greeting) = Sending::new(Box::new(introduction));
         let replies = stock.awaited_replies;
-        let mut talk = Talk { queue, driver, ring, session, tag, buffers, replies };
+        let mut connection =
+            ProbeConnection { queue, driver, ring, session, tag, buffers, replies };
         let began = Instant::now();
-        let outcome = talk.exchange(&greeting, self.timeout()).and_then(|has_greeted| {
-            let greeting_time =
-                has_greeted.then(|| began.elapsed()).ok_or("the peer did not greet")?;
+        let outcome = connection.exchange(&greeting, self.timeout()).and_then(|has_greeted| {
+            let greeting_time = has_greeted
+                .then(|| began.elapsed())
+                .ok_or("the peer did not answer the greeting")?;
             let mut probe = RECORDS_FOLLOW.to_vec();
-            let seal =
-                if talk.session.is_encrypted() { u16::try_from(SEAL).unwrap_or(0) } else { 0 };
+            let seal = if connection.session.is_encrypted() {
+                u16::try_from(SEAL).unwrap_or(0)
+            } else {
+                0
+            };
             Record::Probe(1, size.saturating_sub(SMALLEST + seal)).emit(&mut probe);
-            talk.session.note_probe();
-            Ok(Outcome { is_answered: talk.exchange(&probe, patience)?, greeting_time })
+            connection.session.note_probe();
+            Ok(ProbeOutcome { is_answered: connection.exchange(&probe, timeout)?, greeting_time })
         });
-        // This thread has left the ring, and polls no more. So neither step has anything to wait for.
+        // This thread has left the guard and has stopped polling, so teardown need not wait for a
+        // grace period or drain the QP.
         if let Some(Ok(halted)) = keeper.kill(ring).map(ring::Killed::halt) {
             let _ = halted.destroy().map(ring::Destroyed::unmap);
         }
@@ -105,7 +114,7 @@ impl<'a> Prober<'a> {
         &self,
         fabric: &mut EitherFabric,
         Route { local, to, .. }: Route,
-    ) -> Result<(Connection, Tag, Introduction), String> {
+    ) -> Result<(FabricConnection, Tag, Introduction), String> {
         let Settings { port, network_id, mtu, mode, tos, .. } = *self.settings;
         let encrypt = self.encryption;
         let mut hello =
@@ -120,9 +129,10 @@ impl<'a> Prober<'a> {
             answer = request(fabric, ConnId::outbound(1), to, &hello, terms)?;
         }
         let (connection, reply) = answer;
-        let verdict = Reply::parse(&reply).map_err(|_| "what answers there is not ibtun")?.0;
+        let verdict =
+            Reply::parse(&reply).map_err(|_| "the service at that endpoint is not ibtun")?.0;
         let Welcome { tag, .. } = verdict.map_err(|refusal| refusal.to_string())?;
-        // The peer may know the link by another of these.
+        // The greeting lists every local address, because the peer may know the link by any of them.
         let end = |(place, &local): (u8, &IpAddr)| End {
             place,
             endpoint: (local, port).into(),
@@ -135,18 +145,22 @@ impl<'a> Prober<'a> {
         let greeting = Greeting { mode: mode as u8, ..Greeting::new(0, 0) };
         let introduction =
             Introduction::new(greeting, self.key, &hello.emit(), &reply).with_encryption(encrypt);
-        Ok((connection.ok_or("the peer has hung up")?, tag, introduction.with_rails(ends, None)))
+        Ok((
+            connection.ok_or("the peer has closed the connection")?,
+            tag,
+            introduction.with_rails(ends, None),
+        ))
     }
 }
 
-/// Makes one request. Returns the connection if that is accepted, and the reply in any case.
+/// Sends one connection request. Returns the peer's reply, and the connection if the peer accepted.
 fn request(
     fabric: &mut EitherFabric,
     id: ConnId,
     to: SocketAddr,
     hello: &Hello,
     terms: Terms,
-) -> Result<(Option<Connection>, Vec<u8>), String> {
+) -> Result<(Option<FabricConnection>, Vec<u8>), String> {
     fabric.connect(id, to, hello.emit(), terms).map_err(|fault| fault.to_string())?;
     let deadline = Instant::now() + terms.timeout;
     while Instant::now() < deadline {
@@ -157,7 +171,7 @@ fn request(
             Some(Event::Refused(it, reply)) if it == id => return Ok((None, reply)),
             Some(Event::Failed(it, fault)) if it == id => return Err(fault.to_string()),
             Some(_) => {}
-            None => std::thread::sleep(POLL),
+            None => std::thread::sleep(POLL_INTERVAL),
         }
     }
     Err("the peer did not answer in time".into())
@@ -171,23 +185,24 @@ fn challenge(reply: &[u8]) -> Option<Nonce> {
     }
 }
 
-/// A connection that has been accepted.
-struct Talk {
+/// A connection that the peer has accepted, with what is needed to send on it.
+struct ProbeConnection {
     queue: EitherQueue,
-    driver: Driver<Connection, Buffer>,
+    driver: Driver<FabricConnection, Buffer>,
     ring: RingId,
     session: Sending,
     tag: Tag,
-    /// One for each message, and one for each reply.
+    /// One send buffer for the greeting, and one for the probe.
     buffers: Vec<Buffer>,
+    /// The buffers that receive the replies to those two messages.
     replies: Vec<Buffer>,
 }
 
-impl Talk {
-    /// Sends records, and says whether they were answered in time.
-    fn exchange(&mut self, records: &[u8], patience: Duration) -> Result<bool, String> {
+impl ProbeConnection {
+    /// Sends one message with these records. Returns false if no reply arrives in time.
+    fn exchange(&mut self, records: &[u8], timeout: Duration) -> Result<bool, String> {
         const CLOSED: &str = "the peer has closed the connection";
-        let (mut guard, deadline) = (self.driver.enter(), Instant::now() + patience);
+        let (mut guard, deadline) = (self.driver.enter(), Instant::now() + timeout);
         let (mut message, reply) = self.buffers.pop().zip(self.replies.pop()).ok_or(CLOSED)?;
         let trailer = self.session.trailer(0, true).ok_or("the peer has given no credit")?;
         message.set_len(0);
@@ -201,7 +216,7 @@ impl Talk {
         ring.map(message).map_err(|_| CLOSED)?;
 
         while Instant::now() < deadline {
-            // A socket takes a large message in parts.
+            // On tcp the socket may take a large message in parts, so post on every iteration.
             let ring = guard.ring(self.ring).ok_or(CLOSED)?;
             ring.post_chains(|it, chain| self.queue.post_send(it, &chain)).map_err(|_| CLOSED)?;
             let mut polled = Completions::new();
@@ -212,12 +227,12 @@ impl Talk {
                         self.session.hear(&mut buffer).map_err(|goodbye| goodbye.to_string())?;
                         return Ok(true);
                     }
-                    // The fabric has given up on the message.
+                    // The send or the receive failed, so no reply will arrive.
                     Completion::Returned { .. } | Completion::Sent(_, Err(_)) => return Ok(false),
                     _ => {}
                 }
             }
-            std::thread::sleep(POLL);
+            std::thread::sleep(POLL_INTERVAL);
         }
         Ok(false)
     }

@@ -1,55 +1,44 @@
-//! Finding links, and reaching their daemons.
+//! Finds the links that a command applies to, and sends requests to their daemons.
 
 use serde::de::DeserializeOwned;
 
+use super::namespaces;
 use super::options::Options;
-use super::{namespaces, warnings};
+use super::output::print_error;
 use crate::api::{Client, Request};
 use crate::config::Files;
 use crate::netdev::{LinkInfo, Namespace, Netlink};
 use crate::util::failure::Failure;
 use crate::util::shell_quote;
 
-/// A link, with or without a daemon.
+/// A link that a command applies to. It may or may not have a daemon.
 pub(super) struct Target {
     info: LinkInfo,
     files: Files,
+    /// Whether the command lists other links too, so that an error with this link must not end it.
     is_one_of_many: bool,
-    /// Its namespace, if `-all` has found it in another than this thread's.
     netns: Option<String>,
 }
 
+/// Opens a netlink socket in this thread's namespace.
 pub(super) fn netlink() -> Result<Netlink, Failure> {
     Netlink::open().map_err(Failure::cannot("open a netlink socket"))
 }
 
-/// Moves this thread into a namespace.
-pub(super) fn enter(which: &str) -> Result<(), Failure> {
-    Namespace::open(which).and_then(|it| it.enter()).map_err(Failure::namespace(which))
-}
-
 impl Target {
-    pub(super) fn info(&self) -> &LinkInfo {
-        &self.info
-    }
-
-    pub(super) fn files(&self) -> &Files {
-        &self.files
-    }
-
-    pub(super) fn netns(&self) -> Option<&str> {
-        self.netns.as_deref()
-    }
-
+    /// The link with this name in this thread's namespace.
     pub(super) fn named(name: &str) -> Result<Self, Failure> {
         let netlink = netlink()?;
-        let info =
-            netlink.index(name).and_then(|index| index.map_or(Ok(None), |it| netlink.link(it)));
-        let info = info.map_err(Failure::cannot(format!("look up {name}")))?.ok_or_else(|| {
-            Failure::mistake(format!(
+        let lookup_failed = Failure::cannot(format!("look up {name}"));
+        let info = match netlink.index(name).map_err(&lookup_failed)? {
+            Some(index) => netlink.link(index).map_err(&lookup_failed)?,
+            None => None,
+        };
+        let Some(info) = info else {
+            return Err(Failure::mistake(format!(
                 "there is no device {name}; see `ibtun link show`, or give its namespace with -n"
-            ))
-        })?;
+            )));
+        };
         let files = Files::of(&netlink, info.index)?;
         if !files.exist() {
             return Err(Failure::mistake(format!(
@@ -59,76 +48,81 @@ impl Target {
         Ok(Self { info, files, is_one_of_many: false, netns: None })
     }
 
-    /// The link with this name, or all of them.
+    /// The link with this name, or without a name all links, in this thread's namespace.
     pub(super) fn select(name: Option<&str>) -> Result<Vec<Self>, Failure> {
         if let Some(name) = name {
             return Ok(vec![Self::named(name)?]);
         }
         let netlink = netlink()?;
-        let all = Files::all(&netlink)?;
-        let is_one_of_many = all.len() > 1;
-        let found = all.into_iter().filter_map(|files| {
-            let info = netlink.link(files.index()).map_err(Failure::cannot("look up a device"));
-            Some(info.transpose()?.map(|info| Self { info, files, is_one_of_many, netns: None }))
-        });
-        found.collect()
+        let all_files = Files::all(&netlink)?;
+        let is_one_of_many = all_files.len() > 1;
+        let mut targets = Vec::new();
+        for files in all_files {
+            // The files of a deleted device may still exist.
+            let info = netlink.link(files.index()).map_err(Failure::cannot("look up a device"))?;
+            if let Some(info) = info {
+                targets.push(Self { info, files, is_one_of_many, netns: None });
+            }
+        }
+        Ok(targets)
     }
 
-    /// The same, in every namespace if the options say so.
+    /// Like [`Self::select`], but with the option `-all` this searches every namespace.
+    #[deprecated = "select_with_options"]
     pub(super) fn select_by(name: Option<&str>, options: &Options) -> Result<Vec<Self>, Failure> {
         if !options.all {
             return Self::select(name);
         }
-        let mut all = Vec::new();
+        let mut targets = Vec::new();
         for netns in namespaces::with_links()? {
             let found = namespaces::within(netns.as_deref(), || Self::select(None))?;
-            let found = found.into_iter().flatten();
-            all.extend(found.map(|it| Self { is_one_of_many: true, netns: netns.clone(), ..it }));
+            for target in found.unwrap_or_default() {
+                if name.is_none_or(|name| name == target.info.name) {
+                    targets.push(Self { is_one_of_many: true, netns: netns.clone(), ..target });
+                }
+            }
         }
-        all.retain(|target| name.is_none_or(|name| name == target.info.name));
         match name {
-            Some(name) if all.is_empty() => Err(Failure::mistake(format!(
-                "no namespace has a link {name}; see `ibtun -all link`"
+            Some(name) if targets.is_empty() => Err(Failure::mistake(format!(
+                "no namespace has a link named {name}; see `ibtun -all link`"
             ))),
-            _ => Ok(all),
+            _ => Ok(targets),
         }
+    }
+
+    /// The state of the device at the time when the link was found.
+    pub(super) fn info(&self) -> &LinkInfo {
+        &self.info
+    }
+
+    pub(super) fn files(&self) -> &Files {
+        &self.files
+    }
+
+    /// The link's namespace, if `-all` found the link outside this thread's namespace.
+    pub(super) fn netns(&self) -> Option<&str> {
+        self.netns.as_deref()
     }
 
     pub(super) fn client(&self) -> Client<'_> {
         Client::new(&self.files, &self.info.name)
     }
 
-    /// The namespace of its daemon and its underlay, if it has a daemon that this user may look at.
+    /// The namespace of the daemon, which is also that of the underlay. Returns `None` if there is
+    /// no daemon, or if this user may not open its namespace.
+    #[deprecated = "daemon_namespace"]
     pub(super) fn home(&self) -> Result<Option<Namespace>, Failure> {
         let pid = self.client().pid()?;
         Ok(pid.and_then(|pid| Namespace::open(&format!("/proc/{pid}/ns/net")).ok()))
     }
 
-    /// The daemon's answer, if there is a daemon.
+    /// Sends a request, and returns the answer. Returns `None` if the link has no daemon.
     pub(super) fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<Option<T>, Failure> {
         self.client().ask(request)
     }
 
-    /// The same for a listing, in which a daemon that does not answer must not hide the others.
-    pub(super) fn survey<T: DeserializeOwned>(
-        &self,
-        request: &Request,
-    ) -> Result<Option<T>, Failure> {
-        self.tolerate(self.ask(request)).map(Option::flatten)
-    }
-
-    /// In a listing of several links, prints a failure that concerns this one and gives `None`.
-    pub(super) fn tolerate<T>(&self, result: Result<T, Failure>) -> Result<Option<T>, Failure> {
-        match result {
-            Err(failure) if self.is_one_of_many => {
-                warnings::print_error(failure);
-                Ok(None)
-            }
-            other => other.map(Some),
-        }
-    }
-
-    /// The daemon's answer, where there must be a daemon.
+    /// Like [`Self::ask`], but it is an error if the link has no daemon.
+    #[deprecated = "ask_or_fail"]
     pub(super) fn demand<T: DeserializeOwned>(&self, request: &Request) -> Result<T, Failure> {
         let name = &self.info.name;
         self.ask(request)?.ok_or_else(|| {
@@ -137,5 +131,29 @@ impl Target {
                 shell_quote::new_link(name)
             ))
         })
+    }
+
+    /// Like [`Self::ask`], but in a listing of several links, an error is printed and the link is
+    /// treated as having no daemon.
+    pub(super) fn ask_for_listing<T: DeserializeOwned>(
+        &self,
+        request: &Request,
+    ) -> Result<Option<T>, Failure> {
+        self.skip_on_error(self.ask(request)).map(Option::flatten)
+    }
+
+    /// In a listing of several links, prints an error and returns `None`, so that one broken link
+    /// does not hide the others. If this is the only link, the error is returned.
+    pub(super) fn skip_on_error<T>(
+        &self,
+        result: Result<T, Failure>,
+    ) -> Result<Option<T>, Failure> {
+        match result {
+            Err(failure) if self.is_one_of_many => {
+                print_error(failure);
+                Ok(None)
+            }
+            other => other.map(Some),
+        }
     }
 }

@@ -1,129 +1,117 @@
-//! Gathering the status of the link and its peers.
+//! Gathers what `link show`, `peer show` and `fdb show` report about the running link.
 
+use std::net::SocketAddr;
 use std::time::Instant;
 
 use super::running::RunningLink;
 use super::steps::Steps;
-use crate::api::{FdbEntry, Inbound, LastError, LinkStatus, Numbers, Outbound, PeerStatus};
+use crate::api::{
+    FdbEntry, InboundStatus, LastError, LinkStatus, Numbers, OutboundStatus, PeerStatus,
+};
 use crate::control::{Peer, PeerState};
-use crate::ring::Ledger;
-use crate::ring::counter::Counter;
+use crate::rail::RailId;
 use crate::util::open_files;
-use crate::worker::{Counters, Loss, SendBuffers, Station, Traffic};
+use crate::worker::SendBuffers;
+use crate::worker::counters::{LinkSources, PeerSources};
 
-fn numbers<'a>(pairs: impl IntoIterator<Item = (&'a str, u64)>) -> Numbers {
-    pairs.into_iter().map(|(name, value)| (name.into(), value.into())).collect()
-}
-
-fn rdma_device(running: &RunningLink) -> Option<String> {
-    running.engine().rails().find_map(|(_, rail)| Some(rail.adapter()?.device.clone()))
-}
-
+/// The answer to `link show`.
 pub(super) fn link(running: &RunningLink, steps: &Steps, now: Instant) -> LinkStatus {
-    let books: Vec<_> = running.engine().workers().books().collect();
-    let slots = |read: fn(&Ledger) -> u64| books.iter().map(|(ledger, _)| read(ledger)).sum();
-    let sum = |read: fn(&Counters) -> &Counter| books.iter().map(|(_, it)| read(it).get()).sum();
-    let of_rails = |read| books.iter().map(|(_, counters)| counters.of_rails(read)).sum();
-    let dropped = |reason| books.iter().map(|(_, counters)| counters.dropped(reason)).sum();
-    let tx_total =
-        books.len() as u64 * u64::from(SendBuffers::count(running.applied().settings.txring));
-    let closing = running.engine().closing();
-    let (outbound, inbound) = running.link().connections();
-
-    let tx_slots = numbers([
-        ("posted", slots(|it| it.posted)),
-        ("completed", slots(|it| it.completed)),
-        ("failed", slots(|it| it.failed)),
-        ("reclaimed", slots(|it| it.reclaimed)),
-        ("in_flight", slots(|it| it.in_flight)),
-    ]);
-    let stale_completions = numbers([
-        ("dead_ring", slots(|it| it.dead_ring)),
-        ("old_generation", slots(|it| it.old_generation)),
-        ("invalid", slots(|it| it.invalid)),
-    ]);
-    let buffers = numbers([
-        ("tx_total", tx_total),
-        ("tx_free", sum(|it| &it.tx_free)),
-        ("rx_total", of_rails(|it| &it.rx_total)),
-        ("rx_posted", of_rails(|it| &it.rx_posted)),
-        ("rx_spare", of_rails(|it| &it.rx_spare)),
-        ("rx_lost", of_rails(|it| &it.rx_lost)),
-        ("rx_rebuilds", sum(|it| &it.rx_rebuilds)),
-        ("replies_total", of_rails(|it| &it.replies_total)),
-        ("replies_free", of_rails(|it| &it.replies_free)),
-        ("waiting_bytes", sum(|it| &it.waiting)),
-    ]);
-    let messages = numbers([
-        ("replayed", sum(|it| &it.replayed)),
-        ("repeated", sum(|it| &it.repeated)),
-        ("missed", sum(|it| &it.missed)),
-    ]);
-    let connections = numbers([
-        ("outbound", outbound as u64),
-        ("inbound", inbound as u64),
-        ("closing", closing as u64),
-    ]);
-    let tables = numbers([
-        ("neighbours", running.link().neighbour_count() as u64),
-        ("peers", running.link().peer_count() as u64),
-        ("routes", running.link().routes() as u64),
-        ("fdb", fdb(running, now).count() as u64),
-    ]);
-    let frames =
-        numbers([("flooded", sum(|it| &it.flooded)), ("unlearnt", sum(|it| &it.unlearnt))]);
-    let mut control = numbers([("steps", steps.count())]);
-    control.insert("longest_step_seconds".into(), steps.longest().as_secs_f64().into());
-    let refusals = serde_json::json!(running.link().refusals()).as_object().cloned();
-    let counters = [
-        ("tx_slots", tx_slots),
-        ("stale_completions", stale_completions),
-        ("buffers", buffers),
-        ("connections", connections),
-        ("tables", tables),
-        ("refusals", refusals.unwrap_or_default()),
-        ("drops", numbers(Loss::ALL.iter().map(|&(reason, name)| (name, dropped(reason))))),
-        ("messages", messages),
-        ("frames", frames),
-        (
-            "drains",
-            numbers([(
-                "timed_out",
-                running.engine().rails().map(|(_, rail)| rail.undrained()).sum(),
-            )]),
-        ),
-        ("control", control),
-    ];
+    let applied = running.applied();
     let rails = running.rails();
+    let adapters = rails.iter().flat_map(|rail| &rail.adapter);
+    let locked_bytes = adapters.map(|adapter| adapter.locked_bytes).sum();
+    // A connection needs one descriptor beyond the reserve. It can have the descriptor of the
+    // client that is asking, once that client has gone, so only the reserve is checked.
+    let is_out_of_descriptors = !open_files::has_room_for(open_files::RESERVE);
     LinkStatus {
         pid: std::process::id(),
-        settings: running.applied().settings.clone(),
-        config: running.applied().config.clone(),
-        rdma_device: rdma_device(running),
-        locked_bytes: rails.iter().flat_map(|rail| &rail.adapter).map(|it| it.locked_bytes).sum(),
+        settings: applied.settings.clone(),
+        config: applied.config.clone(),
+        rdma_device: first_rdma_device(running),
         rails,
+        locked_bytes,
         waiting_for: running.waiting_for(),
-        seeds: running.applied().seeds.clone(),
-        unresolved: running.applied().unresolved.clone(),
-        missing_addresses: running.applied().derived.missing.clone(),
-        // The client that asks has one descriptor, which a connection could have after it.
-        out_of_descriptors: (!open_files::has_room_for(open_files::RESERVE))
-            .then(open_files::limit),
+        unresolved: applied.unresolved.clone(),
+        missing_addresses: applied.derived.missing.clone(),
+        seeds: applied.seeds.clone(),
+        out_of_descriptors: is_out_of_descriptors.then(open_files::limit),
         key_changes: running.key_changes(),
-        counters: counters.map(|(name, group)| (name.into(), group)).into(),
+        counters: LinkStatus::read_counters(&counter_sources(running, steps, now)),
     }
 }
 
-/// The learnt MAC addresses, but for those of peers that have gone.
+/// Collects what the table in `worker/counters.rs` reads its values from.
+fn counter_sources<'a>(running: &'a RunningLink, steps: &Steps, now: Instant) -> LinkSources<'a> {
+    let (ledgers, workers): (Vec<_>, Vec<_>) = running.engine().workers().books().unzip();
+    let (outbound_connections, inbound_connections) = running.link().connections();
+    let buffers_per_worker = SendBuffers::count(running.applied().settings.txring);
+    LinkSources {
+        send_buffers: workers.len() as u64 * u64::from(buffers_per_worker),
+        workers,
+        ledgers,
+        refusals: running.link().refusals(),
+        outbound_connections,
+        inbound_connections,
+        closing_connections: running.engine().closing(),
+        neighbours: running.link().neighbour_count(),
+        peers: running.link().peer_count(),
+        routes: running.link().routes(),
+        fdb_entries: fdb(running, now).count(),
+        drain_timeouts: running.engine().rails().map(|(_, rail)| rail.undrained()).sum(),
+        control_steps: steps.count(),
+        longest_step_seconds: steps.longest().as_secs_f64(),
+    }
+}
+
+/// The learned MAC addresses. An entry is skipped if its peer has been removed.
 pub(super) fn fdb(running: &RunningLink, now: Instant) -> impl Iterator<Item = FdbEntry> {
     let entries = running.fdb().into_iter().flat_map(move |fdb| fdb.entries(now));
-    entries.filter_map(|(Station { vlan, mac }, peer, age)| {
-        Some(FdbEntry { mac, vlan, endpoint: running.link().peer(peer)?.endpoint, age })
+    entries.filter_map(|(address, peer, age)| {
+        let endpoint = running.link().peer(peer)?.endpoint;
+        Some(FdbEntry { mac: address.mac, vlan: address.vlan, endpoint, age })
     })
 }
 
+/// The answer to `peer show`: every peer, and then every endpoint that was refused recently.
 pub(super) fn peers(running: &RunningLink, now: Instant) -> Vec<PeerStatus> {
-    let outsiders = running.link().outsiders(now).map(|(endpoint, (fault, at))| PeerStatus {
+    let mut statuses = Vec::new();
+    for peer in running.link().peers() {
+        statuses.push(peer_status(running, peer, now));
+    }
+    for (endpoint, (fault, at)) in running.link().outsiders(now) {
+        statuses.push(refused_endpoint(endpoint, LastError::new(fault, now - *at)));
+    }
+    statuses
+}
+
+fn peer_status(running: &RunningLink, peer: &Peer, now: Instant) -> PeerStatus {
+    let outbound = outbound_connections(running, peer);
+    let used_slots = outbound.iter().map(|ring| ring.fill).sum();
+    let slots = outbound.len() as u64 * u64::from(running.applied().settings.txring);
+    let sources = PeerSources { workers: &peer.traffic, reconnects: peer.reconnects };
+    PeerStatus {
+        endpoint: peer.endpoint,
+        listed: running.link().is_listed(peer),
+        node: peer.node().map(|node| format!("{node:032x}")),
+        paths: running.link().paths_of(peer),
+        pings: Some(peer.pings),
+        encrypted: running.link().is_encrypted(peer),
+        state: peer.state(),
+        age: peer.rings().map(|view| (now - view.opened).as_secs()).max(),
+        fill: (used_slots, slots),
+        mtu: peer.terms.map(|(_, mtu)| mtu),
+        version: peer.terms.map(|(version, _)| version),
+        last_error: peer.last_error.as_ref().map(|(fault, at)| LastError::new(fault, now - *at)),
+        counters: PeerStatus::read_counters(&sources),
+        rdma_device: first_rdma_device(running),
+        outbound,
+        inbound: inbound_connections(running, peer),
+    }
+}
+
+/// The row for an endpoint that is not a peer, because one end refused the other.
+fn refused_endpoint(endpoint: SocketAddr, error: LastError) -> PeerStatus {
+    PeerStatus {
         endpoint,
         listed: false,
         node: None,
@@ -135,57 +123,45 @@ pub(super) fn peers(running: &RunningLink, now: Instant) -> Vec<PeerStatus> {
         fill: (0, 0),
         mtu: None,
         version: None,
-        last_error: Some(LastError::new(fault, now - *at)),
+        last_error: Some(error),
         counters: Numbers::new(),
         rdma_device: None,
         outbound: Vec::new(),
         inbound: Vec::new(),
-    });
-    running.link().peers().map(|peer| describe(running, peer, now)).chain(outsiders).collect()
+    }
 }
 
-fn describe(running: &RunningLink, peer: &Peer, now: Instant) -> PeerStatus {
-    let sum = |read: fn(&Traffic) -> &Counter| peer.traffic.iter().map(|it| read(it).get()).sum();
-    let device_of = |rail| Some(running.engine().rail(rail)?.adapter()?.device.clone());
-    let outbound = peer.rings().filter_map(|view| {
-        let progress = running.engine().workers().progress(view.queue, view.ring)?;
-        let (generation, fill) = (progress.head, progress.fill());
-        let (queue, ring, circuit) = (view.queue, view.ring.index(), view.circuit);
-        Some(Outbound { queue, ring, generation, fill, rdma_device: device_of(view.rail), circuit })
-    });
-    let outbound: Vec<_> = outbound.collect();
-    let slots = outbound.len() as u64 * u64::from(running.applied().settings.txring);
-    PeerStatus {
-        endpoint: peer.endpoint,
-        listed: running.link().is_listed(peer),
-        node: peer.node().map(|node| format!("{node:032x}")),
-        paths: running.link().paths_of(peer),
-        pings: Some(peer.pings),
-        encrypted: running.link().is_encrypted(peer),
-        state: peer.state(),
-        age: peer.rings().map(|view| (now - view.opened).as_secs()).max(),
-        fill: (outbound.iter().map(|ring| ring.fill).sum(), slots),
-        mtu: peer.terms.map(|(_, mtu)| mtu),
-        version: peer.terms.map(|(version, _)| version),
-        last_error: peer.last_error.as_ref().map(|(fault, at)| LastError::new(fault, now - *at)),
-        counters: numbers([
-            ("rx_bytes", sum(|it| &it.rx_bytes)),
-            ("rx_packets", sum(|it| &it.rx_packets)),
-            ("tx_bytes", sum(|it| &it.tx_bytes)),
-            ("tx_packets", sum(|it| &it.tx_packets)),
-            ("drops", sum(|it| &it.drops)),
-            ("reconnects", peer.reconnects),
-        ]),
-        rdma_device: rdma_device(running),
-        outbound,
-        inbound: running
-            .link()
-            .inbound_of(peer)
-            .map(|((rail, queue), circuit)| Inbound {
-                queue,
-                rdma_device: device_of(rail),
-                circuit,
-            })
-            .collect(),
+fn outbound_connections(running: &RunningLink, peer: &Peer) -> Vec<OutboundStatus> {
+    let mut connections = Vec::new();
+    for view in peer.rings() {
+        // A worker may have killed the ring, and not yet have reported that.
+        let Some(progress) = running.engine().workers().progress(view.queue, view.ring) else {
+            continue;
+        };
+        connections.push(OutboundStatus {
+            queue: view.queue,
+            ring: view.ring.index(),
+            generation: progress.head,
+            fill: progress.fill(),
+            rdma_device: rdma_device(running, view.rail),
+            circuit: view.circuit,
+        });
     }
+    connections
+}
+
+fn inbound_connections(running: &RunningLink, peer: &Peer) -> Vec<InboundStatus> {
+    let mut connections = Vec::new();
+    for ((rail, queue), circuit) in running.link().inbound_of(peer) {
+        connections.push(InboundStatus { queue, rdma_device: rdma_device(running, rail), circuit });
+    }
+    connections
+}
+
+fn rdma_device(running: &RunningLink, rail: RailId) -> Option<String> {
+    Some(running.engine().rail(rail)?.adapter()?.device.clone())
+}
+
+fn first_rdma_device(running: &RunningLink) -> Option<String> {
+    running.engine().rails().find_map(|(_, rail)| Some(rail.adapter()?.device.clone()))
 }
