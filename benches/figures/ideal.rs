@@ -22,7 +22,8 @@ use ibtun::ring::{self, Chain, RingId, WrId};
 use ibtun::util::mailbox::{Bell, Post, mailbox};
 use ibtun::wire::{Greeting, Introduction, Tag};
 use ibtun::worker::{
-    Admitted, BusyPoll, Forwarding, Mail, NewRing, Order, Report, SendBuffers, Tuning, Worker,
+    Admitted, BusyPoll, Forwarding, NewRing, Order, Report, SendBuffers, Tuning, Worker,
+    WorkerCommand,
 };
 
 const SLOTS: u16 = 128;
@@ -66,7 +67,7 @@ struct Ideal {
 
 impl Queue for Ideal {
     type Connection = ();
-    type Inlet = ();
+    type InboundHandle = ();
 
     fn post_send(&mut self, (): &mut (), chain: &Chain<'_, Buffer>) -> io::Result<usize> {
         self.other.inbox().shown.extend(chain.iter().map(|send| send.wr_id));
@@ -136,7 +137,7 @@ pub fn start(namespaces: [&str; 2], addresses: [IpAddr; 2]) {
     });
     for (mail, ring) in workers {
         let (rail, introduction) = (RailId::default(), introduction());
-        mail.send(Mail::Order(Order::Connected(
+        mail.send(WorkerCommand::Order(Order::Connected(
             PEER,
             NewRing { ring, rail, tag: TAG, introduction },
         )));
@@ -148,7 +149,11 @@ fn introduction() -> Box<Introduction> {
 }
 
 /// Starts one that is ready for the other's greeting.
-fn start_worker(namespace: &str, queue: Ideal, neighbour: IpAddr) -> (Post<Mail<Ideal>>, RingId) {
+fn start_worker(
+    namespace: &str,
+    queue: Ideal,
+    neighbour: IpAddr,
+) -> (Post<WorkerCommand<Ideal>>, RingId) {
     let create = || Tun::create("ideal", Mode::Ip, 1);
     let tun = Namespace::open(namespace).unwrap().within(create).unwrap();
     let offloads = tun.set_offloads(true).unwrap();
@@ -160,9 +165,12 @@ fn start_worker(namespace: &str, queue: Ideal, neighbour: IpAddr) -> (Post<Mail<
         Worker::new(0, (device, Forwarding::new(None)), buffers, driver, inbox, reports).run(&bell);
     });
 
-    let stock =
+    let rail_buffers =
         Stock { messages: Vec::new(), ..Stock::map(Sizes::new(Receive::Shared, 2)).unwrap().0 };
-    mail.send(Mail::Attach(RailId::default(), Box::new(Attachment { queue, stock })));
+    mail.send(WorkerCommand::Attach(
+        RailId::default(),
+        Box::new(Attachment { queue, rail_buffers }),
+    ));
     let (merges, busy_poll) = (safe_to_merge(offloads), BusyPoll::default());
     let (id, (traffic, replaces), introduction) =
         (ConnId::inbound(0), Default::default(), introduction());
@@ -180,9 +188,9 @@ fn start_worker(namespace: &str, queue: Ideal, neighbour: IpAddr) -> (Post<Mail<
         Order::Neighbour(neighbour, Some(PEER)),
         Order::Admit(Box::new(admitted)),
     ] {
-        mail.send(Mail::Order(order));
+        mail.send(WorkerCommand::Order(order));
     }
-    mail.send(Mail::Inlet(id, ()));
+    mail.send(WorkerCommand::InboundCreated(id, ()));
     assert!(reported.iter().any(|(_, report)| matches!(report, Report::Ready(_))));
     (mail, keeper.open((), SLOTS).unwrap())
 }

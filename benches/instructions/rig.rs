@@ -18,8 +18,8 @@ use ibtun::rail::{
 use ibtun::ring::{self, Chain, RingId, WrId};
 use ibtun::wire::{Encryption, Greeting, Introduction, Key, Tag};
 use ibtun::worker::{
-    Admitted, Copies, Device, DeviceError, Forwarding, Mail, NewRing, Order, SendBuffers, Step,
-    Worker,
+    Admitted, Copies, Device, DeviceError, Forwarding, NewRing, Order, SendBuffers, Step, Worker,
+    WorkerCommand,
 };
 
 pub fn address(n: u32) -> IpAddr {
@@ -78,7 +78,7 @@ struct Mirror {
 
 impl Queue for Mirror {
     type Connection = Tag;
-    type Inlet = ();
+    type InboundHandle = ();
 
     fn post_send(&mut self, _: &mut Tag, chain: &Chain<'_, Buffer>) -> io::Result<usize> {
         for request in chain.iter() {
@@ -153,10 +153,13 @@ pub fn worker(peers: u32, len: usize, traffic: Traffic) -> impl FnMut(usize) -> 
     };
     let tally = Rc::<Tally>::default();
     let packets = (0..peers).map(|n| packet(to(n), len)).collect();
-    let stock = Stock::map(Sizes::new(Receive::Shared, 256)).unwrap().0;
+    let rail_buffers = Stock::map(Sizes::new(Receive::Shared, 256)).unwrap().0;
     let rail = RailId::default();
     orders
-        .send(Mail::Attach(rail, Box::new(Attachment { queue: Mirror::default(), stock })))
+        .send(WorkerCommand::Attach(
+            rail,
+            Box::new(Attachment { queue: Mirror::default(), rail_buffers }),
+        ))
         .unwrap();
     let device = Source { packets, next: 0, tally: Rc::clone(&tally) };
     let buffers = SendBuffers::new(128).unwrap();
@@ -165,7 +168,7 @@ pub fn worker(peers: u32, len: usize, traffic: Traffic) -> impl FnMut(usize) -> 
         Worker::new(0, (device, Forwarding::new(None)), buffers, driver, commands, reports);
     let now = Instant::now();
 
-    let give = |order| orders.send(Mail::Order(order)).unwrap();
+    let give = |order| orders.send(WorkerCommand::Order(order)).unwrap();
     for n in 0..peers {
         let greeting = Greeting::new(n.into(), 1);
         let introduction =
@@ -185,7 +188,7 @@ pub fn worker(peers: u32, len: usize, traffic: Traffic) -> impl FnMut(usize) -> 
             introduction: introduction(),
         };
         give(Order::Admit(Box::new(admitted)));
-        orders.send(Mail::Inlet(id, ())).unwrap();
+        orders.send(WorkerCommand::InboundCreated(id, ())).unwrap();
         while worker.step(now) == Step::Busy {}
         if traffic != Traffic::BroadcastToDeadPeers {
             let ring = keeper.open(tag, 128).unwrap();

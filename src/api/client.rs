@@ -12,7 +12,7 @@ use super::events::Event;
 use super::request::{PATIENCE, Request, daemon_ends};
 use crate::config::Files;
 use crate::netdev::peer_credentials;
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 use crate::util::shell_quote;
 
 /// How long a restart may take. The old daemon may need seconds to close connections to dead peers.

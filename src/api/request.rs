@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::{Changes, Endpoint};
 use crate::control::Lladdr;
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 
 /// How long either side waits for the other.
 #[deprecated = "REQUEST_TIMEOUT"]

@@ -21,7 +21,7 @@ use serde::Serialize;
 use super::events::{Change, Event};
 use super::request::{MAX_REQUEST, PATIENCE, Request, daemon_ends, request_too_large};
 use crate::netdev::peer_credentials;
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 use crate::util::open_files;
 
 /// The limit on clients that are sending a request or reading an answer. One more evicts the oldest

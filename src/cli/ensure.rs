@@ -1,12 +1,12 @@
 //! `link ensure`: makes a link match a command or a config file, whether or not the link exists.
 
-use super::link;
 use super::target::Target;
 use crate::api::{LinkStatus, Request};
+use crate::cli::commands::link;
 use crate::config::{Changes, Saved, Setting, Settings, store};
 use crate::daemon::Launch;
 use crate::netdev::Namespace;
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 
 /// Adds the link or changes it, and sets it up or down if `up` says so. Returns whether anything
 /// has changed.

@@ -9,9 +9,7 @@ mod doctor;
 mod ensure;
 mod grammar;
 mod help;
-mod limits;
 mod namespaces;
-mod options;
 mod output;
 mod probe;
 mod rdma_ports;
@@ -19,6 +17,5 @@ mod run;
 mod selftest;
 mod showconf;
 mod target;
-mod words;
 
 pub use run::main;

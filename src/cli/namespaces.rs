@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 
 use crate::config::Files;
 use crate::netdev::{Namespace, Netlink};
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 
 /// Moves this thread into a namespace, which is given by a name, a process id or a path.
 pub(super) fn enter(netns: &str) -> Result<(), Failure> {

@@ -13,7 +13,7 @@ use crate::rail::{
     FabricKind, Plan, Queue, Terms,
 };
 use crate::ring::{self, Driver, RingId};
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 use crate::wire::{
     BUFFER_SIZE, Encryption, End, Greeting, Hello, Introduction, Key, Nonce, PROBE_QUEUE,
     RECORDS_FOLLOW, Record, Refusal, Reply, SEAL, Sending, Tag, Welcome,
@@ -73,13 +73,13 @@ impl<'a> Prober<'a> {
         let opened =
             EitherFabric::open(route.fabric, (route.local, 0).into(), &Plan::small(region, 2));
         let (mut fabric, mut queues) = opened.map_err(|error| error.to_string())?;
-        let Attachment { queue, stock } = queues.pop().ok_or("the fabric has no queue")?;
+        let Attachment { queue, rail_buffers } = queues.pop().ok_or("the fabric has no queue")?;
         let (connection, tag, introduction) = self.shake_hands(&mut fabric, route)?;
 
         let (keeper, driver) = ring::table(1);
         let ring = keeper.open(connection, 2).map_err(|_| "there is no room for a ring")?;
         let (session, greeting) = Sending::new(Box::new(introduction));
-        let replies = stock.awaited_replies;
+        let replies = rail_buffers.awaited_replies;
         let mut connection =
             ProbeConnection { queue, driver, ring, session, tag, buffers, replies };
         let began = Instant::now();

@@ -3,15 +3,15 @@
 use std::process::ExitCode;
 
 use super::commands::{link, metrics, monitor, neighbour, peer};
+use super::grammar::Options;
 use super::grammar::{self, Command};
-use super::options::Options;
 use super::output::{print, print_error, print_warnings};
 use super::target::Target;
 use super::{doctor, ensure, help, namespaces, selftest, showconf};
 use crate::api::Request;
 use crate::config::{self, keys};
 use crate::netdev::Namespace;
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 
 /// Runs the command in the process's arguments, and returns its exit status.
 pub fn main() -> ExitCode {

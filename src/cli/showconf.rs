@@ -5,10 +5,10 @@ use std::path::Path;
 
 use super::grammar::Options;
 use super::target::{Target, netlink};
-use super::warnings;
+use crate::cli::output::print_warnings;
 use crate::config::{Saved, Setting, file, store};
 use crate::netdev::{Inventory, Item, Namespace};
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 
 pub(super) fn run(name: &str, options: &Options) -> Result<String, Failure> {
     let target = Target::named(name)?;
@@ -75,7 +75,7 @@ fn warn_of_omissions(target: &Target, has_proxies: bool) {
         omitted.push("the proxy entries that `ip neigh show proxy` lists");
     }
     let warning = |what| format!("the file does not hold {what}; set that up separately");
-    warnings::print(&omitted.into_iter().map(warning).collect::<Vec<_>>());
+    print_warnings(&omitted.into_iter().map(warning).collect::<Vec<_>>());
 }
 
 /// Finds a name for this thread's namespace that stays valid when any process ends.

@@ -2,13 +2,13 @@
 
 use serde::de::DeserializeOwned;
 
+use super::grammar::Options;
 use super::namespaces;
-use super::options::Options;
 use super::output::print_error;
 use crate::api::{Client, Request};
 use crate::config::Files;
 use crate::netdev::{LinkInfo, Namespace, Netlink};
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 use crate::util::shell_quote;
 
 /// A link that a command applies to. It may or may not have a daemon.

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::packet::is_unicast;
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 
 /// A host's name. It is shown as it was typed, and compared without regard to case, as in DNS.
 #[derive(Clone, Debug)]

@@ -19,7 +19,7 @@ use super::{Endpoint, MAX_LIST, Saved, Setting, Settings, check_row};
 use crate::control::{Lladdr, MAX_NEIGHBOURS, MAX_PEERS, NeighbourError};
 use crate::netdev::Local;
 use crate::packet::is_unicast;
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 
 /// The TOML parser allocates up to 150 bytes for each token, and more for each list or table, so a
 /// limit on the size of the file is not enough. A row of a table has six tokens, so this allows 300,000

@@ -12,7 +12,7 @@ use nix::unistd::{Gid, Group, User};
 use rustix::fs::{StatVfsMountFlags, getxattr, statvfs};
 use rustix::process::{getegid, getgroups};
 
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 
 const READ_OR_WRITE: u32 = 0o6;
 const SEARCH: u32 = 0o1;

@@ -9,7 +9,7 @@ use rustix::process::{Resource, Rlimit, geteuid, setrlimit};
 
 use super::file::TextFile;
 use super::{Settings, key_permissions};
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 use crate::wire::{Encryption, Key, Keys};
 
 const MAX_KEYS: usize = 16;

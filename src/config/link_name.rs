@@ -1,6 +1,6 @@
 //! The names that a link may have.
 
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 
 /// Linux treats this byte as a space, even if it is part of a character such as `à`.
 const NO_BREAK_SPACE: u8 = 0xa0;

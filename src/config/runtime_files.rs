@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use crate::netdev::Netlink;
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 
 /// The environment variable that selects another directory than `/run/ibtun`.
 pub const DIRECTORY_VARIABLE: &str = "IBTUN_RUNTIME_DIR";

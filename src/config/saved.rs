@@ -15,7 +15,7 @@ use super::{Changes, Endpoint, HostName, Settings};
 use crate::control::{Lladdr, NeighbourError, check_endpoint};
 use crate::netdev::{Item, Local};
 use crate::packet::is_unicast;
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 use crate::wire::MAX_ENDS;
 
 /// The version of the format of saved state that this release writes.

@@ -17,7 +17,7 @@ use super::protection::Waiver;
 use super::saved::FORMAT;
 use super::{Endpoint, Files, Saved, Settings};
 use crate::control::Lladdr;
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 
 /// At least this many bytes of amendments may be appended before the file is rewritten.
 const MIN_APPEND_BYTES: usize = 16 << 10;

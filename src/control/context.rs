@@ -10,7 +10,7 @@ use super::paths::{LocalRails, Path};
 use super::peer::ErrorLog;
 use crate::packet::Mode;
 use crate::rail::{PeerId, Terms};
-use crate::util::deadlines::Deadlines;
+use crate::util::timers::Deadlines;
 use crate::wire::{Encryption, Expected, Greeting, Hello, Introduction, Key, Nonce};
 
 /// The settings of the state machine, other than those of admission.

@@ -29,14 +29,14 @@ mod scan;
 mod tests;
 
 pub use admission::Membership;
-pub use connect::RingView;
+pub use connect::{ClientPing, InboundView, RingView};
 pub use context::Config;
-pub use discovery::Tenures;
-pub use link::{LearntState, Link, Snapshot};
+pub use discovery::{LostAddress, Tenures};
+pub use link::{ConnectionCounts, LearnedRevision, LearntState, Link, Snapshot};
 pub use neighbour::{
     Lladdr, MAX_NEIGHBOURS, NeighbourError, NeighbourState, NeighbourView, check_endpoint,
     check_neighbour,
 };
 pub use output::{Action, Notice, Outgoing};
 pub use paths::{PathState, PathView};
-pub use peer::{MAX_PEERS, Peer, PeerError, PeerState, Refusals};
+pub use peer::{MAX_PEERS, Peer, PeerError, PeerState, PeerTerms, RecordedError, Refusals};

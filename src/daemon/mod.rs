@@ -16,7 +16,5 @@ mod reconcile;
 mod status;
 mod thread_messages;
 
-use control_thread as steps;
-use control_thread::running_link as running;
 pub use process::launch::Launch;
 pub use process::run;

@@ -3,11 +3,14 @@
 use std::net::SocketAddr;
 use std::time::Instant;
 
-use super::running::RunningLink;
-use super::steps::Steps;
+use super::control_thread::Steps;
+use super::control_thread::running_link::RunningLink;
 use crate::api::{
     FdbEntry, InboundStatus, LastError, LinkStatus, Numbers, OutboundStatus, PeerStatus,
 };
+use crate::control::ConnectionCounts;
+use crate::control::InboundView;
+use crate::control::RecordedError;
 use crate::control::{Peer, PeerState};
 use crate::rail::RailId;
 use crate::util::open_files;
@@ -43,7 +46,8 @@ pub(super) fn link(running: &RunningLink, steps: &Steps, now: Instant) -> LinkSt
 /// Collects what the table in `worker/counters.rs` reads its values from.
 fn counter_sources<'a>(running: &'a RunningLink, steps: &Steps, now: Instant) -> LinkSources<'a> {
     let (ledgers, workers): (Vec<_>, Vec<_>) = running.engine().workers().books().unzip();
-    let (outbound_connections, inbound_connections) = running.link().connections();
+    let ConnectionCounts { outbound: outbound_connections, inbound: inbound_connections } =
+        running.link().connections();
     let buffers_per_worker = SendBuffers::count(running.applied().settings.txring);
     LinkSources {
         send_buffers: workers.len() as u64 * u64::from(buffers_per_worker),
@@ -78,7 +82,7 @@ pub(super) fn peers(running: &RunningLink, now: Instant) -> Vec<PeerStatus> {
     for peer in running.link().peers() {
         statuses.push(peer_status(running, peer, now));
     }
-    for (endpoint, (fault, at)) in running.link().outsiders(now) {
+    for (endpoint, RecordedError { error: fault, at }) in running.link().outsiders(now) {
         statuses.push(refused_endpoint(endpoint, LastError::new(fault, now - *at)));
     }
     statuses
@@ -99,9 +103,9 @@ fn peer_status(running: &RunningLink, peer: &Peer, now: Instant) -> PeerStatus {
         state: peer.state(),
         age: peer.rings().map(|view| (now - view.opened).as_secs()).max(),
         fill: (used_slots, slots),
-        mtu: peer.terms.map(|(_, mtu)| mtu),
-        version: peer.terms.map(|(version, _)| version),
-        last_error: peer.last_error.as_ref().map(|(fault, at)| LastError::new(fault, now - *at)),
+        mtu: peer.terms.map(|terms| terms.mtu),
+        version: peer.terms.map(|terms| terms.version),
+        last_error: peer.last_error.as_ref().map(|last| LastError::new(&last.error, now - last.at)),
         counters: PeerStatus::read_counters(&sources),
         rdma_device: first_rdma_device(running),
         outbound,
@@ -152,7 +156,7 @@ fn outbound_connections(running: &RunningLink, peer: &Peer) -> Vec<OutboundStatu
 
 fn inbound_connections(running: &RunningLink, peer: &Peer) -> Vec<InboundStatus> {
     let mut connections = Vec::new();
-    for ((rail, queue), circuit) in running.link().inbound_of(peer) {
+    for InboundView { rail, queue, circuit } in running.link().inbound_of(peer) {
         connections.push(InboundStatus { queue, rdma_device: rdma_device(running, rail), circuit });
     }
     connections

@@ -14,7 +14,7 @@ use crate::config::{Changes, Endpoint, HostName, Saved, Settings};
 use crate::control::{Lladdr, NeighbourError, Tenures};
 use crate::netdev::{LinkInfo, Port};
 use crate::packet::Offloads;
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 use crate::util::mailbox::Post;
 use crate::wire::Keys;
 

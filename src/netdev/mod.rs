@@ -15,6 +15,5 @@ pub use namespace::{Namespace, path_of_descriptor};
 pub use netlink::{Address, DeviceMonitor, DeviceNews, LinkInfo, Netlink, is_gsi_qp_in_error};
 pub use routes::{RouteMirror, RouteReader};
 pub use sockopt::peer_credentials;
-pub use tun::owner_tag as mark;
 pub use tun::{Anchor, Tun, TunKind, TunQueue, owner_tag, safe_to_merge};
 pub use underlay::{HostAddress, Local, Port, Underlay, UnderlayWatcher, Unusable, port_of};

@@ -58,7 +58,10 @@ fn wrap<Q>(
     queues: Vec<Attachment<Q>>,
     variant: fn(Q) -> EitherQueue,
 ) -> Vec<Attachment<EitherQueue>> {
-    queues.into_iter().map(|it| Attachment { queue: variant(it.queue), stock: it.stock }).collect()
+    queues
+        .into_iter()
+        .map(|it| Attachment { queue: variant(it.queue), rail_buffers: it.rail_buffers })
+        .collect()
 }
 
 impl EitherFabric {
@@ -117,7 +120,7 @@ pub fn try_adapter(local: IpAddr, plan: &Plan) -> Result<Adapter, OpenError> {
 
 impl<T: Fabric, V: Fabric> Fabric for TcpOrVerbs<T, V> {
     type Connection = TcpOrVerbs<T::Connection, V::Connection>;
-    type Inlet = TcpOrVerbs<T::Inlet, V::Inlet>;
+    type InboundHandle = TcpOrVerbs<T::InboundHandle, V::InboundHandle>;
 
     fn connect(
         &mut self,
@@ -129,7 +132,12 @@ impl<T: Fabric, V: Fabric> Fabric for TcpOrVerbs<T, V> {
         dispatch!(self, fabric => fabric.connect(id, to, request, params))
     }
 
-    fn prepare(&mut self, id: ConnId, reply: Vec<u8>, params: Terms) -> Result<Self::Inlet, Fault> {
+    fn prepare(
+        &mut self,
+        id: ConnId,
+        reply: Vec<u8>,
+        params: Terms,
+    ) -> Result<Self::InboundHandle, Fault> {
         match self {
             Self::Tcp(fabric) => fabric.prepare(id, reply, params).map(TcpOrVerbs::Tcp),
             Self::Verbs(fabric) => fabric.prepare(id, reply, params).map(TcpOrVerbs::Verbs),
@@ -187,7 +195,7 @@ impl<T: QueuePair, V: QueuePair> QueuePair for TcpOrVerbs<T, V> {
 
 impl<T: Queue, V: Queue> Queue for TcpOrVerbs<T, V> {
     type Connection = TcpOrVerbs<T::Connection, V::Connection>;
-    type Inlet = TcpOrVerbs<T::Inlet, V::Inlet>;
+    type InboundHandle = TcpOrVerbs<T::InboundHandle, V::InboundHandle>;
 
     #[inline]
     fn post_send(
@@ -214,16 +222,26 @@ impl<T: Queue, V: Queue> Queue for TcpOrVerbs<T, V> {
         }
     }
 
-    fn open_inlet(&mut self, inbound: &Self::Inlet) -> io::Result<()> {
-        dispatch!(self, inbound, (queue, inbound) => queue.open_inlet(inbound))
+    fn start_receiving(&mut self, inbound: &Self::InboundHandle) -> io::Result<()> {
+        dispatch!(self, inbound, (queue, inbound) => queue.start_receiving(inbound))
     }
 
-    fn post_reply(&mut self, inbound: &Self::Inlet, tag: Tag, reply: Buffer) -> io::Result<()> {
+    fn post_reply(
+        &mut self,
+        inbound: &Self::InboundHandle,
+        tag: Tag,
+        reply: Buffer,
+    ) -> io::Result<()> {
         dispatch!(self, inbound, (queue, inbound) => queue.post_reply(inbound, tag, reply))
     }
 
     #[inline]
-    fn post_own(&mut self, inbound: &Self::Inlet, tag: Tag, buffer: Buffer) -> io::Result<()> {
+    fn post_own(
+        &mut self,
+        inbound: &Self::InboundHandle,
+        tag: Tag,
+        buffer: Buffer,
+    ) -> io::Result<()> {
         dispatch!(self, inbound, (queue, inbound) => queue.post_own(inbound, tag, buffer))
     }
 

@@ -198,7 +198,7 @@ pub struct Attachment<Q> {
     /// The worker's completion queue and receive queues.
     pub queue: Q,
     /// The buffers to post to it.
-    pub stock: Stock,
+    pub rail_buffers: Stock,
 }
 
 /// The size of one entry in an mlx5 send queue. The number of entries is a power of two.

@@ -64,7 +64,7 @@ pub trait Fabric {
     /// One connection, with everything that must be destroyed along with it.
     type Connection: QueuePair + Send + 'static;
     /// A worker's reference to an inbound connection.
-    type Inlet;
+    type InboundHandle;
 
     /// Starts to connect. Whatever the outcome, the caller must later [take](Self::take) the
     /// connection.
@@ -80,7 +80,12 @@ pub trait Fabric {
     ///
     /// This is separate from [`Self::accept`] so that the worker can post receive buffers in
     /// between. On iWARP, a first message that finds no buffer ends the connection.
-    fn prepare(&mut self, id: ConnId, reply: Vec<u8>, params: Terms) -> Result<Self::Inlet, Fault>;
+    fn prepare(
+        &mut self,
+        id: ConnId,
+        reply: Vec<u8>,
+        params: Terms,
+    ) -> Result<Self::InboundHandle, Fault>;
 
     /// Accepts a prepared connection. Messages may complete before this returns.
     fn accept(&mut self, id: ConnId) -> Result<(), Fault>;
@@ -109,9 +114,12 @@ pub trait Fabric {
 }
 
 /// A fabric that the operating system provides, as opposed to a simulated one.
-pub trait HostFabric: Fabric<Inlet: Send> + Send + Sized + 'static {
+pub trait HostFabric: Fabric<InboundHandle: Send> + Send + Sized + 'static {
     /// A worker's side of the fabric.
-    type Queue: Queue<Connection = Self::Connection, Inlet = Self::Inlet> + Notify + Send + 'static;
+    type Queue: Queue<Connection = Self::Connection, InboundHandle = Self::InboundHandle>
+        + Notify
+        + Send
+        + 'static;
 
     /// Listens at `local`, and creates a queue for each worker.
     fn open(
@@ -153,7 +161,7 @@ pub trait Opener {
     /// A worker's side of that fabric.
     type Queue: Queue<
             Connection = <Self::Fabric as Fabric>::Connection,
-            Inlet = <Self::Fabric as Fabric>::Inlet,
+            InboundHandle = <Self::Fabric as Fabric>::InboundHandle,
         >;
 
     /// Opens the fabric. This may block for a long time.

@@ -66,7 +66,7 @@ pub trait Queue {
     type Connection;
     /// A worker's reference to an inbound connection. The connection cannot be destroyed while the
     /// reference exists.
-    type Inlet;
+    type InboundHandle;
 
     /// Posts a chain of sends, and returns how many of them the connection took.
     ///
@@ -104,15 +104,25 @@ pub trait Queue {
     }
 
     /// Starts to receive on an inbound connection that is about to be accepted.
-    fn open_inlet(&mut self, _inlet: &Self::Inlet) -> io::Result<()> {
+    fn start_receiving(&mut self, _inlet: &Self::InboundHandle) -> io::Result<()> {
         Ok(())
     }
 
     /// Sends a reply on an inbound connection. Only one reply can be outstanding on a connection.
-    fn post_reply(&mut self, inbound: &Self::Inlet, tag: Tag, reply: Buffer) -> io::Result<()>;
+    fn post_reply(
+        &mut self,
+        inbound: &Self::InboundHandle,
+        tag: Tag,
+        reply: Buffer,
+    ) -> io::Result<()>;
 
     /// Posts a buffer to an inbound connection's own receive queue.
-    fn post_own(&mut self, _inlet: &Self::Inlet, _tag: Tag, _buffer: Buffer) -> io::Result<()> {
+    fn post_own(
+        &mut self,
+        _inlet: &Self::InboundHandle,
+        _tag: Tag,
+        _buffer: Buffer,
+    ) -> io::Result<()> {
         Err(io::ErrorKind::Unsupported.into())
     }
 

@@ -79,7 +79,7 @@ pub(crate) enum RailReport<Q: Queue> {
     Prepared {
         id: ConnId,
         queue: usize,
-        inbound: Q::Inlet,
+        inbound: Q::InboundHandle,
     },
     /// An event from the fabric. When an outbound connection is established, the connection itself
     /// comes with the event.

@@ -8,7 +8,3 @@ pub(crate) mod printable;
 pub(crate) mod read_timeout;
 pub(crate) mod shell_quote;
 pub(crate) mod timers;
-
-// Other names for the modules above.
-pub use error as failure;
-pub(crate) use {read_timeout as slow_file, timers as deadlines, timers as throttle};

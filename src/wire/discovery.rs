@@ -125,7 +125,7 @@ pub struct Datagram {
     /// The nonce of the request. An answer is trusted only if it has the nonce of a recent request.
     pub nonce: Nonce,
     /// The body.
-    pub say: Say,
+    pub payload: Say,
 }
 
 impl Datagram {
@@ -144,21 +144,21 @@ impl Datagram {
         let edition = u32::from_be_bytes(take(&mut rest)?);
         let nonce = Nonce::take(&mut rest)?;
         let _mac: Mac = take(&mut rest)?;
-        let say = Say::parse(kind, rest, network_id)?;
-        Ok(Self { purpose, network_id, edition, nonce, say })
+        let payload = Say::parse(kind, rest, network_id)?;
+        Ok(Self { purpose, network_id, edition, nonce, payload })
     }
 
     /// Encodes a datagram that will be sent from `source`, and signs it if there is a key.
     pub fn emit(&self, source: SocketAddr, key: Option<&Key>) -> Vec<u8> {
         let fields: [&[u8]; _] = [
             &MAGIC,
-            &[VERSION, self.say.kind(), self.purpose as u8, 0],
+            &[VERSION, self.payload.kind(), self.purpose as u8, 0],
             &self.network_id.to_be_bytes(),
             &self.edition.to_be_bytes(),
             &self.nonce.emit(),
         ];
         let head = fields.concat();
-        let body = self.say.emit();
+        let body = self.payload.emit();
         let mac = match key {
             Some(key) => key.sign(&[&head, &endpoint_bytes(source), &body]),
             None => Mac::default(),
@@ -186,16 +186,16 @@ mod tests {
 
     const SOURCE: SocketAddr = SocketAddr::new(IpAddr::V6(Ipv6Addr::LOCALHOST), 4755);
 
-    fn datagram(say: Say) -> Datagram {
+    fn datagram(payload: Say) -> Datagram {
         let nonce = Nonce { stamp: 5, check: 6 };
-        Datagram { purpose: Purpose::Seed, network_id: 7, edition: 9, nonce, say }
+        Datagram { purpose: Purpose::Seed, network_id: 7, edition: 9, nonce, payload }
     }
 
     #[test]
     fn datagrams_keep_their_bytes() {
         let (address, mapped) =
             ([10, 9, 0, 2].into(), b"\0\0\0\0\0\0\0\0\0\0\xff\xff\x0a\x09\0\x02");
-        for (kind, say, body) in [
+        for (kind, payload, body) in [
             (1, Say::Ask(None), Vec::new()),
             (1, Say::Ask(Some(address)), mapped.to_vec()),
             (2, Say::Have(vec![address; 2]), mapped.repeat(2)),
@@ -206,8 +206,8 @@ mod tests {
         ] {
             let rest = b"\x02\0\0\0\0\x07\0\0\0\x09\0\0\0\0\0\0\0\x05\0\0\0\0\0\0\0\x06";
             let bytes = [&b"IBTD\x01"[..], &[kind], rest, &[0; 16], &body].concat();
-            assert_eq!(datagram(say.clone()).emit(SOURCE, None), bytes);
-            assert_eq!(Datagram::parse(&bytes), Ok(datagram(say)));
+            assert_eq!(datagram(payload.clone()).emit(SOURCE, None), bytes);
+            assert_eq!(Datagram::parse(&bytes), Ok(datagram(payload)));
         }
     }
 

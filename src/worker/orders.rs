@@ -63,14 +63,14 @@ pub struct NewRing {
 }
 
 /// What the control thread puts into a worker's mailbox: an order, or a resource of a rail.
-pub enum Mail<Q: Queue> {
+pub enum WorkerCommand<Q: Queue> {
     /// A decision of the state machine.
     Order(Order),
     /// A rail has started, and the worker is to use this queue on it.
     Attach(RailId, Box<Attachment<Q>>),
     /// The rail has created the QP of an admitted connection. The worker answers with
     /// [`Report::Ready`].
-    Inlet(ConnId, Q::Inlet),
+    InboundCreated(ConnId, Q::InboundHandle),
     /// A rail is stopping, and has no connection left. The worker gives its queue back.
     Detach(RailId),
     /// The worker returns from its loop.

@@ -53,8 +53,8 @@ impl<Q: Queue> RailQueues<Q> {
             self.queues.push(RailQueue::detached());
             self.receivers.push(RailReceiver { completions: Completions::new(), inbound });
         }
-        let Attachment { queue, stock } = attachment;
-        let Stock { messages, awaited_replies, sent_replies, own } = stock;
+        let Attachment { queue, rail_buffers } = attachment;
+        let Stock { messages, awaited_replies, sent_replies, own } = rail_buffers;
         let replies = awaited_replies.len() + sent_replies.len();
         counters.rail(rail).replies_total.set(replies as u64);
         if let Some(attached) = self.get(rail) {
@@ -190,7 +190,7 @@ impl<Q> RailQueue<Q> {
 
 impl<Q: Queue> Queue for RailQueue<Q> {
     type Connection = Q::Connection;
-    type Inlet = Q::Inlet;
+    type InboundHandle = Q::InboundHandle;
 
     #[inline]
     fn post_send(
@@ -210,16 +210,16 @@ impl<Q: Queue> Queue for RailQueue<Q> {
         self.for_posting()?.await_reply(connection, ring, buffer)
     }
 
-    fn open_inlet(&mut self, handle: &Q::Inlet) -> io::Result<()> {
-        self.for_posting()?.open_inlet(handle)
+    fn start_receiving(&mut self, handle: &Q::InboundHandle) -> io::Result<()> {
+        self.for_posting()?.start_receiving(handle)
     }
 
-    fn post_reply(&mut self, handle: &Q::Inlet, tag: Tag, reply: Buffer) -> io::Result<()> {
+    fn post_reply(&mut self, handle: &Q::InboundHandle, tag: Tag, reply: Buffer) -> io::Result<()> {
         self.for_posting()?.post_reply(handle, tag, reply)
     }
 
     #[inline]
-    fn post_own(&mut self, handle: &Q::Inlet, tag: Tag, buffer: Buffer) -> io::Result<()> {
+    fn post_own(&mut self, handle: &Q::InboundHandle, tag: Tag, buffer: Buffer) -> io::Result<()> {
         self.for_posting()?.post_own(handle, tag, buffer)
     }
 

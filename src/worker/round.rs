@@ -14,7 +14,7 @@ use super::counters::{Counters, Loss};
 use super::device::Device;
 use super::forward::Forwarding;
 use super::forward::icmp::IcmpErrors;
-use super::orders::{Mail, Order, Report, Tuning};
+use super::orders::{Order, Report, Tuning, WorkerCommand};
 use super::rail_queues::{AttachedRail, RailQueues};
 use super::rx::delivery::Destination;
 use super::rx::offload::PacketWriter;
@@ -42,7 +42,7 @@ enum AfterDrain<Q: Queue> {
     /// Opens an inbound connection. Its sender regards the last messages of the previous
     /// connection, which may be on another rail, as confirmed. They must be delivered before any
     /// newer message.
-    OpenInbound(ConnId, Q::Inlet),
+    OpenInbound(ConnId, Q::InboundHandle),
     /// Removes an inbound connection, once its last messages have been delivered.
     RemoveInbound(ConnId, Tag),
     /// Replaces the shared receive queue of a rail.
@@ -72,7 +72,7 @@ pub struct Worker<Q: Queue, D> {
     writer: PacketWriter,
     mtu: u16,
     icmp: IcmpErrors,
-    commands: mpsc::Receiver<Mail<Q>>,
+    commands: mpsc::Receiver<WorkerCommand<Q>>,
     reporter: Reporter<Q>,
     barrier: CompletionBarrier<AfterDrain<Q>>,
     /// The total number of send buffers.
@@ -91,7 +91,7 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
         (device, forwarding): (D, Forwarding),
         buffers: SendBuffers,
         driver: Driver<Q::Connection, Buffer>,
-        commands: mpsc::Receiver<Mail<Q>>,
+        commands: mpsc::Receiver<WorkerCommand<Q>>,
         reports: Post<(usize, Report<Q>)>,
     ) -> Self {
         let mode = forwarding.mode();
@@ -186,16 +186,18 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
         Step::Idle([retry, self.transmitter.deadline()].into_iter().flatten().min())
     }
 
-    fn handle_command(&mut self, command: Mail<Q>, now: Instant) -> ControlFlow<()> {
+    fn handle_command(&mut self, command: WorkerCommand<Q>, now: Instant) -> ControlFlow<()> {
         match command {
-            Mail::Order(order) => self.handle_order(order, now),
-            Mail::Attach(rail, attachment) => {
-                self.barrier.add_queue(self.send_buffers + attachment.stock.count());
+            WorkerCommand::Order(order) => self.handle_order(order, now),
+            WorkerCommand::Attach(rail, attachment) => {
+                self.barrier.add_queue(self.send_buffers + attachment.rail_buffers.count());
                 self.rails.attach(rail, *attachment, self.reporter.counters());
             }
-            Mail::Inlet(id, handle) => self.barrier.push(AfterDrain::OpenInbound(id, handle)),
-            Mail::Detach(rail) => self.barrier.push(AfterDrain::Detach(rail)),
-            Mail::Stop => return ControlFlow::Break(()),
+            WorkerCommand::InboundCreated(id, handle) => {
+                self.barrier.push(AfterDrain::OpenInbound(id, handle))
+            }
+            WorkerCommand::Detach(rail) => self.barrier.push(AfterDrain::Detach(rail)),
+            WorkerCommand::Stop => return ControlFlow::Break(()),
         }
         ControlFlow::Continue(())
     }

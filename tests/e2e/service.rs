@@ -121,7 +121,7 @@ fn the_readme_leads_from_a_package_to_a_unit_that_keeps_a_connection_through_eve
     let said = systemd.run("systemctl stop ibtun@ibt0; ! ibtun doctor");
     until("the carrier to go", || lab.sh.run("cat /sys/class/net/ibt0/carrier") == "0\n");
     let (_, cure) = said.split_once("has no daemon\n").expect(&said);
-    systemd.run(cure.lines().next().unwrap().trim().strip_prefix("cure: ").unwrap());
+    systemd.run(cure.lines().next().unwrap().trim().strip_prefix("fix: ").unwrap());
     assert_eq!(systemd.show("ActiveState"), "active");
     stream.flows();
 
@@ -149,7 +149,7 @@ fn the_readme_leads_from_a_package_to_a_unit_that_keeps_a_connection_through_eve
 
 /// By the recipe for systemd-networkd, whose own part has another test.
 fn runs_as_an_ordinary_user(systemd: &Systemd<'_>, a: &Node<'_>, b: &Node<'_>) {
-    let recipe = |words| quote(crate::manual::block(include_str!("../../docs/recipes.md"), words));
+    let recipe = |words| quote(crate::manual::block(include_str!("../../docs/systemd.md"), words));
     systemd.run(&format!(
         "ibtun link del ibt0; useradd --system ibtun; chmod 666 /dev/net/tun /dev/infiniband/*
          echo {} >/etc/ibtun/ibt0.toml; mkdir /run/units/ibtun@.service.d; echo {} >$_/user.conf
@@ -160,7 +160,7 @@ fn runs_as_an_ordinary_user(systemd: &Systemd<'_>, a: &Node<'_>, b: &Node<'_>) {
     until("the wait", || {
         systemd.run("journalctl -u ibtun@ibt0").contains("no device ibt0 to adopt")
     });
-    systemd.run(crate::manual::block(include_str!("../../docs/setup.md"), "ip tuntap add"));
+    systemd.run(crate::manual::block(include_str!("../../docs/systemd.md"), "ip tuntap add"));
     a.reaches(b);
     until("the unit to be ready", || systemd.show("ActiveState") == "active");
     systemd.run(&format!("grep 'CapPrm:.0*$' /proc/{}/status", systemd.show("MainPID")));

@@ -10,7 +10,9 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::Wake;
 use std::time::{Duration, Instant};
 
-use ibtun::control::{Config, Link, Membership, Notice, Outgoing, PathState, PeerError};
+use ibtun::control::{
+    Config, ConnectionCounts, Link, Membership, Notice, Outgoing, PathState, PeerError,
+};
 use ibtun::daemon::engine::{Engine, Workers};
 use ibtun::packet::routing::{Route, Routes, Way};
 use ibtun::rail::Rail;
@@ -159,7 +161,7 @@ struct WorkerThread {
     preempted_until: Instant,
 }
 
-struct RailThread {
+struct SimRailThread {
     connector: Connector<SimOpener>,
     woken: Arc<WakeFlag>,
     due: Option<Instant>,
@@ -217,7 +219,7 @@ pub struct Host {
     pub setup: HostSetup,
     pub control: Rc<RefCell<Control>>,
     workers: Vec<WorkerThread>,
-    rails: Vec<RailThread>,
+    rails: Vec<SimRailThread>,
     /// None of the host's threads runs before this time.
     pub frozen_until: Instant,
 }
@@ -256,7 +258,7 @@ impl Host {
             let woken = Arc::<WakeFlag>::default();
             let parts = (opener, Box::new(SimReaper(port)) as _, Arc::clone(&woken).into());
             let Ok(connector) = engine.add_rail(parts, Ok::<_, std::convert::Infallible>);
-            rails.push(RailThread { connector, woken, due: None });
+            rails.push(SimRailThread { connector, woken, due: None });
             engine.change_rail(rail_of(port), |rail| {
                 rail.set_site(Some(net(|net| net.topology.site(port))));
             });
@@ -359,8 +361,8 @@ impl Host {
     /// Records which defences have acted, for the test that checks that every defence is exercised.
     pub fn tally_faults(&self) {
         for peer in self.control.borrow().link.peers() {
-            if let Some((fault @ (PeerError::Stalled | PeerError::Fabric(Fault::Limit)), _)) =
-                &peer.last_error
+            if let Some(fault @ (PeerError::Stalled | PeerError::Fabric(Fault::Limit))) =
+                peer.last_error.as_ref().map(|last| &last.error)
             {
                 net(|net| net.count_event(fault.code(), 1));
             }
@@ -392,7 +394,7 @@ impl Host {
 
     pub fn check_closed(&self) {
         let Control { link, engine, .. } = &*self.control.borrow();
-        assert_eq!((link.connections(), engine.closing()), ((0, 0), 0));
+        assert_eq!((link.connections().total(), engine.closing()), (0, 0));
     }
 
     /// Checks invariants 1 and 5, some time after the link went down. `rails_run` says whether the
@@ -462,7 +464,7 @@ impl Host {
             assert!(stale >= spurious, "a spurious completion was treated as genuine");
             assert!(counters.waiting.get() <= (HOSTS as u64 - 1) * (1 << 20) + (4 << 20));
         }
-        let (outbound, inbound) = control.link.connections();
+        let ConnectionCounts { outbound, inbound } = control.link.connections();
         // Each path may have two pings at once: a test of the failed path, and one of an inquiry.
         let pings = net(|net| if net.topology.rails == [1; HOSTS] { 0 } else { 2 * RAILS * RAILS });
         assert!(

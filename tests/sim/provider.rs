@@ -63,11 +63,14 @@ impl Opener for SimOpener {
         })?;
         let mut queues = Vec::new();
         for index in 0..self.queues {
-            let (stock, regions) = Stock::map(self.sizes).unwrap();
+            let (rail_buffers, regions) = Stock::map(self.sizes).unwrap();
             net(|net| {
                 net.ports[self.port].receive_memory.extend(regions.iter().map(Arc::downgrade));
             });
-            queues.push(Attachment { queue: SimQueue::new(self.port, index, self.sizes), stock });
+            queues.push(Attachment {
+                queue: SimQueue::new(self.port, index, self.sizes),
+                rail_buffers,
+            });
         }
         Ok(Opened { fabric: SimFabric(self.port), adapter: None, port_is_up, queues })
     }
@@ -96,7 +99,7 @@ impl Drop for SimFabric {
 
 impl Fabric for SimFabric {
     type Connection = Connection;
-    type Inlet = Inlet;
+    type InboundHandle = Inlet;
 
     fn connect(
         &mut self,

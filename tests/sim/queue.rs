@@ -78,7 +78,7 @@ impl SimQueue {
 
 impl Queue for SimQueue {
     type Connection = Connection;
-    type Inlet = Inlet;
+    type InboundHandle = Inlet;
 
     fn post_send(&mut self, qp: &mut Connection, chain: &Chain<'_, Buffer>) -> io::Result<usize> {
         net(|net| {

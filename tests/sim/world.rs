@@ -571,7 +571,7 @@ impl World {
         if self.random.u8(..20) == 0 {
             self.pass(Duration::from_mins(6));
             for host in &self.hosts {
-                assert_eq!(host.control.borrow().link.connections(), (0, 0));
+                assert_eq!(host.control.borrow().link.connections().total(), 0);
             }
         }
         for host in 0..HOSTS {

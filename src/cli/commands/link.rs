@@ -6,15 +6,15 @@ use std::time::{Duration, Instant};
 use serde::Deserialize;
 
 use crate::api::{LinkStatus, MissingState, Request};
+use crate::cli::grammar::Options;
 use crate::cli::namespaces;
-use crate::cli::options::Options;
 use crate::cli::output::{self, Row, print_warnings, render};
 use crate::cli::target::{Target, netlink};
 use crate::config::{self, Saved, Settings, protection, store};
 use crate::daemon::Launch;
 use crate::netdev::Namespace;
-use crate::util::failure::Failure;
-use crate::util::{shell_quote, slow_file};
+use crate::util::error::Failure;
+use crate::util::{read_timeout, shell_quote};
 
 /// How long a daemon may take to exit. It may need seconds to close connections to dead peers.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(15);
@@ -194,8 +194,8 @@ pub(in crate::cli) fn demand_from_files(target: &Target, request: &Request) -> R
 /// Reads a config file, and fails instead of blocking if its storage hangs.
 pub(in crate::cli) fn read_config(path: &Path) -> Result<Saved, Failure> {
     let owned = path.to_owned();
-    let saved = slow_file::read_unless_slow(move || config::file::read(&owned))?;
-    saved.ok_or_else(|| slow_file::still_waiting(format!("{path:?}")))
+    let saved = read_timeout::read_unless_slow(move || config::file::read(&owned))?;
+    saved.ok_or_else(|| read_timeout::still_waiting(format!("{path:?}")))
 }
 
 /// `link restart`: asks the daemon to restart, and waits until the new daemon answers.

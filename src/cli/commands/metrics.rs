@@ -5,7 +5,7 @@ use crate::cli::output::metrics::{Availability, Labels, MetricsPage};
 use crate::cli::output::print_warnings;
 use crate::cli::target::Target;
 use crate::control::PeerState;
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 
 /// Returns the metrics of these links. A daemon that fails does not fail the command, because its
 /// failure is exactly what monitoring has to report.

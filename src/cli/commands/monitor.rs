@@ -10,12 +10,12 @@ use std::sync::mpsc::{self, SyncSender};
 use std::time::{Duration, Instant};
 
 use crate::api::{Change, Event, read_events};
-use crate::cli::options::Options;
+use crate::cli::grammar::Options;
 use crate::cli::target::{Target, netlink};
 use crate::cli::{namespaces, output};
 use crate::config::Files;
 use crate::netdev::LinkInfo;
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 
 /// The shortest interval between two scans for new daemons.
 const SCAN_INTERVAL: Duration = Duration::from_millis(250);

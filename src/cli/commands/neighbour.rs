@@ -4,14 +4,14 @@
 use std::net::IpAddr;
 
 use crate::api::{FdbEntry, Request};
-use crate::cli::options::Options;
+use crate::cli::grammar::Options;
 use crate::cli::output::neighbour::{fdb_row, neighbour_row};
 use crate::cli::output::{Row, render};
 use crate::cli::target::Target;
 use crate::config::{Directory, store};
 use crate::control::{NeighbourState, NeighbourView};
 use crate::packet::Mode;
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 
 /// `neigh show`: lists all neighbours of these links, or those with the address `only`.
 pub(in crate::cli) fn show(

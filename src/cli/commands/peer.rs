@@ -6,14 +6,14 @@ use std::time::Instant;
 use serde_json::json;
 
 use crate::api::{LinkStatus, PeerStatus, Pong, RailState, Request};
-use crate::cli::options::Options;
+use crate::cli::grammar::Options;
 use crate::cli::output::{self, Row, render};
 use crate::cli::probe::{Prober, Route};
 use crate::cli::target::Target;
 use crate::config::{Endpoint, store};
 use crate::control::PathState;
 use crate::netdev::Namespace;
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 
 /// `peer show`: lists the peers of these links.
 pub(in crate::cli) fn show(targets: &[Target], options: &Options) -> Result<String, Failure> {

@@ -8,7 +8,7 @@ use super::memlock;
 use super::report::Report;
 use crate::api::{LinkStatus, Request};
 use crate::config::FabricChoice;
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 use crate::util::open_files;
 use crate::util::shell_quote::{self, quoted};
 

@@ -9,7 +9,7 @@ use crate::cli::target::netlink;
 use crate::netdev::{Item, RouteReader, is_in_use, present_items};
 use crate::packet::Mode;
 use crate::packet::routing::Ambiguity;
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 use crate::util::shell_quote::quoted;
 
 /// The most addresses or routes that one finding names.

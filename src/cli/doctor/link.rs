@@ -5,12 +5,12 @@ use std::net::SocketAddr;
 use super::report::{Report, Status};
 use super::{daemon, files, ip_config, memlock, peers, underlay};
 use crate::api::{LinkStatus, RailStatus};
-use crate::cli::options::Options;
+use crate::cli::grammar::Options;
 use crate::cli::target::Target;
 use crate::config::{FabricChoice, Saved, Settings, link_name, store};
 use crate::netdev::{Namespace, Port};
 use crate::rail::FabricKind;
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 use crate::util::shell_quote::{self, quoted};
 
 /// What the checks of one link know about it.

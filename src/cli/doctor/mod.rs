@@ -21,12 +21,12 @@ mod underlay;
 
 use std::thread;
 
+use crate::cli::grammar::Options;
 use crate::cli::namespaces;
-use crate::cli::options::Options;
 use crate::cli::target::Target;
 use crate::config::{Changes, Settings, store};
 use crate::netdev::Namespace;
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 use report::Report;
 
 /// The most peers or paths that are tested at the same time.

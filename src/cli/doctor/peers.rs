@@ -12,7 +12,7 @@ use super::{handshake, parallel_map, path_mtu};
 use crate::api::{LinkStatus, PeerStatus, Pong, Request, unix_seconds};
 use crate::config::FabricChoice;
 use crate::control::{PathState, PathView, PeerState};
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 use crate::util::shell_quote::quoted;
 use crate::wire::Encryption;
 

@@ -11,7 +11,7 @@ use crate::cli::target::netlink;
 use crate::config::Settings;
 use crate::netdev::{Port, is_gsi_qp_in_error};
 use crate::rail::try_adapter;
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 use crate::util::shell_quote::quoted;
 
 /// An MTU that fits RoCE's largest packet, of 4096 bytes, with its headers.

@@ -6,10 +6,10 @@ use std::net::IpAddr;
 use serde::Serialize;
 use serde_json::json;
 
-use crate::cli::options::Options;
+use crate::cli::grammar::Options;
 use crate::cli::output::{Row, render, word};
 use crate::netdev::Namespace;
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 use crate::util::shell_quote::quoted;
 
 /// The programs in fixes that act on the network namespace in which they run.

@@ -9,7 +9,7 @@ use crate::cli::target::netlink;
 use crate::config::{FabricChoice, Settings};
 use crate::netdev::{Netlink, Port, Underlay, port_of};
 use crate::rail::OpenError;
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 use crate::util::shell_quote::quoted;
 
 /// A fix gives a port its own routing table, whose number is this plus the port's interface index.

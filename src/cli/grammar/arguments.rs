@@ -11,7 +11,7 @@ use crate::config::{Changes, Endpoint, MAX_LIST, Setting, Settings};
 use crate::control::{Lladdr, NeighbourError};
 use crate::daemon::Launch;
 use crate::rail::MAX_RAILS;
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 use crate::wire::MAX_ENDS;
 
 /// The arguments of `link add`, `link ensure` and `daemon`.

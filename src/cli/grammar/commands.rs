@@ -14,7 +14,7 @@ use super::words::Words;
 use super::{Command, arguments};
 use crate::api::Request;
 use crate::config::{Mutability, Setting};
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 
 /// The first word of a command, such as `link`. Each object has a page of help.
 pub(in crate::cli) struct Object {

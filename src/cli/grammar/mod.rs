@@ -22,7 +22,7 @@ use words::{Words, expand};
 use crate::api::Request;
 use crate::config::{Changes, Endpoint};
 use crate::daemon::Launch;
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 
 /// A parsed command. Each `String` is the name of a link. Where that is optional, `None` means all links.
 #[derive(Debug, PartialEq, Eq)]

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use super::Command;
 use super::words::{Words, expand};
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 
 /// The options that were given.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

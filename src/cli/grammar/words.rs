@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::config::link_name;
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 
 pub(super) fn unexpected(word: &str) -> Failure {
     Failure::usage(format!("{word:?} is not expected here"))

@@ -9,7 +9,7 @@ use super::neighbour::neighbour_line;
 use super::peer::path_line;
 use super::{optional, word};
 use crate::api::{Change, Event};
-use crate::cli::options::Options;
+use crate::cli::grammar::Options;
 use crate::control::PathView;
 use crate::util::printable;
 

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::{Row, optional, word};
 use crate::api::{LinkStatus, RailState, RailStatus};
-use crate::cli::options::Options;
+use crate::cli::grammar::Options;
 use crate::cli::target::Target;
 use crate::config::Settings;
 use crate::netdev::LinkInfo;

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use crate::api::{LinkStatus, Numbers, PeerStatus, RailState, RailStatus};
 use crate::control::{PathState, PathView, PeerState};
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 use crate::util::printable;
 use crate::worker::counters::{LINK_COUNTERS, Metric, MetricKind, PEER_COUNTERS};
 

@@ -14,8 +14,8 @@ use std::io::{self, Write};
 use serde_json::{Map, Value};
 
 use crate::api::Numbers;
-use crate::cli::options::Options;
-use crate::util::failure::Failure;
+use crate::cli::grammar::Options;
+use crate::util::error::Failure;
 use crate::util::printable;
 
 /// The column at which a paragraph is wrapped.

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::{Row, optional, word};
 use crate::api::FdbEntry;
-use crate::cli::options::Options;
+use crate::cli::grammar::Options;
 use crate::control::{NeighbourState, NeighbourView};
 
 pub(in crate::cli) fn neighbour_row(dev: &str, neighbour: &NeighbourView) -> Row {

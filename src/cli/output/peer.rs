@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::{Row, optional, word};
 use crate::api::{OutboundStatus, PeerStatus, unix_seconds};
-use crate::cli::options::Options;
+use crate::cli::grammar::Options;
 use crate::control::PathView;
 use crate::rail::Circuit;
 

@@ -15,7 +15,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use crate::config::DIRECTORY_VARIABLE;
 use crate::daemon::Launch;
 use crate::netdev::path_of_descriptor;
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 
 /// How long to wait for a daemon that was killed. One that hangs in a driver never exits.
 const KILL_TIMEOUT: Duration = Duration::from_secs(5);

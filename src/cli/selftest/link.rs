@@ -14,7 +14,7 @@ use crate::api::{Change, Client, Event, LinkStatus, Request};
 use crate::config::{Changes, Files};
 use crate::daemon::Launch;
 use crate::netdev::{Namespace, Netlink};
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 
 /// A subscription to a daemon's events, which are lines of JSON.
 struct EventStream {

@@ -17,13 +17,13 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use rustix::thread::{CapabilitySet, capabilities};
 
-use crate::cli::options::Options;
+use crate::cli::grammar::Options;
 use crate::cli::rdma_ports::{self, RdmaPort};
 use crate::cli::target::netlink;
 use crate::config::{Changes, FabricChoice, Settings};
 use crate::netdev::{LinkInfo, Local};
 use crate::packet::is_link_local;
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 use pair::{DeferredSignals, Pair};
 use report::Report;
 

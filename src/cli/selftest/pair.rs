@@ -16,7 +16,7 @@ use super::link::TestLink;
 use crate::api::Request;
 use crate::config::{Changes, Endpoint};
 use crate::rail::OpenError;
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 use crate::util::mailbox;
 
 /// How long any wait may last. It is longer than the links' `peer-timeout`.

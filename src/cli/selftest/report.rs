@@ -6,11 +6,11 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::api::{LinkStatus, PeerStatus};
-use crate::cli::options::Options;
+use crate::cli::grammar::Options;
 use crate::cli::output::{Row, render};
 use crate::config::FabricChoice;
 use crate::rail::Adapter;
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 
 /// How many lines of each daemon's log are shown after a fault.
 const LOG_LINES: usize = 8;

@@ -16,7 +16,7 @@ pub use values::{FabricChoice, LogLevel, MAX_LIST};
 use crate::netdev::{LinkInfo, Local};
 use crate::packet::{IPV6_MIN_MTU, Mode};
 use crate::rail::MAX_RAILS;
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 use crate::wire::Encryption;
 
 /// Pairs of a setting's name and a value, as they were typed. They cross the control socket in this

@@ -13,10 +13,10 @@ use crate::control::admission::{CheckedRequest, KeyId};
 use crate::control::context::Context;
 use crate::control::output::{Action, Notice};
 use crate::control::paths::affinity_of;
-use crate::control::peer::Peer;
+use crate::control::peer::{Peer, PeerTerms};
 use crate::control::scan::Scan;
 use crate::rail::{Circuit, ConnId, PeerId, RailId};
-use crate::util::deadlines::{Deadlines, earliest};
+use crate::util::timers::{Deadlines, earliest};
 use crate::wire::{
     Encryption, Mac, PING_QUEUE, PROBE_QUEUE, Refusal, Reply, Tag, VERSION, Welcome,
 };
@@ -45,7 +45,11 @@ pub struct ConnectionOrigin {
 
 /// An established inbound connection, as `peer show` prints it.
 pub struct InboundView {
-    pub queue: ReceiveQueue,
+    /// The local rail.
+    pub rail: RailId,
+    /// The local worker.
+    pub queue: usize,
+    /// The QP.
     pub circuit: Option<Circuit>,
 }
 
@@ -168,8 +172,7 @@ impl InboundTable {
     pub fn established_of(&self, peer: PeerId) -> impl Iterator<Item = InboundView> {
         self.of_peer(peer).filter_map(|(id, connection)| match connection.state {
             InboundState::Established { circuit, .. } => {
-                let queue = ReceiveQueue { rail: id.rail(), worker: connection.queue };
-                Some(InboundView { queue, circuit })
+                Some(InboundView { rail: id.rail(), queue: connection.queue, circuit })
             }
             _ => None,
         })
@@ -259,7 +262,7 @@ impl InboundTable {
             .or_default()
             .insert(id);
         self.timers.set(id, cx.now + cx.config.peer_timeout);
-        peer.terms = Some((VERSION, hello.mtu));
+        peer.terms = Some(PeerTerms { version: VERSION, mtu: hello.mtu });
 
         let mut welcome =
             Welcome { version: VERSION, tag, mtu: cx.config.mtu, mac: Mac::default() };

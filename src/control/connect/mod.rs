@@ -9,10 +9,10 @@ mod ping;
 mod reconnect;
 mod watchdog;
 
-pub use inbound::{ConnectionOrigin, InboundTable, ReceiveQueue};
+pub use inbound::{ConnectionOrigin, InboundTable, InboundView, ReceiveQueue};
 pub use lane::{Attempt, Lane, LaneState, RingView};
 pub use outbound::OutboundTable;
-pub use ping::{Ping, PingOutcome, PingRequester, Pings};
+pub use ping::{ClientPing, Ping, PingOutcome, PingRequester, Pings};
 pub use watchdog::WatchdogTimer;
 #[cfg(test)]
 pub use {

@@ -11,11 +11,11 @@ use super::watchdog::RingWatchdog;
 use crate::control::context::Context;
 use crate::control::output::{Action, Notice};
 use crate::control::paths::Path;
-use crate::control::peer::{Peer, PeerError};
+use crate::control::peer::{Peer, PeerError, PeerTerms};
 use crate::control::scan::Scan;
 use crate::rail::{Circuit, ConnId, FabricKind, Fault, LaneId, PeerId, RailId};
 use crate::ring::RingId;
-use crate::util::deadlines::Deadlines;
+use crate::util::timers::Deadlines;
 use crate::wire::{Encryption, Nonce, Refusal};
 use crate::worker::{Loss, NewRing, Order};
 
@@ -147,7 +147,7 @@ impl OutboundTable {
         lane.enter(LaneState::Opening(Box::new(accepted)));
         self.timers.cancel(id);
         peer.set_owed_greeting(false);
-        peer.terms = Some((welcome.version, welcome.mtu));
+        peer.terms = Some(PeerTerms { version: welcome.version, mtu: welcome.mtu });
         cx.output.act(Action::Open(connection, id, cx.config.txring));
     }
 
@@ -209,8 +209,7 @@ impl OutboundTable {
                 cx.output.order(id.queue, Order::Failed(id.peer, false));
             }
             // `busy` only asks for another attempt, and that attempt has now succeeded.
-            peer.last_error
-                .take_if(|(error, _)| matches!(error, PeerError::Refused(Refusal::Busy)));
+            peer.last_error.take_if(|last| matches!(last.error, PeerError::Refused(Refusal::Busy)));
             peer.use_path(id, cx);
             self.end_backoff(peer, cx);
         }

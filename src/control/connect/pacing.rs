@@ -9,8 +9,8 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use crate::rail::{ConnId, LaneId};
-use crate::util::deadlines::Deadlines;
-use crate::util::throttle::Throttle;
+use crate::util::timers::Deadlines;
+use crate::util::timers::Throttle;
 
 /// The number of attempts that the window holds.
 pub const WINDOW: usize = 32;

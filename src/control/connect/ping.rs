@@ -9,17 +9,22 @@ use crate::control::output::{Action, Notice};
 use crate::control::paths::Path;
 use crate::control::peer::PeerError;
 use crate::rail::{ConnId, Fault, PeerId, RailId};
-use crate::util::deadlines::Deadlines;
+use crate::util::timers::Deadlines;
 use crate::wire::{Hello, Nonce, PING_QUEUE, Refusal, Welcome};
+
+/// A ping that a client of the control socket has asked for.
+#[derive(Clone, Copy, Debug)]
+pub struct ClientPing {
+    /// Identifies the ping in the notification of its result.
+    pub ticket: u64,
+    /// Whether the remote link should try a handshake in the other direction too.
+    pub asks_back: bool,
+}
 
 /// Who has asked for a ping.
 #[derive(Clone, Copy)]
 pub enum PingRequester {
-    /// A client, which identifies the ping by this ticket, and may want a ping in return.
-    Client {
-        ticket: u64,
-        asks_back: bool,
-    },
+    Client(ClientPing),
     Failover(PeerId),
     /// The remote link, which sees for itself whether the ping arrives.
     Peer,
@@ -99,7 +104,7 @@ impl Pings {
     ) {
         let mut hello = cx.hello(path, PING_QUEUE, challenge);
         hello.additions.asks_back =
-            matches!(ping.requester, PingRequester::Client { asks_back: true, .. });
+            matches!(ping.requester, PingRequester::Client(ClientPing { asks_back: true, .. }));
         let id = cx.output.connect(path, &hello, cx.config.terms(0));
         self.deadlines.set(id, ping.deadline);
         self.window.set(id, cx.now + WINDOW_TIME);
@@ -137,7 +142,7 @@ impl Pings {
             {
                 self.start(ping, cx);
             }
-            (outcome, PingRequester::Client { ticket, .. }) => {
+            (outcome, PingRequester::Client(ClientPing { ticket, .. })) => {
                 cx.output.notify(Notice::Pinged(ticket, path.to, outcome));
             }
             (Err(PeerError::Abandoned), PingRequester::Failover(_)) | (_, PingRequester::Peer) => {}

@@ -11,7 +11,7 @@ use crate::control::output::{Action, Notice};
 use crate::control::paths::{Path, Standing};
 use crate::control::peer::{Peer, PeerError, PeerTable};
 use crate::rail::{ConnId, Fault, LaneId, PeerId, RailId};
-use crate::util::deadlines::{Deadlines, earliest};
+use crate::util::timers::{Deadlines, earliest};
 use crate::wire::Refusal;
 use crate::worker::{Loss, Order};
 

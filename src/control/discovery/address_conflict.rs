@@ -15,6 +15,15 @@ use crate::wire::{MAX_DERIVED, Say};
 #[deprecated = "OwnershipTimes"]
 pub type Tenures = BTreeMap<IpAddr, u64>;
 
+/// A derived address that the link must give up.
+#[derive(Clone, Copy, Debug)]
+pub struct LostAddress {
+    /// The address inside the link.
+    pub address: IpAddr,
+    /// The endpoint of the member that has owned it for longer.
+    pub member: SocketAddr,
+}
+
 #[derive(Default)]
 pub struct DerivedAddresses {
     own: Tenures,
@@ -46,7 +55,8 @@ impl DerivedAddresses {
         }
     }
 
-    pub fn next_lost(&mut self) -> Option<(IpAddr, SocketAddr)> {
-        self.lost.pop_first()
+    pub fn next_lost(&mut self) -> Option<LostAddress> {
+        let (address, member) = self.lost.pop_first()?;
+        Some(LostAddress { address, member })
     }
 }

@@ -22,7 +22,7 @@ use rustc_hash::FxHashSet;
 use crate::control::context::Context;
 use crate::control::peer::{MAX_PEERS, Peer};
 use crate::packet::routing::Routes;
-use crate::util::deadlines::earliest;
+use crate::util::timers::earliest;
 use crate::wire::Purpose;
 use address_conflict::DerivedAddresses;
 use member_table::{Member, MemberTable};
@@ -31,7 +31,7 @@ use resolver::{LinkLocalSources, Resolver};
 use seed::MemberLists;
 use send::{DatagramSender, is_enabled};
 
-pub use address_conflict::Tenures;
+pub use address_conflict::{LostAddress, Tenures};
 pub use member_table::ReplySignature;
 pub use receive::{Announcement, PeerUpdate, ReceivedDatagram};
 
@@ -104,7 +104,7 @@ impl Discovery {
         }
     }
 
-    pub fn next_lost_address(&mut self) -> Option<(IpAddr, SocketAddr)> {
+    pub fn next_lost_address(&mut self) -> Option<LostAddress> {
         self.derived.next_lost()
     }
 

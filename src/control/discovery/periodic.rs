@@ -10,7 +10,7 @@ use crate::control::neighbour::{FRESH, LearnedKey, NeighbourTable};
 use crate::control::peer::{Peer, PeerTable};
 use crate::control::scan::Scan;
 use crate::rail::PeerId;
-use crate::util::deadlines::earliest;
+use crate::util::timers::earliest;
 use crate::wire::Purpose;
 
 /// The interval between rounds starts at `FIRST_GAP`, and doubles up to `LONGEST_GAP`.

@@ -78,8 +78,8 @@ impl Discovery {
         let &ReceivedDatagram { from, at, bytes } = received;
         let datagram = Datagram::parse(bytes).ok()?;
         let Datagram { purpose, edition, nonce, .. } = datagram;
-        let is_awaited =
-            matches!(datagram.say, Say::Ask(_) | Say::Bye) || cx.admission.is_fresh(nonce, cx.now);
+        let is_awaited = matches!(datagram.payload, Say::Ask(_) | Say::Bye)
+            || cx.admission.is_fresh(nonce, cx.now);
         if !is_awaited || !is_enabled(cx) || cx.rails.has_endpoint(from) || !cx.rails.advertises(at)
         {
             return None;
@@ -89,7 +89,7 @@ impl Discovery {
         }
         let caller = peers.caller(from, neighbours);
         let verdict = cx.admission.check_datagram(&cx.config, caller, &datagram, bytes);
-        match (&datagram.say, verdict) {
+        match (&datagram.payload, verdict) {
             (&Say::No(refusal), _) => cx.record_error(peers.subject(from), refusal.into()),
             (Say::Bye, _) => {
                 let member = self.members.member(caller.known_as).filter(|_| verdict.is_ok())?;
@@ -148,7 +148,7 @@ impl Discovery {
             return;
         }
         cx.record_refusal(peers.subject(from), refusal, network_id);
-        if matches!(datagram.say, Say::Ask(_)) && !is_to_group {
+        if matches!(datagram.payload, Say::Ask(_)) && !is_to_group {
             let request = DiscoveryRequest { from, at, purpose, nonce, key: None };
             self.sender.reply(&request, Say::No(refusal), cx);
         }

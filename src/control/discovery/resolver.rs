@@ -12,8 +12,8 @@ use crate::control::neighbour::NeighbourTable;
 use crate::control::peer::{Peer, PeerTable};
 use crate::control::scan::Scan;
 use crate::rail::PeerId;
-use crate::util::deadlines::{Deadlines, earliest};
-use crate::util::throttle::Throttle;
+use crate::util::timers::Throttle;
+use crate::util::timers::{Deadlines, earliest};
 use crate::wire::Purpose;
 use crate::worker::{MAX_LINK_LOCAL, Order};
 

@@ -8,7 +8,7 @@ use super::member_table::MemberTable;
 use super::send::{DatagramSender, DiscoveryRequest};
 use crate::control::context::Context;
 use crate::control::peer::MAX_PEERS;
-use crate::util::throttle::Throttle;
+use crate::util::timers::Throttle;
 use crate::wire::{MAX_LISTED, Say};
 
 /// A list of members that is being sent, one datagram at a time.

@@ -67,7 +67,7 @@ impl DatagramSender {
         from: SocketAddr,
         to: Option<SocketAddr>,
         purpose: Purpose,
-        say: Say,
+        payload: Say,
         cx: &mut Context,
     ) {
         let datagram = Datagram {
@@ -75,19 +75,19 @@ impl DatagramSender {
             network_id: cx.config.network_id,
             edition: self.edition,
             nonce: cx.admission.issue_nonce(cx.now),
-            say,
+            payload,
         };
         let bytes = datagram.emit(from, cx.admission.membership().own_key());
         cx.output.send(Outgoing { from, to, bytes });
     }
 
-    pub fn reply(&self, request: &DiscoveryRequest, say: Say, cx: &mut Context) {
+    pub fn reply(&self, request: &DiscoveryRequest, payload: Say, cx: &mut Context) {
         let reply = Datagram {
             purpose: request.purpose,
             network_id: cx.config.network_id,
             edition: self.edition,
             nonce: request.nonce,
-            say,
+            payload,
         };
         let bytes = reply.emit(request.at, request.key.as_ref());
         cx.output.send(Outgoing { from: request.at, to: Some(request.from), bytes });

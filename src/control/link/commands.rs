@@ -8,9 +8,9 @@ use std::time::Instant;
 
 use super::Link;
 use crate::control::admission::Membership;
-use crate::control::connect::{Ping, PingRequester};
+use crate::control::connect::{ClientPing, Ping, PingRequester};
 use crate::control::context::Config;
-use crate::control::discovery::Tenures;
+use crate::control::discovery::{LostAddress, Tenures};
 use crate::control::neighbour::{Lladdr, NeighbourError, check_neighbour};
 use crate::control::output::Notice;
 use crate::control::paths::guesses;
@@ -129,7 +129,7 @@ impl Link {
 
     /// Takes the next derived address that the link must give up, with the endpoint of the member
     /// that has owned it for longer.
-    pub fn next_lost_address(&mut self) -> Option<(IpAddr, SocketAddr)> {
+    pub fn next_lost_address(&mut self) -> Option<LostAddress> {
         self.discovery.next_lost_address()
     }
 
@@ -255,13 +255,11 @@ impl Link {
         true
     }
 
-    /// Tries a handshake with any endpoint, and reports the result as a [`Notice::Pinged`] with
-    /// this ticket. With `asks_back`, the remote link then tries a handshake in the other
-    /// direction.
+    /// Tries a handshake with any endpoint, and reports the result as a [`Notice::Pinged`].
     pub fn ping(
         &mut self,
         endpoint: SocketAddr,
-        (ticket, asks_back): (u64, bool),
+        client: ClientPing,
         deadline: Instant,
         now: Instant,
     ) -> Result<(), NeighbourError> {
@@ -271,9 +269,13 @@ impl Link {
         let paths: Vec<_> =
             candidates.iter().rev().filter(|it| it.rail.is_up()).map(|it| it.path).collect();
         if paths.is_empty() {
-            self.cx.output.notify(Notice::Pinged(ticket, endpoint, Err(PeerError::Abandoned)));
+            self.cx.output.notify(Notice::Pinged(
+                client.ticket,
+                endpoint,
+                Err(PeerError::Abandoned),
+            ));
         }
-        let ping = Ping { requester: PingRequester::Client { ticket, asks_back }, paths, deadline };
+        let ping = Ping { requester: PingRequester::Client(client), paths, deadline };
         self.pings.start(ping, &mut self.cx);
         Ok(())
     }

@@ -17,7 +17,7 @@ use crate::control::peer::{Peer, PeerTable};
 use crate::control::scan::Scan;
 use crate::packet::is_link_local;
 use crate::rail::PeerId;
-use crate::util::deadlines::{Deadlines, earliest};
+use crate::util::timers::{Deadlines, earliest};
 use crate::wire::{End, Key, MAX_ENDS, Mac};
 use crate::worker::Copies;
 
@@ -55,6 +55,14 @@ pub struct LearnedPeer {
     pub is_confirmed: bool,
     /// Whether the peer has a connection in either direction.
     pub is_connected: bool,
+}
+
+/// A version of the learned state. Two revisions are equal only if the state has not changed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LearnedRevision {
+    peers: u64,
+    last_confirmation: u64,
+    neighbours: usize,
 }
 
 /// A copy of the learned state that is being made, one slice at a time.
@@ -100,10 +108,13 @@ impl Link {
     /// state must not be saved: a link that is down has forgotten it, and after a change of
     /// settings part of it is invalid until every peer has had the change.
     #[deprecated = "learned_revision"]
-    pub fn learnt_revision(&self) -> Option<(u64, u64, usize)> {
+    pub fn learnt_revision(&self) -> Option<LearnedRevision> {
         let is_valid = self.cx.up && !self.peers.has_pending_changes();
-        let neighbours = &self.neighbours;
-        is_valid.then_some((self.revision, neighbours.last_serial(), neighbours.learned_count()))
+        is_valid.then_some(LearnedRevision {
+            peers: self.revision,
+            last_confirmation: self.neighbours.last_serial(),
+            neighbours: self.neighbours.learned_count(),
+        })
     }
 
     /// Begins a copy of the learned state, for [`Self::continue_snapshot`] to fill.

@@ -20,10 +20,11 @@ use crate::control::neighbour::NeighbourTable;
 use crate::control::output::{Action, Notice, Outgoing, Output};
 use crate::control::paths::{Failover, LocalRails};
 use crate::control::peer::{ErrorLog, PeerTable};
-use crate::util::deadlines::Deadlines;
+use crate::util::timers::Deadlines;
 use learned_state::Restored;
 
-pub use learned_state::{LearntState, Snapshot};
+pub use learned_state::{LearnedRevision, LearntState, Snapshot};
+pub use status::ConnectionCounts;
 
 /// The state machine of one link: its neighbours, peers and connections.
 ///

@@ -4,10 +4,27 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
 use super::Link;
+use crate::control::connect::InboundView;
 use crate::control::neighbour::{NeighbourState, NeighbourView};
 use crate::control::paths::PathView;
-use crate::control::peer::{Peer, PeerError, Refusals};
-use crate::rail::{Circuit, PeerId, RailId};
+use crate::control::peer::{Peer, RecordedError, Refusals};
+use crate::rail::{PeerId, RailId};
+
+/// How many connections a link has, in any state.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ConnectionCounts {
+    /// The connections that the link has initiated, including pings.
+    pub outbound: usize,
+    /// The connections that other hosts have initiated.
+    pub inbound: usize,
+}
+
+impl ConnectionCounts {
+    /// The connections in both directions.
+    pub fn total(self) -> usize {
+        self.outbound + self.inbound
+    }
+}
 
 impl Link {
     /// The number of prefixes that are routed through the link.
@@ -22,8 +39,11 @@ impl Link {
     }
 
     /// The numbers of outbound and of inbound connections, in any state.
-    pub fn connections(&self) -> (usize, usize) {
-        (self.outbound.len() + self.pings.len(), self.inbound.len())
+    pub fn connections(&self) -> ConnectionCounts {
+        ConnectionCounts {
+            outbound: self.outbound.len() + self.pings.len(),
+            inbound: self.inbound.len(),
+        }
     }
 
     /// Whether any connection, in any state, uses this rail.
@@ -67,12 +87,8 @@ impl Link {
     }
 
     /// The local rail, the worker and the QP of each established connection from a peer.
-    pub fn inbound_of(
-        &self,
-        peer: &Peer,
-    ) -> impl Iterator<Item = ((RailId, usize), Option<Circuit>)> {
-        let established = self.inbound.established_of(peer.id());
-        established.map(|it| ((it.queue.rail, it.queue.worker), it.circuit))
+    pub fn inbound_of(&self, peer: &Peer) -> impl Iterator<Item = InboundView> {
+        self.inbound.established_of(peer.id())
     }
 
     /// Whether all of a peer's connections are encrypted. Returns `None` if it has no connection.
@@ -94,10 +110,7 @@ impl Link {
     /// The endpoints that are not peers, and that recently refused this link or were refused by it.
     /// Each comes with its last error and the time of that error.
     #[deprecated = "refused_endpoints"]
-    pub fn outsiders(
-        &self,
-        now: Instant,
-    ) -> impl Iterator<Item = (SocketAddr, &(PeerError, Instant))> {
+    pub fn outsiders(&self, now: Instant) -> impl Iterator<Item = (SocketAddr, &RecordedError)> {
         self.cx.errors.outsiders(now)
     }
 

@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::Link;
 use crate::control::paths::Review;
 use crate::ring::{Progress, RingId};
-use crate::util::deadlines::earliest;
+use crate::util::timers::earliest;
 use crate::worker::Order;
 
 impl Link {
@@ -80,7 +80,7 @@ impl Link {
         self.watchdog_timer.end_round();
         if self.outbound.saw_work() {
             self.watchdog_timer.schedule_soon(self.cx.now);
-        } else if self.connections() != (0, 0) {
+        } else if self.connections().total() > 0 {
             self.watchdog_timer.schedule_later(self.cx.now);
             self.cx.output.order_all(|| Order::Alert);
         }

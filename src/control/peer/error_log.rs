@@ -9,8 +9,9 @@ use std::time::{Duration, Instant};
 use super::error::PeerError;
 use crate::control::context::Context;
 use crate::control::output::Notice;
-use crate::util::throttle::Throttle;
+use crate::util::timers::Throttle;
 use crate::wire::Refusal;
+pub use crate::worker::counters::Refusals;
 
 /// The limit on outsiders whose last error is remembered, and how long it is shown.
 const MAX_OUTSIDERS: usize = 256;
@@ -18,26 +19,19 @@ const OUTSIDER_LIFE: Duration = Duration::from_mins(5);
 /// An error that recurs within this time is not reported again.
 const RECURRING: Duration = Duration::from_mins(1);
 
-/// How many handshakes, datagrams and addresses the link has refused, by reason.
-#[derive(Clone, Copy, Debug, Default, serde::Serialize)]
-#[expect(missing_docs, reason = "the command reference has them")]
-pub struct Refusals {
-    pub unlisted: u64,
-    pub version: u64,
-    pub network_id: u64,
-    pub key: u64,
-    pub mode: u64,
-    pub encrypt: u64,
-    pub duplicate: u64,
-    pub neighbours_full: u64,
-    pub peers_full: u64,
-    pub connections_full: u64,
+/// The last error of a peer or an outsider.
+#[derive(Debug)]
+pub struct RecordedError {
+    /// What went wrong.
+    pub error: PeerError,
+    /// When it last happened.
+    pub at: Instant,
 }
 
 /// The endpoint that an error is about.
 pub enum ErrorSubject<'a> {
     /// A peer's primary endpoint, and the field that holds its last error.
-    Peer(SocketAddr, &'a mut Option<(PeerError, Instant)>),
+    Peer(SocketAddr, &'a mut Option<RecordedError>),
     /// An endpoint that is not a peer.
     Outsider(SocketAddr),
 }
@@ -45,7 +39,7 @@ pub enum ErrorSubject<'a> {
 #[derive(Default)]
 pub struct ErrorLog {
     refusals: Refusals,
-    outsiders: BTreeMap<SocketAddr, (PeerError, Instant)>,
+    outsiders: BTreeMap<SocketAddr, RecordedError>,
     lines: Throttle<10, 5000>,
 }
 
@@ -70,9 +64,9 @@ impl ErrorLog {
     }
 
     fn remember_outsider(&mut self, endpoint: SocketAddr, error: PeerError, now: Instant) {
-        self.outsiders.insert(endpoint, (error, now));
+        self.outsiders.insert(endpoint, RecordedError { error, at: now });
         if self.outsiders.len() > MAX_OUTSIDERS
-            && let Some((&oldest, _)) = self.outsiders.iter().min_by_key(|(_, (_, at))| *at)
+            && let Some((&oldest, _)) = self.outsiders.iter().min_by_key(|(_, last)| last.at)
         {
             self.outsiders.remove(&oldest);
         }
@@ -83,11 +77,8 @@ impl ErrorLog {
         self.outsiders.remove(&endpoint);
     }
 
-    pub fn outsiders(
-        &self,
-        now: Instant,
-    ) -> impl Iterator<Item = (SocketAddr, &(PeerError, Instant))> {
-        let recent = self.outsiders.iter().filter(move |(_, (_, at))| now - *at < OUTSIDER_LIFE);
+    pub fn outsiders(&self, now: Instant) -> impl Iterator<Item = (SocketAddr, &RecordedError)> {
+        let recent = self.outsiders.iter().filter(move |(_, last)| now - last.at < OUTSIDER_LIFE);
         recent.map(|(&endpoint, error)| (endpoint, error))
     }
 }
@@ -104,12 +95,14 @@ impl Context {
             ErrorSubject::Peer(endpoint, last) => (*endpoint, last.as_ref()),
             ErrorSubject::Outsider(endpoint) => (*endpoint, errors.outsiders.get(endpoint)),
         };
-        if before.is_none_or(|(last, at)| last.code() != error.code() || *now - *at >= RECURRING) {
+        if before
+            .is_none_or(|last| last.error.code() != error.code() || *now - last.at >= RECURRING)
+        {
             errors.warn(endpoint, &error, *now);
             output.notify(Notice::Fault(endpoint, error.code(), error.to_string()));
         }
         match subject {
-            ErrorSubject::Peer(_, last) => *last = Some((error, *now)),
+            ErrorSubject::Peer(_, last) => *last = Some(RecordedError { error, at: *now }),
             ErrorSubject::Outsider(_) => errors.remember_outsider(endpoint, error, *now),
         }
     }

@@ -21,7 +21,7 @@ use crate::worker::Traffic;
 use error_log::ErrorSubject;
 
 pub use error::PeerError;
-pub use error_log::{ErrorLog, Refusals};
+pub use error_log::{ErrorLog, RecordedError, Refusals};
 pub use table::{LinkChange, MAX_PEERS, PeerTable};
 
 /// A peer that was heard from within this time is assumed to be alive.
@@ -43,15 +43,24 @@ pub enum PeerState {
     Refused,
 }
 
+/// What a peer has stated about itself in a handshake.
+#[derive(Clone, Copy, Debug)]
+pub struct PeerTerms {
+    /// The protocol version.
+    pub version: u8,
+    /// The MTU of the peer's device.
+    pub mtu: u32,
+}
+
 /// Another link. It is a peer while it is listed, replies to discovery, or is connected. The public
 /// fields are what `peer show` prints.
 pub struct Peer {
     /// The primary endpoint, by which the peer is known. The peer may have others.
     pub endpoint: SocketAddr,
     /// The peer's protocol version and MTU, from the last handshake.
-    pub terms: Option<(u8, u32)>,
+    pub terms: Option<PeerTerms>,
     /// The peer's last error, and when it happened.
-    pub last_error: Option<(PeerError, Instant)>,
+    pub last_error: Option<RecordedError>,
     /// The number of rings that were opened to replace earlier ones.
     pub reconnects: u64,
     /// The number of pings from the peer that were accepted.
@@ -322,7 +331,7 @@ impl Peer {
         let mut views: Vec<_> = candidates.iter().map(view).collect();
         if let ([only], PeerState::Failed) = (&mut views[..], self.state()) {
             only.state = PathState::Failed;
-            only.cause = self.last_error.as_ref().map(|(error, _)| error.code().into());
+            only.cause = self.last_error.as_ref().map(|last| last.error.code().into());
         }
         views
     }

@@ -5,6 +5,8 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use super::fleet::{config, greeting, new_link, welcome};
+use crate::control::ClientPing;
+use crate::control::ConnectionCounts;
 use crate::control::connect::{MAX_PER_PEER, MAX_UNIDENTIFIED};
 use crate::control::{Action, Config, Link, MAX_PEERS, NeighbourError, Notice, PeerError};
 use crate::rail::LaneId;
@@ -122,7 +124,7 @@ impl Rig {
 
     /// The code of the error that `peer show` gives for the peer.
     fn last_error(&self) -> Option<&'static str> {
-        Some(self.link.peers().next()?.last_error.as_ref()?.0.code())
+        Some(self.link.peers().next()?.last_error.as_ref()?.error.code())
     }
 }
 
@@ -264,7 +266,10 @@ fn a_missing_completion_trips_the_watchdog() {
     rig.progress = Progress { head: 6, tail: 5 };
     let (waited, actions) = rig.wait();
     assert!(waited == STEP * 3500 && matches!(actions[..], [Action::Kill(..)]), "{waited:?}");
-    assert_eq!(rig.link.peers().next().unwrap().last_error.as_ref().unwrap().0.code(), "stalled");
+    assert_eq!(
+        rig.link.peers().next().unwrap().last_error.as_ref().unwrap().error.code(),
+        "stalled"
+    );
 }
 
 #[test]
@@ -312,7 +317,7 @@ fn an_event_for_an_accepted_or_unknown_connection_cannot_have_it_refused() {
     let unknown = ConnId::inbound(99);
     assert!(rig.event(Event::Established(unknown, Vec::new(), None)).is_empty());
     assert!(rig.event(Event::Failed(unknown, Fault::Closed)).is_empty());
-    assert_eq!(rig.link.connections(), (1, 1));
+    assert_eq!(rig.link.connections(), ConnectionCounts { outbound: 1, inbound: 1 });
 }
 
 #[test]
@@ -348,11 +353,13 @@ fn a_link_that_abandons_its_handshakes_has_no_connection_left_to_wait_for() {
     let mut rig = Rig::new();
     rig.want();
     rig.event(Event::Arrived(ConnId::inbound(0)));
-    rig.link.ping(peer(), (7, false), rig.now + STEP * 3000, rig.now).unwrap();
+    rig.link
+        .ping(peer(), ClientPing { ticket: 7, asks_back: false }, rig.now + STEP * 3000, rig.now)
+        .unwrap();
     rig.link.set_up(false, rig.now);
-    assert_eq!(rig.link.connections(), (1, 1));
+    assert_eq!(rig.link.connections(), ConnectionCounts { outbound: 1, inbound: 1 });
     rig.link.abandon_handshakes(RailId::default(), rig.now);
-    assert_eq!(rig.link.connections(), (0, 0));
+    assert_eq!(rig.link.connections(), ConnectionCounts { outbound: 0, inbound: 0 });
     let last = std::iter::from_fn(|| rig.link.notice()).last();
     assert!(matches!(last, Some(Notice::Pinged(7, _, Err(PeerError::Abandoned)))));
 }

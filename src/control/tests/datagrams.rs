@@ -32,8 +32,8 @@ fn requests_that_arrive_faster_than_replies_leave_fill_a_bounded_queue() {
 #[test]
 fn a_member_that_many_seeds_name_is_asked_once_a_second() {
     let (mut fleet, request) = discovering();
-    let say = Say::Members(vec![endpoint(9)]);
-    let list = Datagram { say, ..Datagram::parse(&request).unwrap() };
+    let payload = Say::Members(vec![endpoint(9)]);
+    let list = Datagram { payload, ..Datagram::parse(&request).unwrap() };
     for seconds in 1..=2 {
         for seed in (0..4).map(endpoint) {
             fleet

@@ -219,7 +219,7 @@ impl Fleet {
     /// Peer `n` replies to one of the link's discovery requests, and claims these addresses.
     pub fn answer(&mut self, n: u32, request: &[u8], addresses: Vec<IpAddr>) {
         let request = Datagram::parse(request).unwrap();
-        let answer = Datagram { edition: 0, say: Say::Have(addresses), ..request };
+        let answer = Datagram { edition: 0, payload: Say::Have(addresses), ..request };
         self.call(|link, now| {
             link.datagram(endpoint(n), config().local, &answer.emit(endpoint(n), None), now);
         });

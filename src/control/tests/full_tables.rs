@@ -65,7 +65,7 @@ fn going_down_and_up_at_once_ends_every_old_connection_and_no_new_one() {
     fleet.open(lane(LAST - 1, 0));
     fleet.settle();
     assert_eq!(fleet.actions.iter().filter(|it| is_kill(it)).count(), MAX_PEERS);
-    assert_eq!((fleet.halted(), fleet.link.connections().0), (old, 1));
+    assert_eq!((fleet.halted(), fleet.link.connections().outbound), (old, 1));
 }
 
 #[test]
@@ -207,8 +207,8 @@ fn a_seed_names_every_other_member_unless_the_requester_loses_admission_meanwhil
         fleet.answer(n, &request, Vec::new());
     }
     let ask = |fleet: &mut Fleet, n| {
-        let (purpose, nonce, say) = (Purpose::Seed, Nonce::default(), Say::Ask(None));
-        let request = Datagram { purpose, network_id: 0, edition: 0, nonce, say };
+        let (purpose, nonce, payload) = (Purpose::Seed, Nonce::default(), Say::Ask(None));
+        let request = Datagram { purpose, network_id: 0, edition: 0, nonce, payload };
         fleet.datagrams.clear();
         fleet.call(|link, now| {
             link.datagram(endpoint(n), config().local, &request.emit(endpoint(n), None), now);
@@ -218,7 +218,7 @@ fn a_seed_names_every_other_member_unless_the_requester_loses_admission_meanwhil
         fleet.settle();
         let mut named = Vec::new();
         for bytes in fleet.datagrams.iter().map(|it| &it.bytes) {
-            if let Say::Members(members) = Datagram::parse(bytes).unwrap().say {
+            if let Say::Members(members) = Datagram::parse(bytes).unwrap().payload {
                 named.extend(members);
             }
         }

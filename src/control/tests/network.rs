@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::fleet::{config, greeting, new_link};
+use crate::control::ClientPing;
 use crate::control::{Action, Config, Link, MAX_PEERS, Membership, NeighbourState, Outgoing};
 use crate::packet::routing::{Route, Routes, Way};
 use crate::rail::LaneId;
@@ -170,7 +171,13 @@ fn a_proof_that_is_late_or_for_an_earlier_daemon_is_challenged_again_or_refused(
     link.set_up(true, restarted.now);
     // Each ping uses a nonce, so that the restarted link has issued the proof's stamp too.
     for ticket in 0..100 {
-        link.ping(endpoint(1), (ticket, false), restarted.now, restarted.now).unwrap();
+        link.ping(
+            endpoint(1),
+            ClientPing { ticket, asks_back: false },
+            restarted.now,
+            restarted.now,
+        )
+        .unwrap();
     }
     assert_eq!(verdict(&restarted.present(&proof).0), Some(Refusal::Key));
 }
@@ -191,7 +198,7 @@ fn any_listed_key_is_accepted_and_a_revoked_key_ends_its_connections() {
 fn a_link_with_a_wrong_key_or_none_is_refused_and_both_ends_show_why() {
     let lan = Lan::new(&[keyed(&["a"]), keyed(&["b"]), keyed(&[])]);
     for link in &lan.links {
-        let codes: Vec<_> = link.outsiders(lan.now).map(|(_, (fault, _))| fault.code()).collect();
+        let codes: Vec<_> = link.outsiders(lan.now).map(|(_, last)| last.error.code()).collect();
         assert_eq!((link.peers().count(), codes), (0, vec!["key"; 2]));
     }
 }
@@ -223,7 +230,7 @@ fn a_duplicate_is_reported_by_both_holders_and_by_others_and_a_permanent_entry_w
     lan.pass(40);
     for link in &lan.links {
         let faults: Vec<_> = link.peers().filter_map(|peer| peer.last_error.as_ref()).collect();
-        assert!(matches!(faults[..], [(fault, _)] if fault.to_string().contains("10.9.0.2")));
+        assert!(matches!(faults[..], [last] if last.error.to_string().contains("10.9.0.2")));
     }
     lan.links[0].set_neighbour(inner(2), Some(endpoint(7).into()), lan.now).unwrap();
     lan.pass(200);
@@ -292,7 +299,7 @@ fn a_replayed_request_gets_the_list_of_members_once_a_second() {
         lan.links[0].datagram(endpoint(1), endpoint(0), &request, now);
     }
     let said = std::iter::from_fn(|| lan.links[0].outgoing());
-    assert_eq!(said.filter(|it| matches!(parse(&it.bytes).say, Say::Members(_))).count(), 3);
+    assert_eq!(said.filter(|it| matches!(parse(&it.bytes).payload, Say::Members(_))).count(), 3);
 }
 
 #[test]

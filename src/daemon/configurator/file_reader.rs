@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use crate::config::{file, keys};
 use crate::daemon::reconcile::wanted::FileToRead;
 use crate::daemon::thread_messages::{LinkChange, LoadedFiles, LoadedKeys, Origin, Task};
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 use crate::util::mailbox::Post;
-use crate::util::slow_file::{SLOW, still_waiting};
+use crate::util::read_timeout::{SLOW, still_waiting};
 
 /// The most threads that read at once.
 const MAX_READS: usize = 32;

@@ -22,7 +22,7 @@ use super::reconcile::{Reconciler, StoppedLink};
 use super::thread_messages::{LinkChange, LoadedFiles, LookupResult, Origin, Task, Update};
 use crate::config::Endpoint;
 use crate::control::Lladdr;
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 use crate::util::mailbox::{self, Bell, Post, mailbox};
 
 /// How soon an unreadable key file, or a discovery socket that could not be opened, is tried again.

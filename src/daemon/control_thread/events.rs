@@ -6,10 +6,11 @@ use std::time::Instant;
 
 use super::running_link::RunningLink;
 use crate::api::{Change, MissingAddress, Pong, RailStatus, Server};
+use crate::control::LostAddress;
 use crate::control::{NeighbourView, Notice, PathView};
 use crate::daemon::thread_messages::Task;
 use crate::util::mailbox::Post;
-use crate::util::throttle::Throttle;
+use crate::util::timers::Throttle;
 
 /// The event that describes the link's present state.
 pub(super) fn link_event(link: &RunningLink) -> Change {
@@ -68,7 +69,7 @@ impl EventPublisher {
             }
             self.missing_addresses.clone_from(missing);
         }
-        while let Some((address, member)) = link.link_mut().next_lost_address() {
+        while let Some(LostAddress { address, member }) = link.link_mut().next_lost_address() {
             configurator.send(Task::AddressLost { address, member });
         }
         let unlisted = link.link().refusals().unlisted;

@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::running_link::RunningLink;
 use crate::api::FdbEntry;
 use crate::config::Files;
+use crate::control::LearnedRevision;
 use crate::control::{LearntState, Link, Snapshot};
 use crate::daemon::status;
 use crate::worker::Station;
@@ -55,7 +56,7 @@ pub(crate) struct LearnedStateWriter {
     writer: SyncSender<LearnedFile>,
     thread: JoinHandle<()>,
     /// The revision at which the newest snapshot began.
-    revision: Option<(u64, u64, usize)>,
+    revision: Option<LearnedRevision>,
     snapshot: Option<Snapshot>,
     not_before: Instant,
 }

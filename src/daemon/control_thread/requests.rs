@@ -7,11 +7,12 @@ use super::running_link::RunningLink;
 use super::{Steps, events};
 use crate::api::{Answer, Event, Request, Server};
 use crate::config::Endpoint;
+use crate::control::ClientPing;
 use crate::daemon::reconcile::neighbour_failure;
 use crate::daemon::status;
 use crate::daemon::thread_messages::{LinkChange, Origin, Task};
 use crate::rail::Rail;
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 use crate::util::mailbox::Post;
 use crate::util::shell_quote;
 use crate::worker::Fdb;
@@ -127,8 +128,12 @@ impl RequestHandler {
                     return Err(Failure::refused(format!("{name} has no carrier: {why}")));
                 }
                 let deadline = now + link.applied().settings.ping_timeout();
-                let started =
-                    link.link_mut().ping(socket(&endpoint)?, (ticket, asks_back), deadline, now);
+                let started = link.link_mut().ping(
+                    socket(&endpoint)?,
+                    ClientPing { ticket, asks_back },
+                    deadline,
+                    now,
+                );
                 started.map(|()| Answer::Later).map_err(|error| neighbour_failure(&error))
             }
         }

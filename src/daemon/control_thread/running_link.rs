@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use super::rail_table::{HostEngine, RailTable};
 use crate::api::RailStatus;
+use crate::control::ConnectionCounts;
 use crate::control::{Link, Lladdr, Membership};
 use crate::daemon::discovery_sockets::DiscoverySockets;
 use crate::daemon::engine::{Alarm, Threads};
@@ -296,7 +297,7 @@ impl RunningLink {
 
     /// How many connections the link has, in any state.
     pub(crate) fn connections(&self) -> usize {
-        let (outbound, inbound) = self.link.connections();
+        let ConnectionCounts { outbound, inbound } = self.link.connections();
         outbound + inbound + self.engine.closing()
     }
 

@@ -251,7 +251,7 @@ impl<Q: Queue> Engine<Q> {
         let Some(rail) = self.rails.get_mut(from.index()) else { return Ok(()) };
         match rail_report {
             RailReport::Started { adapter, port_is_up, queues } => {
-                let own = queues.first().and_then(|queue| queue.stock.own);
+                let own = queues.first().and_then(|queue| queue.rail_buffers.own);
                 link.limit_inbound(from, own.map(|own| own.connections.into()));
                 self.workers.attach(from, queues);
                 rail.started(adapter, port_is_up);

@@ -9,7 +9,9 @@ use crate::pool::Buffer;
 use crate::rail::{Attachment, ConnId, LaneId, PeerId, Queue, RailId};
 use crate::ring::{self, Keeper, Killed, Ledger, Progress, RingId};
 use crate::util::mailbox::{Post, mailbox};
-use crate::worker::{Counters, Device, Forwarding, Mail, Order, Report, SendBuffers, Worker};
+use crate::worker::{
+    Counters, Device, Forwarding, Order, Report, SendBuffers, Worker, WorkerCommand,
+};
 
 /// The peer that a ring sends to, and the rail that it sends on.
 pub(super) struct RingOwner {
@@ -21,7 +23,7 @@ struct WorkerHandle<Q: Queue> {
     keeper: Keeper<Q::Connection, Buffer>,
     /// The owner of each live ring.
     owners: FxHashMap<RingId, RingOwner>,
-    mail: Post<Mail<Q>>,
+    mail: Post<WorkerCommand<Q>>,
     counters: Arc<Counters>,
 }
 
@@ -60,7 +62,7 @@ impl<Q: Queue> Workers<Q> {
     /// Gives every worker an order.
     pub fn order_all(&self, order: impl Fn() -> Order) {
         for handle in &self.handles {
-            handle.mail.send(Mail::Order(order()));
+            handle.mail.send(WorkerCommand::Order(order()));
         }
     }
 
@@ -90,25 +92,25 @@ impl<Q: Queue> Workers<Q> {
 
     pub(super) fn order(&self, queue: usize, order: Order) {
         if let Some(handle) = self.handles.get(queue) {
-            handle.mail.send(Mail::Order(order));
+            handle.mail.send(WorkerCommand::Order(order));
         }
     }
 
     pub(super) fn attach(&self, rail: RailId, queues: Vec<Attachment<Q>>) {
         for (handle, queue) in self.handles.iter().zip(queues) {
-            handle.mail.send(Mail::Attach(rail, Box::new(queue)));
+            handle.mail.send(WorkerCommand::Attach(rail, Box::new(queue)));
         }
     }
 
-    pub(super) fn add_inbound(&self, queue: usize, id: ConnId, inbound: Q::Inlet) {
+    pub(super) fn add_inbound(&self, queue: usize, id: ConnId, inbound: Q::InboundHandle) {
         if let Some(handle) = self.handles.get(queue) {
-            handle.mail.send(Mail::Inlet(id, inbound));
+            handle.mail.send(WorkerCommand::InboundCreated(id, inbound));
         }
     }
 
     pub(super) fn detach(&self, rail: RailId) {
         for handle in &self.handles {
-            handle.mail.send(Mail::Detach(rail));
+            handle.mail.send(WorkerCommand::Detach(rail));
         }
     }
 
@@ -145,7 +147,7 @@ impl<Q: Queue> Workers<Q> {
 impl<Q: Queue> Drop for Workers<Q> {
     fn drop(&mut self) {
         for handle in &self.handles {
-            handle.mail.send(Mail::Stop);
+            handle.mail.send(WorkerCommand::Stop);
         }
     }
 }

@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 
 use crate::config::{Changes, Files};
 use crate::rail::OpenError;
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 
 /// The environment variable that gives a daemon its [`LaunchMode`].
 const MODE_VARIABLE: &str = "IBTUN_MODE";

@@ -22,8 +22,8 @@ use super::reconcile::interface::{Claim, Interface};
 use super::reconcile::{StoppedLink, wanted};
 use crate::config::{Changes, DIRECTORY_VARIABLE, FabricChoice, Saved, file, keys};
 use crate::netdev::{Anchor, Namespace};
-use crate::util::failure::Failure;
-use crate::util::slow_file;
+use crate::util::error::Failure;
+use crate::util::read_timeout;
 use crate::wire::Keys;
 
 /// The environment variable that tells a successor where the program is installed. After an
@@ -70,7 +70,7 @@ fn load_keys_with_timeout(path: PathBuf) -> Result<Keys, String> {
         signals::block_stop().map_err(Failure::cannot("block signals"))?;
         keys::load(&path)
     };
-    slow_file::read_unless_slow(load).map_err(|failure| failure.message)?.ok_or(slow)
+    read_timeout::read_unless_slow(load).map_err(|failure| failure.message)?.ok_or(slow)
 }
 
 /// Sets the process's limits and attributes. The daemon works without them, so errors are ignored.

@@ -33,7 +33,7 @@ use crate::daemon::thread_messages::{LinkUpdate, Refused, Update, UpdateSender};
 use crate::netdev::{Underlay, UnderlayWatcher};
 use crate::packet::Mode;
 use crate::rail::OpenError;
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 use crate::util::mailbox::{self, Bell, mailbox};
 use crate::wire::Keys;
 use crate::worker::Fdb;

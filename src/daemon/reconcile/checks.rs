@@ -5,7 +5,7 @@ use super::{Reconciler, host_limits};
 use crate::config::{Saved, Settings, keys};
 use crate::daemon::thread_messages::LoadedKeys;
 use crate::rail::OpenError;
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 use crate::util::shell_quote;
 
 impl Reconciler {

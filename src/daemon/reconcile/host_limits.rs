@@ -6,7 +6,7 @@ use std::path::Path;
 use crate::config::{FabricChoice, Settings};
 use crate::netdev::{Netlink, Underlay};
 use crate::rail::try_adapter;
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 
 /// Reads the ports that `local` and `standby` match at this moment.
 pub(super) fn read_underlay(

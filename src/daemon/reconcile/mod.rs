@@ -32,7 +32,7 @@ use super::thread_messages::{
 use crate::config::store::Store;
 use crate::config::{Directory, Saved, Settings, protection};
 use crate::netdev::{Item, Port};
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 use crate::wire::Keys;
 
 /// What a link's settings resolve to on this host.

@@ -11,7 +11,7 @@ use crate::config::store::Amendment;
 use crate::config::{Endpoint, Place, check_row};
 use crate::control::{Lladdr, MAX_NEIGHBOURS, NeighbourError};
 use crate::daemon::thread_messages::{LinkUpdate, NeighbourChange, Refused};
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 
 /// The most neighbours or peers in one update. This bounds a step of the control thread.
 pub(super) const ENTRIES_PER_UPDATE: usize = 128;

@@ -8,7 +8,7 @@ use super::neighbours::{ENTRIES_PER_UPDATE, log_refused, own_endpoint_failure};
 use crate::config::{Changes, Endpoint, Place};
 use crate::control::Lladdr;
 use crate::daemon::thread_messages::{LinkUpdate, Refused, UpdateSender};
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 
 impl Reconciler {
     pub(super) fn add_peer(&mut self, endpoint: &Endpoint) -> Result<(), Failure> {

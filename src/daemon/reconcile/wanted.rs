@@ -10,8 +10,8 @@ use crate::config::protection::{self, Protection, Waiver};
 use crate::config::{Changes, Saved, Settings, file};
 use crate::daemon::process::launch::{Launch, LaunchMode};
 use crate::daemon::thread_messages::{LinkChange, LoadedFiles, LoadedKeys};
-use crate::netdev::{LinkInfo, mark};
-use crate::util::failure::Failure;
+use crate::netdev::{LinkInfo, owner_tag};
+use crate::util::error::Failure;
 
 /// The state that a link should have.
 pub(crate) struct WantedState {
@@ -88,7 +88,7 @@ pub(crate) fn at_start(
         (None, None) => Saved::new(Settings::default().changed(changes)?),
     };
     if let Some(device) = device {
-        if previous.is_none() && mark::has_key(device) {
+        if previous.is_none() && owner_tag::has_key(device) {
             check_key_is_not_forgotten(&state, launch)?;
         }
         state.settings.fit_to(device)?;

@@ -85,12 +85,12 @@ impl HostFabric for Tcp {
         let sizes = plan.sizes(Receive::Shared);
         let mut queues = Vec::new();
         for _ in &plan.transmit {
-            let (stock, _) = Stock::map(sizes)
+            let (rail_buffers, _) = Stock::map(sizes)
                 .map_err(OpenError::during("allocate buffers for rings this large"))?;
             let queue = TcpQueue::new(plan.sends, sizes);
             queues.push(Attachment {
                 queue: queue.map_err(OpenError::during("register sockets with epoll"))?,
-                stock,
+                rail_buffers,
             });
         }
         let fabric = Self {
@@ -209,7 +209,7 @@ fn interest(handshake: &HandshakeStage) -> EventFlags {
 
 impl Fabric for Tcp {
     type Connection = TcpConnection;
-    type Inlet = TcpInbound;
+    type InboundHandle = TcpInbound;
 
     fn connect(
         &mut self,

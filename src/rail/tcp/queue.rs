@@ -83,7 +83,7 @@ impl TcpQueue {
 
 impl Queue for TcpQueue {
     type Connection = TcpConnection;
-    type Inlet = TcpInbound;
+    type InboundHandle = TcpInbound;
 
     fn post_send(
         &mut self,
@@ -118,7 +118,7 @@ impl Queue for TcpQueue {
         connection.socket().cause_of_end()
     }
 
-    fn open_inlet(&mut self, inbound: &TcpInbound) -> io::Result<()> {
+    fn start_receiving(&mut self, inbound: &TcpInbound) -> io::Result<()> {
         epoll::add(
             &self.epoll,
             inbound.socket(),

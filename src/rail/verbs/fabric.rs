@@ -391,7 +391,7 @@ impl Verbs {
 
 impl Fabric for Verbs {
     type Connection = Connection;
-    type Inlet = VerbsInbound;
+    type InboundHandle = VerbsInbound;
 
     fn connect(
         &mut self,

@@ -67,7 +67,8 @@ impl VerbsQueue {
         sizes: Sizes,
         vector: usize,
     ) -> Result<Attachment<Self>, OpenError> {
-        let (stock, [messages, replies]) = Stock::map(sizes).map_err(OpenError::during(MAP))?;
+        let (rail_buffers, [messages, replies]) =
+            Stock::map(sizes).map_err(OpenError::during(MAP))?;
         let register = |region, access| {
             MemoryRegion::new(device, region, access)
                 .map_err(OpenError::during("register memory with the RDMA device"))
@@ -98,7 +99,7 @@ impl VerbsQueue {
             armed: false,
             failure: None,
         };
-        Ok(Attachment { queue, stock })
+        Ok(Attachment { queue, rail_buffers })
     }
 
     pub(super) fn qp_resources(&self) -> Arc<QpResources> {
@@ -131,7 +132,7 @@ impl VerbsQueue {
 
 impl Queue for VerbsQueue {
     type Connection = Connection;
-    type Inlet = VerbsInbound;
+    type InboundHandle = VerbsInbound;
 
     #[inline]
     fn post_send(

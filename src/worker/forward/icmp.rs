@@ -9,7 +9,7 @@ use crate::packet::{
     self, Complaint, IPV6_MIN_MTU, LONGEST_ETHERNET_HEADER, Mode, Offload, VIRTIO_HEADER,
 };
 use crate::rail::PeerId;
-use crate::util::throttle::Throttle;
+use crate::util::timers::Throttle;
 use crate::wire::{self, FRAME_HEADER};
 use crate::worker::device::Device;
 

@@ -70,7 +70,7 @@ pub struct InboundConnection<Q: Queue> {
     id: ConnId,
     tag: Tag,
     sender_queue: u16,
-    state: InboundState<Q::Inlet>,
+    state: InboundState<Q::InboundHandle>,
     session: Receiving,
     /// It is `None` until the sender has greeted.
     tracker: Option<Arc<SequenceTracker>>,
@@ -132,8 +132,13 @@ impl<Q: Queue> InboundConnection<Q> {
         }
     }
 
-    pub fn prepare(&mut self, handle: Q::Inlet, queue: &mut RailQueue<Q>, reporter: &Reporter<Q>) {
-        match queue.open_inlet(&handle) {
+    pub fn prepare(
+        &mut self,
+        handle: Q::InboundHandle,
+        queue: &mut RailQueue<Q>,
+        reporter: &Reporter<Q>,
+    ) {
+        match queue.start_receiving(&handle) {
             Ok(()) => self.state = InboundState::Prepared(handle),
             Err(_) => self.end(reporter),
         }

@@ -96,7 +96,7 @@ impl<Q: Queue> InboundConnections<Q> {
     pub fn prepare(
         &mut self,
         id: ConnId,
-        handle: Q::Inlet,
+        handle: Q::InboundHandle,
         queue: &mut RailQueue<Q>,
         reporter: &Reporter<Q>,
     ) {

@@ -21,8 +21,8 @@ use crate::wire::{
     Goodbye, Greeting, Introduction, Key, RECORDS_FOLLOW, Record, Tag, Trailer, frame_header,
 };
 use crate::worker::{
-    Admitted, Device, DeviceError, Forwarding, Loss, Mail, NewRing, Order, Report, SendBuffers,
-    Step, Worker,
+    Admitted, Device, DeviceError, Forwarding, Loss, NewRing, Order, Report, SendBuffers, Step,
+    Worker, WorkerCommand,
 };
 
 const TAG: Tag = Tag(7);
@@ -85,7 +85,7 @@ impl Device for Loopback {
 
 impl Queue for Loopback {
     type Connection = ();
-    type Inlet = ();
+    type InboundHandle = ();
 
     fn post_send(&mut self, (): &mut (), chain: &Chain<'_, Buffer>) -> io::Result<usize> {
         let wire = &mut *self.0.borrow_mut();
@@ -141,7 +141,7 @@ impl Queue for Loopback {
 struct LoopbackRig {
     worker: Worker<Loopback, Loopback>,
     wire: Rc<RefCell<Wire>>,
-    commands: mpsc::Sender<Mail<Loopback>>,
+    commands: mpsc::Sender<WorkerCommand<Loopback>>,
     reports: mpsc::Receiver<(usize, Report<Loopback>)>,
     keeper: Keeper<(), Buffer>,
     ring: RingId,
@@ -165,9 +165,9 @@ impl LoopbackRig {
         let (opened, wire) = (keeper.open((), 128).unwrap(), Rc::clone(&both.0));
         let mut rig =
             Self { worker, wire, commands, reports, keeper, ring: opened, now: Instant::now() };
-        let stock = Stock::map(Sizes::new(Receive::Own, 256)).unwrap().0;
-        let attachment = Box::new(Attachment { queue: both, stock });
-        rig.commands.send(Mail::Attach(RailId::default(), attachment)).unwrap();
+        let rail_buffers = Stock::map(Sizes::new(Receive::Own, 256)).unwrap().0;
+        let attachment = Box::new(Attachment { queue: both, rail_buffers });
+        rig.commands.send(WorkerCommand::Attach(RailId::default(), attachment)).unwrap();
         rig.order(Order::AddPeer(PeerId(1), [192, 0, 2, 1].into(), Arc::default()));
         rig.order(Order::Neighbour([10, 0, 0, 1].into(), Some(PeerId(1))));
         rig.connect(sent_request, received_request);
@@ -192,7 +192,7 @@ impl LoopbackRig {
             introduction: introduction(received_request),
         };
         self.order(Order::Admit(Box::new(admitted)));
-        self.commands.send(Mail::Inlet(id, ())).unwrap();
+        self.commands.send(WorkerCommand::InboundCreated(id, ())).unwrap();
         self.run();
         let (ring, rail) = (self.ring, RailId::default());
         let opened = NewRing { ring, rail, tag, introduction: introduction(sent_request) };
@@ -225,7 +225,7 @@ impl LoopbackRig {
     }
 
     fn order(&mut self, order: Order) {
-        self.commands.send(Mail::Order(order)).unwrap();
+        self.commands.send(WorkerCommand::Order(order)).unwrap();
         self.run();
     }
 
@@ -331,7 +331,7 @@ fn unconfirmed_messages_of_an_abandoned_lane_are_counted_and_request_no_ring() {
         Order::GiveUp(PeerId(1), Loss::Unreachable),
         Order::Unconfirmed(PeerId(1), rig.ring, messages),
     ] {
-        rig.commands.send(Mail::Order(order)).unwrap();
+        rig.commands.send(WorkerCommand::Order(order)).unwrap();
         rig.run();
     }
     assert_eq!(rig.worker.counters().dropped(Loss::Teardown), 1);

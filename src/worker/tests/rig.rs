@@ -21,8 +21,8 @@ use crate::wire::{
     Sending, TRAILER, Tag, Trailer, has_frames,
 };
 use crate::worker::{
-    Admitted, Copies, Device, DeviceError, Forwarding, Loss, Mail, NewRing, Order, SendBuffers,
-    Step, Worker,
+    Admitted, Copies, Device, DeviceError, Forwarding, Loss, NewRing, Order, SendBuffers, Step,
+    Worker, WorkerCommand,
 };
 
 pub const PEERS: u8 = 17;
@@ -98,7 +98,7 @@ impl QueuePair for Qp {
 
 impl Queue for Mock {
     type Connection = Qp;
-    type Inlet = ();
+    type InboundHandle = ();
 
     fn post_send(&mut self, _: &mut Qp, chain: &Chain<'_, Buffer>) -> io::Result<usize> {
         let traces = &mut *self.0.borrow_mut();
@@ -148,7 +148,7 @@ pub struct Rig {
     pub mock: Mock,
     pub keeper: Keeper<Qp, Buffer>,
     pub rings: Vec<RingId>,
-    commands: mpsc::Sender<Mail<Mock>>,
+    commands: mpsc::Sender<WorkerCommand<Mock>>,
     pub now: Instant,
     /// The number of the next message on each inbound connection.
     sequences: HashMap<Tag, u64>,
@@ -167,10 +167,10 @@ impl Rig {
         let buffers = SendBuffers::new(slots).unwrap();
         let worker = Worker::new(0, (mock.clone(), forwarding), buffers, driver, inbox, reports);
         let replies = || Region::carve(PEERS.into(), MAX_REPLY).unwrap().1;
-        let stock =
+        let rail_buffers =
             Stock { awaited_replies: replies(), sent_replies: replies(), ..Stock::default() };
-        let attachment = Attachment { queue: mock.clone(), stock };
-        commands.send(Mail::Attach(RailId::default(), Box::new(attachment))).unwrap();
+        let attachment = Attachment { queue: mock.clone(), rail_buffers };
+        commands.send(WorkerCommand::Attach(RailId::default(), Box::new(attachment))).unwrap();
         let rings = (0..PEERS).map(|_| keeper.open(Qp, slots).unwrap()).collect();
         let (now, sequences) = (Instant::now(), HashMap::new());
         let mut rig = Self { worker, mock, keeper, rings, commands, now, sequences };
@@ -193,7 +193,7 @@ impl Rig {
     }
 
     pub fn order(&self, order: Order) {
-        self.commands.send(Mail::Order(order)).unwrap();
+        self.commands.send(WorkerCommand::Order(order)).unwrap();
     }
 
     pub fn ring(&self, peer: usize) -> RingId {
@@ -292,7 +292,7 @@ impl Rig {
             introduction: introduction(1),
         };
         self.order(Order::Admit(Box::new(admitted)));
-        self.commands.send(Mail::Inlet(id, ())).unwrap();
+        self.commands.send(WorkerCommand::InboundCreated(id, ())).unwrap();
         self.run();
         let (mut sender, greeting) = Sending::new(introduction(tag.0.into()));
         self.land(tag, &greeting, sender.trailer(0, true).unwrap());

@@ -116,7 +116,7 @@ fn doctor_finds_a_narrow_path_and_a_firewall_under_soft_roce() {
     };
     filter(&far, "ip length gt 1500");
     filter(&near, "");
-    for words in ["must let in udp port 4791", "it takes packets of 1500"] {
+    for words in ["must let in udp port 4791", "its MTU is 1500"] {
         near.sh
             .run(crate::native::doctor::finding(&near, &doctor, words)["cure"].as_str().unwrap());
     }

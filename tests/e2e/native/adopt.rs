@@ -78,7 +78,7 @@ fn a_device_that_does_not_fit_is_named_and_what_the_link_gave_one_is_taken_back(
     let a = Switch::new(&lab).host(1, 1);
     let add = |words: &str| format!("ibtun link add {words} fabric tcp local eth1 adopt on");
     lab.sh.fails(&a.inside(&add("ibt0")), 2, &["no device ibt0 to adopt"]);
-    lab.sh.fails(&a.inside(&add("eth1")), 1, &["no TUN or TAP device"]);
+    lab.sh.fails(&a.inside(&add("eth1")), 1, &["not a TUN or TAP device"]);
     a.run("ip tuntap add ibt0 mode tap user root");
     lab.sh.fails(&a.inside(&add("ibt0")), 1, &["`mode ethernet`"]);
     lab.sh.fails(&a.inside(&add("ibt0 mode ethernet queues 2")), 1, &["`multi_queue`"]);

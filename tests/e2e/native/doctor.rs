@@ -78,7 +78,10 @@ fn a_host_that_was_missed_on_the_way_to_the_first_key_is_told_to_catch_up() {
     let secret = "a secret that is long enough";
     let files = [lab.write("done", secret), lab.write("missed", &format!("none\n{secret}"))];
     let [a, b] = lab.mesh(files.map(|it| format!("key-file {it}")).each_ref().map(String::as_str));
-    assert_eq!(finding(&lab, &doctor(&a), "gives none that this link takes")["on"], "198.51.100.2");
+    assert_eq!(
+        finding(&lab, &doctor(&a), "presents no key that this link accepts")["on"],
+        "198.51.100.2"
+    );
     assert!(!lab.sh.attempt(&doctor(&a)).1.contains("firewall there"));
     let own = finding(&lab, &doctor(&b), "Put the secret before `none`");
     lab.write("missed", secret);
@@ -132,7 +135,7 @@ fn a_lost_address_a_spoilt_key_file_and_a_link_that_everyone_refuses() {
     lab.sh.run(&format!("chmod 600 {key}"));
     is_well(&a, &b);
     a.ibtun("link set ibt0 network-id 7");
-    fails_with("no peers, only the refusals");
+    fails_with("every endpoint that it knows has a refusal");
 }
 
 #[test]
@@ -163,7 +166,7 @@ fn a_route_that_leads_the_link_into_itself() {
         ));
     }
     a.run("ip route add 192.0.2.2 dev ibt0");
-    a.run(finding(&lab, &doctor(&a), "leads the link into itself")["cure"].as_str().unwrap());
+    a.run(finding(&lab, &doctor(&a), "back into the link")["cure"].as_str().unwrap());
     is_well(&a, &b);
 }
 

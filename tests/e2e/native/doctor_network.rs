@@ -73,7 +73,7 @@ fn a_switch_with_a_smaller_mtu_than_the_hosts() {
     let ping = |size| a.inside(&format!("ibtun peer ping 198.18.1.2 dev ibt0 size {size}"));
     lab.sh.run(&ping(1444));
     lab.sh.fails(&ping(1445), 2, &["not a message of 1445 bytes"]);
-    assert!(cure(&a, "more than 1444 bytes").contains("packets of 1500, while eth1 has mtu 9000"));
+    assert!(cure(&a, "more than 1444 bytes").contains("its MTU is 1500, while eth1 has mtu 9000"));
     are_well(&[&a, &b]);
     transfer(&a, &b, "10.9.0.2", 1);
 }

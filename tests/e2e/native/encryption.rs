@@ -66,7 +66,7 @@ fn a_peer_that_does_not_encrypt_is_refused_and_both_ends_say_why() {
     let [a, b] = lab.mesh([&keyed(&lab, "encrypt prefer"), &keyed(&lab, "encrypt off")]);
     a.reaches(&b);
     assert!(a.ibtun("metrics").contains(r#"peer_in_clear{dev="ibt0",peer="198.51.100.2:4755"} 1"#));
-    assert!(a.tries("ibtun doctor").contains("has a connection in the clear"));
+    assert!(a.tries("ibtun doctor").contains("has a connection that is not encrypted"));
 
     a.ibtun("link set ibt0 encrypt on");
     until("the end of its connections", || a.peer(2)["encrypted"].is_null());

@@ -248,7 +248,7 @@ fn the_manuals_routed_container_is_reached_for_as_long_as_it_has_its_proxy_entry
     let lab = Lab::new();
     let [a, b] = lab.lan(["", ""]);
     let container = lab.namespace("c1");
-    let recipe = crate::manual::block(include_str!("../../../docs/networking.md"), "add proxy");
+    let recipe = crate::manual::block(include_str!("../../../docs/containers.md"), "add proxy");
     a.run(
         &recipe
             .replace("netns c1", &format!("netns {container}"))

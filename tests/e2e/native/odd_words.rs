@@ -71,7 +71,7 @@ fn listings_and_the_log_escape_a_path_while_json_and_cures_keep_it() {
     let said = lab.sh.attempt(&format!("ibtun -n {} doctor", a.ns)).1;
     assert_printable(&said);
     std::fs::write(&key, secret).unwrap();
-    lab.sh.run(said.lines().find_map(|line| line.trim().strip_prefix("cure: ")).unwrap());
+    lab.sh.run(said.lines().find_map(|line| line.trim().strip_prefix("fix: ")).unwrap());
     a.reaches(&b);
 
     a.ibtun(&format!(

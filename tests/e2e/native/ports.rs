@@ -279,7 +279,7 @@ fn a_rail_that_is_down_and_its_paths_show_in_events_metrics_and_doctor() {
     }
     let (status, said) = lab.sh.attempt(&a.inside("ibtun doctor"));
     assert!(status == 2 && said.contains("the rail at 198.18.2.1 on tcp is not up"), "{said}");
-    assert_eq!(said.contains("the cures"), said.contains("  cure"), "{said}");
+    assert_eq!(said.contains("the fixes"), said.contains("  fix"), "{said}");
     b.reaches(&a);
     finding(&lab, &b.inside("ibtun -j doctor"), "the path from 198.18.2.2 to 198.18.2.1:4755");
 }

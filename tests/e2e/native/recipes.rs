@@ -4,9 +4,17 @@ use crate::lab::{Lab, Node, Switch, fabric, quote, until};
 use crate::manual;
 use crate::native::adopt::as_nobody;
 
+/// The guides that contain the recipes.
+const GUIDES: &str = concat!(
+    include_str!("../../../docs/containers.md"),
+    include_str!("../../../docs/ethernet.md"),
+    include_str!("../../../docs/networking.md"),
+    include_str!("../../../docs/systemd.md"),
+);
+
 /// The block that has these words, for host `n` of a lab.
 pub fn recipe(words: &str, n: u8) -> String {
-    let block = manual::block(include_str!("../../../docs/recipes.md"), words);
+    let block = manual::block(GUIDES, words);
     let own = [
         ("192.0.2.1", "198.51.100.", ""),
         ("10.9.0.1/", "10.9.0.", "/"),

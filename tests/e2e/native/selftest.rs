@@ -144,7 +144,7 @@ fn a_daemon_that_dies_starts_anew_or_loses_carrier_fails_it() {
     let (enter, device) = (run.enter(), run.device());
     lab.sh.run(&format!("IBTUN_RUNTIME_DIR={directory} {enter} ibtun link restart {device}"));
     run.signal("CONT");
-    run.fails_with("started anew");
+    run.fails_with("exited or restarted");
 
     let mut run = start();
     lab.sh.run(&format!(
@@ -180,5 +180,5 @@ fn a_link_that_stops_carrying_fails_it() {
     lab.site(1);
     let mut run = Run::start(&lab, "-j selftest");
     lab.sh.run(&format!("{} tc qdisc add dev {} root pfifo limit 0", run.enter(), run.device()));
-    run.fails_with("waited 20 s for");
+    run.fails_with("timed out after 20 s");
 }

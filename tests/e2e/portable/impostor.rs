@@ -56,7 +56,7 @@ impl<F: HostFabric> End<F> {
         let (fabric, mut queues) = F::open(address, &Plan::small(transmit, 4)).unwrap();
         let Attachment {
             mut queue,
-            stock: Stock { mut messages, own, awaited_replies, sent_replies },
+            rail_buffers: Stock { mut messages, own, awaited_replies, sent_replies },
         } = queues.remove(0);
         if own.is_none() {
             queue.post_receive(&mut messages).unwrap();
@@ -73,9 +73,9 @@ impl<F: HostFabric> End<F> {
         }
     }
 
-    pub fn accept(&mut self, id: ConnId, reply: &[u8]) -> F::Inlet {
+    pub fn accept(&mut self, id: ConnId, reply: &[u8]) -> F::InboundHandle {
         let inlet = self.fabric.prepare(id, reply.into(), TERMS).unwrap();
-        self.queue.open_inlet(&inlet).unwrap();
+        self.queue.start_receiving(&inlet).unwrap();
         for buffer in self.receives.drain(..self.receives.len().min(4)) {
             self.queue.post_own(&inlet, Tag(0), buffer).unwrap();
         }
@@ -105,7 +105,7 @@ impl<F: HostFabric> End<F> {
     }
 
     /// Answers the greeting of a sender that has no key, and asks it for no credits.
-    pub fn answer_greeting(&mut self, inlet: &F::Inlet, message: &mut [u8]) {
+    pub fn answer_greeting(&mut self, inlet: &F::InboundHandle, message: &mut [u8]) {
         let mut session = Receiving::new(self.introduction(None, &[], &[]));
         let (mut body, mut records) = (&mut message[MESSAGE_HEADER..], Vec::new());
         session.take_trailer(&mut body).unwrap();

@@ -133,7 +133,7 @@ fn doctor_sees_that_soft_roce_has_jammed() {
     let lab = Lab::new();
     let ([a, b], wire) = (lab.mesh(["", ""]), &lab.wire);
     let said = a.ibtun("doctor");
-    assert!(!said.contains("jammed"), "{said}");
+    assert!(!said.contains("is stuck"), "{said}");
     // A queue with no room refuses the request.
     lab.sh.run(&format!(
         "ip neigh add 198.51.100.77 lladdr 02:00:00:00:00:77 dev {wire}
@@ -141,7 +141,7 @@ fn doctor_sees_that_soft_roce_has_jammed() {
     ));
     lab.sh.attempt(&a.inside("ibtun peer ping 198.51.100.77 dev ibt0"));
     lab.sh.run(&format!("tc qdisc del dev {wire} root"));
-    crate::native::doctor::cure(&a, &b, "Soft-RoCE has jammed");
+    crate::native::doctor::cure(&a, &b, "Soft-RoCE is stuck");
     crate::native::doctor::is_well(&a, &b);
 }
 

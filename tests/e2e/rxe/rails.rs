@@ -98,7 +98,7 @@ fn fabric_auto_uses_verbs_with_those_who_can_and_tcp_with_others_or_while_rdma_i
     let on_tcp = r#"ibtun_peer_on_tcp{dev="ibt0",peer="198.51.100.2:4755"} 1"#;
     let is_told = || {
         let said = a.ibtun("metrics") + &lab.sh.attempt(&format!("ibtun -n {} doctor", a.ns)).1;
-        [said.contains(on_tcp), said.contains("198.51.100.2:4755 is sent to over tcp")]
+        [said.contains(on_tcp), said.contains("198.51.100.2:4755 is reached over tcp")]
     };
     assert_eq!(is_told(), [false; 2]);
 

@@ -18,7 +18,7 @@ use super::{Reconciler, Resolved};
 use crate::api::MissingState;
 use crate::config::Saved;
 use crate::netdev::Item;
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 
 /// The most rounds of a duplicate check that a command waits for.
 const MAX_ROUNDS: usize = 10;

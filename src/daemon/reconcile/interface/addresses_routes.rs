@@ -9,7 +9,7 @@ use std::net::IpAddr;
 
 use super::Interface;
 use crate::netdev::{Item, Step, difference, present_items};
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 
 /// The items without which a change fails. If any other item cannot be added, that is only logged,
 /// because the link was already working without it.

@@ -15,10 +15,10 @@ use open::ExistingDevice;
 
 use crate::config::{Files, Saved, store};
 use crate::netdev::{
-    Anchor, DeviceMonitor, DeviceNews, Item, LinkInfo, Namespace, Netlink, Tun, mark,
+    Anchor, DeviceMonitor, DeviceNews, Item, LinkInfo, Namespace, Netlink, Tun, owner_tag,
 };
 use crate::packet::{MacAddress, Offloads};
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 use crate::util::shell_quote;
 
 /// A link's TUN or TAP device, together with the lock on the link's run-time files.
@@ -125,7 +125,7 @@ impl Interface {
             let outcome = interface.netlink.set_operstate_up(interface.files.index());
             outcome.map_err(Failure::cannot("set the device's operstate"))?;
         } else {
-            interface.own_mac = mark::mac(&interface.info);
+            interface.own_mac = owner_tag::mac(&interface.info);
         }
         interface.mark()?;
         Ok(Claim { interface, state, previous })
@@ -188,16 +188,16 @@ impl Interface {
         if self.is_adopted {
             return Ok(());
         }
-        let marked = mark::set(&self.netlink, &self.info, self.own_mac);
+        let marked = owner_tag::set(&self.netlink, &self.info, self.own_mac);
         marked.map_err(Failure::cannot("give the device an alternative name"))
     }
 
     /// Records in the device's alternative names whether its link has a key.
     pub(crate) fn mark_key(&mut self, has_key: bool) {
-        if self.is_adopted || mark::has_key(&self.info) == has_key {
+        if self.is_adopted || owner_tag::has_key(&self.info) == has_key {
             return;
         }
-        if let Err(error) = mark::set_has_key(&self.netlink, &self.info, has_key) {
+        if let Err(error) = owner_tag::set_has_key(&self.netlink, &self.info, has_key) {
             tracing::warn!("cannot change the device's alternative names: {error}");
         }
         self.refresh();

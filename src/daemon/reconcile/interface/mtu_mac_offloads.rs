@@ -2,7 +2,7 @@
 
 use super::Interface;
 use crate::config::{Directory, Settings};
-use crate::util::failure::Failure;
+use crate::util::error::Failure;
 
 impl Interface {
     /// The start, `link set`, a reload and a restart all change these three properties here.

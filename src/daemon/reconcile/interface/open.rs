@@ -7,8 +7,8 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use crate::config::Settings;
-use crate::netdev::{Anchor, LinkInfo, Netlink, Tun, TunKind, mark};
-use crate::util::failure::Failure;
+use crate::netdev::{Anchor, LinkInfo, Netlink, Tun, TunKind, owner_tag};
+use crate::util::error::Failure;
 
 /// How long a daemon that was killed may take to close its queues.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -42,14 +42,14 @@ pub(super) fn open_device(
         }
         return Tun::create(name, settings.mode, queues).map_err(failed);
     };
-    let may_open = settings.adopt || has_state || mark::is_marked(info);
+    let may_open = settings.adopt || has_state || owner_tag::is_marked(info);
     let Some(kind) = info.tun.filter(|_| may_open) else {
         return Err(failed(io::ErrorKind::ResourceBusy.into()));
     };
     if let Some(anchor) = anchor {
         return anchor.into_tun(name, kind, queues).map_err(failed);
     }
-    let was_ours = has_state || mark::is_marked(info);
+    let was_ours = has_state || owner_tag::is_marked(info);
     if kind.descriptors > 0 && !(was_ours && await_close(netlink, info.index)) {
         return Err(in_use(name));
     }

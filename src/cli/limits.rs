@@ -1,1 +1,0 @@
-//! See `check_limits` in `grammar/arguments.rs`.

@@ -1,3 +1,0 @@
-//! See `grammar/options.rs`.
-
-pub(super) use super::grammar::Options;

@@ -1,1 +1,0 @@
-//! See `grammar/words.rs`.
