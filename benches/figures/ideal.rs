@@ -15,11 +15,11 @@ use ibtun::packet::Mode;
 use ibtun::pool::Buffer;
 use ibtun::rail::PeerId;
 use ibtun::rail::{
-    Attachment, BATCH, Completion, Completions, ConnId, Notify, Purpose, Queue, RailId, Receive,
-    Sizes, Stock,
+    Attachment, BATCH, BufferCounts, BufferRole, Completion, Completions, ConnId, Notify, Queue,
+    RailBuffers, RailId, ReceiveMode,
 };
 use ibtun::ring::{self, Chain, RingId, WrId};
-use ibtun::util::mailbox::{Bell, Post, mailbox};
+use ibtun::util::mailbox::{EventFd, MailboxSender, mailbox};
 use ibtun::wire::{Greeting, Introduction, Tag};
 use ibtun::worker::{
     Admitted, BusyPoll, Forwarding, NewRing, Order, Report, SendBuffers, Tuning, Worker,
@@ -42,7 +42,7 @@ struct Inbox {
 
 struct End {
     inbox: Mutex<Inbox>,
-    bell: Arc<Bell>,
+    bell: Arc<EventFd>,
 }
 
 impl End {
@@ -95,8 +95,8 @@ impl Queue for Ideal {
         copy.set_len(0);
         copy.extend(&reply);
         let returned = |purpose, buffer| [Completion::Returned { purpose, buffer, is_ok: true }];
-        self.other.complete(returned(Purpose::AwaitedReply(ring), copy));
-        self.own.complete(returned(Purpose::SentReply(tag), reply));
+        self.other.complete(returned(BufferRole::AwaitedReply(ring), copy));
+        self.own.complete(returned(BufferRole::SentReply(tag), reply));
         Ok(())
     }
 
@@ -117,7 +117,7 @@ impl Notify for Ideal {
     }
 
     fn acknowledge(&mut self) {
-        self.own.bell.silence();
+        self.own.bell.clear();
     }
 }
 
@@ -130,7 +130,7 @@ impl AsFd for Ideal {
 /// Joins two namespaces by devices named `ideal`, which are to get these addresses.
 pub fn start(namespaces: [&str; 2], addresses: [IpAddr; 2]) {
     let ends =
-        [(); 2].map(|()| Arc::new(End { inbox: Mutex::default(), bell: Bell::new().unwrap() }));
+        [(); 2].map(|()| Arc::new(End { inbox: Mutex::default(), bell: EventFd::new().unwrap() }));
     let workers = [0, 1].map(|n| {
         let queue = Ideal { own: Arc::clone(&ends[n]), other: Arc::clone(&ends[1 - n]) };
         start_worker(namespaces[n], queue, addresses[1 - n])
@@ -153,11 +153,11 @@ fn start_worker(
     namespace: &str,
     queue: Ideal,
     neighbour: IpAddr,
-) -> (Post<WorkerCommand<Ideal>>, RingId) {
+) -> (MailboxSender<WorkerCommand<Ideal>>, RingId) {
     let create = || Tun::create("ideal", Mode::Ip, 1);
     let tun = Namespace::open(namespace).unwrap().within(create).unwrap();
     let offloads = tun.set_offloads(true).unwrap();
-    let (bell, (keeper, driver)) = (Bell::new().unwrap(), ring::table(1));
+    let (bell, (keeper, driver)) = (EventFd::new().unwrap(), ring::table(1));
     let (mail, inbox) = mailbox(Waker::from(Arc::clone(&bell)));
     let (reports, reported) = mailbox(Waker::noop().clone());
     let (device, buffers) = (tun.queues()[0].clone(), SendBuffers::new(SLOTS).unwrap());
@@ -165,8 +165,10 @@ fn start_worker(
         Worker::new(0, (device, Forwarding::new(None)), buffers, driver, inbox, reports).run(&bell);
     });
 
-    let rail_buffers =
-        Stock { messages: Vec::new(), ..Stock::map(Sizes::new(Receive::Shared, 2)).unwrap().0 };
+    let rail_buffers = RailBuffers {
+        messages: Vec::new(),
+        ..RailBuffers::map(BufferCounts::new(ReceiveMode::Shared, 2)).unwrap().0
+    };
     mail.send(WorkerCommand::Attach(
         RailId::default(),
         Box::new(Attachment { queue, rail_buffers }),

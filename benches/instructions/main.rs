@@ -8,7 +8,7 @@ use std::hint::black_box;
 use std::process::Command;
 use std::sync::Arc;
 
-use ibtun::packet::routing::{Route, Routes, Way};
+use ibtun::packet::routing::{Route, RouteTarget, Routes};
 use ibtun::packet::{self, Offload};
 use ibtun::pool::{Pool, Region};
 use ibtun::rail::PeerId;
@@ -117,7 +117,12 @@ fn next_hop(steps: u32, routes: u32, destinations: u32) {
     let to = |n: u32| rig::address(n << 10);
     let route = |n: u32| {
         let prefix = ipnet::IpNet::new(to(n), 22 + u8::try_from(n % 10).unwrap()).unwrap().trunc();
-        Route { prefix, policy: None, metric: 0, way: Way::Hops(vec![(Some(rig::address(0)), 1)]) }
+        Route {
+            prefix,
+            policy: None,
+            metric: 0,
+            way: RouteTarget::Hops(vec![(Some(rig::address(0)), 1)]),
+        }
     };
     let mut hops = NextHops::default();
     hops.set_routes(Arc::new(Routes::new((0..routes).map(route).collect())));

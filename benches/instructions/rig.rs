@@ -13,7 +13,8 @@ use ibtun::packet::VIRTIO_HEADER;
 use ibtun::pool::Buffer;
 use ibtun::rail::PeerId;
 use ibtun::rail::{
-    Attachment, Completion, Completions, ConnId, Purpose, Queue, RailId, Receive, Sizes, Stock,
+    Attachment, BufferCounts, BufferRole, Completion, Completions, ConnId, Queue, RailBuffers,
+    RailId, ReceiveMode,
 };
 use ibtun::ring::{self, Chain, RingId, WrId};
 use ibtun::wire::{Encryption, Greeting, Introduction, Key, Tag};
@@ -73,7 +74,7 @@ struct Mirror {
     free: Vec<Buffer>,
     received: Vec<Buffer>,
     awaited: BTreeMap<u32, (RingId, Buffer)>,
-    returned: Vec<(Purpose, Buffer)>,
+    returned: Vec<(BufferRole, Buffer)>,
 }
 
 impl Queue for Mirror {
@@ -101,7 +102,7 @@ impl Queue for Mirror {
         copy.set_len(0);
         copy.extend(&reply);
         self.returned
-            .extend([(Purpose::AwaitedReply(ring), copy), (Purpose::SentReply(tag), reply)]);
+            .extend([(BufferRole::AwaitedReply(ring), copy), (BufferRole::SentReply(tag), reply)]);
         Ok(())
     }
 
@@ -153,7 +154,7 @@ pub fn worker(peers: u32, len: usize, traffic: Traffic) -> impl FnMut(usize) -> 
     };
     let tally = Rc::<Tally>::default();
     let packets = (0..peers).map(|n| packet(to(n), len)).collect();
-    let rail_buffers = Stock::map(Sizes::new(Receive::Shared, 256)).unwrap().0;
+    let rail_buffers = RailBuffers::map(BufferCounts::new(ReceiveMode::Shared, 256)).unwrap().0;
     let rail = RailId::default();
     orders
         .send(WorkerCommand::Attach(

@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use serde::de::DeserializeOwned;
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use super::events::Event;
-use super::request::{PATIENCE, Request, daemon_ends};
-use crate::config::Files;
+use super::events::MonitorEvent;
+use super::request::{REQUEST_TIMEOUT, Request, daemon_ends};
+use crate::config::RuntimeFiles;
 use crate::netdev::peer_credentials;
 use crate::util::error::Failure;
 use crate::util::shell_quote;
@@ -25,13 +25,13 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(10);
 /// If the daemon is restarting, each call waits for the new daemon. If the link has no daemon, each
 /// call returns `None`.
 pub struct Client<'a> {
-    files: &'a Files,
+    files: &'a RuntimeFiles,
     name: &'a str,
 }
 
 impl<'a> Client<'a> {
     /// A client for the link with these run-time files. The name is used only in error messages.
-    pub fn new(files: &'a Files, name: &'a str) -> Self {
+    pub fn new(files: &'a RuntimeFiles, name: &'a str) -> Self {
         Self { files, name }
     }
 
@@ -66,8 +66,7 @@ impl<'a> Client<'a> {
     }
 
     /// The error that [`Self::ask`] returns if the answer is valid JSON of an unexpected form.
-    #[deprecated = "version_mismatch"]
-    pub fn other_version(&self) -> Failure {
+    pub fn version_mismatch(&self) -> Failure {
         Failure::refused(format!(
             "cannot understand the daemon of {}, because it runs another version of ibtun; \
              run `ibtun link restart {}`",
@@ -95,7 +94,7 @@ impl<'a> Client<'a> {
                     Err(io::ErrorKind::ConnectionReset.into())
                 }
                 Ok(answer) => Ok(answer),
-                Err(error) if error.is_data() => Ok(Err(self.other_version())),
+                Err(error) if error.is_data() => Ok(Err(self.version_mismatch())),
                 Err(error) => Err(error.into()),
             },
             Err(error) if error.kind() == io::ErrorKind::WouldBlock && request.is_change() => {
@@ -137,8 +136,8 @@ impl<'a> Client<'a> {
         let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
         // The write timeout also limits `connect`, which blocks if the daemon is stopped and its
         // listen backlog is full.
-        socket.set_write_timeout(Some(PATIENCE))?;
-        socket.set_read_timeout(Some(PATIENCE))?;
+        socket.set_write_timeout(Some(REQUEST_TIMEOUT))?;
+        socket.set_read_timeout(Some(REQUEST_TIMEOUT))?;
         socket.connect(&SockAddr::unix(self.files.socket())?)?;
         Ok(socket.into())
     }
@@ -162,7 +161,7 @@ fn is_daemon_absent(error: &io::Error) -> bool {
 
 /// Reads events from a socket that [`Client::subscribe`] returned, until the daemon closes it.
 /// If the daemon refuses the subscription, the only item is that error.
-pub fn read_events(socket: UnixStream) -> impl Iterator<Item = Result<Event, Failure>> {
+pub fn read_events(socket: UnixStream) -> impl Iterator<Item = Result<MonitorEvent, Failure>> {
     let lines = BufReader::new(socket).lines().map_while(Result::ok);
     lines.filter_map(|line| {
         if let Ok(event) = serde_json::from_str(&line) {

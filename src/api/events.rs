@@ -14,8 +14,7 @@ use crate::rail::FabricKind;
 /// What has happened.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "lowercase")]
-#[deprecated = "EventKind"]
-pub enum Change {
+pub enum EventKind {
     /// The link's state or MTU changed. This is also the first event that a monitor receives.
     Link { state: String, mtu: u32 },
     /// A rail changed its state, or was added or deleted.
@@ -53,18 +52,17 @@ pub enum Change {
 
 /// One line of the stream that a monitor reads.
 #[derive(Debug, Serialize, Deserialize)]
-#[deprecated = "MonitorEvent"]
-pub struct Event {
+pub struct MonitorEvent {
     /// When the event happened, in seconds since 1970.
     pub time: f64,
     pub dev: String,
     #[serde(flatten)]
-    pub change: Change,
+    pub change: EventKind,
 }
 
-impl Event {
+impl MonitorEvent {
     /// An event on the link `dev`, stamped with the current time.
-    pub fn now(dev: &str, change: Change) -> Self {
+    pub fn now(dev: &str, change: EventKind) -> Self {
         let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
         Self { time, dev: dev.into(), change }
     }

@@ -10,10 +10,10 @@ mod server;
 mod status;
 
 pub use client::{Client, read_events};
-pub use events::{Change, Event};
+pub use events::{EventKind, MonitorEvent};
 pub use request::{MAX_REQUEST, Request, request_too_large};
 pub use server::{Answer, Server};
 pub use status::{
-    FdbEntry, InboundStatus, LastError, LinkStatus, MissingAddress, MissingState, Numbers,
-    OutboundStatus, PeerStatus, Pong, RailState, RailStatus, unix_seconds,
+    CounterValues, FdbEntry, InboundStatus, LastError, LinkStatus, MissingAddress, MissingState,
+    OutboundStatus, PeerStatus, PingResult, RailState, RailStatus, unix_seconds,
 };

@@ -14,8 +14,7 @@ use crate::control::Lladdr;
 use crate::util::error::Failure;
 
 /// How long either side waits for the other.
-#[deprecated = "REQUEST_TIMEOUT"]
-pub(super) const PATIENCE: Duration = Duration::from_secs(10);
+pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The maximum size of a request, including the newline that ends it.
 pub const MAX_REQUEST: usize = 1 << 20;

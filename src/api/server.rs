@@ -18,8 +18,8 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::Serialize;
 
-use super::events::{Change, Event};
-use super::request::{MAX_REQUEST, PATIENCE, Request, daemon_ends, request_too_large};
+use super::events::{EventKind, MonitorEvent};
+use super::request::{MAX_REQUEST, REQUEST_TIMEOUT, Request, daemon_ends, request_too_large};
 use crate::netdev::peer_credentials;
 use crate::util::error::Failure;
 use crate::util::open_files;
@@ -50,7 +50,7 @@ pub enum Answer {
     /// The answer is deferred. The daemon will pass it to [`Server::answer_deferred`].
     Later,
     /// The client becomes a monitor. It receives this event, and then every published event.
-    Stream(Event),
+    Stream(MonitorEvent),
 }
 
 impl Answer {
@@ -177,16 +177,15 @@ impl Server {
     }
 
     /// Supplies a deferred answer. It is discarded if the client has been closed.
-    #[deprecated = "answer_deferred"]
-    pub fn conclude<T: Serialize>(&mut self, ticket: u64, answer: Result<T, Failure>) {
+    pub fn answer_deferred<T: Serialize>(&mut self, ticket: u64, answer: Result<T, Failure>) {
         if let Some(client) = self.clients.iter_mut().find(|client| client.ticket == ticket) {
             client.set_answer(answer.and_then(|value| Answer::now(&value)));
         }
     }
 
     /// Queues an event for every monitor.
-    pub fn publish(&mut self, dev: &str, change: Change) {
-        let event = Event::now(dev, change);
+    pub fn publish(&mut self, dev: &str, change: EventKind) {
+        let event = MonitorEvent::now(dev, change);
         for client in &mut self.clients {
             let ClientState::Monitoring { missed, .. } = &mut client.state else { continue };
             // After one missed event, all are discarded until the monitor has caught up. Its `lost`
@@ -293,7 +292,7 @@ impl ClientSocket {
             ticket,
             is_privileged: user == 0 || user == rustix::process::geteuid().as_raw(),
             accepted: now,
-            deadline: Some(now + PATIENCE),
+            deadline: Some(now + REQUEST_TIMEOUT),
             state: ClientState::Reading(Vec::new()),
             unwritten: VecDeque::new(),
         })
@@ -383,7 +382,7 @@ impl ClientSocket {
         }
     }
 
-    fn queue_event(&mut self, event: &Event) {
+    fn queue_event(&mut self, event: &MonitorEvent) {
         self.unwritten.extend(serde_json::json!(event).to_string().into_bytes());
         self.unwritten.push_back(b'\n');
     }
@@ -403,7 +402,8 @@ impl ClientSocket {
         match &mut self.state {
             ClientState::Answering => false,
             ClientState::Monitoring { missed, dev } if *missed > 0 => {
-                let event = Event::now(dev, Change::Lost { count: std::mem::take(missed) });
+                let event =
+                    MonitorEvent::now(dev, EventKind::Lost { count: std::mem::take(missed) });
                 self.queue_event(&event);
                 true
             }
@@ -460,7 +460,7 @@ mod tests {
         assert!(answer(endless).contains("limit of 1 MiB"));
         assert!(answer(garbled).contains("does not know this request"));
         assert_eq!(answer(good), r#"{"Ok":"ShowLink"}"#);
-        assert_eq!(turn(now + PATIENCE), 0);
+        assert_eq!(turn(now + REQUEST_TIMEOUT), 0);
     }
 
     #[test]
@@ -470,8 +470,8 @@ mod tests {
         let mut server = Server::bind(&path).unwrap();
         let mut client = UnixStream::connect(&path).unwrap();
         client.write_all(b"\"monitor\"\n").unwrap();
-        let change = || Change::Link { state: "UP".into(), mtu: 1500 };
-        server.serve(Instant::now(), |_, _| Ok(Answer::Stream(Event::now("a", change()))));
+        let change = || EventKind::Link { state: "UP".into(), mtu: 1500 };
+        server.serve(Instant::now(), |_, _| Ok(Answer::Stream(MonitorEvent::now("a", change()))));
         for _ in 1..50_000 {
             server.publish("a", change());
             server.flush();
@@ -480,8 +480,8 @@ mod tests {
         let mut lines = io::BufRead::lines(io::BufReader::new(client)).enumerate();
         let total = lines.find_map(|(received, line)| {
             server.flush();
-            match serde_json::from_str::<Event>(&line.unwrap()).unwrap().change {
-                Change::Lost { count } => Some(received as u64 + count),
+            match serde_json::from_str::<MonitorEvent>(&line.unwrap()).unwrap().change {
+                EventKind::Lost { count } => Some(received as u64 + count),
                 _ => None,
             }
         });
@@ -512,7 +512,7 @@ mod tests {
             turn(&mut server, &mut tickets);
         }
         while let Some(ticket) = tickets.pop() {
-            server.conclude(ticket, Ok(()));
+            server.answer_deferred(ticket, Ok(()));
             turn(&mut server, &mut tickets);
             server.flush();
         }
@@ -528,8 +528,8 @@ mod tests {
         let (mut server, now) = (Server::bind(&path).unwrap(), Instant::now());
         let [made, waiting] = [request_change(&path), request_change(&path)];
         server.serve(now, |_, _| Ok(Answer::Later));
-        server.conclude(1, Ok(()));
-        server.serve(now + PATIENCE, |_, _| Ok(Answer::Later));
+        server.answer_deferred(1, Ok(()));
+        server.serve(now + REQUEST_TIMEOUT, |_, _| Ok(Answer::Later));
         assert_eq!(io::read_to_string(made).unwrap(), r#"{"Ok":null}"#);
         assert!(io::read_to_string(waiting).unwrap().contains("may still make the change"));
     }

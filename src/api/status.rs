@@ -17,13 +17,12 @@ use crate::config::Settings;
 use crate::control::{PathState, PathView, PeerError, PeerState};
 use crate::netdev::Local;
 use crate::packet::MacAddress;
-use crate::rail::{Adapter, Circuit, FabricKind};
+use crate::rail::{Adapter, FabricKind, QpInfo};
 use crate::wire::Welcome;
 use crate::worker::counters::{LINK_COUNTERS, LinkSources, PEER_COUNTERS, PeerSources};
 
 /// The values of counters by name, in the order in which they are shown.
-#[deprecated = "CounterValues"]
-pub type Numbers = Map<String, Value>;
+pub type CounterValues = Map<String, Value>;
 
 /// The answer to `link show`.
 #[derive(Debug, Serialize, Deserialize)]
@@ -46,15 +45,15 @@ pub struct LinkStatus {
     /// How often this daemon's keys have changed. This shows a change without revealing a key.
     pub key_changes: u64,
     /// The name of each group of counters, and the values in that group.
-    pub counters: Vec<(String, Numbers)>,
+    pub counters: Vec<(String, CounterValues)>,
 }
 
 impl LinkStatus {
     /// Reads every declared counter of a link, for the field `counters`.
-    pub fn read_counters(sources: &LinkSources<'_>) -> Vec<(String, Numbers)> {
+    pub fn read_counters(sources: &LinkSources<'_>) -> Vec<(String, CounterValues)> {
         let mut groups = Vec::new();
         for group in LINK_COUNTERS {
-            let mut values = Numbers::new();
+            let mut values = CounterValues::new();
             for counter in group.counters {
                 values.insert(counter.name.into(), (counter.read)(sources));
             }
@@ -158,7 +157,7 @@ pub struct PeerStatus {
     pub mtu: Option<u32>,
     pub version: Option<u8>,
     pub last_error: Option<LastError>,
-    pub counters: Numbers,
+    pub counters: CounterValues,
     pub rdma_device: Option<String>,
     pub outbound: Vec<OutboundStatus>,
     pub inbound: Vec<InboundStatus>,
@@ -166,8 +165,8 @@ pub struct PeerStatus {
 
 impl PeerStatus {
     /// Reads every declared counter of a peer, for the field `counters`.
-    pub fn read_counters(sources: &PeerSources<'_>) -> Numbers {
-        let mut values = Numbers::new();
+    pub fn read_counters(sources: &PeerSources<'_>) -> CounterValues {
+        let mut values = CounterValues::new();
         for counter in PEER_COUNTERS {
             values.insert(counter.name.into(), (counter.read)(sources).into());
         }
@@ -218,14 +217,13 @@ pub struct FdbEntry {
 
 /// The result of the trial handshake that `peer ping` asks for.
 #[derive(Debug, Serialize, Deserialize)]
-#[deprecated = "PingResult"]
-pub struct Pong {
+pub struct PingResult {
     pub endpoint: SocketAddr,
     /// On success, the protocol version and the peer's MTU.
     pub outcome: Result<(u8, u32), LastError>,
 }
 
-impl Pong {
+impl PingResult {
     pub fn new(endpoint: SocketAddr, outcome: Result<Welcome, PeerError>) -> Self {
         let outcome = outcome.map(|welcome| (welcome.version, welcome.mtu));
         let outcome = outcome.map_err(|fault| LastError::new(&fault, Duration::ZERO));
@@ -243,7 +241,7 @@ pub struct OutboundStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rdma_device: Option<String>,
     #[serde(flatten)]
-    pub circuit: Option<Circuit>,
+    pub circuit: Option<QpInfo>,
 }
 
 /// A connection from a peer.
@@ -253,7 +251,7 @@ pub struct InboundStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rdma_device: Option<String>,
     #[serde(flatten)]
-    pub circuit: Option<Circuit>,
+    pub circuit: Option<QpInfo>,
 }
 
 /// Converts a time to whole seconds since 1970.

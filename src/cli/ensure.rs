@@ -19,7 +19,7 @@ pub(super) fn run(launch: &Launch, up: Option<bool>) -> Result<bool, Failure> {
     let has_changed = apply(&target, file.as_ref(), &launch.changes)?;
     let up = up.filter(|&up| up != target.info().is_up());
     if up.is_some() {
-        target.demand::<()>(&Request::SetLink { changes: Changes::new(), up })?;
+        target.ask_or_fail::<()>(&Request::SetLink { changes: Changes::new(), up })?;
     }
     Ok(has_changed || up.is_some())
 }
@@ -42,9 +42,10 @@ fn apply(target: &Target, file: Option<&Saved>, changes: &Changes) -> Result<boo
             Some(file) => Request::RestartFrom { file },
             None => Request::Restart { changes: changes.clone() },
         };
-        return link::replace_daemon(target, &request).map(|()| true);
+        return link::restart(target, &request).map(|()| true);
     }
-    let key_changes = || target.demand::<LinkStatus>(&Request::ShowLink).map(|it| it.key_changes);
+    let key_changes =
+        || target.ask_or_fail::<LinkStatus>(&Request::ShowLink).map(|it| it.key_changes);
     let old_key_changes = key_changes()?;
     let is_same_file = (&old.config, &old.waivers) == (&wanted.config, &wanted.waivers);
     if is_same_file && old.first_difference(&wanted).is_none() {
@@ -55,11 +56,11 @@ fn apply(target: &Target, file: Option<&Saved>, changes: &Changes) -> Result<boo
         let is_file = |name: &str| Setting::named(name).is_some_and(Setting::is_file);
         let changes: Changes = given.into_iter().filter(|(name, _)| is_file(name)).collect();
         if !changes.is_empty() {
-            target.demand::<()>(&Request::SetLink { changes, up: None })?;
+            target.ask_or_fail::<()>(&Request::SetLink { changes, up: None })?;
         }
         link::warn_if_file_lacks_protection(&old);
     } else if path.is_some() {
-        link::demand_from_files(target, &Request::Reload { file: path })?;
+        link::change_from_files(target, &Request::Reload { file: path })?;
     } else {
         link::change(target, &Request::SetLink { changes: changes.clone(), up: None })?;
     }

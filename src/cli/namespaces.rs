@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
 
-use crate::config::Files;
+use crate::config::RuntimeFiles;
 use crate::netdev::{Namespace, Netlink};
 use crate::util::error::Failure;
 
@@ -19,7 +19,7 @@ pub(super) fn with_links() -> Result<Vec<Option<String>>, Failure> {
     // The run-time files identify a namespace only by its cookie, with which it cannot be opened.
     // So every namespace on the host is tried, until all of the cookies have been found.
     let netlink = Netlink::open().map_err(Failure::cannot("open a netlink socket"))?;
-    let mut missing_cookies = Files::namespaces(&netlink)?;
+    let mut missing_cookies = RuntimeFiles::namespaces(&netlink)?;
     missing_cookies.remove(&netlink.namespace_cookie().map_err(Failure::namespace("."))?);
 
     let own = Namespace::current().map_err(Failure::namespace("."))?;

@@ -9,28 +9,26 @@ use std::time::{Duration, Instant};
 use crate::config::{Settings, keys};
 use crate::pool::{Buffer, Region};
 use crate::rail::{
-    Attachment, Completion, Completions, ConnId, EitherFabric, EitherQueue, Event, Fabric,
-    FabricKind, Plan, Queue, Terms,
+    AnyFabric, AnyQueue, Attachment, Completion, Completions, ConnId, ConnectionParams, Fabric,
+    FabricEvent, FabricKind, FabricParams, Queue,
 };
 use crate::ring::{self, Driver, RingId};
 use crate::util::error::Failure;
 use crate::wire::{
-    BUFFER_SIZE, Encryption, End, Greeting, Hello, Introduction, Key, Nonce, PROBE_QUEUE,
-    RECORDS_FOLLOW, Record, Refusal, Reply, SEAL, Sending, Tag, Welcome,
+    BUFFER_SIZE, Encryption, Greeting, Hello, Introduction, Key, Nonce, PROBE_QUEUE,
+    RECORDS_FOLLOW, RailEnd, Record, Refusal, Reply, SEAL, SenderProtocol, Tag, Welcome,
 };
 
 /// The size in bytes of a probe message without padding.
-#[deprecated = "MIN_PROBE_SIZE"]
-pub(super) const SMALLEST: u16 = 27;
+pub(super) const MIN_PROBE_SIZE: u16 = 27;
 /// How often the fabric is polled.
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
-type FabricConnection = <EitherFabric as Fabric>::Connection;
+type FabricConnection = <AnyFabric as Fabric>::Connection;
 
 /// A path from this host to a peer.
 #[derive(Clone, Copy)]
-#[deprecated = "ProbePath"]
-pub(super) struct Route {
+pub(super) struct ProbePath {
     pub fabric: FabricKind,
     pub local: IpAddr,
     pub to: SocketAddr,
@@ -65,20 +63,20 @@ impl<'a> Prober<'a> {
     /// An error says why the probe could not be sent.
     pub(super) fn probe(
         &self,
-        route: Route,
+        route: ProbePath,
         size: u16,
         timeout: Duration,
     ) -> Result<ProbeOutcome, String> {
         let (region, buffers) = Region::carve(2, BUFFER_SIZE).map_err(|error| error.to_string())?;
         let opened =
-            EitherFabric::open(route.fabric, (route.local, 0).into(), &Plan::small(region, 2));
+            AnyFabric::open(route.fabric, (route.local, 0).into(), &FabricParams::small(region, 2));
         let (mut fabric, mut queues) = opened.map_err(|error| error.to_string())?;
         let Attachment { queue, rail_buffers } = queues.pop().ok_or("the fabric has no queue")?;
         let (connection, tag, introduction) = self.shake_hands(&mut fabric, route)?;
 
         let (keeper, driver) = ring::table(1);
         let ring = keeper.open(connection, 2).map_err(|_| "there is no room for a ring")?;
-        let (session, greeting) = Sending::new(Box::new(introduction));
+        let (session, greeting) = SenderProtocol::new(Box::new(introduction));
         let replies = rail_buffers.awaited_replies;
         let mut connection =
             ProbeConnection { queue, driver, ring, session, tag, buffers, replies };
@@ -93,7 +91,7 @@ impl<'a> Prober<'a> {
             } else {
                 0
             };
-            Record::Probe(1, size.saturating_sub(SMALLEST + seal)).emit(&mut probe);
+            Record::Probe(1, size.saturating_sub(MIN_PROBE_SIZE + seal)).emit(&mut probe);
             connection.session.note_probe();
             Ok(ProbeOutcome { is_answered: connection.exchange(&probe, timeout)?, greeting_time })
         });
@@ -112,8 +110,8 @@ impl<'a> Prober<'a> {
 
     fn shake_hands(
         &self,
-        fabric: &mut EitherFabric,
-        Route { local, to, .. }: Route,
+        fabric: &mut AnyFabric,
+        ProbePath { local, to, .. }: ProbePath,
     ) -> Result<(FabricConnection, Tag, Introduction), String> {
         let Settings { port, network_id, mtu, mode, tos, .. } = *self.settings;
         let encrypt = self.encryption;
@@ -122,7 +120,7 @@ impl<'a> Prober<'a> {
         if self.key.is_some() {
             hello.proof.salt = u64::from_ne_bytes(keys::random().map_err(|it| it.message)?).max(1);
         }
-        let terms = Terms { queue: 0, depth: 2, tos, timeout: self.timeout() };
+        let terms = ConnectionParams { queue: 0, depth: 2, tos, timeout: self.timeout() };
         let mut answer = request(fabric, ConnId::outbound(0), to, &hello, terms)?;
         if let (Some(key), Some(nonce)) = (&self.key, challenge(&answer.1)) {
             hello = hello.signed(key, [(local, port).into(), to], nonce);
@@ -133,7 +131,7 @@ impl<'a> Prober<'a> {
             Reply::parse(&reply).map_err(|_| "the service at that endpoint is not ibtun")?.0;
         let Welcome { tag, .. } = verdict.map_err(|refusal| refusal.to_string())?;
         // The greeting lists every local address, because the peer may know the link by any of them.
-        let end = |(place, &local): (u8, &IpAddr)| End {
+        let end = |(place, &local): (u8, &IpAddr)| RailEnd {
             place,
             endpoint: (local, port).into(),
             is_tcp: false,
@@ -155,21 +153,21 @@ impl<'a> Prober<'a> {
 
 /// Sends one connection request. Returns the peer's reply, and the connection if the peer accepted.
 fn request(
-    fabric: &mut EitherFabric,
+    fabric: &mut AnyFabric,
     id: ConnId,
     to: SocketAddr,
     hello: &Hello,
-    terms: Terms,
+    terms: ConnectionParams,
 ) -> Result<(Option<FabricConnection>, Vec<u8>), String> {
     fabric.connect(id, to, hello.emit(), terms).map_err(|fault| fault.to_string())?;
     let deadline = Instant::now() + terms.timeout;
     while Instant::now() < deadline {
         match fabric.event() {
-            Some(Event::Established(it, reply, _)) if it == id => {
+            Some(FabricEvent::Established(it, reply, _)) if it == id => {
                 return Ok((fabric.take(id), reply));
             }
-            Some(Event::Refused(it, reply)) if it == id => return Ok((None, reply)),
-            Some(Event::Failed(it, fault)) if it == id => return Err(fault.to_string()),
+            Some(FabricEvent::Refused(it, reply)) if it == id => return Ok((None, reply)),
+            Some(FabricEvent::Failed(it, fault)) if it == id => return Err(fault.to_string()),
             Some(_) => {}
             None => std::thread::sleep(POLL_INTERVAL),
         }
@@ -187,10 +185,10 @@ fn challenge(reply: &[u8]) -> Option<Nonce> {
 
 /// A connection that the peer has accepted, with what is needed to send on it.
 struct ProbeConnection {
-    queue: EitherQueue,
+    queue: AnyQueue,
     driver: Driver<FabricConnection, Buffer>,
     ring: RingId,
-    session: Sending,
+    session: SenderProtocol,
     tag: Tag,
     /// One send buffer for the greeting, and one for the probe.
     buffers: Vec<Buffer>,
@@ -224,7 +222,9 @@ impl ProbeConnection {
             for completion in polled {
                 match completion {
                     Completion::Returned { mut buffer, is_ok: true, .. } => {
-                        self.session.hear(&mut buffer).map_err(|goodbye| goodbye.to_string())?;
+                        self.session
+                            .handle_reply(&mut buffer)
+                            .map_err(|goodbye| goodbye.to_string())?;
                         return Ok(true);
                     }
                     // The send or the receive failed, so no reply will arrive.

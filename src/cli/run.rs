@@ -51,7 +51,7 @@ fn dispatch(
     options: &Options,
     caller: impl FnOnce() -> Result<Namespace, Failure>,
 ) -> Result<(), Failure> {
-    let select = |name: Option<String>| Target::select_by(name.as_deref(), options);
+    let select = |name: Option<String>| Target::select_with_options(name.as_deref(), options);
     match command {
         Command::Help(object) => print(&help::text(object)),
         Command::Version => print(&format!("ibtun {}\n", env!("CARGO_PKG_VERSION"))),
@@ -67,7 +67,7 @@ fn dispatch(
         Command::ShowConfig(name) => print(&showconf::run(&name, options)?),
         Command::Reload(name, file) => link::reload(&name, file.as_deref()),
         Command::Restart(name, changes) => {
-            link::replace_daemon(&Target::named(&name)?, &Request::Restart { changes })
+            link::restart(&Target::named(&name)?, &Request::Restart { changes })
         }
         Command::ShowNeighbours(name, only) => {
             print(&neighbour::show(&select(name)?, only, options)?)
@@ -86,7 +86,7 @@ fn dispatch(
         Command::ResetPeer(name, endpoint) => {
             let target = Target::named(&name)?;
             let endpoint = peer::resolve(&target, endpoint, &caller()?)?;
-            target.demand(&Request::ResetPeer { endpoint })
+            target.ask_or_fail(&Request::ResetPeer { endpoint })
         }
         Command::Change(name, request) => link::change(&Target::named(&name)?, &request),
         Command::Monitor(name) => monitor::run(name.as_deref(), options),

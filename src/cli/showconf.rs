@@ -7,7 +7,7 @@ use super::grammar::Options;
 use super::target::{Target, netlink};
 use crate::cli::output::print_warnings;
 use crate::config::{Saved, Setting, file, store};
-use crate::netdev::{Inventory, Item, Namespace};
+use crate::netdev::{IpConfigItem, Namespace, StaticIpConfig};
 use crate::util::error::Failure;
 
 pub(super) fn run(name: &str, options: &Options) -> Result<String, Failure> {
@@ -28,7 +28,7 @@ pub(super) fn run(name: &str, options: &Options) -> Result<String, Failure> {
     if !saved.settings.adopt {
         let (netlink, index) = (netlink()?, target.info().index);
         let unlisted = Failure::cannot("list the addresses and routes");
-        let inventory = Inventory::read(&netlink, index).map_err(&unlisted)?;
+        let inventory = StaticIpConfig::read(&netlink, index).map_err(&unlisted)?;
         add_inventory(&mut saved, inventory).map_err(impossible)?;
         let has_proxies = !netlink.proxies(index).map_err(&unlisted)?.is_empty();
         warn_of_omissions(&target, has_proxies);
@@ -40,7 +40,7 @@ pub(super) fn run(name: &str, options: &Options) -> Result<String, Failure> {
 }
 
 /// Adds the addresses and routes that were put on the device with `ip`.
-fn add_inventory(saved: &mut Saved, inventory: Inventory) -> Result<(), String> {
+fn add_inventory(saved: &mut Saved, inventory: StaticIpConfig) -> Result<(), String> {
     let unfit = |what: &str| {
         format!(
             "its {what}, but a config file holds only plain addresses and routes with one gateway; \
@@ -53,12 +53,12 @@ fn add_inventory(saved: &mut Saved, inventory: Inventory) -> Result<(), String> 
     let (known, mut seen) = (BTreeSet::from_iter(saved.items()), BTreeSet::new());
     for item in inventory.items {
         match item {
-            Item::Address(_) if known.contains(&item) => {}
-            Item::Address(address) => saved.settings.address.push(address),
-            Item::Route(prefix, _) if !seen.insert(prefix) => {
+            IpConfigItem::Address(_) if known.contains(&item) => {}
+            IpConfigItem::Address(address) => saved.settings.address.push(address),
+            IpConfigItem::Route(prefix, _) if !seen.insert(prefix) => {
                 return Err(unfit(&format!("route to {prefix} has several gateways")));
             }
-            Item::Route(prefix, gateway) => _ = saved.routes.insert(prefix, gateway),
+            IpConfigItem::Route(prefix, gateway) => _ = saved.routes.insert(prefix, gateway),
         }
     }
     Ok(())

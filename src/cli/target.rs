@@ -6,7 +6,7 @@ use super::grammar::Options;
 use super::namespaces;
 use super::output::print_error;
 use crate::api::{Client, Request};
-use crate::config::Files;
+use crate::config::RuntimeFiles;
 use crate::netdev::{LinkInfo, Namespace, Netlink};
 use crate::util::error::Failure;
 use crate::util::shell_quote;
@@ -14,7 +14,7 @@ use crate::util::shell_quote;
 /// A link that a command applies to. It may or may not have a daemon.
 pub(super) struct Target {
     info: LinkInfo,
-    files: Files,
+    files: RuntimeFiles,
     /// Whether the command lists other links too, so that an error with this link must not end it.
     is_one_of_many: bool,
     netns: Option<String>,
@@ -39,7 +39,7 @@ impl Target {
                 "there is no device {name}; see `ibtun link show`, or give its namespace with -n"
             )));
         };
-        let files = Files::of(&netlink, info.index)?;
+        let files = RuntimeFiles::of(&netlink, info.index)?;
         if !files.exist() {
             return Err(Failure::mistake(format!(
                 "{name} is not an ibtun link; see `ibtun link show`"
@@ -54,7 +54,7 @@ impl Target {
             return Ok(vec![Self::named(name)?]);
         }
         let netlink = netlink()?;
-        let all_files = Files::all(&netlink)?;
+        let all_files = RuntimeFiles::all(&netlink)?;
         let is_one_of_many = all_files.len() > 1;
         let mut targets = Vec::new();
         for files in all_files {
@@ -68,8 +68,10 @@ impl Target {
     }
 
     /// Like [`Self::select`], but with the option `-all` this searches every namespace.
-    #[deprecated = "select_with_options"]
-    pub(super) fn select_by(name: Option<&str>, options: &Options) -> Result<Vec<Self>, Failure> {
+    pub(super) fn select_with_options(
+        name: Option<&str>,
+        options: &Options,
+    ) -> Result<Vec<Self>, Failure> {
         if !options.all {
             return Self::select(name);
         }
@@ -95,7 +97,7 @@ impl Target {
         &self.info
     }
 
-    pub(super) fn files(&self) -> &Files {
+    pub(super) fn files(&self) -> &RuntimeFiles {
         &self.files
     }
 
@@ -110,8 +112,7 @@ impl Target {
 
     /// The namespace of the daemon, which is also that of the underlay. Returns `None` if there is
     /// no daemon, or if this user may not open its namespace.
-    #[deprecated = "daemon_namespace"]
-    pub(super) fn home(&self) -> Result<Option<Namespace>, Failure> {
+    pub(super) fn daemon_namespace(&self) -> Result<Option<Namespace>, Failure> {
         let pid = self.client().pid()?;
         Ok(pid.and_then(|pid| Namespace::open(&format!("/proc/{pid}/ns/net")).ok()))
     }
@@ -122,8 +123,7 @@ impl Target {
     }
 
     /// Like [`Self::ask`], but it is an error if the link has no daemon.
-    #[deprecated = "ask_or_fail"]
-    pub(super) fn demand<T: DeserializeOwned>(&self, request: &Request) -> Result<T, Failure> {
+    pub(super) fn ask_or_fail<T: DeserializeOwned>(&self, request: &Request) -> Result<T, Failure> {
         let name = &self.info.name;
         self.ask(request)?.ok_or_else(|| {
             Failure::refused(format!(

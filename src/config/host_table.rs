@@ -19,8 +19,7 @@ const MAX_FORMER: usize = 256;
 
 /// This host's name and underlay addresses, and the addresses that other hosts' names resolve to.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[deprecated = "HostTable"]
-pub struct Directory {
+pub struct HostTable {
     host_name: String,
     /// The link's current underlay addresses.
     own: Vec<IpNet>,
@@ -39,8 +38,7 @@ pub struct Directory {
 
 /// How the link gets its own address in a `subnet`, according to the rows in that subnet.
 #[derive(Debug, PartialEq, Eq)]
-#[deprecated = "SubnetAddress"]
-pub enum Choice {
+pub enum SubnetAddress {
     /// The address of this host's row, or the address that the link already has and keeps.
     Address(IpAddr),
     /// No row is this host's own, so the address is formed from the host part of its underlay address.
@@ -53,8 +51,7 @@ pub enum Choice {
 
 /// Which link a list of endpoints belongs to.
 #[derive(Debug, PartialEq, Eq)]
-#[deprecated = "EndpointLocation"]
-pub enum Place {
+pub enum EndpointLocation {
     /// They are this link's own.
     Here,
     /// They belong to another link, which has these socket addresses.
@@ -63,14 +60,14 @@ pub enum Place {
     Unknown,
 }
 
-impl Place {
+impl EndpointLocation {
     /// The endpoints, if they are another link's.
     pub fn other(self) -> Option<Lladdr> {
         if let Self::At(lladdr) = self { Some(lladdr) } else { None }
     }
 }
 
-impl Directory {
+impl HostTable {
     /// Creates an empty table for a host with this name.
     pub fn new(host_name: String) -> Self {
         Self { host_name, ..Self::default() }
@@ -93,15 +90,13 @@ impl Directory {
     }
 
     /// The underlay address from which the link's MAC address is derived, once it has been chosen.
-    #[deprecated = "mac_source"]
-    pub fn first(&self) -> Option<IpAddr> {
+    pub fn mac_source(&self) -> Option<IpAddr> {
         self.mac_source
     }
 
     /// Records the address from which the MAC address is derived. Later changes to the underlay do not
     /// affect it.
-    #[deprecated = "set_mac_source"]
-    pub fn set_first(&mut self, address: IpAddr) {
+    pub fn set_mac_source(&mut self, address: IpAddr) {
         self.mac_source = Some(address);
     }
 
@@ -197,8 +192,7 @@ impl Directory {
     }
 
     /// Finds whether the endpoints of one link are those of this link or of another.
-    #[deprecated = "locate"]
-    pub fn place(&self, lladdr: &Lladdr<Endpoint>, settings: &Settings) -> Place {
+    pub fn locate(&self, lladdr: &Lladdr<Endpoint>, settings: &Settings) -> EndpointLocation {
         let found = self.lladdr(lladdr, settings);
         // If some name resolves to this host, then a name that resolves elsewhere is not this host's,
         // even if it equals the host name.
@@ -206,9 +200,9 @@ impl Directory {
         if self.leads_to(lladdr, &self.own, settings)
             || self.has_own_name(lladdr, settings) && (found.is_none() || !is_named())
         {
-            return Place::Here;
+            return EndpointLocation::Here;
         }
-        found.map_or(Place::Unknown, Place::At)
+        found.map_or(EndpointLocation::Unknown, EndpointLocation::At)
     }
 
     fn lladdr(&self, lladdr: &Lladdr<Endpoint>, settings: &Settings) -> Option<Lladdr> {
@@ -263,7 +257,7 @@ impl Directory {
 
     /// The other links in the `peer` setting that resolve, each under its first socket address.
     pub fn peers(&self, settings: &Settings) -> BTreeMap<SocketAddr, Lladdr> {
-        let other = |it: &Endpoint| self.place(&it.clone().into(), settings).other();
+        let other = |it: &Endpoint| self.locate(&it.clone().into(), settings).other();
         settings.peer.iter().filter_map(other).map(|it| (it.first, it)).collect()
     }
 
@@ -277,8 +271,7 @@ impl Directory {
     /// `held` is the address that the link has there at present, and `old_row` is the row that it came
     /// from, if any. While `is_patient` is set, the choice waits for any lookup or port that could
     /// change it.
-    #[deprecated = "choose_subnet_address"]
-    pub fn choose(
+    pub fn choose_subnet_address(
         &self,
         subnet: IpNet,
         saved: &Saved,
@@ -286,13 +279,13 @@ impl Directory {
         held: Option<IpAddr>,
         old_row: Option<&Lladdr<Endpoint>>,
         is_patient: bool,
-    ) -> Choice {
+    ) -> SubnetAddress {
         let rows = saved.neighbours.range(subnet.network()..=subnet.broadcast());
         let held_row = held.and_then(|address| saved.neighbours.get(&address));
         let still_own = held_row.is_some_and(|row| self.leads_to(row, &self.ever_own, settings));
         let by_address = rows.clone().find(|(_, row)| self.leads_to(row, &self.own, settings));
         if let Some(address) = held.filter(|_| still_own).or(by_address.map(|(&it, _)| it)) {
-            return Choice::Address(address);
+            return SubnetAddress::Address(address);
         }
         let by_name = rows.clone().find(|(_, row)| self.has_own_name(row, settings));
         let is_kept = match held_row {
@@ -306,15 +299,15 @@ impl Directory {
             }
         };
         if let Some(address) = held.filter(|_| is_kept) {
-            return Choice::Address(address);
+            return SubnetAddress::Address(address);
         }
         let mut names = rows.clone().flat_map(|(_, row)| names_on_port(row, settings));
         if names.any(|name| !self.names.contains_key(name)) && (is_patient || by_name.is_none()) {
-            Choice::AwaitsNames
+            SubnetAddress::AwaitsNames
         } else if self.lacks_ports && is_patient && rows.clone().next().is_some() {
-            Choice::AwaitsPorts
+            SubnetAddress::AwaitsPorts
         } else {
-            by_name.map_or(Choice::HostPart, |(&address, _)| Choice::Address(address))
+            by_name.map_or(SubnetAddress::HostPart, |(&address, _)| SubnetAddress::Address(address))
         }
     }
 }
@@ -364,13 +357,13 @@ peer = ["one", "two", "192.0.2.7:9"]
 "10.9.0.8" = "192.0.2.3"
 "#;
 
-    fn host(name: &str, own: &str) -> (Directory, Saved) {
-        let (mut directory, own) = (Directory::new(name.into()), own.parse().unwrap());
+    fn host(name: &str, own: &str) -> (HostTable, Saved) {
+        let (mut directory, own) = (HostTable::new(name.into()), own.parse().unwrap());
         directory.set_underlay(vec![own], false);
         (directory, crate::config::file::parse(FILE, Path::new("/a.toml")).unwrap())
     }
 
-    fn resolve(directory: &mut Directory, name: &str, addresses: &[[u8; 4]]) {
+    fn resolve(directory: &mut HostTable, name: &str, addresses: &[[u8; 4]]) {
         let name = name.parse::<Endpoint>().unwrap().name().unwrap().clone();
         let found = addresses.iter().map(|&it| it.into()).collect();
         let found = if addresses.is_empty() { Err("no".into()) } else { Ok(found) };
@@ -378,20 +371,27 @@ peer = ["one", "two", "192.0.2.7:9"]
     }
 
     /// The choice in 10.9.0.0/24 of a link that has the address 10.9.0.`held` so far.
-    fn choice((directory, saved): &(Directory, Saved), held: Option<u8>) -> Choice {
+    fn choice((directory, saved): &(HostTable, Saved), held: Option<u8>) -> SubnetAddress {
         let held = held.map(|it| IpAddr::from([10, 9, 0, it]));
         let old_row = held.and_then(|it| saved.neighbours.get(&it));
-        directory.choose(saved.settings.subnet[0], saved, &saved.settings, held, old_row, true)
+        directory.choose_subnet_address(
+            saved.settings.subnet[0],
+            saved,
+            &saved.settings,
+            held,
+            old_row,
+            true,
+        )
     }
 
-    fn address(last: u8) -> Choice {
-        Choice::Address([10, 9, 0, last].into())
+    fn address(last: u8) -> SubnetAddress {
+        SubnetAddress::Address([10, 9, 0, last].into())
     }
 
     #[test]
     fn a_host_takes_the_address_of_its_row_whether_that_has_its_name_or_its_address() {
         let mut by_name = host("two.example", "192.0.2.2/24");
-        assert_eq!(choice(&by_name, None), Choice::AwaitsNames);
+        assert_eq!(choice(&by_name, None), SubnetAddress::AwaitsNames);
         for name in ["one", "two"] {
             resolve(&mut by_name.0, name, &[]);
         }
@@ -403,7 +403,7 @@ peer = ["one", "two", "192.0.2.7:9"]
         assert_eq!(choice(&by_address, Some(8)), address(8));
 
         let mut by_lookup = host("other", "192.0.2.1/24");
-        assert_eq!(choice(&by_lookup, None), Choice::AwaitsNames);
+        assert_eq!(choice(&by_lookup, None), SubnetAddress::AwaitsNames);
         resolve(&mut by_lookup.0, "one", &[[192, 0, 2, 1]]);
         assert_eq!(choice(&by_lookup, None), address(101));
     }
@@ -414,10 +414,10 @@ peer = ["one", "two", "192.0.2.7:9"]
         for name in ["one", "two"] {
             resolve(&mut host.0, name, &[]);
         }
-        assert_eq!(choice(&host, None), Choice::HostPart);
+        assert_eq!(choice(&host, None), SubnetAddress::HostPart);
         assert_eq!(choice(&host, Some(6)), address(6));
         assert_eq!(choice(&host, Some(101)), address(101));
-        assert_eq!(choice(&host, Some(8)), Choice::HostPart);
+        assert_eq!(choice(&host, Some(8)), SubnetAddress::HostPart);
 
         let derive = |subnet: &str, local: &str| {
             with_host_part(subnet.parse().unwrap(), local.parse().unwrap()).map(|it| it.to_string())
@@ -433,7 +433,7 @@ peer = ["one", "two", "192.0.2.7:9"]
         for (own, expected) in [
             ("192.0.2.2/24", address(102)),
             ("192.0.2.3/32", address(8)),
-            ("192.0.2.7/24", Choice::HostPart),
+            ("192.0.2.7/24", SubnetAddress::HostPart),
         ] {
             let mut clone = host("one", own);
             resolve(&mut clone.0, "one", &[[192, 0, 2, 1]]);

@@ -19,8 +19,8 @@ mod settings;
 pub mod store;
 
 pub use endpoint::{Endpoint, HostName};
-pub use host_table::{Choice, Directory, Place, with_host_part};
-pub use runtime_files::{DIRECTORY_VARIABLE, Files};
+pub use host_table::{EndpointLocation, HostTable, SubnetAddress, with_host_part};
+pub use runtime_files::{DIRECTORY_VARIABLE, RuntimeFiles};
 pub use saved::{Saved, check_row};
 pub use settings::{
     Changes, FabricChoice, LogLevel, MAX_LIST, Mutability, Setting, SettingError, Settings,

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::{Files, Saved, file, keys, store};
+use super::{RuntimeFiles, Saved, file, keys, store};
 use crate::wire::{Key, Keys};
 
 const CONFIG: &str = "/etc/ibtun/ibt0.toml";
@@ -22,7 +22,7 @@ fn open(name: &str) -> Saved {
         return file::parse(&recorded(name), CONFIG.as_ref()).unwrap();
     }
     let directory = tempfile::tempdir().unwrap();
-    let files = Files::at(directory.path().into(), 1, 1);
+    let files = RuntimeFiles::at(directory.path().into(), 1, 1);
     fs::write(files.saved_state(), recorded(name)).unwrap();
     store::load(&files).unwrap()
 }

@@ -22,14 +22,13 @@ const TIME_TO_LOCK: Duration = Duration::from_secs(10);
 
 /// The paths of one link's run-time files, whether or not the files exist.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[deprecated = "RuntimeFiles"]
-pub struct Files {
+pub struct RuntimeFiles {
     directory: PathBuf,
     namespace: u64,
     index: u32,
 }
 
-impl Files {
+impl RuntimeFiles {
     /// The files of the device with this index in the namespace of `netlink`.
     pub fn of(netlink: &Netlink, index: u32) -> Result<Self, Failure> {
         let given = std::env::var_os(DIRECTORY_VARIABLE).filter(|path| !path.is_empty());

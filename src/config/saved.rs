@@ -13,7 +13,7 @@ use super::networks::Networks;
 use super::protection::{Protection, Waiver};
 use super::{Changes, Endpoint, HostName, Settings};
 use crate::control::{Lladdr, NeighbourError, check_endpoint};
-use crate::netdev::{Item, Local};
+use crate::netdev::{IpConfigItem, Local};
 use crate::packet::is_unicast;
 use crate::util::error::Failure;
 use crate::wire::MAX_ENDS;
@@ -145,17 +145,21 @@ impl Saved {
     }
 
     /// The addresses and routes that the device should have while it is up.
-    pub fn items(&self) -> Vec<Item> {
+    pub fn items(&self) -> Vec<IpConfigItem> {
         self.items_with(&self.settings, &self.taken)
     }
 
     /// Like [`Self::items`], but for other settings and other chosen addresses.
-    pub fn items_with(&self, settings: &Settings, taken: &[IpNet]) -> Vec<Item> {
+    pub fn items_with(&self, settings: &Settings, taken: &[IpNet]) -> Vec<IpConfigItem> {
         let addresses = settings.address.iter().chain(taken).copied();
         let own: BTreeSet<IpAddr> = taken.iter().map(IpNet::addr).collect();
         let routes = self.routes.iter().filter(|(_, gateway)| !own.contains(gateway));
-        let routes = routes.map(|(&prefix, &gateway)| Item::Route(prefix, gateway));
-        addresses.filter(|&it| settings.can_have(it)).map(Item::Address).chain(routes).collect()
+        let routes = routes.map(|(&prefix, &gateway)| IpConfigItem::Route(prefix, gateway));
+        addresses
+            .filter(|&it| settings.can_have(it))
+            .map(IpConfigItem::Address)
+            .chain(routes)
+            .collect()
     }
 
     /// Every host name among the neighbours, seeds and peers.

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::protection::Waiver;
 use super::saved::FORMAT;
-use super::{Endpoint, Files, Saved, Settings};
+use super::{Endpoint, RuntimeFiles, Saved, Settings};
 use crate::control::Lladdr;
 use crate::util::error::Failure;
 
@@ -46,7 +46,7 @@ impl Amendment {
 }
 
 /// Reads a link's saved state.
-pub fn load(files: &Files) -> Result<Saved, Failure> {
+pub fn load(files: &RuntimeFiles) -> Result<Saved, Failure> {
     let path = files.saved_state();
     fs::read(&path).and_then(|bytes| parse(&bytes)).map_err(|error| {
         Failure::refused(format!("cannot read the link's saved state in {path:?}: {error}"))
@@ -94,7 +94,7 @@ fn migrate_from_format_1(saved: &mut Saved) {
 
 /// A link's saved state, kept in step with its file. A change that cannot be written is not made.
 pub struct Store {
-    files: Files,
+    files: RuntimeFiles,
     saved: Saved,
     /// How many more bytes may be appended. It is zero if the file might end with an incomplete
     /// amendment, which forces a rewrite.
@@ -104,7 +104,7 @@ pub struct Store {
 impl Store {
     /// Saves the state of a link that is starting. Nothing is written if it equals the state that was
     /// `loaded` from the file.
-    pub fn new(files: Files, saved: Saved, loaded: Option<&Saved>) -> Result<Self, Failure> {
+    pub fn new(files: RuntimeFiles, saved: Saved, loaded: Option<&Saved>) -> Result<Self, Failure> {
         let room = if loaded == Some(&saved) { 0 } else { write(&files, &saved)? };
         Ok(Self { files, saved, room })
     }
@@ -168,7 +168,7 @@ impl Store {
 }
 
 /// Rewrites the file atomically, and returns how many bytes may be appended to it.
-fn write(files: &Files, saved: &Saved) -> Result<usize, Failure> {
+fn write(files: &RuntimeFiles, saved: &Saved) -> Result<usize, Failure> {
     let (draft, path) = (files.draft(), files.saved_state());
     let write = || {
         let bytes = serde_json::to_vec_pretty(saved)?;
@@ -249,7 +249,7 @@ mod tests {
     #[test]
     fn ten_thousand_neighbours_are_each_saved_at_once_and_the_file_is_seldom_rewritten() {
         let directory = tempfile::tempdir().unwrap();
-        let files = Files::at(directory.path().into(), 1, 1);
+        let files = RuntimeFiles::at(directory.path().into(), 1, 1);
         let mut store =
             Store::new(files.clone(), parse(FORMAT_1.as_bytes()).unwrap(), None).unwrap();
         let file = || fs::metadata(files.saved_state()).unwrap();

@@ -9,7 +9,7 @@ use super::output::Output;
 use super::paths::{LocalRails, Path};
 use super::peer::ErrorLog;
 use crate::packet::Mode;
-use crate::rail::{PeerId, Terms};
+use crate::rail::{ConnectionParams, PeerId};
 use crate::util::timers::Deadlines;
 use crate::wire::{Encryption, Expected, Greeting, Hello, Introduction, Key, Nonce};
 
@@ -48,8 +48,8 @@ impl Config {
     }
 
     /// The parameters of a new connection on this worker.
-    pub(super) fn terms(&self, queue: usize) -> Terms {
-        Terms { queue, depth: self.txring, tos: self.tos, timeout: self.peer_timeout }
+    pub(super) fn terms(&self, queue: usize) -> ConnectionParams {
+        ConnectionParams { queue, depth: self.txring, tos: self.tos, timeout: self.peer_timeout }
     }
 }
 
@@ -79,7 +79,7 @@ pub struct Context {
 impl Context {
     /// Schedules a review of a peer's paths, unless an earlier one is scheduled.
     pub fn review_by(&mut self, peer: PeerId, latest: Instant) {
-        self.reviews.set_by(peer, latest);
+        self.reviews.set_if_earlier(peer, latest);
     }
 
     /// Checks that an endpoint is valid for a peer, and is not one of this link's own.

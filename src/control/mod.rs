@@ -31,8 +31,8 @@ mod tests;
 pub use admission::Membership;
 pub use connect::{ClientPing, InboundView, RingView};
 pub use context::Config;
-pub use discovery::{LostAddress, Tenures};
-pub use link::{ConnectionCounts, LearnedRevision, LearntState, Link, Snapshot};
+pub use discovery::{LostAddress, OwnershipTimes};
+pub use link::{ConnectionCounts, LearnedRevision, LearnedState, Link, Snapshot};
 pub use neighbour::{
     Lladdr, MAX_NEIGHBOURS, NeighbourError, NeighbourState, NeighbourView, check_endpoint,
     check_neighbour,

@@ -9,7 +9,7 @@ use std::net::SocketAddr;
 use super::neighbour::NeighbourView;
 use super::paths::{Path, PathView};
 use super::peer::PeerError;
-use crate::rail::{ConnId, LaneId, Terms};
+use crate::rail::{ConnId, ConnectionParams, LaneId};
 use crate::ring::RingId;
 use crate::wire::{Hello, Welcome};
 use crate::worker::Order;
@@ -28,9 +28,9 @@ pub const MAX_DATAGRAMS: usize = 16_384;
 #[derive(Debug)]
 pub enum Action {
     /// Connect to this endpoint with this request. A failure is reported as an event.
-    Connect(ConnId, SocketAddr, Vec<u8>, Terms),
+    Connect(ConnId, SocketAddr, Vec<u8>, ConnectionParams),
     /// Accept with this reply, once the worker is ready. A failure is reported as an event.
-    Accept(ConnId, Vec<u8>, Terms),
+    Accept(ConnId, Vec<u8>, ConnectionParams),
     /// Reject with this reply.
     Reject(ConnId, Vec<u8>),
     /// Open a ring with this many slots on the connection, and report the result to the link.
@@ -129,7 +129,7 @@ impl Output {
     }
 
     /// Queues a connection attempt, and returns the id of the new connection.
-    pub fn connect(&mut self, path: Path, hello: &Hello, terms: Terms) -> ConnId {
+    pub fn connect(&mut self, path: Path, hello: &Hello, terms: ConnectionParams) -> ConnId {
         self.connections += 1;
         self.work += MESSAGE_WORK;
         let id = ConnId::outbound(self.connections).on(path.rail);

@@ -3,10 +3,10 @@
 use std::net::SocketAddr;
 use std::time::Instant;
 
-use super::control_thread::Steps;
+use super::control_thread::StepStatistics;
 use super::control_thread::running_link::RunningLink;
 use crate::api::{
-    FdbEntry, InboundStatus, LastError, LinkStatus, Numbers, OutboundStatus, PeerStatus,
+    CounterValues, FdbEntry, InboundStatus, LastError, LinkStatus, OutboundStatus, PeerStatus,
 };
 use crate::control::ConnectionCounts;
 use crate::control::InboundView;
@@ -18,7 +18,7 @@ use crate::worker::SendBuffers;
 use crate::worker::counters::{LinkSources, PeerSources};
 
 /// The answer to `link show`.
-pub(super) fn link(running: &RunningLink, steps: &Steps, now: Instant) -> LinkStatus {
+pub(super) fn link(running: &RunningLink, steps: &StepStatistics, now: Instant) -> LinkStatus {
     let applied = running.applied();
     let rails = running.rails();
     let adapters = rails.iter().flat_map(|rail| &rail.adapter);
@@ -44,8 +44,12 @@ pub(super) fn link(running: &RunningLink, steps: &Steps, now: Instant) -> LinkSt
 }
 
 /// Collects what the table in `worker/counters.rs` reads its values from.
-fn counter_sources<'a>(running: &'a RunningLink, steps: &Steps, now: Instant) -> LinkSources<'a> {
-    let (ledgers, workers): (Vec<_>, Vec<_>) = running.engine().workers().books().unzip();
+fn counter_sources<'a>(
+    running: &'a RunningLink,
+    steps: &StepStatistics,
+    now: Instant,
+) -> LinkSources<'a> {
+    let (ledgers, workers): (Vec<_>, Vec<_>) = running.engine().workers().accounting().unzip();
     let ConnectionCounts { outbound: outbound_connections, inbound: inbound_connections } =
         running.link().connections();
     let buffers_per_worker = SendBuffers::count(running.applied().settings.txring);
@@ -59,7 +63,7 @@ fn counter_sources<'a>(running: &'a RunningLink, steps: &Steps, now: Instant) ->
         closing_connections: running.engine().closing(),
         neighbours: running.link().neighbour_count(),
         peers: running.link().peer_count(),
-        routes: running.link().routes(),
+        routes: running.link().route_count(),
         fdb_entries: fdb(running, now).count(),
         drain_timeouts: running.engine().rails().map(|(_, rail)| rail.undrained()).sum(),
         control_steps: steps.count(),
@@ -82,7 +86,7 @@ pub(super) fn peers(running: &RunningLink, now: Instant) -> Vec<PeerStatus> {
     for peer in running.link().peers() {
         statuses.push(peer_status(running, peer, now));
     }
-    for (endpoint, RecordedError { error: fault, at }) in running.link().outsiders(now) {
+    for (endpoint, RecordedError { error: fault, at }) in running.link().refused_endpoints(now) {
         statuses.push(refused_endpoint(endpoint, LastError::new(fault, now - *at)));
     }
     statuses
@@ -128,7 +132,7 @@ fn refused_endpoint(endpoint: SocketAddr, error: LastError) -> PeerStatus {
         mtu: None,
         version: None,
         last_error: Some(error),
-        counters: Numbers::new(),
+        counters: CounterValues::new(),
         rdma_device: None,
         outbound: Vec::new(),
         inbound: Vec::new(),

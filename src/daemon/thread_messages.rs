@@ -11,11 +11,11 @@ use std::sync::mpsc;
 use super::discovery_sockets::DiscoverySockets;
 use crate::api::MissingAddress;
 use crate::config::{Changes, Endpoint, HostName, Saved, Settings};
-use crate::control::{Lladdr, NeighbourError, Tenures};
+use crate::control::{Lladdr, NeighbourError, OwnershipTimes};
 use crate::netdev::{LinkInfo, Port};
 use crate::packet::Offloads;
 use crate::util::error::Failure;
-use crate::util::mailbox::Post;
+use crate::util::mailbox::MailboxSender;
 use crate::wire::Keys;
 
 /// Who asked for a change, and therefore gets its result.
@@ -126,7 +126,7 @@ pub(super) struct AppliedSettings {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct DerivedStatus {
     /// When the link took each of its derived addresses.
-    pub taken_at: Tenures,
+    pub taken_at: OwnershipTimes,
     /// The subnets in which the link has no address. The link is not ready while there are any.
     pub missing: Vec<MissingAddress>,
     /// Why the link has no MAC address yet. It has no carrier without one.
@@ -190,14 +190,14 @@ pub(super) struct UpdateCall {
 
 /// Sends updates to the control thread.
 pub(super) struct UpdateSender {
-    mailbox: Post<UpdateCall>,
+    mailbox: MailboxSender<UpdateCall>,
     /// False while the daemon starts. The sender is then the control thread itself, which cannot
     /// wait for its own reply. It applies the queued updates afterwards.
     waits: bool,
 }
 
 impl UpdateSender {
-    pub(super) fn new(mailbox: Post<UpdateCall>) -> Self {
+    pub(super) fn new(mailbox: MailboxSender<UpdateCall>) -> Self {
         Self { mailbox, waits: false }
     }
 

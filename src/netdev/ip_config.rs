@@ -15,15 +15,14 @@ use crate::packet::is_link_local;
 
 /// An address of a device, or a static route through it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[deprecated = "IpConfigItem"]
-pub enum Item {
+pub enum IpConfigItem {
     /// An address, with its prefix length.
     Address(IpNet),
     /// A route to this prefix, through this gateway.
     Route(IpNet, IpAddr),
 }
 
-impl Item {
+impl IpConfigItem {
     /// Whether the item needs IPv6 to be enabled on the device.
     pub fn needs_ipv6(self) -> bool {
         match self {
@@ -33,7 +32,7 @@ impl Item {
     }
 }
 
-impl fmt::Display for Item {
+impl fmt::Display for IpConfigItem {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Address(address) => write!(out, "address {address}"),
@@ -44,22 +43,23 @@ impl fmt::Display for Item {
 
 /// One change to a device's IP configuration.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[deprecated = "IpConfigChange"]
-pub enum Step {
+pub enum IpConfigChange {
     /// Add this address or route.
-    Add(Item),
+    Add(IpConfigItem),
     /// Delete this address or route.
-    Delete(Item),
+    Delete(IpConfigItem),
 }
 
-impl Step {
+impl IpConfigChange {
     /// Makes the change. It is not an error if the change has already been made.
     pub fn apply(self, netlink: &Netlink, index: u32) -> io::Result<()> {
         match self {
-            Self::Add(Item::Address(address)) => netlink.add_address(index, address),
-            Self::Add(Item::Route(prefix, gateway)) => netlink.add_route(index, prefix, gateway),
-            Self::Delete(Item::Address(address)) => netlink.delete_address(index, address),
-            Self::Delete(Item::Route(prefix, gateway)) => {
+            Self::Add(IpConfigItem::Address(address)) => netlink.add_address(index, address),
+            Self::Add(IpConfigItem::Route(prefix, gateway)) => {
+                netlink.add_route(index, prefix, gateway)
+            }
+            Self::Delete(IpConfigItem::Address(address)) => netlink.delete_address(index, address),
+            Self::Delete(IpConfigItem::Route(prefix, gateway)) => {
                 netlink.delete_route(index, prefix, gateway)
             }
         }
@@ -67,14 +67,16 @@ impl Step {
 }
 
 /// The addresses and static routes that the device with this index has.
-pub fn present_items(netlink: &Netlink, index: u32) -> io::Result<BTreeSet<Item>> {
+pub fn present_items(netlink: &Netlink, index: u32) -> io::Result<BTreeSet<IpConfigItem>> {
     let addresses = netlink.addresses()?.into_iter().filter(|address| address.index == index);
-    let mut present: BTreeSet<_> = addresses.map(|address| Item::Address(address.net)).collect();
+    let mut present: BTreeSet<_> =
+        addresses.map(|address| IpConfigItem::Address(address.net)).collect();
     let mut filter = through_device(index);
     filter.header.protocol = RouteProtocol::Static;
     dump_routes(netlink, &filter, |route| {
         let hops = route.hops.iter().filter(|hop| hop.device == index && route.policy.is_none());
-        present.extend(hops.filter_map(|hop| Some(Item::Route(route.prefix, hop.gateway?))));
+        present
+            .extend(hops.filter_map(|hop| Some(IpConfigItem::Route(route.prefix, hop.gateway?))));
     })?;
     Ok(present)
 }
@@ -98,12 +100,19 @@ pub fn is_in_use(netlink: &Netlink, index: u32) -> io::Result<bool> {
 /// Missing items are added in the order of `wanted`. An item is deleted only if it is in `given`,
 /// the items that ibtun configured earlier, so whatever others have configured is left alone.
 /// Additions come first, because a device that has no address even for a moment loses its routes.
-#[deprecated = "ip_config_changes"]
-pub fn difference(wanted: &[Item], given: &BTreeSet<Item>, present: &BTreeSet<Item>) -> Vec<Step> {
+pub fn ip_config_changes(
+    wanted: &[IpConfigItem],
+    given: &BTreeSet<IpConfigItem>,
+    present: &BTreeSet<IpConfigItem>,
+) -> Vec<IpConfigChange> {
     let missing = wanted.iter().filter(|item| !present.contains(item));
-    let kept: BTreeSet<Item> = wanted.iter().copied().collect();
+    let kept: BTreeSet<IpConfigItem> = wanted.iter().copied().collect();
     let unwanted = given.difference(&kept);
-    missing.copied().map(Step::Add).chain(unwanted.copied().map(Step::Delete)).collect()
+    missing
+        .copied()
+        .map(IpConfigChange::Add)
+        .chain(unwanted.copied().map(IpConfigChange::Delete))
+        .collect()
 }
 
 /// The metric that the kernel gives to an IPv6 route by default.
@@ -114,15 +123,14 @@ const DEFAULT_IPV6_METRIC: u32 = 1024;
 /// Addresses and routes from the kernel, DHCP or a routing daemon are left out, because their
 /// owners add them again.
 #[derive(Default)]
-#[deprecated = "StaticIpConfig"]
-pub struct Inventory {
+pub struct StaticIpConfig {
     /// The addresses and routes that ibtun's settings can express.
-    pub items: Vec<Item>,
+    pub items: Vec<IpConfigItem>,
     /// A description of each of the others, such as "route to 10.0.0.0/8 has a metric".
     pub special: Vec<String>,
 }
 
-impl Inventory {
+impl StaticIpConfig {
     /// Reads the configuration of the device with this index.
     pub fn read(netlink: &Netlink, index: u32) -> io::Result<Self> {
         let mut inventory = Self::default();
@@ -138,7 +146,7 @@ impl Inventory {
             if address.has_peer {
                 inventory.special.push(format!("address {ip} has a `peer`"));
             } else {
-                inventory.items.push(Item::Address(address.net));
+                inventory.items.push(IpConfigItem::Address(address.net));
             }
         }
         dump_routes(netlink, &through_device(index), |route| {
@@ -155,7 +163,7 @@ impl Inventory {
     }
 }
 
-fn as_item(route: &KernelRoute) -> Result<Item, &'static str> {
+fn as_item(route: &KernelRoute) -> Result<IpConfigItem, &'static str> {
     let default_metric = if route.prefix.addr().is_ipv6() { DEFAULT_IPV6_METRIC } else { 0 };
     match &route.hops[..] {
         _ if route.kind != RouteType::Unicast => Err("is not a unicast route"),
@@ -164,7 +172,9 @@ fn as_item(route: &KernelRoute) -> Result<Item, &'static str> {
         _ if route.source.is_some() => Err("has a source address"),
         _ if route.next_hop_object.is_some() => Err("uses a next-hop object"),
         _ if route.has_options => Err("has options, such as an MTU"),
-        [hop] => hop.gateway.map(|it| Item::Route(route.prefix, it)).ok_or("has no gateway"),
+        [hop] => {
+            hop.gateway.map(|it| IpConfigItem::Route(route.prefix, it)).ok_or("has no gateway")
+        }
         _ => Err("has several gateways"),
     }
 }
@@ -173,8 +183,8 @@ fn as_item(route: &KernelRoute) -> Result<Item, &'static str> {
 mod tests {
     use super::*;
 
-    fn address(n: u8) -> Item {
-        Item::Address(IpAddr::from([10, 9, 0, n]).into())
+    fn address(n: u8) -> IpConfigItem {
+        IpConfigItem::Address(IpAddr::from([10, 9, 0, n]).into())
     }
 
     #[test]
@@ -182,9 +192,9 @@ mod tests {
         let [stays, lost, goes, foreign, new] = [5, 4, 3, 2, 1].map(address);
         let (given, present) = ([stays, lost, goes].into(), [stays, goes, foreign].into());
         assert_eq!(
-            difference(&[stays, lost, new], &given, &present),
-            [Step::Add(lost), Step::Add(new), Step::Delete(goes)]
+            ip_config_changes(&[stays, lost, new], &given, &present),
+            [IpConfigChange::Add(lost), IpConfigChange::Add(new), IpConfigChange::Delete(goes)]
         );
-        assert_eq!(difference(&[stays], &[stays].into(), &present), []);
+        assert_eq!(ip_config_changes(&[stays], &[stays].into(), &present), []);
     }
 }

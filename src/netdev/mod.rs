@@ -10,10 +10,12 @@ mod tun;
 mod underlay;
 
 pub use address_probe::{AddressProbe, ProbeReply};
-pub use ip_config::{Inventory, Item, Step, difference, is_in_use, present_items};
+pub use ip_config::{
+    IpConfigChange, IpConfigItem, StaticIpConfig, ip_config_changes, is_in_use, present_items,
+};
 pub use namespace::{Namespace, path_of_descriptor};
-pub use netlink::{Address, DeviceMonitor, DeviceNews, LinkInfo, Netlink, is_gsi_qp_in_error};
+pub use netlink::{Address, DeviceEvent, DeviceMonitor, LinkInfo, Netlink, is_gsi_qp_in_error};
 pub use routes::{RouteMirror, RouteReader};
 pub use sockopt::peer_credentials;
-pub use tun::{Anchor, Tun, TunKind, TunQueue, owner_tag, safe_to_merge};
+pub use tun::{CarrierHolder, Tun, TunKind, TunQueue, owner_tag, safe_to_merge};
 pub use underlay::{HostAddress, Local, Port, Underlay, UnderlayWatcher, Unusable, port_of};

@@ -130,8 +130,7 @@ impl Namespace {
     }
 
     /// Whether the namespace depends on a name that can be deleted, or on a process that can exit.
-    #[deprecated = "can_be_abandoned"]
-    pub fn is_anchored(&self) -> bool {
+    pub fn can_be_abandoned(&self) -> bool {
         self.watched_path.is_some()
     }
 

@@ -21,8 +21,7 @@ const FIRST_ICMPV6_QUERY: u8 = 128;
 
 /// Why a packet cannot be carried.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[deprecated = "IcmpReason"]
-pub enum Complaint {
+pub enum IcmpReason {
     /// The next hop does not answer.
     Unreachable,
     /// The packet is longer than this MTU.
@@ -34,7 +33,7 @@ pub enum Complaint {
 /// An IPv4 packet that may be fragmented is never too big, and neither is a multicast or broadcast
 /// packet. The device takes those whole.
 #[inline]
-pub fn too_big(packet: &[u8], offload: Offload, mtu: u16) -> Option<Complaint> {
+pub fn too_big(packet: &[u8], offload: Offload, mtu: u16) -> Option<IcmpReason> {
     if packet.len() <= mtu.into() {
         return None;
     }
@@ -47,7 +46,7 @@ pub fn too_big(packet: &[u8], offload: Offload, mtu: u16) -> Option<Complaint> {
         return None;
     }
     let (_, destination) = addresses(packet).ok()?;
-    is_unicast(destination).then(|| Complaint::TooBig(mtu.try_into().unwrap_or(u16::MAX)))
+    is_unicast(destination).then(|| IcmpReason::TooBig(mtu.try_into().unwrap_or(u16::MAX)))
 }
 
 /// The length of a packet's longest segment, with its headers. A plain packet is its only segment.
@@ -70,8 +69,7 @@ fn longest_segment(packet: &[u8], offload: Offload) -> usize {
 ///
 /// The error's source is the packet's destination, because the kernel drops an incoming packet
 /// whose source is one of the host's own addresses.
-#[deprecated = "build_icmp_error"]
-pub fn complain(packet: &[u8], cause: Complaint) -> Option<ArrayVec<u8, IPV6_MIN_MTU>> {
+pub fn build_icmp_error(packet: &[u8], cause: IcmpReason) -> Option<ArrayVec<u8, IPV6_MIN_MTU>> {
     let (source, destination) = addresses(packet).ok()?;
     let (ip, _) = LaxIpSlice::from_slice(packet).ok()?;
     let payload = ip.payload();
@@ -90,8 +88,8 @@ pub fn complain(packet: &[u8], cause: Complaint) -> Option<ArrayVec<u8, IPV6_MIN
         LaxIpSlice::Ipv4(ip) if ip.header().fragments_offset().value() > 0 => return None,
         LaxIpSlice::Ipv4(ip) => {
             let reason = match cause {
-                Complaint::Unreachable => icmpv4::DestUnreachableHeader::Host,
-                Complaint::TooBig(next_hop_mtu) => {
+                IcmpReason::Unreachable => icmpv4::DestUnreachableHeader::Host,
+                IcmpReason::TooBig(next_hop_mtu) => {
                     icmpv4::DestUnreachableHeader::FragmentationNeeded { next_hop_mtu }
                 }
             };
@@ -110,10 +108,10 @@ pub fn complain(packet: &[u8], cause: Complaint) -> Option<ArrayVec<u8, IPV6_MIN
         }
         LaxIpSlice::Ipv6(ip) => {
             let kind = match cause {
-                Complaint::Unreachable => {
+                IcmpReason::Unreachable => {
                     Icmpv6Type::DestinationUnreachable(icmpv6::DestUnreachableCode::Address)
                 }
-                Complaint::TooBig(mtu) => Icmpv6Type::PacketTooBig { mtu: mtu.into() },
+                IcmpReason::TooBig(mtu) => Icmpv6Type::PacketTooBig { mtu: mtu.into() },
             };
             PacketBuilder::ipv6(ip.header().destination(), ip.header().source(), 64)
                 .icmpv6(kind)
@@ -143,17 +141,17 @@ mod tests {
     fn a_super_packet_is_too_big_only_if_its_segments_are() {
         let with = |size| Offload::from_fields(1, 1, [size, 20, 16]).unwrap();
         assert_eq!(too_big(&tcp(false, 9000), with(1460), 1500), None);
-        assert_eq!(too_big(&tcp(false, 9000), with(1461), 1500), Some(Complaint::TooBig(1500)));
+        assert_eq!(too_big(&tcp(false, 9000), with(1461), 1500), Some(IcmpReason::TooBig(1500)));
     }
 
     #[test]
     fn fragmentable_multicast_and_minimum_size_ipv6_packets_are_never_too_big() {
         let judge = |packet: &[u8]| too_big(packet, Offload::default(), 1000);
         assert_eq!(judge(&tcp(true, 1220)), None);
-        assert_eq!(judge(&tcp(true, 1221)), Some(Complaint::TooBig(1280)));
+        assert_eq!(judge(&tcp(true, 1221)), Some(IcmpReason::TooBig(1280)));
         for (place, byte) in [(6, 0), (16, 224)] {
             let mut packet = tcp(false, 961);
-            assert_eq!(judge(&packet), Some(Complaint::TooBig(1000)));
+            assert_eq!(judge(&packet), Some(IcmpReason::TooBig(1000)));
             packet[place] = byte;
             assert_eq!(judge(&packet), None);
         }
@@ -163,13 +161,13 @@ mod tests {
     fn an_error_goes_back_quotes_the_packet_and_gets_no_error_itself() {
         for (v6, headers, len) in [(false, 28, 576), (true, 48, 1280)] {
             let packet = tcp(v6, 2000);
-            let error = complain(&packet, Complaint::TooBig(1400)).unwrap();
+            let error = build_icmp_error(&packet, IcmpReason::TooBig(1400)).unwrap();
             assert_eq!(too_big(&error, Offload::default(), 68), None);
             let (source, destination) = addresses(&packet).unwrap();
             assert_eq!((addresses(&error), error.len()), (Ok((destination, source)), len));
             assert_eq!(error[headers - 2..headers], 1400_u16.to_be_bytes());
             assert!(packet.starts_with(&error[headers..]));
-            assert_eq!(complain(&error, Complaint::Unreachable), None);
+            assert_eq!(build_icmp_error(&error, IcmpReason::Unreachable), None);
         }
     }
 }

@@ -19,7 +19,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 pub use ethernet::{ETHERNET_HEADER, EthernetHeader, LONGEST_ETHERNET_HEADER, MacAddress};
-pub use icmp::{Complaint, IPV6_MIN_MTU, complain, too_big};
+pub use icmp::{IPV6_MIN_MTU, IcmpReason, build_icmp_error, too_big};
 pub use ip::{
     AddressPair, FlowHash, addresses, is_link_local, is_tcp, is_unicast, link_local_source,
 };

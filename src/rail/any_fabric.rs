@@ -12,8 +12,8 @@ use super::tcp::Tcp as Verbs;
 #[cfg(feature = "verbs")]
 use super::verbs::Verbs;
 use super::{
-    Adapter, Attachment, Completions, ConnId, Event, Fabric, FabricKind, Fault, HostFabric, Notify,
-    OpenError, Plan, Purpose, Queue, Terms,
+    Adapter, Attachment, BufferRole, Completions, ConnId, ConnectionParams, Fabric, FabricEvent,
+    FabricKind, FabricParams, Fault, HostFabric, Notify, OpenError, Queue,
 };
 use crate::pool::Buffer;
 use crate::ring::{Chain, QueuePair, RingId};
@@ -28,11 +28,9 @@ pub enum TcpOrVerbs<T, V> {
 }
 
 /// The fabric of a rail in the daemon.
-#[deprecated = "AnyFabric"]
-pub type EitherFabric = TcpOrVerbs<Tcp, Verbs>;
+pub type AnyFabric = TcpOrVerbs<Tcp, Verbs>;
 /// A worker's side of an [`AnyFabric`].
-#[deprecated = "AnyQueue"]
-pub type EitherQueue = TcpOrVerbs<<Tcp as HostFabric>::Queue, <Verbs as HostFabric>::Queue>;
+pub type AnyQueue = TcpOrVerbs<<Tcp as HostFabric>::Queue, <Verbs as HostFabric>::Queue>;
 
 /// Evaluates the same expression for either variant.
 ///
@@ -54,23 +52,20 @@ macro_rules! dispatch {
     };
 }
 
-fn wrap<Q>(
-    queues: Vec<Attachment<Q>>,
-    variant: fn(Q) -> EitherQueue,
-) -> Vec<Attachment<EitherQueue>> {
+fn wrap<Q>(queues: Vec<Attachment<Q>>, variant: fn(Q) -> AnyQueue) -> Vec<Attachment<AnyQueue>> {
     queues
         .into_iter()
         .map(|it| Attachment { queue: variant(it.queue), rail_buffers: it.rail_buffers })
         .collect()
 }
 
-impl EitherFabric {
+impl AnyFabric {
     /// Listens at `local`, and creates a queue for each worker.
     pub fn open(
         kind: FabricKind,
         local: SocketAddr,
-        plan: &Plan,
-    ) -> Result<(Self, Vec<Attachment<EitherQueue>>), OpenError> {
+        plan: &FabricParams,
+    ) -> Result<(Self, Vec<Attachment<AnyQueue>>), OpenError> {
         match kind {
             FabricKind::Tcp => {
                 let (fabric, queues) = Tcp::open(local, plan)?;
@@ -113,8 +108,8 @@ impl EitherFabric {
 /// Opens the RDMA device that has the address `local`, and returns how a rail would use it.
 ///
 /// `plan` should have no workers, so that no memory is locked.
-pub fn try_adapter(local: IpAddr, plan: &Plan) -> Result<Adapter, OpenError> {
-    let (fabric, _) = EitherFabric::open(FabricKind::Verbs, (local, 0).into(), plan)?;
+pub fn try_adapter(local: IpAddr, plan: &FabricParams) -> Result<Adapter, OpenError> {
+    let (fabric, _) = AnyFabric::open(FabricKind::Verbs, (local, 0).into(), plan)?;
     fabric.adapter().cloned().ok_or(OpenError::NoDevice(local))
 }
 
@@ -127,7 +122,7 @@ impl<T: Fabric, V: Fabric> Fabric for TcpOrVerbs<T, V> {
         id: ConnId,
         to: SocketAddr,
         request: Vec<u8>,
-        params: Terms,
+        params: ConnectionParams,
     ) -> Result<(), Fault> {
         dispatch!(self, fabric => fabric.connect(id, to, request, params))
     }
@@ -136,7 +131,7 @@ impl<T: Fabric, V: Fabric> Fabric for TcpOrVerbs<T, V> {
         &mut self,
         id: ConnId,
         reply: Vec<u8>,
-        params: Terms,
+        params: ConnectionParams,
     ) -> Result<Self::InboundHandle, Fault> {
         match self {
             Self::Tcp(fabric) => fabric.prepare(id, reply, params).map(TcpOrVerbs::Tcp),
@@ -167,7 +162,7 @@ impl<T: Fabric, V: Fabric> Fabric for TcpOrVerbs<T, V> {
         }
     }
 
-    fn event(&mut self) -> Option<Event> {
+    fn event(&mut self) -> Option<FabricEvent> {
         dispatch!(self, fabric => fabric.event())
     }
 
@@ -245,7 +240,7 @@ impl<T: Queue, V: Queue> Queue for TcpOrVerbs<T, V> {
         dispatch!(self, inbound, (queue, inbound) => queue.post_own(inbound, tag, buffer))
     }
 
-    fn reclaim(&mut self) -> Vec<(Purpose, Buffer)> {
+    fn reclaim(&mut self) -> Vec<(BufferRole, Buffer)> {
         dispatch!(self, queue => queue.reclaim())
     }
 

@@ -17,15 +17,14 @@ const MIN_BUFFERS_PER_RAIL: u16 = 16;
 /// The form of a rail's receive queues: shared, or one for each connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-#[deprecated = "ReceiveMode"]
-pub enum Receive {
+pub enum ReceiveMode {
     /// All connections of a worker take their buffers from one shared receive queue.
     Shared,
     /// Each connection has its own receive queue. The sender gets one credit for each buffer in it.
     Own,
 }
 
-impl fmt::Display for Receive {
+impl fmt::Display for ReceiveMode {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(match self {
             Self::Shared => "shared",
@@ -49,8 +48,7 @@ pub enum ReceiveChoice {
 
 /// The parameters with which a rail's fabric is opened.
 #[derive(Clone, Debug)]
-#[deprecated = "FabricParams"]
-pub struct Plan {
+pub struct FabricParams {
     /// The rail's id, which becomes part of each [`ConnId`](super::ConnId).
     pub rail: RailId,
     /// How many rails the link has on this fabric.
@@ -69,7 +67,7 @@ pub struct Plan {
     pub max_bytes: u64,
 }
 
-impl Plan {
+impl FabricParams {
     /// Parameters for one worker with very little memory, for a program that only tests
     /// connections.
     pub fn small(transmit: Arc<Region>, sends: u16) -> Self {
@@ -86,9 +84,9 @@ impl Plan {
     }
 
     /// How many buffers each worker gets on this rail.
-    pub fn sizes(&self, receive: Receive) -> Sizes {
+    pub fn sizes(&self, receive: ReceiveMode) -> BufferCounts {
         let queues = u16::try_from(self.transmit.len()).unwrap_or(u16::MAX);
-        Sizes::on_one_of(self.rails, queues, receive, self.rxring)
+        BufferCounts::on_one_of(self.rails, queues, receive, self.rxring)
     }
 }
 
@@ -105,8 +103,7 @@ pub struct OwnLimits {
 
 /// How many buffers of each kind one worker has on one rail, apart from its transmit buffers.
 #[derive(Clone, Copy, Debug)]
-#[deprecated = "BufferCounts"]
-pub struct Sizes {
+pub struct BufferCounts {
     /// Full-size buffers for receiving messages.
     pub messages: u16,
     /// Small buffers for receiving replies on outbound connections.
@@ -117,13 +114,13 @@ pub struct Sizes {
     pub own: Option<OwnLimits>,
 }
 
-impl Sizes {
+impl BufferCounts {
     /// The counts for a link with one rail.
     ///
     /// With the default `rxring`, own queues lock just under twice the memory of a shared queue.
     /// They have room for 256 peers plus a quarter, because a connection overlaps with its
     /// successor.
-    pub fn new(receive: Receive, rxring: u16) -> Self {
+    pub fn new(receive: ReceiveMode, rxring: u16) -> Self {
         Self::on_one_of(1, 1, receive, rxring)
     }
 
@@ -131,11 +128,11 @@ impl Sizes {
     ///
     /// The rails divide each worker's buffers, but each rail keeps at least one worker's worth in
     /// total. So memory grows with the larger of `queues` and `rails`, and not with their product.
-    pub fn on_one_of(rails: u16, queues: u16, receive: Receive, rxring: u16) -> Self {
+    pub fn on_one_of(rails: u16, queues: u16, receive: ReceiveMode, rxring: u16) -> Self {
         let parts = rails.min(queues).max(1);
         let sent_replies = rxring.clamp(256, 2048) / parts;
         let rxring = (rxring / parts).max(rxring.min(MIN_BUFFERS_PER_RAIL));
-        let own = (receive == Receive::Own).then(|| OwnLimits {
+        let own = (receive == ReceiveMode::Own).then(|| OwnLimits {
             connections: (rxring + rxring / 4).max(16),
             surplus: (rxring / 2 - rxring / 16).max(8),
             window: MAX_WINDOW,
@@ -169,18 +166,17 @@ impl Sizes {
 /// The buffers that a rail gives a worker. [`BufferCounts`] describes the fields.
 #[derive(Default)]
 #[expect(missing_docs, reason = "`BufferCounts` has the same fields")]
-#[deprecated = "RailBuffers"]
-pub struct Stock {
+pub struct RailBuffers {
     pub messages: Vec<Buffer>,
     pub awaited_replies: Vec<Buffer>,
     pub sent_replies: Vec<Buffer>,
     pub own: Option<OwnLimits>,
 }
 
-impl Stock {
+impl RailBuffers {
     /// Allocates the buffers. It also returns the region of the message buffers and the region of
     /// the reply buffers, in that order, for registration.
-    pub fn map(sizes: Sizes) -> io::Result<(Self, [Arc<Region>; 2])> {
+    pub fn map(sizes: BufferCounts) -> io::Result<(Self, [Arc<Region>; 2])> {
         let (large, messages) = Region::carve(sizes.messages.into(), BUFFER_SIZE)?;
         let (small, mut awaited_replies) = Region::carve(sizes.replies().into(), MAX_REPLY)?;
         let sent_replies = awaited_replies.split_off(sizes.awaited_replies.into());
@@ -198,7 +194,7 @@ pub struct Attachment<Q> {
     /// The worker's completion queue and receive queues.
     pub queue: Q,
     /// The buffers to post to it.
-    pub rail_buffers: Stock,
+    pub rail_buffers: RailBuffers,
 }
 
 /// The size of one entry in an mlx5 send queue. The number of entries is a power of two.
@@ -254,22 +250,23 @@ mod tests {
 
     #[test]
     fn own_queues_serve_256_peers_in_twice_the_memory_of_a_shared_one() {
-        let [shared, own] = [Receive::Shared, Receive::Own].map(|form| Sizes::new(form, 256));
+        let [shared, own] =
+            [ReceiveMode::Shared, ReceiveMode::Own].map(|form| BufferCounts::new(form, 256));
         assert!(shared.bytes(241) <= 32 << 20 && own.bytes(241) <= 2 * shared.bytes(241));
         assert_eq!(own.own.map(|own| (own.connections, own.surplus)), Some((320, 112)));
     }
 
     #[test]
     fn receive_memory_grows_with_queues_or_rails_and_not_with_their_product() {
-        let one = Sizes::new(Receive::Shared, 256).bytes(0);
+        let one = BufferCounts::new(ReceiveMode::Shared, 256).bytes(0);
         for (rails, queues) in (1..=16).flat_map(|rails| (1..=64).map(move |it| (rails, it))) {
-            let each = Sizes::on_one_of(rails, queues, Receive::Shared, 256).bytes(0);
+            let each = BufferCounts::on_one_of(rails, queues, ReceiveMode::Shared, 256).bytes(0);
             assert!(each * u64::from(rails * queues) <= one * u64::from(rails.max(queues)));
         }
     }
 
     #[test]
     fn the_largest_rings_still_fit_a_completion_queue_of_soft_roce() {
-        assert!(Sizes::new(Receive::Shared, 8192).completions(15_361) <= 32_767);
+        assert!(BufferCounts::new(ReceiveMode::Shared, 8192).completions(15_361) <= 32_767);
     }
 }

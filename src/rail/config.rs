@@ -9,15 +9,14 @@ use serde::{Deserialize, Serialize};
 /// A rail's position among the link's rails on the same fabric. Those rails divide the receive
 /// buffers and the workers' CPUs among them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[deprecated = "RailPosition"]
-pub struct Share {
+pub struct RailPosition {
     /// How many of those rails come before this one.
     pub rank: u16,
     /// How many of those rails there are.
     pub rails: u16,
 }
 
-impl Share {
+impl RailPosition {
     /// The position of the only rail on a fabric.
     pub const WHOLE: Self = Self { rank: 0, rails: 1 };
 }
@@ -54,8 +53,7 @@ pub enum PortState {
 
 /// Where and how a rail is to run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[deprecated = "RailConfig"]
-pub struct Site {
+pub struct RailConfig {
     /// The address and port number at which it listens.
     pub endpoint: SocketAddr,
     /// The subnet of that address.
@@ -72,10 +70,10 @@ pub struct Site {
     /// The state of its port.
     pub port: PortState,
     /// Its position among the rails on its fabric. A change takes effect at the next start.
-    pub share: Share,
+    pub share: RailPosition,
 }
 
-impl Site {
+impl RailConfig {
     /// Whether a running rail can change from this configuration to `other` without a restart.
     pub(crate) fn has_same_listener(&self, other: &Self) -> bool {
         (self.endpoint, self.fabric) == (other.endpoint, other.fabric)

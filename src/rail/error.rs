@@ -77,8 +77,7 @@ impl OpenError {
     }
 
     /// The error for a value of `local` or `standby` that matches no usable address.
-    #[deprecated = "no_usable_address"]
-    pub fn absence_of(local: &Local, unusable: Option<Unusable>) -> Self {
+    pub fn no_usable_address(local: &Local, unusable: Option<Unusable>) -> Self {
         match (unusable, local) {
             (Some(Unusable::Tentative(address)), _) => Self::Tentative(address),
             (Some(Unusable::Duplicate(address)), _) => Self::DuplicateAddress(address),
@@ -94,14 +93,12 @@ impl OpenError {
     }
 
     /// Whether the settings ask for something that the device can never do.
-    #[deprecated = "is_caused_by_settings"]
-    pub fn is_of_settings(&self) -> bool {
+    pub fn is_caused_by_settings(&self) -> bool {
         matches!(self, Self::Memory { .. } | Self::NotShared { .. } | Self::DeviceLimit { .. })
     }
 
     /// Whether the cause is a missing address or device, which may still appear.
-    #[deprecated = "is_missing_resource"]
-    pub fn is_absence(&self) -> bool {
+    pub fn is_missing_resource(&self) -> bool {
         matches!(
             self,
             Self::NotLocal(_)

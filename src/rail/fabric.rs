@@ -6,13 +6,14 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Attachment, ConnId, Fault, Notify, OpenError, Plan, Queue, Receive, Site};
+use super::{
+    Attachment, ConnId, FabricParams, Fault, Notify, OpenError, Queue, RailConfig, ReceiveMode,
+};
 use crate::ring::QueuePair;
 
 /// The parameters with which one connection is set up.
 #[derive(Clone, Copy, Debug)]
-#[deprecated = "ConnectionParams"]
-pub struct Terms {
+pub struct ConnectionParams {
     /// The worker whose completion queue the connection uses.
     pub queue: usize,
     /// The most sends that can be outstanding at once.
@@ -25,8 +26,7 @@ pub struct Terms {
 
 /// The numbers by which RDMA tools identify a connection. They are only displayed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[deprecated = "QpInfo"]
-pub struct Circuit {
+pub struct QpInfo {
     /// Our QP number.
     pub qp: u32,
     /// The peer's QP number, which iWARP does not report.
@@ -39,14 +39,13 @@ pub struct Circuit {
 
 /// An event from a fabric. Any event may arrive for any connection in any state.
 #[derive(Debug)]
-#[deprecated = "FabricEvent"]
-pub enum Event {
+pub enum FabricEvent {
     /// A TCP connection has been accepted, but its request has not arrived yet.
     Arrived(ConnId),
     /// A host at this address requests a connection. The bytes are the request's private data.
     Request(ConnId, IpAddr, Vec<u8>),
     /// The handshake is complete. On an outbound connection, the bytes are the peer's reply.
-    Established(ConnId, Vec<u8>, Option<Circuit>),
+    Established(ConnId, Vec<u8>, Option<QpInfo>),
     /// The peer rejected the request. The bytes are its reply.
     Refused(ConnId, Vec<u8>),
     /// The connection has failed or was closed.
@@ -73,7 +72,7 @@ pub trait Fabric {
         id: ConnId,
         to: SocketAddr,
         request: Vec<u8>,
-        params: Terms,
+        params: ConnectionParams,
     ) -> Result<(), Fault>;
 
     /// Creates the resources for an inbound connection, which will be accepted with `reply`.
@@ -84,7 +83,7 @@ pub trait Fabric {
         &mut self,
         id: ConnId,
         reply: Vec<u8>,
-        params: Terms,
+        params: ConnectionParams,
     ) -> Result<Self::InboundHandle, Fault>;
 
     /// Accepts a prepared connection. Messages may complete before this returns.
@@ -105,7 +104,7 @@ pub trait Fabric {
     fn take(&mut self, id: ConnId) -> Option<Self::Connection>;
 
     /// The next event, if there is one.
-    fn event(&mut self) -> Option<Event>;
+    fn event(&mut self) -> Option<FabricEvent>;
 
     /// When [`Self::event`] must be called even if no descriptor is readable.
     fn deadline(&self) -> Option<Instant> {
@@ -124,7 +123,7 @@ pub trait HostFabric: Fabric<InboundHandle: Send> + Send + Sized + 'static {
     /// Listens at `local`, and creates a queue for each worker.
     fn open(
         local: SocketAddr,
-        plan: &Plan,
+        plan: &FabricParams,
     ) -> Result<(Self, Vec<Attachment<Self::Queue>>), OpenError>;
 
     /// The descriptors that are readable while there are events.
@@ -154,8 +153,7 @@ pub trait HostFabric: Fabric<InboundHandle: Send> + Send + Sized + 'static {
 }
 
 /// Opens one rail's fabric, each time the rail starts.
-#[deprecated = "FabricOpener"]
-pub trait Opener {
+pub trait FabricOpener {
     /// The fabric that it opens.
     type Fabric: Fabric;
     /// A worker's side of that fabric.
@@ -165,12 +163,14 @@ pub trait Opener {
         >;
 
     /// Opens the fabric. This may block for a long time.
-    fn open(&mut self, site: &Site) -> Result<Opened<Self::Fabric, Self::Queue>, OpenError>;
+    fn open(
+        &mut self,
+        site: &RailConfig,
+    ) -> Result<OpenedFabric<Self::Fabric, Self::Queue>, OpenError>;
 }
 
 /// A fabric that has just been opened.
-#[deprecated = "OpenedFabric"]
-pub struct Opened<F, Q> {
+pub struct OpenedFabric<F, Q> {
     /// The fabric.
     pub fabric: F,
     /// The RDMA device, if the fabric has one.
@@ -193,7 +193,7 @@ pub struct Adapter {
     /// The firmware version.
     pub firmware: String,
     /// The form of the receive queues.
-    pub receive: Receive,
+    pub receive: ReceiveMode,
     /// Why that form was chosen.
     pub reason: String,
     /// Whether the buffers were registered with relaxed ordering. A device may ignore that.

@@ -7,10 +7,12 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use super::thread::{RailCommand, RailReport};
-use super::{Adapter, ConnId, LaneId, OpenError, PortState, Queue, RailInfo, RailState, Site};
+use super::{
+    Adapter, ConnId, LaneId, OpenError, PortState, Queue, RailConfig, RailInfo, RailState,
+};
 use crate::pool::Buffer;
 use crate::ring::Killed;
-use crate::util::mailbox::Post;
+use crate::util::mailbox::MailboxSender;
 
 /// How long to wait before restarting a rail that has failed or could not start.
 const RETRY: Duration = Duration::from_millis(500);
@@ -56,13 +58,13 @@ pub(crate) enum NextStep {
 pub struct Rail<Q: Queue> {
     state: RailPhase<Q>,
     /// `None` while this rail id is unused.
-    site: Option<Site>,
+    site: Option<RailConfig>,
     /// Whether the rail has ever run at its current endpoint and on its current fabric.
     has_run: bool,
     not_before: Option<Instant>,
     /// Why the last start failed.
     error: Option<OpenError>,
-    commands: Post<RailCommand<Q>>,
+    commands: MailboxSender<RailCommand<Q>>,
     reports: mpsc::Receiver<RailReport<Q>>,
     /// How many rings and connections the rail's thread still has to destroy.
     closing: usize,
@@ -73,7 +75,7 @@ pub struct Rail<Q: Queue> {
 
 impl<Q: Queue> Rail<Q> {
     pub(crate) fn new(
-        commands: Post<RailCommand<Q>>,
+        commands: MailboxSender<RailCommand<Q>>,
         reports: mpsc::Receiver<RailReport<Q>>,
     ) -> Self {
         Self {
@@ -93,8 +95,7 @@ impl<Q: Queue> Rail<Q> {
 
     /// Sets where the rail runs. It restarts there after each failure. A rail that has begun to
     /// stop finishes stopping first.
-    #[deprecated = "set_config"]
-    pub fn set_site(&mut self, site: Option<Site>) {
+    pub fn set_config(&mut self, site: Option<RailConfig>) {
         let old = std::mem::replace(&mut self.site, site);
         let keeps_listener = old.zip(site).is_some_and(|(old, new)| old.has_same_listener(&new));
         self.has_run &= keeps_listener;
@@ -104,8 +105,7 @@ impl<Q: Queue> Rail<Q> {
     }
 
     /// Where the rail is configured to run.
-    #[deprecated = "config"]
-    pub fn site(&self) -> Option<&Site> {
+    pub fn config(&self) -> Option<&RailConfig> {
         self.site.as_ref()
     }
 
@@ -137,8 +137,7 @@ impl<Q: Queue> Rail<Q> {
     }
 
     /// Delays the next start by the retry interval.
-    #[deprecated = "delay_start"]
-    pub fn hold_back(&mut self, now: Instant) {
+    pub fn delay_start(&mut self, now: Instant) {
         self.not_before = Some(now + RETRY);
     }
 
@@ -245,7 +244,7 @@ impl<Q: Queue> Rail<Q> {
         let is_stale = matches!(self.state, RailPhase::Starting { is_stale: true });
         self.state = RailPhase::Stopped;
         self.error = (!is_stale).then_some(error);
-        self.hold_back(now);
+        self.delay_start(now);
     }
 
     pub(crate) fn set_port(&mut self, is_up: bool) {
@@ -256,7 +255,7 @@ impl<Q: Queue> Rail<Q> {
 
     /// Restarts the rail after a delay, because its device or one of its queues has failed.
     pub(crate) fn fail(&mut self, now: Instant) {
-        self.hold_back(now);
+        self.delay_start(now);
         self.close();
     }
 

@@ -25,18 +25,23 @@ mod thread;
 #[cfg(feature = "verbs")]
 pub mod verbs;
 
-pub use any_fabric::{EitherFabric, EitherQueue, try_adapter};
+pub use any_fabric::{AnyFabric, AnyQueue, try_adapter};
 pub use buffers::{
-    Attachment, LockedMemory, OwnLimits, Plan, Receive, ReceiveChoice, Sizes, Stock,
+    Attachment, BufferCounts, FabricParams, LockedMemory, OwnLimits, RailBuffers, ReceiveChoice,
+    ReceiveMode,
 };
-pub use config::{FabricKind, PortState, RailInfo, RailState, Share, Site};
+pub use config::{FabricKind, PortState, RailConfig, RailInfo, RailPosition, RailState};
 pub use error::{Fault, OpenError};
-pub use fabric::{Adapter, Circuit, Event, Fabric, HostFabric, Opened, Opener, Terms};
+pub use fabric::{
+    Adapter, ConnectionParams, Fabric, FabricEvent, FabricOpener, HostFabric, OpenedFabric, QpInfo,
+};
 pub use ids::{ConnId, LaneId, MAX_RAILS, PeerId, RailId};
 pub(crate) use lifecycle::NextStep;
 pub use lifecycle::Rail;
-pub use queue::{BATCH, Completion, Completions, Loans, Notify, Purpose, Queue, Requests};
+pub use queue::{
+    BATCH, BufferRole, Completion, Completions, Notify, OutstandingWrs, Queue, WorkRequestTable,
+};
 pub(crate) use teardown::{HaltedRing, Reaped, ReaperThreads};
-pub use teardown::{Job, Reaper, Unconfirmed};
-pub use thread::Connector;
+pub use teardown::{Reaper, ReaperJob, Unconfirmed};
+pub use thread::RailThread;
 pub(crate) use thread::{RailCommand, RailReport};

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use arrayvec::ArrayVec;
 
-use super::{Fault, Sizes};
+use super::{BufferCounts, Fault};
 use crate::pool::Buffer;
 use crate::ring::{Chain, Kind, ReceiveSlots, RingId, Stale, WrId};
 use crate::wire::Tag;
@@ -16,8 +16,7 @@ use crate::wire::Tag;
 /// What a buffer is for, if it is lent to one connection. A buffer is *lent* while it is posted to
 /// that connection's QP outside any ring. A buffer on the shared receive queue is not lent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[deprecated = "BufferRole"]
-pub enum Purpose {
+pub enum BufferRole {
     /// Receives a message on this inbound connection's own receive queue.
     Message(Tag),
     /// Holds a reply that is sent on this inbound connection.
@@ -41,7 +40,7 @@ pub enum Completion {
     /// A buffer that was lent to one connection has completed.
     Returned {
         /// What the buffer was posted for.
-        purpose: Purpose,
+        purpose: BufferRole,
         /// The buffer, with any data that it has received.
         buffer: Buffer,
         /// False if the connection has failed or was halted.
@@ -128,7 +127,7 @@ pub trait Queue {
 
     /// Takes back the lent buffers of connections that were destroyed before they returned them.
     /// Each buffer may still have a stale completion in the queue.
-    fn reclaim(&mut self) -> Vec<(Purpose, Buffer)> {
+    fn reclaim(&mut self) -> Vec<(BufferRole, Buffer)> {
         Vec::new()
     }
 
@@ -172,16 +171,14 @@ const LENT: u64 = 1 << 62;
 /// Counts the outstanding work requests whose buffers are lent to one QP. The QP and each of those
 /// requests hold a reference to it.
 #[derive(Debug, Default)]
-#[deprecated = "OutstandingWrs"]
-pub struct Loans {
+pub struct OutstandingWrs {
     count: AtomicU32,
     is_destroyed: AtomicBool,
 }
 
-impl Loans {
+impl OutstandingWrs {
     /// Whether the completions of all of those requests have been polled.
-    #[deprecated = "all_completed"]
-    pub fn are_returned(&self) -> bool {
+    pub fn all_completed(&self) -> bool {
         // Pairs with the decrement in `WorkRequestTable::complete`, so the poll has ended before
         // the QP is destroyed.
         self.count.load(Acquire) == 0
@@ -195,24 +192,23 @@ impl Loans {
 }
 
 struct LentBuffer {
-    purpose: Purpose,
+    purpose: BufferRole,
     buffer: Buffer,
-    outstanding: Arc<Loans>,
+    outstanding: Arc<OutstandingWrs>,
 }
 
 /// The work requests of one completion queue, apart from the sends of rings.
 ///
 /// The table owns each buffer while the device has it. It releases a buffer only for the buffer's
 /// first completion, or after the queue that it was posted to has been destroyed.
-#[deprecated = "WorkRequestTable"]
-pub struct Requests {
+pub struct WorkRequestTable {
     shared: ReceiveSlots<Buffer>,
     lent: ReceiveSlots<LentBuffer>,
 }
 
-impl Requests {
+impl WorkRequestTable {
     /// Creates a table with room for all of a worker's buffers on one rail.
-    pub fn new(sizes: Sizes) -> Self {
+    pub fn new(sizes: BufferCounts) -> Self {
         let shared = if sizes.own.is_some() { 0 } else { sizes.messages };
         let lent = sizes.messages - shared + sizes.replies();
         Self { shared: ReceiveSlots::new(shared), lent: ReceiveSlots::new(lent) }
@@ -235,9 +231,9 @@ impl Requests {
     #[inline]
     pub fn lend(
         &mut self,
-        purpose: Purpose,
+        purpose: BufferRole,
         buffer: Buffer,
-        outstanding: &Arc<Loans>,
+        outstanding: &Arc<OutstandingWrs>,
     ) -> Option<WrId> {
         let wr_id = self
             .lent
@@ -279,7 +275,7 @@ impl Requests {
     }
 
     /// Takes back the buffers that were lent to QPs that have since been destroyed.
-    pub fn reclaim_lent(&mut self) -> Vec<(Purpose, Buffer)> {
+    pub fn reclaim_lent(&mut self) -> Vec<(BufferRole, Buffer)> {
         let mut reclaimed = Vec::new();
         // Pairs with the store in `OutstandingWrs::note_destroyed`.
         let is_free = |lent: &LentBuffer| lent.outstanding.is_destroyed.load(Acquire);

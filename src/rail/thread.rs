@@ -11,12 +11,12 @@ use std::time::{Duration, Instant};
 
 use super::teardown::{Finished, HaltedRing, Reaped, Teardown};
 use super::{
-    Adapter, Attachment, ConnId, Event, Fabric, Fault, LaneId, OpenError, Opened, Opener, Queue,
-    Reaper, Site, Terms,
+    Adapter, Attachment, ConnId, ConnectionParams, Fabric, FabricEvent, FabricOpener, Fault,
+    LaneId, OpenError, OpenedFabric, Queue, RailConfig, Reaper,
 };
 use crate::pool::Buffer;
 use crate::ring::Killed;
-use crate::util::mailbox::Post;
+use crate::util::mailbox::MailboxSender;
 use crate::util::timers::{Deadlines, earliest};
 
 /// The most commands in one turn, so that commands cannot starve the fabric's events.
@@ -31,7 +31,7 @@ const FLUSH_WAIT: Duration = Duration::from_secs(1);
 /// A command from the control thread to a rail's thread. Commands run in the order sent.
 pub(crate) enum RailCommand<Q: Queue> {
     /// Open the fabric. The answer is [`RailReport::Started`] or [`RailReport::NotStarted`].
-    Start(Site),
+    Start(RailConfig),
     /// Close the fabric, and the queues that the workers have returned. The answer is
     /// [`RailReport::Stopped`].
     Stop(Vec<Q>),
@@ -39,14 +39,14 @@ pub(crate) enum RailCommand<Q: Queue> {
         id: ConnId,
         to: SocketAddr,
         request: Vec<u8>,
-        params: Terms,
+        params: ConnectionParams,
     },
     /// Create an inbound connection's QP. The answer is [`RailReport::Prepared`], or
     /// [`FabricEvent::Failed`].
     Prepare {
         id: ConnId,
         reply: Vec<u8>,
-        params: Terms,
+        params: ConnectionParams,
     },
     /// Accept an inbound connection, whose worker is ready for it.
     Accept(ConnId),
@@ -83,7 +83,7 @@ pub(crate) enum RailReport<Q: Queue> {
     },
     /// An event from the fabric. When an outbound connection is established, the connection itself
     /// comes with the event.
-    Event(Event, Option<Q::Connection>),
+    Event(FabricEvent, Option<Q::Connection>),
     /// How many [`RailCommand::Halt`]s and [`RailCommand::DestroyRing`]s have halted their QP, in
     /// total.
     Halted(u64),
@@ -98,8 +98,7 @@ pub(crate) enum RailReport<Q: Queue> {
 }
 
 /// The state of a rail's thread: its fabric, and the teardowns in progress on that fabric.
-#[deprecated = "RailThread"]
-pub struct Connector<O: Opener> {
+pub struct RailThread<O: FabricOpener> {
     opener: O,
     fabric: Option<O::Fabric>,
     /// Whether the fabric has lost its device, after which no more events are read from it.
@@ -109,7 +108,7 @@ pub struct Connector<O: Opener> {
     unflushed: Deadlines<ConnId>,
     commands: mpsc::Receiver<RailCommand<O::Queue>>,
     commands_are_left: bool,
-    reports: Post<RailReport<O::Queue>>,
+    reports: MailboxSender<RailReport<O::Queue>>,
     /// How many events the control thread has been sent and has not acknowledged.
     unacknowledged: usize,
     /// How many commands to halt a QP have arrived, and how many have been reported as done.
@@ -117,12 +116,12 @@ pub struct Connector<O: Opener> {
     halts_confirmed: u64,
 }
 
-impl<O: Opener> Connector<O> {
+impl<O: FabricOpener> RailThread<O> {
     pub(crate) fn new(
         opener: O,
         reaper: Box<dyn Reaper>,
         commands: mpsc::Receiver<RailCommand<O::Queue>>,
-        reports: Post<RailReport<O::Queue>>,
+        reports: MailboxSender<RailReport<O::Queue>>,
         waker: Waker,
     ) -> Self {
         Self {
@@ -156,7 +155,7 @@ impl<O: Opener> Connector<O> {
         }
         self.forward_events();
         while let Some(id) = self.unflushed.pop_due(now) {
-            self.report_event(Event::Flushed(id), None);
+            self.report_event(FabricEvent::Flushed(id), None);
         }
         self.teardown.advance(now);
         for ring in self.teardown.take_halted_rings() {
@@ -248,9 +247,9 @@ impl<O: Opener> Connector<O> {
         }
     }
 
-    fn start(&mut self, site: &Site) {
+    fn start(&mut self, site: &RailConfig) {
         match self.opener.open(site) {
-            Ok(Opened { fabric, adapter, port_is_up, queues }) => {
+            Ok(OpenedFabric { fabric, adapter, port_is_up, queues }) => {
                 self.fabric = Some(fabric);
                 self.is_lost = false;
                 self.reports.send(RailReport::Started { adapter, port_is_up, queues });
@@ -267,12 +266,12 @@ impl<O: Opener> Connector<O> {
         call: impl FnOnce(&mut O::Fabric) -> Result<T, Fault>,
     ) -> Option<T> {
         let outcome = self.fabric.as_mut().ok_or(Fault::Unreachable).and_then(call);
-        outcome.map_err(|fault| self.report_event(Event::Failed(id, fault), None)).ok()
+        outcome.map_err(|fault| self.report_event(FabricEvent::Failed(id, fault), None)).ok()
     }
 
     fn report_event(
         &mut self,
-        event: Event,
+        event: FabricEvent,
         connection: Option<<O::Fabric as Fabric>::Connection>,
     ) {
         self.unacknowledged += 1;
@@ -285,10 +284,10 @@ impl<O: Opener> Connector<O> {
             && let Some(event) = fabric.event()
         {
             let connection = match event {
-                Event::Established(id, ..) if !id.is_inbound() => fabric.take(id),
+                FabricEvent::Established(id, ..) if !id.is_inbound() => fabric.take(id),
                 _ => None,
             };
-            self.is_lost = matches!(event, Event::DeviceLost);
+            self.is_lost = matches!(event, FabricEvent::DeviceLost);
             self.report_event(event, connection);
         }
     }

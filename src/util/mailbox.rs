@@ -9,10 +9,9 @@ use std::time::Instant;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 /// An `eventfd` for waking a thread. It is readable from a wake-up until it is cleared.
-#[deprecated = "EventFd"]
-pub struct Bell(OwnedFd);
+pub struct EventFd(OwnedFd);
 
-impl Bell {
+impl EventFd {
     /// Creates an `eventfd` that is not readable.
     pub fn new() -> io::Result<Arc<Self>> {
         Ok(Arc::new(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)))
@@ -20,40 +19,38 @@ impl Bell {
 
     /// Resets the descriptor. Check the mailbox after this call and not before it, or a wake-up can
     /// be lost.
-    #[deprecated = "clear"]
-    pub fn silence(&self) {
+    pub fn clear(&self) {
         // This fails only if the descriptor is already clear.
         let _ = rustix::io::read(&self.0, &mut [0; 8]);
     }
 }
 
-impl Wake for Bell {
+impl Wake for EventFd {
     fn wake(self: Arc<Self>) {
         // This fails only if the descriptor is already readable.
         let _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
     }
 }
 
-impl AsFd for Bell {
+impl AsFd for EventFd {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
 }
 
 /// The sending end of a mailbox.
-#[deprecated = "MailboxSender"]
-pub struct Post<T> {
+pub struct MailboxSender<T> {
     sender: mpsc::Sender<T>,
     waker: Waker,
 }
 
 /// Creates a mailbox whose receiver is woken through `waker`. Checking the mailbox takes no lock.
-pub fn mailbox<T>(waker: Waker) -> (Post<T>, mpsc::Receiver<T>) {
+pub fn mailbox<T>(waker: Waker) -> (MailboxSender<T>, mpsc::Receiver<T>) {
     let (sender, receiver) = mpsc::channel();
-    (Post { sender, waker }, receiver)
+    (MailboxSender { sender, waker }, receiver)
 }
 
-impl<T> Post<T> {
+impl<T> MailboxSender<T> {
     /// Sends a message and wakes the receiver. If the receiver has been dropped, the message is
     /// discarded.
     pub fn send(&self, message: T) {
@@ -63,7 +60,7 @@ impl<T> Post<T> {
     }
 }
 
-impl<T> Clone for Post<T> {
+impl<T> Clone for MailboxSender<T> {
     fn clone(&self) -> Self {
         Self { sender: self.sender.clone(), waker: self.waker.clone() }
     }

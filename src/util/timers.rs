@@ -26,8 +26,7 @@ impl<K: Copy + Ord> Deadlines<K> {
     }
 
     /// Sets the deadline of a key, unless the key already has an earlier one.
-    #[deprecated = "set_if_earlier"]
-    pub(crate) fn set_by(&mut self, key: K, latest: Instant) {
+    pub(crate) fn set_if_earlier(&mut self, key: K, latest: Instant) {
         self.set(key, self.by_key.get(&key).map_or(latest, |&at| at.min(latest)));
     }
 

@@ -137,8 +137,7 @@ impl Sealer {
 
     /// Decrypts one of this sealer's own recent messages, so that it can be retransmitted on
     /// another connection.
-    #[deprecated = "decrypt_own"]
-    pub fn take_back<'a>(&self, body: &'a mut [u8]) -> Option<&'a mut [u8]> {
+    pub fn decrypt_own<'a>(&self, body: &'a mut [u8]) -> Option<&'a mut [u8]> {
         let low = u32::from_be_bytes(*body.last_chunk::<8>()?.first_chunk()?);
         let age = self.next.wrapping_sub(low.into()) & u64::from(u32::MAX);
         let number = self.next.checked_sub(age)?;
@@ -246,7 +245,7 @@ mod tests {
             let mut all: Vec<_> = (0..8200).map(|_| sealed(&mut sealer)).collect();
             assert_ne!(sealer.bare(0, TEXT), first_key);
             for message in &mut all {
-                assert_eq!(sealer.take_back(&mut message.clone()).unwrap(), TEXT);
+                assert_eq!(sealer.decrypt_own(&mut message.clone()).unwrap(), TEXT);
                 assert_eq!(opener.open(message).unwrap(), TEXT);
             }
         }

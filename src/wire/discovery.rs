@@ -24,8 +24,7 @@ pub const MAX_DERIVED: usize = 48;
 
 /// How a discovery request was sent. The answers to it repeat this value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[deprecated = "RequestKind"]
-pub enum Purpose {
+pub enum RequestKind {
     /// To one endpoint.
     Direct = 0,
     /// To the multicast group.
@@ -38,8 +37,7 @@ pub enum Purpose {
 
 /// The body of a datagram.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[deprecated = "DatagramBody"]
-pub enum Say {
+pub enum DatagramBody {
     /// Kind 1: a discovery request. It asks for all members, or for the member that has this
     /// address.
     Ask(Option<IpAddr>),
@@ -58,7 +56,7 @@ pub enum Say {
     Derived(Vec<(IpAddr, u64)>),
 }
 
-impl Say {
+impl DatagramBody {
     fn kind(&self) -> u8 {
         match self {
             Self::Ask(_) => 1,
@@ -117,7 +115,7 @@ fn parse_list<const N: usize, T>(body: &[u8], parse_item: fn(&[u8; N]) -> T) -> 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Datagram {
     /// How the request was sent.
-    pub purpose: Purpose,
+    pub purpose: RequestKind,
     /// The network id of the sender.
     pub network_id: u32,
     /// A number that changes whenever the sender's addresses change.
@@ -125,7 +123,7 @@ pub struct Datagram {
     /// The nonce of the request. An answer is trusted only if it has the nonce of a recent request.
     pub nonce: Nonce,
     /// The body.
-    pub payload: Say,
+    pub payload: DatagramBody,
 }
 
 impl Datagram {
@@ -134,17 +132,17 @@ impl Datagram {
         let mut rest = bytes.strip_prefix(&MAGIC).ok_or(Malformed)?;
         let [VERSION, kind, purpose, _] = take(&mut rest)? else { return Err(Malformed) };
         let purpose = match purpose {
-            0 => Purpose::Direct,
-            1 => Purpose::Group,
-            2 => Purpose::Seed,
-            3 => Purpose::Return,
+            0 => RequestKind::Direct,
+            1 => RequestKind::Group,
+            2 => RequestKind::Seed,
+            3 => RequestKind::Return,
             _ => return Err(Malformed),
         };
         let network_id = u32::from_be_bytes(take(&mut rest)?);
         let edition = u32::from_be_bytes(take(&mut rest)?);
         let nonce = Nonce::take(&mut rest)?;
         let _mac: Mac = take(&mut rest)?;
-        let payload = Say::parse(kind, rest, network_id)?;
+        let payload = DatagramBody::parse(kind, rest, network_id)?;
         Ok(Self { purpose, network_id, edition, nonce, payload })
     }
 
@@ -186,9 +184,9 @@ mod tests {
 
     const SOURCE: SocketAddr = SocketAddr::new(IpAddr::V6(Ipv6Addr::LOCALHOST), 4755);
 
-    fn datagram(payload: Say) -> Datagram {
+    fn datagram(payload: DatagramBody) -> Datagram {
         let nonce = Nonce { stamp: 5, check: 6 };
-        Datagram { purpose: Purpose::Seed, network_id: 7, edition: 9, nonce, payload }
+        Datagram { purpose: RequestKind::Seed, network_id: 7, edition: 9, nonce, payload }
     }
 
     #[test]
@@ -196,13 +194,21 @@ mod tests {
         let (address, mapped) =
             ([10, 9, 0, 2].into(), b"\0\0\0\0\0\0\0\0\0\0\xff\xff\x0a\x09\0\x02");
         for (kind, payload, body) in [
-            (1, Say::Ask(None), Vec::new()),
-            (1, Say::Ask(Some(address)), mapped.to_vec()),
-            (2, Say::Have(vec![address; 2]), mapped.repeat(2)),
-            (3, Say::Members(vec![(address, 258).into()]), [&mapped[..], &[1, 2]].concat()),
-            (4, Say::No(Refusal::NetworkId(7)), vec![3]),
-            (5, Say::Bye, Vec::new()),
-            (6, Say::Derived(vec![(address, 258)]), [&mapped[..], &[0; 6], &[1, 2]].concat()),
+            (1, DatagramBody::Ask(None), Vec::new()),
+            (1, DatagramBody::Ask(Some(address)), mapped.to_vec()),
+            (2, DatagramBody::Have(vec![address; 2]), mapped.repeat(2)),
+            (
+                3,
+                DatagramBody::Members(vec![(address, 258).into()]),
+                [&mapped[..], &[1, 2]].concat(),
+            ),
+            (4, DatagramBody::No(Refusal::NetworkId(7)), vec![3]),
+            (5, DatagramBody::Bye, Vec::new()),
+            (
+                6,
+                DatagramBody::Derived(vec![(address, 258)]),
+                [&mapped[..], &[0; 6], &[1, 2]].concat(),
+            ),
         ] {
             let rest = b"\x02\0\0\0\0\x07\0\0\0\x09\0\0\0\0\0\0\0\x05\0\0\0\0\0\0\0\x06";
             let bytes = [&b"IBTD\x01"[..], &[kind], rest, &[0; 16], &body].concat();
@@ -214,7 +220,7 @@ mod tests {
     #[test]
     fn the_mac_keeps_its_value_and_covers_every_byte_and_the_source() {
         let key = Key::new(b"secret");
-        let bytes = datagram(Say::Ask(Some(SOURCE.ip()))).emit(SOURCE, Some(&key));
+        let bytes = datagram(DatagramBody::Ask(Some(SOURCE.ip()))).emit(SOURCE, Some(&key));
         assert_eq!(
             u128::from_be_bytes(*bytes[HEAD..].first_chunk().unwrap()),
             0xbe2f_c438_5d42_3497_693e_a069_0269_8b62

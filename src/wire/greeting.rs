@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::cipher::{Ciphers, Suite};
 use super::noise::{self, Encryption, Initiator, NoiseMessage};
-use super::record::{End, Goodbye, Greeting, Record};
+use super::record::{Goodbye, Greeting, RailEnd, Record};
 use super::{Key, Mac};
 
 /// How much of the request and of the reply is covered: all that RDMA's request can hold.
@@ -32,7 +32,7 @@ pub struct Expected {
 #[derive(Clone, Debug)]
 pub struct Introduction {
     ours: Greeting,
-    ends: Arc<[End]>,
+    ends: Arc<[RailEnd]>,
     expected: Option<Expected>,
     /// The one that the handshake has proved.
     key: Option<Key>,
@@ -53,7 +53,7 @@ pub struct Greeted {
     /// Who it is.
     pub greeting: Greeting,
     /// Its rails.
-    pub ends: Vec<End>,
+    pub ends: Vec<RailEnd>,
     /// From a receiver that needs credits: the first of them.
     pub credit: Option<u16>,
     /// Whether all that follows is encrypted.
@@ -84,7 +84,7 @@ impl Introduction {
 
     /// The same for a link with these rails, which may have someone in mind.
     #[must_use]
-    pub fn with_rails(self, ends: Arc<[End]>, expected: Option<Expected>) -> Self {
+    pub fn with_rails(self, ends: Arc<[RailEnd]>, expected: Option<Expected>) -> Self {
         Self { ends, expected, ..self }
     }
 
@@ -319,7 +319,7 @@ mod tests {
     #[test]
     fn sixteen_ends_fit_a_reply_and_an_endpoint_that_was_vouched_for_must_be_that_of_its_peer() {
         let endpoint = |n| SocketAddr::from(([192, 0, 2, n], 4755));
-        let one = |place| End {
+        let one = |place| RailEnd {
             place,
             endpoint: endpoint(place),
             is_tcp: false,

@@ -15,7 +15,7 @@ mod record;
 mod sending;
 
 pub use cipher::{Ciphers, Opener, Sealer};
-pub use discovery::{Datagram, MAX_DERIVED, MAX_LISTED, Purpose, Say};
+pub use discovery::{Datagram, DatagramBody, MAX_DERIVED, MAX_LISTED, RequestKind};
 pub use greeting::{Expected, Greeted, Introduction, MAX_ENDS};
 pub use handshake::{
     Additions, Hello, PING_QUEUE, PROBE_QUEUE, Proof, RailNews, Refusal, Reply, VERSION, Welcome,
@@ -27,6 +27,6 @@ pub use message::{
     frame_header, has_frames, mark_flooded, packets, take_frame,
 };
 pub use noise::Encryption;
-pub use receiving::Receiving;
-pub use record::{End, Goodbye, Greeting, Record};
-pub use sending::{IDLE_CREDITS, Sending};
+pub use receiving::ReceiverProtocol;
+pub use record::{Goodbye, Greeting, RailEnd, Record};
+pub use sending::{IDLE_CREDITS, SenderProtocol};

@@ -20,8 +20,7 @@ enum Stage {
 }
 
 /// The protocol state of the receiving end of one connection.
-#[deprecated = "ReceiverProtocol"]
-pub struct Receiving {
+pub struct ReceiverProtocol {
     stage: Stage,
     /// Present if the greetings have made the connection encrypted.
     ciphers: Option<Box<Ciphers>>,
@@ -31,7 +30,7 @@ pub struct Receiving {
     probe: Option<u64>,
 }
 
-impl Receiving {
+impl ReceiverProtocol {
     /// The state of a connection that has just been accepted.
     pub fn new(introduction: Box<Introduction>) -> Self {
         let stage = Stage::Ungreeted(introduction);
@@ -41,8 +40,7 @@ impl Receiving {
     /// Decrypts a message's body, if the connection is encrypted. A message that fails
     /// authentication ends the connection.
     #[inline]
-    #[deprecated = "decrypt"]
-    pub fn open<'a>(&mut self, body: &'a mut [u8]) -> Result<&'a mut [u8], Malformed> {
+    pub fn decrypt<'a>(&mut self, body: &'a mut [u8]) -> Result<&'a mut [u8], Malformed> {
         let Some(ciphers) = &mut self.ciphers else { return Ok(body) };
         ciphers.opener.open(body).inspect_err(|_| match self.stage {
             Stage::Open if self.may_reply => self.stage = Stage::Closing(Goodbye::Forged),
@@ -68,8 +66,7 @@ impl Receiving {
 
     /// Handles the records of a message, and returns the greeting if they are a valid one. Before
     /// the connection is open, a message without records is a protocol error.
-    #[deprecated = "handle_records"]
-    pub fn hear(&mut self, records: &[u8]) -> Option<Greeted> {
+    pub fn handle_records(&mut self, records: &[u8]) -> Option<Greeted> {
         let mut greeted = None;
         let outcome = match std::mem::replace(&mut self.stage, Stage::Open) {
             Stage::Ungreeted(mut introduction) => introduction.check(records).and_then(|checked| {
@@ -148,8 +145,7 @@ impl Receiving {
     }
 
     /// Ends a connection that is closing, without sending the goodbye.
-    #[deprecated = "skip_goodbye"]
-    pub fn leave_unsaid(&mut self) {
+    pub fn skip_goodbye(&mut self) {
         if let Stage::Closing(goodbye) = self.stage {
             self.stage = Stage::Closed(goodbye);
         }

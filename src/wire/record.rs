@@ -47,8 +47,7 @@ impl Greeting {
 
 /// One of a link's rails, as the link advertises it to its peers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-#[deprecated = "RailEnd"]
-pub struct End {
+pub struct RailEnd {
     /// The rail's number within its link.
     pub place: u8,
     /// The address and port number at which the rail listens.
@@ -63,7 +62,7 @@ pub struct End {
     pub speed: u32,
 }
 
-impl End {
+impl RailEnd {
     fn take(value: &mut &[u8]) -> Result<Self, Malformed> {
         let [place, flags] = take(value)?;
         let [is_up, is_tcp, is_standby] = [1, 2, 4].map(|flag| flags & flag != 0);
@@ -150,7 +149,7 @@ pub enum Record {
     /// The first record that each end sends.
     Greeting(Greeting),
     /// Part of a greeting: one of the link's rails.
-    End(End),
+    End(RailEnd),
     /// Part of a greeting: one message of the key exchange.
     Noise(NoiseMessage),
     /// The MAC that ends a greeting and authenticates it.
@@ -180,7 +179,7 @@ impl Record {
                 mode: u8::from_be_bytes(take(value)?),
                 features: u32::from_be_bytes(take(value)?),
             }),
-            END => Self::End(End::take(value)?),
+            END => Self::End(RailEnd::take(value)?),
             NOISE => Self::Noise(take(value)?),
             PROOF => Self::Proof(take(value)?),
             CREDIT => Self::Credit(u16::from_be_bytes(take(value)?)),
@@ -228,8 +227,14 @@ mod tests {
     fn records_keep_their_bytes() {
         let greeting = Greeting { node: 1 << 120 | 2, stream: 3, mode: 4, features: 5 };
         let endpoint = ([192, 0, 2, 1], 4755).into();
-        let end =
-            End { place: 9, endpoint, is_tcp: false, is_standby: true, is_up: true, speed: 258 };
+        let end = RailEnd {
+            place: 9,
+            endpoint,
+            is_tcp: false,
+            is_standby: true,
+            is_up: true,
+            speed: 258,
+        };
         let recorded: [(Record, &[u8]); _] = [
             (
                 Record::Greeting(greeting),

@@ -16,8 +16,7 @@ use crate::pool::Buffer;
 pub const IDLE_CREDITS: u16 = 2;
 
 /// The protocol state of the sending end of one connection.
-#[deprecated = "SenderProtocol"]
-pub struct Sending {
+pub struct SenderProtocol {
     /// Present until the receiver's greeting has arrived.
     introduction: Option<Box<Introduction>>,
     offer: Option<Initiator>,
@@ -38,7 +37,7 @@ pub struct Sending {
     was_answered: bool,
 }
 
-impl Sending {
+impl SenderProtocol {
     /// Creates the state, and also returns the first message, without its tag and trailer.
     ///
     /// That message needs no credit from the receiver. A buffer for the reply must be posted before
@@ -105,8 +104,7 @@ impl Sending {
     /// Handles a reply, and returns its contents if it is the receiver's greeting. If
     /// [`Self::always_listens`] is true afterwards, the caller must post a buffer for the next
     /// reply.
-    #[deprecated = "handle_reply"]
-    pub fn hear(&mut self, reply: &mut [u8]) -> Result<Option<Greeted>, Goodbye> {
+    pub fn handle_reply(&mut self, reply: &mut [u8]) -> Result<Option<Greeted>, Goodbye> {
         let mut greeted = None;
         if let Some(introduction) = &mut self.introduction {
             let credits = greeted.insert(introduction.check(reply)?).credit;
@@ -153,8 +151,7 @@ impl Sending {
     }
 
     /// Whether a greeting or an echo has arrived since the last call.
-    #[deprecated = "take_answered"]
-    pub fn take_heard(&mut self) -> bool {
+    pub fn take_answered(&mut self) -> bool {
         std::mem::take(&mut self.was_answered)
     }
 
@@ -208,18 +205,18 @@ mod tests {
     #[test]
     fn a_probe_is_repeated_only_if_another_reply_has_used_the_echos_buffer() {
         let introduction = || Box::new(Introduction::new(Greeting::new(1, 1), None, &[], &[]));
-        let (mut sending, _) = Sending::new(introduction());
+        let (mut sending, _) = SenderProtocol::new(introduction());
         let (mut greeting, mut credit) = (Vec::new(), Vec::new());
         introduction().greet(Some(8), &mut greeting);
         Record::Credit(1).emit(&mut credit);
         sending.trailer(0, true).unwrap();
-        sending.hear(&mut greeting).unwrap();
+        sending.handle_reply(&mut greeting).unwrap();
 
         sending.note_probe();
         sending.trailer(0, true).unwrap();
         assert_eq!(sending.next_probe(), None);
         // This reply uses up the buffer that the echo needs.
-        sending.hear(&mut credit).unwrap();
+        sending.handle_reply(&mut credit).unwrap();
         assert!(sending.next_probe().is_some());
     }
 }

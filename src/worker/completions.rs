@@ -8,7 +8,7 @@ use super::rx::connections::{InboundConnections, Successor};
 use super::rx::delivery::Destination;
 use super::tx::lane::ReplyCompletion;
 use super::tx::lanes::Lanes;
-use crate::rail::{Completion, Purpose, Queue};
+use crate::rail::{BufferRole, Completion, Queue};
 
 /// Handles the completions that were polled from the rail at `index`, and then posts that rail's
 /// receive buffers and replies. Returns false if some of those must be tried again later.
@@ -23,7 +23,7 @@ pub(super) fn handle_completions<Q: Queue>(
     for completion in completions.drain(..) {
         let (owner, message) = match completion {
             Completion::Received(message) => (None, message),
-            Completion::Returned { purpose: Purpose::Message(tag), buffer, is_ok: true } => {
+            Completion::Returned { purpose: BufferRole::Message(tag), buffer, is_ok: true } => {
                 (Some(tag), buffer)
             }
             other => {
@@ -54,17 +54,17 @@ fn handle_other<Q: Queue>(
     match completion {
         Completion::Sent(wr_id, outcome) => lanes.complete_send(wr_id, outcome, round),
         Completion::Writable(wr_id) => lanes.resume(wr_id.index(), round),
-        Completion::Returned { purpose: Purpose::AwaitedReply(ring), buffer, is_ok } => {
+        Completion::Returned { purpose: BufferRole::AwaitedReply(ring), buffer, is_ok } => {
             lanes.take_reply(ReplyCompletion { ring, rail: inbound.rail(), buffer, is_ok }, round);
         }
-        Completion::Returned { purpose: Purpose::SentReply(tag), buffer, is_ok } => {
+        Completion::Returned { purpose: BufferRole::SentReply(tag), buffer, is_ok } => {
             inbound.complete_reply(tag, buffer);
             if !is_ok {
                 inbound.fail(tag, round);
             }
         }
         // A halted connection flushes all of its buffers like this, so no drop is counted.
-        Completion::Returned { purpose: Purpose::Message(tag), buffer, .. } => {
+        Completion::Returned { purpose: BufferRole::Message(tag), buffer, .. } => {
             inbound.put_message_buffer(buffer);
             inbound.fail(tag, round);
         }

@@ -9,7 +9,7 @@ use super::rail_queues::RailQueue;
 use crate::pool::Buffer;
 use crate::rail::Queue;
 use crate::ring::Guard;
-use crate::util::mailbox::Post;
+use crate::util::mailbox::MailboxSender;
 
 /// What every step of the packet path needs during one round.
 ///
@@ -28,12 +28,12 @@ pub(super) struct Round<'a, Q: Queue> {
 /// Tells the control thread what has happened, by reports and by counters.
 pub(super) struct Reporter<Q: Queue> {
     worker: usize,
-    reports: Post<(usize, Report<Q>)>,
+    reports: MailboxSender<(usize, Report<Q>)>,
     counters: Arc<Counters>,
 }
 
 impl<Q: Queue> Reporter<Q> {
-    pub(super) fn new(worker: usize, reports: Post<(usize, Report<Q>)>) -> Self {
+    pub(super) fn new(worker: usize, reports: MailboxSender<(usize, Report<Q>)>) -> Self {
         Self { worker, reports, counters: Arc::default() }
     }
 

@@ -14,7 +14,7 @@ use rustix::event::{PollFd, PollFlags};
 use super::device::Device;
 use super::round::{Step, Worker};
 use crate::rail::{MAX_RAILS, Notify, Queue, RailId};
-use crate::util::mailbox::{self, Bell};
+use crate::util::mailbox::{self, EventFd};
 
 /// What a worker's thread does after a round.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,7 +75,7 @@ impl<Q: Queue + Notify, D: Device> Worker<Q, D> {
 
 impl<Q: Queue + Notify, D: Device + AsFd> Worker<Q, D> {
     /// Runs until the worker is told to stop. `bell` becomes readable when a command is sent.
-    pub fn run(&mut self, bell: &Bell) {
+    pub fn run(&mut self, bell: &EventFd) {
         loop {
             match self.advance(Instant::now()) {
                 Next::Round => {}
@@ -87,7 +87,7 @@ impl<Q: Queue + Notify, D: Device + AsFd> Worker<Q, D> {
         }
     }
 
-    fn sleep(&mut self, bell: &Bell, sleep: Sleep) {
+    fn sleep(&mut self, bell: &EventFd, sleep: Sleep) {
         // The mailbox's descriptor takes the place of any that is not to be watched, so that each
         // source keeps its position in the list.
         let queues = &mut self.rails.queues;
@@ -104,7 +104,7 @@ impl<Q: Queue + Notify, D: Device + AsFd> Worker<Q, D> {
             sources.into_iter().map(|source| !source.revents().is_empty()).collect();
         let [has_command, _, notified @ ..] = ready.as_slice() else { return };
         if *has_command {
-            bell.silence();
+            bell.clear();
         }
         for (rail, &is_notified) in RailId::all().zip(notified) {
             if is_notified {

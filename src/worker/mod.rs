@@ -33,7 +33,7 @@ pub use cpu_affinity::Cpus;
 pub use device::{Device, DeviceError};
 pub use event_loop::{Next, Sleep};
 pub use forward::Forwarding;
-pub use forward::fdb::{Fdb, Station};
+pub use forward::fdb::{Fdb, FdbKey};
 pub use forward::next_hop::{Hop, NextHops};
 pub use orders::{Admitted, Copies, NewRing, Order, Report, Tuning, WorkerCommand};
 pub use round::{Step, Worker};

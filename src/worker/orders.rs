@@ -103,8 +103,7 @@ pub enum Order {
     RemovePeer(PeerId, IpAddr),
     /// Adds (true) or removes (false) a further underlay address of a peer, for detecting routing
     /// loops.
-    #[deprecated = "UnderlayAddress"]
-    Host(IpAddr, bool),
+    UnderlayAddress(IpAddr, bool),
     /// Sets the peer that has this address, or with `None` deletes the neighbour.
     Neighbour(IpAddr, Option<PeerId>),
     /// No peer has this address, so the packets that wait for it are dropped.
@@ -143,8 +142,7 @@ pub enum Order {
     /// Replaces this rail's shared receive queue, which no connection uses.
     Rebuild(RailId),
     /// Asks for one [`Report::Sending`], as soon as any ring has a mapped slot.
-    #[deprecated = "ReportWhenSending"]
-    Alert,
+    ReportWhenSending,
     /// The daemon is exiting. The worker sends no more ICMP "unreachable" errors, because the next
     /// daemon may deliver the retransmitted packets.
     MuteUnreachable,
@@ -158,21 +156,18 @@ pub enum Order {
 /// neither mailbox can grow with the traffic.
 pub enum Report<Q: Queue> {
     /// Packets are waiting for this peer, whose lane has no ring.
-    #[deprecated = "RingWanted"]
-    Wanted(PeerId),
+    RingWanted(PeerId),
     /// The peer has answered the greeting on this ring, so the ring can carry packets.
     Greeted(PeerId, RingId, Box<Greeted>),
     /// The sender on this inbound connection has greeted.
-    #[deprecated = "InboundGreeted"]
-    Met(ConnId, Box<Greeted>),
+    InboundGreeted(ConnId, Box<Greeted>),
     /// The path of this ring seems to have gone silent. This is repeated once a second while the
     /// silence lasts.
     Suspect(PeerId, RingId),
     /// Packets are waiting for this address to be resolved.
     Unresolved(IpAddr),
     /// A packet from this peer had this link-local source address.
-    #[deprecated = "LinkLocalSource"]
-    Heard(PeerId, IpAddr),
+    LinkLocalSource(PeerId, IpAddr),
     /// The worker has killed a ring, because of a fault or to retire it. The control thread
     /// continues the teardown.
     Killed(Killed<Q::Connection, Buffer>, Option<Fault>),

@@ -9,7 +9,7 @@ use super::counters::Counters;
 use super::orders::Report;
 use super::rx::connections::InboundConnections;
 use crate::pool::Buffer;
-use crate::rail::{Attachment, Completions, PeerId, Purpose, Queue, RailId, Stock};
+use crate::rail::{Attachment, BufferRole, Completions, PeerId, Queue, RailBuffers, RailId};
 use crate::ring::{Chain, RingId};
 use crate::wire::Tag;
 
@@ -54,7 +54,7 @@ impl<Q: Queue> RailQueues<Q> {
             self.receivers.push(RailReceiver { completions: Completions::new(), inbound });
         }
         let Attachment { queue, rail_buffers } = attachment;
-        let Stock { messages, awaited_replies, sent_replies, own } = rail_buffers;
+        let RailBuffers { messages, awaited_replies, sent_replies, own } = rail_buffers;
         let replies = awaited_replies.len() + sent_replies.len();
         counters.rail(rail).replies_total.set(replies as u64);
         if let Some(attached) = self.get(rail) {
@@ -223,7 +223,7 @@ impl<Q: Queue> Queue for RailQueue<Q> {
         self.for_posting()?.post_own(handle, tag, buffer)
     }
 
-    fn reclaim(&mut self) -> Vec<(Purpose, Buffer)> {
+    fn reclaim(&mut self) -> Vec<(BufferRole, Buffer)> {
         self.working().map(Q::reclaim).unwrap_or_default()
     }
 

@@ -22,9 +22,9 @@ use super::rx::sequence_numbers::SequenceTrackers;
 use super::tx::lane::Retirement;
 use super::tx::transmitter::{SendBuffers, Transmitter};
 use crate::pool::Buffer;
-use crate::rail::{ConnId, Purpose, Queue, RailId};
+use crate::rail::{BufferRole, ConnId, Queue, RailId};
 use crate::ring::Driver;
-use crate::util::mailbox::Post;
+use crate::util::mailbox::MailboxSender;
 use crate::wire::Tag;
 
 /// How soon the worker tries again when it could not post a receive buffer, or had none to post.
@@ -38,7 +38,7 @@ enum AfterDrain<Q: Queue> {
     RefillPool(Vec<Buffer>),
     /// Takes back the receive and reply buffers of destroyed connections, which wait for the same
     /// reason.
-    ReturnBuffers(RailId, Vec<(Purpose, Buffer)>),
+    ReturnBuffers(RailId, Vec<(BufferRole, Buffer)>),
     /// Opens an inbound connection. Its sender regards the last messages of the previous
     /// connection, which may be on another rail, as confirmed. They must be delivered before any
     /// newer message.
@@ -92,7 +92,7 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
         buffers: SendBuffers,
         driver: Driver<Q::Connection, Buffer>,
         commands: mpsc::Receiver<WorkerCommand<Q>>,
-        reports: Post<(usize, Report<Q>)>,
+        reports: MailboxSender<(usize, Report<Q>)>,
     ) -> Self {
         let mode = forwarding.mode();
         let transmitter = Transmitter::new(forwarding, buffers);
@@ -216,8 +216,12 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
                 transmitter.set_failed(peer, false);
                 self.sequences.forget_peer(peer);
             }
-            Order::Host(host, true) => transmitter.forwarding().loop_check().add_host(host),
-            Order::Host(host, false) => transmitter.forwarding().loop_check().remove_host(host),
+            Order::UnderlayAddress(host, true) => {
+                transmitter.forwarding().loop_check().add_host(host)
+            }
+            Order::UnderlayAddress(host, false) => {
+                transmitter.forwarding().loop_check().remove_host(host)
+            }
             Order::Neighbour(address, peer) => {
                 transmitter.set_neighbour(address, peer);
                 rails.report_again(address, peer);
@@ -262,7 +266,7 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
                 }
             }
             Order::Rebuild(rail) => self.barrier.push(AfterDrain::Rebuild(rail)),
-            Order::Alert => self.owes_sending_report = true,
+            Order::ReportWhenSending => self.owes_sending_report = true,
             Order::MuteUnreachable => icmp.mute_unreachable(),
             Order::Configure(Tuning { offloads, merges, mtu, busy_poll, underlay }) => {
                 self.writer.set_offloads(offloads, merges);
@@ -281,9 +285,9 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
                 let Some(AttachedRail { queue, inbound }) = rails.get(rail) else { return };
                 for (purpose, buffer) in buffers {
                     match purpose {
-                        Purpose::Message(_) => inbound.put_message_buffer(buffer),
-                        Purpose::SentReply(tag) => inbound.complete_reply(tag, buffer),
-                        Purpose::AwaitedReply(_) => queue.reply_buffers().push(buffer),
+                        BufferRole::Message(_) => inbound.put_message_buffer(buffer),
+                        BufferRole::SentReply(tag) => inbound.complete_reply(tag, buffer),
+                        BufferRole::AwaitedReply(_) => queue.reply_buffers().push(buffer),
                     }
                 }
             }

@@ -14,10 +14,10 @@ use ibtun::control::{
     Config, ConnectionCounts, Link, Membership, Notice, Outgoing, PathState, PeerError,
 };
 use ibtun::daemon::engine::{Engine, Workers};
-use ibtun::packet::routing::{Route, Routes, Way};
+use ibtun::packet::routing::{Route, RouteTarget, Routes};
 use ibtun::rail::Rail;
-use ibtun::rail::{Connector, PortState, Site};
-use ibtun::rail::{Fault, OwnLimits, Sizes};
+use ibtun::rail::{BufferCounts, Fault, OwnLimits};
+use ibtun::rail::{PortState, RailConfig, RailThread};
 use ibtun::wire::{Encryption, IDLE_CREDITS, Key};
 use ibtun::worker::{
     Device, DeviceError, Forwarding, Loss, Next, Order, SendBuffers, Tuning, Worker,
@@ -55,8 +55,9 @@ impl Control {
 
     /// Sets the state of a port. `None` removes its rail from the settings.
     pub fn set_rail(&mut self, port: usize, state: Option<PortState>) {
-        let site = state.map(|state| Site { port: state, ..net(|net| net.topology.site(port)) });
-        self.engine.change_rail(rail_of(port), |rail| rail.set_site(site));
+        let site =
+            state.map(|state| RailConfig { port: state, ..net(|net| net.topology.site(port)) });
+        self.engine.change_rail(rail_of(port), |rail| rail.set_config(site));
         self.turn();
     }
 
@@ -69,13 +70,13 @@ impl Control {
         let now = self.epoch + net(|net| net.now);
         self.woken.0.store(false, Relaxed);
         for (from, at, bytes) in net(|net| std::mem::take(&mut net.hosts[self.host].datagrams)) {
-            self.link.datagram(from, at, &bytes, now);
+            self.link.handle_datagram(from, at, &bytes, now);
         }
         self.engine.turn(&mut self.link, now).expect("no alarm");
-        while let Some(Outgoing { from, to, bytes }) = self.link.outgoing() {
+        while let Some(Outgoing { from, to, bytes }) = self.link.next_datagram() {
             net(|net| net.post(port_at(from).unwrap(), to, &bytes));
         }
-        while let Some(notice) = self.link.notice() {
+        while let Some(notice) = self.link.next_notice() {
             net(|net| net.trace(format_args!("host {} notifies {notice:?}", self.host)));
             let Notice::Path(_, path) = notice else { continue };
             let what = match path.cause.as_deref() {
@@ -162,7 +163,7 @@ struct WorkerThread {
 }
 
 struct SimRailThread {
-    connector: Connector<SimOpener>,
+    connector: RailThread<SimOpener>,
     woken: Arc<WakeFlag>,
     due: Option<Instant>,
 }
@@ -179,7 +180,7 @@ pub enum Thread {
 #[derive(Clone, Copy)]
 pub struct HostSetup {
     pub config: Config,
-    pub sizes: Sizes,
+    pub sizes: BufferCounts,
     pub max_rings: u16,
     pub admission: AdmissionSetup,
 }
@@ -229,8 +230,12 @@ impl Host {
     pub fn boot(index: usize, setup: HostSetup, epoch: Instant) -> Self {
         let (now, seed) = net(|net| (epoch + net.now, net.random.u128(..)));
         let (woken, mut link) = (Arc::<WakeFlag>::default(), Link::new(setup.config, seed));
-        let own =
-            Route { prefix: inner_address(index).into(), policy: None, metric: 0, way: Way::Local };
+        let own = Route {
+            prefix: inner_address(index).into(),
+            policy: None,
+            metric: 0,
+            way: RouteTarget::Local,
+        };
         link.set_routes(Arc::new(Routes::new(vec![own])), now);
         link.set_membership(setup.admission.membership(0), now);
         setup.admission.list_neighbours(index, &mut link, now);
@@ -260,7 +265,7 @@ impl Host {
             let Ok(connector) = engine.add_rail(parts, Ok::<_, std::convert::Infallible>);
             rails.push(SimRailThread { connector, woken, due: None });
             engine.change_rail(rail_of(port), |rail| {
-                rail.set_site(Some(net(|net| net.topology.site(port))));
+                rail.set_config(Some(net(|net| net.topology.site(port))));
             });
         }
         let control = Control { host: index, link, engine, woken, due: None, epoch };
@@ -376,7 +381,7 @@ impl Host {
                 "connections_full",
                 self.control.borrow().link.refusals().connections_full,
             );
-            for (ledger, counters) in self.control.borrow().engine.workers().books() {
+            for (ledger, counters) in self.control.borrow().engine.workers().accounting() {
                 net.count_event("dead_ring", ledger.dead_ring);
                 net.count_event("old_generation", ledger.old_generation);
                 net.count_event("invalid", ledger.invalid);
@@ -410,13 +415,13 @@ impl Host {
         }));
         let sends = u64::from(SendBuffers::count(self.setup.config.txring));
         let of_rail = |count: u16| if rails_run { u64::from(count) } else { 0 };
-        let Sizes { messages, own, .. } = self.setup.sizes;
+        let BufferCounts { messages, own, .. } = self.setup.sizes;
         let spare = own.map_or(0, |_| of_rail(messages));
         let receives = of_rail(messages) - spare;
         net(|net| {
             let is_left = net.qps.values().any(|qp| self.ports().contains(&qp.port));
             assert!(!is_left, "invariant 5: a QP was never destroyed");
-            for (queue, (ledger, counters)) in engine.workers().books().enumerate() {
+            for (queue, (ledger, counters)) in engine.workers().accounting().enumerate() {
                 let unread = net.hosts[self.index].tuns[queue].len();
                 assert_eq!((ledger.in_flight, counters.waiting.get(), unread), (0, 0, 0));
                 assert_eq!(counters.tx_free.get(), sends, "the pool is not full at rest");
@@ -447,7 +452,7 @@ impl Host {
         let control = self.control.borrow();
         let sends = u64::from(SendBuffers::count(self.setup.config.txring));
         let in_use = net(|net| net.send_credits_in_use(self.index));
-        for (queue, (ledger, counters)) in control.engine.workers().books().enumerate() {
+        for (queue, (ledger, counters)) in control.engine.workers().accounting().enumerate() {
             assert!(
                 ledger.balances() && ledger.in_flight < sends,
                 "the slot accounting is wrong: {ledger:?}"
@@ -508,7 +513,7 @@ pub fn random_setup(
     HostSetup { config, sizes, max_rings: random.u16(4..12), admission }
 }
 
-fn sizes(rxring: u16, replies: u16, own: Option<OwnLimits>) -> Sizes {
+fn sizes(rxring: u16, replies: u16, own: Option<OwnLimits>) -> BufferCounts {
     let messages = own.map_or(rxring, |own| own.connections * IDLE_CREDITS + own.surplus);
-    Sizes { messages, awaited_replies: 2 * replies, sent_replies: replies, own }
+    BufferCounts { messages, awaited_replies: 2 * replies, sent_replies: replies, own }
 }

@@ -9,8 +9,8 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use ibtun::pool::Region;
-use ibtun::rail::Job;
-use ibtun::rail::{Circuit, ConnId, Event, Fault, Loans};
+use ibtun::rail::ReaperJob;
+use ibtun::rail::{ConnId, FabricEvent, Fault, OutstandingWrs, QpInfo};
 use ibtun::ring::{Kind, WrId};
 use ibtun::wire::{MESSAGE_HEADER, TRAILER, count_packets};
 
@@ -116,7 +116,7 @@ pub struct Port {
     pub has_own_queues: bool,
     /// The memory of the receive buffers with which the rail was last started.
     pub receive_memory: Vec<Weak<Region>>,
-    pub events: VecDeque<Event>,
+    pub events: VecDeque<FabricEvent>,
     pub queues: Vec<QueueState>,
     pub held: BTreeMap<ConnId, QpId>,
     pub arrivals: u64,
@@ -129,7 +129,7 @@ impl Port {
     }
 
     /// Queues an event for the port's fabric, if that is open.
-    pub fn announce(&mut self, event: Event) {
+    pub fn announce(&mut self, event: FabricEvent) {
         if self.is_listening {
             self.events.push_back(event);
         }
@@ -171,7 +171,7 @@ pub struct Qp {
     pub filling: Option<(WrId, u64)>,
     /// The QP's own receive queue, or `None` if it uses a shared one.
     pub receives: Option<VecDeque<(WrId, u64)>>,
-    pub loans: Arc<Loans>,
+    pub loans: Arc<OutstandingWrs>,
     pub inlet: std::rc::Weak<QpId>,
     /// The reply that is sent when the connection is accepted.
     pub reply: Option<Vec<u8>>,
@@ -212,7 +212,7 @@ pub enum Task {
         to: QpId,
         bytes: Vec<u8>,
     },
-    Event(QpId, Box<dyn FnOnce(ConnId) -> Event>),
+    Event(QpId, Box<dyn FnOnce(ConnId) -> FabricEvent>),
     Datagram {
         from: usize,
         to: usize,
@@ -231,7 +231,7 @@ pub enum Task {
     },
     Reap {
         port: usize,
-        job: Job,
+        job: ReaperJob,
     },
 }
 
@@ -313,7 +313,11 @@ impl Net {
         self.after(delay, task);
     }
 
-    pub fn schedule_event(&mut self, qp: QpId, event: impl FnOnce(ConnId) -> Event + 'static) {
+    pub fn schedule_event(
+        &mut self,
+        qp: QpId,
+        event: impl FnOnce(ConnId) -> FabricEvent + 'static,
+    ) {
         self.soon(Task::Event(qp, Box::new(event)));
     }
 
@@ -443,7 +447,7 @@ impl Net {
         for id in working.map(|(&id, _)| id).collect::<Vec<_>>() {
             self.halt(id);
         }
-        self.ports[port].announce(Event::DeviceLost);
+        self.ports[port].announce(FabricEvent::DeviceLost);
     }
 
     /// Checks invariant 2 for a buffer that is about to be written or posted.
@@ -506,7 +510,7 @@ impl Net {
 
     /// Runs a task. A reaper's job is returned instead, because it must run while the network is
     /// not borrowed.
-    fn perform(&mut self, task: Task) -> Option<Job> {
+    fn perform(&mut self, task: Task) -> Option<ReaperJob> {
         match task {
             Task::Request { from, to, bytes } => self.request(from, to, bytes),
             Task::Reply { from, to, bytes } => self.reply(from, to, bytes),
@@ -547,17 +551,21 @@ impl Net {
         if !self.ports[to].is_listening
             || self.topology.site(to).fabric != self.topology.site(sender).fabric
         {
-            return self.schedule_event(from, |id| Event::Failed(id, Fault::NoListener));
+            return self.schedule_event(from, |id| FabricEvent::Failed(id, Fault::NoListener));
         }
         if self.fault("stale reject", 0.05) {
-            return self.schedule_event(from, |id| Event::Failed(id, Fault::Rejected(10)));
+            return self.schedule_event(from, |id| FabricEvent::Failed(id, Fault::Rejected(10)));
         }
         let id = ConnId::inbound(self.ports[to].arrivals).on(rail_of(to));
         self.ports[to].arrivals += 1;
         self.add(Qp::new(to, id, 0, Some(from)));
-        let announced = self.random.bool().then_some(Event::Arrived(id));
+        let announced = self.random.bool().then_some(FabricEvent::Arrived(id));
         self.ports[to].events.extend(announced);
-        self.ports[to].events.push_back(Event::Request(id, port_endpoint(sender).ip(), bytes));
+        self.ports[to].events.push_back(FabricEvent::Request(
+            id,
+            port_endpoint(sender).ip(),
+            bytes,
+        ));
     }
 
     fn reply(&mut self, from: QpId, to: QpId, bytes: Vec<u8>) {
@@ -565,16 +573,16 @@ impl Net {
             return;
         }
         let Some(qp) = self.qps.get_mut(&to).filter(|qp| qp.state == QpState::New) else {
-            return self.schedule_event(from, |id| Event::Failed(id, Fault::Closed));
+            return self.schedule_event(from, |id| FabricEvent::Failed(id, Fault::Closed));
         };
         (qp.state, qp.peer) = (QpState::Ready, Some(from));
         // QP numbers are reused at once.
-        let circuit = Some(Circuit {
+        let circuit = Some(QpInfo {
             qp: (to % 2) as u32,
             remote_qp: Some((from % 2) as u32),
             path_mtu: None,
         });
-        self.ports[qp.port].events.push_back(Event::Established(qp.id, bytes, circuit));
+        self.ports[qp.port].events.push_back(FabricEvent::Established(qp.id, bytes, circuit));
         // If the handshake never ends, the old connection stays open, and a straggler on it can
         // arrive after the messages of its successor.
         let sender = host_of(self.qps[&to].port);
@@ -583,7 +591,7 @@ impl Net {
         }
         let has_straggler = self.tasks.values().any(|task| matches!(task, Task::Straggler(..)));
         if !self.fault("handshake never ends", if has_straggler { 0.7 } else { 0.15 }) {
-            self.schedule_event(from, move |id| Event::Established(id, Vec::new(), circuit));
+            self.schedule_event(from, move |id| FabricEvent::Established(id, Vec::new(), circuit));
         }
     }
 
@@ -673,7 +681,7 @@ impl Net {
         qp.halted_at.get_or_insert(self.now);
         let rate = if qp.sends.is_empty() { 0.3 } else { 0.7 };
         if let Some(far) = self.reachable_peer(id).filter(|_| !self.fault("goodbye lost", rate)) {
-            self.schedule_event(far, |id| Event::Failed(id, Fault::Closed));
+            self.schedule_event(far, |id| FabricEvent::Failed(id, Fault::Closed));
         }
         self.soon(Task::Flush(id));
     }
@@ -711,7 +719,7 @@ impl Net {
         }
         if is_shared && !self.fault("no last receive", 0.1) {
             for _ in 0..self.random.u8(1..4) {
-                self.schedule_event(id, Event::Flushed);
+                self.schedule_event(id, FabricEvent::Flushed);
             }
         }
     }

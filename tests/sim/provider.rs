@@ -7,8 +7,11 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ibtun::rail::{Attachment, ConnId, Event, Fabric, Fault, OpenError, Sizes, Stock, Terms};
-use ibtun::rail::{Job, Opened, Opener, Reaper, Site};
+use ibtun::rail::{
+    Attachment, BufferCounts, ConnId, ConnectionParams, Fabric, FabricEvent, Fault, OpenError,
+    RailBuffers,
+};
+use ibtun::rail::{FabricOpener, OpenedFabric, RailConfig, Reaper, ReaperJob};
 use ibtun::ring::QueuePair;
 
 use crate::net::{Adapter, Qp, QpId, QpState, Task, net};
@@ -19,7 +22,7 @@ use crate::topology::port_at;
 pub struct SimReaper(pub usize);
 
 impl Reaper for SimReaper {
-    fn submit(&mut self, job: Job) {
+    fn submit(&mut self, job: ReaperJob) {
         net(|net| {
             let task = Task::Reap { port: self.0, job };
             if net.fault("destroy is slow", 0.1) {
@@ -34,14 +37,14 @@ impl Reaper for SimReaper {
 pub struct SimOpener {
     pub port: usize,
     pub queues: usize,
-    pub sizes: Sizes,
+    pub sizes: BufferCounts,
 }
 
-impl Opener for SimOpener {
+impl FabricOpener for SimOpener {
     type Fabric = SimFabric;
     type Queue = SimQueue;
 
-    fn open(&mut self, site: &Site) -> Result<Opened<SimFabric, SimQueue>, OpenError> {
+    fn open(&mut self, site: &RailConfig) -> Result<OpenedFabric<SimFabric, SimQueue>, OpenError> {
         let port_is_up = net(|net| {
             let state = &net.ports[self.port];
             assert!(!state.is_listening, "a rail started before it had stopped");
@@ -63,7 +66,7 @@ impl Opener for SimOpener {
         })?;
         let mut queues = Vec::new();
         for index in 0..self.queues {
-            let (rail_buffers, regions) = Stock::map(self.sizes).unwrap();
+            let (rail_buffers, regions) = RailBuffers::map(self.sizes).unwrap();
             net(|net| {
                 net.ports[self.port].receive_memory.extend(regions.iter().map(Arc::downgrade));
             });
@@ -72,7 +75,7 @@ impl Opener for SimOpener {
                 rail_buffers,
             });
         }
-        Ok(Opened { fabric: SimFabric(self.port), adapter: None, port_is_up, queues })
+        Ok(OpenedFabric { fabric: SimFabric(self.port), adapter: None, port_is_up, queues })
     }
 }
 
@@ -106,7 +109,7 @@ impl Fabric for SimFabric {
         id: ConnId,
         to: SocketAddr,
         bytes: Vec<u8>,
-        terms: Terms,
+        terms: ConnectionParams,
     ) -> Result<(), Fault> {
         net(|net| {
             if net.fault("connect fails", 0.05) {
@@ -115,7 +118,7 @@ impl Fabric for SimFabric {
             let from = net.add(Qp::new(self.0, id, terms.queue, None));
             if net.fault("later step fails", 0.05) {
                 net.schedule_event(from, |id| {
-                    Event::Failed(id, Fault::System("modify a QP", injected_error()))
+                    FabricEvent::Failed(id, Fault::System("modify a QP", injected_error()))
                 });
             } else {
                 let to = port_at(to).unwrap();
@@ -125,7 +128,12 @@ impl Fabric for SimFabric {
         })
     }
 
-    fn prepare(&mut self, id: ConnId, reply: Vec<u8>, terms: Terms) -> Result<Inlet, Fault> {
+    fn prepare(
+        &mut self,
+        id: ConnId,
+        reply: Vec<u8>,
+        terms: ConnectionParams,
+    ) -> Result<Inlet, Fault> {
         net(|net| {
             let inlet = Rc::new(*net.ports[self.0].held.get(&id).ok_or(Fault::Closed)?);
             if net.fault("prepare fails", 0.03) {
@@ -160,7 +168,7 @@ impl Fabric for SimFabric {
             assert!(id.is_inbound() && net.qps[&qp].state == QpState::New, "rejected one in use");
             if let Some(far) = net.reachable_peer(qp) {
                 let reply = reply.to_vec();
-                net.schedule_event(far, |id| Event::Refused(id, reply));
+                net.schedule_event(far, |id| FabricEvent::Refused(id, reply));
             }
             net.qps.remove(&qp);
         });
@@ -171,7 +179,7 @@ impl Fabric for SimFabric {
             let Some(&qp) = net.ports[self.0].held.get(&id) else { return };
             net.halt(qp);
             if net.ports[self.0].has_own_queues {
-                net.ports[self.0].announce(Event::Flushed(id));
+                net.ports[self.0].announce(FabricEvent::Flushed(id));
             }
         });
     }
@@ -180,7 +188,7 @@ impl Fabric for SimFabric {
         net(|net| net.ports[self.0].held.remove(&id).map(Connection))
     }
 
-    fn event(&mut self) -> Option<Event> {
+    fn event(&mut self) -> Option<FabricEvent> {
         net(|net| net.ports[self.0].events.pop_front())
     }
 }
@@ -215,6 +223,6 @@ impl QueuePair for Connection {
     }
 
     fn is_drained(&self, sends_are_polled: bool) -> bool {
-        sends_are_polled && net(|net| net.qps[&self.0].loans.are_returned())
+        sends_are_polled && net(|net| net.qps[&self.0].loans.all_completed())
     }
 }

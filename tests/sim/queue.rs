@@ -5,7 +5,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use ibtun::pool::Buffer;
-use ibtun::rail::{Completion, Completions, Notify, Purpose, Queue, Requests, Sizes};
+use ibtun::rail::{
+    BufferCounts, BufferRole, Completion, Completions, Notify, Queue, WorkRequestTable,
+};
 use ibtun::ring::{Chain, RingId};
 use ibtun::wire::Tag;
 
@@ -15,14 +17,14 @@ use crate::provider::{Connection, Inlet, injected_error};
 pub struct SimQueue {
     port: usize,
     index: usize,
-    requests: Requests,
+    requests: WorkRequestTable,
     /// Whether the queue has been armed since its last notification was acknowledged.
     is_armed: bool,
 }
 
 impl SimQueue {
-    pub fn new(port: usize, index: usize, sizes: Sizes) -> Self {
-        let queue = Self { port, index, requests: Requests::new(sizes), is_armed: false };
+    pub fn new(port: usize, index: usize, sizes: BufferCounts) -> Self {
+        let queue = Self { port, index, requests: WorkRequestTable::new(sizes), is_armed: false };
         net(|net| {
             let state = queue.state(net);
             state.cq.clear();
@@ -41,7 +43,7 @@ impl SimQueue {
         (qp.port, qp.queue) == (self.port, self.index)
     }
 
-    fn lend(&mut self, id: QpId, purpose: Purpose, buffer: Buffer) -> io::Result<()> {
+    fn lend(&mut self, id: QpId, purpose: BufferRole, buffer: Buffer) -> io::Result<()> {
         net(|net| {
             let (address, bytes) = (buffer.address(), buffer.to_vec());
             net.assert_unused(address);
@@ -55,7 +57,7 @@ impl SimQueue {
             }
             let qp = net.qps.get_mut(&id).unwrap();
             match purpose {
-                Purpose::SentReply(_) => {
+                BufferRole::SentReply(_) => {
                     assert!(qp.sends.is_empty(), "a send queue has overrun");
                     qp.sends.push_back(Send { wr_id, address, bytes, signalled: true });
                 }
@@ -104,18 +106,18 @@ impl Queue for SimQueue {
     }
 
     fn await_reply(&mut self, qp: &mut Connection, ring: RingId, buffer: Buffer) -> io::Result<()> {
-        self.lend(qp.0, Purpose::AwaitedReply(ring), buffer)
+        self.lend(qp.0, BufferRole::AwaitedReply(ring), buffer)
     }
 
     fn post_reply(&mut self, inlet: &Inlet, tag: Tag, reply: Buffer) -> io::Result<()> {
-        self.lend(**inlet, Purpose::SentReply(tag), reply)
+        self.lend(**inlet, BufferRole::SentReply(tag), reply)
     }
 
     fn post_own(&mut self, inlet: &Inlet, tag: Tag, buffer: Buffer) -> io::Result<()> {
-        self.lend(**inlet, Purpose::Message(tag), buffer)
+        self.lend(**inlet, BufferRole::Message(tag), buffer)
     }
 
-    fn reclaim(&mut self) -> Vec<(Purpose, Buffer)> {
+    fn reclaim(&mut self) -> Vec<(BufferRole, Buffer)> {
         let reclaimed = self.requests.reclaim_lent();
         net(|net| net.count_event("loans reclaimed", reclaimed.len() as u64));
         reclaimed

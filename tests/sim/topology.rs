@@ -3,8 +3,8 @@
 use std::net::SocketAddr;
 use std::ops::Range;
 
-use ibtun::rail::{FabricKind, RailId, Share};
-use ibtun::rail::{PortState, Site};
+use ibtun::rail::{FabricKind, RailId, RailPosition};
+use ibtun::rail::{PortState, RailConfig};
 
 pub const HOSTS: usize = 3;
 /// The most rails that a host can have. Each rail has its own port, and the ports of all hosts are
@@ -73,9 +73,9 @@ impl Topology {
         exists(one) && exists(other) && (self.is_flat || rail_of(one) == rail_of(other))
     }
 
-    pub fn site(&self, port: usize) -> Site {
+    pub fn site(&self, port: usize) -> RailConfig {
         let (endpoint, place) = (port_endpoint(port), port % RAILS);
-        Site {
+        RailConfig {
             endpoint,
             subnet: ipnet::IpNet::new(endpoint.ip(), if self.is_flat { 16 } else { 24 }).unwrap(),
             fabric: if place == 2 && self.third_is_tcp {
@@ -87,7 +87,7 @@ impl Topology {
             is_optional: false,
             speed: if place == 1 { self.second_speed } else { 100 },
             port: PortState::Carrier,
-            share: Share::WHOLE,
+            share: RailPosition::WHOLE,
         }
     }
 }

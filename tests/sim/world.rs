@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use ibtun::control::Link;
 use ibtun::packet::Offloads;
 use ibtun::rail::PortState;
-use ibtun::rail::{ConnId, Event, Fault};
+use ibtun::rail::{ConnId, FabricEvent, Fault};
 use ibtun::ring::{self, WrId};
 use ibtun::wire::Encryption;
 use ibtun::wire::Hello;
@@ -192,7 +192,8 @@ impl World {
     /// A host's counts of dropped packets, by reason. The list is empty unless tracing is on.
     fn tracing_drops(&self, host: usize) -> Vec<(&'static str, u64)> {
         let control = self.hosts[host].control.borrow();
-        let count = |loss| control.engine.workers().books().map(|(_, it)| it.dropped(loss)).sum();
+        let count =
+            |loss| control.engine.workers().accounting().map(|(_, it)| it.dropped(loss)).sum();
         let reasons = if net(|net| net.is_tracing) { Loss::ALL } else { &[] };
         reasons.iter().map(|&(loss, name)| (name, count(loss))).collect()
     }
@@ -373,7 +374,7 @@ impl World {
                 let state = &mut net.ports[port];
                 if state.adapter == Adapter::Up {
                     state.adapter = Adapter::PortDown;
-                    state.announce(Event::Carrier(false));
+                    state.announce(FabricEvent::Carrier(false));
                 }
             }),
             _ => net(|net| {
@@ -404,7 +405,7 @@ impl World {
             let state = &mut net.ports[port];
             state.unplugged = false;
             if std::mem::take(&mut state.adapter) == Adapter::PortDown {
-                state.announce(Event::Carrier(true));
+                state.announce(FabricEvent::Carrier(true));
             }
         });
         self.hosts[host_of(port)].control.borrow_mut().set_rail(port, Some(PortState::Carrier));
@@ -432,17 +433,21 @@ impl World {
         let garbage = (0..self.random.u8(..24)).map(|_| self.random.u8(..)).collect();
         let from = port_endpoint(self.random.usize(self.hosts[other].ports())).ip();
         let event = match self.random.u8(..7) {
-            0 => Event::Arrived(id),
-            1 => Event::Request(id, from, garbage),
-            2 => Event::Request(id, from, Hello::new(4755, 0, 1500, self.random.u16(..3)).emit()),
-            3 => Event::Established(id, garbage, None),
-            4 => Event::Refused(id, garbage),
-            5 => Event::Failed(id, Fault::Unreachable),
-            _ => Event::Flushed(id),
+            0 => FabricEvent::Arrived(id),
+            1 => FabricEvent::Request(id, from, garbage),
+            2 => FabricEvent::Request(
+                id,
+                from,
+                Hello::new(4755, 0, 1500, self.random.u16(..3)).emit(),
+            ),
+            3 => FabricEvent::Established(id, garbage, None),
+            4 => FabricEvent::Refused(id, garbage),
+            5 => FabricEvent::Failed(id, Fault::Unreachable),
+            _ => FabricEvent::Flushed(id),
         };
         net(|net| net.trace(format_args!("stray {event:?}")));
         net(|net| {
-            if let Event::Flushed(_) = event {
+            if let FabricEvent::Flushed(_) = event {
                 for qp in net.qps.values_mut().filter(|qp| (qp.port, qp.id) == (port, id)) {
                     qp.got_false_flush = true;
                 }

@@ -51,7 +51,7 @@ fn find_new_link(launch: &Launch) -> Option<Target> {
 
 fn warn_of_missing_addresses(target: &Target, name: &str) {
     let checked = poll(Some(ADDRESS_TIMEOUT), || {
-        let missing = target.demand::<LinkStatus>(&Request::ShowLink)?.missing_addresses;
+        let missing = target.ask_or_fail::<LinkStatus>(&Request::ShowLink)?.missing_addresses;
         let is_checking = missing.iter().any(|address| address.state == MissingState::Checking);
         Ok((!is_checking).then_some(missing))
     });
@@ -128,7 +128,7 @@ pub(in crate::cli) fn wait(name: &str, timeout: Option<Duration>) -> Result<(), 
 
 /// Asks the daemon for a change. After `link set`, this warns about questionable new settings.
 pub(in crate::cli) fn change(target: &Target, request: &Request) -> Result<(), Failure> {
-    target.demand::<()>(request)?;
+    target.ask_or_fail::<()>(request)?;
     let Request::SetLink { changes, .. } = request else { return Ok(()) };
     let sets_any = |names: &[&str]| changes.iter().any(|(name, _)| names.contains(&name.as_str()));
     if sets_any(&ADDRESS_SETTINGS)
@@ -166,7 +166,7 @@ pub(in crate::cli) fn reload(name: &str, path: Option<&Path>) -> Result<(), Fail
         }
         file = saved.config;
     }
-    demand_from_files(&Target::named(name)?, &Request::Reload { file })
+    change_from_files(&Target::named(name)?, &Request::Reload { file })
 }
 
 /// The part of a [`LinkStatus`] that the daemons of all releases send. `link restart` is how an old
@@ -178,12 +178,11 @@ struct StatusOfAnyRelease {
 
 /// Asks for a change that makes the daemon read its config file, and warns if the link has lost its
 /// key or its encryption as a result.
-#[deprecated = "change_from_files"]
-pub(in crate::cli) fn demand_from_files(target: &Target, request: &Request) -> Result<(), Failure> {
+pub(in crate::cli) fn change_from_files(target: &Target, request: &Request) -> Result<(), Failure> {
     // The old settings come from the daemon, because the saved state may be on storage that hangs.
     // Once the daemon has answered the request, it has written that state, so it is safe to read.
-    let old: StatusOfAnyRelease = target.demand(&Request::ShowLink)?;
-    target.demand::<()>(request)?;
+    let old: StatusOfAnyRelease = target.ask_or_fail(&Request::ShowLink)?;
+    target.ask_or_fail::<()>(request)?;
     if let Ok(new) = store::load(target.files()) {
         print_warnings(&protection::lost(&old.settings, &new.settings));
         warn_if_file_lacks_protection(&new);
@@ -194,15 +193,14 @@ pub(in crate::cli) fn demand_from_files(target: &Target, request: &Request) -> R
 /// Reads a config file, and fails instead of blocking if its storage hangs.
 pub(in crate::cli) fn read_config(path: &Path) -> Result<Saved, Failure> {
     let owned = path.to_owned();
-    let saved = read_timeout::read_unless_slow(move || config::file::read(&owned))?;
-    saved.ok_or_else(|| read_timeout::still_waiting(format!("{path:?}")))
+    let saved = read_timeout::read_with_timeout(move || config::file::read(&owned))?;
+    saved.ok_or_else(|| read_timeout::timeout_error(format!("{path:?}")))
 }
 
 /// `link restart`: asks the daemon to restart, and waits until the new daemon answers.
-#[deprecated = "restart"]
-pub(in crate::cli) fn replace_daemon(target: &Target, request: &Request) -> Result<(), Failure> {
+pub(in crate::cli) fn restart(target: &Target, request: &Request) -> Result<(), Failure> {
     let name = &target.info().name;
-    demand_from_files(target, request)?;
+    change_from_files(target, request)?;
     // The old daemon answers nothing after that request, so the next answer is the new daemon's.
     match poll(Some(EXIT_TIMEOUT), || target.ask::<LinkStatus>(&Request::ShowLink)) {
         Ok(Some(status)) => match status.waiting_for {
@@ -216,7 +214,7 @@ pub(in crate::cli) fn replace_daemon(target: &Target, request: &Request) -> Resu
             shell_quote::new_link(name)
         ))),
         // The usual message would advise a restart, which has just been tried.
-        Err(failure) if failure == target.client().other_version() => {
+        Err(failure) if failure == target.client().version_mismatch() => {
             Err(Failure::refused(format!(
                 "{name} has restarted, but its program file is another version of ibtun; replace \
                  that file and try again, or stop the daemon and run `ibtun link add {}`",

@@ -22,7 +22,7 @@ fn add_target(page: &mut MetricsPage, target: &Target) {
     let answer = target.ask::<LinkStatus>(&Request::ShowLink);
     let daemon_answers = match &answer {
         Ok(status) => status.is_some(),
-        Err(failure) if *failure == target.client().other_version() => {
+        Err(failure) if *failure == target.client().version_mismatch() => {
             print_warnings(&[failure.to_string()]);
             true
         }

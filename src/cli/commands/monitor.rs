@@ -9,11 +9,11 @@ use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{self, SyncSender};
 use std::time::{Duration, Instant};
 
-use crate::api::{Change, Event, read_events};
+use crate::api::{EventKind, MonitorEvent, read_events};
 use crate::cli::grammar::Options;
 use crate::cli::target::{Target, netlink};
 use crate::cli::{namespaces, output};
-use crate::config::Files;
+use crate::config::RuntimeFiles;
 use crate::netdev::LinkInfo;
 use crate::util::error::Failure;
 
@@ -25,13 +25,13 @@ const MAX_SCAN_BACKOFF: Duration = Duration::from_secs(2);
 /// A message from a reader thread to the main thread.
 struct ReaderMessage {
     /// Identifies the link, since names can change and can repeat in other namespaces.
-    files: Files,
+    files: RuntimeFiles,
     received: Received,
 }
 
 /// What a reader thread has received from its daemon.
 enum Received {
-    Event(Event),
+    Event(MonitorEvent),
     /// The daemon refused the subscription.
     Refusal(Failure),
     /// The daemon closed the socket. If it had answered before, it has exited. Otherwise it may only
@@ -43,7 +43,7 @@ enum Received {
 
 /// An event that is ready to be printed.
 struct Notification {
-    event: Event,
+    event: MonitorEvent,
     netns: Option<String>,
     /// Whether the command ends after this event, because the only link that it follows is gone.
     is_last: bool,
@@ -56,7 +56,7 @@ struct Monitor<'a> {
     /// because links with that name may come and go in any namespace.
     only: Option<Target>,
     /// The links that have a reader thread.
-    subscribed: BTreeMap<Files, Target>,
+    subscribed: BTreeMap<RuntimeFiles, Target>,
 }
 
 /// Prints events until the output is closed, or until the named link is deleted.
@@ -64,7 +64,7 @@ pub(in crate::cli) fn run(name: Option<&str>, options: &Options) -> Result<(), F
     let mut only = None;
     if name.is_some() {
         // Even with `-all`, the name must exist at the start.
-        only = Target::select_by(name, options)?.pop().filter(|_| !options.all);
+        only = Target::select_with_options(name, options)?.pop().filter(|_| !options.all);
     }
     let mut monitor = Monitor { name, options, only, subscribed: BTreeMap::new() };
 
@@ -109,7 +109,7 @@ impl Monitor<'_> {
         &mut self,
         sender: &SyncSender<ReaderMessage>,
     ) -> Result<(), Failure> {
-        for target in Target::select_by(None, self.options)? {
+        for target in Target::select_with_options(None, self.options)? {
             if !self.is_wanted(&target) || self.subscribed.contains_key(target.files()) {
                 continue;
             }
@@ -165,14 +165,14 @@ fn current_device(target: &Target) -> Result<Option<LinkInfo>, Failure> {
 }
 
 /// The event for a link that has no daemon to report its state.
-fn daemon_gone(target: &Target, device: Option<&LinkInfo>) -> Event {
+fn daemon_gone(target: &Target, device: Option<&LinkInfo>) -> MonitorEvent {
     let state = if device.is_some() { "NO-DAEMON" } else { "DELETED" };
     let info = device.unwrap_or(target.info());
-    Event::now(&info.name, Change::Link { state: state.into(), mtu: info.mtu })
+    MonitorEvent::now(&info.name, EventKind::Link { state: state.into(), mtu: info.mtu })
 }
 
 /// The body of a reader thread.
-fn forward_events(files: &Files, socket: UnixStream, sender: &SyncSender<ReaderMessage>) {
+fn forward_events(files: &RuntimeFiles, socket: UnixStream, sender: &SyncSender<ReaderMessage>) {
     // Sending fails only while the program is exiting.
     let send = |received| drop(sender.send(ReaderMessage { files: files.clone(), received }));
     let mut has_answered = false;

@@ -8,7 +8,7 @@ use crate::cli::grammar::Options;
 use crate::cli::output::neighbour::{fdb_row, neighbour_row};
 use crate::cli::output::{Row, render};
 use crate::cli::target::Target;
-use crate::config::{Directory, store};
+use crate::config::{HostTable, store};
 use crate::control::{NeighbourState, NeighbourView};
 use crate::packet::Mode;
 use crate::util::error::Failure;
@@ -56,7 +56,7 @@ fn query_rows(
 fn saved_neighbours(target: &Target) -> Result<Vec<NeighbourView>, Failure> {
     let saved = store::load(target.files())?;
     let mut neighbours = Vec::new();
-    for (dst, lladdr) in Directory::default().neighbours(&saved) {
+    for (dst, lladdr) in HostTable::default().neighbours(&saved) {
         neighbours.push(NeighbourView {
             dst,
             lladdr: Some(lladdr.first),

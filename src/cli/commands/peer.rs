@@ -5,10 +5,10 @@ use std::time::Instant;
 
 use serde_json::json;
 
-use crate::api::{LinkStatus, PeerStatus, Pong, RailState, Request};
+use crate::api::{LinkStatus, PeerStatus, PingResult, RailState, Request};
 use crate::cli::grammar::Options;
 use crate::cli::output::{self, Row, render};
-use crate::cli::probe::{Prober, Route};
+use crate::cli::probe::{ProbePath, Prober};
 use crate::cli::target::Target;
 use crate::config::{Endpoint, store};
 use crate::control::PathState;
@@ -44,7 +44,7 @@ pub(in crate::cli) fn resolve(
         .map_err(Failure::namespace("."))?
         .map_err(|why| Failure::mistake(format!("cannot look up {name}: {why}")))?;
 
-    let peers: Vec<PeerStatus> = target.demand(&Request::ShowPeers)?;
+    let peers: Vec<PeerStatus> = target.ask_or_fail(&Request::ShowPeers)?;
     let is_unknown = |candidate: &SocketAddr| peers.iter().all(|peer| peer.endpoint != *candidate);
     let port = endpoint.port_or(own.port());
     let candidates = addresses.into_iter().map(|address| SocketAddr::new(address, port));
@@ -59,8 +59,8 @@ pub(in crate::cli) fn ping(
     options: &Options,
 ) -> Result<String, Failure> {
     let start = Instant::now();
-    let Pong { endpoint, outcome } =
-        target.demand(&Request::PingPeer { endpoint, asks_back: false })?;
+    let PingResult { endpoint, outcome } =
+        target.ask_or_fail(&Request::PingPeer { endpoint, asks_back: false })?;
     let (version, mtu) = outcome.map_err(|error| ping_failure(target, endpoint, &error.message))?;
     let seconds = start.elapsed().as_secs_f64();
 
@@ -95,13 +95,13 @@ fn ping_failure(target: &Target, endpoint: SocketAddr, reason: &str) -> Failure 
 /// Sends a message of `size` bytes to `to`, from the rail that is most likely to reach it.
 fn probe(target: &Target, to: SocketAddr, size: u16) -> Result<(), Failure> {
     let failure = |why: &str| Failure::refused(format!("{to} answers a handshake, but {why}"));
-    let LinkStatus { settings, rails, .. } = target.demand(&Request::ShowLink)?;
-    let peers: Vec<PeerStatus> = target.demand(&Request::ShowPeers)?;
+    let LinkStatus { settings, rails, .. } = target.ask_or_fail(&Request::ShowLink)?;
+    let peers: Vec<PeerStatus> = target.ask_or_fail(&Request::ShowPeers)?;
 
     let mut from_each_rail = Vec::new();
     for rail in rails.iter().filter(|rail| rail.state == RailState::Up) {
         if let Some(local) = rail.local.address() {
-            from_each_rail.push(Route { fabric: rail.fabric, local, to });
+            from_each_rail.push(ProbePath { fabric: rail.fabric, local, to });
         }
     }
     let prober = Prober::new(&settings, from_each_rail.iter().map(|path| path.local).collect())?;
@@ -109,13 +109,13 @@ fn probe(target: &Target, to: SocketAddr, size: u16) -> Result<(), Failure> {
     // A path that the daemon knows is best, above all if it has not failed.
     let known = peers.iter().flat_map(|peer| &peer.paths).filter(|path| path.endpoint == to);
     let path = match known.min_by_key(|path| path.state == PathState::Failed) {
-        Some(path) => Route { fabric: path.fabric, local: path.local, to },
+        Some(path) => ProbePath { fabric: path.fabric, local: path.local, to },
         None => *from_each_rail
             .first()
             .ok_or_else(|| failure("the link has no working rail to send a probe from"))?,
     };
 
-    let underlay = target.home()?.map_or_else(Namespace::current, Ok);
+    let underlay = target.daemon_namespace()?.map_or_else(Namespace::current, Ok);
     let outcome = underlay
         .and_then(|underlay| underlay.within(|| Ok(prober.probe(path, size, prober.timeout()))))
         .map_err(Failure::cannot("enter the daemon's namespace"))?;

@@ -30,7 +30,7 @@ pub(super) fn check(
             // Every handshake would fail, and further checks would blame the peers for that.
             Some(limit) => report_out_of_descriptors(report, dev, pid.unwrap_or(status.pid), limit),
         },
-        (Err(failure), _) if failure == link.target.client().other_version() => {
+        (Err(failure), _) if failure == link.target.client().version_mismatch() => {
             let message = format!(
                 "the daemon of {dev} runs another version of ibtun, so this program cannot talk to it"
             );

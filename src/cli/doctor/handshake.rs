@@ -15,7 +15,7 @@ use crate::config::{FabricChoice, keys};
 use crate::packet::Mode;
 use crate::pool::Region;
 use crate::rail::tcp::Tcp;
-use crate::rail::{ConnId, Event, HostFabric, Plan, Terms};
+use crate::rail::{ConnId, ConnectionParams, FabricEvent, FabricParams, HostFabric};
 use crate::util::shell_quote::{self, quoted};
 use crate::wire::{Encryption, Reply};
 
@@ -216,19 +216,20 @@ fn diagnose_fabric(
 /// request, which every link refuses with a valid reply.
 fn answers_on<F: HostFabric>(local: IpAddr, endpoint: SocketAddr) -> bool {
     let Ok((region, _)) = Region::carve(1, 64) else { return false };
-    let Ok((mut fabric, _queues)) = F::open(SocketAddr::new(local, 0), &Plan::small(region, 2))
+    let Ok((mut fabric, _queues)) =
+        F::open(SocketAddr::new(local, 0), &FabricParams::small(region, 2))
     else {
         return false;
     };
-    let terms = Terms { queue: 0, depth: 2, tos: 0, timeout: OTHER_FABRIC_TIMEOUT };
+    let terms = ConnectionParams { queue: 0, depth: 2, tos: 0, timeout: OTHER_FABRIC_TIMEOUT };
     if fabric.connect(ConnId::outbound(0), endpoint, vec![0], terms).is_err() {
         return false;
     }
     let start = Instant::now();
     while start.elapsed() < OTHER_FABRIC_TIMEOUT {
         match fabric.event() {
-            Some(Event::Refused(_, reply)) => return Reply::parse(&reply).is_ok(),
-            Some(Event::Failed(..) | Event::Established(..)) => break,
+            Some(FabricEvent::Refused(_, reply)) => return Reply::parse(&reply).is_ok(),
+            Some(FabricEvent::Failed(..) | FabricEvent::Established(..)) => break,
             Some(_) => {}
             None => std::thread::sleep(Duration::from_millis(5)),
         }

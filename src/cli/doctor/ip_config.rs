@@ -6,7 +6,7 @@ use super::link::{CheckedLink, counter};
 use super::report::{Report, Status};
 use crate::api::{LinkStatus, MissingAddress};
 use crate::cli::target::netlink;
-use crate::netdev::{Item, RouteReader, is_in_use, present_items};
+use crate::netdev::{IpConfigItem, RouteReader, is_in_use, present_items};
 use crate::packet::Mode;
 use crate::packet::routing::Ambiguity;
 use crate::util::error::Failure;
@@ -91,7 +91,7 @@ fn check_device(report: &mut Report, link: &CheckedLink<'_>) -> Result<(), Failu
     let present = present_items(&netlink, index).map_err(&cannot_list)?;
     let missing = saved.items().into_iter().filter(|item| !present.contains(item));
     let (addresses, routes): (Vec<_>, Vec<_>) =
-        missing.partition(|item| matches!(item, Item::Address(_)));
+        missing.partition(|item| matches!(item, IpConfigItem::Address(_)));
     let mut address_words = Vec::new();
     for (name, value) in settings.words() {
         if name == "address" || name == "subnet" {
@@ -108,13 +108,13 @@ fn report_lost(
     report: &mut Report,
     check: &'static str,
     dev: &str,
-    lost: &[Item],
+    lost: &[IpConfigItem],
     mut fix: String,
 ) {
     if lost.is_empty() {
         return;
     }
-    let named: Vec<_> = lost.iter().take(MAX_NAMED).map(Item::to_string).collect();
+    let named: Vec<_> = lost.iter().take(MAX_NAMED).map(IpConfigItem::to_string).collect();
     let mut message = format!("{dev} has lost its {}", named.join(", its "));
     if lost.len() > MAX_NAMED {
         message = format!("{message}, and {} more", lost.len() - MAX_NAMED);

@@ -71,7 +71,7 @@ pub(super) fn check(
         files::check(report, dev, saved, target.files().owner());
     }
 
-    let known_namespace = target.home()?;
+    let known_namespace = target.daemon_namespace()?;
     let netns = options.netns.as_deref();
     let device_namespace = netns.map_or_else(Namespace::current, Namespace::open);
     let device_namespace = device_namespace.map_err(Failure::namespace("."))?;

@@ -15,7 +15,7 @@ use super::report::Report;
 use crate::api::LinkStatus;
 use crate::config::Settings;
 use crate::netdev::{Local, Netlink};
-use crate::rail::{Adapter, LockedMemory, Receive, ReceiveChoice, try_adapter};
+use crate::rail::{Adapter, LockedMemory, ReceiveChoice, ReceiveMode, try_adapter};
 
 /// The kernel gives the initial user namespace this inode number on every host.
 const INITIAL_USER_NAMESPACE: u64 = 0xEFFF_FFFD;
@@ -44,7 +44,8 @@ pub(super) fn check_daemon(report: &mut Report, status: &LinkStatus) {
 
 /// How much memory a link with these settings locks on this adapter, or on unknown hardware.
 fn locked_on(adapter: Option<&Adapter>, settings: &Settings) -> LockedMemory {
-    let guess = if settings.receive == ReceiveChoice::Own { Receive::Own } else { Receive::Shared };
+    let guess =
+        if settings.receive == ReceiveChoice::Own { ReceiveMode::Own } else { ReceiveMode::Shared };
     let buffers = settings.locked_bytes_with(adapter.map_or(guess, |it| it.receive));
     let is_software = adapter.is_some_and(|it| it.software);
     LockedMemory::new(buffers, settings.queue_count().into(), settings.txring, is_software)

@@ -43,7 +43,7 @@ pub(super) fn run(
     options: &Options,
 ) -> Result<(String, Option<Failure>), Failure> {
     let settings = Settings::default().with(locals)?;
-    let targets = Target::select_by(name, options)?;
+    let targets = Target::select_with_options(name, options)?;
     let mut report = Report::default();
 
     // A link on an adopted device runs without any capability.

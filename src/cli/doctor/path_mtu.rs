@@ -7,7 +7,7 @@ use super::link::CheckedLink;
 use super::parallel_map;
 use super::report::{Report, Status};
 use crate::api::PeerStatus;
-use crate::cli::probe::{Prober, Route, SMALLEST};
+use crate::cli::probe::{MIN_PROBE_SIZE, ProbePath, Prober};
 use crate::control::PathState;
 use crate::netdev::Port;
 use crate::packet::IPV6_MIN_MTU;
@@ -25,7 +25,7 @@ const MIN_PLAUSIBLE_LIMIT: u16 = 512;
 /// A path to test, with the peer that it leads to and the port that it starts from.
 struct PathTest<'a> {
     peer: SocketAddr,
-    route: Route,
+    route: ProbePath,
     port: &'a Port,
 }
 
@@ -62,14 +62,14 @@ pub(super) fn check(report: &mut Report, link: &CheckedLink<'_>, peers: &[&PeerS
 
 /// The paths to a peer, except those that are known to be dead. A path that has stalled is
 /// included, because a small MTU may be the reason.
-pub(super) fn paths_to_test(peer: &PeerStatus) -> impl Iterator<Item = Route> {
+pub(super) fn paths_to_test(peer: &PeerStatus) -> impl Iterator<Item = ProbePath> {
     let may_work = peer.paths.iter().filter(|path| {
         path.state != PathState::Failed
             || peer.paths.len() == 1
             || path.held_back
             || matches!(path.cause.as_deref(), Some("stalled" | "send_failed"))
     });
-    may_work.map(|path| Route { fabric: path.fabric, local: path.local, to: path.endpoint })
+    may_work.map(|path| ProbePath { fabric: path.fabric, local: path.local, to: path.endpoint })
 }
 
 /// The size of the largest message that the path carries, or `None` if it carries all sizes. An
@@ -101,7 +101,7 @@ fn search(
     mut fails: u16,
     mut passes: impl FnMut(u16, bool) -> Result<bool, String>,
 ) -> Result<u16, String> {
-    let mut largest = SMALLEST;
+    let mut largest = MIN_PROBE_SIZE;
     while largest + 1 < fails {
         let size = largest.midpoint(fails);
         if passes(size, false)? {
@@ -118,7 +118,7 @@ fn search(
 
 /// Reports a path that carries no message of more than `largest` bytes. `subject` names its peer.
 fn report_limit(report: &mut Report, subject: &str, test: &PathTest<'_>, largest: u16) {
-    let Route { fabric, local, to } = test.route;
+    let ProbePath { fabric, local, to } = test.route;
     let Port { name, mtu: port_mtu, .. } = test.port;
     let ip_header = if local.is_ipv4() { 20 } else { 40 };
     // On tcp: the TCP header with timestamps, and the message's length. On RoCE: the UDP header,

@@ -9,7 +9,7 @@ use super::firewall::{self, RequiredPorts};
 use super::link::{CheckedLink, counter};
 use super::report::{RUN_DOCTOR, Report, Status};
 use super::{handshake, parallel_map, path_mtu};
-use crate::api::{LinkStatus, PeerStatus, Pong, Request, unix_seconds};
+use crate::api::{LinkStatus, PeerStatus, PingResult, Request, unix_seconds};
 use crate::config::FabricChoice;
 use crate::control::{PathState, PathView, PeerState};
 use crate::util::error::Failure;
@@ -31,7 +31,7 @@ pub(super) fn check(
     let required = RequiredPorts::of(status);
     let known = known_peers(link)?;
     let find_peer = |endpoint| known.iter().find(|peer| peer.endpoint == endpoint);
-    let before: LinkStatus = link.target.demand(&Request::ShowLink)?;
+    let before: LinkStatus = link.target.ask_or_fail(&Request::ShowLink)?;
     // The list of seeds may include this link itself.
     let seeds: BTreeSet<SocketAddr> =
         before.seeds.iter().copied().filter(|&seed| link.endpoint_toward(seed) != seed).collect();
@@ -49,17 +49,17 @@ pub(super) fn check(
         let working =
             find_peer(endpoint).and_then(PeerStatus::working_endpoint).unwrap_or(endpoint);
         let request = Request::PingPeer { endpoint: working.into(), asks_back: false };
-        link.target.demand(&request).map(|pong| Pong { endpoint, ..pong })
+        link.target.ask_or_fail(&request).map(|pong| PingResult { endpoint, ..pong })
     };
     let pongs = parallel_map(&Vec::from_iter(endpoints), ping);
-    let pongs = pongs.into_iter().collect::<Result<Vec<Pong>, _>>()?;
+    let pongs = pongs.into_iter().collect::<Result<Vec<PingResult>, _>>()?;
     // This counter rises when the link's own underlay packets are routed into the link.
-    let after: LinkStatus = link.target.demand(&Request::ShowLink)?;
+    let after: LinkStatus = link.target.ask_or_fail(&Request::ShowLink)?;
     let is_looping = counter(&after, "drops", "loop") > counter(&before, "drops", "loop");
 
     let mut has_peers = false;
     let mut answered = BTreeSet::new();
-    for Pong { endpoint, outcome, .. } in pongs {
+    for PingResult { endpoint, outcome, .. } in pongs {
         let peer = find_peer(endpoint);
         let is_listed = seeds.contains(&endpoint) || peer.is_some_and(|it| it.listed);
         match &outcome {
@@ -203,7 +203,7 @@ fn check_reverse_direction(
         let mut expected = peer.pings?;
         for endpoint in path_mtu::paths_to_test(peer).map(|path| path.to).collect::<BTreeSet<_>>() {
             let request = Request::PingPeer { endpoint: endpoint.into(), asks_back: true };
-            let pong = link.target.demand::<Pong>(&request);
+            let pong = link.target.ask_or_fail::<PingResult>(&request);
             expected += u64::from(pong.is_ok_and(|pong| pong.outcome.is_ok()));
         }
         Some((peer.endpoint, expected))
@@ -217,7 +217,7 @@ fn check_reverse_direction(
     let deadline = Instant::now() + link.settings.ping_timeout() + Duration::from_secs(1);
     while !awaited.is_empty() && Instant::now() < deadline {
         std::thread::sleep(POLL_INTERVAL);
-        let peers: Vec<PeerStatus> = link.target.demand(&Request::ShowPeers)?;
+        let peers: Vec<PeerStatus> = link.target.ask_or_fail(&Request::ShowPeers)?;
         for PeerStatus { endpoint, last_error, .. } in &peers {
             // If this link has refused the peer's key, the peer has reached it: no firewall is at
             // fault.

@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::cli::grammar::Options;
-use crate::cli::output::{Row, render, word};
+use crate::cli::output::{Row, render, state_name};
 use crate::netdev::Namespace;
 use crate::util::error::Failure;
 use crate::util::shell_quote::quoted;
@@ -153,7 +153,7 @@ impl Report {
             let status = if finding.status == Status::Fault {
                 "FAULT".into()
             } else {
-                word(&finding.status)
+                state_name(&finding.status)
             };
             let netns = finding.netns.as_ref().map(|it| format!("[netns {it}] "));
             let mut row =

@@ -29,7 +29,9 @@ pub(super) fn check_ports(report: &mut Report, settings: &Settings) -> Result<Ve
             match (local.address(), underlay.unusable(local)) {
                 // `check_address` reports this case, with a fix.
                 (Some(address), None) => addresses.push(address),
-                (_, unusable) => report.fault("address", OpenError::absence_of(local, unusable)),
+                (_, unusable) => {
+                    report.fault("address", OpenError::no_usable_address(local, unusable))
+                }
             }
         }
         for address in addresses {

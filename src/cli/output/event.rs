@@ -7,8 +7,8 @@ use serde_json::json;
 
 use super::neighbour::neighbour_line;
 use super::peer::path_line;
-use super::{optional, word};
-use crate::api::{Change, Event};
+use super::{optional, state_name};
+use crate::api::{EventKind, MonitorEvent};
 use crate::cli::grammar::Options;
 use crate::control::PathView;
 use crate::util::printable;
@@ -19,7 +19,7 @@ const DAYS_PER_400_YEARS: u64 = 146_097;
 
 /// The event as text or JSON, without a newline. Returns `None` if `-4` or `-6` excludes the event.
 pub(in crate::cli) fn line(
-    event: &Event,
+    event: &MonitorEvent,
     netns: Option<&str>,
     options: &Options,
 ) -> Option<String> {
@@ -39,27 +39,29 @@ pub(in crate::cli) fn line(
 }
 
 /// The address that an event is about, if it is about an address.
-fn subject_address(change: &Change) -> Option<IpAddr> {
+fn subject_address(change: &EventKind) -> Option<IpAddr> {
     match change {
-        Change::Link { .. } | Change::Lost { .. } => None,
-        Change::Rail { local, .. } => local.address(),
-        Change::Path { peer, .. } => Some(peer.ip()),
-        Change::Neigh { dst, .. } => Some(*dst),
-        Change::Connection { endpoint, .. } | Change::Error { endpoint, .. } => Some(endpoint.ip()),
+        EventKind::Link { .. } | EventKind::Lost { .. } => None,
+        EventKind::Rail { local, .. } => local.address(),
+        EventKind::Path { peer, .. } => Some(peer.ip()),
+        EventKind::Neigh { dst, .. } => Some(*dst),
+        EventKind::Connection { endpoint, .. } | EventKind::Error { endpoint, .. } => {
+            Some(endpoint.ip())
+        }
     }
 }
 
-fn describe(dev: &str, change: &Change) -> String {
+fn describe(dev: &str, change: &EventKind) -> String {
     let deleted_mark = |deleted: bool| if deleted { "Deleted " } else { "" };
     match change {
-        Change::Link { state, mtu } => format!("[LINK] {dev} state {state} mtu {mtu}"),
-        Change::Rail { local, fabric, state, waiting_for, deleted } => format!(
+        EventKind::Link { state, mtu } => format!("[LINK] {dev} state {state} mtu {mtu}"),
+        EventKind::Rail { local, fabric, state, waiting_for, deleted } => format!(
             "[RAIL] {}{local} dev {dev} fabric {fabric} state {}{}",
             deleted_mark(*deleted),
-            word(state),
+            state_name(state),
             optional(": ", waiting_for.as_ref()),
         ),
-        Change::Path { peer, local, endpoint, fabric, state, cause } => {
+        EventKind::Path { peer, local, endpoint, fabric, state, cause } => {
             let path = PathView {
                 local: *local,
                 endpoint: *endpoint,
@@ -71,17 +73,17 @@ fn describe(dev: &str, change: &Change) -> String {
             };
             format!("[PATH] {peer} dev {dev} {}", path_line(&path, false))
         }
-        Change::Neigh { dst, lladdr, state: [state], deleted } => {
+        EventKind::Neigh { dst, lladdr, state: [state], deleted } => {
             let entry = neighbour_line(dev, *dst, lladdr.as_slice(), *state);
             format!("[NEIGH] {}{entry}", deleted_mark(*deleted))
         }
-        Change::Connection { endpoint, direction, queue, state } => {
+        EventKind::Connection { endpoint, direction, queue, state } => {
             format!("[PEER] {endpoint} dev {dev} {direction} queue {queue} {state}")
         }
-        Change::Error { endpoint, message, .. } => {
+        EventKind::Error { endpoint, message, .. } => {
             format!("[ERROR] {endpoint} dev {dev}: {message}")
         }
-        Change::Lost { count } => format!("[LOST] {dev}: {count} events were not read in time"),
+        EventKind::Lost { count } => format!("[LOST] {dev}: {count} events were not read in time"),
     }
 }
 

@@ -4,7 +4,7 @@
 use netlink_packet_route::link::{LinkFlags, Stats64};
 use serde_json::{Value, json};
 
-use super::{Row, optional, word};
+use super::{Row, optional, state_name};
 use crate::api::{LinkStatus, RailState, RailStatus};
 use crate::cli::grammar::Options;
 use crate::cli::target::Target;
@@ -184,7 +184,7 @@ fn rail_line(rail: &RailStatus) -> String {
         optional(" speed ", *speed),
         optional(" rdma_device ", adapter.as_ref().map(|adapter| &adapter.device)),
         if *standby { " standby" } else { "" },
-        word(state),
+        state_name(state),
         optional(": ", waiting_for.as_ref()),
     )
 }

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use prometheus::{TextEncoder, proto};
 use serde_json::Value;
 
-use crate::api::{LinkStatus, Numbers, PeerStatus, RailState, RailStatus};
+use crate::api::{CounterValues, LinkStatus, PeerStatus, RailState, RailStatus};
 use crate::control::{PathState, PathView, PeerState};
 use crate::util::error::Failure;
 use crate::util::printable;
@@ -164,7 +164,7 @@ impl MetricsPage {
 
     /// The daemon may belong to another release, and have other counters. A counter that is not
     /// declared here is still reported, if its group has a shared metric.
-    fn add_counter_group(&mut self, link: &Labels, group: &str, values: &Numbers) {
+    fn add_counter_group(&mut self, link: &Labels, group: &str, values: &CounterValues) {
         let Some(group) = LINK_COUNTERS.iter().find(|known| known.name == group) else { return };
         for (name, value) in values {
             let counter = group.counters.iter().find(|known| known.name == name);

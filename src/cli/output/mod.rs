@@ -13,7 +13,7 @@ use std::io::{self, Write};
 
 use serde_json::{Map, Value};
 
-use crate::api::Numbers;
+use crate::api::CounterValues;
 use crate::cli::grammar::Options;
 use crate::util::error::Failure;
 use crate::util::printable;
@@ -62,7 +62,7 @@ impl Row {
     }
 
     /// Adds a paragraph with the counters that are not zero. If all are zero, nothing is added.
-    fn counters(&mut self, heading: &str, values: &Numbers) {
+    fn counters(&mut self, heading: &str, values: &CounterValues) {
         let non_zero = values.iter().filter(|(_, value)| value.as_f64() != Some(0.0));
         let phrases: Vec<_> = non_zero.map(|(name, value)| format!("{name} {value}")).collect();
         if !phrases.is_empty() {
@@ -98,8 +98,7 @@ pub(super) fn render(rows: Vec<Row>, options: &Options) -> String {
 }
 
 /// The name that a state has in JSON, so that the text can use the same name.
-#[deprecated = "state_name"]
-pub(super) fn word(state: &impl serde::Serialize) -> String {
+pub(super) fn state_name(state: &impl serde::Serialize) -> String {
     serde_json::json!(state).as_str().unwrap_or_default().into()
 }
 

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde_json::json;
 
-use super::{Row, optional, word};
+use super::{Row, optional, state_name};
 use crate::api::FdbEntry;
 use crate::cli::grammar::Options;
 use crate::control::{NeighbourState, NeighbourView};
@@ -28,7 +28,7 @@ pub(super) fn neighbour_line(
     state: NeighbourState,
 ) -> String {
     let lladdrs: Vec<_> = lladdrs.iter().map(|lladdr| format!(" lladdr {lladdr}")).collect();
-    format!("{dst} dev {dev}{} {}", lladdrs.concat(), word(&state))
+    format!("{dst} dev {dev}{} {}", lladdrs.concat(), state_name(&state))
 }
 
 pub(in crate::cli) fn fdb_row(dev: &str, entry: &FdbEntry, options: &Options) -> Row {

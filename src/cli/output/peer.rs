@@ -4,11 +4,11 @@ use std::time::SystemTime;
 
 use serde_json::{Value, json};
 
-use super::{Row, optional, word};
+use super::{Row, optional, state_name};
 use crate::api::{OutboundStatus, PeerStatus, unix_seconds};
 use crate::cli::grammar::Options;
 use crate::control::PathView;
-use crate::rail::Circuit;
+use crate::rail::QpInfo;
 
 pub(in crate::cli) fn row(dev: &str, peer: &PeerStatus, options: &Options) -> Row {
     let mut row = summary_row(dev, peer, options);
@@ -36,7 +36,7 @@ pub(in crate::cli) fn row(dev: &str, peer: &PeerStatus, options: &Options) -> Ro
 /// The first line, and the JSON keys that need no option.
 fn summary_row(dev: &str, peer: &PeerStatus, options: &Options) -> Row {
     let PeerStatus { endpoint, age, fill: (fill, slots), mtu, version, last_error, .. } = peer;
-    let state = word(&peer.state);
+    let state = state_name(&peer.state);
     let outbound = peer.outbound.len();
     let inbound = peer.inbound.len();
 
@@ -73,8 +73,8 @@ fn add_connections(row: &mut Row, peer: &PeerStatus) {
 }
 
 /// Describes the QP of a connection. The text is empty on tcp, where there is no QP.
-fn qp_text(peer: &PeerStatus, rdma_device: Option<&str>, circuit: Option<Circuit>) -> String {
-    let Some(Circuit { qp, remote_qp, path_mtu }) = circuit else { return String::new() };
+fn qp_text(peer: &PeerStatus, rdma_device: Option<&str>, circuit: Option<QpInfo>) -> String {
+    let Some(QpInfo { qp, remote_qp, path_mtu }) = circuit else { return String::new() };
     let device = rdma_device.or(peer.rdma_device.as_deref()).unwrap_or_default();
     match remote_qp.zip(path_mtu) {
         Some((remote, mtu)) => format!(" {device} qp {qp} remote_qp {remote} path_mtu {mtu}"),
@@ -98,7 +98,7 @@ pub(super) fn path_line(path: &PathView, with_counters: bool) -> String {
     let PathView { local, endpoint, fabric, state, cause, held_back, tx_bytes } = path;
     format!(
         "path {local} to {endpoint} fabric {fabric} state {}{}{}{}",
-        word(state),
+        state_name(state),
         optional(" cause ", cause.as_ref()),
         if *held_back { " held_back" } else { "" },
         optional(" tx_bytes ", with_counters.then_some(tx_bytes)),

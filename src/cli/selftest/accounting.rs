@@ -1,6 +1,6 @@
 //! Slot and buffer accounting: what a link's counters must show once it is down and idle.
 
-use crate::api::Numbers;
+use crate::api::CounterValues;
 
 /// The counters, by group and name, of resources that are in use. All must be zero.
 const IN_USE: [(&str, &str); 6] = [
@@ -31,7 +31,7 @@ const SUMS: [(&str, &str, &[&str]); 4] = [
 
 /// One of a link's counters.
 pub(super) fn count(
-    counters: &[(String, Numbers)],
+    counters: &[(String, CounterValues)],
     group: &str,
     name: &str,
 ) -> Result<u64, String> {
@@ -40,7 +40,7 @@ pub(super) fn count(
     count.ok_or_else(|| format!("the daemon does not report the counter {group}.{name}"))
 }
 
-fn check_zeros(counters: &[(String, Numbers)], zeros: &[(&str, &str)]) -> Result<(), String> {
+fn check_zeros(counters: &[(String, CounterValues)], zeros: &[(&str, &str)]) -> Result<(), String> {
     for (group, name) in zeros {
         let count = count(counters, group, name)?;
         if count != 0 {
@@ -52,12 +52,12 @@ fn check_zeros(counters: &[(String, Numbers)], zeros: &[(&str, &str)]) -> Result
 
 /// Fails if a message or a completion was invalid. Unlike an imbalance, this does not go away with
 /// time.
-pub(super) fn check_no_errors(counters: &[(String, Numbers)]) -> Result<(), String> {
+pub(super) fn check_no_errors(counters: &[(String, CounterValues)]) -> Result<(), String> {
     check_zeros(counters, &ERRORS)
 }
 
 /// Fails unless every connection is closed, and every slot and buffer has been returned.
-pub(super) fn check_balance(counters: &[(String, Numbers)]) -> Result<(), String> {
+pub(super) fn check_balance(counters: &[(String, CounterValues)]) -> Result<(), String> {
     check_zeros(counters, &IN_USE)?;
     for (group, name, parts) in SUMS {
         let total = count(counters, group, name)?;
@@ -80,7 +80,7 @@ mod tests {
 
     #[test]
     fn any_counter_that_is_off_by_one_or_missing_is_named() {
-        let balanced: Vec<(String, Numbers)> = serde_json::from_value(json!([
+        let balanced: Vec<(String, CounterValues)> = serde_json::from_value(json!([
             ["connections", {"outbound": 0, "inbound": 0, "closing": 0}],
             ["tx_slots", {"posted": 9, "completed": 5, "failed": 1, "reclaimed": 3, "in_flight": 0}],
             ["buffers", {"tx_total": 7, "tx_free": 7, "rx_total": 8, "rx_posted": 2, "rx_spare": 6,

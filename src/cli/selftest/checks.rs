@@ -9,7 +9,7 @@ use super::pair::Pair;
 use super::report::Report;
 use super::traffic::datagrams::{Datagrams, Pace};
 use super::traffic::stream;
-use crate::api::{Numbers, PeerStatus, Request};
+use crate::api::{CounterValues, PeerStatus, Request};
 
 /// How many datagrams are sent in each direction. None may be lost.
 const DATAGRAMS: u64 = 1000;
@@ -153,7 +153,7 @@ fn check_accounting(pair: &Pair<'_>, _: &mut Report) -> Result<String, String> {
 }
 
 /// Waits until a link's counters balance, and returns them.
-fn await_balance(pair: &Pair<'_>, link: &TestLink) -> Result<Vec<(String, Numbers)>, String> {
+fn await_balance(pair: &Pair<'_>, link: &TestLink) -> Result<Vec<(String, CounterValues)>, String> {
     let mut imbalance = None;
     let outcome = pair.wait_for("all slots and buffers to be returned", || {
         let counters = link.status()?.counters;

@@ -10,8 +10,8 @@ use std::process::ExitStatus;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::daemon::DaemonProcess;
-use crate::api::{Change, Client, Event, LinkStatus, Request};
-use crate::config::{Changes, Files};
+use crate::api::{Client, EventKind, LinkStatus, MonitorEvent, Request};
+use crate::config::{Changes, RuntimeFiles};
 use crate::daemon::Launch;
 use crate::netdev::{Namespace, Netlink};
 use crate::util::error::Failure;
@@ -101,7 +101,7 @@ impl TestLink {
         exchange: impl FnOnce(Client<'_>) -> Result<Option<T>, Failure>,
     ) -> Result<Option<T>, String> {
         let Ok(Some(index)) = self.netlink.index(&self.name) else { return Ok(None) };
-        let files = Files::within(self.directory.clone(), &self.netlink, index);
+        let files = RuntimeFiles::within(self.directory.clone(), &self.netlink, index);
         files.and_then(|files| exchange(Client::new(&files, &self.name))).map_err(|it| it.message)
     }
 
@@ -154,7 +154,7 @@ impl TestLink {
                 Ok(1..) => {}
                 _ => return Err(format!("the daemon of {} has exited or restarted", self.name)),
             }
-            if let Ok(Event { change: Change::Link { state, .. }, .. }) =
+            if let Ok(MonitorEvent { change: EventKind::Link { state, .. }, .. }) =
                 serde_json::from_slice(&std::mem::take(line))
                 && state == "NO-CARRIER"
             {

@@ -11,7 +11,7 @@ use super::Settings;
 use crate::control::Config;
 use crate::netdev::Local;
 use crate::packet::{IPV6_MIN_MTU, MacAddress, Mode};
-use crate::rail::{MAX_RAILS, Plan, RailId, Receive, ReceiveChoice, Sizes};
+use crate::rail::{BufferCounts, FabricParams, MAX_RAILS, RailId, ReceiveChoice, ReceiveMode};
 use crate::wire::{Encryption, Key};
 use crate::worker::SendBuffers;
 
@@ -72,12 +72,12 @@ impl Settings {
     /// The total size of the link's buffers. This assumes that `receive auto` chooses shared queues.
     pub fn buffer_bytes(&self) -> u64 {
         let is_own = self.fabric != FabricChoice::Tcp && self.receive == ReceiveChoice::Own;
-        self.bytes(if is_own { Receive::Own } else { Receive::Shared }, 1)
+        self.bytes(if is_own { ReceiveMode::Own } else { ReceiveMode::Shared }, 1)
     }
 
     /// How much of the locked-memory limit the link uses with this form of receive queue. The transmit
     /// buffers count once for each rail, because each rail registers them.
-    pub fn locked_bytes_with(&self, receive: Receive) -> u64 {
+    pub fn locked_bytes_with(&self, receive: ReceiveMode) -> u64 {
         self.bytes(receive, self.rail_count())
     }
 
@@ -85,9 +85,9 @@ impl Settings {
         u16::try_from(self.locals().count().max(1)).unwrap_or(u16::MAX)
     }
 
-    fn bytes(&self, receive: Receive, transmit_copies: u16) -> u64 {
+    fn bytes(&self, receive: ReceiveMode, transmit_copies: u16) -> u64 {
         let (rails, queues) = (self.rail_count(), self.queue_count());
-        let sizes = Sizes::on_one_of(rails, queues, receive, self.rxring);
+        let sizes = BufferCounts::on_one_of(rails, queues, receive, self.rxring);
         let transmit = sizes.bytes(SendBuffers::count(self.txring)) - sizes.bytes(0);
         u64::from(queues)
             * (u64::from(transmit_copies) * transmit + u64::from(rails) * sizes.bytes(0))
@@ -95,9 +95,9 @@ impl Settings {
 
     /// A plan that creates no queue. It serves to ask an adapter whether it supports these settings
     /// with at most `max_bytes` of buffers in total.
-    pub fn trial_plan(&self, max_bytes: u64) -> Plan {
+    pub fn trial_plan(&self, max_bytes: u64) -> FabricParams {
         let Self { txring, rxring, receive, .. } = *self;
-        Plan {
+        FabricParams {
             rail: RailId::default(),
             rails: 1,
             transmit: Vec::new(),

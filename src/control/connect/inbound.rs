@@ -15,7 +15,7 @@ use crate::control::output::{Action, Notice};
 use crate::control::paths::affinity_of;
 use crate::control::peer::{Peer, PeerTerms};
 use crate::control::scan::Scan;
-use crate::rail::{Circuit, ConnId, PeerId, RailId};
+use crate::rail::{ConnId, PeerId, QpInfo, RailId};
 use crate::util::timers::{Deadlines, earliest};
 use crate::wire::{
     Encryption, Mac, PING_QUEUE, PROBE_QUEUE, Refusal, Reply, Tag, VERSION, Welcome,
@@ -50,7 +50,7 @@ pub struct InboundView {
     /// The local worker.
     pub queue: usize,
     /// The QP.
-    pub circuit: Option<Circuit>,
+    pub circuit: Option<QpInfo>,
 }
 
 /// The states, in the order in which a connection goes through them.
@@ -58,7 +58,7 @@ enum InboundState {
     /// The handshake must finish before the connection's timer expires.
     Accepted,
     Established {
-        circuit: Option<Circuit>,
+        circuit: Option<QpInfo>,
         idle: IdleTimer,
     },
     /// The connection has yet to report its last receive. If it never does, the rail reports that
@@ -295,7 +295,7 @@ impl InboundTable {
     pub fn established(
         &mut self,
         id: ConnId,
-        circuit: Option<Circuit>,
+        circuit: Option<QpInfo>,
         cx: &mut Context,
     ) -> Option<PeerId> {
         let connection = self.admitted.get_mut(&id)?;

@@ -8,7 +8,7 @@ use super::reconnect::Backoff;
 use super::watchdog::RingWatchdog;
 use crate::control::paths::Path;
 use crate::control::peer::PeerError;
-use crate::rail::{Circuit, ConnId, Fault, RailId};
+use crate::rail::{ConnId, Fault, QpInfo, RailId};
 use crate::ring::RingId;
 use crate::wire::{Hello, Introduction, Tag};
 
@@ -22,7 +22,7 @@ pub struct RingView {
     /// The rail that the ring is on.
     pub rail: RailId,
     /// The ring's QP.
-    pub circuit: Option<Circuit>,
+    pub circuit: Option<QpInfo>,
     /// When the ring was opened.
     pub opened: Instant,
     /// Whether the ring is encrypted. This is `None` until the peer has greeted.
@@ -68,7 +68,7 @@ pub struct Accepted {
     pub path: Path,
     pub tag: Tag,
     pub introduction: Box<Introduction>,
-    pub circuit: Option<Circuit>,
+    pub circuit: Option<QpInfo>,
     pub follows_stall: bool,
 }
 

@@ -13,7 +13,7 @@ use crate::control::output::{Action, Notice};
 use crate::control::paths::Path;
 use crate::control::peer::{Peer, PeerError, PeerTerms};
 use crate::control::scan::Scan;
-use crate::rail::{Circuit, ConnId, FabricKind, Fault, LaneId, PeerId, RailId};
+use crate::rail::{ConnId, FabricKind, Fault, LaneId, PeerId, QpInfo, RailId};
 use crate::ring::RingId;
 use crate::util::timers::Deadlines;
 use crate::wire::{Encryption, Nonce, Refusal};
@@ -125,7 +125,7 @@ impl OutboundTable {
         peer: &mut Peer,
         id: LaneId,
         reply: &[u8],
-        circuit: Option<Circuit>,
+        circuit: Option<QpInfo>,
         cx: &mut Context,
     ) {
         let Some(lane) = peer.lane(id) else { return };

@@ -7,13 +7,12 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
-use crate::wire::{MAX_DERIVED, Say};
+use crate::wire::{DatagramBody, MAX_DERIVED};
 
 /// The addresses that a link has derived, each with the time at which the link took ownership, in
 /// nanoseconds since 1970. Both members compare the same two numbers, so they agree even if a clock
 /// is wrong.
-#[deprecated = "OwnershipTimes"]
-pub type Tenures = BTreeMap<IpAddr, u64>;
+pub type OwnershipTimes = BTreeMap<IpAddr, u64>;
 
 /// A derived address that the link must give up.
 #[derive(Clone, Copy, Debug)]
@@ -26,23 +25,23 @@ pub struct LostAddress {
 
 #[derive(Default)]
 pub struct DerivedAddresses {
-    own: Tenures,
+    own: OwnershipTimes,
     /// The addresses that must be given up, each with the member that took it earlier.
     lost: BTreeMap<IpAddr, SocketAddr>,
 }
 
 impl DerivedAddresses {
     /// Returns false if nothing has changed.
-    pub fn set(&mut self, own: &Tenures) -> bool {
+    pub fn set(&mut self, own: &OwnershipTimes) -> bool {
         let has_changed = self.own != *own;
         self.own.clone_from(own);
         has_changed
     }
 
     /// The ownership times that follow each of the link's replies, if it has derived any address.
-    pub fn statement(&self) -> Option<Say> {
+    pub fn statement(&self) -> Option<DatagramBody> {
         let own = self.own.iter().take(MAX_DERIVED).map(|(&address, &since)| (address, since));
-        (!self.own.is_empty()).then(|| Say::Derived(own.collect()))
+        (!self.own.is_empty()).then(|| DatagramBody::Derived(own.collect()))
     }
 
     /// Compares a member's ownership times with the link's own, and notes the addresses that the

@@ -23,7 +23,7 @@ use crate::control::context::Context;
 use crate::control::peer::{MAX_PEERS, Peer};
 use crate::packet::routing::Routes;
 use crate::util::timers::earliest;
-use crate::wire::Purpose;
+use crate::wire::RequestKind;
 use address_conflict::DerivedAddresses;
 use member_table::{Member, MemberTable};
 use periodic::PeriodicRound;
@@ -31,7 +31,7 @@ use resolver::{LinkLocalSources, Resolver};
 use seed::MemberLists;
 use send::{DatagramSender, is_enabled};
 
-pub use address_conflict::{LostAddress, Tenures};
+pub use address_conflict::{LostAddress, OwnershipTimes};
 pub use member_table::ReplySignature;
 pub use receive::{Announcement, PeerUpdate, ReceivedDatagram};
 
@@ -97,7 +97,7 @@ impl Discovery {
     }
 
     /// Sets the addresses that the link has derived, and announces them if they have changed.
-    pub fn set_ownership_times(&mut self, times: &Tenures, cx: &Context) {
+    pub fn set_ownership_times(&mut self, times: &OwnershipTimes, cx: &Context) {
         if self.derived.set(times) {
             self.sender.next_edition();
             self.restart(cx);
@@ -177,7 +177,7 @@ impl Discovery {
             && !self.is_member(endpoint)
             && self.asked_on_connecting.allows(endpoint, cx.now)
         {
-            self.sender.ask(endpoint, Purpose::Seed, None, cx);
+            self.sender.ask(endpoint, RequestKind::Seed, None, cx);
         }
     }
 

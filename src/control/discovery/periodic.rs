@@ -11,7 +11,7 @@ use crate::control::peer::{Peer, PeerTable};
 use crate::control::scan::Scan;
 use crate::rail::PeerId;
 use crate::util::timers::earliest;
-use crate::wire::Purpose;
+use crate::wire::RequestKind;
 
 /// The interval between rounds starts at `FIRST_GAP`, and doubles up to `LONGEST_GAP`.
 const FIRST_GAP: Duration = Duration::from_secs(1);
@@ -90,7 +90,7 @@ impl Discovery {
             });
             let Some(&seed) = index.and_then(|index| seeds.get(index)) else { return };
             if cx.check_remote_endpoint(seed).is_ok() {
-                self.sender.ask(seed, Purpose::Seed, None, cx);
+                self.sender.ask(seed, RequestKind::Seed, None, cx);
             }
         }
     }
@@ -110,7 +110,7 @@ impl Discovery {
                 && self.members.member(learned.endpoint).is_some_and(|it| cx.now - it.heard < FRESH)
             {
                 // The member replies, but may have more addresses than one reply holds.
-                self.sender.ask(learned.endpoint, Purpose::Direct, Some(learned.address), cx);
+                self.sender.ask(learned.endpoint, RequestKind::Direct, Some(learned.address), cx);
             }
         }
     }
@@ -131,9 +131,9 @@ impl Discovery {
         if !self.members.needs_unicast(peer.endpoint, cx.now) {
             return;
         }
-        self.sender.ask(peer.endpoint, Purpose::Direct, None, cx);
+        self.sender.ask(peer.endpoint, RequestKind::Direct, None, cx);
         for endpoint in peer.paths().other_endpoints(peer.endpoint) {
-            self.sender.ask(endpoint, Purpose::Direct, None, cx);
+            self.sender.ask(endpoint, RequestKind::Direct, None, cx);
         }
     }
 }

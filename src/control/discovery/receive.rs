@@ -11,7 +11,7 @@ use super::send::{DiscoveryRequest, is_enabled};
 use crate::control::context::Context;
 use crate::control::neighbour::NeighbourTable;
 use crate::control::peer::{Peer, PeerError, PeerTable};
-use crate::wire::{Datagram, MAX_LISTED, Purpose, Refusal, Say};
+use crate::wire::{Datagram, DatagramBody, MAX_LISTED, Refusal, RequestKind};
 
 /// How often a member's addresses may have changed between its last reply and its goodbye. The
 /// editions of its next daemon start at random, so they are almost certainly outside this range.
@@ -35,7 +35,7 @@ pub enum PeerUpdate {
 
 /// A member's reply that lists its addresses, and has passed every check.
 pub struct Announcement {
-    purpose: Purpose,
+    purpose: RequestKind,
     edition: u32,
     stamp: u64,
     addresses: Vec<IpAddr>,
@@ -57,7 +57,9 @@ fn is_from_another_tenant(
     network_id: u32,
 ) -> bool {
     let shares_id = network_id != 0 && datagram.network_id == network_id;
-    datagram.purpose == Purpose::Group && received.from.port() != received.at.port() && !shares_id
+    datagram.purpose == RequestKind::Group
+        && received.from.port() != received.at.port()
+        && !shares_id
 }
 
 impl Discovery {
@@ -78,7 +80,7 @@ impl Discovery {
         let &ReceivedDatagram { from, at, bytes } = received;
         let datagram = Datagram::parse(bytes).ok()?;
         let Datagram { purpose, edition, nonce, .. } = datagram;
-        let is_awaited = matches!(datagram.payload, Say::Ask(_) | Say::Bye)
+        let is_awaited = matches!(datagram.payload, DatagramBody::Ask(_) | DatagramBody::Bye)
             || cx.admission.is_fresh(nonce, cx.now);
         if !is_awaited || !is_enabled(cx) || cx.rails.has_endpoint(from) || !cx.rails.advertises(at)
         {
@@ -90,40 +92,40 @@ impl Discovery {
         let caller = peers.caller(from, neighbours);
         let verdict = cx.admission.check_datagram(&cx.config, caller, &datagram, bytes);
         match (&datagram.payload, verdict) {
-            (&Say::No(refusal), _) => cx.record_error(peers.subject(from), refusal.into()),
-            (Say::Bye, _) => {
+            (&DatagramBody::No(refusal), _) => cx.record_error(peers.subject(from), refusal.into()),
+            (DatagramBody::Bye, _) => {
                 let member = self.members.member(caller.known_as).filter(|_| verdict.is_ok())?;
                 let is_current = edition.wrapping_sub(member.signature.edition) < UNHEARD_EDITIONS;
                 return is_current.then_some(PeerUpdate::Goodbye(caller.known_as));
             }
             (_, Err(refusal)) => self.refuse(received, &datagram, refusal, peers, cx),
-            (&Say::Ask(target), Ok(key)) => {
+            (&DatagramBody::Ask(target), Ok(key)) => {
                 self.answer_request(DiscoveryRequest { from, at, purpose, nonce, key }, target, cx);
                 // The requester is asked in return if it is new, or if its addresses have changed.
                 let member = self.members.member(caller.known_as);
                 let has_changed = member.is_none_or(|it| it.signature.edition != edition);
-                if has_changed && purpose != Purpose::Return {
-                    self.sender.ask(from, Purpose::Return, None, cx);
+                if has_changed && purpose != RequestKind::Return {
+                    self.sender.ask(from, RequestKind::Return, None, cx);
                 }
             }
             // This is the link's own reply, from a rail that has been removed since.
-            (Say::Have(addresses), Ok(_))
+            (DatagramBody::Have(addresses), Ok(_))
                 if edition == self.sender.edition()
                     && addresses.iter().all(|&it| self.answers_for(it)) => {}
-            (Say::Have(addresses), Ok(_)) => {
+            (DatagramBody::Have(addresses), Ok(_)) => {
                 let addresses = addresses.clone();
                 let reply = Announcement { purpose, edition, stamp: nonce.stamp, addresses };
                 return Some(PeerUpdate::Reply(reply));
             }
-            (Say::Derived(addresses), Ok(_)) => self.derived.compare(from, addresses),
-            (Say::Members(members), Ok(_)) => {
+            (DatagramBody::Derived(addresses), Ok(_)) => self.derived.compare(from, addresses),
+            (DatagramBody::Members(members), Ok(_)) => {
                 for &member in members {
                     if !self.is_member(peers.caller(member, neighbours).known_as)
                         && !cx.rails.has_endpoint(member)
                         && cx.admission.may_join(member, neighbours.is_listed(member))
                         && self.asked_from_lists.allows(member, cx.now)
                     {
-                        self.sender.ask(member, Purpose::Direct, None, cx);
+                        self.sender.ask(member, RequestKind::Direct, None, cx);
                     }
                 }
             }
@@ -142,15 +144,15 @@ impl Discovery {
     ) {
         let &ReceivedDatagram { from, at, .. } = received;
         let &Datagram { purpose, network_id, nonce, .. } = datagram;
-        let is_to_group = purpose == Purpose::Group;
+        let is_to_group = purpose == RequestKind::Group;
         // Multicast from another network on the same underlay is normal, and is not an error.
         if refusal == Refusal::Unlisted && is_to_group && network_id != cx.config.network_id {
             return;
         }
         cx.record_refusal(peers.subject(from), refusal, network_id);
-        if matches!(datagram.payload, Say::Ask(_)) && !is_to_group {
+        if matches!(datagram.payload, DatagramBody::Ask(_)) && !is_to_group {
             let request = DiscoveryRequest { from, at, purpose, nonce, key: None };
-            self.sender.reply(&request, Say::No(refusal), cx);
+            self.sender.reply(&request, DatagramBody::No(refusal), cx);
         }
     }
 
@@ -167,12 +169,12 @@ impl Discovery {
             let all = self.routes.own.iter().chain(&*self.proxies).copied();
             let others = all.filter(|&address| Some(address) != target);
             let addresses = target.into_iter().chain(others).take(MAX_LISTED).collect();
-            self.sender.reply(&request, Say::Have(addresses), cx);
+            self.sender.reply(&request, DatagramBody::Have(addresses), cx);
             if let Some(statement) = self.derived.statement() {
                 self.sender.reply(&request, statement, cx);
             }
         }
-        if request.purpose == Purpose::Seed {
+        if request.purpose == RequestKind::Seed {
             self.member_lists.begin(request, &self.members, &self.sender, cx);
         }
     }
@@ -189,7 +191,7 @@ impl Discovery {
         let &Announcement { purpose, edition, stamp, ref addresses } = reply;
         let old = self.members.member(peer.endpoint);
         let heard_by_group = match purpose {
-            Purpose::Group => Some(cx.now),
+            RequestKind::Group => Some(cx.now),
             _ => old.and_then(|old| old.heard_by_group),
         };
         if let Some(old) = old.filter(|old| old.stamp >= stamp) {
@@ -229,7 +231,7 @@ impl Discovery {
             return cx.record_error(peer.subject(), error);
         }
         if let Some(holder) = holder {
-            self.sender.ask(holder, Purpose::Direct, Some(address), cx);
+            self.sender.ask(holder, RequestKind::Direct, Some(address), cx);
         }
         self.learn(address, peer, neighbours, cx);
     }

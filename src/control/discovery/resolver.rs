@@ -14,7 +14,7 @@ use crate::control::scan::Scan;
 use crate::rail::PeerId;
 use crate::util::timers::Throttle;
 use crate::util::timers::{Deadlines, earliest};
-use crate::wire::Purpose;
+use crate::wire::RequestKind;
 use crate::worker::{MAX_LINK_LOCAL, Order};
 
 /// The number of requests for one address. They are sent `RETRY` apart.
@@ -150,7 +150,7 @@ impl Discovery {
                 resolver.unicast.next(|range| members.first_needing_unicast(range, cx.now))
             {
                 if is_enabled(cx) && resolver.request_limit.allows(cx.now) {
-                    sender.ask(peer.endpoint(), Purpose::Direct, resolver.current, cx);
+                    sender.ask(peer.endpoint(), RequestKind::Direct, resolver.current, cx);
                 } else {
                     resolver.unicast.stop();
                 }

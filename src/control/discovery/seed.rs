@@ -9,7 +9,7 @@ use super::send::{DatagramSender, DiscoveryRequest};
 use crate::control::context::Context;
 use crate::control::peer::MAX_PEERS;
 use crate::util::timers::Throttle;
-use crate::wire::{MAX_LISTED, Say};
+use crate::wire::{DatagramBody, MAX_LISTED};
 
 /// A list of members that is being sent, one datagram at a time.
 struct PendingList {
@@ -65,7 +65,7 @@ impl MemberLists {
         if listed.is_empty() || !self.datagrams.allows(cx.now) {
             return;
         }
-        sender.reply(&list.request, Say::Members(listed), cx);
+        sender.reply(&list.request, DatagramBody::Members(listed), cx);
         if list.done < all.len() {
             self.unfinished.push_back(list);
         }

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use crate::control::context::Context;
 use crate::control::output::Outgoing;
-use crate::wire::{Datagram, Key, Nonce, Purpose, Say};
+use crate::wire::{Datagram, DatagramBody, Key, Nonce, RequestKind};
 
 /// Whether the link currently takes part in discovery.
 pub fn is_enabled(cx: &Context) -> bool {
@@ -17,7 +17,7 @@ pub struct DiscoveryRequest {
     pub from: SocketAddr,
     /// The local endpoint that the request arrived at.
     pub at: SocketAddr,
-    pub purpose: Purpose,
+    pub purpose: RequestKind,
     pub nonce: Nonce,
     /// The key that signed the request, which also signs the replies.
     pub key: Option<Key>,
@@ -42,23 +42,29 @@ impl DatagramSender {
     }
 
     /// Asks an endpoint for its addresses or, with `target`, whether it has that address.
-    pub fn ask(&self, to: SocketAddr, purpose: Purpose, target: Option<IpAddr>, cx: &mut Context) {
+    pub fn ask(
+        &self,
+        to: SocketAddr,
+        purpose: RequestKind,
+        target: Option<IpAddr>,
+        cx: &mut Context,
+    ) {
         if let Some((_, rail)) = cx.rails.toward(to, None) {
-            self.send(rail.endpoint, Some(to), purpose, Say::Ask(target), cx);
+            self.send(rail.endpoint, Some(to), purpose, DatagramBody::Ask(target), cx);
         }
     }
 
     /// Sends a request to the multicast group, from each local endpoint that is up.
     pub fn ask_group(&self, target: Option<IpAddr>, cx: &mut Context) {
         for from in cx.rails.working_endpoints() {
-            self.send(from, None, Purpose::Group, Say::Ask(target), cx);
+            self.send(from, None, RequestKind::Group, DatagramBody::Ask(target), cx);
         }
     }
 
     /// Tells a member that this link is being deleted.
     pub fn say_bye(&self, to: SocketAddr, cx: &mut Context) {
         if let Some((_, rail)) = cx.rails.toward(to, None) {
-            self.send(rail.endpoint, Some(to), Purpose::Direct, Say::Bye, cx);
+            self.send(rail.endpoint, Some(to), RequestKind::Direct, DatagramBody::Bye, cx);
         }
     }
 
@@ -66,8 +72,8 @@ impl DatagramSender {
         &self,
         from: SocketAddr,
         to: Option<SocketAddr>,
-        purpose: Purpose,
-        payload: Say,
+        purpose: RequestKind,
+        payload: DatagramBody,
         cx: &mut Context,
     ) {
         let datagram = Datagram {
@@ -81,7 +87,7 @@ impl DatagramSender {
         cx.output.send(Outgoing { from, to, bytes });
     }
 
-    pub fn reply(&self, request: &DiscoveryRequest, payload: Say, cx: &mut Context) {
+    pub fn reply(&self, request: &DiscoveryRequest, payload: DatagramBody, cx: &mut Context) {
         let reply = Datagram {
             purpose: request.purpose,
             network_id: cx.config.network_id,

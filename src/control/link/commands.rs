@@ -10,7 +10,7 @@ use super::Link;
 use crate::control::admission::Membership;
 use crate::control::connect::{ClientPing, Ping, PingRequester};
 use crate::control::context::Config;
-use crate::control::discovery::{LostAddress, Tenures};
+use crate::control::discovery::{LostAddress, OwnershipTimes};
 use crate::control::neighbour::{Lladdr, NeighbourError, check_neighbour};
 use crate::control::output::Notice;
 use crate::control::paths::guesses;
@@ -121,8 +121,7 @@ impl Link {
     }
 
     /// Sets the addresses that the link has derived, each with the time at which it took ownership.
-    #[deprecated = "set_ownership_times"]
-    pub fn set_tenures(&mut self, times: &Tenures, now: Instant) {
+    pub fn set_ownership_times(&mut self, times: &OwnershipTimes, now: Instant) {
         self.cx.now = now;
         self.discovery.set_ownership_times(times, &self.cx);
     }
@@ -143,7 +142,7 @@ impl Link {
     ) -> Option<SocketAddr> {
         self.cx.now = now;
         if keep_resolving {
-            self.unresolved(address, now);
+            self.resolve_address(address, now);
         } else {
             self.discovery.stop_resolving(address);
         }

@@ -8,40 +8,39 @@ use crate::control::admission::read_rejection;
 use crate::control::connect::{ConnectionOrigin, OutboundTable, ReceiveQueue};
 use crate::control::paths::Path;
 use crate::control::peer::PeerError;
-use crate::rail::{Circuit, ConnId, Event, Fault, LaneId};
+use crate::rail::{ConnId, FabricEvent, Fault, LaneId, QpInfo};
 use crate::ring::RingId;
 use crate::wire::{Hello, PING_QUEUE, Refusal};
 
 impl Link {
     /// Handles a connection event from the fabric. Events about the device itself are ignored.
-    #[deprecated = "handle_event"]
-    pub fn event(&mut self, event: Event, now: Instant) {
+    pub fn handle_event(&mut self, event: FabricEvent, now: Instant) {
         self.cx.now = now;
         match event {
             // Refusing a connection that is already in use would destroy it without the proper
             // teardown, so a stray event for such a connection is ignored.
-            Event::Arrived(id) | Event::Request(id, ..)
+            FabricEvent::Arrived(id) | FabricEvent::Request(id, ..)
                 if !id.is_inbound() || self.inbound.peer_of(id).is_some() => {}
-            Event::Arrived(id) => self.inbound.arrived(id, &mut self.cx),
-            Event::Request(id, from, request) => self.requested(id, from, &request),
-            Event::Established(id, _, circuit) if id.is_inbound() => {
+            FabricEvent::Arrived(id) => self.inbound.arrived(id, &mut self.cx),
+            FabricEvent::Request(id, from, request) => self.requested(id, from, &request),
+            FabricEvent::Established(id, _, circuit) if id.is_inbound() => {
                 self.inbound_established(id, circuit);
             }
-            Event::Refused(id, _) | Event::Failed(id, _) if id.is_inbound() => {
+            FabricEvent::Refused(id, _) | FabricEvent::Failed(id, _) if id.is_inbound() => {
                 self.inbound.close(id, &mut self.cx);
             }
-            Event::Established(id, ..) | Event::Refused(id, _)
+            FabricEvent::Established(id, ..) | FabricEvent::Refused(id, _)
                 if self.outbound.has_timed_out(id) =>
             {
                 self.outbound.answered_late(id, &mut self.peers, &mut self.cx);
             }
-            Event::Established(id, reply, circuit) => {
+            FabricEvent::Established(id, reply, circuit) => {
                 self.outbound_accepted(id, &reply, circuit);
             }
-            Event::Refused(id, reply) => self.outbound_failed(id, read_rejection(&reply)),
-            Event::Failed(id, fault) => self.outbound_failed(id, fault.into()),
-            Event::Flushed(id) => self.inbound.flushed(id, &mut self.cx),
-            Event::Carrier(_) | Event::DeviceLost => {}
+            FabricEvent::Refused(id, reply) => self.outbound_failed(id, read_rejection(&reply)),
+            FabricEvent::Failed(id, fault) => self.outbound_failed(id, fault.into()),
+            FabricEvent::Flushed(id) => self.inbound.flushed(id, &mut self.cx),
+            FabricEvent::Carrier(_) | FabricEvent::DeviceLost => {}
         }
     }
 
@@ -107,7 +106,7 @@ impl Link {
         Ok(())
     }
 
-    fn inbound_established(&mut self, id: ConnId, circuit: Option<Circuit>) {
+    fn inbound_established(&mut self, id: ConnId, circuit: Option<QpInfo>) {
         if let Some(peer) = self.inbound.peer_of(id) {
             self.apply_pending_changes(peer);
         }
@@ -120,7 +119,7 @@ impl Link {
         }
     }
 
-    fn outbound_accepted(&mut self, id: ConnId, reply: &[u8], circuit: Option<Circuit>) {
+    fn outbound_accepted(&mut self, id: ConnId, reply: &[u8], circuit: Option<QpInfo>) {
         if self.pings.contains(id) {
             self.pings.accepted(id, reply, &mut self.cx);
             self.apply_ping_outcomes();
@@ -151,8 +150,7 @@ impl Link {
     }
 
     /// Reports the result of [`Action::Open`]. It must be called before any other input.
-    #[deprecated = "ring_opened"]
-    pub fn opened(&mut self, id: LaneId, ring: Option<RingId>, now: Instant) {
+    pub fn ring_opened(&mut self, id: LaneId, ring: Option<RingId>, now: Instant) {
         self.cx.now = now;
         let Some(peer) = self.peers.get_mut(id.peer) else { return };
         if let Some(ring) = ring {
@@ -164,8 +162,7 @@ impl Link {
     }
 
     /// Reports that [`Action::Destroy`] has finished.
-    #[deprecated = "connection_destroyed"]
-    pub fn destroyed(&mut self, id: ConnId, now: Instant) {
+    pub fn connection_destroyed(&mut self, id: ConnId, now: Instant) {
         self.cx.now = now;
         self.outbound.answered(id);
         if let Some(peer) = self.inbound.destroyed(id, &mut self.cx) {

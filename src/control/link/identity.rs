@@ -13,8 +13,13 @@ use crate::worker::{Copies, Order};
 impl Link {
     /// Handles a datagram that has arrived on the discovery socket of the local endpoint `at`. The
     /// bytes and the sender are untrusted.
-    #[deprecated = "handle_datagram"]
-    pub fn datagram(&mut self, from: SocketAddr, at: SocketAddr, bytes: &[u8], now: Instant) {
+    pub fn handle_datagram(
+        &mut self,
+        from: SocketAddr,
+        at: SocketAddr,
+        bytes: &[u8],
+        now: Instant,
+    ) {
         self.cx.now = now;
         self.apply_pending_changes_at(from);
         let Self { discovery, peers, neighbours, cx, .. } = self;
@@ -78,7 +83,7 @@ impl Link {
 
     pub(super) fn ask_for_greeting(&mut self, id: PeerId) {
         if self.peers.get(id).is_some_and(|peer| !peer.has_ring()) {
-            self.wanted(LaneId { peer: id, queue: 0 }, self.cx.now);
+            self.connection_wanted(LaneId { peer: id, queue: 0 }, self.cx.now);
         }
     }
 

@@ -18,14 +18,13 @@ use crate::control::scan::Scan;
 use crate::packet::is_link_local;
 use crate::rail::PeerId;
 use crate::util::timers::{Deadlines, earliest};
-use crate::wire::{End, Key, MAX_ENDS, Mac};
+use crate::wire::{Key, MAX_ENDS, Mac, RailEnd};
 use crate::worker::Copies;
 
 /// Everything that a link knows beyond its settings. It is saved as JSON, so the field names must
 /// not change.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[deprecated = "LearnedState"]
-pub struct LearntState {
+pub struct LearnedState {
     /// The link's node id, by which its peers recognise it at any endpoint.
     pub node: u128,
     /// The network in which the state was learned.
@@ -46,7 +45,7 @@ pub struct LearnedPeer {
     /// The node id in the peer's last greeting.
     pub node: Option<u128>,
     /// The ends in that greeting.
-    pub ends: Vec<End>,
+    pub ends: Vec<RailEnd>,
     /// The other endpoints from which the peer has replied to discovery.
     pub heard: Vec<SocketAddr>,
     /// For a member, the edition and the lowest address of its last reply.
@@ -68,13 +67,13 @@ pub struct LearnedRevision {
 /// A copy of the learned state that is being made, one slice at a time.
 pub struct Snapshot {
     /// What has been copied so far.
-    pub state: LearntState,
+    pub state: LearnedState,
     peers: Scan<PeerId>,
     neighbours: Scan<LearnedKey>,
 }
 
 impl Snapshot {
-    fn new(state: LearntState, now: Instant) -> Self {
+    fn new(state: LearnedState, now: Instant) -> Self {
         let (mut peers, mut neighbours) = (Scan::default(), Scan::default());
         peers.start(now);
         neighbours.start(now);
@@ -107,8 +106,7 @@ impl Link {
     /// A value that changes whenever the learned state may have changed. Returns `None` while the
     /// state must not be saved: a link that is down has forgotten it, and after a change of
     /// settings part of it is invalid until every peer has had the change.
-    #[deprecated = "learned_revision"]
-    pub fn learnt_revision(&self) -> Option<LearnedRevision> {
+    pub fn learned_revision(&self) -> Option<LearnedRevision> {
         let is_valid = self.cx.up && !self.peers.has_pending_changes();
         is_valid.then_some(LearnedRevision {
             peers: self.revision,
@@ -119,7 +117,7 @@ impl Link {
 
     /// Begins a copy of the learned state, for [`Self::continue_snapshot`] to fill.
     pub fn begin_snapshot(&self, now: Instant) -> Snapshot {
-        let state = LearntState {
+        let state = LearnedState {
             node: self.cx.node,
             network_id: self.cx.config.network_id,
             keys: self.key_fingerprints(),
@@ -172,7 +170,7 @@ impl Link {
     /// Restores what the previous daemon had learned. The link must already have its settings and
     /// its listed peers. The work is proportional to the size of the tables, so call this only at
     /// the start.
-    pub fn restore(&mut self, state: LearntState, now: Instant) {
+    pub fn restore(&mut self, state: LearnedState, now: Instant) {
         self.cx.now = now;
         self.cx.node = state.node;
         // A running link forgets its members after the same changes of settings.

@@ -23,7 +23,7 @@ use crate::control::peer::{ErrorLog, PeerTable};
 use crate::util::timers::Deadlines;
 use learned_state::Restored;
 
-pub use learned_state::{LearnedRevision, LearntState, Snapshot};
+pub use learned_state::{LearnedRevision, LearnedState, Snapshot};
 pub use status::ConnectionCounts;
 
 /// The state machine of one link: its neighbours, peers and connections.
@@ -80,26 +80,22 @@ impl Link {
     }
 
     /// Takes the next action that the caller must carry out.
-    #[deprecated = "next_action"]
-    pub fn action(&mut self) -> Option<Action> {
+    pub fn next_action(&mut self) -> Option<Action> {
         self.cx.output.next_action()
     }
 
     /// Takes the next notification for the control socket's clients.
-    #[deprecated = "next_notice"]
-    pub fn notice(&mut self) -> Option<Notice> {
+    pub fn next_notice(&mut self) -> Option<Notice> {
         self.cx.output.next_notice()
     }
 
     /// Takes the next discovery datagram to send.
-    #[deprecated = "next_datagram"]
-    pub fn outgoing(&mut self) -> Option<Outgoing> {
+    pub fn next_datagram(&mut self) -> Option<Outgoing> {
         self.cx.output.next_datagram()
     }
 
     /// Whether a command has started work that [`Self::advance`] has yet to turn into actions.
-    #[deprecated = "has_pending_work"]
-    pub fn is_settling(&self) -> bool {
+    pub fn has_pending_work(&self) -> bool {
         self.peers.has_pending_changes() || self.neighbours.is_purging()
     }
 }

@@ -28,8 +28,7 @@ impl ConnectionCounts {
 
 impl Link {
     /// The number of prefixes that are routed through the link.
-    #[deprecated = "route_count"]
-    pub fn routes(&self) -> usize {
+    pub fn route_count(&self) -> usize {
         self.discovery.routes().count()
     }
 
@@ -109,8 +108,10 @@ impl Link {
 
     /// The endpoints that are not peers, and that recently refused this link or were refused by it.
     /// Each comes with its last error and the time of that error.
-    #[deprecated = "refused_endpoints"]
-    pub fn outsiders(&self, now: Instant) -> impl Iterator<Item = (SocketAddr, &RecordedError)> {
+    pub fn refused_endpoints(
+        &self,
+        now: Instant,
+    ) -> impl Iterator<Item = (SocketAddr, &RecordedError)> {
         self.cx.errors.outsiders(now)
     }
 

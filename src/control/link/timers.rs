@@ -82,7 +82,7 @@ impl Link {
             self.watchdog_timer.schedule_soon(self.cx.now);
         } else if self.connections().total() > 0 {
             self.watchdog_timer.schedule_later(self.cx.now);
-            self.cx.output.order_all(|| Order::Alert);
+            self.cx.output.order_all(|| Order::ReportWhenSending);
         }
     }
 

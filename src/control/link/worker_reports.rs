@@ -12,8 +12,7 @@ use crate::wire::{Goodbye, Greeted};
 
 impl Link {
     /// A worker has packets for a peer, and no live ring to send them on.
-    #[deprecated = "connection_wanted"]
-    pub fn wanted(&mut self, id: LaneId, now: Instant) {
+    pub fn connection_wanted(&mut self, id: LaneId, now: Instant) {
         self.cx.now = now;
         self.apply_pending_changes(id.peer);
         if let Some(peer) = self.peers.get_mut(id.peer) {
@@ -22,15 +21,13 @@ impl Link {
     }
 
     /// A worker has packets for an address that is not in the neighbour table.
-    #[deprecated = "resolve_address"]
-    pub fn unresolved(&mut self, address: IpAddr, now: Instant) {
+    pub fn resolve_address(&mut self, address: IpAddr, now: Instant) {
         self.cx.now = now;
         self.discovery.resolve(address, &self.peers, &mut self.neighbours, &mut self.cx);
     }
 
     /// A worker has received a packet from a peer with this link-local source address.
-    #[deprecated = "link_local_source_seen"]
-    pub fn heard(&mut self, id: PeerId, address: IpAddr, now: Instant) {
+    pub fn link_local_source_seen(&mut self, id: PeerId, address: IpAddr, now: Instant) {
         self.cx.now = now;
         self.apply_pending_changes(id);
         if let Some(peer) = self.peers.get(id) {
@@ -39,8 +36,7 @@ impl Link {
     }
 
     /// The peer's greeting has arrived on an outbound connection, so its ring can carry packets.
-    #[deprecated = "outbound_greeted"]
-    pub fn greeted(&mut self, id: LaneId, ring: RingId, greeted: &Greeted, now: Instant) {
+    pub fn outbound_greeted(&mut self, id: LaneId, ring: RingId, greeted: &Greeted, now: Instant) {
         self.cx.now = now;
         let Some(path) = self.path_of_ring(id, ring) else { return };
         self.apply_greeting(id.peer, path.to, greeted);
@@ -50,8 +46,7 @@ impl Link {
     }
 
     /// The peer's greeting has arrived on an inbound connection.
-    #[deprecated = "inbound_greeted"]
-    pub fn met(&mut self, id: ConnId, greeted: &Greeted, now: Instant) {
+    pub fn inbound_greeted(&mut self, id: ConnId, greeted: &Greeted, now: Instant) {
         self.cx.now = now;
         if let Some((peer, from)) = self.inbound.peer_of(id).zip(self.inbound.source_of(id)) {
             self.apply_pending_changes(peer);
@@ -63,8 +58,7 @@ impl Link {
     }
 
     /// A worker suspects that the path of one of its rings has gone silent.
-    #[deprecated = "path_suspected"]
-    pub fn suspect(&mut self, id: LaneId, ring: RingId, now: Instant) {
+    pub fn path_suspected(&mut self, id: LaneId, ring: RingId, now: Instant) {
         self.cx.now = now;
         if let Some(path) = self.path_of_ring(id, ring) {
             self.failover.suspect(id.peer, path, &mut self.cx);
@@ -91,8 +85,7 @@ impl Link {
     }
 
     /// A ring has sends outstanding, so the watchdog must start checking.
-    #[deprecated = "start_watchdog"]
-    pub fn start_ticking(&mut self, now: Instant) {
+    pub fn start_watchdog(&mut self, now: Instant) {
         self.cx.now = now;
         self.watchdog_timer.schedule_soon(now);
     }
@@ -114,22 +107,19 @@ impl Link {
     }
 
     /// A worker has polled the last completion of an inbound connection.
-    #[deprecated = "inbound_drained"]
-    pub fn drained(&mut self, id: ConnId) {
+    pub fn inbound_drained(&mut self, id: ConnId) {
         self.inbound.drained(id, &mut self.cx);
     }
 
     /// A worker's shared receive queue has lost buffers. The connections that use the queue are
     /// closed, and the queue is then rebuilt.
-    #[deprecated = "receive_queue_leaking"]
-    pub fn leaking(&mut self, rail: RailId, queue: usize, now: Instant) {
+    pub fn receive_queue_leaking(&mut self, rail: RailId, queue: usize, now: Instant) {
         self.cx.now = now;
         self.inbound.leaking(ReceiveQueue { rail, worker: queue }, &mut self.cx);
     }
 
     /// A worker has rebuilt its shared receive queue, which can take connections again.
-    #[deprecated = "receive_queue_rebuilt"]
-    pub fn rebuilt(&mut self, rail: RailId, queue: usize) {
+    pub fn receive_queue_rebuilt(&mut self, rail: RailId, queue: usize) {
         self.inbound.rebuilt(ReceiveQueue { rail, worker: queue });
     }
 }

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use super::local_rails::LocalRails;
 use crate::rail::{FabricKind, RailId, RailInfo, RailState};
-use crate::wire::End;
+use crate::wire::RailEnd;
 
 /// A port that has less than this share of the fastest one's speed gets no lane. It would add next to
 /// nothing, and hold back every flow of that lane.
@@ -41,16 +41,16 @@ pub struct Candidate {
     pub rank: Rank,
     pub rail: RailInfo,
     /// `None` if it is guessed.
-    pub end: Option<End>,
+    pub end: Option<RailEnd>,
 }
 
-fn fabric_of(end: &End) -> FabricKind {
+fn fabric_of(end: &RailEnd) -> FabricKind {
     if end.is_tcp { FabricKind::Tcp } else { FabricKind::Verbs }
 }
 
 /// The paths to a peer's ends. No router is asked to join a rail and an end if each has a partner on
 /// its own subnet: such subnets are mostly meant to be apart.
-pub fn vouched(rails: &LocalRails, ends: &[End]) -> Vec<Candidate> {
+pub fn vouched(rails: &LocalRails, ends: &[RailEnd]) -> Vec<Candidate> {
     let present = rails.iter().filter(|(_, rail)| rail.state != RailState::Absent);
     let pairs = present.flat_map(|(id, rail)| {
         ends.iter()
@@ -59,7 +59,7 @@ pub fn vouched(rails: &LocalRails, ends: &[End]) -> Vec<Candidate> {
     });
     let near: Vec<_> =
         pairs.clone().filter(|(_, rail, end)| rail.is_on_subnet_of(end.endpoint)).collect();
-    let candidate = |(id, rail, end): (RailId, RailInfo, End)| {
+    let candidate = |(id, rail, end): (RailId, RailInfo, RailEnd)| {
         let is_routed = !rail.is_on_subnet_of(end.endpoint);
         let is_needless =
             is_routed && near.iter().any(|it| it.0 == id) && near.iter().any(|it| it.2 == end);
@@ -75,7 +75,7 @@ pub fn vouched(rails: &LocalRails, ends: &[End]) -> Vec<Candidate> {
 pub fn guesses(
     rails: &LocalRails,
     endpoints: impl Iterator<Item = SocketAddr>,
-    ends: &[End],
+    ends: &[RailEnd],
 ) -> Vec<Candidate> {
     let mut candidates = Vec::new();
     for (order, to) in endpoints.enumerate() {
@@ -160,7 +160,7 @@ mod tests {
                     state: RailState::Up,
                 }),
             );
-            ends.push(End {
+            ends.push(RailEnd {
                 place: id.number(),
                 endpoint: to,
                 is_tcp: false,

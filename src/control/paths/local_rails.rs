@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use crate::rail::{FabricKind, RailId, RailInfo, RailState};
-use crate::wire::{End, RailNews};
+use crate::wire::{RailEnd, RailNews};
 
 impl RailInfo {
     pub(crate) fn is_up(&self) -> bool {
@@ -19,10 +19,10 @@ impl RailInfo {
     }
 
     /// The rail as a greeting advertises it, or `None` if the rail is absent.
-    fn end(&self, id: RailId) -> Option<End> {
+    fn end(&self, id: RailId) -> Option<RailEnd> {
         let Self { endpoint, is_standby, speed, .. } = *self;
         let (place, is_tcp, is_up) = (id.number(), self.fabric == FabricKind::Tcp, self.is_up());
-        (self.state != RailState::Absent).then_some(End {
+        (self.state != RailState::Absent).then_some(RailEnd {
             place,
             endpoint,
             is_tcp,
@@ -51,7 +51,7 @@ pub fn affinity_of(endpoint: SocketAddr) -> u8 {
 #[derive(Default)]
 pub struct LocalRails {
     by_id: BTreeMap<RailId, RailInfo>,
-    ends: Arc<[End]>,
+    ends: Arc<[RailEnd]>,
     /// The affinity of the link's first rail. It never changes, and is the same after a restart.
     affinity: Option<u8>,
     /// Whether the link has ever had more than one rail. Until then its greetings have told the
@@ -76,7 +76,7 @@ impl LocalRails {
         let carrying = |rail: Option<RailInfo>| {
             rail.filter(RailInfo::is_up).map(|it| (it.endpoint, it.fabric))
         };
-        let told = |rail: Option<RailInfo>| rail?.end(id).map(|end| End { is_up: true, ..end });
+        let told = |rail: Option<RailInfo>| rail?.end(id).map(|end| RailEnd { is_up: true, ..end });
         Some(RailChange {
             is_lost: carrying(old).is_some() && carrying(old) != carrying(new),
             changes_ends: self.has_had_several && told(old) != told(new),
@@ -123,7 +123,7 @@ impl LocalRails {
     }
 
     /// The rails as a greeting advertises them.
-    pub fn ends(&self) -> Arc<[End]> {
+    pub fn ends(&self) -> Arc<[RailEnd]> {
         Arc::clone(&self.ends)
     }
 

@@ -8,7 +8,7 @@ use super::choice::{self, Candidate, Path, Seat};
 use super::health::{Health, RAIL_DOWN, Standing};
 use super::local_rails::LocalRails;
 use crate::rail::FabricKind;
-use crate::wire::{End, MAX_ENDS};
+use crate::wire::{MAX_ENDS, RailEnd};
 
 /// How a path stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,7 +54,7 @@ struct PathRecord {
 pub struct Paths {
     /// What the peer's last greeting has said.
     node: Option<u128>,
-    ends: Box<[End]>,
+    ends: Box<[RailEnd]>,
     /// Its other endpoints, from the neighbour table and from discovery.
     listed: Box<[SocketAddr]>,
     heard: Vec<SocketAddr>,
@@ -67,7 +67,7 @@ impl Paths {
         self.node
     }
 
-    pub fn ends(&self) -> &[End] {
+    pub fn ends(&self) -> &[RailEnd] {
         &self.ends
     }
 
@@ -75,7 +75,7 @@ impl Paths {
         &self.heard
     }
 
-    pub fn set_greeting(&mut self, node: u128, ends: Vec<End>) {
+    pub fn set_greeting(&mut self, node: u128, ends: Vec<RailEnd>) {
         self.node = Some(node);
         self.ends = ends.into();
         self.heard = Vec::new();

@@ -90,11 +90,11 @@ impl PeerTable {
         let old = std::mem::replace(&mut entry.aliases, new.into());
         for gone in old.iter().filter(|alias| !new.contains(alias)) {
             self.by_alias.remove(gone);
-            cx.output.order_all(|| Order::Host(gone.ip(), false));
+            cx.output.order_all(|| Order::UnderlayAddress(gone.ip(), false));
         }
         for added in new.iter().filter(|alias| !old.contains(alias)) {
             self.by_alias.insert(*added, id);
-            cx.output.order_all(|| Order::Host(added.ip(), true));
+            cx.output.order_all(|| Order::UnderlayAddress(added.ip(), true));
         }
     }
 

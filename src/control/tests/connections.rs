@@ -11,7 +11,7 @@ use crate::control::connect::{MAX_PER_PEER, MAX_UNIDENTIFIED};
 use crate::control::{Action, Config, Link, MAX_PEERS, NeighbourError, Notice, PeerError};
 use crate::rail::LaneId;
 use crate::rail::PeerId;
-use crate::rail::{ConnId, Event, Fault, RailId};
+use crate::rail::{ConnId, FabricEvent, Fault, RailId};
 use crate::ring::{self, Progress, RingId};
 use crate::wire::{Hello, Refusal, Reply, Tag, Welcome};
 use crate::worker::{Loss, Order};
@@ -50,7 +50,7 @@ impl Rig {
 
     fn actions(&mut self) -> Vec<Action> {
         let mut actions = Vec::new();
-        while let Some(action) = self.link.action() {
+        while let Some(action) = self.link.next_action() {
             match action {
                 Action::Order(_, Order::Failed(_, is_avoided)) => self.avoided.push(is_avoided),
                 other => actions.push(other),
@@ -59,8 +59,8 @@ impl Rig {
         actions
     }
 
-    fn event(&mut self, event: Event) -> Vec<Action> {
-        self.link.event(event, self.now);
+    fn event(&mut self, event: FabricEvent) -> Vec<Action> {
+        self.link.handle_event(event, self.now);
         self.actions()
     }
 
@@ -74,14 +74,14 @@ impl Rig {
                 self.link.advance(self.now, |_, _| Some(self.progress));
             }
             actions = self.actions();
-            actions.retain(|it| !matches!(it, Action::Order(_, Order::Alert)));
+            actions.retain(|it| !matches!(it, Action::Order(_, Order::ReportWhenSending)));
             self.wakes += 1;
         }
         (self.now - start, actions)
     }
 
     fn want(&mut self) -> ConnId {
-        self.link.wanted(LANE, self.now);
+        self.link.connection_wanted(LANE, self.now);
         let [Action::Connect(id, ..)] = self.actions()[..] else { panic!("no connect") };
         id
     }
@@ -93,29 +93,29 @@ impl Rig {
 
     /// Lets the lane reconnect after its back-off, and returns the connection and its timeout.
     fn reconnect(&mut self) -> (ConnId, Duration) {
-        self.link.wanted(LANE, self.now);
+        self.link.connection_wanted(LANE, self.now);
         let [Action::Connect(id, _, _, terms)] = self.wait().1[..] else { panic!("no connect") };
         (id, terms.timeout)
     }
 
     fn accept(&mut self, id: ConnId) {
         let ring = self.accept_without_greeting(id);
-        self.link.greeted(LANE, ring, &greeting(), self.now);
+        self.link.outbound_greeted(LANE, ring, &greeting(), self.now);
     }
 
     fn accept_without_greeting(&mut self, id: ConnId) -> RingId {
         assert!(matches!(
-            self.event(Event::Established(id, welcome(), None))[..],
+            self.event(FabricEvent::Established(id, welcome(), None))[..],
             [Action::Open(..)]
         ));
         let ring = ring::table::<(), ()>(1).0.open((), 2).unwrap();
-        self.link.opened(LANE, Some(ring), self.now);
+        self.link.ring_opened(LANE, Some(ring), self.now);
         assert!(matches!(self.actions()[..], [Action::Order(0, Order::Connected(..))]));
         ring
     }
 
     fn request(&mut self, n: u64) -> Vec<Action> {
-        self.event(Event::Request(
+        self.event(FabricEvent::Request(
             ConnId::inbound(n),
             peer().ip(),
             Hello::new(4755, 0, 1500, 0).emit(),
@@ -133,7 +133,7 @@ fn the_last_error_stays_after_recovery_unless_the_peer_was_only_busy() {
     for (refusal, afterwards) in [(Refusal::Busy, None), (Refusal::Down, Some("down"))] {
         let mut rig = Rig::new();
         let id = rig.want();
-        rig.event(Event::Refused(id, Reply(Err(refusal)).emit()));
+        rig.event(FabricEvent::Refused(id, Reply(Err(refusal)).emit()));
         assert!(rig.last_error().is_some());
         let (id, _) = rig.reconnect();
         rig.accept(id);
@@ -145,12 +145,12 @@ fn the_last_error_stays_after_recovery_unless_the_peer_was_only_busy() {
 fn a_peer_that_offers_only_version_1_is_refused_and_both_ends_show_why() {
     let (mut receiver, mut sender) = (Rig::new(), Rig::new());
     let request = Hello { newest: 1, oldest: 1, ..Hello::new(4755, 0, 1500, 0) }.emit();
-    let actions = receiver.event(Event::Request(ConnId::inbound(0), peer().ip(), request));
+    let actions = receiver.event(FabricEvent::Request(ConnId::inbound(0), peer().ip(), request));
     let [Action::Reject(_, reply)] = &actions[..] else { panic!("{actions:?}") };
     assert_eq!(Reply::parse(reply), Ok(Reply(Err(Refusal::Version))));
 
     let id = sender.want();
-    sender.event(Event::Refused(id, reply.clone()));
+    sender.event(FabricEvent::Refused(id, reply.clone()));
     assert_eq!([receiver.last_error(), sender.last_error()], [Some("version"); 2]);
 }
 
@@ -161,9 +161,9 @@ fn a_receiver_of_version_1_gets_no_ring_whether_it_refuses_or_accepts() {
         let mut rig = Rig::new();
         let id = rig.want();
         let actions = rig.event(if accepts {
-            Event::Established(id, Reply(Ok(welcome)).emit(), None)
+            FabricEvent::Established(id, Reply(Ok(welcome)).emit(), None)
         } else {
-            Event::Refused(id, Reply(Err(Refusal::Version)).emit())
+            FabricEvent::Refused(id, Reply(Err(Refusal::Version)).emit())
         });
         assert!(matches!(actions[..], [Action::Destroy(old)] if old == id), "{actions:?}");
         assert_eq!(rig.last_error(), Some("version"));
@@ -175,7 +175,7 @@ fn a_stale_reject_is_retried_on_a_fresh_connection_with_growing_jittered_back_of
     let mut rig = Rig::new();
     let mut id = rig.want();
     for longest in [10, 20, 40, 80, 160, 320, 640, 1000] {
-        let actions = rig.event(Event::Failed(id, Fault::Rejected(10)));
+        let actions = rig.event(FabricEvent::Failed(id, Fault::Rejected(10)));
         assert!(matches!(actions[..], [Action::Destroy(old)] if old == id));
         let (waited, actions) = rig.wait();
         let [Action::Connect(fresh, ..)] = actions[..] else { panic!("{actions:?}") };
@@ -229,13 +229,13 @@ fn after_a_timeout_attempts_are_quick_until_a_late_answer_shows_that_the_peer_is
     let mut rig = Rig::new();
     rig.want();
     rig.wait();
-    rig.link.wanted(LANE, rig.now);
+    rig.link.connection_wanted(LANE, rig.now);
     let [Action::Connect(short_attempt, ..)] = rig.wait().1[..] else { panic!("no connect") };
     let (waited, actions) = rig.wait();
     let [Action::Connect(next, ..)] = actions[..] else { panic!("{actions:?}") };
     assert!(waited <= STEP * 1510, "{waited:?}");
 
-    let actions = rig.event(Event::Established(short_attempt, Vec::new(), None));
+    let actions = rig.event(FabricEvent::Established(short_attempt, Vec::new(), None));
     assert!(matches!(actions[..], [Action::Destroy(id)] if id == short_attempt));
     let (waited, actions) = rig.wait();
     assert!(waited >= STEP * 3000 && matches!(actions[0], Action::Destroy(id) if id == next));
@@ -246,11 +246,11 @@ fn routes_avoid_a_peer_from_its_first_failed_attempt_until_it_greets_but_not_for
     let mut rig = Rig::new();
     let id = rig.want();
     rig.accept(id);
-    rig.event(Event::Failed(id, Fault::Closed));
+    rig.event(FabricEvent::Failed(id, Fault::Closed));
     assert!(rig.avoided.is_empty());
     for _ in 0..2 {
         let (id, _) = rig.reconnect();
-        rig.event(Event::Failed(id, Fault::NoListener));
+        rig.event(FabricEvent::Failed(id, Fault::NoListener));
         assert_eq!(rig.avoided, [true]);
     }
     let (id, _) = rig.reconnect();
@@ -287,7 +287,7 @@ fn an_idle_ring_closes_without_an_error_before_its_receiver_would_and_the_link_t
     assert_eq!(rig.link.deadline(), None);
 
     rig.request(0);
-    rig.event(Event::Established(ConnId::inbound(0), Vec::new(), None));
+    rig.event(FabricEvent::Established(ConnId::inbound(0), Vec::new(), None));
     assert_eq!(rig.wait().0.as_secs(), 300);
 }
 
@@ -298,10 +298,13 @@ fn a_connection_is_published_before_it_is_accepted_and_drained_before_it_is_dest
         rig.request(0)[..],
         [Action::Order(0, Order::Admit { .. }), Action::Accept(..)]
     ));
-    assert!(matches!(rig.event(Event::Failed(id, Fault::Closed))[..], [Action::Halt(_)]));
-    assert!(matches!(rig.event(Event::Flushed(id))[..], [Action::Order(0, Order::Drain(..))]));
-    assert!(rig.event(Event::Flushed(id)).is_empty());
-    rig.link.drained(id);
+    assert!(matches!(rig.event(FabricEvent::Failed(id, Fault::Closed))[..], [Action::Halt(_)]));
+    assert!(matches!(
+        rig.event(FabricEvent::Flushed(id))[..],
+        [Action::Order(0, Order::Drain(..))]
+    ));
+    assert!(rig.event(FabricEvent::Flushed(id)).is_empty());
+    rig.link.inbound_drained(id);
     assert!(matches!(rig.actions()[..], [Action::Destroy(_)]));
 }
 
@@ -311,19 +314,19 @@ fn an_event_for_an_accepted_or_unknown_connection_cannot_have_it_refused() {
     let outbound = rig.want();
     rig.request(0);
     for id in [ConnId::inbound(0), outbound] {
-        assert!(rig.event(Event::Arrived(id)).is_empty());
-        assert!(rig.event(Event::Request(id, peer().ip(), Vec::new())).is_empty());
+        assert!(rig.event(FabricEvent::Arrived(id)).is_empty());
+        assert!(rig.event(FabricEvent::Request(id, peer().ip(), Vec::new())).is_empty());
     }
     let unknown = ConnId::inbound(99);
-    assert!(rig.event(Event::Established(unknown, Vec::new(), None)).is_empty());
-    assert!(rig.event(Event::Failed(unknown, Fault::Closed)).is_empty());
+    assert!(rig.event(FabricEvent::Established(unknown, Vec::new(), None)).is_empty());
+    assert!(rig.event(FabricEvent::Failed(unknown, Fault::Closed)).is_empty());
     assert_eq!(rig.link.connections(), ConnectionCounts { outbound: 1, inbound: 1 });
 }
 
 #[test]
 fn unidentified_connections_and_the_connections_of_one_peer_are_capped() {
     let mut rig = Rig::new();
-    let arrivals = (0..2000).flat_map(|n| rig.event(Event::Arrived(ConnId::inbound(n))));
+    let arrivals = (0..2000).flat_map(|n| rig.event(FabricEvent::Arrived(ConnId::inbound(n))));
     assert_eq!(arrivals.count(), 2000 - MAX_UNIDENTIFIED);
     assert_eq!(rig.wait().1.len(), MAX_UNIDENTIFIED);
 
@@ -352,7 +355,7 @@ fn one_peer_more_than_the_limit_is_refused() {
 fn a_link_that_abandons_its_handshakes_has_no_connection_left_to_wait_for() {
     let mut rig = Rig::new();
     rig.want();
-    rig.event(Event::Arrived(ConnId::inbound(0)));
+    rig.event(FabricEvent::Arrived(ConnId::inbound(0)));
     rig.link
         .ping(peer(), ClientPing { ticket: 7, asks_back: false }, rig.now + STEP * 3000, rig.now)
         .unwrap();
@@ -360,7 +363,7 @@ fn a_link_that_abandons_its_handshakes_has_no_connection_left_to_wait_for() {
     assert_eq!(rig.link.connections(), ConnectionCounts { outbound: 1, inbound: 1 });
     rig.link.abandon_handshakes(RailId::default(), rig.now);
     assert_eq!(rig.link.connections(), ConnectionCounts { outbound: 0, inbound: 0 });
-    let last = std::iter::from_fn(|| rig.link.notice()).last();
+    let last = std::iter::from_fn(|| rig.link.next_notice()).last();
     assert!(matches!(last, Some(Notice::Pinged(7, _, Err(PeerError::Abandoned)))));
 }
 
@@ -388,9 +391,9 @@ fn only_the_attempt_after_a_ring_has_failed_by_silence_gets_the_longer_timeout()
 
     // A timeout in the fabric counts as silence, but a closed connection does not.
     rig.accept(id);
-    rig.event(Event::Failed(id, Fault::Timeout));
+    rig.event(FabricEvent::Failed(id, Fault::Timeout));
     let (id, timeout) = rig.reconnect();
     rig.accept(id);
-    rig.event(Event::Failed(id, Fault::Closed));
+    rig.event(FabricEvent::Failed(id, Fault::Closed));
     assert_eq!((timeout, rig.reconnect().1), (longer, usual));
 }

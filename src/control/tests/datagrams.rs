@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::fleet::{Fleet, config, endpoint, open_to_all};
 use crate::control::output::MAX_DATAGRAMS;
-use crate::wire::{Datagram, Say};
+use crate::wire::{Datagram, DatagramBody};
 
 /// A link with discovery on, and its first request.
 fn discovering() -> (Fleet, Vec<u8>) {
@@ -24,20 +24,21 @@ fn requests_that_arrive_faster_than_replies_leave_fill_a_bounded_queue() {
     let (Fleet { mut link, now, .. }, request) = discovering();
     let request = Datagram::parse(&request).unwrap().emit(endpoint(0), None);
     for _ in 0..=MAX_DATAGRAMS {
-        link.datagram(endpoint(0), config().local, &request, now);
+        link.handle_datagram(endpoint(0), config().local, &request, now);
     }
-    assert_eq!(std::iter::from_fn(|| link.outgoing()).count(), MAX_DATAGRAMS);
+    assert_eq!(std::iter::from_fn(|| link.next_datagram()).count(), MAX_DATAGRAMS);
 }
 
 #[test]
 fn a_member_that_many_seeds_name_is_asked_once_a_second() {
     let (mut fleet, request) = discovering();
-    let payload = Say::Members(vec![endpoint(9)]);
+    let payload = DatagramBody::Members(vec![endpoint(9)]);
     let list = Datagram { payload, ..Datagram::parse(&request).unwrap() };
     for seconds in 1..=2 {
         for seed in (0..4).map(endpoint) {
-            fleet
-                .call(|link, now| link.datagram(seed, config().local, &list.emit(seed, None), now));
+            fleet.call(|link, now| {
+                link.handle_datagram(seed, config().local, &list.emit(seed, None), now)
+            });
         }
         assert_eq!(requests_to(&fleet, 9), seconds);
         fleet.now += Duration::from_secs(1);

@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 use crate::control::output::{Outgoing, SLICE};
 use crate::control::{Action, Config, Link, Membership};
 use crate::rail::PeerId;
-use crate::rail::{ConnId, Event, FabricKind, RailId};
+use crate::rail::{ConnId, FabricEvent, FabricKind, RailId};
 use crate::rail::{LaneId, RailInfo, RailState};
 use crate::ring::{self, Progress, RingId};
 use crate::wire::{
-    Datagram, Greeted, Greeting, Hello, Key, Refusal, Reply, Say, Tag, VERSION, Welcome,
+    Datagram, DatagramBody, Greeted, Greeting, Hello, Key, Refusal, Reply, Tag, VERSION, Welcome,
 };
 
 /// No call may do more work than a few slices.
@@ -122,16 +122,16 @@ impl Fleet {
         let work_before = self.link.work();
         let output_before = self.actions.len() + self.datagrams.len();
         call(&mut self.link, self.now);
-        self.actions.extend(std::iter::from_fn(|| self.link.action()));
-        self.datagrams.extend(std::iter::from_fn(|| self.link.outgoing()));
-        let notices = std::iter::from_fn(|| self.link.notice()).count();
+        self.actions.extend(std::iter::from_fn(|| self.link.next_action()));
+        self.datagrams.extend(std::iter::from_fn(|| self.link.next_datagram()));
+        let notices = std::iter::from_fn(|| self.link.next_notice()).count();
         let output = (self.actions.len() + self.datagrams.len() - output_before + notices) as u64;
         let work = self.link.work() - work_before;
         assert!(work.max(output) <= MOST_WORK, "{work} visits and {output} outputs in one call");
     }
 
-    pub fn event(&mut self, event: Event) {
-        self.call(|link, now| link.event(event, now));
+    pub fn event(&mut self, event: FabricEvent) {
+        self.call(|link, now| link.handle_event(event, now));
     }
 
     pub fn is_due(&self) -> bool {
@@ -162,7 +162,7 @@ impl Fleet {
 
     pub fn settle(&mut self) {
         self.pass(Duration::ZERO);
-        assert!(!self.link.is_settling());
+        assert!(!self.link.has_pending_work());
     }
 
     /// Takes the actions, and counts those of one kind.
@@ -178,15 +178,15 @@ impl Fleet {
 
     /// The peer accepts an attempt, which gets its ring.
     pub fn accept(&mut self, id: ConnId) {
-        self.event(Event::Established(id, welcome(), None));
+        self.event(FabricEvent::Established(id, welcome(), None));
         let Some(Action::Open(_, lane, _)) = self.actions.pop() else { panic!("not opened") };
         let ring = self.ring;
-        self.call(|link, now| link.opened(lane, Some(ring), now));
-        self.call(|link, now| link.greeted(lane, ring, &greeting(), now));
+        self.call(|link, now| link.ring_opened(lane, Some(ring), now));
+        self.call(|link, now| link.outbound_greeted(lane, ring, &greeting(), now));
     }
 
     pub fn open(&mut self, lane: LaneId) {
-        self.call(|link, now| link.wanted(lane, now));
+        self.call(|link, now| link.connection_wanted(lane, now));
         let Some(Action::Connect(id, ..)) = self.actions.pop() else { panic!("no connect") };
         self.accept(id);
     }
@@ -201,14 +201,14 @@ impl Fleet {
             }
             (outcome, _) => outcome,
         }?;
-        self.event(Event::Established(id, Vec::new(), None));
+        self.event(FabricEvent::Established(id, Vec::new(), None));
         Ok(id)
     }
 
     fn request(&mut self, n: u32, hello: &Hello) -> Result<ConnId, Refusal> {
         self.arrivals += 1;
         let id = ConnId::inbound(self.arrivals);
-        self.event(Event::Request(id, endpoint(n).ip(), hello.emit()));
+        self.event(FabricEvent::Request(id, endpoint(n).ip(), hello.emit()));
         let Some(Action::Accept(_, reply, _) | Action::Reject(_, reply)) = self.actions.pop()
         else {
             panic!("no reply")
@@ -219,9 +219,9 @@ impl Fleet {
     /// Peer `n` replies to one of the link's discovery requests, and claims these addresses.
     pub fn answer(&mut self, n: u32, request: &[u8], addresses: Vec<IpAddr>) {
         let request = Datagram::parse(request).unwrap();
-        let answer = Datagram { edition: 0, payload: Say::Have(addresses), ..request };
+        let answer = Datagram { edition: 0, payload: DatagramBody::Have(addresses), ..request };
         self.call(|link, now| {
-            link.datagram(endpoint(n), config().local, &answer.emit(endpoint(n), None), now);
+            link.handle_datagram(endpoint(n), config().local, &answer.emit(endpoint(n), None), now);
         });
     }
 }

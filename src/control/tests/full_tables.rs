@@ -8,7 +8,7 @@ use super::fleet::{Fleet, address, config, endpoint, lane, open_to_all};
 use crate::control::{Action, MAX_NEIGHBOURS, MAX_PEERS, Membership};
 use crate::rail::{ConnId, RailId};
 use crate::ring::Progress;
-use crate::wire::{Datagram, Key, Nonce, Purpose, Refusal, Say};
+use crate::wire::{Datagram, DatagramBody, Key, Nonce, Refusal, RequestKind};
 use crate::worker::Order;
 
 #[expect(clippy::cast_possible_truncation, reason = "it is small")]
@@ -44,7 +44,7 @@ fn discovering(listed: u32) -> (Fleet, Vec<u8>) {
 fn with_one_large_member() -> Fleet {
     let (mut fleet, _) = discovering(0);
     for first in (0..).step_by(64).take(MAX_NEIGHBOURS / 64) {
-        fleet.call(|link, now| link.unresolved(address(first), now));
+        fleet.call(|link, now| link.resolve_address(address(first), now));
         fleet.advance();
         let request = fleet.datagrams.pop().unwrap().bytes;
         fleet.answer(0, &request, (first..first + 64).map(address).collect());
@@ -60,7 +60,7 @@ fn going_down_and_up_at_once_ends_every_old_connection_and_no_new_one() {
     let old = connect_all(&mut fleet, None);
     fleet.call(|link, now| link.set_up(false, now));
     fleet.call(|link, now| link.set_up(true, now));
-    assert!(fleet.link.is_settling() && fleet.is_due());
+    assert!(fleet.link.has_pending_work() && fleet.is_due());
     fleet.connect_from(LAST, None).unwrap();
     fleet.open(lane(LAST - 1, 0));
     fleet.settle();
@@ -133,13 +133,13 @@ fn a_leaking_queue_is_rebuilt_once_the_last_of_its_connections_is_destroyed() {
     let is_rebuild = |action: &Action| matches!(action, Action::Order(0, Order::Rebuild(_)));
     let mut fleet = Fleet::new(1, PEERS);
     let all = connect_all(&mut fleet, None);
-    fleet.call(|link, now| link.leaking(RailId::default(), 0, now));
+    fleet.call(|link, now| link.receive_queue_leaking(RailId::default(), 0, now));
     assert_eq!(fleet.connect_from(0, None), Err(Refusal::Busy));
     fleet.settle();
     assert_eq!(fleet.halted(), all);
     for id in all {
         assert_eq!(fleet.count(is_rebuild), 0);
-        fleet.call(|link, now| link.destroyed(id, now));
+        fleet.call(|link, now| link.connection_destroyed(id, now));
     }
     assert_eq!(fleet.count(is_rebuild), 1);
 }
@@ -151,7 +151,7 @@ fn a_flush_deletes_all_the_addresses_of_a_member_but_one_that_it_confirms_meanwh
     fleet.advance();
     let request = fleet.datagrams.pop().unwrap().bytes;
     fleet.call(crate::control::Link::flush_neighbours);
-    assert!(fleet.link.is_settling());
+    assert!(fleet.link.has_pending_work());
     fleet.answer(0, &request, vec![address(60_000)]);
     fleet.settle();
     let left: Vec<_> = fleet.link.neighbours(fleet.now).map(|view| view.dst).collect();
@@ -163,7 +163,7 @@ fn a_member_that_loses_admission_takes_all_its_addresses_with_it() {
     let mut fleet = with_one_large_member();
     let nobody = Membership { discover: true, ..Membership::default() };
     fleet.call(|link, now| link.set_membership(nobody, now));
-    assert!(fleet.link.peer_count() == 0 && fleet.link.is_settling());
+    assert!(fleet.link.peer_count() == 0 && fleet.link.has_pending_work());
     fleet.settle();
     let deleted = fleet.count(|it| matches!(it, Action::Order(_, Order::Neighbour(_, None))));
     assert_eq!((deleted, fleet.link.neighbour_count()), (MAX_NEIGHBOURS, 0));
@@ -194,7 +194,7 @@ fn resolution_sends_unicast_only_to_the_peers_that_multicast_does_not_reach() {
         fleet.answer(n, &request, Vec::new());
     }
     fleet.datagrams.clear();
-    fleet.call(|link, now| link.unresolved(address(PEERS), now));
+    fleet.call(|link, now| link.resolve_address(address(PEERS), now));
     fleet.settle();
     let asked: Vec<_> = fleet.datagrams.iter().filter_map(|it| it.to).collect();
     assert_eq!(asked, (0..1000).map(endpoint).collect::<Vec<_>>());
@@ -207,18 +207,24 @@ fn a_seed_names_every_other_member_unless_the_requester_loses_admission_meanwhil
         fleet.answer(n, &request, Vec::new());
     }
     let ask = |fleet: &mut Fleet, n| {
-        let (purpose, nonce, payload) = (Purpose::Seed, Nonce::default(), Say::Ask(None));
+        let (purpose, nonce, payload) =
+            (RequestKind::Seed, Nonce::default(), DatagramBody::Ask(None));
         let request = Datagram { purpose, network_id: 0, edition: 0, nonce, payload };
         fleet.datagrams.clear();
         fleet.call(|link, now| {
-            link.datagram(endpoint(n), config().local, &request.emit(endpoint(n), None), now);
+            link.handle_datagram(
+                endpoint(n),
+                config().local,
+                &request.emit(endpoint(n), None),
+                now,
+            );
         });
     };
     let named = |fleet: &mut Fleet| {
         fleet.settle();
         let mut named = Vec::new();
         for bytes in fleet.datagrams.iter().map(|it| &it.bytes) {
-            if let Say::Members(members) = Datagram::parse(bytes).unwrap().payload {
+            if let DatagramBody::Members(members) = Datagram::parse(bytes).unwrap().payload {
                 named.extend(members);
             }
         }

@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 use super::fleet::{config, greeting, new_link};
 use crate::control::ClientPing;
 use crate::control::{Action, Config, Link, MAX_PEERS, Membership, NeighbourState, Outgoing};
-use crate::packet::routing::{Route, Routes, Way};
+use crate::packet::routing::{Route, RouteTarget, Routes};
 use crate::rail::LaneId;
-use crate::rail::{ConnId, Event};
-use crate::wire::{Datagram, Hello, Key, Purpose, Refusal, Reply, Say};
+use crate::rail::{ConnId, FabricEvent};
+use crate::wire::{Datagram, DatagramBody, Hello, Key, Refusal, Reply, RequestKind};
 use crate::worker::Order;
 
 fn endpoint(n: usize) -> SocketAddr {
@@ -63,8 +63,12 @@ impl Lan {
     }
 
     fn give(&mut self, n: usize, addresses: &[IpAddr]) {
-        let own =
-            |&it: &IpAddr| Route { prefix: it.into(), policy: None, metric: 0, way: Way::Local };
+        let own = |&it: &IpAddr| Route {
+            prefix: it.into(),
+            policy: None,
+            metric: 0,
+            way: RouteTarget::Local,
+        };
         self.links[n]
             .set_routes(Arc::new(Routes::new(addresses.iter().map(own).collect())), self.now);
     }
@@ -77,14 +81,17 @@ impl Lan {
                     link.advance(self.now, |_, _| None);
                 }
             }
-            while let Some((from, Outgoing { to, bytes, .. })) =
-                self.links.iter_mut().enumerate().find_map(|(n, link)| Some((n, link.outgoing()?)))
+            while let Some((from, Outgoing { to, bytes, .. })) = self
+                .links
+                .iter_mut()
+                .enumerate()
+                .find_map(|(n, link)| Some((n, link.next_datagram()?)))
             {
                 for (n, link) in self.links.iter_mut().enumerate() {
                     if to.is_none_or(|to| to == endpoint(n))
                         && ![Some(n), Some(from)].contains(&self.silent)
                     {
-                        link.datagram(endpoint(from), endpoint(n), &bytes, self.now);
+                        link.handle_datagram(endpoint(from), endpoint(n), &bytes, self.now);
                     }
                 }
                 self.recorded.push((from, bytes));
@@ -98,7 +105,7 @@ impl Lan {
     }
 
     fn actions(&mut self, n: usize) -> Vec<Action> {
-        std::iter::from_fn(|| self.links[n].action()).collect()
+        std::iter::from_fn(|| self.links[n].next_action()).collect()
     }
 
     /// Link 1's connection request to link 0.
@@ -114,7 +121,8 @@ impl Lan {
         self.actions(0);
         self.arrivals += 1;
         let id = ConnId::inbound(self.arrivals);
-        self.links[0].event(Event::Request(id, endpoint(1).ip(), request.into()), self.now);
+        self.links[0]
+            .handle_event(FabricEvent::Request(id, endpoint(1).ip(), request.into()), self.now);
         let mut actions = self.actions(0);
         let Some(Action::Accept(_, reply, _) | Action::Reject(_, reply)) = actions.pop() else {
             panic!("no reply")
@@ -127,10 +135,10 @@ impl Lan {
         self.links[1].set_neighbour(inner(0), Some(endpoint(0).into()), self.now).unwrap();
         let peer = self.links[1].peers().next().unwrap().id();
         self.links[1].reset_peer(endpoint(0), self.now);
-        self.links[1].wanted(LaneId { peer, queue: 0 }, self.now);
+        self.links[1].connection_wanted(LaneId { peer, queue: 0 }, self.now);
         let (id, first) = self.request();
         let (challenge, _) = self.present(&first);
-        self.links[1].event(Event::Refused(id, challenge), self.now);
+        self.links[1].handle_event(FabricEvent::Refused(id, challenge), self.now);
         self.request()
     }
 }
@@ -144,13 +152,13 @@ fn a_recorded_handshake_is_of_no_use_in_either_direction() {
     let mut lan = Lan::new(&[keyed(&["a"]), keyed(&["a"])]);
     let (id, proof) = lan.proof();
     let (welcome, _) = lan.present(&proof);
-    lan.links[1].event(Event::Established(id, welcome.clone(), None), lan.now);
+    lan.links[1].handle_event(FabricEvent::Established(id, welcome.clone(), None), lan.now);
     assert!(matches!(lan.actions(1)[..], [Action::Open(..)]));
 
     let (reply, others) = lan.present(&proof);
     assert!(matches!(verdict(&reply), Some(Refusal::Challenge(_))) && others.is_empty());
     let (id, _) = lan.proof();
-    lan.links[1].event(Event::Established(id, welcome, None), lan.now);
+    lan.links[1].handle_event(FabricEvent::Established(id, welcome, None), lan.now);
     assert!(matches!(
         lan.actions(1)[..],
         [Action::Order(_, Order::Failed(..)), Action::Destroy(_)]
@@ -198,7 +206,8 @@ fn any_listed_key_is_accepted_and_a_revoked_key_ends_its_connections() {
 fn a_link_with_a_wrong_key_or_none_is_refused_and_both_ends_show_why() {
     let lan = Lan::new(&[keyed(&["a"]), keyed(&["b"]), keyed(&[])]);
     for link in &lan.links {
-        let codes: Vec<_> = link.outsiders(lan.now).map(|(_, last)| last.error.code()).collect();
+        let codes: Vec<_> =
+            link.refused_endpoints(lan.now).map(|(_, last)| last.error.code()).collect();
         assert_eq!((link.peers().count(), codes), (0, vec!["key"; 2]));
     }
 }
@@ -213,7 +222,7 @@ fn an_address_follows_its_move_and_recorded_datagrams_do_not_move_it_back() {
     for wait in [0, 120] {
         lan.pass(wait);
         for (from, bytes) in lan.recorded.clone() {
-            lan.links[0].datagram(endpoint(from), endpoint(0), &bytes, lan.now);
+            lan.links[0].handle_datagram(endpoint(from), endpoint(0), &bytes, lan.now);
         }
         assert_eq!(
             (lan.holder(inner(1)), lan.links[0].refusals().duplicate),
@@ -244,7 +253,7 @@ fn a_duplicate_is_reported_by_both_holders_and_by_others_and_a_permanent_entry_w
 fn an_entry_lasts_while_its_member_answers_however_many_it_has_and_then_ages_out() {
     let mut lan = Lan::new(&vec![keyed(&[]); 2]);
     lan.give(1, &(100..200).map(inner).collect::<Vec<_>>());
-    lan.links[0].unresolved(inner(199), lan.now);
+    lan.links[0].resolve_address(inner(199), lan.now);
     lan.pass(600);
     assert_eq!((lan.holder(inner(1)), lan.holder(inner(199))), (None, Some(endpoint(1))));
     lan.give(1, &(100..199).map(inner).collect::<Vec<_>>());
@@ -262,7 +271,7 @@ fn an_address_that_nobody_has_is_given_up_after_three_seconds_and_a_scan_asks_at
     let mut lan = Lan::new(&vec![keyed(&[]); 2]);
     let (before, now) = (lan.recorded.len(), lan.now);
     for n in 0..4096_u32 {
-        lan.links[0].unresolved(n.to_be_bytes().into(), now);
+        lan.links[0].resolve_address(n.to_be_bytes().into(), now);
     }
     let given_up = |lan: &mut Lan, seconds| {
         lan.pass(seconds);
@@ -292,14 +301,17 @@ fn a_replayed_request_gets_the_list_of_members_once_a_second() {
     let mut lan = Lan::new(&[keyed(&["a"]), seeded, keyed(&["a"])]);
     let parse = |bytes: &[u8]| Datagram::parse(bytes).unwrap();
     let is_it =
-        |(from, bytes): &(usize, Vec<u8>)| *from == 1 && parse(bytes).purpose == Purpose::Seed;
+        |(from, bytes): &(usize, Vec<u8>)| *from == 1 && parse(bytes).purpose == RequestKind::Seed;
     let (_, request) = lan.recorded.iter().find(|it| is_it(it)).unwrap().clone();
     for tenth in 0..30 {
         let now = lan.now + Duration::from_millis(5000 + 100 * tenth);
-        lan.links[0].datagram(endpoint(1), endpoint(0), &request, now);
+        lan.links[0].handle_datagram(endpoint(1), endpoint(0), &request, now);
     }
-    let said = std::iter::from_fn(|| lan.links[0].outgoing());
-    assert_eq!(said.filter(|it| matches!(parse(&it.bytes).payload, Say::Members(_))).count(), 3);
+    let said = std::iter::from_fn(|| lan.links[0].next_datagram());
+    assert_eq!(
+        said.filter(|it| matches!(parse(&it.bytes).payload, DatagramBody::Members(_))).count(),
+        3
+    );
 }
 
 #[test]
@@ -308,13 +320,13 @@ fn an_allowed_peer_lasts_while_it_is_sent_to() {
     let (welcome, now) = (lan.present(&Hello::new(4755, 0, 1500, 0).emit()).0, lan.now);
     let link = &mut lan.links[0];
     let lane = LaneId { peer: link.peers().next().unwrap().id(), queue: 0 };
-    link.wanted(lane, now);
-    let Some(Action::Connect(id, ..)) = link.action() else { panic!("no connect") };
-    link.event(Event::Established(id, welcome, None), now);
+    link.connection_wanted(lane, now);
+    let Some(Action::Connect(id, ..)) = link.next_action() else { panic!("no connect") };
+    link.handle_event(FabricEvent::Established(id, welcome, None), now);
     let ring = crate::ring::table::<(), ()>(1).0.open((), 2).unwrap();
-    link.opened(lane, Some(ring), now);
-    link.greeted(lane, ring, &greeting(), now);
-    link.destroyed(ConnId::inbound(1), now);
+    link.ring_opened(lane, Some(ring), now);
+    link.outbound_greeted(lane, ring, &greeting(), now);
+    link.connection_destroyed(ConnId::inbound(1), now);
     lan.pass(60);
     assert_eq!(lan.links[0].peers().count(), 1);
     lan.links[0].ring_died(lane, ring, None, lan.now);
@@ -330,13 +342,13 @@ fn a_link_local_source_is_learned_again_after_a_flush_until_newer_ones_have_repl
     link.set_neighbour(inner(1), Some(endpoint(1).into()), now).unwrap();
     let peer = link.peers().next().unwrap().id();
     for n in 1..=5 {
-        link.heard(peer, source(n), now);
+        link.link_local_source_seen(peer, source(n), now);
     }
     assert_eq!(link.neighbour_count(), 1 + 4);
     link.flush_neighbours(now);
     assert_eq!(link.neighbour_count(), 1);
-    link.unresolved(source(1), now);
-    link.unresolved(source(2), now);
+    link.resolve_address(source(1), now);
+    link.resolve_address(source(2), now);
     assert_eq!((lan.holder(source(1)), lan.holder(source(2))), (None, Some(endpoint(1))));
 }
 
@@ -344,9 +356,9 @@ fn a_link_local_source_is_learned_again_after_a_flush_until_newer_ones_have_repl
 fn a_goodbye_needs_the_key_and_a_recorded_one_does_not_remove_the_next_daemon() {
     let mut lan = Lan::new(&[keyed(&["a"]), keyed(&["a"])]);
     lan.links[1].say_goodbye(lan.now);
-    let goodbye = lan.links[1].outgoing().unwrap().bytes;
+    let goodbye = lan.links[1].next_datagram().unwrap().bytes;
     let hear = |lan: &mut Lan, bytes: &[u8]| {
-        lan.links[0].datagram(endpoint(1), endpoint(0), bytes, lan.now);
+        lan.links[0].handle_datagram(endpoint(1), endpoint(0), bytes, lan.now);
         lan.links[0].peer_count()
     };
     let forged = Datagram::parse(&goodbye).unwrap().emit(endpoint(1), Some(&Key::new(b"b")));

@@ -7,7 +7,7 @@ use super::fleet::{Fleet, endpoint, lane, number, open_to_all};
 use crate::control::Action;
 use crate::control::connect::{RESERVED, WINDOW};
 use crate::rail::LaneId;
-use crate::rail::{ConnId, Event, Fault};
+use crate::rail::{ConnId, FabricEvent, Fault};
 use crate::worker::Order;
 
 /// The time that the fabric takes for one attempt.
@@ -58,7 +58,7 @@ impl Bench {
 
     fn want(&mut self, lane: LaneId) {
         self.waiting.insert(lane, self.fleet.now);
-        self.fleet.call(|link, now| link.wanted(lane, now));
+        self.fleet.call(|link, now| link.connection_wanted(lane, now));
     }
 
     fn broadcast(&mut self, peers: u32) {
@@ -78,7 +78,7 @@ impl Bench {
         if let Some((id, n)) = self.fabric.pop_front() {
             match self.behaviours[n as usize] {
                 Behaviour::Accepts => self.fleet.accept(*answered.insert(id)),
-                Behaviour::Refuses => self.fleet.event(Event::Failed(id, Fault::NoListener)),
+                Behaviour::Refuses => self.fleet.event(FabricEvent::Failed(id, Fault::NoListener)),
                 Behaviour::Silent => {}
             }
         }
@@ -175,7 +175,7 @@ fn retries_share_a_bounded_rate_and_wait_for_first_attempts_and_for_a_peer_that_
 
     bench.behaviours[1001] = Behaviour::Refuses;
     let connection = bench.connected.remove(&restarting).unwrap();
-    bench.fleet.event(Event::Failed(connection, Fault::Closed));
+    bench.fleet.event(FabricEvent::Failed(connection, Fault::Closed));
     bench.want(restarting);
     bench.run(200);
     bench.behaviours[1001] = Behaviour::Accepts;

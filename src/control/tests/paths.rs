@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use super::fleet::{config, greeting, welcome};
 use crate::control::{Action, Config, Link, Membership, PathState};
 use crate::rail::PeerId;
-use crate::rail::{ConnId, Event, FabricKind, Fault, RailId};
+use crate::rail::{ConnId, FabricEvent, FabricKind, Fault, RailId};
 use crate::rail::{LaneId, RailInfo, RailState};
 use crate::ring::{self, RingId};
-use crate::wire::{End, Greeted, Hello, Refusal, Reply};
+use crate::wire::{Greeted, Hello, RailEnd, Refusal, Reply};
 use crate::worker::Order;
 
 const LANE: LaneId = LaneId { peer: PeerId(1), queue: 0 };
@@ -32,7 +32,7 @@ fn rail(endpoint: SocketAddr) -> RailInfo {
 }
 
 fn greeting_with(endpoints: impl IntoIterator<Item = SocketAddr>) -> Greeted {
-    let end = |(place, endpoint)| End {
+    let end = |(place, endpoint)| RailEnd {
         place,
         endpoint,
         is_tcp: true,
@@ -72,7 +72,7 @@ impl Rig {
         while self.link.deadline().is_some_and(|at| at <= self.now) {
             self.link.advance(self.now, |_, _| None);
         }
-        std::iter::from_fn(|| self.link.action()).collect()
+        std::iter::from_fn(|| self.link.next_action()).collect()
     }
 
     /// The lane's attempt among those, and how long its ring may be silent.
@@ -88,12 +88,12 @@ impl Rig {
     }
 
     fn open(&mut self) -> RingId {
-        self.link.wanted(LANE, self.now);
+        self.link.connection_wanted(LANE, self.now);
         let (id, _) = self.attempt().unwrap();
-        self.link.event(Event::Established(id, welcome(), None), self.now);
+        self.link.handle_event(FabricEvent::Established(id, welcome(), None), self.now);
         let ring = ring::table::<(), ()>(1).0.open((), 2).unwrap();
-        self.link.opened(LANE, Some(ring), self.now);
-        self.link.greeted(
+        self.link.ring_opened(LANE, Some(ring), self.now);
+        self.link.outbound_greeted(
             LANE,
             ring,
             &greeting_with((0..RAILS).map(|rail| endpoint(rail, 2))),
@@ -107,7 +107,7 @@ impl Rig {
     fn fail_ring(&mut self, fault: Fault) {
         let ring = self.open();
         self.link.ring_died(LANE, ring, Some(fault), self.now);
-        self.link.wanted(LANE, self.now);
+        self.link.connection_wanted(LANE, self.now);
     }
 }
 
@@ -116,7 +116,7 @@ fn a_lane_that_one_rail_has_no_room_for_takes_another_at_once() {
     let mut rig = Rig::new();
     rig.fail_ring(Fault::Timeout);
     let (full, _) = rig.attempt().unwrap();
-    rig.link.event(Event::Refused(full, Reply(Err(Refusal::Busy)).emit()), rig.now);
+    rig.link.handle_event(FabricEvent::Refused(full, Reply(Err(Refusal::Busy)).emit()), rig.now);
     assert!(rig.attempt().is_some_and(|(next, _)| next.rail() != full.rail()));
 }
 
@@ -124,7 +124,7 @@ fn a_lane_that_one_rail_has_no_room_for_takes_another_at_once() {
 fn a_silent_path_is_left_before_the_timeout_though_the_first_to_be_asked_are_silent_too() {
     let mut rig = Rig::new();
     let (suspect, start) = (rig.open(), rig.now);
-    rig.link.suspect(LANE, suspect, start);
+    rig.link.path_suspected(LANE, suspect, start);
     let silent: Vec<_> = rig.actions().iter().filter_map(asked).map(ConnId::rail).collect();
     assert_eq!(silent.len(), 4);
     loop {
@@ -135,7 +135,7 @@ fn a_silent_path_is_left_before_the_timeout_though_the_first_to_be_asked_are_sil
             break;
         }
         for id in actions.iter().filter_map(asked).filter(|id| !silent.contains(&id.rail())) {
-            rig.link.event(Event::Established(id, welcome(), None), rig.now);
+            rig.link.handle_event(FabricEvent::Established(id, welcome(), None), rig.now);
         }
     }
     assert_eq!(rig.now - start, Duration::from_secs(1));
@@ -145,12 +145,12 @@ fn a_silent_path_is_left_before_the_timeout_though_the_first_to_be_asked_are_sil
 fn no_path_is_blamed_for_a_moment_in_which_all_were_silent() {
     let mut rig = Rig::new();
     let (suspect, start) = (rig.open(), rig.now);
-    rig.link.suspect(LANE, suspect, start);
+    rig.link.path_suspected(LANE, suspect, start);
     rig.actions();
     while let Some(at) = rig.link.deadline().filter(|&at| at < start + config().peer_timeout) {
         rig.now = at;
         for id in rig.actions().iter().filter_map(asked) {
-            rig.link.event(Event::Established(id, welcome(), None), rig.now);
+            rig.link.handle_event(FabricEvent::Established(id, welcome(), None), rig.now);
         }
         let paths = rig.link.paths_of(rig.link.peers().next().unwrap());
         assert!(paths.iter().all(|it| it.state != PathState::Failed), "{paths:?}");
@@ -197,9 +197,12 @@ fn a_member_that_names_a_listed_endpoint_gets_neither_its_packets_nor_broadcasts
     let allow = vec!["198.18.0.0/16".parse().unwrap()];
     rig.link.set_membership(Membership { allow, ..Membership::default() }, rig.now);
     let (id, from) = (ConnId::inbound(0), endpoint(0, 3));
-    rig.link.event(Event::Request(id, from.ip(), Hello::new(4755, 0, 1500, 0).emit()), rig.now);
-    rig.link.event(Event::Established(id, Vec::new(), None), rig.now);
-    rig.link.met(id, &greeting_with([from, endpoint(0, 2)]), rig.now);
+    rig.link.handle_event(
+        FabricEvent::Request(id, from.ip(), Hello::new(4755, 0, 1500, 0).emit()),
+        rig.now,
+    );
+    rig.link.handle_event(FabricEvent::Established(id, Vec::new(), None), rig.now);
+    rig.link.inbound_greeted(id, &greeting_with([from, endpoint(0, 2)]), rig.now);
 
     let actions = rig.actions();
     let is_asked = |it: &Action| matches!(it, Action::Connect(_, to, ..) if *to == endpoint(0, 2));

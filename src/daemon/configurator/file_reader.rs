@@ -10,8 +10,8 @@ use crate::config::{file, keys};
 use crate::daemon::reconcile::wanted::FileToRead;
 use crate::daemon::thread_messages::{LinkChange, LoadedFiles, LoadedKeys, Origin, Task};
 use crate::util::error::Failure;
-use crate::util::mailbox::Post;
-use crate::util::read_timeout::{SLOW, still_waiting};
+use crate::util::mailbox::MailboxSender;
+use crate::util::read_timeout::{READ_TIMEOUT, timeout_error};
 
 /// The most threads that read at once.
 const MAX_READS: usize = 32;
@@ -42,7 +42,7 @@ pub(super) struct TimedOut {
 }
 
 pub(super) struct FileReader {
-    tasks: Post<Task>,
+    tasks: MailboxSender<Task>,
     /// The read that later changes wait for.
     current: Option<FileRead>,
     /// The slow reads, by number. `None` means that the read's change was given up.
@@ -51,7 +51,7 @@ pub(super) struct FileReader {
 }
 
 impl FileReader {
-    pub(super) fn new(tasks: Post<Task>) -> Self {
+    pub(super) fn new(tasks: MailboxSender<Task>) -> Self {
         Self { tasks, current: None, slow: BTreeMap::new(), last_number: 0 }
     }
 
@@ -80,7 +80,7 @@ impl FileReader {
         // While storage hangs, the time that a change has spent in the queue counts towards its
         // limit. Otherwise each change would wait for the full limits of all changes before it.
         let since = if self.slow.is_empty() { now } else { job.requested };
-        let slow_at = (since + SLOW).max(now + MIN_READ_TIME);
+        let slow_at = (since + READ_TIMEOUT).max(now + MIN_READ_TIME);
         self.current = Some(FileRead { number, file, job, slow_at });
         Ok(())
     }
@@ -103,7 +103,7 @@ impl FileReader {
         let origin = read.job.origin;
         let is_from_client = matches!(origin, Origin::Client(_));
         self.slow.insert(read.number, (!is_from_client).then_some(read));
-        is_from_client.then(|| TimedOut { origin, failure: still_waiting(file) })
+        is_from_client.then(|| TimedOut { origin, failure: timeout_error(file) })
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
@@ -149,8 +149,8 @@ mod tests {
             slow_at - now
         };
         assert_eq!(
-            [time_given(requested + SLOW), time_given(requested + 2 * SLOW)],
-            [SLOW, MIN_READ_TIME]
+            [time_given(requested + READ_TIMEOUT), time_given(requested + 2 * READ_TIMEOUT)],
+            [READ_TIMEOUT, MIN_READ_TIME]
         );
     }
 }

@@ -23,7 +23,7 @@ use super::thread_messages::{LinkChange, LoadedFiles, LookupResult, Origin, Task
 use crate::config::Endpoint;
 use crate::control::Lladdr;
 use crate::util::error::Failure;
-use crate::util::mailbox::{self, Bell, Post, mailbox};
+use crate::util::mailbox::{self, EventFd, MailboxSender, mailbox};
 
 /// How soon an unreadable key file, or a discovery socket that could not be opened, is tried again.
 const RETRY: Duration = Duration::from_millis(500);
@@ -32,14 +32,14 @@ const NAMESPACE_CHECK: Duration = Duration::from_secs(2);
 
 /// The handle of the configurator's thread.
 pub(super) struct Configurator {
-    tasks: Post<Task>,
+    tasks: MailboxSender<Task>,
     thread: JoinHandle<StoppedLink>,
 }
 
 impl Configurator {
     pub(super) fn start(mut link: Reconciler) -> io::Result<Self> {
         link.control().wait_for_replies();
-        let bell = Bell::new()?;
+        let bell = EventFd::new()?;
         let (tasks, inbox) = mailbox(Arc::clone(&bell).into());
         let mut lookups = NameLookups::new(tasks.clone());
         let names = link.saved().names();
@@ -69,7 +69,7 @@ impl Configurator {
         Ok(Self { tasks, thread })
     }
 
-    pub(super) fn tasks(&self) -> Post<Task> {
+    pub(super) fn tasks(&self) -> MailboxSender<Task> {
         self.tasks.clone()
     }
 
@@ -99,10 +99,10 @@ struct ConfiguratorLoop {
 }
 
 impl ConfiguratorLoop {
-    fn run(mut self, inbox: &mpsc::Receiver<Task>, bell: &Bell) -> StoppedLink {
+    fn run(mut self, inbox: &mpsc::Receiver<Task>, bell: &EventFd) -> StoppedLink {
         let mut tasks = VecDeque::new();
         loop {
-            bell.silence();
+            bell.clear();
             // The time is read before the mailbox, so that a read that has already finished is
             // never treated as slow.
             let now = Instant::now();
@@ -137,7 +137,7 @@ impl ConfiguratorLoop {
 
     fn deadline(&self) -> Option<Instant> {
         let lacks_something = self.link.lacks_keys() || self.link.lacks_sockets();
-        let is_anchored = self.link.interface().namespace().is_anchored();
+        let is_anchored = self.link.interface().namespace().can_be_abandoned();
         let deadlines = [
             self.reader.deadline(),
             self.lookups.deadline(),

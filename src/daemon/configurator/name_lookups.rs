@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use crate::config::{HostName, Settings};
 use crate::daemon::thread_messages::{LookupResult, Task};
-use crate::util::mailbox::Post;
+use crate::util::mailbox::MailboxSender;
 
 /// The most lookups at once.
 const MAX_RUNNING: usize = 64;
@@ -38,7 +38,7 @@ struct NameEntry {
 }
 
 pub(super) struct NameLookups {
-    tasks: Post<Task>,
+    tasks: MailboxSender<Task>,
     names: BTreeMap<HostName, NameEntry>,
     /// The names that wait for their next lookup, ordered by its time.
     queue: BTreeSet<(Instant, HostName)>,
@@ -49,7 +49,7 @@ pub(super) struct NameLookups {
 }
 
 impl NameLookups {
-    pub(super) fn new(tasks: Post<Task>) -> Self {
+    pub(super) fn new(tasks: MailboxSender<Task>) -> Self {
         Self {
             tasks,
             names: BTreeMap::new(),

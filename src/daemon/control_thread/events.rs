@@ -5,38 +5,38 @@ use std::net::SocketAddr;
 use std::time::Instant;
 
 use super::running_link::RunningLink;
-use crate::api::{Change, MissingAddress, Pong, RailStatus, Server};
+use crate::api::{EventKind, MissingAddress, PingResult, RailStatus, Server};
 use crate::control::LostAddress;
 use crate::control::{NeighbourView, Notice, PathView};
 use crate::daemon::thread_messages::Task;
-use crate::util::mailbox::Post;
+use crate::util::mailbox::MailboxSender;
 use crate::util::timers::Throttle;
 
 /// The event that describes the link's present state.
-pub(super) fn link_event(link: &RunningLink) -> Change {
+pub(super) fn link_event(link: &RunningLink) -> EventKind {
     let state = match (link.device().is_up(), link.waiting_for()) {
         (false, _) => "DOWN",
         (true, None) => "UP",
         (true, Some(_)) => "NO-CARRIER",
     };
-    Change::Link { state: state.into(), mtu: link.device().mtu }
+    EventKind::Link { state: state.into(), mtu: link.device().mtu }
 }
 
 fn neighbour_event(
     NeighbourView { dst, lladdr, state, .. }: NeighbourView,
     deleted: bool,
-) -> Change {
-    Change::Neigh { dst, lladdr, state: [state], deleted }
+) -> EventKind {
+    EventKind::Neigh { dst, lladdr, state: [state], deleted }
 }
 
-fn rail_event(rail: &RailStatus, deleted: bool) -> Change {
+fn rail_event(rail: &RailStatus, deleted: bool) -> EventKind {
     let RailStatus { local, fabric, state, waiting_for, .. } = rail.clone();
-    Change::Rail { local, fabric, state, waiting_for, deleted }
+    EventKind::Rail { local, fabric, state, waiting_for, deleted }
 }
 
 pub(super) struct EventPublisher {
     /// What monitors were last told about the link.
-    last_link_event: Change,
+    last_link_event: EventKind,
     rails: Vec<RailStatus>,
     missing_addresses: Vec<MissingAddress>,
     /// How many endpoints had been refused as not listed when the configurator was last told.
@@ -57,7 +57,7 @@ impl EventPublisher {
 
     /// Logs the derived addresses that the link cannot take. It also tells the configurator of
     /// events that may change a derived address or the address of a host name.
-    fn publish_addresses(&mut self, link: &mut RunningLink, configurator: &Post<Task>) {
+    fn publish_addresses(&mut self, link: &mut RunningLink, configurator: &MailboxSender<Task>) {
         let missing = &link.applied().derived.missing;
         if *missing != self.missing_addresses {
             for new in missing.iter().filter(|it| !self.missing_addresses.contains(it)) {
@@ -112,7 +112,7 @@ impl EventPublisher {
         &mut self,
         link: &mut RunningLink,
         server: &mut Server,
-        configurator: &Post<Task>,
+        configurator: &MailboxSender<Task>,
     ) {
         self.publish_rails(link, server);
         self.publish_addresses(link, configurator);
@@ -121,21 +121,21 @@ impl EventPublisher {
             self.last_link_event = state.clone();
             server.publish(&link.device().name, state);
         }
-        while let Some(notice) = link.link_mut().notice() {
+        while let Some(notice) = link.link_mut().next_notice() {
             let change = match notice {
                 Notice::Neighbour(view) => neighbour_event(view, false),
                 Notice::NeighbourDeleted(view) => neighbour_event(view, true),
-                Notice::Connection { endpoint, inbound, queue, open } => Change::Connection {
+                Notice::Connection { endpoint, inbound, queue, open } => EventKind::Connection {
                     endpoint,
                     direction: if inbound { "inbound" } else { "outbound" }.into(),
                     queue,
                     state: if open { "OPEN" } else { "CLOSED" }.into(),
                 },
                 Notice::Path(peer, PathView { local, endpoint, fabric, state, cause, .. }) => {
-                    Change::Path { peer, local, endpoint, fabric, state, cause }
+                    EventKind::Path { peer, local, endpoint, fabric, state, cause }
                 }
                 Notice::Fault(endpoint, code, message) => {
-                    Change::Error { endpoint, code: code.into(), message }
+                    EventKind::Error { endpoint, code: code.into(), message }
                 }
                 Notice::Unreached(endpoint) => {
                     if link.applied().named_hosts.contains(&endpoint.ip()) {
@@ -144,7 +144,7 @@ impl EventPublisher {
                     continue;
                 }
                 Notice::Pinged(ticket, endpoint, outcome) => {
-                    server.conclude(ticket, Ok(Pong::new(endpoint, outcome)));
+                    server.answer_deferred(ticket, Ok(PingResult::new(endpoint, outcome)));
                     continue;
                 }
             };

@@ -14,11 +14,11 @@ use serde::{Deserialize, Serialize};
 
 use super::running_link::RunningLink;
 use crate::api::FdbEntry;
-use crate::config::Files;
+use crate::config::RuntimeFiles;
 use crate::control::LearnedRevision;
-use crate::control::{LearntState, Link, Snapshot};
+use crate::control::{LearnedState, Link, Snapshot};
 use crate::daemon::status;
-use crate::worker::Station;
+use crate::worker::FdbKey;
 
 /// The pause after a snapshot. It grows with the tables, which bounds the share of CPU time.
 const PAUSE: Duration = Duration::from_millis(20);
@@ -26,7 +26,7 @@ const PAUSE_PER_ENTRY: Duration = Duration::from_micros(50);
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct LearnedFile {
-    link: LearntState,
+    link: LearnedState,
     /// The FDB entries. They are saved only for a restart. During a longer absence a MAC address
     /// may move to another peer unnoticed, and flooding finds it wherever it is.
     stations: Vec<FdbEntry>,
@@ -34,7 +34,7 @@ pub(crate) struct LearnedFile {
 
 impl LearnedFile {
     /// Reads the previous daemon's file. Returns `None` if the file is missing or cannot be parsed.
-    pub(crate) fn read(files: &Files) -> Option<Self> {
+    pub(crate) fn read(files: &RuntimeFiles) -> Option<Self> {
         serde_json::from_slice(&fs::read(files.learnt_state()).ok()?).ok()
     }
 
@@ -45,7 +45,7 @@ impl LearnedFile {
         for FdbEntry { mac, vlan, endpoint, age } in self.stations {
             let heard = now.checked_sub(Duration::from_secs(age.into()));
             if let Some((peer, heard)) = link.link().peer_known_as(endpoint).zip(heard) {
-                fdb.learn(Station { vlan, mac }, peer, heard);
+                fdb.learn(FdbKey { vlan, mac }, peer, heard);
             }
         }
     }
@@ -62,7 +62,7 @@ pub(crate) struct LearnedStateWriter {
 }
 
 impl LearnedStateWriter {
-    pub(crate) fn start(files: Files) -> io::Result<Self> {
+    pub(crate) fn start(files: RuntimeFiles) -> io::Result<Self> {
         let (writer, snapshots) = mpsc::sync_channel::<LearnedFile>(1);
         let work = move || {
             let mut written = Vec::new();
@@ -79,7 +79,7 @@ impl LearnedStateWriter {
 
     /// Copies the next slice of the tables, if a snapshot is due or in progress.
     pub(super) fn follow(&mut self, link: &mut Link, now: Instant) {
-        let revision = link.learnt_revision();
+        let revision = link.learned_revision();
         if revision.is_none() {
             (self.revision, self.snapshot) = (None, None);
         } else if self.snapshot.is_none() && revision != self.revision && self.not_before <= now {
@@ -99,7 +99,7 @@ impl LearnedStateWriter {
 
     /// When [`Self::follow`] is due.
     pub(super) fn deadline(&self, link: &Link) -> Option<Instant> {
-        let revision = link.learnt_revision();
+        let revision = link.learned_revision();
         let has_changed = revision.is_some() && revision != self.revision;
         (has_changed || self.snapshot.is_some()).then_some(self.not_before)
     }
@@ -108,7 +108,7 @@ impl LearnedStateWriter {
     /// ended, while the workers still carry packets.
     pub(super) fn close(self, link: &mut RunningLink, is_restart: bool) {
         let now = Instant::now();
-        if link.link().learnt_revision().is_some() {
+        if link.link().learned_revision().is_some() {
             let mut snapshot = link.link().begin_snapshot(now);
             while !link.link_mut().continue_snapshot(&mut snapshot) {}
             let stations = if is_restart { status::fdb(link, now).collect() } else { Vec::new() };
@@ -121,7 +121,7 @@ impl LearnedStateWriter {
 
 /// Replaces the file atomically. `written` holds the bytes of the last write, so that an identical
 /// write is skipped.
-fn write(files: &Files, contents: &LearnedFile, written: &mut Vec<u8>) -> io::Result<()> {
+fn write(files: &RuntimeFiles, contents: &LearnedFile, written: &mut Vec<u8>) -> io::Result<()> {
     let bytes = serde_json::to_vec(contents)?;
     if bytes == *written {
         return Ok(());

@@ -24,7 +24,7 @@ use requests::RequestHandler;
 use running_link::RunningLink;
 use rustix::time::{ClockId, clock_gettime};
 
-use super::engine::Alarm;
+use super::engine::EngineError;
 use super::process::logging::Log;
 use super::process::signals::Signals;
 use super::reconcile::interface::Interface;
@@ -33,7 +33,7 @@ use crate::api::Server;
 use crate::netdev::{Local, Netlink, Port, RouteMirror, Underlay, UnderlayWatcher};
 use crate::packet::Mode;
 use crate::packet::routing::Routes;
-use crate::util::mailbox::{self, Bell, Post, mailbox};
+use crate::util::mailbox::{self, EventFd, MailboxSender, mailbox};
 
 /// How long an exit waits for connections to close in order.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -46,25 +46,25 @@ pub(super) enum ExitReason {
     /// Something has been deleted. The text is "link", "device" or "namespace".
     Deleted(&'static str),
     /// The engine has a fault from which only a new process can recover.
-    Alarm(Alarm),
+    Alarm(EngineError),
 }
 
-impl From<Alarm> for ExitReason {
-    fn from(alarm: Alarm) -> Self {
-        if alarm == Alarm::DeviceGone { Self::Deleted("device") } else { Self::Alarm(alarm) }
+impl From<EngineError> for ExitReason {
+    fn from(alarm: EngineError) -> Self {
+        if alarm == EngineError::DeviceGone { Self::Deleted("device") } else { Self::Alarm(alarm) }
     }
 }
 
 /// The mailboxes through which other threads reach the control thread. Each message rings the bell.
 pub(super) struct Mailboxes {
-    pub bell: Arc<Bell>,
+    pub bell: Arc<EventFd>,
     pub routes: mpsc::Receiver<Arc<Routes>>,
     pub proxies: mpsc::Receiver<Arc<BTreeSet<IpAddr>>>,
     /// Only a link in IP mode has a proxy reader.
     proxy_reader: Option<ProxyReader>,
     underlay: mpsc::Receiver<Underlay>,
     /// Sends new values of `local` and `standby` to the thread that follows the underlay.
-    locals: Post<Vec<Local>>,
+    locals: MailboxSender<Vec<Local>>,
     pub updates: mpsc::Receiver<UpdateCall>,
 }
 
@@ -75,7 +75,7 @@ impl Mailboxes {
         mode: Mode,
         watcher: UnderlayWatcher,
         updates: mpsc::Receiver<UpdateCall>,
-        bell: Arc<Bell>,
+        bell: Arc<EventFd>,
     ) -> io::Result<Self> {
         let index = interface.files().index();
         let (route_sender, routes) = mailbox(Arc::clone(&bell).into());
@@ -95,13 +95,12 @@ impl Mailboxes {
 
 /// Statistics of the loop's steps, in CPU time.
 #[derive(Default)]
-#[deprecated = "StepStatistics"]
-pub(super) struct Steps {
+pub(super) struct StepStatistics {
     count: u64,
     longest: Duration,
 }
 
-impl Steps {
+impl StepStatistics {
     fn record(&mut self, step: Duration) {
         self.count += 1;
         self.longest = self.longest.max(step);
@@ -136,7 +135,7 @@ impl PendingReply {
 pub(super) struct ControlLoop {
     link: RunningLink,
     mailboxes: Mailboxes,
-    configurator: Post<Task>,
+    configurator: MailboxSender<Task>,
     /// The reply to the configurator's last update, until it can be sent.
     reply: Option<PendingReply>,
     server: Server,
@@ -145,14 +144,14 @@ pub(super) struct ControlLoop {
     background: BackgroundTasks,
     learned: LearnedStateWriter,
     log: Log,
-    steps: Steps,
+    steps: StepStatistics,
 }
 
 impl ControlLoop {
     pub(super) fn new(
         link: RunningLink,
         mailboxes: Mailboxes,
-        configurator: Post<Task>,
+        configurator: MailboxSender<Task>,
         server: Server,
         background: BackgroundTasks,
         learned: LearnedStateWriter,
@@ -160,7 +159,7 @@ impl ControlLoop {
     ) -> Self {
         let (requests, publisher) =
             (RequestHandler::new(configurator.clone()), EventPublisher::new(&link));
-        let steps = Steps::default();
+        let steps = StepStatistics::default();
         Self {
             link,
             mailboxes,
@@ -196,7 +195,7 @@ impl ControlLoop {
     /// Runs one step. It returns the CPU time spent on listings such as `neigh show`. That time is
     /// left out of the statistics, because a listing takes as long as its table requires.
     fn step(&mut self, signals: &Signals, now: Instant) -> Result<Duration, ExitReason> {
-        self.mailboxes.bell.silence();
+        self.mailboxes.bell.clear();
         if signals.take_stop() {
             return Err(ExitReason::Signal);
         }
@@ -217,7 +216,7 @@ impl ControlLoop {
         }
         // The reply waits until the state machine has finished with the update. The next update can
         // then use any room in the tables that this one has freed.
-        if let Some(reply) = self.reply.take_if(|_| !self.link.link().is_settling()) {
+        if let Some(reply) = self.reply.take_if(|_| !self.link.link().has_pending_work()) {
             reply.send();
         }
 
@@ -225,7 +224,7 @@ impl ControlLoop {
         self.learned.follow(self.link.link_mut(), now);
         self.publisher.publish(&mut self.link, &mut self.server, &self.configurator);
         for ticket in self.requests.take_settled(&self.link) {
-            self.server.conclude(ticket, Ok(()));
+            self.server.answer_deferred(ticket, Ok(()));
         }
         self.server.flush();
         Ok(listing)
@@ -323,7 +322,7 @@ impl ControlLoop {
     /// [`Self::finish_change`].
     pub(super) fn close(mut self, is_restart: bool) -> ClosingLink {
         for ticket in self.requests.take_held() {
-            self.server.conclude(ticket, Ok(()));
+            self.server.answer_deferred(ticket, Ok(()));
         }
         self.server.close();
         self.learned.close(&mut self.link, is_restart);
@@ -334,7 +333,7 @@ impl ControlLoop {
 /// A link whose loop has ended.
 pub(super) struct ClosingLink {
     link: RunningLink,
-    bell: Arc<Bell>,
+    bell: Arc<EventFd>,
 }
 
 impl ClosingLink {
@@ -349,9 +348,9 @@ impl ClosingLink {
         let deadline = Instant::now() + CLOSE_TIMEOUT;
         self.link.shut_down(Instant::now());
         loop {
-            self.bell.silence();
+            self.bell.clear();
             let now = Instant::now();
-            let is_stuck = self.link.turn(now).is_err_and(|alarm| alarm != Alarm::DeviceGone);
+            let is_stuck = self.link.turn(now).is_err_and(|alarm| alarm != EngineError::DeviceGone);
             if is_stuck || now >= deadline || self.link.is_quiet() {
                 return;
             }

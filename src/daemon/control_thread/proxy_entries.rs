@@ -11,7 +11,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use crate::netdev::Netlink;
-use crate::util::mailbox::Post;
+use crate::util::mailbox::MailboxSender;
 
 /// The shortest time between two reads.
 const MIN_INTERVAL: Duration = Duration::from_millis(250);
@@ -26,7 +26,7 @@ impl ProxyReader {
     pub(super) fn start(
         netlink: Netlink,
         index: u32,
-        post: Post<Arc<BTreeSet<IpAddr>>>,
+        post: MailboxSender<Arc<BTreeSet<IpAddr>>>,
     ) -> io::Result<Self> {
         let (sender, requests) = mpsc::sync_channel(1);
         let mut last = Arc::new(netlink.proxies(index).unwrap_or_default());

@@ -7,14 +7,14 @@ use std::net::{IpAddr, SocketAddr};
 use crate::api::{RailState, RailStatus};
 use crate::config::{FabricChoice, Settings};
 use crate::daemon::discovery_sockets::DiscoverySockets;
-use crate::daemon::engine::Threads;
+use crate::daemon::engine::EngineThreads;
 use crate::netdev::{Local, Port, Underlay, Unusable};
 use crate::rail::{
-    EitherQueue, FabricKind, MAX_RAILS, OpenError, PortState, Rail, RailId, Share, Site,
+    AnyQueue, FabricKind, MAX_RAILS, OpenError, PortState, Rail, RailConfig, RailId, RailPosition,
 };
 
 /// The engine on this host's real fabrics.
-pub(crate) type HostEngine = crate::daemon::engine::Engine<EitherQueue>;
+pub(crate) type HostEngine = crate::daemon::engine::Engine<AnyQueue>;
 
 /// The speed, in Mbit/s, that is assumed for a port that reports none.
 const ASSUMED_SPEED: u32 = 10_000;
@@ -61,17 +61,17 @@ impl WantedRail {
     fn site(
         &self,
         address: IpAddr,
-        share: Share,
-        before: Option<&Site>,
+        share: RailPosition,
+        before: Option<&RailConfig>,
         settings: &Settings,
         discovery: &DiscoverySockets,
-    ) -> Site {
+    ) -> RailConfig {
         let port = self.port.as_ref();
         let subnet = port.map(|port| port.address).or(before.map(|it| it.subnet));
         let speed = port.and_then(|port| port.speed).or(before.map(|it| it.speed));
         let is_ready =
             |port: &Port| port.has_carrier && (!settings.discover || discovery.is_open_on(port));
-        Site {
+        RailConfig {
             endpoint: SocketAddr::new(address, settings.port),
             subnet: subnet.unwrap_or(address.into()),
             fabric: self.fabric,
@@ -128,7 +128,7 @@ impl RailTable {
         underlay: &Underlay,
         discovery: &DiscoverySockets,
         engine: &mut HostEngine,
-        threads: &mut Threads,
+        threads: &mut EngineThreads,
     ) {
         let mut new = wanted_rails(settings, underlay);
         for old in &self.0 {
@@ -139,7 +139,7 @@ impl RailTable {
                     engine.change_rail(id, Rail::restart);
                 }
                 Some(new) => new.id = old.id,
-                None => engine.change_rail(id, |rail| rail.set_site(None)),
+                None => engine.change_rail(id, |rail| rail.set_config(None)),
             }
         }
         let fabrics: Vec<_> = new
@@ -161,10 +161,10 @@ impl RailTable {
             }
             let Some(id) = rail.id else { continue };
             let rank = count(fabrics.get(..position).unwrap_or(&fabrics), rail.fabric);
-            let share = Share { rank, rails: count(&fabrics, rail.fabric) };
+            let share = RailPosition { rank, rails: count(&fabrics, rail.fabric) };
             engine.change_rail(id, |running| {
-                let site = rail.site(address, share, running.site(), settings, discovery);
-                running.set_site(Some(site));
+                let site = rail.site(address, share, running.config(), settings, discovery);
+                running.set_config(Some(site));
             });
         }
         self.0 = new;
@@ -227,8 +227,11 @@ impl RailTable {
 
 /// Finds an engine rail for a new address. It prefers an unused rail that has stopped, then a new
 /// rail, and then an unused rail that is still stopping.
-fn allocate_rail(engine: &mut HostEngine, threads: &mut Threads) -> io::Result<Option<RailId>> {
-    let unused = engine.rails().filter(|(_, rail)| rail.site().is_none());
+fn allocate_rail(
+    engine: &mut HostEngine,
+    threads: &mut EngineThreads,
+) -> io::Result<Option<RailId>> {
+    let unused = engine.rails().filter(|(_, rail)| rail.config().is_none());
     match unused.map(|(id, rail)| (!rail.is_stopped(), id)).min() {
         Some((false, id)) => Ok(Some(id)),
         stopping => Ok(threads.add_rail(engine)?.or(stopping.map(|(_, id)| id))),
@@ -237,9 +240,11 @@ fn allocate_rail(engine: &mut HostEngine, threads: &mut Threads) -> io::Result<O
 
 /// Whether this is the verbs rail of `fabric auto`, at an address that has never had an RDMA
 /// device. The absence of such a rail is not an error.
-fn is_optional(settings: &Settings, wanted: &WantedRail, rail: Option<&Rail<EitherQueue>>) -> bool {
+fn is_optional(settings: &Settings, wanted: &WantedRail, rail: Option<&Rail<AnyQueue>>) -> bool {
     (settings.fabric, wanted.fabric) == (FabricChoice::Auto, FabricKind::Verbs)
-        && rail.is_none_or(|rail| !rail.has_run() && rail.error().is_none_or(OpenError::is_absence))
+        && rail.is_none_or(|rail| {
+            !rail.has_run() && rail.error().is_none_or(OpenError::is_missing_resource)
+        })
 }
 
 /// Why a rail does not carry traffic.
@@ -250,14 +255,14 @@ struct Obstacle {
 
 fn obstacle(
     wanted: &WantedRail,
-    rail: Option<&Rail<EitherQueue>>,
+    rail: Option<&Rail<AnyQueue>>,
     discovery: &DiscoverySockets,
 ) -> Option<Obstacle> {
     let waiting = |reason| Some(Obstacle { state: RailState::Waiting, reason });
     let down = |reason| Some(Obstacle { state: RailState::Down, reason });
 
     let Some(Port { name, is_up, has_carrier, .. }) = &wanted.port else {
-        return waiting(OpenError::absence_of(&wanted.local, wanted.unusable).to_string());
+        return waiting(OpenError::no_usable_address(&wanted.local, wanted.unusable).to_string());
     };
     let Some(rail) = rail else {
         return waiting(format!("the link has {MAX_RAILS} rails, which is the limit"));
@@ -268,7 +273,7 @@ fn obstacle(
         None if !is_up => down(format!("the underlay port {name} is down")),
         None if !has_carrier => down(format!("the underlay port {name} has no carrier")),
         None if !rail.is_running() => waiting("it is starting".into()),
-        None if rail.site().is_some_and(|site| site.port == PortState::Carrier) => {
+        None if rail.config().is_some_and(|site| site.port == PortState::Carrier) => {
             down("the RDMA device's port is down; see `rdma link`".into())
         }
         None => waiting(discovery.error.clone().unwrap_or_else(|| "it is starting".into())),

@@ -4,8 +4,8 @@
 use std::time::Instant;
 
 use super::running_link::RunningLink;
-use super::{Steps, events};
-use crate::api::{Answer, Event, Request, Server};
+use super::{StepStatistics, events};
+use crate::api::{Answer, MonitorEvent, Request, Server};
 use crate::config::Endpoint;
 use crate::control::ClientPing;
 use crate::daemon::reconcile::neighbour_failure;
@@ -13,7 +13,7 @@ use crate::daemon::status;
 use crate::daemon::thread_messages::{LinkChange, Origin, Task};
 use crate::rail::Rail;
 use crate::util::error::Failure;
-use crate::util::mailbox::Post;
+use crate::util::mailbox::MailboxSender;
 use crate::util::shell_quote;
 use crate::worker::Fdb;
 
@@ -31,7 +31,7 @@ struct HeldAnswer {
 
 /// Tracks the requests that have not been answered yet.
 pub(super) struct RequestHandler {
-    configurator: Post<Task>,
+    configurator: MailboxSender<Task>,
     /// How many changes from clients the configurator has not finished.
     changes: usize,
     held: Vec<HeldAnswer>,
@@ -43,7 +43,7 @@ pub(super) struct RequestHandler {
 }
 
 impl RequestHandler {
-    pub(super) fn new(configurator: Post<Task>) -> Self {
+    pub(super) fn new(configurator: MailboxSender<Task>) -> Self {
         Self { configurator, changes: 0, held: Vec::new(), reloads: 0, has_deferred_reload: false }
     }
 
@@ -52,7 +52,7 @@ impl RequestHandler {
         request: Request,
         ticket: u64,
         link: &mut RunningLink,
-        steps: &Steps,
+        steps: &StepStatistics,
         now: Instant,
     ) -> Result<Answer, Failure> {
         let (name, port) = (link.device().name.clone(), link.applied().settings.port);
@@ -70,7 +70,9 @@ impl RequestHandler {
             Request::ShowPeers => Answer::now(&status::peers(link, now)),
             Request::ShowFdb => Answer::now(&status::fdb(link, now).collect::<Vec<_>>()),
             Request::FlushFdb => Answer::now(&link.fdb().map(Fdb::flush).unwrap_or_default()),
-            Request::Monitor => Ok(Answer::Stream(Event::now(&name, events::link_event(link)))),
+            Request::Monitor => {
+                Ok(Answer::Stream(MonitorEvent::now(&name, events::link_event(link))))
+            }
             Request::SetLink { changes, up } => {
                 self.queue_change(ticket, LinkChange::Set { changes, up })
             }
@@ -201,7 +203,7 @@ impl RequestHandler {
         self.changes -= 1;
         match outcome {
             Ok(()) => self.hold(ticket),
-            Err(failure) => server.conclude::<()>(ticket, Err(failure)),
+            Err(failure) => server.answer_deferred::<()>(ticket, Err(failure)),
         }
     }
 
@@ -209,7 +211,7 @@ impl RequestHandler {
     pub(super) fn take_settled(&mut self, link: &RunningLink) -> Vec<u64> {
         let rails = || link.engine().rails().map(|(_, rail)| rail);
         let is_settled = |held: &mut HeldAnswer| {
-            if !link.link().is_settling() && link.rails_match_settings() {
+            if !link.link().has_pending_work() && link.rails_match_settings() {
                 held.halts.get_or_insert_with(|| rails().map(Rail::halts_ordered).collect());
             }
             let have_halted =

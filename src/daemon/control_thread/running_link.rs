@@ -10,7 +10,7 @@ use crate::api::RailStatus;
 use crate::control::ConnectionCounts;
 use crate::control::{Link, Lladdr, Membership};
 use crate::daemon::discovery_sockets::DiscoverySockets;
-use crate::daemon::engine::{Alarm, Threads};
+use crate::daemon::engine::{EngineError, EngineThreads};
 use crate::daemon::thread_messages::{AddressHolder, AppliedSettings, LinkUpdate, Refused};
 use crate::netdev::{LinkInfo, Port, Underlay};
 use crate::rail::{OpenError, RailId};
@@ -34,14 +34,14 @@ pub(crate) struct RunningLink {
     received_datagram: bool,
     // This field must come last, because dropping it waits for threads that end only when the
     // engine is dropped.
-    threads: Threads,
+    threads: EngineThreads,
 }
 
 impl RunningLink {
     /// Creates a link that is down, and whose rails have not started. `seed` is the state machine's
     /// random seed.
     pub(crate) fn new(
-        threads: Threads,
+        threads: EngineThreads,
         engine: HostEngine,
         applied: AppliedSettings,
         underlay: Underlay,
@@ -101,7 +101,7 @@ impl RunningLink {
     /// Delays the start of every rail for a moment.
     pub(crate) fn delay_rails(&mut self, now: Instant) {
         for id in RailId::all() {
-            self.engine.change_rail(id, |rail| rail.hold_back(now));
+            self.engine.change_rail(id, |rail| rail.delay_start(now));
         }
     }
 
@@ -155,7 +155,7 @@ impl RunningLink {
             encryption: settings.encryption_with(keys.as_deref().unwrap_or_default()),
         };
         self.link.set_membership(membership, now);
-        self.link.set_tenures(&self.applied.derived.taken_at, now);
+        self.link.set_ownership_times(&self.applied.derived.taken_at, now);
         self.arrange_rails();
     }
 
@@ -257,18 +257,18 @@ impl RunningLink {
     }
 
     /// Does a bounded amount of the work that is due.
-    pub(crate) fn turn(&mut self, now: Instant) -> Result<(), Alarm> {
+    pub(crate) fn turn(&mut self, now: Instant) -> Result<(), EngineError> {
         let is_up = self.device.is_up() && self.applied.keys.is_ok();
         self.engine.set_up(&mut self.link, is_up, now);
         self.received_datagram = false;
         self.discovery.receive(|from, at, bytes| {
             self.received_datagram = true;
-            self.link.datagram(from, at, bytes, now);
+            self.link.handle_datagram(from, at, bytes, now);
         });
         let outcome = self.engine.turn(&mut self.link, now);
         let mut sent = 0;
         while sent < DATAGRAMS_PER_STEP
-            && let Some(datagram) = self.link.outgoing()
+            && let Some(datagram) = self.link.next_datagram()
         {
             sent += 1;
             self.discovery.send(&datagram);

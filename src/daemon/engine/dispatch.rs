@@ -8,8 +8,8 @@ use super::workers::{RingOwner, Workers};
 use crate::control::{Action, Link};
 use crate::pool::Buffer;
 use crate::rail::{
-    ConnId, Connector, Event, Fault, HaltedRing, LaneId, NextStep, Opener, Queue, Rail,
-    RailCommand, RailId, RailReport, Reaped, Reaper,
+    ConnId, FabricEvent, FabricOpener, Fault, HaltedRing, LaneId, NextStep, Queue, Rail,
+    RailCommand, RailId, RailReport, RailThread, Reaped, Reaper,
 };
 use crate::ring::Killed;
 use crate::util::mailbox::mailbox;
@@ -22,8 +22,7 @@ const MESSAGES_PER_TURN: usize = 128;
 
 /// Why an engine cannot continue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[deprecated = "EngineError"]
-pub enum Alarm {
+pub enum EngineError {
     /// The network device has been deleted.
     #[error("the device is gone")]
     DeviceGone,
@@ -57,8 +56,7 @@ impl<Q: Queue> Engine<Q> {
     }
 
     /// The id that the next rail will get, or `None` if there is no room for another.
-    #[deprecated = "next_rail_id"]
-    pub fn next_place(&self) -> Option<RailId> {
+    pub fn next_rail_id(&self) -> Option<RailId> {
         RailId::all().nth(self.rails.len())
     }
 
@@ -66,14 +64,14 @@ impl<Q: Queue> Engine<Q> {
     ///
     /// `run` must start a thread that drives the given [`RailThread`]. `waker` is woken when that
     /// thread needs a turn.
-    pub fn add_rail<O: Opener<Queue = Q>, T, E>(
+    pub fn add_rail<O: FabricOpener<Queue = Q>, T, E>(
         &mut self,
         (opener, reaper, waker): (O, Box<dyn Reaper>, Waker),
-        run: impl FnOnce(Connector<O>) -> Result<T, E>,
+        run: impl FnOnce(RailThread<O>) -> Result<T, E>,
     ) -> Result<T, E> {
         let (report_sender, reports) = mailbox(self.waker.clone());
         let (command_sender, commands) = mailbox(waker.clone());
-        let thread = run(Connector::new(opener, reaper, commands, report_sender, waker))?;
+        let thread = run(RailThread::new(opener, reaper, commands, report_sender, waker))?;
         self.rails.push(Rail::new(command_sender, reports));
         Ok(thread)
     }
@@ -114,7 +112,7 @@ impl<Q: Queue> Engine<Q> {
 
     /// Handles a bounded number of reports, runs the state machine's timers, and carries out its
     /// actions.
-    pub fn turn(&mut self, link: &mut Link, now: Instant) -> Result<(), Alarm> {
+    pub fn turn(&mut self, link: &mut Link, now: Instant) -> Result<(), EngineError> {
         self.sync_rail_states(link, now);
         let mut reports = 0;
         while reports < MESSAGES_PER_TURN
@@ -158,7 +156,7 @@ impl<Q: Queue> Engine<Q> {
         link: &mut Link,
         id: RailId,
         now: Instant,
-    ) -> Result<bool, Alarm> {
+    ) -> Result<bool, EngineError> {
         let most = MESSAGES_PER_TURN / self.rails.len().max(1);
         let mut count = 0;
         let mut events = 0;
@@ -185,7 +183,12 @@ impl<Q: Queue> Engine<Q> {
         self.run_actions(link, now);
     }
 
-    fn advance_rail(&mut self, link: &mut Link, id: RailId, now: Instant) -> Result<(), Alarm> {
+    fn advance_rail(
+        &mut self,
+        link: &mut Link,
+        id: RailId,
+        now: Instant,
+    ) -> Result<(), EngineError> {
         if self.rail(id).is_some_and(Rail::has_begun_to_close) {
             link.abandon_handshakes(id, now);
             self.run_actions(link, now);
@@ -194,7 +197,7 @@ impl<Q: Queue> Engine<Q> {
         match rail.advance(link.has_connections_on(id), self.workers.count(), now) {
             NextStep::Nothing => {}
             NextStep::DetachQueues => self.workers.detach(id),
-            NextStep::NewProcess => return Err(Alarm::Undestroyable),
+            NextStep::NewProcess => return Err(EngineError::Undestroyable),
         }
         Ok(())
     }
@@ -205,19 +208,21 @@ impl<Q: Queue> Engine<Q> {
         queue: usize,
         report: Report<Q>,
         now: Instant,
-    ) -> Result<(), Alarm> {
+    ) -> Result<(), EngineError> {
         match report {
-            Report::Wanted(peer) => link.wanted(LaneId { peer, queue }, now),
+            Report::RingWanted(peer) => link.connection_wanted(LaneId { peer, queue }, now),
             Report::Greeted(peer, ring, greeted) => {
-                link.greeted(LaneId { peer, queue }, ring, &greeted, now);
+                link.outbound_greeted(LaneId { peer, queue }, ring, &greeted, now);
             }
-            Report::Met(id, greeted) => {
+            Report::InboundGreeted(id, greeted) => {
                 self.command(id.rail(), RailCommand::Confirm(id));
-                link.met(id, &greeted, now);
+                link.inbound_greeted(id, &greeted, now);
             }
-            Report::Suspect(peer, ring) => link.suspect(LaneId { peer, queue }, ring, now),
-            Report::Unresolved(address) => link.unresolved(address, now),
-            Report::Heard(peer, address) => link.heard(peer, address, now),
+            Report::Suspect(peer, ring) => link.path_suspected(LaneId { peer, queue }, ring, now),
+            Report::Unresolved(address) => link.resolve_address(address, now),
+            Report::LinkLocalSource(peer, address) => {
+                link.link_local_source_seen(peer, address, now)
+            }
             Report::Killed(killed, fault) => {
                 let ring = killed.id();
                 let lane = self.destroy_ring(queue, killed);
@@ -225,11 +230,11 @@ impl<Q: Queue> Engine<Q> {
             }
             Report::Ready(id) => self.command(id.rail(), RailCommand::Accept(id)),
             Report::Ended(id, goodbye) => link.inbound_ended(id, goodbye, now),
-            Report::Drained(id) => link.drained(id),
-            Report::Leaking(rail) => link.leaking(rail, queue, now),
-            Report::Rebuilt(rail) => link.rebuilt(rail, queue),
-            Report::Sending => link.start_ticking(now),
-            Report::DeviceGone => return Err(Alarm::DeviceGone),
+            Report::Drained(id) => link.inbound_drained(id),
+            Report::Leaking(rail) => link.receive_queue_leaking(rail, queue, now),
+            Report::Rebuilt(rail) => link.receive_queue_rebuilt(rail, queue),
+            Report::Sending => link.start_watchdog(now),
+            Report::DeviceGone => return Err(EngineError::DeviceGone),
             Report::Broken(id, error) => {
                 tracing::warn!("a worker's queue has failed, so its rail is restarting: {error}");
                 self.change_rail(id, |rail| rail.fail(now));
@@ -247,7 +252,7 @@ impl<Q: Queue> Engine<Q> {
         from: RailId,
         rail_report: RailReport<Q>,
         now: Instant,
-    ) -> Result<(), Alarm> {
+    ) -> Result<(), EngineError> {
         let Some(rail) = self.rails.get_mut(from.index()) else { return Ok(()) };
         match rail_report {
             RailReport::Started { adapter, port_is_up, queues } => {
@@ -261,14 +266,15 @@ impl<Q: Queue> Engine<Q> {
             RailReport::Prepared { id, queue, inbound } => {
                 self.workers.add_inbound(queue, id, inbound)
             }
-            RailReport::Event(Event::Carrier(is_up), _) => rail.set_port(is_up),
-            RailReport::Event(Event::DeviceLost, _) => {
+            RailReport::Event(FabricEvent::Carrier(is_up), _) => rail.set_port(is_up),
+            RailReport::Event(FabricEvent::DeviceLost, _) => {
                 let name = rail.adapter().map_or("", |adapter| &adapter.device);
                 tracing::warn!(device = name, "the RDMA device is gone or has failed");
                 rail.fail(now);
             }
             // Ignore the request. Its connection is closed when the fabric stops.
-            RailReport::Event(Event::Arrived(_) | Event::Request(..), _) if !rail.is_running() => {}
+            RailReport::Event(FabricEvent::Arrived(_) | FabricEvent::Request(..), _)
+                if !rail.is_running() => {}
             RailReport::Event(event, connection) => {
                 self.handle_fabric_event(link, event, connection, now)
             }
@@ -285,13 +291,13 @@ impl<Q: Queue> Engine<Q> {
             }
             RailReport::Destroyed(Reaped::Connection(id)) => {
                 rail.destroyed(now);
-                link.destroyed(id, now);
+                link.connection_destroyed(id, now);
             }
             RailReport::DestroyedUndrained => {
                 rail.count_undrained();
                 self.workers.order_all(|| Order::Reclaim);
             }
-            RailReport::DeviceHeld => return Err(Alarm::RdmaDeviceHeld),
+            RailReport::DeviceHeld => return Err(EngineError::RdmaDeviceHeld),
         }
         Ok(())
     }
@@ -299,13 +305,13 @@ impl<Q: Queue> Engine<Q> {
     fn handle_fabric_event(
         &mut self,
         link: &mut Link,
-        event: Event,
+        event: FabricEvent,
         connection: Option<Q::Connection>,
         now: Instant,
     ) {
-        let Event::Established(id, ..) = event else { return link.event(event, now) };
+        let FabricEvent::Established(id, ..) = event else { return link.handle_event(event, now) };
         self.established = connection.map(|connection| (id, connection));
-        link.event(event, now);
+        link.handle_event(event, now);
         self.run_actions(link, now);
         // No ring has taken the connection, so the link abandoned it while the event was in
         // transit.
@@ -315,10 +321,10 @@ impl<Q: Queue> Engine<Q> {
     }
 
     fn run_actions(&mut self, link: &mut Link, now: Instant) {
-        while let Some(action) = link.action() {
+        while let Some(action) = link.next_action() {
             match action {
                 Action::Connect(id, ..) if self.has_too_many_teardowns(id.rail()) => {
-                    link.event(Event::Failed(id, Fault::Limit), now);
+                    link.handle_event(FabricEvent::Failed(id, Fault::Limit), now);
                 }
                 Action::Connect(id, to, request, params) => {
                     self.command(id.rail(), RailCommand::Connect { id, to, request, params });
@@ -361,7 +367,7 @@ impl<Q: Queue> Engine<Q> {
             }
             None => None,
         };
-        link.opened(lane, ring, now);
+        link.ring_opened(lane, ring, now);
     }
 
     /// Starts the teardown of a connection that has no ring.

@@ -7,6 +7,6 @@ mod dispatch;
 mod threads;
 mod workers;
 
-pub use dispatch::{Alarm, Engine};
-pub use threads::{Layout, Threads};
+pub use dispatch::{Engine, EngineError};
+pub use threads::{EngineSettings, EngineThreads};
 pub use workers::Workers;

@@ -14,10 +14,10 @@ use super::{Engine, Workers};
 use crate::netdev::TunQueue;
 use crate::pool::Region;
 use crate::rail::{
-    Connector, EitherFabric, EitherQueue, OpenError, Opened, Opener, Plan, RailId, ReaperThreads,
-    ReceiveChoice, Share, Site,
+    AnyFabric, AnyQueue, FabricOpener, FabricParams, OpenError, OpenedFabric, RailConfig, RailId,
+    RailPosition, RailThread, ReaperThreads, ReceiveChoice,
 };
-use crate::util::mailbox::{self, Bell};
+use crate::util::mailbox::{self, EventFd};
 use crate::util::timers::earliest;
 use crate::worker::{Cpus, Fdb, Forwarding, SendBuffers};
 
@@ -28,8 +28,7 @@ const DEVICE_CHECK: Duration = Duration::from_millis(500);
 
 /// The settings that are fixed when an engine starts.
 #[derive(Default)]
-#[deprecated = "EngineSettings"]
-pub struct Layout {
+pub struct EngineSettings {
     /// The number of slots in a ring.
     pub txring: u16,
     /// The number of receive buffers of a worker.
@@ -45,8 +44,7 @@ pub struct Layout {
 }
 
 /// The threads of an engine. Dropping this joins them, so the engine must be dropped first.
-#[deprecated = "EngineThreads"]
-pub struct Threads {
+pub struct EngineThreads {
     workers: Vec<JoinHandle<()>>,
     /// Each worker waits to start until its sender in this list is dropped.
     start_gates: Vec<mpsc::Sender<()>>,
@@ -56,21 +54,21 @@ pub struct Threads {
 
 struct RailThreadHandle {
     thread: JoinHandle<EndedRail>,
-    wakeup: Arc<Bell>,
+    wakeup: Arc<EventFd>,
 }
 
 /// What a rail's thread returns when it ends: its state, with any connections that it still had.
 /// They are destroyed when the thread is joined.
 type EndedRail = Box<dyn Send>;
 
-impl Threads {
+impl EngineThreads {
     /// Starts a worker for each queue of the device. `wakeup` becomes readable when the engine
     /// needs a turn. The workers wait for [`Self::release_workers`].
     pub fn start(
-        layout: Layout,
+        layout: EngineSettings,
         queues: &[TunQueue],
-        wakeup: &Arc<Bell>,
-    ) -> io::Result<(Self, Engine<EitherQueue>)> {
+        wakeup: &Arc<EventFd>,
+    ) -> io::Result<(Self, Engine<AnyQueue>)> {
         // `threads` is declared before `workers`, so it is dropped after them. If this function
         // fails, the workers are therefore told to stop before they are joined.
         let mut threads = Self {
@@ -82,7 +80,7 @@ impl Threads {
         let mut workers = Workers::new(MAX_RINGS, Arc::clone(wakeup).into());
         let (mut transmit, mut ids) = (Vec::new(), Vec::new());
         for (index, queue) in queues.iter().enumerate() {
-            let (buffers, wakeup) = (SendBuffers::new(layout.txring)?, Bell::new()?);
+            let (buffers, wakeup) = (SendBuffers::new(layout.txring)?, EventFd::new()?);
             transmit.push(buffers.region());
             let device = (queue.clone(), Forwarding::new(layout.fdb.clone()));
             let mut worker = workers.add(device, buffers, Arc::clone(&wakeup).into());
@@ -99,7 +97,7 @@ impl Threads {
             ids.extend(id.recv());
         }
         threads.context = Arc::new(RailContext { layout, transmit, worker_ids: ids });
-        threads.context.set_worker_affinity(None, Share::WHOLE);
+        threads.context.set_worker_affinity(None, RailPosition::WHOLE);
         Ok((threads, Engine::new(workers, Arc::clone(wakeup).into())))
     }
 
@@ -115,10 +113,10 @@ impl Threads {
 
     /// Adds a rail to the engine and starts its thread. Returns `None` if there is no room for
     /// another rail.
-    pub fn add_rail(&mut self, engine: &mut Engine<EitherQueue>) -> io::Result<Option<RailId>> {
-        let Some(rail) = engine.next_place() else { return Ok(None) };
+    pub fn add_rail(&mut self, engine: &mut Engine<AnyQueue>) -> io::Result<Option<RailId>> {
+        let Some(rail) = engine.next_rail_id() else { return Ok(None) };
         let (opener, wakeup) =
-            (HostOpener { rail, context: Arc::clone(&self.context) }, Bell::new()?);
+            (HostOpener { rail, context: Arc::clone(&self.context) }, EventFd::new()?);
         let thread_wakeup = Arc::clone(&wakeup);
         let spawn = |rail_thread| {
             let thread = thread::Builder::new().name(format!("ibtun-rail{}", rail.number()));
@@ -131,7 +129,7 @@ impl Threads {
     }
 }
 
-impl Drop for Threads {
+impl Drop for EngineThreads {
     fn drop(&mut self) {
         self.release_workers();
         // A thread that panicked has already printed its message.
@@ -150,7 +148,7 @@ impl Drop for Threads {
 /// What all rails of an engine need in order to open their fabrics.
 #[derive(Default)]
 struct RailContext {
-    layout: Layout,
+    layout: EngineSettings,
     /// The region of each worker's transmit buffers. The regions outlive the rails.
     transmit: Vec<Arc<Region>>,
     worker_ids: Vec<Pid>,
@@ -159,7 +157,11 @@ struct RailContext {
 impl RailContext {
     /// Sets the CPU affinity of the workers that send on one rail while all rails are up. They run
     /// on the configured CPUs, or else near the rail's device.
-    fn set_worker_affinity(&self, device: Option<&str>, Share { rank, rails }: Share) {
+    fn set_worker_affinity(
+        &self,
+        device: Option<&str>,
+        RailPosition { rank, rails }: RailPosition,
+    ) {
         let cpus = self.layout.cpus.clone().or_else(|| Cpus::near(device?));
         let Some(cpus) = cpus.as_ref().and_then(Cpus::usable) else { return };
         for &id in self.worker_ids.iter().skip(rank.into()).step_by(rails.max(1).into()) {
@@ -174,39 +176,40 @@ struct HostOpener {
     context: Arc<RailContext>,
 }
 
-impl Opener for HostOpener {
-    type Fabric = EitherFabric;
-    type Queue = EitherQueue;
+impl FabricOpener for HostOpener {
+    type Fabric = AnyFabric;
+    type Queue = AnyQueue;
 
-    fn open(&mut self, site: &Site) -> Result<Opened<EitherFabric, EitherQueue>, OpenError> {
-        let Layout { txring, rxring, receive, max_bytes, .. } = self.context.layout;
+    fn open(&mut self, site: &RailConfig) -> Result<OpenedFabric<AnyFabric, AnyQueue>, OpenError> {
+        let EngineSettings { txring, rxring, receive, max_bytes, .. } = self.context.layout;
         let (transmit, sends) = (self.context.transmit.clone(), SendBuffers::count(txring));
         let (rail, rails) = (self.rail, site.share.rails);
-        let plan = Plan { rail, rails, transmit, sends, txring, rxring, receive, max_bytes };
-        let (fabric, queues) = EitherFabric::open(site.fabric, site.endpoint, &plan)?;
+        let plan =
+            FabricParams { rail, rails, transmit, sends, txring, rxring, receive, max_bytes };
+        let (fabric, queues) = AnyFabric::open(site.fabric, site.endpoint, &plan)?;
         let adapter = fabric.adapter().cloned();
         self.context.set_worker_affinity(adapter.as_ref().map(|it| it.device.as_str()), site.share);
-        Ok(Opened { adapter, port_is_up: fabric.port_is_up(), queues, fabric })
+        Ok(OpenedFabric { adapter, port_is_up: fabric.port_is_up(), queues, fabric })
     }
 }
 
-fn run_rail(mut rail_thread: Connector<HostOpener>, wakeup: &Bell) -> impl Send + use<> {
+fn run_rail(mut rail_thread: RailThread<HostOpener>, wakeup: &EventFd) -> impl Send + use<> {
     let mut next_check = Instant::now();
     loop {
-        wakeup.silence();
+        wakeup.clear();
         if !rail_thread.turn(Instant::now()) {
             return rail_thread;
         }
         // The removal of a device hangs for as long as the device is open, and only a listener gets
         // an event for it. So devices without a listener are polled.
-        let (now, must_check) = (Instant::now(), EitherFabric::has_unwatched_devices());
+        let (now, must_check) = (Instant::now(), AnyFabric::has_unwatched_devices());
         if must_check && next_check <= now {
             next_check = now + DEVICE_CHECK;
-            if !EitherFabric::close_removed_devices() {
+            if !AnyFabric::close_removed_devices() {
                 rail_thread.report_held_device();
             }
         }
-        let descriptors = rail_thread.watched_fabric().map(EitherFabric::descriptors);
+        let descriptors = rail_thread.watched_fabric().map(AnyFabric::descriptors);
         let descriptors = descriptors.into_iter().flatten().chain([wakeup.as_fd()]);
         let deadline = earliest([rail_thread.deadline(now), must_check.then_some(next_check)]);
         mailbox::sleep(&mut mailbox::readable(descriptors), deadline);

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use crate::pool::Buffer;
 use crate::rail::{Attachment, ConnId, LaneId, PeerId, Queue, RailId};
 use crate::ring::{self, Keeper, Killed, Ledger, Progress, RingId};
-use crate::util::mailbox::{Post, mailbox};
+use crate::util::mailbox::{MailboxSender, mailbox};
 use crate::worker::{
     Counters, Device, Forwarding, Order, Report, SendBuffers, Worker, WorkerCommand,
 };
@@ -23,14 +23,14 @@ struct WorkerHandle<Q: Queue> {
     keeper: Keeper<Q::Connection, Buffer>,
     /// The owner of each live ring.
     owners: FxHashMap<RingId, RingOwner>,
-    mail: Post<WorkerCommand<Q>>,
+    mail: MailboxSender<WorkerCommand<Q>>,
     counters: Arc<Counters>,
 }
 
 /// All workers of a link. They stop when this is dropped.
 pub struct Workers<Q: Queue> {
     handles: Vec<WorkerHandle<Q>>,
-    report_sender: Post<(usize, Report<Q>)>,
+    report_sender: MailboxSender<(usize, Report<Q>)>,
     reports: mpsc::Receiver<(usize, Report<Q>)>,
     max_rings: u16,
 }
@@ -72,8 +72,7 @@ impl<Q: Queue> Workers<Q> {
     }
 
     /// Each worker's slot accounting and counters.
-    #[deprecated = "accounting"]
-    pub fn books(&self) -> impl Iterator<Item = (Ledger, &Counters)> {
+    pub fn accounting(&self) -> impl Iterator<Item = (Ledger, &Counters)> {
         self.handles.iter().map(|handle| (handle.keeper.ledger(), &*handle.counters))
     }
 

@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use crate::config::{Changes, Files};
+use crate::config::{Changes, RuntimeFiles};
 use crate::rail::OpenError;
 use crate::util::error::Failure;
 
@@ -70,10 +70,11 @@ impl LaunchMode {
 
     /// Fails, unless a daemon in this mode waits for the error to pass.
     pub(crate) fn tolerate(self, error: &OpenError) -> Result<(), Failure> {
-        let waits = self.is_successor() || (self == Self::Foreground && error.is_absence());
+        let waits =
+            self.is_successor() || (self == Self::Foreground && error.is_missing_resource());
         if waits {
             Ok(())
-        } else if error.is_of_settings() {
+        } else if error.is_caused_by_settings() {
             // systemd does not start the daemon again after a mistake.
             Err(Failure::mistake(error))
         } else {
@@ -82,7 +83,7 @@ impl LaunchMode {
     }
 
     /// Opens the log file, if this daemon runs in the background.
-    pub(super) fn prepare_log(self, files: &Files) -> Result<Launcher, Failure> {
+    pub(super) fn prepare_log(self, files: &RuntimeFiles) -> Result<Launcher, Failure> {
         let (path, mut log) = (files.log(), None);
         match self {
             Self::Background { .. } => {

@@ -21,7 +21,7 @@ use super::control_thread::ExitReason;
 use super::reconcile::interface::{Claim, Interface};
 use super::reconcile::{StoppedLink, wanted};
 use crate::config::{Changes, DIRECTORY_VARIABLE, FabricChoice, Saved, file, keys};
-use crate::netdev::{Anchor, Namespace};
+use crate::netdev::{CarrierHolder, Namespace};
 use crate::util::error::Failure;
 use crate::util::read_timeout;
 use crate::wire::Keys;
@@ -39,7 +39,7 @@ pub fn run(launch: &Launch) -> Result<(), Failure> {
     let anchor = match mode {
         LaunchMode::Background { .. } => None,
         LaunchMode::Foreground | LaunchMode::Resumed | LaunchMode::Restarted => {
-            Anchor::inherit(&descriptors, &launch.name)
+            CarrierHolder::inherit(&descriptors, &launch.name)
         }
     };
     if mode == LaunchMode::Foreground && anchor.is_some() {
@@ -70,7 +70,7 @@ fn load_keys_with_timeout(path: PathBuf) -> Result<Keys, String> {
         signals::block_stop().map_err(Failure::cannot("block signals"))?;
         keys::load(&path)
     };
-    read_timeout::read_unless_slow(load).map_err(|failure| failure.message)?.ok_or(slow)
+    read_timeout::read_with_timeout(load).map_err(|failure| failure.message)?.ok_or(slow)
 }
 
 /// Sets the process's limits and attributes. The daemon works without them, so errors are ignored.
@@ -91,7 +91,11 @@ fn prepare_process(mode: LaunchMode) {
     rustix::process::umask(0o022.into());
 }
 
-fn claim(launch: &Launch, mode: LaunchMode, anchor: Option<Anchor>) -> Result<Claim, Failure> {
+fn claim(
+    launch: &Launch,
+    mode: LaunchMode,
+    anchor: Option<CarrierHolder>,
+) -> Result<Claim, Failure> {
     let file = launch.config.as_deref().map(file::read).transpose()?;
     let netns = launch.netns.clone().or(file.as_ref().and_then(|file| file.netns.clone()));
     let namespace = netns.as_deref().map_or_else(Namespace::current, Namespace::open);
@@ -151,7 +155,7 @@ fn serve(claim: Claim, keys: Result<Keys, String>, mode: LaunchMode) -> Result<(
     files.mark_restart(false);
     if let ExitReason::Deleted(_) = reason {
         interface.remove_at_exit();
-    } else if let Ok(anchor) = Anchor::leave(interface.tun()) {
+    } else if let Ok(anchor) = CarrierHolder::leave(interface.tun()) {
         systemd::store_device(&anchor);
     }
     // The link is dropped first, so that its port is free by the time that the interface's lock is.
@@ -184,7 +188,7 @@ fn execute_successor(
         changes: Changes::new(),
     };
     // This keeps the device open, and so keeps its carrier, until the successor has started.
-    let _anchor = Anchor::leave(interface.tun());
+    let _anchor = CarrierHolder::leave(interface.tun());
     let execute = |program: &Path| {
         // If the handover fails, the successor reads the key file.
         let _handover = (!keys.is_empty()).then(|| inherited::hand_over_keys(keys, program));

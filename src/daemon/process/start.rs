@@ -15,7 +15,7 @@ use super::launch::LaunchMode;
 use super::logging::Log;
 use crate::api::{RailStatus, Server};
 use crate::config::store::Store;
-use crate::config::{Directory, Saved, Settings, keys, protection};
+use crate::config::{HostTable, Saved, Settings, keys, protection};
 use crate::daemon::configurator::Configurator;
 use crate::daemon::control_thread::background_tasks::BackgroundTasks;
 use crate::daemon::control_thread::learned_state::LearnedFile;
@@ -23,7 +23,7 @@ use crate::daemon::control_thread::learned_state::LearnedStateWriter;
 use crate::daemon::control_thread::running_link::RunningLink;
 use crate::daemon::control_thread::{ControlLoop, Mailboxes};
 use crate::daemon::discovery_sockets::DiscoverySockets;
-use crate::daemon::engine::{Layout, Threads};
+use crate::daemon::engine::{EngineSettings, EngineThreads};
 use crate::daemon::reconcile::interface::{Claim, Interface};
 use crate::daemon::reconcile::wanted::{Trigger, WantedState};
 use crate::daemon::reconcile::{
@@ -34,7 +34,7 @@ use crate::netdev::{Underlay, UnderlayWatcher};
 use crate::packet::Mode;
 use crate::rail::OpenError;
 use crate::util::error::Failure;
-use crate::util::mailbox::{self, Bell, mailbox};
+use crate::util::mailbox::{self, EventFd, mailbox};
 use crate::wire::Keys;
 use crate::worker::Fdb;
 
@@ -58,7 +58,7 @@ pub(super) fn start(
     // ports are then free by the time that the interface's lock is.
     let mut reconciler;
     let failed = Failure::cannot("set up the daemon");
-    let bell = Bell::new().map_err(&failed)?;
+    let bell = EventFd::new().map_err(&failed)?;
     let files = interface.files().clone();
 
     // Find out what the settings mean on this host.
@@ -68,7 +68,7 @@ pub(super) fn start(
     if underlay.all_ports().next().is_none()
         && let Some(local) = state.settings.local.first()
     {
-        mode.tolerate(&OpenError::absence_of(local, underlay.unusable(local)))?;
+        mode.tolerate(&OpenError::no_usable_address(local, underlay.unusable(local)))?;
     }
     let mut directory = initial_directory(&interface, &underlay, &state, previous.as_ref());
     let selector =
@@ -77,7 +77,7 @@ pub(super) fn start(
 
     // Start the rails and the control socket first. If they fail, the device is still unchanged.
     let (threads, engine) =
-        Threads::start(engine_layout(&state.settings)?, interface.tun().queues(), &bell)
+        EngineThreads::start(engine_layout(&state.settings)?, interface.tun().queues(), &bell)
             .map_err(Failure::cannot("start workers with rings this large"))?;
     let applied = resolved.applied_settings(&state, &interface);
     let seed = u128::from_ne_bytes(keys::random()?);
@@ -139,8 +139,8 @@ fn initial_directory(
     underlay: &Underlay,
     state: &Saved,
     previous: Option<&Saved>,
-) -> Directory {
-    let mut directory = Directory::new(rustix::system::uname().nodename().to_string_lossy().into());
+) -> HostTable {
+    let mut directory = HostTable::new(rustix::system::uname().nodename().to_string_lossy().into());
     let addresses = underlay.all_ports().map(|port| port.address).collect();
     directory.set_underlay(addresses, underlay.lacks_any());
     let Some(previous) = previous else { return directory };
@@ -155,30 +155,30 @@ fn initial_directory(
     directory
 }
 
-fn engine_layout(settings: &Settings) -> Result<Layout, Failure> {
+fn engine_layout(settings: &Settings) -> Result<EngineSettings, Failure> {
     let Settings { txring, rxring, receive, .. } = *settings;
     let max_bytes = host_limits::max_buffer_bytes() / u64::from(settings.queue_count());
     let seed = u64::from_ne_bytes(keys::random()?);
     let fdb = (settings.mode == Mode::Ethernet).then(|| Arc::new(Fdb::new(seed, Instant::now())));
-    Ok(Layout { txring, rxring, receive, max_bytes, cpus: settings.cpus.clone(), fdb })
+    Ok(EngineSettings { txring, rxring, receive, max_bytes, cpus: settings.cpus.clone(), fdb })
 }
 
 /// Waits until each rail has made its first attempt to start. If one rail runs, another may lack its
 /// address or device. Any other error, such as a mistake in the settings, still counts.
-fn start_rails(link: &mut RunningLink, bell: &Bell, mode: LaunchMode) -> Result<(), Failure> {
+fn start_rails(link: &mut RunningLink, bell: &EventFd, mode: LaunchMode) -> Result<(), Failure> {
     if mode == LaunchMode::Resumed {
         // The RDMA device must not be opened while it is still being removed.
         link.delay_rails(Instant::now());
         return Ok(());
     }
     loop {
-        bell.silence();
+        bell.clear();
         let now = Instant::now();
         link.turn(now).map_err(Failure::refused)?;
         if let Some(errors) = link.rail_start_errors() {
             let has_rail = link.engine().rails().any(|(_, rail)| rail.is_running());
             for error in errors {
-                if !(has_rail && error.is_absence()) {
+                if !(has_rail && error.is_missing_resource()) {
                     mode.tolerate(error)?;
                 }
             }
@@ -242,7 +242,7 @@ fn bring_up(
     link.turn(Instant::now()).map_err(Failure::refused)?;
     link.release_workers();
     // No monitor is connected yet, so the events about the initial neighbours are discarded.
-    while link.link_mut().notice().is_some() {}
+    while link.link_mut().next_notice().is_some() {}
     Ok(())
 }
 

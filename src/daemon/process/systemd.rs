@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use sd_notify::NotifyState;
 
-use crate::netdev::Anchor;
+use crate::netdev::CarrierHolder;
 
 /// The name of the device's descriptor in systemd's file descriptor store.
 const STORED_DEVICE: &str = "device";
@@ -31,7 +31,7 @@ pub(crate) fn report_alive() {
 
 /// Asks systemd to hold the device open. During `systemctl restart` that keeps the carrier, and the
 /// next daemon inherits the descriptor. After `systemctl stop`, systemd closes it at once.
-pub(crate) fn store_device(anchor: &Anchor) {
+pub(crate) fn store_device(anchor: &CarrierHolder) {
     let states = [NotifyState::FdStore, NotifyState::FdName(STORED_DEVICE)];
     if let Err(error) = sd_notify::notify_with_fds(&states, &[anchor.as_fd()]) {
         tracing::warn!("cannot reach the service manager: {error}");

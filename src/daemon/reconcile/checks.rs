@@ -56,7 +56,7 @@ impl Reconciler {
         let underlay = host_limits::read_underlay(wanted, self.interface.index_in_underlay())?;
         for local in added {
             if underlay.ports(local).is_empty() {
-                let error = OpenError::absence_of(local, underlay.unusable(local));
+                let error = OpenError::no_usable_address(local, underlay.unusable(local));
                 return Err(Failure::refused(error));
             }
         }

@@ -5,22 +5,22 @@ use ipnet::IpNet;
 use super::Reconciler;
 use super::neighbour_order::NeighbourOrder;
 use super::neighbours::log_refused;
-use crate::config::{Directory, Saved};
+use crate::config::{HostTable, Saved};
 use crate::daemon::thread_messages::LookupResult;
-use crate::netdev::{DeviceNews, Netlink, Port};
+use crate::netdev::{DeviceEvent, Netlink, Port};
 
 impl Reconciler {
     /// Follows what `ip link set` has done to the device. Returns false if the device is gone.
     pub(crate) fn follow_device(&mut self) -> bool {
         let event = self.interface.take_events();
-        if event == DeviceNews::None {
+        if event == DeviceEvent::None {
             return true;
         }
         let was_up = self.interface.info().is_up();
         if !self.interface.refresh() {
             return false;
         }
-        if event == DeviceNews::WasDown || was_up != self.interface.info().is_up() {
+        if event == DeviceEvent::WasDown || was_up != self.interface.info().is_up() {
             self.send_device_state();
             self.interface.restore(self.store.saved().items());
         }
@@ -91,7 +91,7 @@ impl Reconciler {
 
     /// Changes what is known about this host or about host names. Then it updates the neighbours,
     /// derived addresses, peers and seeds that depend on that.
-    pub(crate) fn change_directory(&mut self, change: impl FnOnce(&mut Directory)) {
+    pub(crate) fn change_directory(&mut self, change: impl FnOnce(&mut HostTable)) {
         let old = self.directory().clone();
         change(&mut self.resolved.directory);
         let (new, saved) = (self.directory(), self.saved());

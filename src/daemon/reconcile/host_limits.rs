@@ -45,7 +45,7 @@ pub(super) fn check_adapters(settings: &Settings) -> Result<(), Failure> {
     let plan = settings.trial_plan(max_buffer_bytes());
     for port in read_underlay(settings, None)?.all_ports() {
         if let Err(error) = try_adapter(port.address.addr(), &plan)
-            && error.is_of_settings()
+            && error.is_caused_by_settings()
         {
             return Err(Failure::mistake(error));
         }

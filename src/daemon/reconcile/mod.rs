@@ -30,8 +30,8 @@ use super::thread_messages::{
     AppliedSettings, DerivedStatus, LinkChange, LinkUpdate, LoadedFiles, LoadedKeys, UpdateSender,
 };
 use crate::config::store::Store;
-use crate::config::{Directory, Saved, Settings, protection};
-use crate::netdev::{Item, Port};
+use crate::config::{HostTable, Saved, Settings, protection};
+use crate::netdev::{IpConfigItem, Port};
 use crate::util::error::Failure;
 use crate::wire::Keys;
 
@@ -40,7 +40,7 @@ pub(super) struct Resolved {
     /// The keys, or why the key file could not be read.
     pub keys: Result<Keys, String>,
     /// The host's own underlay addresses, and the addresses of the host names in the settings.
-    pub directory: Directory,
+    pub directory: HostTable,
     pub selector: AddressSelector,
 }
 
@@ -203,7 +203,7 @@ impl Reconciler {
     fn change_device(
         &mut self,
         wanted: &Settings,
-        items: &[Item],
+        items: &[IpConfigItem],
         trigger: Trigger,
     ) -> Result<(), Failure> {
         let mut change = || {
@@ -376,7 +376,7 @@ impl Reconciler {
         &self.store.saved().settings
     }
 
-    pub(super) fn directory(&self) -> &Directory {
+    pub(super) fn directory(&self) -> &HostTable {
         &self.resolved.directory
     }
 

@@ -8,7 +8,7 @@ use std::net::IpAddr;
 use super::Reconciler;
 use super::neighbour_order::NeighbourOrder;
 use crate::config::store::Amendment;
-use crate::config::{Endpoint, Place, check_row};
+use crate::config::{Endpoint, EndpointLocation, check_row};
 use crate::control::{Lladdr, MAX_NEIGHBOURS, NeighbourError};
 use crate::daemon::thread_messages::{LinkUpdate, NeighbourChange, Refused};
 use crate::util::error::Failure;
@@ -37,11 +37,13 @@ impl Reconciler {
             return Err(neighbour_failure(&NeighbourError::Full(MAX_NEIGHBOURS, "neighbours")));
         }
         // Within a `subnet`, a row that names this link gives the link its address.
-        let place = self.directory().place(&lladdr, settings);
-        if place == Place::Here && !settings.subnet.iter().any(|net| net.contains(&address)) {
+        let place = self.directory().locate(&lladdr, settings);
+        if place == EndpointLocation::Here
+            && !settings.subnet.iter().any(|net| net.contains(&address))
+        {
             return Err(own_endpoint_failure(&lladdr.first));
         }
-        let old = old.and_then(|old| self.directory().place(old, settings).other());
+        let old = old.and_then(|old| self.directory().locate(old, settings).other());
 
         // The control thread goes first, as only it knows how much room the learned neighbours leave.
         let refused = self.send_neighbours(&[NeighbourChange { address, lladdr: place.other() }]);

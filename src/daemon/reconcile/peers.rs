@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use super::Reconciler;
 use super::neighbours::{ENTRIES_PER_UPDATE, log_refused, own_endpoint_failure};
-use crate::config::{Changes, Endpoint, Place};
+use crate::config::{Changes, Endpoint, EndpointLocation};
 use crate::control::Lladdr;
 use crate::daemon::thread_messages::{LinkUpdate, Refused, UpdateSender};
 use crate::util::error::Failure;
@@ -13,7 +13,7 @@ use crate::util::error::Failure;
 impl Reconciler {
     pub(super) fn add_peer(&mut self, endpoint: &Endpoint) -> Result<(), Failure> {
         let (saved, mut new) = (self.store.saved(), self.settings().clone());
-        if self.directory().place(&endpoint.clone().into(), &new) == Place::Here {
+        if self.directory().locate(&endpoint.clone().into(), &new) == EndpointLocation::Here {
             return Err(own_endpoint_failure(endpoint));
         }
         if let Some(address) = endpoint.address() {

@@ -30,7 +30,7 @@ use crate::packet::MacAddress;
 
 pub use address::Address;
 pub use link::LinkInfo;
-pub use monitor::{DeviceMonitor, DeviceNews};
+pub use monitor::{DeviceEvent, DeviceMonitor};
 pub(super) use monitor::{Monitor, Notification};
 pub use rdma::is_gsi_qp_in_error;
 

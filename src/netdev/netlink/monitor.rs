@@ -77,8 +77,7 @@ pub struct DeviceMonitor(Monitor);
 
 /// What has happened to one device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[deprecated = "DeviceEvent"]
-pub enum DeviceNews {
+pub enum DeviceEvent {
     /// The device has not changed.
     None,
     /// The device has changed, or has been deleted.
@@ -94,16 +93,15 @@ impl DeviceMonitor {
     }
 
     /// What has happened to the device with this index since the last call.
-    #[deprecated = "take_event"]
-    pub fn news(&self, index: u32) -> DeviceNews {
-        let mut event = DeviceNews::None;
+    pub fn take_event(&self, index: u32) -> DeviceEvent {
+        let mut event = DeviceEvent::None;
         let is_complete = self.0.read(|notification| {
             if let Some(link) = notification.link().filter(|link| link.index == index) {
                 let is_up = link.flags.contains(LinkFlags::Up);
-                event = event.max(if is_up { DeviceNews::Changed } else { DeviceNews::WasDown });
+                event = event.max(if is_up { DeviceEvent::Changed } else { DeviceEvent::WasDown });
             }
         });
-        if is_complete { event } else { DeviceNews::WasDown }
+        if is_complete { event } else { DeviceEvent::WasDown }
     }
 }
 

@@ -17,7 +17,7 @@ use super::next_hop_objects::NextHopObject;
 use super::reader::{Reading, RouteReader};
 use crate::netdev::netlink::{Address, Monitor, Notification};
 use crate::packet::routing::Routes;
-use crate::util::mailbox::Post;
+use crate::util::mailbox::MailboxSender;
 
 /// After each reading, the thread sleeps this many times as long as the reading took. That limits
 /// its use of the CPU if the routes never stop changing.
@@ -53,12 +53,12 @@ impl RouteMirror {
 
     /// Starts a thread that sends the routes at once, and again after each change. The thread runs
     /// until the process exits.
-    pub fn start(self, post: Post<Arc<Routes>>) -> io::Result<()> {
+    pub fn start(self, post: MailboxSender<Arc<Routes>>) -> io::Result<()> {
         let thread = std::thread::Builder::new().name("ibtun-routes".into());
         thread.spawn(move || self.follow(&post)).map(drop)
     }
 
-    fn follow(&self, post: &Post<Arc<Routes>>) {
+    fn follow(&self, post: &MailboxSender<Arc<Routes>>) {
         let mut last = Reading::default();
         let mut is_first = true;
         loop {

@@ -13,7 +13,7 @@ use super::dump::{KernelRoute, dump_routes, through_device};
 use super::next_hop_objects::NextHopObjects;
 use super::rules::{RuleList, dump_rules};
 use crate::netdev::Netlink;
-use crate::packet::routing::{Route, Routes, Scope, Way, depends_on_rules};
+use crate::packet::routing::{Route, RouteTarget, Routes, Scope, depends_on_rules};
 
 /// The most routes that are read. Routes through the link have priority over the others.
 const MAX_ROUTES: usize = 1 << 21;
@@ -109,30 +109,32 @@ impl RouteReader {
     }
 
     /// The target of a route, limited to the next hops on the link. `None` if it has none there.
-    fn target_through_link(&self, route: &KernelRoute) -> Option<Way> {
+    fn target_through_link(&self, route: &KernelRoute) -> Option<RouteTarget> {
         let hops = route.hops.iter().filter(|hop| hop.device == self.index && !hop.is_dead);
         let hops: Vec<_> = hops.map(|hop| (hop.gateway, hop.weight)).collect();
         match route.kind {
             _ if hops.is_empty() => None,
-            RouteType::Unicast => Some(Way::Hops(hops)),
-            RouteType::Broadcast => Some(Way::Broadcast),
-            RouteType::Local => Some(Way::Local),
+            RouteType::Unicast => Some(RouteTarget::Hops(hops)),
+            RouteType::Broadcast => Some(RouteTarget::Broadcast),
+            RouteType::Local => Some(RouteTarget::Local),
             _ => None,
         }
     }
 }
 
 /// The target of a route that does not lead through the link. `None` if the kernel skips the route.
-fn target_elsewhere(route: &KernelRoute) -> Option<Way> {
+fn target_elsewhere(route: &KernelRoute) -> Option<RouteTarget> {
     match route.kind {
-        RouteType::Throw => Some(Way::Throw),
-        RouteType::BlackHole | RouteType::Unreachable | RouteType::Prohibit => Some(Way::Reject),
+        RouteType::Throw => Some(RouteTarget::Throw),
+        RouteType::BlackHole | RouteType::Unreachable | RouteType::Prohibit => {
+            Some(RouteTarget::Reject)
+        }
         _ if route.is_dead || route.hops.iter().all(|hop| hop.is_dead) => None,
-        _ => Some(Way::Elsewhere),
+        _ => Some(RouteTarget::Elsewhere),
     }
 }
 
-fn convert(route: &KernelRoute, way: Way) -> Route {
+fn convert(route: &KernelRoute, way: RouteTarget) -> Route {
     let policy = route.policy.map(|table| Scope { table, source: route.from, tos: route.tos });
     Route { prefix: route.prefix, policy, metric: route.metric, way }
 }

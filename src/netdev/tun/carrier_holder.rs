@@ -21,10 +21,9 @@ const MAX_DISCARDED: usize = 1024;
 
 /// A descriptor that holds a device open. On a multi-queue device it is detached from the queues,
 /// so it receives no packets.
-#[deprecated = "CarrierHolder"]
-pub struct Anchor(Arc<OwnedFd>);
+pub struct CarrierHolder(Arc<OwnedFd>);
 
-impl Anchor {
+impl CarrierHolder {
     /// Makes a holder from the device's first descriptor. The next program that this process
     /// executes inherits it.
     pub fn leave(tun: &Tun) -> io::Result<Self> {
@@ -78,7 +77,7 @@ impl Anchor {
     }
 }
 
-impl AsFd for Anchor {
+impl AsFd for CarrierHolder {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

@@ -15,7 +15,7 @@ use rustix::fs::{Mode, OFlags};
 use super::sockopt::ifreq_for;
 use crate::packet::{self, Offloads, VIRTIO_HEADER};
 
-pub use carrier_holder::Anchor;
+pub use carrier_holder::CarrierHolder;
 
 fn flags(mode: packet::Mode) -> c_int {
     let kind = match mode {

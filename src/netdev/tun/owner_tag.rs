@@ -22,8 +22,7 @@ fn tags(device: &LinkInfo) -> impl Iterator<Item = &String> {
 }
 
 /// Whether ibtun has created the device.
-#[deprecated = "is_tagged"]
-pub fn is_marked(device: &LinkInfo) -> bool {
+pub fn is_tagged(device: &LinkInfo) -> bool {
     tags(device).next().is_some()
 }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::{Local, Underlay};
 use crate::netdev::netlink::{Address, Monitor, Netlink, Notification};
-use crate::util::mailbox::{self, Bell, Post, mailbox};
+use crate::util::mailbox::{self, EventFd, MailboxSender, mailbox};
 
 /// How often the underlay is read again while a port is missing. A local route can make an address
 /// usable, and the watcher gets no notifications about routes.
@@ -44,8 +44,8 @@ impl UnderlayWatcher {
     ///
     /// An address that was deleted is always reported as deleted, even if it was added again at
     /// once.
-    pub fn start(self, post: Post<Underlay>) -> io::Result<Post<Vec<Local>>> {
-        let bell = Bell::new()?;
+    pub fn start(self, post: MailboxSender<Underlay>) -> io::Result<MailboxSender<Vec<Local>>> {
+        let bell = EventFd::new()?;
         let (settings, new_settings) = mailbox(Arc::clone(&bell).into());
         let thread = std::thread::Builder::new().name("ibtun-underlay".into());
         thread.spawn(move || self.follow(&bell, &new_settings, &post))?;
@@ -54,14 +54,14 @@ impl UnderlayWatcher {
 
     fn follow(
         mut self,
-        bell: &Bell,
+        bell: &EventFd,
         new_settings: &mpsc::Receiver<Vec<Local>>,
-        post: &Post<Underlay>,
+        post: &MailboxSender<Underlay>,
     ) {
         let mut recheck = self.underlay.lacks_any().then(|| Instant::now() + RECHECK);
         loop {
             mailbox::sleep(&mut mailbox::readable([self.monitor.as_fd(), bell.as_fd()]), recheck);
-            bell.silence();
+            bell.clear();
             let mut has_changed = recheck.is_some_and(|at| at <= Instant::now());
             if let Some(locals) = new_settings.try_iter().last() {
                 self.locals = locals;
@@ -84,7 +84,7 @@ impl UnderlayWatcher {
         }
     }
 
-    fn read(&mut self, post: &Post<Underlay>) -> bool {
+    fn read(&mut self, post: &MailboxSender<Underlay>) -> bool {
         match Underlay::read(&self.netlink, &self.locals, self.own_device) {
             Ok(underlay) if underlay == self.underlay => true,
             Ok(underlay) => {

@@ -16,6 +16,6 @@ mod tests;
 pub use ambiguity::Ambiguity;
 pub use metadata::MetadataCondition;
 pub use policy::Conflict;
-pub use route::{Flow, MAIN_TABLE, Route, Scope, Way};
+pub use route::{Flow, MAIN_TABLE, Route, RouteTarget, Scope};
 pub use rule::{Action, Lookup, Ports, Rule, Selector};
 pub use snapshot::{Routes, depends_on_rules};

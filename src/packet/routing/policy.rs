@@ -14,7 +14,7 @@ use rustc_hash::FxHashMap;
 
 use super::metadata::{CaseSet, Cases, MetadataCondition};
 use super::prefixes::PrefixMap;
-use super::route::{Flow, Route, Way};
+use super::route::{Flow, Route, RouteTarget};
 use super::rule::{Action, Lookup, Rule};
 
 /// The most targets of `goto` rules that may be pending for one packet.
@@ -40,7 +40,7 @@ enum Assumption {
 
 /// The target of a route through the link that a packet may have taken, and the position of the
 /// rule that led to it.
-type Outcome<'a> = Option<(&'a Way, usize)>;
+type Outcome<'a> = Option<(&'a RouteTarget, usize)>;
 
 /// A rule, prepared for evaluation.
 #[derive(Debug, PartialEq, Eq)]
@@ -110,7 +110,7 @@ impl Policy {
     }
 
     /// The route by which a packet came into the link, or `None` if no route can have led it there.
-    pub(super) fn find(&self, flow: &Flow) -> Result<Option<&Way>, Conflict> {
+    pub(super) fn find(&self, flow: &Flow) -> Result<Option<&RouteTarget>, Conflict> {
         if let Some(way) = self.find_unchanged(flow)? {
             return Ok(Some(way));
         }
@@ -131,7 +131,7 @@ impl Policy {
 
     /// Like [`Self::find`], but assumes that the kernel routed the packet by the headers that it
     /// has now.
-    pub(super) fn find_unchanged(&self, flow: &Flow) -> Result<Option<&Way>, Conflict> {
+    pub(super) fn find_unchanged(&self, flow: &Flow) -> Result<Option<&RouteTarget>, Conflict> {
         let mut outcome = None;
         self.walk(flow, self.all_cases, Assumption::Unchanged, &mut outcome)?;
         self.walk(flow, self.bound_cases, Assumption::Bound, &mut outcome)?;
@@ -179,7 +179,7 @@ impl Policy {
                 }
                 (Action::Lookup(lookup), _) => {
                     let Some(way) = self.look_up(lookup, flow, assumption) else { continue };
-                    if matches!(way, Way::Hops(_)) {
+                    if matches!(way, RouteTarget::Hops(_)) {
                         let reason = uncertain_jump.filter(|_| passes == 0).unwrap_or(position);
                         let (first, first_reason) = *outcome.get_or_insert((way, reason));
                         if !first.agrees_with(way, flow.destination) {
@@ -194,12 +194,12 @@ impl Policy {
     }
 
     /// The result of a rule's lookup, or `None` if the kernel may go on to the next rule.
-    fn look_up(&self, lookup: Lookup, flow: &Flow, assumption: Assumption) -> Option<&Way> {
+    fn look_up(&self, lookup: Lookup, flow: &Flow, assumption: Assumption) -> Option<&RouteTarget> {
         let fits = |route: &&Route| {
             let scope = route.scope();
             scope.source.is_none_or(|source| source.contains(&flow.source))
                 && (scope.tos == 0 || scope.tos == flow.tos & ROUTE_TOS_MASK)
-                && !(assumption == Assumption::Bound && route.way == Way::Elsewhere)
+                && !(assumption == Assumption::Bound && route.way == RouteTarget::Elsewhere)
         };
         let route =
             self.tables.get(&lookup.table)?.matches(flow.destination).find_map(|candidates| {
@@ -214,10 +214,12 @@ impl Policy {
         let is_too_short =
             lookup.suppress_length.is_some_and(|it| u32::from(route.prefix.prefix_len()) <= it);
         let is_ignored = match route.way {
-            Way::Throw => true,
-            Way::Reject => false,
-            Way::Hops(_) | Way::Broadcast => is_too_short || lookup.suppresses_link,
-            Way::Local | Way::Elsewhere => is_too_short || lookup.may_suppress_others,
+            RouteTarget::Throw => true,
+            RouteTarget::Reject => false,
+            RouteTarget::Hops(_) | RouteTarget::Broadcast => is_too_short || lookup.suppresses_link,
+            RouteTarget::Local | RouteTarget::Elsewhere => {
+                is_too_short || lookup.may_suppress_others
+            }
         };
         (!is_ignored).then_some(&route.way)
     }

@@ -27,8 +27,7 @@ pub struct Flow {
 
 /// Where a route leads.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[deprecated = "RouteTarget"]
-pub enum Way {
+pub enum RouteTarget {
     /// To these gateways on the link, each with its weight. `None` is the destination itself.
     Hops(Vec<(Option<IpAddr>, u16)>),
     /// To every member.
@@ -64,7 +63,7 @@ pub struct Route {
     /// Its metric.
     pub metric: u32,
     /// Where it leads.
-    pub way: Way,
+    pub way: RouteTarget,
 }
 
 impl Route {
@@ -75,11 +74,11 @@ impl Route {
     /// Whether the route leads to individual neighbours on the link. The prefix is checked because
     /// older kernels list the route for IPv6 multicast as a unicast route.
     pub(super) fn is_unicast_on_link(&self) -> bool {
-        matches!(self.way, Way::Hops(_)) && !self.prefix.addr().is_multicast()
+        matches!(self.way, RouteTarget::Hops(_)) && !self.prefix.addr().is_multicast()
     }
 }
 
-impl Way {
+impl RouteTarget {
     /// The neighbour to send a packet to, or `None` if it goes to every member. If there are
     /// several gateways, a hash of the two addresses chooses one.
     #[inline]
@@ -94,8 +93,7 @@ impl Way {
     }
 
     /// Chooses among the usable gateways, for when the one from [`Self::next_hop`] is not usable.
-    #[deprecated = "fallback_next_hop"]
-    pub fn detour(
+    pub fn fallback_next_hop(
         &self,
         source: IpAddr,
         destination: IpAddr,

@@ -8,17 +8,17 @@ use ipnet::IpNet;
 use super::ambiguity::{self, Ambiguity};
 use super::policy::{Conflict, Policy};
 use super::prefixes::PrefixMap;
-use super::route::{Flow, Route, Way};
+use super::route::{Flow, Route, RouteTarget};
 use super::rule::Rule;
 
 /// The target for a packet that has no route: its next hop is its destination.
-static ON_LINK: Way = Way::Hops(Vec::new());
+static ON_LINK: RouteTarget = RouteTarget::Hops(Vec::new());
 
 /// The routes and rules that decide the next hops of a link's packets.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Routes {
     /// The routes that the destination alone selects.
-    plain: PrefixMap<Way>,
+    plain: PrefixMap<RouteTarget>,
     /// For IPv4 and for IPv6, the rules and tables, if the next hop can depend on them.
     policies: [Option<Policy>; 2],
     count: usize,
@@ -59,14 +59,17 @@ impl Routes {
     /// Builds the lookup tables. If [`depends_on_rules`] is true, `routes` should also include the
     /// routes through other devices. Of two routes that are equally good, the first is preferred.
     pub fn with_rules(mut routes: Vec<Route>, rules: &[Rule]) -> Self {
-        let own = routes.iter().filter(|route| route.way == Way::Local).map(|route| route.prefix);
+        let own =
+            routes.iter().filter(|route| route.way == RouteTarget::Local).map(|route| route.prefix);
         let own = own.filter(|net| net.prefix_len() == net.max_prefix_len()).map(|net| net.addr());
         let own = own.collect();
-        let ours = routes.iter().filter(|it| matches!(it.way, Way::Hops(_) | Way::Broadcast));
+        let ours = routes
+            .iter()
+            .filter(|it| matches!(it.way, RouteTarget::Hops(_) | RouteTarget::Broadcast));
         let count = ours.map(|it| (it.prefix, it.policy)).collect::<BTreeSet<_>>().len();
 
         let mut plain = PrefixMap::default();
-        for route in routes.extract_if(.., |route| route.way == Way::Broadcast) {
+        for route in routes.extract_if(.., |route| route.way == RouteTarget::Broadcast) {
             plain.get_or_insert(route.prefix, || route.way);
         }
         let policies = [false, true].map(|is_ipv6| {
@@ -100,14 +103,14 @@ impl Routes {
     /// The target of every packet for this destination, or `None` if [`Self::by_rules`] must
     /// decide.
     #[inline]
-    pub fn by_destination(&self, destination: IpAddr) -> Option<&Way> {
+    pub fn by_destination(&self, destination: IpAddr) -> Option<&RouteTarget> {
         let way = self.plain.matches(destination).next();
         way.or_else(|| self.policy(destination).is_none().then_some(&ON_LINK))
     }
 
     /// The target of one packet. Fails if the target depends on something that is not in the
     /// packet's headers.
-    pub fn by_rules(&self, flow: &Flow) -> Result<&Way, Conflict> {
+    pub fn by_rules(&self, flow: &Flow) -> Result<&RouteTarget, Conflict> {
         let way = self.policy(flow.destination).map_or(Ok(None), |policy| policy.find(flow))?;
         Ok(way.unwrap_or(&ON_LINK))
     }

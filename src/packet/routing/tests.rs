@@ -10,7 +10,12 @@ const OWN: [u8; 4] = [10, 9, 0, 1];
 fn route(prefix: &str, table: u32, metric: u32, hops: &[(&str, u16)]) -> Route {
     let hops = hops.iter().map(|(gateway, weight)| (gateway.parse().ok(), *weight));
     let policy = Some(Scope { table, source: None, tos: 0 });
-    Route { prefix: prefix.parse().unwrap(), policy, metric, way: Way::Hops(hops.collect()) }
+    Route {
+        prefix: prefix.parse().unwrap(),
+        policy,
+        metric,
+        way: RouteTarget::Hops(hops.collect()),
+    }
 }
 
 fn rule(metadata: &[MetadataCondition], table: u32) -> Rule {
@@ -30,7 +35,7 @@ fn gateway(rules: &[Rule]) -> Option<u8> {
         route("0.0.0.0/0", MAIN_TABLE, 0, &[("10.9.0.2", 1)]),
         route("0.0.0.0/0", 2, 0, &[("10.9.0.2", 1)]),
         route("0.0.0.0/0", 3, 0, &[("10.9.0.3", 1)]),
-        Route { way: Way::Elsewhere, ..route("0.0.0.0/0", 4, 0, &[]) },
+        Route { way: RouteTarget::Elsewhere, ..route("0.0.0.0/0", 4, 0, &[]) },
     ];
     let routes = Routes::with_rules(routes, &[rules, &[Rule::main(false)]].concat());
     let (source, destination) = (OWN.into(), [10, 20, 0, 1].into());
@@ -49,8 +54,8 @@ fn the_longest_prefix_wins_then_the_lowest_metric_and_a_table_without_a_rule_is_
         route("10.9.0.0/24", MAIN_TABLE, 0, &[("", 1)]),
         route("10.1.0.0/16", 7, 0, &[("10.9.0.4", 1)]),
         route("0.0.0.0/0", 7, 1, &[("fe80::6", 1)]),
-        Route { way: Way::Broadcast, ..route("10.9.0.255/32", 255, 0, &[]) },
-        Route { way: Way::Local, ..route("10.9.0.1/32", 255, 0, &[]) },
+        Route { way: RouteTarget::Broadcast, ..route("10.9.0.255/32", 255, 0, &[]) },
+        Route { way: RouteTarget::Local, ..route("10.9.0.1/32", 255, 0, &[]) },
     ]);
     for (destination, hop) in [
         ("10.1.0.1", "10.9.0.3"),

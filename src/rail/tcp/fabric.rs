@@ -16,8 +16,8 @@ use socket2::{Domain, SockRef, Type};
 use super::connection::{Socket, bytes_read};
 use super::{TcpConnection, TcpInbound, TcpQueue};
 use crate::rail::{
-    Attachment, ConnId, Event, Fabric, Fault, HostFabric, OpenError, Plan, RailId, Receive, Stock,
-    Terms,
+    Attachment, ConnId, ConnectionParams, Fabric, FabricEvent, FabricParams, Fault, HostFabric,
+    OpenError, RailBuffers, RailId, ReceiveMode,
 };
 use crate::ring::QueuePair;
 use crate::util::open_files;
@@ -52,7 +52,7 @@ pub struct Tcp {
     held: BTreeMap<ConnId, (TcpConnection, HandshakeStage)>,
     /// The sockets that a ring or reaper has taken, so that the cause of their end can be reported.
     taken: FxHashMap<ConnId, Weak<Socket>>,
-    events: Vec<Event>,
+    events: Vec<FabricEvent>,
     rail: RailId,
     local: IpAddr,
     arrivals: u64,
@@ -64,7 +64,7 @@ impl HostFabric for Tcp {
 
     fn open(
         local: SocketAddr,
-        plan: &Plan,
+        plan: &FabricParams,
     ) -> Result<(Self, Vec<Attachment<TcpQueue>>), OpenError> {
         let listener = socket(local).and_then(|socket| {
             socket.set_reuse_address(true)?;
@@ -82,10 +82,10 @@ impl HostFabric for Tcp {
         };
         let epoll = watch().map_err(OpenError::during("register sockets with epoll"))?;
         // TCP has its own flow control, so a shared queue without credits is enough.
-        let sizes = plan.sizes(Receive::Shared);
+        let sizes = plan.sizes(ReceiveMode::Shared);
         let mut queues = Vec::new();
         for _ in &plan.transmit {
-            let (rail_buffers, _) = Stock::map(sizes)
+            let (rail_buffers, _) = RailBuffers::map(sizes)
                 .map_err(OpenError::during("allocate buffers for rings this large"))?;
             let queue = TcpQueue::new(plan.sends, sizes);
             queues.push(Attachment {
@@ -116,7 +116,11 @@ fn socket(address: SocketAddr) -> io::Result<socket2::Socket> {
     socket2::Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)
 }
 
-fn set_socket_options(socket: &socket2::Socket, local: IpAddr, params: Terms) -> io::Result<()> {
+fn set_socket_options(
+    socket: &socket2::Socket,
+    local: IpAddr,
+    params: ConnectionParams,
+) -> io::Result<()> {
     socket.set_tcp_nodelay(true)?;
     socket.set_tcp_notsent_lowat(UNSENT_BYTES)?;
     socket.set_tcp_user_timeout(Some(params.timeout))?;
@@ -140,7 +144,7 @@ impl Tcp {
         Ok(())
     }
 
-    fn next_arrival(&mut self) -> Option<Event> {
+    fn next_arrival(&mut self) -> Option<FabricEvent> {
         let arrival = self.accept_next();
         // The listener is edge-triggered, so connections that are already waiting cause no further
         // event.
@@ -150,7 +154,7 @@ impl Tcp {
         arrival.ok()
     }
 
-    fn accept_next(&mut self) -> io::Result<Event> {
+    fn accept_next(&mut self) -> io::Result<FabricEvent> {
         open_files::check_room_for_connection()?;
         let (socket, from) = self.listener.accept()?;
         // Re-arm the listener, so that it reports again if more connections are waiting.
@@ -160,11 +164,11 @@ impl Tcp {
         self.arrivals += 1;
         socket.set_nonblocking(true)?;
         self.hold(id, socket, HandshakeStage::Reading(Vec::new(), Some(from.ip())))?;
-        Ok(Event::Arrived(id))
+        Ok(FabricEvent::Arrived(id))
     }
 
     /// Takes the next step on a socket that epoll has reported.
-    fn advance(&mut self, id: ConnId) -> io::Result<Option<Event>> {
+    fn advance(&mut self, id: ConnId) -> io::Result<Option<FabricEvent>> {
         let (connection, handshake) = self.held.get_mut(&id).ok_or(io::ErrorKind::BrokenPipe)?;
         let socket = &**connection.socket();
         socket.check()?;
@@ -180,11 +184,11 @@ impl Tcp {
                 so_far.extend(more.iter().take(count));
                 if so_far.len() == HANDSHAKE_BYTES {
                     event = Some(match *from {
-                        Some(from) => Event::Request(id, from, std::mem::take(so_far)),
+                        Some(from) => FabricEvent::Request(id, from, std::mem::take(so_far)),
                         None if so_far.remove(0) == ACCEPTED => {
-                            Event::Established(id, std::mem::take(so_far), None)
+                            FabricEvent::Established(id, std::mem::take(so_far), None)
                         }
-                        None => Event::Refused(id, std::mem::take(so_far)),
+                        None => FabricEvent::Refused(id, std::mem::take(so_far)),
                     });
                     *handshake = HandshakeStage::Done;
                 }
@@ -216,7 +220,7 @@ impl Fabric for Tcp {
         id: ConnId,
         to: SocketAddr,
         request: Vec<u8>,
-        params: Terms,
+        params: ConnectionParams,
     ) -> Result<(), Fault> {
         let opened = open_files::check_room_for_connection().and_then(|()| socket(to));
         let started = opened.and_then(|socket| {
@@ -231,7 +235,12 @@ impl Fabric for Tcp {
         started.map_err(Fault::during("connect"))
     }
 
-    fn prepare(&mut self, id: ConnId, reply: Vec<u8>, params: Terms) -> Result<TcpInbound, Fault> {
+    fn prepare(
+        &mut self,
+        id: ConnId,
+        reply: Vec<u8>,
+        params: ConnectionParams,
+    ) -> Result<TcpInbound, Fault> {
         let (connection, handshake) = self.held.get_mut(&id).ok_or(Fault::Closed)?;
         let socket = connection.socket();
         set_socket_options(&SockRef::from(&**socket), self.local, params)
@@ -248,7 +257,7 @@ impl Fabric for Tcp {
         };
         write_handshake(connection.socket(), &[&[ACCEPTED], &reply])
             .map_err(Fault::during("accept"))?;
-        self.events.push(Event::Established(id, Vec::new(), None));
+        self.events.push(FabricEvent::Established(id, Vec::new(), None));
         Ok(())
     }
 
@@ -262,7 +271,7 @@ impl Fabric for Tcp {
     fn halt(&mut self, id: ConnId) {
         if let Some((connection, _)) = self.held.get_mut(&id) {
             connection.halt();
-            self.events.push(Event::Flushed(id));
+            self.events.push(FabricEvent::Flushed(id));
         }
     }
 
@@ -281,7 +290,7 @@ impl Fabric for Tcp {
         self.accept_again
     }
 
-    fn event(&mut self) -> Option<Event> {
+    fn event(&mut self) -> Option<FabricEvent> {
         if self.accept_again.take_if(|at| *at <= Instant::now()).is_some() {
             let arrival = self.next_arrival();
             self.events.extend(arrival);
@@ -296,9 +305,9 @@ impl Fabric for Tcp {
             let event = match ConnId(events.first()?.data.u64()) {
                 LISTENER => self.next_arrival(),
                 id => match self.taken.remove(&id).and_then(|socket| socket.upgrade()) {
-                    Some(socket) => Some(Event::Failed(id, socket.cause_of_end())),
+                    Some(socket) => Some(FabricEvent::Failed(id, socket.cause_of_end())),
                     None => self.advance(id).unwrap_or_else(|error| {
-                        Some(Event::Failed(id, Fault::during("connect")(error)))
+                        Some(FabricEvent::Failed(id, Fault::during("connect")(error)))
                     }),
                 },
             };

@@ -13,7 +13,9 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use super::connection::{MessageReader, TcpConnection, TcpInbound};
 use super::replies::AwaitedReplies;
 use crate::pool::Buffer;
-use crate::rail::{BATCH, Completion, Completions, ConnId, Fault, Notify, Purpose, Queue, Sizes};
+use crate::rail::{
+    BATCH, BufferCounts, BufferRole, Completion, Completions, ConnId, Fault, Notify, Queue,
+};
 use crate::ring::{Chain, Kind, RingId, WrId};
 use crate::wire::Tag;
 
@@ -39,7 +41,7 @@ pub struct TcpQueue {
 }
 
 impl TcpQueue {
-    pub(super) fn new(sends: u16, sizes: Sizes) -> io::Result<Self> {
+    pub(super) fn new(sends: u16, sizes: BufferCounts) -> io::Result<Self> {
         let (epoll, replies) =
             (epoll::create(epoll::CreateFlags::CLOEXEC)?, AwaitedReplies::new()?);
         epoll::add(&epoll, &replies, EventData::new_u64(REPLIES), EventFlags::IN)?;
@@ -130,7 +132,7 @@ impl Queue for TcpQueue {
     }
 
     fn post_reply(&mut self, inbound: &TcpInbound, tag: Tag, buffer: Buffer) -> io::Result<()> {
-        let (purpose, is_ok) = (Purpose::SentReply(tag), inbound.write(&buffer));
+        let (purpose, is_ok) = (BufferRole::SentReply(tag), inbound.write(&buffer));
         self.done.push_back(Completion::Returned { purpose, buffer, is_ok });
         Ok(())
     }

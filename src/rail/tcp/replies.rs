@@ -11,7 +11,7 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 
 use super::connection::{MessageReader, Socket};
 use crate::pool::Buffer;
-use crate::rail::{Completion, Purpose};
+use crate::rail::{BufferRole, Completion};
 use crate::ring::RingId;
 
 /// The most sockets that one call reads.
@@ -72,7 +72,7 @@ impl AwaitedReplies {
 }
 
 fn returned(ring: RingId, buffer: Buffer, is_ok: bool) -> Completion {
-    Completion::Returned { purpose: Purpose::AwaitedReply(ring), buffer, is_ok }
+    Completion::Returned { purpose: BufferRole::AwaitedReply(ring), buffer, is_ok }
 }
 
 impl AsFd for AwaitedReplies {

@@ -7,7 +7,7 @@ mod reaper;
 mod steps;
 
 pub(crate) use reaper::ReaperThreads;
-pub use reaper::{Job, Reaper};
+pub use reaper::{Reaper, ReaperJob};
 pub use steps::Unconfirmed;
 pub(super) use steps::{Finished, Teardown};
 pub(crate) use steps::{HaltedRing, Reaped};

@@ -7,13 +7,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 const MAX_THREADS: usize = 64;
 
 /// A call that may block.
-#[deprecated = "ReaperJob"]
-pub type Job = Box<dyn FnOnce() + Send>;
+pub type ReaperJob = Box<dyn FnOnce() + Send>;
 
 /// Runs jobs outside the rail's thread.
 pub trait Reaper: Send {
     /// Queues `job`, which will run eventually.
-    fn submit(&mut self, job: Job);
+    fn submit(&mut self, job: ReaperJob);
 }
 
 /// Starts a thread for each job, up to a limit. A thread ends when no job waits.
@@ -22,7 +21,7 @@ pub(crate) struct ReaperThreads(Arc<Mutex<JobQueue>>);
 
 #[derive(Default)]
 struct JobQueue {
-    jobs: VecDeque<Job>,
+    jobs: VecDeque<ReaperJob>,
     threads: usize,
 }
 
@@ -43,7 +42,7 @@ fn work(queue: &Mutex<JobQueue>) {
 }
 
 impl Reaper for ReaperThreads {
-    fn submit(&mut self, job: Job) {
+    fn submit(&mut self, job: ReaperJob) {
         let mut locked = lock(&self.0);
         locked.jobs.push_back(job);
         if locked.threads == MAX_THREADS {

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use crate::pool::Buffer;
 use crate::rail::{ConnId, LaneId, Reaper};
 use crate::ring::{Halted, Killed, QueuePair, RingId};
-use crate::util::mailbox::{Post, mailbox};
+use crate::util::mailbox::{MailboxSender, mailbox};
 use crate::util::timers::earliest;
 use crate::wire::{self, MESSAGE_HEADER};
 
@@ -106,7 +106,7 @@ pub(crate) struct Teardown<C> {
     retries: VecDeque<(Instant, ToDestroy<C>)>,
     warned: Option<Instant>,
     reaper: Box<dyn Reaper>,
-    outcome_sender: Post<ReaperOutcome<C>>,
+    outcome_sender: MailboxSender<ReaperOutcome<C>>,
     outcomes: mpsc::Receiver<ReaperOutcome<C>>,
 }
 

@@ -8,12 +8,12 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak, mpsc};
 
 use super::device::{Device, DeviceEvent};
-use crate::util::mailbox::{Bell, Post, mailbox};
+use crate::util::mailbox::{EventFd, MailboxSender, mailbox};
 
 /// One rail's mailbox for forwarded events, and the address of its device.
 struct Subscriber {
     device: usize,
-    sender: Post<DeviceEvent>,
+    sender: MailboxSender<DeviceEvent>,
 }
 
 static SUBSCRIBERS: Mutex<Vec<Weak<Subscriber>>> = Mutex::new(Vec::new());
@@ -32,13 +32,13 @@ pub(super) struct DeviceEvents {
     device: Arc<Device>,
     /// `None` once the rail has lost the device.
     subscriber: Option<Arc<Subscriber>>,
-    wakeup: Arc<Bell>,
+    wakeup: Arc<EventFd>,
     forwarded: mpsc::Receiver<DeviceEvent>,
 }
 
 impl DeviceEvents {
     pub(super) fn of(device: &Arc<Device>) -> io::Result<Self> {
-        let wakeup = Bell::new()?;
+        let wakeup = EventFd::new()?;
         let (sender, forwarded) = mailbox(Arc::clone(&wakeup).into());
         let subscriber = Arc::new(Subscriber { device: device.address(), sender });
         let mut subscribers = subscribers();
@@ -49,7 +49,7 @@ impl DeviceEvents {
 
     /// The next event. It may concern a connection of another rail.
     pub(super) fn next(&self) -> io::Result<DeviceEvent> {
-        self.wakeup.silence();
+        self.wakeup.clear();
         if let Ok(event) = self.forwarded.try_recv() {
             return Ok(event);
         }

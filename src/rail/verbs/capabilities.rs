@@ -4,7 +4,7 @@
 use rdma_sys::ibv_device_attr;
 
 use super::provider::Provider;
-use crate::rail::{OpenError, Plan, Receive, ReceiveChoice, Sizes};
+use crate::rail::{BufferCounts, FabricParams, OpenError, ReceiveChoice, ReceiveMode};
 use crate::wire::BUFFER_SIZE;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -70,21 +70,22 @@ impl Capabilities {
     pub(super) fn choose_receive_mode(
         &self,
         device: &str,
-        plan: &Plan,
-    ) -> Result<(Receive, &'static str), OpenError> {
+        plan: &FabricParams,
+    ) -> Result<(ReceiveMode, &'static str), OpenError> {
         const SETTING: &str = "the `receive` setting asks for it";
         let obstacle = self.why_no_srq(plan.rxring);
         match (plan.receive, obstacle) {
-            (ReceiveChoice::Own, _) => Ok((Receive::Own, SETTING)),
-            (ReceiveChoice::Shared, None) => Ok((Receive::Shared, SETTING)),
+            (ReceiveChoice::Own, _) => Ok((ReceiveMode::Own, SETTING)),
+            (ReceiveChoice::Shared, None) => Ok((ReceiveMode::Shared, SETTING)),
             (ReceiveChoice::Shared, Some(reason)) => {
                 Err(OpenError::NotShared { device: device.into(), reason })
             }
             (ReceiveChoice::Auto, _) => Ok(match obstacle.or(self.provider.srq_defect) {
-                Some(reason) => (Receive::Own, reason),
-                None => {
-                    (Receive::Shared, "the device has a shared receive queue with no known defect")
-                }
+                Some(reason) => (ReceiveMode::Own, reason),
+                None => (
+                    ReceiveMode::Shared,
+                    "the device has a shared receive queue with no known defect",
+                ),
             }),
         }
     }
@@ -94,9 +95,9 @@ impl Capabilities {
     pub(super) fn buffer_counts(
         &self,
         device: &str,
-        receive: Receive,
-        plan: &Plan,
-    ) -> Result<Sizes, OpenError> {
+        receive: ReceiveMode,
+        plan: &FabricParams,
+    ) -> Result<BufferCounts, OpenError> {
         let mut sizes = plan.sizes(receive);
         if let Some(own) = &mut sizes.own {
             own.window = own.window.min(self.max_requests.try_into().unwrap_or(u16::MAX));
@@ -139,9 +140,9 @@ mod tests {
             max_completions: u64::MAX,
             max_region: u64::MAX,
         };
-        let small = Plan::small(Region::carve(1, 1).unwrap().0, 241);
-        let plan = Plan { rxring: 256, max_bytes: 32 << 20, ..small };
-        assert!(capabilities.buffer_counts("a", Receive::Shared, &plan).is_ok());
+        let small = FabricParams::small(Region::carve(1, 1).unwrap().0, 241);
+        let plan = FabricParams { rxring: 256, max_bytes: 32 << 20, ..small };
+        assert!(capabilities.buffer_counts("a", ReceiveMode::Shared, &plan).is_ok());
         let (receive, _) = capabilities.choose_receive_mode("a", &plan).unwrap();
         let error = capabilities.buffer_counts("a", receive, &plan).unwrap_err();
         assert!(matches!(error, OpenError::Memory { mebibytes: 62, .. }), "{error}");

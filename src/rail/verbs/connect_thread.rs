@@ -15,7 +15,7 @@ use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction
 
 use super::cm::CmId;
 use crate::rail::{ConnId, Fault};
-use crate::util::mailbox::{Bell, Post, mailbox};
+use crate::util::mailbox::{EventFd, MailboxSender, mailbox};
 
 /// The signal that interrupts the call. It is ignored by default, so catching it has no other
 /// effect.
@@ -28,24 +28,24 @@ const STACK_BYTES: usize = 64 << 10;
 /// Collects the errors of the calls that one fabric makes on other threads. Its descriptor becomes
 /// readable when an error arrives.
 pub(super) struct CallErrors {
-    wakeup: Arc<Bell>,
-    sender: Post<(ConnId, Fault)>,
+    wakeup: Arc<EventFd>,
+    sender: MailboxSender<(ConnId, Fault)>,
     errors: mpsc::Receiver<(ConnId, Fault)>,
 }
 
 impl CallErrors {
     pub(super) fn new() -> io::Result<Self> {
-        let wakeup = Bell::new()?;
+        let wakeup = EventFd::new()?;
         let (sender, errors) = mailbox(Arc::clone(&wakeup).into());
         Ok(Self { wakeup, sender, errors })
     }
 
-    pub(super) fn sender(&self) -> Post<(ConnId, Fault)> {
+    pub(super) fn sender(&self) -> MailboxSender<(ConnId, Fault)> {
         self.sender.clone()
     }
 
     pub(super) fn next(&self) -> Option<(ConnId, Fault)> {
-        self.wakeup.silence();
+        self.wakeup.clear();
         self.errors.try_recv().ok()
     }
 }

@@ -11,7 +11,7 @@ use super::connect_thread::{CallErrors, ConnectThread};
 use super::device::Device;
 use super::ece;
 use super::qp::{Qp, QpHandle};
-use crate::rail::{Circuit, ConnId};
+use crate::rail::{ConnId, QpInfo};
 use crate::ring::QueuePair;
 
 /// How long a sender waits after finding no receive buffer: 0.64 ms. The default is 655 ms.
@@ -21,8 +21,7 @@ const RNR_TIMER: u8 = 12;
 const SOFTWARE_RNR_TIMER: u8 = 27;
 
 /// One end of a reliable connection, at any stage of its setup.
-#[deprecated = "VerbsConnection"]
-pub struct Connection {
+pub struct VerbsConnection {
     // The fields are dropped in this order, which matters.
     connect_thread: Option<ConnectThread>,
     qp: Option<Qp>,
@@ -30,7 +29,7 @@ pub struct Connection {
     /// False on iWARP. There, moving the QP to the error state already tells the peer, and
     /// `rdma_disconnect` would only block on a handshake that is in progress.
     must_disconnect: bool,
-    qp_info: Option<Circuit>,
+    qp_info: Option<QpInfo>,
 }
 
 /// A worker's reference to the QP of an inbound connection.
@@ -43,7 +42,7 @@ impl VerbsInbound {
     }
 }
 
-impl Connection {
+impl VerbsConnection {
     pub(super) fn new(id: CmId, device: &Device) -> Self {
         let must_disconnect = !device.is_iwarp();
         Self { connect_thread: None, qp: None, id: Arc::new(id), must_disconnect, qp_info: None }
@@ -89,13 +88,13 @@ impl Connection {
     }
 
     /// The QP numbers and the path MTU, once the connection has a QP.
-    pub(super) fn qp_info(&self) -> Option<Circuit> {
+    pub(super) fn qp_info(&self) -> Option<QpInfo> {
         self.qp_info
     }
 
     /// Takes ownership of a new QP, and moves it to the INIT state.
     pub(super) fn set_qp(&mut self, qp: Qp) -> io::Result<()> {
-        self.qp_info = Some(Circuit { qp: qp.number(), remote_qp: None, path_mtu: None });
+        self.qp_info = Some(QpInfo { qp: qp.number(), remote_qp: None, path_mtu: None });
         ece::take_request(&self.id, &qp);
         self.qp = Some(qp);
         self.move_to_init()?;
@@ -135,7 +134,7 @@ impl Connection {
         if !device.is_iwarp() {
             let (remote_qp, path_mtu) =
                 (Some(attr.dest_qp_num), 128_u32.checked_shl(attr.path_mtu));
-            self.qp_info = Some(Circuit { qp: qp.number(), remote_qp, path_mtu });
+            self.qp_info = Some(QpInfo { qp: qp.number(), remote_qp, path_mtu });
         }
 
         let (mut attr, mask) = self.id.attributes(IBV_QPS_RTS)?;
@@ -147,7 +146,7 @@ impl Connection {
     }
 }
 
-impl QueuePair for Connection {
+impl QueuePair for VerbsConnection {
     fn halt(&mut self) {
         // The connection has carried no data, and the connect call in progress is using its QP.
         if self.connect_thread.is_some() {
@@ -169,7 +168,7 @@ impl QueuePair for Connection {
 
     fn is_drained(&self, sends_are_polled: bool) -> bool {
         sends_are_polled
-            && self.qp.as_ref().is_none_or(|qp| qp.handle().outstanding().are_returned())
+            && self.qp.as_ref().is_none_or(|qp| qp.handle().outstanding().all_completed())
     }
 }
 

@@ -19,10 +19,10 @@ use super::path_cache::{PathCache, PathKey, PathSource};
 use super::qp::{Qp, QpRole};
 use super::queue::{MAP, QpResources};
 use super::route_lookup::RouteLookups;
-use super::{Connection, VerbsInbound, VerbsQueue, open_devices};
+use super::{VerbsConnection, VerbsInbound, VerbsQueue, open_devices};
 use crate::rail::{
-    Adapter, Attachment, ConnId, Event, Fabric, Fault, HostFabric, LockedMemory, OpenError, Plan,
-    RailId, Receive, Terms,
+    Adapter, Attachment, ConnId, ConnectionParams, Fabric, FabricEvent, FabricParams, Fault,
+    HostFabric, LockedMemory, OpenError, RailId, ReceiveMode,
 };
 use crate::ring::QueuePair;
 use crate::wire::{Refusal, Reply};
@@ -40,7 +40,7 @@ const PORT_CHECK: Duration = Duration::from_millis(500);
 struct ConnectAttempt {
     to: PathKey,
     request: Vec<u8>,
-    params: Terms,
+    params: ConnectionParams,
     /// Where its path comes from, as long as a failure would be blamed on that source.
     source: Option<PathSource>,
 }
@@ -48,7 +48,7 @@ struct ConnectAttempt {
 /// A listener on one RDMA device, and the connections that no ring or reaper has taken.
 pub struct Verbs {
     listener: CmId,
-    held: BTreeMap<ConnId, Connection>,
+    held: BTreeMap<ConnId, VerbsConnection>,
     /// The outbound connections in `held` whose handshake is in progress.
     connecting: BTreeMap<ConnId, ConnectAttempt>,
     lookups: RouteLookups,
@@ -77,7 +77,7 @@ impl HostFabric for Verbs {
 
     fn open(
         local: SocketAddr,
-        plan: &Plan,
+        plan: &FabricParams,
     ) -> Result<(Self, Vec<Attachment<VerbsQueue>>), OpenError> {
         let unbound = |error: io::Error| match error.raw_os_error() {
             Some(libc::ENODEV | libc::ENOENT | libc::ENOSYS) => OpenError::NoDevice(local.ip()),
@@ -206,7 +206,11 @@ fn explain_qp_failure(error: io::Error) -> io::Error {
 
 impl Verbs {
     /// Creates the QP of a connection in `held`, and returns the connection.
-    fn create_qp(&mut self, id: ConnId, params: Terms) -> io::Result<&mut Connection> {
+    fn create_qp(
+        &mut self,
+        id: ConnId,
+        params: ConnectionParams,
+    ) -> io::Result<&mut VerbsConnection> {
         let connection = self.held.get_mut(&id).ok_or(io::ErrorKind::NotConnected)?;
         let queue = self.queues.get(params.queue).ok_or(io::ErrorKind::InvalidInput)?;
         if connection.id().device().map(|(context, _)| context) != Some(self.device.context()) {
@@ -247,7 +251,7 @@ impl Verbs {
     }
 
     /// Takes the next step in opening an outbound connection.
-    fn advance_connect(&mut self, event: CmEvent) -> Result<Option<Event>, Fault> {
+    fn advance_connect(&mut self, event: CmEvent) -> Result<Option<FabricEvent>, Fault> {
         let id = event.context;
         let Some(&ConnectAttempt { params, .. }) = self.connecting.get(&id) else {
             return Ok(None);
@@ -280,14 +284,14 @@ impl Verbs {
             _ => connection.join_connect_thread(),
         }
         self.connecting.remove(&id);
-        Ok(Some(Event::Established(id, event.data, connection.qp_info())))
+        Ok(Some(FabricEvent::Established(id, event.data, connection.qp_info())))
     }
 
     /// Queries the port's state, and schedules another query if it is down.
-    fn check_port(&mut self) -> Event {
+    fn check_port(&mut self) -> FabricEvent {
         let is_up = self.device.port_is_active();
         self.port_check = (!is_up).then(|| Instant::now() + PORT_CHECK);
-        Event::Carrier(is_up)
+        FabricEvent::Carrier(is_up)
     }
 
     /// Whether the kernel has removed our address from the listener's port.
@@ -302,18 +306,22 @@ impl Verbs {
         }
     }
 
-    fn on_cm_event(&mut self, mut event: CmEvent) -> Option<Event> {
+    fn on_cm_event(&mut self, mut event: CmEvent) -> Option<FabricEvent> {
         if let Some(mut new_id) = event.new_id.take() {
             let (id, from) = (ConnId::inbound(self.arrivals).on(self.rail), new_id.peer_address()?);
             self.arrivals += 1;
             new_id.set_context(id);
-            self.held.insert(id, Connection::new(new_id, &self.device));
-            return Some(Event::Request(id, from, event.data));
+            self.held.insert(id, VerbsConnection::new(new_id, &self.device));
+            return Some(FabricEvent::Request(id, from, event.data));
         }
         let id = event.context;
         let fault = match event.kind {
             kind::RDMA_CM_EVENT_ESTABLISHED if id.is_inbound() => {
-                return Some(Event::Established(id, Vec::new(), self.held.get(&id)?.qp_info()));
+                return Some(FabricEvent::Established(
+                    id,
+                    Vec::new(),
+                    self.held.get(&id)?.qp_info(),
+                ));
             }
             kind::RDMA_CM_EVENT_ADDR_RESOLVED
             | kind::RDMA_CM_EVENT_ROUTE_RESOLVED
@@ -325,7 +333,7 @@ impl Verbs {
             // On iWARP the status is an error number, which is the same whether a listener refused
             // or there is no listener.
             kind::RDMA_CM_EVENT_REJECTED if self.device.is_iwarp() => match event.status {
-                _ if !event.data.is_empty() => return Some(Event::Refused(id, event.data)),
+                _ if !event.data.is_empty() => return Some(FabricEvent::Refused(id, event.data)),
                 status if status == -libc::ECONNRESET => Fault::Closed,
                 _ => Fault::NoListener,
             },
@@ -337,7 +345,7 @@ impl Verbs {
                     if let Ok(Reply(Err(Refusal::Challenge(_)))) = Reply::parse(&event.data) {
                         self.connecting.remove(&id);
                     }
-                    return Some(Event::Refused(id, event.data));
+                    return Some(FabricEvent::Refused(id, event.data));
                 }
                 NO_SUCH_SERVICE => Fault::NoListener,
                 reason => Fault::Rejected(reason),
@@ -349,16 +357,16 @@ impl Verbs {
             kind::RDMA_CM_EVENT_DISCONNECTED => Fault::Closed,
             kind::RDMA_CM_EVENT_DEVICE_REMOVAL | kind::RDMA_CM_EVENT_ADDR_CHANGE => {
                 if id == LISTENER {
-                    return Some(Event::DeviceLost);
+                    return Some(FabricEvent::DeviceLost);
                 }
                 Fault::Unreachable
             }
             _ => return None,
         };
-        Some(Event::Failed(id, fault))
+        Some(FabricEvent::Failed(id, fault))
     }
 
-    fn on_device_event(&mut self, event: DeviceEvent) -> Option<Event> {
+    fn on_device_event(&mut self, event: DeviceEvent) -> Option<FabricEvent> {
         match event {
             DeviceEvent::LastReceive(id) | DeviceEvent::QpBroken(id) if id.rail() != self.rail => {
                 None
@@ -367,9 +375,9 @@ impl Verbs {
                 self.confirm(id);
                 None
             }
-            DeviceEvent::LastReceive(id) => Some(Event::Flushed(id)),
+            DeviceEvent::LastReceive(id) => Some(FabricEvent::Flushed(id)),
             DeviceEvent::QpBroken(id) => {
-                Some(Event::Failed(id, Fault::Send("the queue pair is broken")))
+                Some(FabricEvent::Failed(id, Fault::Send("the queue pair is broken")))
             }
             DeviceEvent::PortChanged => {
                 self.paths.suspect_all();
@@ -381,16 +389,16 @@ impl Verbs {
             }
             DeviceEvent::AddressesChanged if self.has_lost_address() => {
                 tracing::info!("{} no longer has the address {}", self.device.name(), self.local);
-                Some(Event::DeviceLost)
+                Some(FabricEvent::DeviceLost)
             }
-            DeviceEvent::Broken => Some(Event::DeviceLost),
+            DeviceEvent::Broken => Some(FabricEvent::DeviceLost),
             DeviceEvent::AddressesChanged | DeviceEvent::Other => None,
         }
     }
 }
 
 impl Fabric for Verbs {
-    type Connection = Connection;
+    type Connection = VerbsConnection;
     type InboundHandle = VerbsInbound;
 
     fn connect(
@@ -398,7 +406,7 @@ impl Fabric for Verbs {
         id: ConnId,
         to: SocketAddr,
         request: Vec<u8>,
-        params: Terms,
+        params: ConnectionParams,
     ) -> Result<(), Fault> {
         let cm_id =
             CmId::new(&self.channel, id).map_err(Fault::during("create a connection id"))?;
@@ -406,7 +414,7 @@ impl Fabric for Verbs {
             cm_id.set_tos(params.tos).map_err(Fault::during("set the traffic class"))?;
         }
         cm_id.resolve_address(self.local, to).map_err(Fault::during("resolve the peer"))?;
-        self.held.insert(id, Connection::new(cm_id, &self.device));
+        self.held.insert(id, VerbsConnection::new(cm_id, &self.device));
         let to = PathKey { endpoint: to, tos: params.tos };
         self.connecting.insert(id, ConnectAttempt { to, request, params, source: None });
         Ok(())
@@ -416,7 +424,7 @@ impl Fabric for Verbs {
         &mut self,
         id: ConnId,
         reply: Vec<u8>,
-        params: Terms,
+        params: ConnectionParams,
     ) -> Result<VerbsInbound, Fault> {
         let device = Arc::clone(&self.device);
         let connection =
@@ -430,7 +438,7 @@ impl Fabric for Verbs {
     fn accept(&mut self, id: ConnId) -> Result<(), Fault> {
         let reply = self.prepared.remove(&id).ok_or(Fault::Closed)?;
         let connection = self.held.get_mut(&id).ok_or(Fault::Closed)?;
-        let has_srq = self.adapter.receive == Receive::Shared;
+        let has_srq = self.adapter.receive == ReceiveMode::Shared;
         let qp = connection.qp().map(|qp| qp.number());
         qp.and_then(|qp| connection.id().accept(qp, has_srq, &reply))
             .map_err(Fault::during("accept"))
@@ -455,11 +463,11 @@ impl Fabric for Verbs {
         self.prepared.remove(&id);
         if let Some(connection) = self.held.get_mut(&id) {
             connection.halt();
-            self.flushed.extend((self.adapter.receive == Receive::Own).then_some(id));
+            self.flushed.extend((self.adapter.receive == ReceiveMode::Own).then_some(id));
         }
     }
 
-    fn take(&mut self, id: ConnId) -> Option<Connection> {
+    fn take(&mut self, id: ConnId) -> Option<VerbsConnection> {
         if let Some(ConnectAttempt { to, source: Some(source), .. }) = self.connecting.remove(&id) {
             self.paths.note_failure(to, source);
         }
@@ -470,12 +478,12 @@ impl Fabric for Verbs {
         [self.port_check, self.lookups.deadline()].into_iter().flatten().min()
     }
 
-    fn event(&mut self) -> Option<Event> {
+    fn event(&mut self) -> Option<FabricEvent> {
         if let Some(id) = self.flushed.pop() {
-            return Some(Event::Flushed(id));
+            return Some(FabricEvent::Flushed(id));
         }
         if let Some((id, fault)) = self.call_errors.next() {
-            return Some(Event::Failed(id, fault));
+            return Some(FabricEvent::Failed(id, fault));
         }
         self.lookups.check(Instant::now());
         if self.port_check.is_some_and(|at| at <= Instant::now()) {
@@ -488,11 +496,11 @@ impl Fabric for Verbs {
                 Err(error) if is_empty(&error) => match self.device_events.next() {
                     Ok(event) => self.on_device_event(event),
                     Err(error) if is_empty(&error) => return None,
-                    Err(_) => Some(Event::DeviceLost),
+                    Err(_) => Some(FabricEvent::DeviceLost),
                 },
-                Err(_) => Some(Event::DeviceLost),
+                Err(_) => Some(FabricEvent::DeviceLost),
             };
-            if let Some(Event::DeviceLost) = translated {
+            if let Some(FabricEvent::DeviceLost) = translated {
                 self.device.note_lost();
                 self.device_events.stop();
             }

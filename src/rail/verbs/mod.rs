@@ -27,6 +27,6 @@ mod queue;
 mod route_lookup;
 mod srq;
 
-pub use connection::{Connection, VerbsInbound};
+pub use connection::{VerbsConnection, VerbsInbound};
 pub use fabric::Verbs;
 pub use queue::VerbsQueue;

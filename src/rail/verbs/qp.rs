@@ -17,7 +17,7 @@ use super::ffi::{check_pointer, check_status};
 use super::mr::MemoryRegion;
 use super::srq::Srq;
 use crate::pool::Buffer;
-use crate::rail::{ConnId, Loans};
+use crate::rail::{ConnId, OutstandingWrs};
 use crate::ring::{MAX_CHAIN, Request, WrId};
 
 /// Which end of a connection a QP is. A connection carries data in one direction, and one reply at
@@ -32,7 +32,7 @@ pub(super) enum QpRole {
 pub(super) struct QpHandle {
     /// Null once the QP is destroyed.
     raw: *mut ibv_qp,
-    outstanding: Arc<Loans>,
+    outstanding: Arc<OutstandingWrs>,
     role: QpRole,
     cq: Arc<Cq>,
 }
@@ -49,7 +49,7 @@ impl QpHandle {
     }
 
     #[inline]
-    pub(super) fn outstanding(&self) -> &Arc<Loans> {
+    pub(super) fn outstanding(&self) -> &Arc<OutstandingWrs> {
         &self.outstanding
     }
 

@@ -11,10 +11,11 @@ use super::device::Device;
 use super::mr::{Access, MemoryRegion};
 use super::qp::{QpHandle, QpRole};
 use super::srq::Srq;
-use super::{Connection, VerbsInbound};
+use super::{VerbsConnection, VerbsInbound};
 use crate::pool::{Buffer, Region};
 use crate::rail::{
-    Attachment, BATCH, Completions, Notify, OpenError, Purpose, Queue, Requests, Sizes, Stock,
+    Attachment, BATCH, BufferCounts, BufferRole, Completions, Notify, OpenError, Queue,
+    RailBuffers, WorkRequestTable,
 };
 use crate::ring::{Chain, RingId};
 use crate::wire::Tag;
@@ -44,8 +45,8 @@ impl QpResources {
 pub struct VerbsQueue {
     qp_resources: Arc<QpResources>,
     srq: Option<Arc<Srq>>,
-    requests: Requests,
-    sizes: Sizes,
+    requests: WorkRequestTable,
+    sizes: BufferCounts,
     transmit: MemoryRegion,
     messages: Arc<MemoryRegion>,
     replies: MemoryRegion,
@@ -64,11 +65,11 @@ impl VerbsQueue {
         device: &Arc<Device>,
         transmit: &Arc<Region>,
         sends: u16,
-        sizes: Sizes,
+        sizes: BufferCounts,
         vector: usize,
     ) -> Result<Attachment<Self>, OpenError> {
         let (rail_buffers, [messages, replies]) =
-            Stock::map(sizes).map_err(OpenError::during(MAP))?;
+            RailBuffers::map(sizes).map_err(OpenError::during(MAP))?;
         let register = |region, access| {
             MemoryRegion::new(device, region, access)
                 .map_err(OpenError::during("register memory with the RDMA device"))
@@ -90,7 +91,7 @@ impl VerbsQueue {
                 window,
             }),
             srq,
-            requests: Requests::new(sizes),
+            requests: WorkRequestTable::new(sizes),
             sizes,
             transmit,
             messages,
@@ -113,15 +114,15 @@ impl VerbsQueue {
     /// Posts a lent buffer: a reply is posted as a send, and any other buffer to the QP's own
     /// receive queue.
     #[inline]
-    fn lend(&mut self, qp: &QpHandle, purpose: Purpose, buffer: Buffer) -> io::Result<()> {
+    fn lend(&mut self, qp: &QpHandle, purpose: BufferRole, buffer: Buffer) -> io::Result<()> {
         let entry = match purpose {
-            Purpose::Message(_) => self.messages.sge(&buffer, buffer.capacity()),
-            Purpose::AwaitedReply(_) => self.replies.sge(&buffer, buffer.capacity()),
-            Purpose::SentReply(_) => self.replies.sge(&buffer, buffer.len()),
+            BufferRole::Message(_) => self.messages.sge(&buffer, buffer.capacity()),
+            BufferRole::AwaitedReply(_) => self.replies.sge(&buffer, buffer.capacity()),
+            BufferRole::SentReply(_) => self.replies.sge(&buffer, buffer.len()),
         };
         let wr_id = self.requests.lend(purpose, buffer, qp.outstanding());
         let wr_id = wr_id.ok_or(io::ErrorKind::StorageFull)?;
-        if let Purpose::SentReply(_) = purpose {
+        if let BufferRole::SentReply(_) = purpose {
             return qp.post_send(wr_id, entry);
         }
         // SAFETY: the table releases the buffer only for its completion, or once this QP is
@@ -131,13 +132,13 @@ impl VerbsQueue {
 }
 
 impl Queue for VerbsQueue {
-    type Connection = Connection;
+    type Connection = VerbsConnection;
     type InboundHandle = VerbsInbound;
 
     #[inline]
     fn post_send(
         &mut self,
-        connection: &mut Connection,
+        connection: &mut VerbsConnection,
         chain: &Chain<'_, Buffer>,
     ) -> io::Result<usize> {
         connection.qp()?.handle().post_chain(&self.transmit, chain)
@@ -145,23 +146,23 @@ impl Queue for VerbsQueue {
 
     fn await_reply(
         &mut self,
-        connection: &mut Connection,
+        connection: &mut VerbsConnection,
         ring: RingId,
         buffer: Buffer,
     ) -> io::Result<()> {
-        self.lend(connection.qp()?.handle(), Purpose::AwaitedReply(ring), buffer)
+        self.lend(connection.qp()?.handle(), BufferRole::AwaitedReply(ring), buffer)
     }
 
     fn post_reply(&mut self, inbound: &VerbsInbound, tag: Tag, reply: Buffer) -> io::Result<()> {
-        self.lend(inbound.qp(), Purpose::SentReply(tag), reply)
+        self.lend(inbound.qp(), BufferRole::SentReply(tag), reply)
     }
 
     #[inline]
     fn post_own(&mut self, inbound: &VerbsInbound, tag: Tag, buffer: Buffer) -> io::Result<()> {
-        self.lend(inbound.qp(), Purpose::Message(tag), buffer)
+        self.lend(inbound.qp(), BufferRole::Message(tag), buffer)
     }
 
-    fn reclaim(&mut self) -> Vec<(Purpose, Buffer)> {
+    fn reclaim(&mut self) -> Vec<(BufferRole, Buffer)> {
         self.requests.reclaim_lent()
     }
 

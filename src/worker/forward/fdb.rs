@@ -21,15 +21,14 @@ const AGEING: u32 = 300;
 
 /// A MAC address within a VLAN. In another VLAN, the same address may be behind another peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[deprecated = "FdbKey"]
-pub struct Station {
+pub struct FdbKey {
     /// The VLAN id, which is zero for untagged frames.
     pub vlan: u16,
     /// A unicast address. It is never zero, so an entry cannot be mistaken for an empty slot.
     pub mac: MacAddress,
 }
 
-impl Station {
+impl FdbKey {
     /// Packs the VLAN id and the address into 60 bits.
     #[inline]
     fn key(self) -> u64 {
@@ -148,7 +147,7 @@ impl Fdb {
     /// The peer to which a frame for this address goes. The lookup marks the entry as in use, which
     /// protects it from eviction until it expires.
     #[inline]
-    pub(crate) fn look_up(&self, address: Station, now: Instant) -> Option<PeerId> {
+    pub(crate) fn look_up(&self, address: FdbKey, now: Instant) -> Option<PeerId> {
         let LoadedSlot { slot, entry } = self.find(address.key())?;
         entry.is_live(self.seconds(now)).then(|| {
             slot.change(entry, PackedEntry(entry.0 | PackedEntry::IN_USE));
@@ -159,7 +158,7 @@ impl Fdb {
     /// Records that a frame from this address came from `peer`. Returns false if the address is new
     /// and every entry of its bucket is in use.
     #[inline]
-    pub fn learn(&self, address: Station, peer: PeerId, now: Instant) -> bool {
+    pub fn learn(&self, address: FdbKey, peer: PeerId, now: Instant) -> bool {
         let (key, now) = (address.key(), self.seconds(now));
         let new = PackedEntry::new(key, peer, now);
         if let Some(LoadedSlot { slot, entry: old }) = self.find(key) {
@@ -178,7 +177,7 @@ impl Fdb {
     }
 
     /// Deletes the entry of one address.
-    pub(crate) fn forget(&self, address: Station) {
+    pub(crate) fn forget(&self, address: FdbKey) {
         if let Some(LoadedSlot { slot, entry }) = self.find(address.key()) {
             slot.change(entry, PackedEntry::EMPTY);
         }
@@ -192,10 +191,10 @@ impl Fdb {
     }
 
     /// Lists each address with its peer and its age in seconds, in no particular order.
-    pub fn entries(&self, now: Instant) -> impl Iterator<Item = (Station, PeerId, u32)> {
+    pub fn entries(&self, now: Instant) -> impl Iterator<Item = (FdbKey, PeerId, u32)> {
         let now = self.seconds(now);
         let live =
             self.buckets.iter().flatten().map(AtomicEntry::get).filter(move |it| it.is_live(now));
-        live.map(move |entry| (Station::from_key(entry.key()), entry.peer(), entry.age(now)))
+        live.map(move |entry| (FdbKey::from_key(entry.key()), entry.peer(), entry.age(now)))
     }
 }

@@ -6,7 +6,7 @@ use std::time::Instant;
 use arrayvec::ArrayVec;
 
 use crate::packet::{
-    self, Complaint, IPV6_MIN_MTU, LONGEST_ETHERNET_HEADER, Mode, Offload, VIRTIO_HEADER,
+    self, IPV6_MIN_MTU, IcmpReason, LONGEST_ETHERNET_HEADER, Mode, Offload, VIRTIO_HEADER,
 };
 use crate::rail::PeerId;
 use crate::util::timers::Throttle;
@@ -25,7 +25,7 @@ pub enum MtuCheck {
     /// The packet is delivered, for example because it is a super-packet whose segments fit.
     Fits,
     /// The packet is dropped. If it is an IP packet, its sender gets this error.
-    TooBig(Option<Complaint>),
+    TooBig(Option<IcmpReason>),
 }
 
 /// A peer's packet that is longer than this link's MTU.
@@ -56,7 +56,7 @@ impl IcmpErrors {
     pub fn unreachable(&mut self, frame: &[u8], device: &mut impl Device, now: Instant) {
         if self.unreachable.as_mut().is_some_and(|limit| limit.allows(now))
             && let Some(packet) = frame.get(FRAME_HEADER..)
-            && let Some(error) = self.error(packet, Complaint::Unreachable)
+            && let Some(error) = self.error(packet, IcmpReason::Unreachable)
         {
             let bytes: WithHeader = [0; VIRTIO_HEADER].into_iter().chain(error).collect();
             // The drop has been counted already, and nothing depends on the error's arrival.
@@ -68,7 +68,7 @@ impl IcmpErrors {
     pub fn too_big(
         &mut self,
         Oversize { packet, limit, .. }: Oversize<'_>,
-        complaint: Complaint,
+        complaint: IcmpReason,
         now: Instant,
     ) -> Option<WithHeader> {
         if !limit.allows(now) || !self.too_big.allows(now) {
@@ -81,13 +81,13 @@ impl IcmpErrors {
 
     /// Builds the error as the link carries it. In Ethernet mode it gets the packet's own Ethernet
     /// header with the two addresses swapped, so it returns in the same VLAN.
-    fn error(&self, packet: &[u8], complaint: Complaint) -> Option<WithHeader> {
+    fn error(&self, packet: &[u8], complaint: IcmpReason) -> Option<WithHeader> {
         let (header, packet) = self.mode.split(packet).ok()?;
         let mut bytes = WithHeader::try_from(header).ok()?;
         if let Some(addresses) = bytes.first_chunk_mut::<12>() {
             addresses.rotate_left(6);
         }
-        bytes.try_extend_from_slice(&packet::complain(packet, complaint)?).ok()?;
+        bytes.try_extend_from_slice(&packet::build_icmp_error(packet, complaint)?).ok()?;
         Some(bytes)
     }
 }

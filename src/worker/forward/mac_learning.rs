@@ -5,7 +5,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::fdb::{Fdb, Station};
+use super::fdb::{Fdb, FdbKey};
 use super::next_hop::Hop;
 use super::routing_loop::RoutingLoopCheck;
 use crate::packet::{self, EthernetHeader};
@@ -38,10 +38,10 @@ impl MacLearning {
         if !destination.is_unicast() {
             // A VM or container that has moved to this host announces itself by a broadcast, so any
             // entry that points to its old host is stale.
-            self.fdb.forget(Station { vlan, mac: source });
+            self.fdb.forget(FdbKey { vlan, mac: source });
             return Ok(Hop::Everyone);
         }
-        Ok(Hop::ByMac(self.fdb.look_up(Station { vlan, mac: destination }, now)))
+        Ok(Hop::ByMac(self.fdb.look_up(FdbKey { vlan, mac: destination }, now)))
     }
 
     /// Learns the source address of a peer's frame.
@@ -52,7 +52,7 @@ impl MacLearning {
         round: &Round<'_, Q>,
     ) -> Result<(), Loss> {
         let header = EthernetHeader::of(frame).map_err(|_| Loss::BadFrame)?;
-        let source = Station { vlan: header.vlan, mac: header.source };
+        let source = FdbKey { vlan: header.vlan, mac: header.source };
         if source.mac.is_unicast() && !self.fdb.learn(source, peer, round.now) {
             round.reporter.counters().unlearnt.add(1);
         }

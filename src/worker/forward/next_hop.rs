@@ -7,7 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::flow_dissector::FlowDissector;
 use super::routing_loop::RoutingLoopCheck;
-use crate::packet::routing::{Flow, Routes, Way};
+use crate::packet::routing::{Flow, RouteTarget, Routes};
 use crate::packet::{self, AddressPair};
 use crate::rail::PeerId;
 use crate::worker::counters::Loss;
@@ -101,7 +101,7 @@ impl NextHops {
 
     #[expect(clippy::inline_always, reason = "a call would slow down the lookup without rules")]
     #[inline(always)]
-    fn hop_on(&self, way: &Way, pair: AddressPair) -> Hop {
+    fn hop_on(&self, way: &RouteTarget, pair: AddressPair) -> Hop {
         let (source, destination) = pair.addresses();
         match &way.next_hop(source, destination) {
             None => Hop::Everyone,
@@ -115,12 +115,12 @@ impl NextHops {
     /// Finds the hop when the `next` hop may be unresolved or may have failed. In either case
     /// another gateway of the route takes the packet, if one is working.
     #[cold]
-    fn avoid_failed(&self, way: &Way, pair: AddressPair, next: &IpAddr) -> Hop {
+    fn avoid_failed(&self, way: &RouteTarget, pair: AddressPair, next: &IpAddr) -> Hop {
         let (from, to) = pair.addresses();
         let working = |gateway| {
             self.neighbours.get(&gateway).copied().filter(|peer| !self.failed.contains(peer))
         };
-        let detour = || working(way.detour(from, to, |it| working(it).is_some())?);
+        let detour = || working(way.fallback_next_hop(from, to, |it| working(it).is_some())?);
         match self.neighbours.get(next).copied() {
             Some(peer) if !self.failed.contains(&peer) => Hop::Peer(peer),
             Some(peer) => detour().map_or(Hop::Peer(peer), |via| Hop::Detour { failed: peer, via }),
@@ -131,7 +131,7 @@ impl NextHops {
     /// Whether a packet is for the broadcast address of one of the link's subnets.
     pub(crate) fn is_broadcast(&self, packet: &[u8]) -> bool {
         packet::addresses(packet)
-            .is_ok_and(|(_, to)| self.routes.by_destination(to) == Some(&Way::Broadcast))
+            .is_ok_and(|(_, to)| self.routes.by_destination(to) == Some(&RouteTarget::Broadcast))
     }
 
     /// Replaces the routes.

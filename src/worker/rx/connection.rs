@@ -11,7 +11,7 @@ use super::windows::{Demand, Window, Windows};
 use crate::pool::Buffer;
 use crate::rail::{ConnId, Queue};
 use crate::wire::{
-    self, MAX_REPLY, PING_QUEUE, PROBE_QUEUE, RECORDS_FOLLOW, Receiving, TRAILER, Tag,
+    self, MAX_REPLY, PING_QUEUE, PROBE_QUEUE, RECORDS_FOLLOW, ReceiverProtocol, TRAILER, Tag,
 };
 use crate::worker::context::{Reporter, Round};
 use crate::worker::counters::Loss;
@@ -46,7 +46,7 @@ impl ReplyBuffers {
     }
 
     /// Writes the reply that is due into a buffer. Returns `None` if no buffer is free.
-    fn write(&mut self, session: &mut Receiving, credit: Option<u16>) -> Option<Buffer> {
+    fn write(&mut self, session: &mut ReceiverProtocol, credit: Option<u16>) -> Option<Buffer> {
         let mut buffer = self.free.pop()?;
         self.records.clear();
         session.reply(credit, &mut self.records);
@@ -71,7 +71,7 @@ pub struct InboundConnection<Q: Queue> {
     tag: Tag,
     sender_queue: u16,
     state: InboundState<Q::InboundHandle>,
-    session: Receiving,
+    session: ReceiverProtocol,
     /// It is `None` until the sender has greeted.
     tracker: Option<Arc<SequenceTracker>>,
     delivery: Delivery,
@@ -92,7 +92,7 @@ impl<Q: Queue> InboundConnection<Q> {
             tag,
             sender_queue,
             state: InboundState::Admitted,
-            session: Receiving::new(introduction),
+            session: ReceiverProtocol::new(introduction),
             tracker: None,
             delivery: Delivery::new(peer, traffic, replaces),
             window,
@@ -162,7 +162,7 @@ impl<Q: Queue> InboundConnection<Q> {
         let mut may_owe_reply = false;
         let mut number = 0;
         let end = body.last_chunk::<TRAILER>().copied();
-        let Ok(mut body) = self.session.open(body) else {
+        let Ok(mut body) = self.session.decrypt(body) else {
             self.end_if_overdue(round);
             return self.drop_unauthenticated(end, windows, round);
         };
@@ -223,7 +223,7 @@ impl<Q: Queue> InboundConnection<Q> {
         if self.session.is_ending()
             && round.now - *self.ending_since.get_or_insert(round.now) >= GOODBYE_TIMEOUT
         {
-            self.session.leave_unsaid();
+            self.session.skip_goodbye();
             self.end(round.reporter);
         }
     }
@@ -242,7 +242,7 @@ impl<Q: Queue> InboundConnection<Q> {
             // A probe comes from a command and not from the peer's daemon, so its greeting says
             // nothing about that daemon.
             if let Some(greeted) =
-                self.session.hear(records).filter(|_| self.sender_queue != PROBE_QUEUE)
+                self.session.handle_records(records).filter(|_| self.sender_queue != PROBE_QUEUE)
             {
                 let id = StreamId {
                     node: greeted.greeting.node,
@@ -250,12 +250,12 @@ impl<Q: Queue> InboundConnection<Q> {
                     queue: self.sender_queue,
                 };
                 self.tracker = Some(destination.tracker_for(self.delivery.peer(), id, number));
-                round.reporter.send(Report::Met(self.id, Box::new(greeted)));
+                round.reporter.send(Report::InboundGreeted(self.id, Box::new(greeted)));
             }
             return;
         }
         if !self.session.is_open() {
-            self.session.hear(&[]);
+            self.session.handle_records(&[]);
         }
         if !rest.is_empty() {
             self.delivery.count_drops(Loss::BadFrame, wire::count_frames(rest).max(1), round);

@@ -127,7 +127,7 @@ impl Delivery {
                 && !link_local.contains(&source)
                 && link_local.try_push(source).is_ok()
             {
-                reporter.send(Report::Heard(*peer, source));
+                reporter.send(Report::LinkLocalSource(*peer, source));
             }
             // The later packets of a run have the same source as the first and are not longer, so
             // they would pass the checks above too.

@@ -4,20 +4,20 @@ use std::time::{Duration, Instant};
 
 use crate::packet::MacAddress;
 use crate::rail::PeerId;
-use crate::worker::{Fdb, Station};
+use crate::worker::{Fdb, FdbKey};
 
 const SEED: u64 = 0x9e37_79b9_7f4a_7c15;
 
-fn address(n: u32) -> Station {
+fn address(n: u32) -> FdbKey {
     let [first, second, third, last] = n.to_be_bytes();
-    Station { vlan: 0, mac: MacAddress([2, 0, first, second, third, last]) }
+    FdbKey { vlan: 0, mac: MacAddress([2, 0, first, second, third, last]) }
 }
 
 #[test]
 fn an_address_moves_between_peers_within_one_vlan_and_expires_only_when_silent() {
     let start = Instant::now();
     let (fdb, at) = (Fdb::new(SEED, start), |seconds| start + Duration::from_secs(seconds));
-    let (plain, tagged) = (address(1), Station { vlan: 4094, ..address(1) });
+    let (plain, tagged) = (address(1), FdbKey { vlan: 4094, ..address(1) });
     fdb.learn(plain, PeerId(1), at(0));
     fdb.learn(tagged, PeerId(2), at(0));
     fdb.learn(plain, PeerId(3), at(100));

@@ -12,8 +12,8 @@ use std::time::Instant;
 use crate::packet::{Offload, VIRTIO_HEADER};
 use crate::pool::Buffer;
 use crate::rail::{
-    Attachment, BATCH, Completion, Completions, ConnId, Fault, Purpose, Queue, RailId, Receive,
-    Sizes, Stock,
+    Attachment, BATCH, BufferCounts, BufferRole, Completion, Completions, ConnId, Fault, Queue,
+    RailBuffers, RailId, ReceiveMode,
 };
 use crate::rail::{PeerId, Unconfirmed};
 use crate::ring::{self, Chain, Keeper, RingId};
@@ -49,7 +49,7 @@ impl Wire {
         buffer.set_len(0);
         buffer.extend(message);
         let completion =
-            Completion::Returned { purpose: Purpose::Message(tag), buffer, is_ok: true };
+            Completion::Returned { purpose: BufferRole::Message(tag), buffer, is_ok: true };
         match &mut self.held {
             Some(held) => held.push(completion),
             None => self.completions.push_back(completion),
@@ -111,7 +111,7 @@ impl Queue for Loopback {
         copy.extend(&reply);
         wire.replies.push(reply.to_vec());
         for (purpose, buffer) in
-            [(Purpose::AwaitedReply(ring), copy), (Purpose::SentReply(tag), reply)]
+            [(BufferRole::AwaitedReply(ring), copy), (BufferRole::SentReply(tag), reply)]
         {
             wire.completions.push_back(Completion::Returned { purpose, buffer, is_ok: true });
         }
@@ -165,7 +165,7 @@ impl LoopbackRig {
         let (opened, wire) = (keeper.open((), 128).unwrap(), Rc::clone(&both.0));
         let mut rig =
             Self { worker, wire, commands, reports, keeper, ring: opened, now: Instant::now() };
-        let rail_buffers = Stock::map(Sizes::new(Receive::Own, 256)).unwrap().0;
+        let rail_buffers = RailBuffers::map(BufferCounts::new(ReceiveMode::Own, 256)).unwrap().0;
         let attachment = Box::new(Attachment { queue: both, rail_buffers });
         rig.commands.send(WorkerCommand::Attach(RailId::default(), attachment)).unwrap();
         rig.order(Order::AddPeer(PeerId(1), [192, 0, 2, 1].into(), Arc::default()));
@@ -335,7 +335,7 @@ fn unconfirmed_messages_of_an_abandoned_lane_are_counted_and_request_no_ring() {
         rig.run();
     }
     assert_eq!(rig.worker.counters().dropped(Loss::Teardown), 1);
-    assert!(!rig.reports.try_iter().any(|(_, report)| matches!(report, Report::Wanted(..))));
+    assert!(!rig.reports.try_iter().any(|(_, report)| matches!(report, Report::RingWanted(..))));
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use crate::packet::routing::{Route, Routes, Way};
+use crate::packet::routing::{Route, RouteTarget, Routes};
 use crate::rail::PeerId;
 use crate::worker::{Hop, NextHops};
 
@@ -23,7 +23,7 @@ fn hops_of_many_flows(next_hops: &mut NextHops) -> Vec<Hop> {
 
 #[test]
 fn only_the_flows_of_a_gateway_that_has_failed_move_and_they_come_back() {
-    let way = Way::Hops((1..=3).map(|n| (Some(gateway(n)), 1)).collect());
+    let way = RouteTarget::Hops((1..=3).map(|n| (Some(gateway(n)), 1)).collect());
     let route = Route { prefix: "10.20.0.0/16".parse().unwrap(), policy: None, metric: 0, way };
     let mut next_hops = NextHops::default();
     next_hops.set_routes(Arc::new(Routes::new(vec![route])));

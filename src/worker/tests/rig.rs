@@ -13,12 +13,13 @@ use std::time::{Duration, Instant};
 use crate::packet::VIRTIO_HEADER;
 use crate::pool::{Buffer, Region};
 use crate::rail::{
-    Attachment, BATCH, Completion, Completions, ConnId, PeerId, Purpose, Queue, RailId, Stock,
+    Attachment, BATCH, BufferRole, Completion, Completions, ConnId, PeerId, Queue, RailBuffers,
+    RailId,
 };
 use crate::ring::{self, Chain, Keeper, QueuePair, RingId, WrId};
 use crate::wire::{
-    BUFFER_SIZE, Greeting, Introduction, MAX_REPLY, MESSAGE_HEADER, RECORDS_FOLLOW, Receiving,
-    Sending, TRAILER, Tag, Trailer, has_frames,
+    BUFFER_SIZE, Greeting, Introduction, MAX_REPLY, MESSAGE_HEADER, RECORDS_FOLLOW,
+    ReceiverProtocol, SenderProtocol, TRAILER, Tag, Trailer, has_frames,
 };
 use crate::worker::{
     Admitted, Copies, Device, DeviceError, Forwarding, Loss, NewRing, Order, SendBuffers, Step,
@@ -45,14 +46,14 @@ pub struct Traces {
 impl Traces {
     /// Acts as the receiver of a ring's greeting, and answers it.
     fn answer_greeting(&mut self, wr_id: WrId, body: &[u8]) {
-        let (mut receiver, mut reply) = (Receiving::new(introduction(0)), Vec::new());
-        receiver.hear(body.strip_prefix(&RECORDS_FOLLOW).unwrap()).expect("a greeting");
+        let (mut receiver, mut reply) = (ReceiverProtocol::new(introduction(0)), Vec::new());
+        receiver.handle_records(body.strip_prefix(&RECORDS_FOLLOW).unwrap()).expect("a greeting");
         receiver.reply(None, &mut reply);
         let (ring, mut buffer) = self.awaited.remove(&wr_id.index()).unwrap();
         buffer.set_len(0);
         buffer.extend(&reply);
         let reply =
-            Completion::Returned { purpose: Purpose::AwaitedReply(ring), buffer, is_ok: true };
+            Completion::Returned { purpose: BufferRole::AwaitedReply(ring), buffer, is_ok: true };
         self.completions.extend([Completion::Sent(wr_id, Ok(())), reply]);
     }
 }
@@ -121,7 +122,8 @@ impl Queue for Mock {
     }
 
     fn post_reply(&mut self, (): &(), tag: Tag, buffer: Buffer) -> io::Result<()> {
-        let sent = Completion::Returned { purpose: Purpose::SentReply(tag), buffer, is_ok: true };
+        let sent =
+            Completion::Returned { purpose: BufferRole::SentReply(tag), buffer, is_ok: true };
         self.0.borrow_mut().completions.push_back(sent);
         Ok(())
     }
@@ -167,8 +169,11 @@ impl Rig {
         let buffers = SendBuffers::new(slots).unwrap();
         let worker = Worker::new(0, (mock.clone(), forwarding), buffers, driver, inbox, reports);
         let replies = || Region::carve(PEERS.into(), MAX_REPLY).unwrap().1;
-        let rail_buffers =
-            Stock { awaited_replies: replies(), sent_replies: replies(), ..Stock::default() };
+        let rail_buffers = RailBuffers {
+            awaited_replies: replies(),
+            sent_replies: replies(),
+            ..RailBuffers::default()
+        };
         let attachment = Attachment { queue: mock.clone(), rail_buffers };
         commands.send(WorkerCommand::Attach(RailId::default(), Box::new(attachment))).unwrap();
         let rings = (0..PEERS).map(|_| keeper.open(Qp, slots).unwrap()).collect();
@@ -294,7 +299,7 @@ impl Rig {
         self.order(Order::Admit(Box::new(admitted)));
         self.commands.send(WorkerCommand::InboundCreated(id, ())).unwrap();
         self.run();
-        let (mut sender, greeting) = Sending::new(introduction(tag.0.into()));
+        let (mut sender, greeting) = SenderProtocol::new(introduction(tag.0.into()));
         self.land(tag, &greeting, sender.trailer(0, true).unwrap());
     }
 

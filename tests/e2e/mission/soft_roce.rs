@@ -1,8 +1,8 @@
 //! The teardown race on a real device, and the removal of that device under load.
 
 use ibtun::pool::Buffer;
-use ibtun::rail::verbs::{Connection, Verbs};
-use ibtun::rail::{Completion, Completions, Event, Fabric, Notify, Queue};
+use ibtun::rail::verbs::{Verbs, VerbsConnection};
+use ibtun::rail::{Completion, Completions, Fabric, FabricEvent, Notify, Queue};
 use ibtun::ring::{self, Driver, Handled, RingId, Stale, WrId};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -11,10 +11,10 @@ use crate::mission::teardown::Stream;
 use crate::portable::impostor::End;
 
 impl End<Verbs> {
-    pub fn join(&mut self, n: u64, other: &mut Self) -> Connection {
+    pub fn join(&mut self, n: u64, other: &mut Self) -> VerbsConnection {
         let address = other.address;
         let accept = || {
-            if let Some(Event::Request(id, ..)) = other.fabric.event() {
+            if let Some(FabricEvent::Request(id, ..)) = other.fabric.event() {
                 other.accept(id, &[]);
             }
         };
@@ -22,7 +22,7 @@ impl End<Verbs> {
     }
 
     /// Sends, and waits until the completion is in the queue. It is left there.
-    fn send(&mut self, driver: &mut Driver<Connection, Buffer>, ring: RingId) -> WrId {
+    fn send(&mut self, driver: &mut Driver<VerbsConnection, Buffer>, ring: RingId) -> WrId {
         self.queue.arm().unwrap();
         let mut buffer = self.buffers.pop().unwrap();
         buffer.set_len(8);

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use ibtun::packet::Offload;
 use ibtun::rail::tcp::Tcp;
-use ibtun::rail::{Completion, Completions, ConnId, Event, HostFabric, Purpose, Queue};
+use ibtun::rail::{BufferRole, Completion, Completions, ConnId, FabricEvent, HostFabric, Queue};
 use ibtun::wire::{FIRST_PACKET, Reply, Tag, VERSION, Welcome, frame_header};
 
 use crate::lab::{Lab, Node, fabric, is_helper, lladdr, resident, until};
@@ -63,17 +63,17 @@ pub fn play<F: HostFabric>() {
                 continue;
             }
             match end.fabric.event() {
-                Some(Event::Established(it, reply, _)) if it == id => {
+                Some(FabricEvent::Established(it, reply, _)) if it == id => {
                     let mut connection = end.fabric.take(id).unwrap();
                     let tag = end.greet(&mut connection, None, &hello_from(port), &reply);
                     end.say(&mut connection, &ping(tag, port));
                     connections.push(connection);
                 }
-                Some(Event::Request(it, ..)) => {
+                Some(FabricEvent::Request(it, ..)) => {
                     ungreeted.insert(port, end.accept(it, &welcome));
                     opening.insert(port);
                 }
-                Some(event @ (Event::Failed(..) | Event::Refused(..))) => {
+                Some(event @ (FabricEvent::Failed(..) | FabricEvent::Refused(..))) => {
                     panic!("{port}: {event:?}")
                 }
                 _ => {}
@@ -84,7 +84,7 @@ pub fn play<F: HostFabric>() {
                 let (Completion::Received(mut message)
                 | Completion::Returned {
                     buffer: mut message,
-                    purpose: Purpose::Message(_),
+                    purpose: BufferRole::Message(_),
                     ..
                 }) = completion
                 else {

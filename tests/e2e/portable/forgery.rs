@@ -5,10 +5,10 @@ use std::net::SocketAddr;
 use ibtun::packet::Offload;
 use ibtun::pool::Region;
 use ibtun::rail::tcp::Tcp;
-use ibtun::rail::{ConnId, Event, HostFabric};
+use ibtun::rail::{ConnId, FabricEvent, HostFabric};
 use ibtun::wire::{
     Encryption, Goodbye, Greeting, Hello, Introduction, Key, MESSAGE_HEADER, Refusal, Reply,
-    Sending, Tag, Trailer, frame_header,
+    SenderProtocol, Tag, Trailer, frame_header,
 };
 
 use crate::lab::{Lab, fabric, is_helper, until};
@@ -25,7 +25,7 @@ struct Line<F: HostFabric> {
     id: ConnId,
     connection: F::Connection,
     tag: Tag,
-    session: Sending,
+    session: SenderProtocol,
     sequence: u64,
 }
 
@@ -84,10 +84,13 @@ impl<F: HostFabric> Member<F> {
 
         let introduction =
             Introduction::new(Greeting::new(7, 1), Some(key), &hello.emit(), &answer.1);
-        let (mut session, records) = Sending::new(introduction.with_encryption(encryption).into());
+        let (mut session, records) =
+            SenderProtocol::new(introduction.with_encryption(encryption).into());
         let trailer = session.trailer(0, true).unwrap();
         let message = [&tag.emit()[..], &records, &trailer.emit()].concat();
-        session.hear(&mut self.end.ask(&mut connection, &message)).map_err(Rebuff::Greeting)?;
+        session
+            .handle_reply(&mut self.end.ask(&mut connection, &message))
+            .map_err(Rebuff::Greeting)?;
         Ok(Line { id: ConnId::outbound(n), connection, tag, session, sequence: 0 })
     }
 
@@ -128,7 +131,7 @@ fn forge<F: HostFabric>(member: &mut Member<F>) {
         }
         until(
             &format!("the link to hang up on a message that is {name}"),
-            || matches!(member.end.fabric.event(), Some(Event::Failed(id, _)) if id == line.id),
+            || matches!(member.end.fabric.event(), Some(FabricEvent::Failed(id, _)) if id == line.id),
         );
     }
     member.end.say(&mut bystander.connection, &sound);

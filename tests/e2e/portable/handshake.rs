@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use ibtun::rail::tcp::Tcp;
-use ibtun::rail::{ConnId, Event, HostFabric};
+use ibtun::rail::{ConnId, FabricEvent, HostFabric};
 use ibtun::wire::{Hello, Key, Refusal, Reply};
 
 use crate::lab::{Lab, eventually, fabric, is_helper, until};
@@ -17,7 +17,9 @@ fn replay<F: HostFabric>() {
         let id = ConnId::outbound(attempts.next().unwrap());
         end.fabric.connect(id, link, hello.emit(), TERMS).unwrap();
         eventually(|| match end.fabric.event() {
-            Some(Event::Established(it, reply, _) | Event::Refused(it, reply)) if it == id => {
+            Some(FabricEvent::Established(it, reply, _) | FabricEvent::Refused(it, reply))
+                if it == id =>
+            {
                 Ok((id, Reply::parse(&reply).unwrap().0, reply))
             }
             other => Err(format!("a reply, not {other:?}")),

@@ -9,17 +9,19 @@ use ibtun::packet::{Checksum, Offload};
 use ibtun::pool::{Buffer, Region};
 use ibtun::rail::tcp::Tcp;
 use ibtun::rail::{
-    Attachment, Completion, Completions, ConnId, Event, HostFabric, Plan, Queue, Stock, Terms,
+    Attachment, Completion, Completions, ConnId, ConnectionParams, FabricEvent, FabricParams,
+    HostFabric, Queue, RailBuffers,
 };
 use ibtun::ring::{self, Handled, WrId};
 use ibtun::wire::{
-    BUFFER_SIZE, Greeting, Hello, Introduction, Key, MESSAGE_HEADER, RECORDS_FOLLOW, Receiving,
-    Reply, Sending, Tag, Trailer, frame_header,
+    BUFFER_SIZE, Greeting, Hello, Introduction, Key, MESSAGE_HEADER, RECORDS_FOLLOW,
+    ReceiverProtocol, Reply, SenderProtocol, Tag, Trailer, frame_header,
 };
 
 use crate::lab::{Lab, eventually, fabric, is_helper, until};
 
-pub const TERMS: Terms = Terms { queue: 0, depth: 4, tos: 0, timeout: Duration::from_secs(30) };
+pub const TERMS: ConnectionParams =
+    ConnectionParams { queue: 0, depth: 4, tos: 0, timeout: Duration::from_secs(30) };
 
 /// An IP header with nothing behind it.
 pub const PACKET: &[u8] = b"\x45\0\0\x14\0\0\0\0\x40\xfd\0\0\x0a\x09\0\x02\x0a\x09\0\x01";
@@ -53,10 +55,10 @@ impl<F: HostFabric> End<F> {
     pub fn open(port: u16) -> Self {
         let (transmit, buffers) = Region::carve(4, 1 << 17).unwrap();
         let address = SocketAddr::from(([198, 51, 100, 1], port));
-        let (fabric, mut queues) = F::open(address, &Plan::small(transmit, 4)).unwrap();
+        let (fabric, mut queues) = F::open(address, &FabricParams::small(transmit, 4)).unwrap();
         let Attachment {
             mut queue,
-            rail_buffers: Stock { mut messages, own, awaited_replies, sent_replies },
+            rail_buffers: RailBuffers { mut messages, own, awaited_replies, sent_replies },
         } = queues.remove(0);
         if own.is_none() {
             queue.post_receive(&mut messages).unwrap();
@@ -97,19 +99,20 @@ impl<F: HostFabric> End<F> {
         reply: &[u8],
     ) -> Tag {
         let tag = Reply::parse(reply).unwrap().0.unwrap().tag;
-        let (mut session, records) = Sending::new(self.introduction(key, &hello.emit(), reply));
+        let (mut session, records) =
+            SenderProtocol::new(self.introduction(key, &hello.emit(), reply));
         let message =
             [&tag.emit()[..], &records, &session.trailer(0, true).unwrap().emit()].concat();
-        session.hear(&mut self.ask(connection, &message)).unwrap();
+        session.handle_reply(&mut self.ask(connection, &message)).unwrap();
         tag
     }
 
     /// Answers the greeting of a sender that has no key, and asks it for no credits.
     pub fn answer_greeting(&mut self, inlet: &F::InboundHandle, message: &mut [u8]) {
-        let mut session = Receiving::new(self.introduction(None, &[], &[]));
+        let mut session = ReceiverProtocol::new(self.introduction(None, &[], &[]));
         let (mut body, mut records) = (&mut message[MESSAGE_HEADER..], Vec::new());
         session.take_trailer(&mut body).unwrap();
-        session.hear(body.strip_prefix(&RECORDS_FOLLOW).unwrap()).expect("a greeting");
+        session.handle_records(body.strip_prefix(&RECORDS_FOLLOW).unwrap()).expect("a greeting");
         session.reply(None, &mut records);
         let mut reply = self.sent_replies.pop().unwrap();
         reply.set_len(0);
@@ -141,10 +144,10 @@ impl<F: HostFabric> End<F> {
         eventually(|| {
             meanwhile();
             match self.fabric.event() {
-                Some(Event::Established(it, reply, _)) if it == id => {
+                Some(FabricEvent::Established(it, reply, _)) if it == id => {
                     Ok((self.fabric.take(id), reply))
                 }
-                Some(Event::Refused(it, reply)) if it == id => Ok((None, reply)),
+                Some(FabricEvent::Refused(it, reply)) if it == id => Ok((None, reply)),
                 other => Err(format!("an answer, not {other:?}")),
             }
         })
@@ -231,7 +234,7 @@ fn misbehave<F: HostFabric>() {
     ] {
         end.say(&mut connection, &message);
     }
-    until("the link to hang up", || matches!(end.fabric.event(), Some(Event::Failed(..))));
+    until("the link to hang up", || matches!(end.fabric.event(), Some(FabricEvent::Failed(..))));
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! What only Soft-RoCE can show.
 
 use ibtun::rail::verbs::Verbs;
-use ibtun::rail::{Queue, Receive, Sizes};
+use ibtun::rail::{BufferCounts, Queue, ReceiveMode};
 use ibtun::worker::SendBuffers;
 
 use crate::lab::{Lab, Probe, is_helper, until};
@@ -33,7 +33,7 @@ fn a_low_locked_memory_limit_is_named_with_a_cure_that_works() {
     let site = lab.site(1);
     let limited =
         |kib: &str| format!("ulimit -l {kib}; setpriv --bounding-set -ipc_lock {}", site.add(""));
-    let pools = 2 * Sizes::new(Receive::Shared, 256).bytes(SendBuffers::count(128));
+    let pools = 2 * BufferCounts::new(ReceiveMode::Shared, 256).bytes(SendBuffers::count(128));
     let needed = (pools.div_ceil(1024) + 4096).to_string();
     let cure = format!("ulimit -l {needed}");
     fails_cleanly(&site, &limited("8192"), 2, &["limit is 8192 KiB", &cure]);

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use ibtun::rail::verbs::Verbs;
-use ibtun::rail::{ConnId, Event, Fabric, Receive, Sizes};
+use ibtun::rail::{BufferCounts, ConnId, Fabric, FabricEvent, ReceiveMode};
 use ibtun::wire::{Hello, Refusal, Reply};
 use ibtun::worker::SendBuffers;
 
@@ -23,7 +23,7 @@ fn own_queues_serve_256_peers_in_twice_the_locked_memory_of_a_shared_one() {
     assert_eq!(a.count("refusals", "connections_full"), 0);
     let locked = lab.sh.run(&format!("awk '/^VmPin/ {{ print $2 }}' /proc/{}/status", a.pid()));
     let locked: u64 = locked.trim().parse().unwrap();
-    let shared = Sizes::new(Receive::Shared, 256).bytes(SendBuffers::count(128)) / 1024;
+    let shared = BufferCounts::new(ReceiveMode::Shared, 256).bytes(SendBuffers::count(128)) / 1024;
     assert!((shared..=2 * shared).contains(&locked), "{locked} KiB against {shared}");
 }
 
@@ -36,7 +36,7 @@ fn past_the_limit_of_own_queues_a_peer_gets_a_counted_refusal() {
             let id = ConnId::outbound(queue.into());
             end.fabric.connect(id, link, Hello { queue, ..hello_from(9) }.emit(), TERMS).unwrap();
             eventually(|| match end.fabric.event() {
-                Some(Event::Established(_, reply, _) | Event::Refused(_, reply)) => {
+                Some(FabricEvent::Established(_, reply, _) | FabricEvent::Refused(_, reply)) => {
                     Ok(Reply::parse(&reply).unwrap().0.err())
                 }
                 other => Err(format!("a reply, not {other:?}")),

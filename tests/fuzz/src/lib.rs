@@ -7,12 +7,12 @@ use std::time::Instant;
 use ibtun::api::Request;
 use ibtun::config::{self, Settings};
 use ibtun::control::{Action, Link, Membership};
-use ibtun::packet::{self, Complaint, Offload, VIRTIO_HEADER};
-use ibtun::rail::{ConnId, Event, FabricKind, RailId};
+use ibtun::packet::{self, IcmpReason, Offload, VIRTIO_HEADER};
+use ibtun::rail::{ConnId, FabricEvent, FabricKind, RailId};
 use ibtun::rail::{RailInfo, RailState};
 use ibtun::wire::{
-    self, Datagram, Encryption, FRAME_HEADER, Greeting, Hello, Introduction, Key, Receiving,
-    Record, Reply, Sending, Tag,
+    self, Datagram, Encryption, FRAME_HEADER, Greeting, Hello, Introduction, Key, ReceiverProtocol,
+    Record, Reply, SenderProtocol, Tag,
 };
 
 pub struct Target {
@@ -126,8 +126,9 @@ fn handshake(bytes: &[u8]) {
     )
     .unwrap();
     link.set_up(true, now);
-    link.event(Event::Request(ConnId::inbound(0), peer, bytes.into()), now);
-    let accepted = std::iter::from_fn(|| link.action()).any(|it| matches!(it, Action::Accept(..)));
+    link.handle_event(FabricEvent::Request(ConnId::inbound(0), peer, bytes.into()), now);
+    let accepted =
+        std::iter::from_fn(|| link.next_action()).any(|it| matches!(it, Action::Accept(..)));
     let belongs = |it: Hello| {
         (it.port, it.network_id, it.proof.salt) == (4755, 0, 0)
             && (it.oldest..=it.newest).contains(&2)
@@ -163,20 +164,20 @@ fn records(bytes: &[u8]) {
     }
     for key in [None, Some(Key::new(b"secret"))] {
         let introduction = || Box::new(Introduction::new(Greeting::new(1, 2), key, b"", b""));
-        let mut receiver = Receiving::new(introduction());
-        let mut sender = Sending::new(introduction()).0;
+        let mut receiver = ReceiverProtocol::new(introduction());
+        let mut sender = SenderProtocol::new(introduction()).0;
         // The bytes arrive first as a greeting, and then on the connection that they may have
         // opened.
         for sequence in [1, 2] {
             let trailer = wire::Trailer { sequence, is_listening: true, has_waited: false };
             receiver.take_trailer(&mut &mut trailer.emit()[..]).unwrap();
-            receiver.hear(bytes);
+            receiver.handle_records(bytes);
             let mut reply = Vec::new();
             if receiver.has_reply(Some(1), false) {
                 receiver.reply(Some(1), &mut reply);
                 assert!((1..=wire::MAX_REPLY).contains(&reply.len()));
             }
-            let is_heard = sender.hear(&mut bytes.to_vec()).is_ok();
+            let is_heard = sender.handle_reply(&mut bytes.to_vec()).is_ok();
             assert!(key.is_none() || !(is_heard || receiver.is_open()));
         }
         let _ = receiver.take_trailer(&mut &mut bytes.to_vec()[..]);
@@ -190,15 +191,15 @@ fn sealed(bytes: &[u8]) {
         Box::new(plain.with_encryption(Encryption::On))
     };
     let ((mut sender, greeting), mut receiver) =
-        (Sending::new(introduction()), Receiving::new(introduction()));
+        (SenderProtocol::new(introduction()), ReceiverProtocol::new(introduction()));
     let mut reply = Vec::new();
-    receiver.hear(&greeting[wire::RECORDS_FOLLOW.len()..]).unwrap();
+    receiver.handle_records(&greeting[wire::RECORDS_FOLLOW.len()..]).unwrap();
     receiver.reply(None, &mut reply);
-    sender.hear(&mut reply).unwrap();
+    sender.handle_reply(&mut reply).unwrap();
 
-    assert!(receiver.open(&mut bytes.to_vec()).is_err() && !receiver.is_open());
-    assert!(sender.hear(&mut bytes.to_vec()).is_err());
-    assert!(sender.into_ciphers().unwrap().sealer.take_back(&mut bytes.to_vec()).is_none());
+    assert!(receiver.decrypt(&mut bytes.to_vec()).is_err() && !receiver.is_open());
+    assert!(sender.handle_reply(&mut bytes.to_vec()).is_err());
+    assert!(sender.into_ciphers().unwrap().sealer.decrypt_own(&mut bytes.to_vec()).is_none());
     assert!(wire::count_packets(bytes) <= u64::from(u16::MAX).max(bytes.len() as u64));
 }
 
@@ -269,9 +270,9 @@ fn discovery(bytes: &[u8]) {
     let membership = Membership { discover: true, seeds: vec![from], ..Membership::default() };
     link.set_membership(membership, now);
     link.set_up(true, now);
-    link.datagram(from, DEFAULTS.with(Settings::endpoint), bytes, now);
+    link.handle_datagram(from, DEFAULTS.with(Settings::endpoint), bytes, now);
     assert_eq!((link.peers().count(), link.neighbours(now).count()), (0, 0));
-    assert!(std::iter::from_fn(|| link.outgoing()).all(|datagram| datagram.to == Some(from)));
+    assert!(std::iter::from_fn(|| link.next_datagram()).all(|datagram| datagram.to == Some(from)));
 }
 
 /// An ICMP error goes back to the packet's source, and never causes another ICMP error.
@@ -279,12 +280,14 @@ fn icmp(bytes: &[u8]) {
     let Some((header, packet)) = bytes.split_first_chunk() else { return };
     let too_big = packet::too_big(packet, Offload::parse(*header).unwrap_or_default(), 40);
     assert!(too_big.is_none() || packet.len() > 40);
-    if let Some(error) = packet::complain(packet, too_big.unwrap_or(Complaint::Unreachable)) {
+    if let Some(error) =
+        packet::build_icmp_error(packet, too_big.unwrap_or(IcmpReason::Unreachable))
+    {
         assert_eq!(
             packet::addresses(&error),
             packet::addresses(packet).map(|(from, to)| (to, from))
         );
-        assert_eq!(packet::complain(&error, Complaint::Unreachable), None);
+        assert_eq!(packet::build_icmp_error(&error, IcmpReason::Unreachable), None);
     }
 }
 

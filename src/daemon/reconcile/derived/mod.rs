@@ -17,7 +17,7 @@ use super::wanted::Trigger;
 use super::{Reconciler, Resolved};
 use crate::api::MissingState;
 use crate::config::Saved;
-use crate::netdev::Item;
+use crate::netdev::IpConfigItem;
 use crate::util::error::Failure;
 
 /// The most rounds of a duplicate check that a command waits for.
@@ -114,7 +114,7 @@ impl Reconciler {
         for net in addresses {
             if !saved.taken.contains(&net)
                 && saved.settings.can_have(net)
-                && let Err(failure) = interface.add(&[Item::Address(net)], Required::New)
+                && let Err(failure) = interface.add(&[IpConfigItem::Address(net)], Required::New)
             {
                 selector.report_missing(net.trunc(), MissingState::Unavailable, failure.message);
             } else {
@@ -127,7 +127,7 @@ impl Reconciler {
             interface.prune(&items);
         }
         selector.record(saved, &taken);
-        let (taken_at, mac_source) = (selector.status().taken_at.clone(), directory.first());
+        let (taken_at, mac_source) = (selector.status().taken_at.clone(), directory.mac_source());
         if taken != saved.taken || taken_at != saved.taken_at || mac_source != saved.mac_source {
             store.replace(Saved { taken, taken_at, mac_source, ..saved.clone() })?;
         }

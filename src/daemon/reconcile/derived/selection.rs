@@ -14,7 +14,7 @@ use ipnet::IpNet;
 
 use super::duplicate_check::{CheckState, DuplicateCheck, ROUND};
 use crate::api::{MissingAddress, MissingState};
-use crate::config::{Choice, Directory, Endpoint, Saved, Settings, with_host_part};
+use crate::config::{Endpoint, HostTable, Saved, Settings, SubnetAddress, with_host_part};
 use crate::control::Lladdr;
 use crate::daemon::reconcile::interface::Interface;
 use crate::daemon::thread_messages::{DerivedStatus, UpdateSender};
@@ -46,7 +46,7 @@ impl AddressSelector {
     /// whatever else can be derived without waiting.
     pub(crate) fn start(
         interface: &Interface,
-        directory: &mut Directory,
+        directory: &mut HostTable,
         saved: &mut Saved,
         previous: Option<&Saved>,
     ) -> Self {
@@ -69,14 +69,14 @@ impl AddressSelector {
             let source =
                 previous.mac_source.or_else(|| mac_source_of(interface, &previous.settings));
             if let Some(source) = source {
-                directory.set_first(source);
+                directory.set_mac_source(source);
             }
         }
         let now = Instant::now();
         selector.choose_mac_source(directory, &saved.settings, now);
         let taken = selector.select(directory, saved, now);
         selector.record(saved, &taken);
-        (saved.taken, saved.mac_source) = (taken, directory.first());
+        (saved.taken, saved.mac_source) = (taken, directory.mac_source());
         saved.taken_at.clone_from(&selector.status.taken_at);
         selector
     }
@@ -118,19 +118,19 @@ impl AddressSelector {
     /// Chooses the underlay address from which the MAC address is made, unless that has been done.
     pub(super) fn choose_mac_source(
         &mut self,
-        directory: &mut Directory,
+        directory: &mut HostTable,
         settings: &Settings,
         now: Instant,
     ) {
         self.status.awaited_mac = None;
-        if settings.mode != Mode::Ethernet || directory.first().is_some() {
+        if settings.mode != Mode::Ethernet || directory.mac_source().is_some() {
             return;
         }
         let is_settling = self.is_settling(directory, now);
         let given = settings.local.first().and_then(Local::address);
         let read = || self.host_address(settings, is_settling).map(|net| net.addr());
         match given.map_or_else(read, Ok) {
-            Ok(source) => directory.set_first(source),
+            Ok(source) => directory.set_mac_source(source),
             Err(why) if settings.mac.is_none() && !settings.adopt => {
                 self.status.awaited_mac = Some(format!("the link has no MAC address yet: {why}"));
             }
@@ -143,7 +143,7 @@ impl AddressSelector {
     /// starts.
     pub(super) fn select(
         &mut self,
-        directory: &Directory,
+        directory: &HostTable,
         saved: &Saved,
         now: Instant,
     ) -> Vec<IpNet> {
@@ -156,20 +156,27 @@ impl AddressSelector {
         for &subnet in &settings.subnet {
             let held = saved.taken.iter().find(|it| it.trunc() == subnet.trunc()).map(IpNet::addr);
             let old_row = held.and_then(|address| self.own_rows.get(&address));
-            let choice = directory.choose(subnet, saved, settings, held, old_row, is_settling);
-            self.is_provisional |=
-                held.is_some() && matches!(choice, Choice::AwaitsNames | Choice::AwaitsPorts);
+            let choice = directory.choose_subnet_address(
+                subnet,
+                saved,
+                settings,
+                held,
+                old_row,
+                is_settling,
+            );
+            self.is_provisional |= held.is_some()
+                && matches!(choice, SubnetAddress::AwaitsNames | SubnetAddress::AwaitsPorts);
             let wanted = match choice {
-                Choice::Address(address) => Ok(address),
-                Choice::HostPart => self.address_from_host_part(subnet, saved, is_settling),
-                Choice::AwaitsNames => held.ok_or_else(|| {
+                SubnetAddress::Address(address) => Ok(address),
+                SubnetAddress::HostPart => self.address_from_host_part(subnet, saved, is_settling),
+                SubnetAddress::AwaitsNames => held.ok_or_else(|| {
                     missing(
                         subnet,
                         MissingState::Checking,
                         "the host names in its [neigh] rows are being looked up",
                     )
                 }),
-                Choice::AwaitsPorts => held.ok_or_else(|| {
+                SubnetAddress::AwaitsPorts => held.ok_or_else(|| {
                     missing(
                         subnet,
                         MissingState::Waiting,
@@ -226,7 +233,7 @@ impl AddressSelector {
     }
 
     /// Whether it is still worth waiting for ports and lookups that may never come.
-    fn is_settling(&mut self, directory: &Directory, now: Instant) -> bool {
+    fn is_settling(&mut self, directory: &HostTable, now: Instant) -> bool {
         if directory.has_underlay() {
             self.settling_since.get_or_insert(now);
         }

@@ -8,7 +8,7 @@ use std::io;
 use std::net::IpAddr;
 
 use super::Interface;
-use crate::netdev::{Item, Step, difference, present_items};
+use crate::netdev::{IpConfigChange, IpConfigItem, ip_config_changes, present_items};
 use crate::util::error::Failure;
 
 /// The items without which a change fails. If any other item cannot be added, that is only logged,
@@ -24,26 +24,30 @@ pub(crate) enum Required {
 
 /// An addition or deletion that the kernel refused.
 struct FailedStep {
-    step: Step,
+    step: IpConfigChange,
     error: io::Error,
 }
 
 impl Interface {
     /// Adds the wanted items that the device lacks. It deletes nothing.
-    pub(crate) fn add(&mut self, wanted: &[Item], required: Required) -> Result<(), Failure> {
+    pub(crate) fn add(
+        &mut self,
+        wanted: &[IpConfigItem],
+        required: Required,
+    ) -> Result<(), Failure> {
         let steps = self.missing_items(wanted)?;
         let mut failures = self.run_steps(&steps);
-        let failed: BTreeSet<Item> = failures.iter().map(FailedStep::item).collect();
+        let failed: BTreeSet<IpConfigItem> = failures.iter().map(FailedStep::item).collect();
         // The kernel may refuse a route whose gateway is still an address of the device. If that
         // address is about to be deleted, `prune` adds the route afterwards.
         let obsolete: BTreeSet<IpAddr> = self.addresses_to_delete(wanted).collect();
         failures.retain(|failure| {
-            !matches!(failure.item(), Item::Route(_, gateway) if obsolete.contains(&gateway))
+            !matches!(failure.item(), IpConfigItem::Route(_, gateway) if obsolete.contains(&gateway))
         });
 
-        let is_required = |item: Item| match (item, required) {
+        let is_required = |item: IpConfigItem| match (item, required) {
             (_, Required::Nothing) => false,
-            (Item::Address(_), Required::NewAndAddresses) => true,
+            (IpConfigItem::Address(_), Required::NewAndAddresses) => true,
             _ => !self.assigned.contains(&item),
         };
         let fatal = failures.iter().find(|failure| is_required(failure.item()));
@@ -59,7 +63,7 @@ impl Interface {
     ///
     /// This cannot be undone, because the kernel deletes the user's own routes together with the
     /// device's last address.
-    pub(crate) fn prune(&mut self, wanted: &[Item]) {
+    pub(crate) fn prune(&mut self, wanted: &[IpConfigItem]) {
         let deletes_address = self.addresses_to_delete(wanted).next().is_some();
         if deletes_address {
             // Without this, deleting the first address of a subnet also deletes the others. A
@@ -68,7 +72,8 @@ impl Interface {
             let _ = self.namespace.within(|| std::fs::write(promote, "1"));
         }
         let before = std::mem::replace(&mut self.assigned, wanted.iter().copied().collect());
-        let steps: Vec<_> = before.difference(&self.assigned).copied().map(Step::Delete).collect();
+        let steps: Vec<_> =
+            before.difference(&self.assigned).copied().map(IpConfigChange::Delete).collect();
         let failures = self.run_steps(&steps);
         self.assigned.extend(failures.iter().map(FailedStep::item));
         log_failures(&failures);
@@ -80,20 +85,20 @@ impl Interface {
 
     /// Adds the IPv6 addresses and the routes again. The kernel deletes them when the device goes
     /// down, and deletes those for IPv6 when the MTU is too small.
-    pub(crate) fn restore(&mut self, mut wanted: Vec<Item>) {
-        wanted.retain(|item| item.needs_ipv6() || matches!(item, Item::Route(..)));
+    pub(crate) fn restore(&mut self, mut wanted: Vec<IpConfigItem>) {
+        wanted.retain(|item| item.needs_ipv6() || matches!(item, IpConfigItem::Route(..)));
         self.add_or_log(&wanted);
         self.assigned.extend(wanted);
     }
 
-    fn addresses_to_delete(&self, wanted: &[Item]) -> impl Iterator<Item = IpAddr> {
+    fn addresses_to_delete(&self, wanted: &[IpConfigItem]) -> impl Iterator<Item = IpAddr> {
         self.assigned.iter().filter_map(|item| match item {
-            Item::Address(net) if !wanted.contains(item) => Some(net.addr()),
+            IpConfigItem::Address(net) if !wanted.contains(item) => Some(net.addr()),
             _ => None,
         })
     }
 
-    fn add_or_log(&self, wanted: &[Item]) {
+    fn add_or_log(&self, wanted: &[IpConfigItem]) {
         match self.missing_items(wanted) {
             Ok(steps) => log_failures(&self.run_steps(&steps)),
             Err(failure) => tracing::warn!("{failure}"),
@@ -101,17 +106,19 @@ impl Interface {
     }
 
     /// The steps that add the wanted items that the kernel does not have.
-    fn missing_items(&self, wanted: &[Item]) -> Result<Vec<Step>, Failure> {
+    fn missing_items(&self, wanted: &[IpConfigItem]) -> Result<Vec<IpConfigChange>, Failure> {
         let present = present_items(&self.netlink, self.files.index());
         let present = present.map_err(Failure::cannot("list the addresses and routes"))?;
-        let mut steps = difference(wanted, &BTreeSet::new(), &present);
+        let mut steps = ip_config_changes(wanted, &BTreeSet::new(), &present);
         // The kernel refuses routes through a device that is down.
-        steps.retain(|step| self.info.is_up() || !matches!(step, Step::Add(Item::Route(..))));
+        steps.retain(|step| {
+            self.info.is_up() || !matches!(step, IpConfigChange::Add(IpConfigItem::Route(..)))
+        });
         Ok(steps)
     }
 
     /// Runs every step, even after one has failed, and returns the failures.
-    fn run_steps(&self, steps: &[Step]) -> Vec<FailedStep> {
+    fn run_steps(&self, steps: &[IpConfigChange]) -> Vec<FailedStep> {
         let mut failures = Vec::new();
         for &step in steps {
             if let Err(error) = step.apply(&self.netlink, self.files.index()) {
@@ -123,7 +130,7 @@ impl Interface {
 }
 
 impl FailedStep {
-    fn item(&self) -> Item {
+    fn item(&self) -> IpConfigItem {
         item_of(self.step)
     }
 
@@ -131,17 +138,19 @@ impl FailedStep {
         let code = self.error.raw_os_error();
         let error = code.map_or(self.error.kind().into(), io::Error::from_raw_os_error);
         match self.step {
-            Step::Add(item) if item.needs_ipv6() && code == Some(libc::EACCES) => Failure::refused(
-                format!("cannot add the {item}, as IPv6 is off; see `sysctl -a -r disable_ipv6`"),
-            ),
-            Step::Add(item) => Failure::cannot(format!("add the {item}"))(error),
-            Step::Delete(item) => Failure::cannot(format!("delete the {item}"))(error),
+            IpConfigChange::Add(item) if item.needs_ipv6() && code == Some(libc::EACCES) => {
+                Failure::refused(format!(
+                    "cannot add the {item}, as IPv6 is off; see `sysctl -a -r disable_ipv6`"
+                ))
+            }
+            IpConfigChange::Add(item) => Failure::cannot(format!("add the {item}"))(error),
+            IpConfigChange::Delete(item) => Failure::cannot(format!("delete the {item}"))(error),
         }
     }
 }
 
-fn item_of(step: Step) -> Item {
-    let (Step::Add(item) | Step::Delete(item)) = step;
+fn item_of(step: IpConfigChange) -> IpConfigItem {
+    let (IpConfigChange::Add(item) | IpConfigChange::Delete(item)) = step;
     item
 }
 

@@ -13,9 +13,10 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 pub(super) use addresses_routes::Required;
 use open::ExistingDevice;
 
-use crate::config::{Files, Saved, store};
+use crate::config::{RuntimeFiles, Saved, store};
 use crate::netdev::{
-    Anchor, DeviceMonitor, DeviceNews, Item, LinkInfo, Namespace, Netlink, Tun, owner_tag,
+    CarrierHolder, DeviceEvent, DeviceMonitor, IpConfigItem, LinkInfo, Namespace, Netlink, Tun,
+    owner_tag,
 };
 use crate::packet::{MacAddress, Offloads};
 use crate::util::error::Failure;
@@ -26,12 +27,12 @@ pub(crate) struct Interface {
     tun: Arc<Tun>,
     info: LinkInfo,
     offloads: Offloads,
-    files: Files,
+    files: RuntimeFiles,
     monitor: DeviceMonitor,
     namespace: Namespace,
     netlink: Netlink,
     /// The addresses and routes that ibtun may have assigned to the device.
-    assigned: BTreeSet<Item>,
+    assigned: BTreeSet<IpConfigItem>,
     /// The MAC address that ibtun last gave the device, or else the one that it was created with.
     own_mac: Option<MacAddress>,
     /// The `mac` setting that was last applied.
@@ -61,7 +62,7 @@ impl Interface {
     pub(crate) fn claim(
         name: &str,
         namespace: Namespace,
-        anchor: Option<Anchor>,
+        anchor: Option<CarrierHolder>,
         plan: impl FnOnce(Option<&Saved>, Option<&LinkInfo>) -> Result<Saved, Failure>,
     ) -> Result<Claim, Failure> {
         let which = namespace.path().map_or(".".into(), |path| path.to_string_lossy());
@@ -69,7 +70,7 @@ impl Interface {
         let (netlink, monitor) = sockets.map_err(Failure::namespace(&which))?;
         let find = || {
             let index = netlink.index(name).map_err(Failure::cannot(format!("look up {name}")))?;
-            index.map(|index| Files::of(&netlink, index)).transpose()
+            index.map(|index| RuntimeFiles::of(&netlink, index)).transpose()
         };
         let gone = || Failure::mistake(format!("the device {name} is gone"));
 
@@ -80,7 +81,7 @@ impl Interface {
         let device = found.as_ref().and_then(|files| netlink.link(files.index()).ok()?);
         // The lock is free for a moment while a daemon executes its successor.
         let is_open = device.as_ref().and_then(|it| it.tun).is_some_and(|it| it.descriptors > 0);
-        if is_open && anchor.is_none() && found.as_ref().is_some_and(Files::is_restarting) {
+        if is_open && anchor.is_none() && found.as_ref().is_some_and(RuntimeFiles::is_restarting) {
             return Err(link_exists(name));
         }
         let (held_lock, mut previous) = match found.as_ref().filter(|files| files.exist()) {
@@ -144,7 +145,7 @@ impl Interface {
         self.offloads
     }
 
-    pub(crate) fn files(&self) -> &Files {
+    pub(crate) fn files(&self) -> &RuntimeFiles {
         &self.files
     }
 
@@ -158,8 +159,8 @@ impl Interface {
     }
 
     /// Reads the kernel's notifications about the device since the last call.
-    pub(crate) fn take_events(&self) -> DeviceNews {
-        self.monitor.news(self.files.index())
+    pub(crate) fn take_events(&self) -> DeviceEvent {
+        self.monitor.take_event(self.files.index())
     }
 
     /// Reads the device's state from the kernel. Returns false if the device is gone.
@@ -250,7 +251,7 @@ impl Drop for Interface {
     }
 }
 
-fn lock(files: &Files, name: &str) -> Result<File, Failure> {
+fn lock(files: &RuntimeFiles, name: &str) -> Result<File, Failure> {
     files.lock()?.ok_or_else(|| link_exists(name))
 }
 

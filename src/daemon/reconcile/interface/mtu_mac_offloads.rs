@@ -1,7 +1,7 @@
 //! Sets the device's MTU, MAC address and offloads.
 
 use super::Interface;
-use crate::config::{Directory, Settings};
+use crate::config::{HostTable, Settings};
 use crate::util::error::Failure;
 
 impl Interface {
@@ -9,7 +9,7 @@ impl Interface {
     pub(crate) fn set_mtu_mac_and_offloads(
         &mut self,
         settings: &Settings,
-        directory: &Directory,
+        directory: &HostTable,
     ) -> Result<(), Failure> {
         self.set_mac(settings, directory)?;
         self.offloads =
@@ -33,9 +33,9 @@ impl Interface {
     pub(crate) fn set_mac(
         &mut self,
         settings: &Settings,
-        directory: &Directory,
+        directory: &HostTable,
     ) -> Result<(), Failure> {
-        let mac = settings.mac_address(directory.first());
+        let mac = settings.mac_address(directory.mac_source());
         if let Some(new) = mac.filter(|_| mac != self.own_mac)
             && self.refresh()
             && (settings.mac != self.mac_setting

@@ -7,7 +7,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use crate::config::Settings;
-use crate::netdev::{Anchor, LinkInfo, Netlink, Tun, TunKind, owner_tag};
+use crate::netdev::{CarrierHolder, LinkInfo, Netlink, Tun, TunKind, owner_tag};
 use crate::util::error::Failure;
 
 /// How long a daemon that was killed may take to close its queues.
@@ -20,7 +20,7 @@ pub(super) struct ExistingDevice<'a> {
     /// Whether the run-time directory has saved state for it.
     pub has_state: bool,
     /// The descriptor with which the previous daemon kept the device open.
-    pub anchor: Option<Anchor>,
+    pub anchor: Option<CarrierHolder>,
 }
 
 /// Opens the device's queues. The device must be in the calling thread's namespace.
@@ -42,14 +42,14 @@ pub(super) fn open_device(
         }
         return Tun::create(name, settings.mode, queues).map_err(failed);
     };
-    let may_open = settings.adopt || has_state || owner_tag::is_marked(info);
+    let may_open = settings.adopt || has_state || owner_tag::is_tagged(info);
     let Some(kind) = info.tun.filter(|_| may_open) else {
         return Err(failed(io::ErrorKind::ResourceBusy.into()));
     };
     if let Some(anchor) = anchor {
         return anchor.into_tun(name, kind, queues).map_err(failed);
     }
-    let was_ours = has_state || owner_tag::is_marked(info);
+    let was_ours = has_state || owner_tag::is_tagged(info);
     if kind.descriptors > 0 && !(was_ours && await_close(netlink, info.index)) {
         return Err(in_use(name));
     }
@@ -63,7 +63,7 @@ pub(super) fn open_device(
             kind.mode
         )));
     }
-    let anchor = Anchor::attach(name, kind.mode).map_err(failed)?;
+    let anchor = CarrierHolder::attach(name, kind.mode).map_err(failed)?;
     // A daemon with another run-time directory, and so another lock, may be starting too.
     if open_descriptors(netlink, info.index) > 1 {
         return Err(in_use(name));

@@ -32,7 +32,7 @@ use crate::packet::Mode;
 use crate::pool::{Buffer, Pool};
 use crate::rail::{Fault, Queue, RailId};
 use crate::ring::{Killed, RingId};
-use crate::wire::{Sending, Tag};
+use crate::wire::{SenderProtocol, Tag};
 use crate::worker::context::{Reporter, Round};
 use crate::worker::counters::Traffic;
 use crate::worker::orders::{Copies, NewRing, Report};
@@ -69,7 +69,7 @@ pub struct Lane {
     tag: Tag,
     liveness: Liveness,
     /// The greeting, keys and credits of the ring. It is `None` while there is no ring.
-    session: Option<Box<Sending>>,
+    session: Option<Box<SenderProtocol>>,
     /// The queueing discipline of the ring. It is `None` while there is no ring.
     queueing: Option<Box<Queueing>>,
     /// It is `None` unless the peer has other paths than the ring's.

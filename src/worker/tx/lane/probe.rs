@@ -35,7 +35,7 @@ impl Lane {
         else {
             return false;
         };
-        let has_heard = session.take_heard();
+        let has_heard = session.take_answered();
         let awaits_answer = session.awaits_answer() || session.lacks_credit();
         match watch.tick(Observation {
             progress,

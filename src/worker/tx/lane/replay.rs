@@ -78,7 +78,7 @@ impl Replay {
             let number = if message.was_posted {
                 // The next connection has a key of its own.
                 if let Some(ciphers) = &ciphers {
-                    let Some(text) = ciphers.sealer.take_back(body) else {
+                    let Some(text) = ciphers.sealer.decrypt_own(body) else {
                         lost += packets;
                         continue;
                     };

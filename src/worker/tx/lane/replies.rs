@@ -6,7 +6,7 @@ use super::liveness::Liveness;
 use crate::pool::{Buffer, Pool};
 use crate::rail::{Fault, Queue, RailId};
 use crate::ring::RingId;
-use crate::wire::{Greeted, Introduction, Sending};
+use crate::wire::{Greeted, Introduction, SenderProtocol};
 use crate::worker::context::Round;
 
 /// The completion of a buffer in which a ring waited for a reply.
@@ -28,7 +28,7 @@ impl Lane {
         pool: &mut Pool,
         round: &mut Round<'_, Q>,
     ) {
-        let (session, greeting) = Sending::new(introduction);
+        let (session, greeting) = SenderProtocol::new(introduction);
         self.session = Some(Box::new(session));
         let Some(mut ring) = self.ring_writer(0, round) else { return };
         let outcome =
@@ -45,7 +45,7 @@ impl Lane {
     ) -> Option<Greeted> {
         let ReplyCompletion { mut buffer, is_ok, .. } = reply;
         let parsed = match &mut self.session {
-            Some(session) if is_ok => session.hear(&mut buffer).map_err(Fault::Goodbye),
+            Some(session) if is_ok => session.handle_reply(&mut buffer).map_err(Fault::Goodbye),
             _ => {
                 let ring = self.ring().and_then(|id| round.guard.ring(id));
                 Err(ring.map_or(Fault::Closed, |mut ring| Q::cause_of_end(ring.queue())))

@@ -155,6 +155,6 @@ pub(super) fn ask_for_ring<Q: Queue>(
 ) {
     if lane.start_connecting() {
         on_broadcast.remove(&id);
-        round.reporter.send(Report::Wanted(id));
+        round.reporter.send(Report::RingWanted(id));
     }
 }
