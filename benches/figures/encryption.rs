@@ -157,9 +157,13 @@ pub fn run() {
 /// Prints the rate of each, and that of each encrypted link divided by it in the same round.
 fn race(tunnels: &[(&str, Path<'_>)]) {
     let mut rows: Vec<_> = tunnels.iter().map(|(name, path)| (name, path, Vec::new())).collect();
-    rows.iter().for_each(|(_, path, _)| path.await_ping());
+    for (_, path, _) in &rows {
+        path.await_ping();
+    }
     for _ in 0..rounds() {
-        rows.iter_mut().for_each(|(_, path, rates)| rates.push(path.stream("").value));
+        for (_, path, rates) in &mut rows {
+            rates.push(path.stream("").value);
+        }
         rows.reverse();
     }
     for (name, _, theirs) in &rows {

@@ -157,7 +157,9 @@ pub fn run(stem: &str) {
     });
     let ratios: Vec<_> = ratios.collect();
     println!("\n{:<40} {:<24} target", "ratio", "median [range]");
-    ratios.iter().for_each(|it| println!("{:<40} {:<24} {}", it.name, it.spread, it.verdict()));
+    for it in &ratios {
+        println!("{:<40} {:<24} {}", it.name, it.spread, it.verdict());
+    }
 
     let under = facts["adapter"]["provider"].as_str().or(facts["fabric"].as_str()).unwrap();
     let title = format!("ibtun on {under}: ratios within one run");

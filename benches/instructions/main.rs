@@ -39,19 +39,19 @@ const CASES: [Case; 13] = [
     Case::new("the same in chains of 1, each under two guards", 1, |steps| slots(steps, 1)),
     Case::new("the next hop of a packet like the last", 1, |steps| next_hop(steps, 10_000, 1)),
     Case::new("the next hop of another packet, among 10 routes", 1, |steps| {
-        next_hop(steps, 10, 10)
+        next_hop(steps, 10, 10);
     }),
     Case::new("the same among 10,000", 1, |steps| next_hop(steps, 10_000, 1000)),
     Case::new("a round that sends and receives one packet, among 10 peers", 1, |steps| {
-        rounds(steps, 10, 1)
+        rounds(steps, 10, 1);
     }),
     Case::new("the same among 1,000", 1, |steps| rounds(steps, 1000, 1)),
     Case::new("a 64-byte packet sent and received in a batch of 64", 64, |steps| {
-        rounds(steps, 1, 64)
+        rounds(steps, 1, 64);
     }),
     Case::new("an idle round", 1, |steps| rounds(steps, 1000, 0)),
     Case::new("a round with a broadcast, among 10 peers that wait for a ring", 1, |steps| {
-        broadcasts_to_dead_peers(steps, 10)
+        broadcasts_to_dead_peers(steps, 10);
     }),
     Case::new("the same among 8,000", 1, |steps| broadcasts_to_dead_peers(steps, 8000)),
     Case::new("a segment of 1,400 bytes, with its checksum", 40, segments),

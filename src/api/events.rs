@@ -6,7 +6,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 
-use super::status::RailState;
+use super::status::RailAvailability;
 use crate::control::{NeighbourState, PathState};
 use crate::netdev::Local;
 use crate::rail::FabricKind;
@@ -21,7 +21,7 @@ pub enum EventKind {
     Rail {
         local: Local,
         fabric: FabricKind,
-        state: RailState,
+        state: RailAvailability,
         waiting_for: Option<String>,
         deleted: bool,
     },

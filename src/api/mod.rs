@@ -15,5 +15,5 @@ pub use request::{MAX_REQUEST, Request, request_too_large};
 pub use server::{Answer, Server};
 pub use status::{
     CounterValues, FdbEntry, InboundStatus, LastError, LinkStatus, MissingAddress, MissingState,
-    OutboundStatus, PeerStatus, PingResult, RailState, RailStatus, unix_seconds,
+    OutboundStatus, PeerStatus, PingResult, RailAvailability, RailStatus, unix_seconds,
 };

@@ -105,7 +105,7 @@ impl MissingState {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "UPPERCASE")]
-pub enum RailState {
+pub enum RailAvailability {
     Up,
     /// The rail's port has no carrier.
     Down,
@@ -118,7 +118,7 @@ pub struct RailStatus {
     /// The rail's address. Until it has one, this is the device or subnet that was configured.
     pub local: Local,
     pub fabric: FabricKind,
-    pub state: RailState,
+    pub state: RailAvailability,
     pub standby: bool,
     /// The name of the underlay device.
     pub port: Option<String>,

@@ -32,7 +32,7 @@ const MAX_NESTED: usize = 2 * MAX_NEIGHBOURS + 1000;
 /// The maximum size of a config file or a key file.
 const MAX_BYTES: u64 = 16 << 20;
 
-type Key<'a> = Spanned<DeString<'a>>;
+type ConfigKey<'a> = Spanned<DeString<'a>>;
 
 /// Reads and checks a config file.
 pub fn read(path: &Path) -> Result<Saved, Failure> {
@@ -212,7 +212,7 @@ impl Source<'_> {
     }
 
     /// Converts a TOML value to the word that would be typed on the command line.
-    fn word(&self, key: &Key<'_>, value: &Spanned<DeValue<'_>>) -> Result<String, Failure> {
+    fn word(&self, key: &ConfigKey<'_>, value: &Spanned<DeValue<'_>>) -> Result<String, Failure> {
         let name = key.get_ref();
         let why = match value.get_ref() {
             DeValue::String(text) => return Ok(text.to_string()),
@@ -235,7 +235,7 @@ impl Source<'_> {
 
     fn setting(
         &self,
-        key: &Key<'_>,
+        key: &ConfigKey<'_>,
         value: &Spanned<DeValue<'_>>,
         settings: &mut Settings,
     ) -> Result<(), Failure> {

@@ -101,11 +101,11 @@ struct Segment<'a> {
     unfinished: Option<Checksum>,
     /// The IPv4 identification field, or `None` for IPv6.
     id: Option<u16>,
-    tcp: Option<Tcp>,
+    tcp: Option<TcpRun>,
 }
 
 #[derive(Clone, Copy)]
-struct Tcp {
+struct TcpRun {
     sequence: u32,
     last_flags: u8,
 }
@@ -135,7 +135,7 @@ impl<'a> Segment<'a> {
                 let is_data = !(tcp.syn() || tcp.rst() || tcp.urg() || tcp.cwr());
                 let last_flags = rest.get(TCP_FLAGS)? & LAST_FLAGS;
                 let payload = rest.get(tcp.slice().len()..).filter(|_| is_data)?;
-                (payload, Some(Tcp { sequence: tcp.sequence_number(), last_flags }))
+                (payload, Some(TcpRun { sequence: tcp.sequence_number(), last_flags }))
             }
             _ => return None,
         };
@@ -164,7 +164,7 @@ impl<'a> Segment<'a> {
 
     /// Whether this packet's length, IPv4 id and TCP sequence number fit directly after `last`.
     fn follows(&self, last: &Self) -> bool {
-        let is_next_in_stream = |(own, before): (Tcp, Tcp)| {
+        let is_next_in_stream = |(own, before): (TcpRun, TcpRun)| {
             let advance = own.sequence.wrapping_sub(before.sequence);
             before.last_flags == 0 && usize::try_from(advance) == Ok(last.payload.len())
         };

@@ -25,7 +25,7 @@ pub fn segment(
 ) -> Result<(), Malformed> {
     let start = usize::from(checksum.start);
     let (network, rest) = packet.split_at_checked(start).ok_or(Malformed)?;
-    let (transport, payload) = Transport::parse(rest, segments.protocol)?;
+    let (transport, payload) = TransportHeader::parse(rest, segments.protocol)?;
     let headers = packet.get(..packet.len() - payload.len()).ok_or(Malformed)?;
     if network.is_empty() || payload.is_empty() {
         return Err(Malformed);
@@ -48,12 +48,12 @@ pub fn segment(
     Ok(())
 }
 
-enum Transport {
+enum TransportHeader {
     Tcp(TcpHeader),
     Udp(UdpHeader),
 }
 
-impl Transport {
+impl TransportHeader {
     fn parse(bytes: &[u8], protocol: Protocol) -> Result<(Self, &[u8]), Malformed> {
         if protocol == Protocol::Udp {
             let (header, payload) = UdpHeader::from_slice(bytes).map_err(|_| Malformed)?;

@@ -79,7 +79,7 @@ impl RailConfig {
         (self.endpoint, self.fabric) == (other.endpoint, other.fabric)
     }
 
-    pub(crate) fn to_info(&self, state: RailState) -> RailInfo {
+    pub(crate) fn info(&self, state: RailState) -> RailInfo {
         let Self { endpoint, subnet, fabric, is_standby, speed, .. } = *self;
         RailInfo { endpoint, subnet, fabric, is_standby, speed, state }
     }

@@ -112,6 +112,9 @@ pub trait Fabric {
     }
 }
 
+/// A queue and its buffers for each worker.
+type Attachments<Q> = Vec<Attachment<Q>>;
+
 /// A fabric that the operating system provides, as opposed to a simulated one.
 pub trait HostFabric: Fabric<InboundHandle: Send> + Send + Sized + 'static {
     /// A worker's side of the fabric.
@@ -124,7 +127,7 @@ pub trait HostFabric: Fabric<InboundHandle: Send> + Send + Sized + 'static {
     fn open(
         local: SocketAddr,
         plan: &FabricParams,
-    ) -> Result<(Self, Vec<Attachment<Self::Queue>>), OpenError>;
+    ) -> Result<(Self, Attachments<Self::Queue>), OpenError>;
 
     /// The descriptors that are readable while there are events.
     fn descriptors(&self) -> Vec<BorrowedFd<'_>>;

@@ -127,7 +127,7 @@ impl<Q: Queue> Rail<Q> {
     /// The rail as the state machine should see it.
     pub(crate) fn info(&self) -> Option<RailInfo> {
         let site = self.site?;
-        Some(site.to_info(if self.has_carrier() {
+        Some(site.info(if self.has_carrier() {
             RailState::Up
         } else if site.port != PortState::Missing && (self.has_run || !site.is_optional) {
             RailState::Down

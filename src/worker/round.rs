@@ -194,7 +194,7 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
                 self.rails.attach(rail, *attachment, self.reporter.counters());
             }
             WorkerCommand::InboundCreated(id, handle) => {
-                self.barrier.push(AfterDrain::OpenInbound(id, handle))
+                self.barrier.push(AfterDrain::OpenInbound(id, handle));
             }
             WorkerCommand::Detach(rail) => self.barrier.push(AfterDrain::Detach(rail)),
             WorkerCommand::Stop => return ControlFlow::Break(()),
@@ -217,10 +217,10 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
                 self.sequences.forget_peer(peer);
             }
             Order::UnderlayAddress(host, true) => {
-                transmitter.forwarding().loop_check().add_host(host)
+                transmitter.forwarding().loop_check().add_host(host);
             }
             Order::UnderlayAddress(host, false) => {
-                transmitter.forwarding().loop_check().remove_host(host)
+                transmitter.forwarding().loop_check().remove_host(host);
             }
             Order::Neighbour(address, peer) => {
                 transmitter.set_neighbour(address, peer);

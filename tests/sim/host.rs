@@ -133,7 +133,7 @@ impl Device for Tun {
     fn write(&mut self, packet: &[u8]) -> Result<(), DeviceError> {
         if let Some(code) = icmp_code(packet) {
             net(|net| {
-                net.count_event(if code == 4 { "icmp too big" } else { "icmp unreachable" }, 1)
+                net.count_event(if code == 4 { "icmp too big" } else { "icmp unreachable" }, 1);
             });
             return Ok(());
         }

@@ -42,14 +42,14 @@ enum Received {
 }
 
 /// An event that is ready to be printed.
-struct Notification {
+struct MonitorInput {
     event: MonitorEvent,
     netns: Option<String>,
     /// Whether the command ends after this event, because the only link that it follows is gone.
     is_last: bool,
 }
 
-struct Monitor<'a> {
+struct EventStream<'a> {
     name: Option<&'a str>,
     options: &'a Options,
     /// The link that was named, which is followed even if it is renamed. With `-all` this is `None`,
@@ -66,7 +66,7 @@ pub(in crate::cli) fn run(name: Option<&str>, options: &Options) -> Result<(), F
         // Even with `-all`, the name must exist at the start.
         only = Target::select_with_options(name, options)?.pop().filter(|_| !options.all);
     }
-    let mut monitor = Monitor { name, options, only, subscribed: BTreeMap::new() };
+    let mut monitor = EventStream { name, options, only, subscribed: BTreeMap::new() };
 
     // The channel has no buffer. Slow output therefore pushes back on the daemon, which counts the
     // events that it has to discard.
@@ -83,7 +83,7 @@ pub(in crate::cli) fn run(name: Option<&str>, options: &Options) -> Result<(), F
             Ok(message) => monitor.handle(message)?,
             Err(_) => monitor.check_for_deletion()?,
         };
-        let Some(Notification { event, netns, is_last }) = notification else { continue };
+        let Some(MonitorInput { event, netns, is_last }) = notification else { continue };
 
         if let Some(line) = output::event::line(&event, netns.as_deref(), options) {
             match writeln!(io::stdout(), "{line}") {
@@ -97,7 +97,7 @@ pub(in crate::cli) fn run(name: Option<&str>, options: &Options) -> Result<(), F
     }
 }
 
-impl Monitor<'_> {
+impl EventStream<'_> {
     fn is_wanted(&self, target: &Target) -> bool {
         match &self.only {
             Some(only) => only.files() == target.files(),
@@ -124,11 +124,11 @@ impl Monitor<'_> {
         Ok(())
     }
 
-    fn handle(&mut self, message: ReaderMessage) -> Result<Option<Notification>, Failure> {
+    fn handle(&mut self, message: ReaderMessage) -> Result<Option<MonitorInput>, Failure> {
         let target = self.subscribed.get(&message.files);
         let netns = target.and_then(Target::netns).map(String::from);
         match message.received {
-            Received::Event(event) => Ok(Some(Notification { event, netns, is_last: false })),
+            Received::Event(event) => Ok(Some(MonitorInput { event, netns, is_last: false })),
             Received::Refusal(failure) => {
                 let dev = target.map_or("a link", |target| &target.info().name);
                 Err(Failure::refused(format!("cannot monitor {dev}: {failure}")))
@@ -142,19 +142,19 @@ impl Monitor<'_> {
                 }
                 let event = daemon_gone(&target, device.as_ref());
                 let is_last = device.is_none() && self.only.is_some();
-                Ok(Some(Notification { event, netns, is_last }))
+                Ok(Some(MonitorInput { event, netns, is_last }))
             }
         }
     }
 
     /// Deleting a device normally shows as the exit of its daemon. If the named link has no daemon,
     /// its device has to be polled instead.
-    fn check_for_deletion(&self) -> Result<Option<Notification>, Failure> {
+    fn check_for_deletion(&self) -> Result<Option<MonitorInput>, Failure> {
         let Some(only) = &self.only else { return Ok(None) };
         if !self.subscribed.is_empty() || current_device(only)?.is_some() {
             return Ok(None);
         }
-        Ok(Some(Notification { event: daemon_gone(only, None), netns: None, is_last: true }))
+        Ok(Some(MonitorInput { event: daemon_gone(only, None), netns: None, is_last: true }))
     }
 }
 

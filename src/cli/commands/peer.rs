@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use serde_json::json;
 
-use crate::api::{LinkStatus, PeerStatus, PingResult, RailState, Request};
+use crate::api::{LinkStatus, PeerStatus, PingResult, RailAvailability, Request};
 use crate::cli::grammar::Options;
 use crate::cli::output::{self, Row, render};
 use crate::cli::probe::{ProbePath, Prober};
@@ -99,7 +99,7 @@ fn probe(target: &Target, to: SocketAddr, size: u16) -> Result<(), Failure> {
     let peers: Vec<PeerStatus> = target.ask_or_fail(&Request::ShowPeers)?;
 
     let mut from_each_rail = Vec::new();
-    for rail in rails.iter().filter(|rail| rail.state == RailState::Up) {
+    for rail in rails.iter().filter(|rail| rail.state == RailAvailability::Up) {
         if let Some(local) = rail.local.address() {
             from_each_rail.push(ProbePath { fabric: rail.fabric, local, to });
         }

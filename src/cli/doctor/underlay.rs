@@ -30,7 +30,7 @@ pub(super) fn check_ports(report: &mut Report, settings: &Settings) -> Result<Ve
                 // `check_address` reports this case, with a fix.
                 (Some(address), None) => addresses.push(address),
                 (_, unusable) => {
-                    report.fault("address", OpenError::no_usable_address(local, unusable))
+                    report.fault("address", OpenError::no_usable_address(local, unusable));
                 }
             }
         }

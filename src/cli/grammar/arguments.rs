@@ -153,7 +153,7 @@ fn settings<'a>(
     while let Some(word) = words.next() {
         match Setting::named(word) {
             Some(setting) if setting.is_list => {
-                changes.push((word.into(), words.value(word)?.into()))
+                changes.push((word.into(), words.value(word)?.into()));
             }
             Some(_) => changes.push((word.into(), words.single_value(word)?.into())),
             None => other(word, words)?,
@@ -216,7 +216,7 @@ impl<'a> TableArguments<'a> {
             match word {
                 "dev" if found.dev.is_none() => found.dev = Some(device_name(words.value(word)?)?),
                 "size" if takes == Takes::SubjectAndSize => {
-                    found.size = Some(words.single_value(word)?)
+                    found.size = Some(words.single_value(word)?);
                 }
                 "lladdr" if found.lladdr.len() >= MAX_ENDS => {
                     return Err(Failure::mistake(NeighbourError::TooManyEndpoints));

@@ -73,7 +73,8 @@ fn roff(text: &str) -> String {
     let escaped = text.replace('\\', "\\e").replace('-', "\\-").replace("\n.", "\n\\&.");
     let mut out = String::new();
     for (index, part) in escaped.split('`').enumerate() {
-        out += &if index % 2 == 0 { part.to_owned() } else { format!("\\fB{part}\\fP") };
+        let is_code = index % 2 == 1;
+        out.extend(if is_code { ["\\fB", part, "\\fP"] } else { ["", part, ""] });
     }
     out
 }

@@ -104,7 +104,8 @@ fn date(days_since_1970: u64) -> String {
     let mut year = 1970 + days_since_1970 / DAYS_PER_400_YEARS * 400;
     let mut days = days_since_1970 % DAYS_PER_400_YEARS;
     loop {
-        let is_leap = year % 4 == 0 && (year % 100 != 0 || year % 400 == 0);
+        let is_leap =
+            year.is_multiple_of(4) && (!year.is_multiple_of(100) || year.is_multiple_of(400));
         let month_lengths = [31, 28 + u64::from(is_leap), 31, 30, 31, 30, 31, 31, 30, 31, 30, 31];
         for (month, length) in (1..).zip(month_lengths) {
             if days < length {

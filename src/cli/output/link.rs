@@ -5,7 +5,7 @@ use netlink_packet_route::link::{LinkFlags, Stats64};
 use serde_json::{Value, json};
 
 use super::{Row, optional, state_name};
-use crate::api::{LinkStatus, RailState, RailStatus};
+use crate::api::{LinkStatus, RailAvailability, RailStatus};
 use crate::cli::grammar::Options;
 use crate::cli::target::Target;
 use crate::config::Settings;
@@ -139,9 +139,9 @@ fn flag_names(info: &LinkInfo) -> Vec<&'static str> {
 fn rails(settings: &Settings, status: Option<&LinkStatus>) -> Vec<RailStatus> {
     let state = match status {
         Some(status) if !status.rails.is_empty() => return status.rails.clone(),
-        Some(status) if status.waiting_for.is_some() => RailState::Waiting,
-        Some(_) => RailState::Up,
-        None => RailState::Down,
+        Some(status) if status.waiting_for.is_some() => RailAvailability::Waiting,
+        Some(_) => RailAvailability::Up,
+        None => RailAvailability::Down,
     };
     let mut rails = Vec::new();
     for local in settings.locals() {

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use prometheus::{TextEncoder, proto};
 use serde_json::Value;
 
-use crate::api::{CounterValues, LinkStatus, PeerStatus, RailState, RailStatus};
+use crate::api::{CounterValues, LinkStatus, PeerStatus, RailAvailability, RailStatus};
 use crate::control::{PathState, PathView, PeerState};
 use crate::util::error::Failure;
 use crate::util::printable;
@@ -57,7 +57,7 @@ pub(super) const LINK_METRICS: &[StatusMetric<LinkStatus>] = &[
 
 pub(super) const RAIL_METRICS: &[StatusMetric<RailStatus>] =
     &[gauge("rail_up", "1 if the rail is `UP`, so that it can carry connections.", |rail| {
-        (rail.state == RailState::Up).into()
+        (rail.state == RailAvailability::Up).into()
     })];
 
 pub(super) const PEER_METRICS: &[StatusMetric<PeerStatus>] = &[

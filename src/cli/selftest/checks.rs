@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::accounting;
 use super::link::TestLink;
 use super::pair::Pair;
-use super::report::Report;
+use super::report::SelftestReport;
 use super::traffic::datagrams::{Datagrams, Pace};
 use super::traffic::stream;
 use crate::api::{CounterValues, PeerStatus, Request};
@@ -20,8 +20,8 @@ const TEARDOWNS: u64 = 400;
 const TEARDOWN_TIME: Duration = Duration::from_secs(10);
 
 /// Runs the checks in order. Each relies on those before it, so the first fault ends the test.
-pub(super) fn run(pair: &Pair<'_>, report: &mut Report) {
-    type Check = fn(&Pair<'_>, &mut Report) -> Result<String, String>;
+pub(super) fn run(pair: &Pair<'_>, report: &mut SelftestReport) {
+    type Check = fn(&Pair<'_>, &mut SelftestReport) -> Result<String, String>;
     // The names are part of the JSON output.
     let checks: [(&str, Check); 4] = [
         ("datagrams", check_datagrams),
@@ -47,7 +47,7 @@ fn start_both_directions(
     Ok([there?, back?])
 }
 
-fn check_datagrams(pair: &Pair<'_>, report: &mut Report) -> Result<String, String> {
+fn check_datagrams(pair: &Pair<'_>, report: &mut SelftestReport) -> Result<String, String> {
     let mut directions = start_both_directions(pair, Pace::Lossless, DATAGRAMS)?;
     let ended =
         pair.wait("the remaining datagrams", || directions.iter().all(Datagrams::has_ended));
@@ -63,7 +63,7 @@ fn check_datagrams(pair: &Pair<'_>, report: &mut Report) -> Result<String, Strin
     ))
 }
 
-fn check_streams(pair: &Pair<'_>, report: &mut Report) -> Result<String, String> {
+fn check_streams(pair: &Pair<'_>, report: &mut SelftestReport) -> Result<String, String> {
     let mut rates = Vec::new();
     for (from, to) in pair.directions() {
         rates.push(stream::measure(pair, from, to, STREAM_TIME)?);
@@ -82,7 +82,7 @@ fn check_streams(pair: &Pair<'_>, report: &mut Report) -> Result<String, String>
 
 /// Records the protocol version and the path MTU, and fails if a connection between the links has
 /// ever failed.
-fn check_connections(pair: &Pair<'_>, report: &mut Report) -> Result<(), String> {
+fn check_connections(pair: &Pair<'_>, report: &mut SelftestReport) -> Result<(), String> {
     for link in pair.links() {
         for peer in link.ask::<Vec<PeerStatus>>(&Request::ShowPeers)? {
             report.set_peer(&peer);
@@ -94,7 +94,7 @@ fn check_connections(pair: &Pair<'_>, report: &mut Report) -> Result<(), String>
     Ok(())
 }
 
-fn check_teardowns(pair: &Pair<'_>, _: &mut Report) -> Result<String, String> {
+fn check_teardowns(pair: &Pair<'_>, _: &mut SelftestReport) -> Result<String, String> {
     let mut directions = start_both_directions(pair, Pace::Flood, u64::MAX)?;
     let (start, mut count) = (Instant::now(), 0);
     await_traffic(pair, &mut directions)?;
@@ -130,7 +130,7 @@ fn await_traffic(pair: &Pair<'_>, directions: &mut [Datagrams]) -> Result<(), St
     Ok(())
 }
 
-fn check_accounting(pair: &Pair<'_>, _: &mut Report) -> Result<String, String> {
+fn check_accounting(pair: &Pair<'_>, _: &mut SelftestReport) -> Result<String, String> {
     pair.links().iter().try_for_each(|link| link.set_up(false))?;
     let mut totals = [("posted", 0), ("completed", 0), ("failed", 0), ("reclaimed", 0)];
     let mut late_drains = 0;

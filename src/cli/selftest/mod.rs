@@ -25,7 +25,7 @@ use crate::netdev::{LinkInfo, Local};
 use crate::packet::is_link_local;
 use crate::util::error::Failure;
 use pair::{DeferredSignals, Pair};
-use report::Report;
+use report::SelftestReport;
 
 /// Runs the test. Returns the report's text, and a failure if the verdict is FAIL. If the links
 /// cannot even start, that is an error and there is no report.
@@ -57,7 +57,7 @@ pub(super) fn run(
     let signals = DeferredSignals::defer().map_err(Failure::cannot("catch signals"))?;
     let pair = Pair::start(local, &changes, &signals)?;
     let [first, _] = pair.links();
-    let mut report = Report::new(first.status().map_err(Failure::refused)?, is_chosen);
+    let mut report = SelftestReport::new(first.status().map_err(Failure::refused)?, is_chosen);
     checks::run(&pair, &mut report);
     report.add("daemons", pair.end().map(|()| "both exited cleanly on SIGTERM".into()));
     if report.has_fault() {

@@ -17,7 +17,7 @@ const LOG_LINES: usize = 8;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-enum Status {
+enum CheckStatus {
     Ok,
     Fault,
 }
@@ -25,12 +25,12 @@ enum Status {
 #[derive(Serialize)]
 struct Outcome {
     check: &'static str,
-    status: Status,
+    status: CheckStatus,
     message: String,
 }
 
 #[derive(Serialize)]
-pub(super) struct Report {
+pub(super) struct SelftestReport {
     version: &'static str,
     kernel: String,
     local: IpAddr,
@@ -49,7 +49,7 @@ pub(super) struct Report {
     log: Vec<String>,
 }
 
-impl Report {
+impl SelftestReport {
     /// A report with no checks yet. `status` is that of either link.
     pub(super) fn new(status: LinkStatus, is_chosen: bool) -> Self {
         let adapter = status.adapter().cloned();
@@ -91,8 +91,8 @@ impl Report {
 
     pub(super) fn add(&mut self, check: &'static str, outcome: Result<String, String>) {
         self.checks.push(match outcome {
-            Ok(message) => Outcome { check, status: Status::Ok, message },
-            Err(message) => Outcome { check, status: Status::Fault, message },
+            Ok(message) => Outcome { check, status: CheckStatus::Ok, message },
+            Err(message) => Outcome { check, status: CheckStatus::Fault, message },
         });
     }
 
@@ -102,7 +102,7 @@ impl Report {
     }
 
     fn fault(&self) -> Option<&Outcome> {
-        self.checks.iter().find(|outcome| outcome.status == Status::Fault)
+        self.checks.iter().find(|outcome| outcome.status == CheckStatus::Fault)
     }
 
     pub(super) fn has_fault(&self) -> bool {
@@ -114,7 +114,7 @@ impl Report {
         let verdict = if self.has_fault() { "FAIL" } else { "PASS" };
         let mut lines = self.setup();
         for Outcome { check, status, message } in &self.checks {
-            let status = if *status == Status::Ok { "ok" } else { "FAULT" };
+            let status = if *status == CheckStatus::Ok { "ok" } else { "FAULT" };
             lines.push((check, format!("{status}: {message}")));
         }
         lines.extend(self.log.iter().map(|line| ("log", line.clone())));

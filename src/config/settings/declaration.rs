@@ -124,6 +124,7 @@ macro_rules! settings {
             }
         }
 
+        #[allow(clippy::needless_update, reason = "a setting may give every optional field")]
         pub(super) static SETTINGS: &[Setting] = &[$(
             Setting {
                 name: $name,

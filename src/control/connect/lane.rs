@@ -97,7 +97,7 @@ enum LastAttempt {
 }
 
 #[derive(Default)]
-pub struct Lane {
+pub struct LaneControl {
     state: LaneState,
     /// Since when the worker has been waiting for a working ring, or for the order to drop its
     /// packets.
@@ -110,7 +110,7 @@ pub struct Lane {
     is_avoided: bool,
 }
 
-impl Lane {
+impl LaneControl {
     pub fn state(&self) -> &LaneState {
         &self.state
     }

@@ -10,7 +10,7 @@ mod reconnect;
 mod watchdog;
 
 pub use inbound::{ConnectionOrigin, InboundTable, InboundView, ReceiveQueue};
-pub use lane::{Attempt, Lane, LaneState, RingView};
+pub use lane::{Attempt, LaneControl, LaneState, RingView};
 pub use outbound::OutboundTable;
 pub use ping::{ClientPing, Ping, PingOutcome, PingRequester, Pings};
 pub use watchdog::WatchdogTimer;

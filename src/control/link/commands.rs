@@ -14,7 +14,7 @@ use crate::control::discovery::{LostAddress, OwnershipTimes};
 use crate::control::neighbour::{Lladdr, NeighbourError, check_neighbour};
 use crate::control::output::Notice;
 use crate::control::paths::guesses;
-use crate::control::peer::{LinkChange, PeerError};
+use crate::control::peer::{LinkWideChange, PeerError};
 use crate::packet::routing::Routes;
 use crate::rail::{PeerId, RailId, RailInfo};
 use crate::worker::{Copies, Order};
@@ -56,14 +56,14 @@ impl Link {
         self.cx.now = now;
         let Some(effect) = self.cx.rails.set(id, rail) else { return };
         if effect.is_lost {
-            self.peers.change_all(LinkChange::RailLost(id), now);
+            self.peers.change_all(LinkWideChange::RailLost(id), now);
         } else {
             self.discovery.restart(&self.cx);
         }
         if effect.changes_ends {
-            self.peers.change_all(LinkChange::Ends, now);
+            self.peers.change_all(LinkWideChange::Ends, now);
         }
-        self.peers.change_all(LinkChange::Paths, now);
+        self.peers.change_all(LinkWideChange::Paths, now);
     }
 
     /// Sets how many inbound connections each worker has room for on a rail that is starting.
@@ -73,9 +73,11 @@ impl Link {
 
     fn disconnect_all(&mut self) {
         self.revision += 1;
-        for change in
-            [LinkChange::Disconnect, LinkChange::ForgetMembers, LinkChange::FlushNeighbours]
-        {
+        for change in [
+            LinkWideChange::Disconnect,
+            LinkWideChange::ForgetMembers,
+            LinkWideChange::FlushNeighbours,
+        ] {
             self.peers.change_all(change, self.cx.now);
         }
         self.discovery.restart(&self.cx);
@@ -95,13 +97,13 @@ impl Link {
         self.cx.now = now;
         let Some(difference) = self.cx.admission.set_membership(membership) else { return };
         self.revision += 1;
-        self.peers.change_all(LinkChange::Membership, now);
+        self.peers.change_all(LinkWideChange::Membership, now);
         if difference.own_key_changed {
-            self.peers.change_all(LinkChange::OwnKey, now);
+            self.peers.change_all(LinkWideChange::OwnKey, now);
         }
         if difference.invalidates_members {
-            self.peers.change_all(LinkChange::ForgetMembers, now);
-            self.peers.change_all(LinkChange::FlushNeighbours, now);
+            self.peers.change_all(LinkWideChange::ForgetMembers, now);
+            self.peers.change_all(LinkWideChange::FlushNeighbours, now);
         }
         self.discovery.restart(&self.cx);
         self.advance_changes();
@@ -241,7 +243,7 @@ impl Link {
     /// Deletes all learned neighbours.
     pub fn flush_neighbours(&mut self, now: Instant) {
         self.cx.now = now;
-        self.peers.change_all(LinkChange::FlushNeighbours, now);
+        self.peers.change_all(LinkWideChange::FlushNeighbours, now);
         self.advance_changes();
     }
 

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use super::Link;
 use crate::control::neighbour::NeighbourError;
 use crate::control::paths::Review;
-use crate::control::peer::LinkChange;
+use crate::control::peer::LinkWideChange;
 use crate::rail::PeerId;
 use crate::wire::Encryption;
 
@@ -81,11 +81,11 @@ impl Link {
         cx.output.count_lanes();
         for change in &changes {
             match change {
-                LinkChange::Disconnect => {
+                LinkWideChange::Disconnect => {
                     self.outbound.reset_peer(peer, cx);
                     self.inbound.close_peer(id, cx);
                 }
-                LinkChange::RailLost(rail) => {
+                LinkWideChange::RailLost(rail) => {
                     if self.inbound.has_peer(id) {
                         self.failover.announce(id, cx);
                     }
@@ -93,14 +93,14 @@ impl Link {
                     let (outbound, pings) = (&mut self.outbound, &mut self.pings);
                     Review { peer, outbound, pings, cx }.lose_rail(*rail);
                 }
-                LinkChange::Ends if peer.node().is_some() => {
+                LinkWideChange::Ends if peer.node().is_some() => {
                     peer.set_owed_greeting(true);
                     cx.review_by(id, cx.now);
                 }
-                LinkChange::Paths if peer.has_ring() => cx.review_by(id, cx.now),
-                LinkChange::Ends | LinkChange::Paths => {}
-                LinkChange::Membership => self.inbound.close_revoked(id, cx),
-                LinkChange::OwnKey => {
+                LinkWideChange::Paths if peer.has_ring() => cx.review_by(id, cx.now),
+                LinkWideChange::Ends | LinkWideChange::Paths => {}
+                LinkWideChange::Membership => self.inbound.close_revoked(id, cx),
+                LinkWideChange::OwnKey => {
                     self.outbound.retire_peer(peer, cx);
                     let would_encrypt = cx.admission.membership().encryption != Encryption::Off;
                     if would_encrypt
@@ -109,14 +109,14 @@ impl Link {
                         self.outbound.greet_again(peer, cx);
                     }
                 }
-                LinkChange::ForgetMembers => self.discovery.forget_member(peer.endpoint),
-                LinkChange::FlushNeighbours => self.neighbours.purge(peer, &[], cx),
+                LinkWideChange::ForgetMembers => self.discovery.forget_member(peer.endpoint),
+                LinkWideChange::FlushNeighbours => self.neighbours.purge(peer, &[], cx),
             }
         }
         if changes.iter().any(|change| change.may_remove_peers()) {
             self.remove_peer_if_unused(id);
         }
-        if changes.contains(&LinkChange::Membership)
+        if changes.contains(&LinkWideChange::Membership)
             && let Some(peer) = self.peers.get_mut(id)
         {
             self.outbound.end_backoff(peer, &mut self.cx);

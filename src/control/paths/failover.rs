@@ -9,7 +9,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::choice::{Candidate, Path};
 use super::health::{RAIL_DOWN, Standing};
 use super::inquiry::Inquiry;
-use crate::control::connect::{Lane, OutboundTable, Ping, PingOutcome, PingRequester, Pings};
+use crate::control::connect::{
+    LaneControl, OutboundTable, Ping, PingOutcome, PingRequester, Pings,
+};
 use crate::control::context::Context;
 use crate::control::peer::{Peer, PeerError};
 use crate::rail::{FabricKind, Fault, LaneId, PeerId, RailId};
@@ -230,7 +232,7 @@ impl Review<'_> {
     fn greet_again(&mut self) {
         let lane = LaneId { peer: self.peer.id(), queue: 0 };
         if self.peer.lane(lane).is_some_and(|lane| lane.ring().is_some()) {
-            OutboundTable::replace_ring(self.peer, lane, &mut self.cx);
+            OutboundTable::replace_ring(self.peer, lane, self.cx);
         } else {
             self.peer.set_owed_greeting(false);
             self.outbound.wanted(self.peer, lane, self.cx);
@@ -249,7 +251,7 @@ impl Review<'_> {
     /// if there is now another.
     fn move_attempts(&mut self, candidates: &[Candidate]) {
         for id in self.peer.lane_ids() {
-            let attempt = self.peer.lane(id).and_then(Lane::attempt_mut);
+            let attempt = self.peer.lane(id).and_then(LaneControl::attempt_mut);
             let Some(path) = attempt.map(|attempt| attempt.path) else { continue };
             let has_failed = self.peer.paths().standing(path) == Standing::Failed;
             if candidates.iter().all(|it| it.path != path)
@@ -275,7 +277,7 @@ impl Review<'_> {
             match (from, to) {
                 (_, Standing::Good)
                 | (Standing::Failed, Standing::Untested | Standing::Recovering) => {
-                    OutboundTable::replace_ring(self.peer, id, &mut self.cx);
+                    OutboundTable::replace_ring(self.peer, id, self.cx);
                 }
                 (_, Standing::Untested) => self.test(target.path),
                 _ => {}

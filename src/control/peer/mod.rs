@@ -9,7 +9,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::control::connect::{Attempt, Lane, LaneState, RingView};
+use crate::control::connect::{Attempt, LaneControl, LaneState, RingView};
 use crate::control::context::Context;
 use crate::control::output::Notice;
 use crate::control::paths::{
@@ -22,7 +22,7 @@ use error_log::ErrorSubject;
 
 pub use error::PeerError;
 pub use error_log::{ErrorLog, RecordedError, Refusals};
-pub use table::{LinkChange, MAX_PEERS, PeerTable};
+pub use table::{LinkWideChange, MAX_PEERS, PeerTable};
 
 /// A peer that was heard from within this time is assumed to be alive.
 const ALIVE: Duration = Duration::from_mins(1);
@@ -69,7 +69,7 @@ pub struct Peer {
     pub traffic: Vec<Arc<Traffic>>,
     id: PeerId,
     /// One lane for each worker.
-    lanes: Vec<Lane>,
+    lanes: Vec<LaneControl>,
     last_heard: Option<Instant>,
     paths: Paths,
     /// Added to the queue number in connection requests. It is nonzero if the same link is also
@@ -94,7 +94,7 @@ impl Peer {
             pings: 0,
             traffic: (0..queues).map(|_| Arc::default()).collect(),
             id,
-            lanes: (0..queues).map(|_| Lane::default()).collect(),
+            lanes: (0..queues).map(|_| LaneControl::default()).collect(),
             last_heard: None,
             paths: Paths::default(),
             queue_offset: 0,
@@ -106,7 +106,7 @@ impl Peer {
 
     /// The open rings to the peer.
     pub fn rings(&self) -> impl Iterator<Item = RingView> {
-        self.lanes.iter().filter_map(Lane::ring)
+        self.lanes.iter().filter_map(LaneControl::ring)
     }
 
     /// The state of sending to the peer.
@@ -115,7 +115,7 @@ impl Peer {
             PeerState::Connected
         } else if self.lanes.iter().any(|lane| lane.backoff().has_failed()) {
             PeerState::Failed
-        } else if self.lanes.iter().any(Lane::is_wanted) {
+        } else if self.lanes.iter().any(LaneControl::is_wanted) {
             PeerState::Connecting
         } else {
             PeerState::Idle
@@ -136,7 +136,7 @@ impl Peer {
 
     /// Whether packets may be in flight to the peer, or waiting for a connection to it.
     pub(crate) fn is_in_use(&self) -> bool {
-        self.has_ring() || self.lanes.iter().any(Lane::is_wanted)
+        self.has_ring() || self.lanes.iter().any(LaneControl::is_wanted)
     }
 
     pub(crate) fn lane_ids(&self) -> impl Iterator<Item = LaneId> + use<> {
@@ -144,7 +144,7 @@ impl Peer {
         (0..self.lanes.len()).map(move |queue| LaneId { peer, queue })
     }
 
-    pub(crate) fn lane(&mut self, id: LaneId) -> Option<&mut Lane> {
+    pub(crate) fn lane(&mut self, id: LaneId) -> Option<&mut LaneControl> {
         self.lanes.get_mut(id.queue)
     }
 
@@ -212,7 +212,7 @@ impl Peer {
 
     /// The connection attempts that are under way.
     pub(crate) fn attempts(&mut self) -> impl Iterator<Item = &mut Attempt> {
-        self.lanes.iter_mut().filter_map(Lane::attempt_mut)
+        self.lanes.iter_mut().filter_map(LaneControl::attempt_mut)
     }
 
     /// The path of a lane's ring, once the peer has greeted on it.

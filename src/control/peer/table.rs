@@ -166,13 +166,13 @@ impl PeerTable {
     }
 
     /// Records a change for every existing peer.
-    pub fn change_all(&mut self, change: LinkChange, now: Instant) {
+    pub fn change_all(&mut self, change: LinkWideChange, now: Instant) {
         self.changes.record(change);
         self.scan.start(now);
     }
 
     /// Takes the changes that a peer has not had yet. The caller must apply them.
-    pub fn take_changes(&mut self, id: PeerId) -> Vec<LinkChange> {
+    pub fn take_changes(&mut self, id: PeerId) -> Vec<LinkWideChange> {
         let Some(entry) = self.entries.get_mut(&id) else { return Vec::new() };
         self.changes.since(std::mem::replace(&mut entry.reached, self.changes.current()))
     }
@@ -193,7 +193,7 @@ impl PeerTable {
 
 /// A change that applies to every peer, such as the link going down or getting a new key.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum LinkChange {
+pub enum LinkWideChange {
     /// Close every connection.
     Disconnect,
     /// Close the connections on one rail, and notify the peer if it has a connection to this link.
@@ -213,7 +213,7 @@ pub enum LinkChange {
     FlushNeighbours,
 }
 
-impl LinkChange {
+impl LinkWideChange {
     /// Whether this change may leave a peer unused, so that it must be removed.
     pub fn may_remove_peers(self) -> bool {
         matches!(self, Self::Disconnect | Self::Membership | Self::OwnKey | Self::ForgetMembers)
@@ -236,11 +236,11 @@ pub struct ChangeLog {
     current: ChangeNumber,
     /// When each kind of change was last made. Applying a change twice has the same effect as
     /// applying it once, so only the latest is kept.
-    latest: BTreeMap<LinkChange, ChangeNumber>,
+    latest: BTreeMap<LinkWideChange, ChangeNumber>,
 }
 
 impl ChangeLog {
-    pub fn record(&mut self, change: LinkChange) {
+    pub fn record(&mut self, change: LinkWideChange) {
         self.current.0 += 1;
         self.latest.insert(change, self.current);
     }
@@ -250,7 +250,7 @@ impl ChangeLog {
     }
 
     /// The changes that were made after the one with this number.
-    pub fn since(&self, reached: ChangeNumber) -> Vec<LinkChange> {
+    pub fn since(&self, reached: ChangeNumber) -> Vec<LinkWideChange> {
         let missed = self.latest.iter().filter(|&(_, &generation)| generation > reached);
         missed.map(|(&change, _)| change).collect()
     }

@@ -37,7 +37,7 @@ fn a_member_that_many_seeds_name_is_asked_once_a_second() {
     for seconds in 1..=2 {
         for seed in (0..4).map(endpoint) {
             fleet.call(|link, now| {
-                link.handle_datagram(seed, config().local, &list.emit(seed, None), now)
+                link.handle_datagram(seed, config().local, &list.emit(seed, None), now);
             });
         }
         assert_eq!(requests_to(&fleet, 9), seconds);

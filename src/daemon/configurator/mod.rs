@@ -180,7 +180,7 @@ impl ConfiguratorLoop {
     fn handle_task(&mut self, task: Task, now: Instant) {
         match task {
             Task::Change(origin, change) => {
-                self.jobs.push_back(Job { origin, change, requested: now })
+                self.jobs.push_back(Job { origin, change, requested: now });
             }
             Task::FilesRead(number, loaded) => {
                 if let Some(read) = self.reader.finish(number) {
@@ -188,7 +188,7 @@ impl ConfiguratorLoop {
                 }
             }
             Task::UnderlayChanged { ports, lacks_ports } => {
-                self.link.follow_underlay(ports, lacks_ports)
+                self.link.follow_underlay(ports, lacks_ports);
             }
             Task::LookedUp(result) => {
                 if self.lookups.finish(&result, self.link.settings(), now) {

@@ -4,7 +4,7 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
-use crate::api::{RailState, RailStatus};
+use crate::api::{RailAvailability, RailStatus};
 use crate::config::{FabricChoice, Settings};
 use crate::daemon::discovery_sockets::DiscoverySockets;
 use crate::daemon::engine::EngineThreads;
@@ -213,7 +213,7 @@ impl RailTable {
             Some(RailStatus {
                 local: wanted.address().map_or_else(|| wanted.local.clone(), Local::Address),
                 fabric: wanted.fabric,
-                state: obstacle.as_ref().map_or(RailState::Up, |it| it.state),
+                state: obstacle.as_ref().map_or(RailAvailability::Up, |it| it.state),
                 standby: wanted.is_standby,
                 port: wanted.port.as_ref().map(|port| port.name.clone()),
                 speed: wanted.port.as_ref().and_then(|port| port.speed),
@@ -249,7 +249,7 @@ fn is_optional(settings: &Settings, wanted: &WantedRail, rail: Option<&Rail<AnyQ
 
 /// Why a rail does not carry traffic.
 struct Obstacle {
-    state: RailState,
+    state: RailAvailability,
     reason: String,
 }
 
@@ -258,8 +258,8 @@ fn obstacle(
     rail: Option<&Rail<AnyQueue>>,
     discovery: &DiscoverySockets,
 ) -> Option<Obstacle> {
-    let waiting = |reason| Some(Obstacle { state: RailState::Waiting, reason });
-    let down = |reason| Some(Obstacle { state: RailState::Down, reason });
+    let waiting = |reason| Some(Obstacle { state: RailAvailability::Waiting, reason });
+    let down = |reason| Some(Obstacle { state: RailAvailability::Down, reason });
 
     let Some(Port { name, is_up, has_carrier, .. }) = &wanted.port else {
         return waiting(OpenError::no_usable_address(&wanted.local, wanted.unusable).to_string());

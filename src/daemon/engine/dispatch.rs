@@ -221,7 +221,7 @@ impl<Q: Queue> Engine<Q> {
             Report::Suspect(peer, ring) => link.path_suspected(LaneId { peer, queue }, ring, now),
             Report::Unresolved(address) => link.resolve_address(address, now),
             Report::LinkLocalSource(peer, address) => {
-                link.link_local_source_seen(peer, address, now)
+                link.link_local_source_seen(peer, address, now);
             }
             Report::Killed(killed, fault) => {
                 let ring = killed.id();
@@ -264,7 +264,7 @@ impl<Q: Queue> Engine<Q> {
             RailReport::NotStarted(error) => rail.not_started(error, now),
             RailReport::Stopped => rail.stopped(),
             RailReport::Prepared { id, queue, inbound } => {
-                self.workers.add_inbound(queue, id, inbound)
+                self.workers.add_inbound(queue, id, inbound);
             }
             RailReport::Event(FabricEvent::Carrier(is_up), _) => rail.set_port(is_up),
             RailReport::Event(FabricEvent::DeviceLost, _) => {
@@ -276,7 +276,7 @@ impl<Q: Queue> Engine<Q> {
             RailReport::Event(FabricEvent::Arrived(_) | FabricEvent::Request(..), _)
                 if !rail.is_running() => {}
             RailReport::Event(event, connection) => {
-                self.handle_fabric_event(link, event, connection, now)
+                self.handle_fabric_event(link, event, connection, now);
             }
             RailReport::Halted(count) => {
                 rail.halted(count);
@@ -333,7 +333,7 @@ impl<Q: Queue> Engine<Q> {
                     self.command(id.rail(), RailCommand::Prepare { id, reply, params });
                 }
                 Action::Reject(id, reply) => {
-                    self.command(id.rail(), RailCommand::Reject { id, reply })
+                    self.command(id.rail(), RailCommand::Reject { id, reply });
                 }
                 Action::Open(id, lane, depth) => self.open_ring(link, id, lane, depth, now),
                 Action::Kill(queue, ring) => {

@@ -19,7 +19,7 @@ impl Reconciler {
             // A starting daemon has already tried these settings by starting its rails.
             Trigger::Start(_) => return Ok(()),
             Trigger::Set { .. } | Trigger::Reload => {
-                self.check_needs_no_restart(wanted, trigger)?
+                self.check_needs_no_restart(wanted, trigger)?;
             }
             Trigger::Restart => host_limits::check_adapters(&wanted.settings)?,
         }

@@ -19,7 +19,7 @@ pub(super) mod wanted;
 
 pub(super) use derived::selection::AddressSelector;
 use interface::{Interface, Required};
-use neighbour_order::{NeighbourOrder, NeighbourTable};
+use neighbour_order::{NeighbourOrder, PermanentNeighbours};
 pub(super) use neighbours::neighbour_failure;
 use peers::ListedPeers;
 use wanted::{Trigger, WantedState};
@@ -167,7 +167,7 @@ impl Reconciler {
         let directory = &self.resolved.directory;
         let present = match trigger {
             // The control thread of a new daemon has no neighbours yet.
-            Trigger::Start(_) => NeighbourTable::new(),
+            Trigger::Start(_) => PermanentNeighbours::new(),
             _ => directory.neighbours(self.saved()),
         };
         let credentials_change =

@@ -10,7 +10,7 @@ use std::net::IpAddr;
 use crate::control::Lladdr;
 use crate::daemon::thread_messages::NeighbourChange;
 
-pub(super) type NeighbourTable = BTreeMap<IpAddr, Lladdr>;
+pub(super) type PermanentNeighbours = BTreeMap<IpAddr, Lladdr>;
 
 /// The changes that turn one table of permanent neighbours into another.
 #[derive(Default)]
@@ -22,8 +22,8 @@ pub(super) struct NeighbourOrder {
 impl NeighbourOrder {
     /// `credentials_change` is true if the keys or the network id change too.
     pub(super) fn new(
-        old: &NeighbourTable,
-        new: &NeighbourTable,
+        old: &PermanentNeighbours,
+        new: &PermanentNeighbours,
         credentials_change: bool,
     ) -> Self {
         let old_endpoints: BTreeSet<_> = old.values().flat_map(Lladdr::iter).collect();
@@ -61,14 +61,14 @@ mod tests {
 
     use super::*;
 
-    fn table(rows: &[(u8, u16)]) -> NeighbourTable {
+    fn table(rows: &[(u8, u16)]) -> PermanentNeighbours {
         let row =
             |&(n, port)| ([10, 9, 0, n].into(), SocketAddr::from(([192, 0, 2, 2], port)).into());
         rows.iter().map(row).collect()
     }
 
     /// Makes the changes, and returns the ports that are listed after each.
-    fn listed(table: &mut NeighbourTable, changes: Vec<NeighbourChange>) -> Vec<Vec<u16>> {
+    fn listed(table: &mut PermanentNeighbours, changes: Vec<NeighbourChange>) -> Vec<Vec<u16>> {
         let make = |NeighbourChange { address, lladdr }| {
             match lladdr {
                 Some(to) => table.insert(address, to),

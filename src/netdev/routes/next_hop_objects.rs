@@ -83,7 +83,7 @@ impl NextHopObjects {
         socket.send_to(&bytes, &SocketAddr::new(0, 0), 0)?;
         let mut objects = BTreeMap::new();
         read_dump(socket, |payload| {
-            objects.extend(NextHopObject::parse(payload).map(|it| (it.id, it)))
+            objects.extend(NextHopObject::parse(payload).map(|it| (it.id, it)));
         })?;
         Ok(Self(objects))
     }

@@ -7,13 +7,13 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak, mpsc};
 
-use super::device::{Device, DeviceEvent};
+use super::device::{AsyncEvent, Device};
 use crate::util::mailbox::{EventFd, MailboxSender, mailbox};
 
 /// One rail's mailbox for forwarded events, and the address of its device.
 struct Subscriber {
     device: usize,
-    sender: MailboxSender<DeviceEvent>,
+    sender: MailboxSender<AsyncEvent>,
 }
 
 static SUBSCRIBERS: Mutex<Vec<Weak<Subscriber>>> = Mutex::new(Vec::new());
@@ -33,7 +33,7 @@ pub(super) struct DeviceEvents {
     /// `None` once the rail has lost the device.
     subscriber: Option<Arc<Subscriber>>,
     wakeup: Arc<EventFd>,
-    forwarded: mpsc::Receiver<DeviceEvent>,
+    forwarded: mpsc::Receiver<AsyncEvent>,
 }
 
 impl DeviceEvents {
@@ -48,7 +48,7 @@ impl DeviceEvents {
     }
 
     /// The next event. It may concern a connection of another rail.
-    pub(super) fn next(&self) -> io::Result<DeviceEvent> {
+    pub(super) fn next(&self) -> io::Result<AsyncEvent> {
         self.wakeup.clear();
         if let Ok(event) = self.forwarded.try_recv() {
             return Ok(event);

@@ -41,7 +41,7 @@ unsafe impl Sync for Device {}
 
 /// A copy of an asynchronous event. The original has been acknowledged.
 #[derive(Clone, Copy)]
-pub(super) enum DeviceEvent {
+pub(super) enum AsyncEvent {
     FirstMessage(ConnId),
     LastReceive(ConnId),
     QpBroken(ConnId),
@@ -153,7 +153,7 @@ impl Device {
         })
     }
 
-    pub(super) fn event(&self) -> io::Result<DeviceEvent> {
+    pub(super) fn event(&self) -> io::Result<AsyncEvent> {
         use ibv_event_type as kind;
 
         // The event is only read through a pointer, because a newer kernel may send a type that the
@@ -171,34 +171,34 @@ impl Device {
         let connection = || ConnId(unsafe { (*(*event).element.qp).qp_context } as u64);
 
         let copy = if is(&[kind::IBV_EVENT_COMM_EST]) {
-            DeviceEvent::FirstMessage(connection())
+            AsyncEvent::FirstMessage(connection())
         } else if is(&[kind::IBV_EVENT_QP_LAST_WQE_REACHED]) {
-            DeviceEvent::LastReceive(connection())
+            AsyncEvent::LastReceive(connection())
         } else if is(&[
             kind::IBV_EVENT_QP_FATAL,
             kind::IBV_EVENT_QP_REQ_ERR,
             kind::IBV_EVENT_QP_ACCESS_ERR,
         ]) {
-            DeviceEvent::QpBroken(connection())
+            AsyncEvent::QpBroken(connection())
         } else if is(&[kind::IBV_EVENT_PORT_ACTIVE, kind::IBV_EVENT_PORT_ERR]) {
-            DeviceEvent::PortChanged
+            AsyncEvent::PortChanged
         } else if is(&[
             kind::IBV_EVENT_LID_CHANGE,
             kind::IBV_EVENT_PKEY_CHANGE,
             kind::IBV_EVENT_SM_CHANGE,
             kind::IBV_EVENT_CLIENT_REREGISTER,
         ]) {
-            DeviceEvent::SubnetChanged
+            AsyncEvent::SubnetChanged
         } else if is(&[kind::IBV_EVENT_GID_CHANGE]) {
-            DeviceEvent::AddressesChanged
+            AsyncEvent::AddressesChanged
         } else if is(&[
             kind::IBV_EVENT_DEVICE_FATAL,
             kind::IBV_EVENT_CQ_ERR,
             kind::IBV_EVENT_SRQ_ERR,
         ]) {
-            DeviceEvent::Broken
+            AsyncEvent::Broken
         } else {
-            DeviceEvent::Other
+            AsyncEvent::Other
         };
         // SAFETY: the event was fetched above, and is acknowledged once.
         unsafe { rdma_sys::ibv_ack_async_event(event) };

@@ -14,7 +14,7 @@ use super::async_events::{self, DeviceEvents};
 use super::capabilities::Transport;
 use super::cm::{CmChannel, CmEvent, CmId};
 use super::connect_thread::CallErrors;
-use super::device::{Device, DeviceEvent};
+use super::device::{AsyncEvent, Device};
 use super::path_cache::{PathCache, PathKey, PathSource};
 use super::qp::{Qp, QpRole};
 use super::queue::{MAP, QpResources};
@@ -366,33 +366,33 @@ impl Verbs {
         Some(FabricEvent::Failed(id, fault))
     }
 
-    fn on_device_event(&mut self, event: DeviceEvent) -> Option<FabricEvent> {
+    fn on_device_event(&mut self, event: AsyncEvent) -> Option<FabricEvent> {
         match event {
-            DeviceEvent::LastReceive(id) | DeviceEvent::QpBroken(id) if id.rail() != self.rail => {
+            AsyncEvent::LastReceive(id) | AsyncEvent::QpBroken(id) if id.rail() != self.rail => {
                 None
             }
-            DeviceEvent::FirstMessage(id) => {
+            AsyncEvent::FirstMessage(id) => {
                 self.confirm(id);
                 None
             }
-            DeviceEvent::LastReceive(id) => Some(FabricEvent::Flushed(id)),
-            DeviceEvent::QpBroken(id) => {
+            AsyncEvent::LastReceive(id) => Some(FabricEvent::Flushed(id)),
+            AsyncEvent::QpBroken(id) => {
                 Some(FabricEvent::Failed(id, Fault::Send("the queue pair is broken")))
             }
-            DeviceEvent::PortChanged => {
+            AsyncEvent::PortChanged => {
                 self.paths.suspect_all();
                 Some(self.check_port())
             }
-            DeviceEvent::SubnetChanged => {
+            AsyncEvent::SubnetChanged => {
                 self.paths.suspect_all();
                 None
             }
-            DeviceEvent::AddressesChanged if self.has_lost_address() => {
+            AsyncEvent::AddressesChanged if self.has_lost_address() => {
                 tracing::info!("{} no longer has the address {}", self.device.name(), self.local);
                 Some(FabricEvent::DeviceLost)
             }
-            DeviceEvent::Broken => Some(FabricEvent::DeviceLost),
-            DeviceEvent::AddressesChanged | DeviceEvent::Other => None,
+            AsyncEvent::Broken => Some(FabricEvent::DeviceLost),
+            AsyncEvent::AddressesChanged | AsyncEvent::Other => None,
         }
     }
 }

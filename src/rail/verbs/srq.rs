@@ -73,10 +73,9 @@ impl Srq {
     /// Destroys the queue. Only after a success has the device stopped using the queue's buffers.
     pub(super) fn destroy(self) -> io::Result<()> {
         let mut this = std::mem::ManuallyDrop::new(self);
-        // SAFETY: we own it, and `drop` will not run.
-        this.memory
-            .device()
-            .check_destroy(unsafe { rdma_sys::ibv_destroy_srq(this.raw.as_ptr()) })?;
+        // SAFETY: this value owns the queue, and its `drop` will not run.
+        let status = unsafe { rdma_sys::ibv_destroy_srq(this.raw.as_ptr()) };
+        this.memory.device().check_destroy(status)?;
         // SAFETY: the field is not used again. After a failure it is leaked with the queue.
         unsafe { ptr::drop_in_place(&raw mut this.memory) };
         Ok(())

@@ -23,7 +23,7 @@ struct FirstFragment {
 }
 
 /// The fields of a packet's IP headers.
-struct Headers<'a> {
+struct FlowHeaders<'a> {
     tos: u8,
     protocol: IpNumber,
     payload: &'a [u8],
@@ -66,9 +66,9 @@ impl FlowDissector {
     }
 }
 
-fn ipv4(packet: &[u8]) -> Option<Headers<'_>> {
+fn ipv4(packet: &[u8]) -> Option<FlowHeaders<'_>> {
     let header = Ipv4HeaderSlice::from_slice(packet).ok()?;
-    Some(Headers {
+    Some(FlowHeaders {
         tos: header.dcp().value() << 2,
         protocol: header.protocol(),
         payload: packet.get(header.slice().len()..)?,
@@ -77,9 +77,9 @@ fn ipv4(packet: &[u8]) -> Option<Headers<'_>> {
     })
 }
 
-fn ipv6(packet: &[u8]) -> Option<Headers<'_>> {
+fn ipv6(packet: &[u8]) -> Option<FlowHeaders<'_>> {
     let header = Ipv6HeaderSlice::from_slice(packet).ok()?;
-    let mut headers = Headers {
+    let mut headers = FlowHeaders {
         tos: header.traffic_class(),
         protocol: header.next_header(),
         payload: packet.get(header.slice().len()..)?,
@@ -114,7 +114,7 @@ fn is_skipped(protocol: IpNumber) -> bool {
 
 /// The source and destination ports. They are zero for a protocol without ports, and `None` if this
 /// packet does not show them.
-fn ports(headers: &Headers<'_>) -> Option<(u16, u16)> {
+fn ports(headers: &FlowHeaders<'_>) -> Option<(u16, u16)> {
     match headers.protocol {
         IpNumber::TCP | IpNumber::UDP | IpNumber::UDP_LITE | IpNumber::SCTP | IpNumber::DCCP => {
             let (source, rest) =

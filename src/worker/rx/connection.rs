@@ -56,7 +56,7 @@ impl ReplyBuffers {
     }
 }
 
-enum InboundState<I> {
+enum AcceptState<I> {
     /// The rail has not created the QP yet.
     Admitted,
     /// The QP exists. The rail accepts the connection once it has a receive buffer.
@@ -70,7 +70,7 @@ pub struct InboundConnection<Q: Queue> {
     id: ConnId,
     tag: Tag,
     sender_queue: u16,
-    state: InboundState<Q::InboundHandle>,
+    state: AcceptState<Q::InboundHandle>,
     session: ReceiverProtocol,
     /// It is `None` until the sender has greeted.
     tracker: Option<Arc<SequenceTracker>>,
@@ -91,7 +91,7 @@ impl<Q: Queue> InboundConnection<Q> {
             id,
             tag,
             sender_queue,
-            state: InboundState::Admitted,
+            state: AcceptState::Admitted,
             session: ReceiverProtocol::new(introduction),
             tracker: None,
             delivery: Delivery::new(peer, traffic, replaces),
@@ -139,7 +139,7 @@ impl<Q: Queue> InboundConnection<Q> {
         reporter: &Reporter<Q>,
     ) {
         match queue.start_receiving(&handle) {
-            Ok(()) => self.state = InboundState::Prepared(handle),
+            Ok(()) => self.state = AcceptState::Prepared(handle),
             Err(_) => self.end(reporter),
         }
     }
@@ -277,7 +277,7 @@ impl<Q: Queue> InboundConnection<Q> {
 
     /// Stops posting to the connection, and asks the control thread to close it.
     pub fn end(&mut self, reporter: &Reporter<Q>) {
-        if !matches!(std::mem::replace(&mut self.state, InboundState::Ended), InboundState::Ended) {
+        if !matches!(std::mem::replace(&mut self.state, AcceptState::Ended), AcceptState::Ended) {
             reporter.send(Report::Ended(self.id, self.session.goodbye()));
         }
     }
@@ -302,10 +302,10 @@ impl<Q: Queue> InboundConnection<Q> {
             self.end(reporter);
         }
         if self.window.as_ref().is_none_or(|window| !window.is_empty()) {
-            self.state = match std::mem::replace(&mut self.state, InboundState::Ended) {
-                InboundState::Prepared(handle) => {
+            self.state = match std::mem::replace(&mut self.state, AcceptState::Ended) {
+                AcceptState::Prepared(handle) => {
                     reporter.send(Report::Ready(self.id));
-                    InboundState::Open(handle)
+                    AcceptState::Open(handle)
                 }
                 other => other,
             };
@@ -321,7 +321,7 @@ impl<Q: Queue> InboundConnection<Q> {
         windows: Option<&mut Windows>,
         queue: &mut RailQueue<Q>,
     ) -> io::Result<bool> {
-        let (InboundState::Prepared(handle) | InboundState::Open(handle)) = &self.state else {
+        let (AcceptState::Prepared(handle) | AcceptState::Open(handle)) = &self.state else {
             return Ok(true);
         };
         let Some((windows, window)) = windows.zip(self.window.as_mut()) else { return Ok(true) };
@@ -334,7 +334,7 @@ impl<Q: Queue> InboundConnection<Q> {
     /// Sends a reply if one is due. Returns false if no reply buffer was free.
     #[inline]
     fn reply(&mut self, replies: &mut ReplyBuffers, queue: &mut RailQueue<Q>) -> io::Result<bool> {
-        let InboundState::Open(handle) = &self.state else { return Ok(true) };
+        let AcceptState::Open(handle) = &self.state else { return Ok(true) };
         let credit = self.window.as_ref().map(Window::credit);
         let are_enough = self.window.as_ref().is_some_and(Window::has_enough_credit);
         if self.is_replying || !self.session.has_reply(credit, are_enough) {

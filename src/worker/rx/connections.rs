@@ -116,7 +116,7 @@ impl<Q: Queue> InboundConnections<Q> {
             // A ping sends no message, so the device cannot have lost a buffer to it.
             ReceiveBuffers::Shared(_) if connection.as_ref().is_some_and(|it| it.is_ping()) => {}
             ReceiveBuffers::Shared(shared) => {
-                shared.note_close(self.connections.len(), queue, reporter)
+                shared.note_close(self.connections.len(), queue, reporter);
             }
             ReceiveBuffers::Own(windows) => {
                 if let Some(window) = connection.as_ref().and_then(|it| it.window()) {

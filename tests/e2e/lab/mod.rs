@@ -93,7 +93,9 @@ impl Lab {
         let labs = machines.map(|machine| Self::on(machine, &kind));
         // A device refuses packets while it is given a qdisc, and Soft-RoCE never recovers from
         // the refusal of a connection message. Changing the qdisc later refuses none.
-        labs.iter().for_each(|lab| lab.impair(""));
+        for lab in &labs {
+            lab.impair("");
+        }
         labs
     }
 

@@ -14,7 +14,9 @@ fn a_capture_of_encrypted_links_shows_no_packet_through_those_faults_and_the_ren
     let [a, b] = &links;
     assert_eq!(capture(a, tcpdump, || _ = a.run(&format!("{PING} -f -c 20"))), [true; 2]);
 
-    links.iter().for_each(|link| _ = link.ibtun("link set ibt0 encrypt on"));
+    for link in &links {
+        _ = link.ibtun("link set ibt0 encrypt on");
+    }
     a.reaches(b);
     let seen = capture(a, tcpdump, || {
         wear_out_a_key(a);

@@ -73,7 +73,7 @@ impl Arrivals {
 /// The state that the thread shares with its owner. All accesses are relaxed: these are statistics
 /// and a flag, and they order no other memory.
 #[derive(Default)]
-struct Progress {
+struct DatagramProgress {
     stop: AtomicBool,
     sent: AtomicU64,
     arrived: AtomicU64,
@@ -104,7 +104,7 @@ impl Sockets {
         }
     }
 
-    fn exchange(&self, pace: Pace, limit: u64, progress: &Progress) -> Result<(), String> {
+    fn exchange(&self, pace: Pace, limit: u64, progress: &DatagramProgress) -> Result<(), String> {
         let (mut arrivals, mut buffer) = (Arrivals::default(), vec![0; 1 << 16]);
         let (mut sent, mut has_timed_out) = (0, false);
         while !progress.stop.load(Relaxed) && arrivals.count < limit {
@@ -132,7 +132,7 @@ impl Sockets {
 
 /// A thread that sends datagrams one way, and checks those that arrive.
 pub(in crate::cli::selftest) struct Datagrams {
-    progress: Arc<Progress>,
+    progress: Arc<DatagramProgress>,
     thread: Option<JoinHandle<Result<(), String>>>,
 }
 
@@ -146,7 +146,7 @@ impl Datagrams {
     ) -> Result<Self, String> {
         let cannot = |error| format!("cannot send datagrams: {error}");
         let sockets = Sockets::open(from, to).map_err(cannot)?;
-        let progress = Arc::<Progress>::default();
+        let progress = Arc::<DatagramProgress>::default();
         let shared = Arc::clone(&progress);
         let thread = thread::Builder::new().spawn(move || sockets.exchange(pace, limit, &shared));
         Ok(Self { progress, thread: Some(thread.map_err(cannot)?) })

@@ -38,7 +38,7 @@ use crate::worker::counters::Traffic;
 use crate::worker::orders::{Copies, NewRing, Report};
 
 #[derive(Clone, Copy)]
-enum LaneState {
+enum RingState {
     /// The lane has no ring, and has not asked for one.
     Unconnected,
     /// The lane has asked for a ring, and can do nothing until the control thread answers.
@@ -61,7 +61,7 @@ pub enum Need {
 }
 
 pub struct Lane {
-    state: LaneState,
+    state: RingState,
     when_full: WhenFull,
     /// The rail that the ring is on.
     rail: RailId,
@@ -91,7 +91,7 @@ pub struct Lane {
 impl Lane {
     pub fn new(traffic: Arc<Traffic>) -> Self {
         Self {
-            state: LaneState::Unconnected,
+            state: RingState::Unconnected,
             when_full: WhenFull::Drop,
             rail: RailId::default(),
             tag: Tag(0),
@@ -119,8 +119,8 @@ impl Lane {
     #[inline]
     pub fn ring(&self) -> Option<RingId> {
         match self.state {
-            LaneState::Open(ring) | LaneState::Retiring(ring, _) => Some(ring),
-            LaneState::Unconnected | LaneState::Connecting => None,
+            RingState::Open(ring) | RingState::Retiring(ring, _) => Some(ring),
+            RingState::Unconnected | RingState::Connecting => None,
         }
     }
 
@@ -138,9 +138,9 @@ impl Lane {
     /// Records that a ring is being requested. Returns false if the lane has a ring, or has already
     /// asked for one.
     pub fn start_connecting(&mut self) -> bool {
-        let is_unconnected = matches!(self.state, LaneState::Unconnected);
+        let is_unconnected = matches!(self.state, RingState::Unconnected);
         if is_unconnected {
-            self.state = LaneState::Connecting;
+            self.state = RingState::Connecting;
         }
         is_unconnected
     }
@@ -161,7 +161,7 @@ impl Lane {
         // This resets the watch for the new ring.
         self.set_watched(self.watch.is_some());
         self.tag = tag;
-        self.state = LaneState::Open(ring);
+        self.state = RingState::Open(ring);
         self.when_full = WhenFull::Pause;
         self.greet(introduction, pool, round);
     }
@@ -172,7 +172,7 @@ impl Lane {
         if let Some((ring, session)) = self.ring().zip(self.session.take()) {
             self.replay.get_or_insert_default().await_ring(ring, session.into_ciphers());
         }
-        self.state = LaneState::Unconnected;
+        self.state = RingState::Unconnected;
         self.queueing = None;
         self.liveness = Liveness::Idle;
     }
@@ -210,7 +210,7 @@ impl Lane {
         silent_rings: usize,
         round: &'g mut Round<'_, Q>,
     ) -> Option<RingWriter<'g, Q::Connection>> {
-        let LaneState::Open(ring) = self.state else { return None };
+        let RingState::Open(ring) = self.state else { return None };
         let Some(ring) = round.guard.ring(ring) else {
             self.disconnect();
             return None;
@@ -237,24 +237,24 @@ impl Lane {
     pub fn need(&self, broadcasts: &BroadcastLog) -> Need {
         let has_waiting_frames = self.has_waiting_frames(broadcasts);
         match self.state {
-            LaneState::Unconnected if has_waiting_frames && self.has_packets(broadcasts) => {
+            RingState::Unconnected if has_waiting_frames && self.has_packets(broadcasts) => {
                 Need::Ring
             }
-            LaneState::Open(_)
+            RingState::Open(_)
                 if has_waiting_frames
                     || self.is_silent()
                     || self.queueing.as_ref().is_some_and(|it| it.awaits_completion()) =>
             {
                 Need::NextRound
             }
-            LaneState::Retiring(_, Retirement::Echo { is_probed: false, .. }) => Need::LastProbe,
-            LaneState::Retiring(_, Retirement::Echo { .. })
+            RingState::Retiring(_, Retirement::Echo { is_probed: false, .. }) => Need::LastProbe,
+            RingState::Retiring(_, Retirement::Echo { .. })
                 if self.session.as_ref().is_some_and(|it| it.is_probe_stranded()) =>
             {
                 Need::LastProbe
             }
-            LaneState::Retiring(..) => Need::NextRound,
-            LaneState::Unconnected | LaneState::Connecting | LaneState::Open(_) => Need::Nothing,
+            RingState::Retiring(..) => Need::NextRound,
+            RingState::Unconnected | RingState::Connecting | RingState::Open(_) => Need::Nothing,
         }
     }
 }

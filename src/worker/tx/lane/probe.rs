@@ -1,7 +1,7 @@
 //! Sends probes on a lane's ring, and reports a path that seems silent.
 
 use super::Lane;
-use super::watch::{Finding, Observation};
+use super::watch::{Observation, PathVerdict};
 use crate::pool::Pool;
 use crate::rail::{PeerId, Queue};
 use crate::worker::context::Round;
@@ -43,9 +43,9 @@ impl Lane {
             has_heard,
             awaits_answer,
         }) {
-            Finding::Fine => _ = self.probe(pool, round),
-            Finding::Suspect => round.reporter.send(Report::Suspect(id, ring)),
-            Finding::Resting => return false,
+            PathVerdict::Fine => _ = self.probe(pool, round),
+            PathVerdict::Suspect => round.reporter.send(Report::Suspect(id, ring)),
+            PathVerdict::Resting => return false,
         }
         true
     }

@@ -1,6 +1,6 @@
 //! Retires a lane's ring: the ring takes no new frames, and is killed once its messages have left.
 
-use super::{Lane, LaneState};
+use super::{Lane, RingState};
 use crate::pool::Pool;
 use crate::rail::Queue;
 use crate::ring::RingId;
@@ -23,8 +23,8 @@ impl Retirement {
 
 impl Lane {
     pub fn retire(&mut self, id: RingId, ending: Retirement) {
-        if matches!(self.state, LaneState::Open(ring) if ring == id) {
-            self.state = LaneState::Retiring(id, ending);
+        if matches!(self.state, RingState::Open(ring) if ring == id) {
+            self.state = RingState::Retiring(id, ending);
         }
     }
 
@@ -32,7 +32,7 @@ impl Lane {
     #[cold]
     pub fn send_last_probe<Q: Queue>(&mut self, pool: &mut Pool, round: &mut Round<'_, Q>) -> bool {
         let is_sent = self.probe(pool, round);
-        if let LaneState::Retiring(_, Retirement::Echo { is_probed, .. }) = &mut self.state {
+        if let RingState::Retiring(_, Retirement::Echo { is_probed, .. }) = &mut self.state {
             *is_probed = is_sent;
         }
         is_sent
@@ -40,7 +40,7 @@ impl Lane {
 
     /// Counts one tick of the wait for that echo, and returns whether the wait continues.
     pub fn waits_for_last_echo(&mut self) -> bool {
-        let LaneState::Retiring(_, ending) = &mut self.state else { return false };
+        let RingState::Retiring(_, ending) = &mut self.state else { return false };
         match ending {
             Retirement::Echo { ticks: ticks @ 1.., .. } => *ticks -= 1,
             _ => *ending = Retirement::Empty,
@@ -52,8 +52,8 @@ impl Lane {
     #[inline]
     pub(super) fn has_retired(&self) -> bool {
         match self.state {
-            LaneState::Retiring(_, Retirement::Empty) => true,
-            LaneState::Retiring(_, Retirement::Echo { is_probed: true, .. }) => {
+            RingState::Retiring(_, Retirement::Empty) => true,
+            RingState::Retiring(_, Retirement::Echo { is_probed: true, .. }) => {
                 self.session.as_ref().is_none_or(|session| !session.awaits_answer())
             }
             _ => false,

@@ -3,7 +3,7 @@
 //!
 //! `tx/back_pressure.rs` limits how long a pause may last.
 
-use super::{Lane, LaneState};
+use super::{Lane, RingState};
 use crate::rail::Queue;
 use crate::worker::context::Round;
 use crate::worker::counters::Loss;
@@ -76,7 +76,7 @@ impl Lane {
     /// while the ring is silent or retiring, because no packet can overtake then.
     #[inline]
     fn pauses_when_full(&self) -> bool {
-        let is_moving = matches!(self.state, LaneState::Open(_)) && !self.is_silent();
+        let is_moving = matches!(self.state, RingState::Open(_)) && !self.is_silent();
         let is_standing = is_moving && self.queueing.as_ref().is_some_and(|it| it.is_standing());
         self.when_full == WhenFull::Pause && !is_standing
     }

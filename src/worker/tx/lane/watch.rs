@@ -25,7 +25,7 @@ pub(super) struct Observation {
 
 /// What a tick has found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Finding {
+pub(super) enum PathVerdict {
     /// Nothing so far. A probe would show more.
     Fine,
     Suspect,
@@ -53,7 +53,7 @@ impl Watch {
     }
 
     /// It counts ticks and not time, so a worker that was kept from running blames no path.
-    pub(super) fn tick(&mut self, now: Observation) -> Finding {
+    pub(super) fn tick(&mut self, now: Observation) -> PathVerdict {
         let was_waiting = self.seen.fill() > 0;
         let is_alive = now.has_heard || (was_waiting && now.progress.tail != self.seen.tail);
         let is_quiet = !is_alive && (was_waiting || now.awaits_answer);
@@ -64,19 +64,19 @@ impl Watch {
         self.unused_ticks = if is_used { 0 } else { self.unused_ticks.saturating_add(1) };
         self.is_awake = self.unused_ticks < LINGER || now.progress.fill() > 0 || now.awaits_answer;
         match self.quiet_ticks % SUSPECT_EVERY {
-            _ if !self.is_awake => Finding::Resting,
-            FIRST_SUSPICION => Finding::Suspect,
-            _ => Finding::Fine,
+            _ if !self.is_awake => PathVerdict::Resting,
+            FIRST_SUSPICION => PathVerdict::Suspect,
+            _ => PathVerdict::Fine,
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::Finding::{Fine, Resting, Suspect};
+    use super::PathVerdict::{Fine, Resting, Suspect};
     use super::*;
 
-    fn ticks(observe: impl Fn(u64) -> Observation) -> Vec<Finding> {
+    fn ticks(observe: impl Fn(u64) -> Observation) -> Vec<PathVerdict> {
         let mut watch = Watch::default();
         assert!(watch.wakes(0) && !watch.wakes(1));
         (0..14).map(|tick| watch.tick(observe(tick))).collect()
@@ -91,7 +91,7 @@ mod tests {
         }
     }
 
-    fn suspicions(findings: &[Finding]) -> Vec<usize> {
+    fn suspicions(findings: &[PathVerdict]) -> Vec<usize> {
         (0..findings.len()).filter(|&tick| findings[tick] == Suspect).collect()
     }
 
