@@ -66,7 +66,8 @@ impl Lanes {
 
     /// Offers the single frame in `message` to a peer's lane. If the outcome is a pause, the frame
     /// is still in `message`.
-    #[inline]
+    #[expect(clippy::inline_always, reason = "a call would add to the cost of every packet")]
+    #[inline(always)]
     pub fn send<Q: Queue>(
         &mut self,
         id: PeerId,
