@@ -229,7 +229,7 @@ impl Host {
     /// Starts a host with no state from an earlier boot.
     pub fn boot(index: usize, setup: HostSetup, epoch: Instant) -> Self {
         let (now, seed) = net(|net| (epoch + net.now, net.random.u128(..)));
-        let (woken, mut link) = (Arc::<WakeFlag>::default(), Link::new(setup.config, seed));
+        let (woken, mut link) = (Arc::<WakeFlag>::default(), Link::new(setup.config, seed, now));
         let own = Route {
             prefix: inner_address(index).into(),
             policy: None,

@@ -48,7 +48,7 @@ pub struct Link {
 impl Link {
     /// Creates a link that is down and has no rails and no neighbours. Its nonces, jitter and tags
     /// are derived from `seed`, which must therefore be secret.
-    pub fn new(config: Config, seed: u128) -> Self {
+    pub fn new(config: Config, seed: u128, now: Instant) -> Self {
         let nonces = Nonces::new(seed);
         let mut random = fastrand::Rng::with_seed(nonces.at(0).check);
         Self {
@@ -63,8 +63,7 @@ impl Link {
             restored: Restored::default(),
             revision: 0,
             cx: Context {
-                // This value is never read, because each call that needs the time supplies it.
-                now: Instant::now(),
+                now,
                 config,
                 up: false,
                 rails: LocalRails::default(),

@@ -33,7 +33,7 @@ pub fn config() -> Config {
 
 /// A link with one rail, on tcp.
 pub fn new_link(config: Config, seed: u128) -> Link {
-    let (mut link, endpoint) = (Link::new(config, seed), config.local);
+    let (mut link, endpoint) = (Link::new(config, seed, Instant::now()), config.local);
     let (subnet, fabric, state) = (endpoint.ip().into(), FabricKind::Tcp, RailState::Up);
     let rail = RailInfo { endpoint, subnet, fabric, is_standby: false, speed: 1, state };
     link.set_rail(RailId::default(), Some(rail), Instant::now());

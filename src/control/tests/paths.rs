@@ -57,7 +57,7 @@ impl Rig {
     fn new() -> Self {
         let timeout_after_stall = Duration::from_secs(15);
         let config = Config { local: endpoint(0, 1), timeout_after_stall, ..config() };
-        let mut rig = Self { link: Link::new(config, 1), now: Instant::now() };
+        let mut rig = Self { link: Link::new(config, 1, Instant::now()), now: Instant::now() };
         for id in RailId::all().take(RAILS.into()) {
             rig.link.set_rail(id, Some(rail(endpoint(id.number(), 1))), rig.now);
         }

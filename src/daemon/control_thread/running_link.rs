@@ -48,7 +48,7 @@ impl RunningLink {
         seed: u128,
     ) -> Self {
         let mut running = Self {
-            link: Link::new(applied.settings.config(), seed),
+            link: Link::new(applied.settings.config(), seed, Instant::now()),
             engine,
             applied,
             key_changes: 0,

@@ -98,7 +98,7 @@ pub const TARGETS: [Target; 10] = [
 /// A link with one rail, which is up.
 fn new_link(now: Instant) -> Link {
     let config = DEFAULTS.with(Settings::config);
-    let (mut link, endpoint) = (Link::new(config, 0), config.local);
+    let (mut link, endpoint) = (Link::new(config, 0, now), config.local);
     let (subnet, fabric, state) = (endpoint.ip().into(), FabricKind::Tcp, RailState::Up);
     let rail = RailInfo { endpoint, subnet, fabric, is_standby: false, speed: 1, state };
     link.set_rail(RailId::default(), Some(rail), now);
