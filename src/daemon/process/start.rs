@@ -29,6 +29,7 @@ use crate::daemon::reconcile::wanted::{Trigger, WantedState};
 use crate::daemon::reconcile::{
     AddressSelector, Reconciler, Resolved, host_limits, neighbour_failure,
 };
+use crate::daemon::thread_messages::NeighbourChange;
 use crate::daemon::thread_messages::{LinkUpdate, Refused, Update, UpdateSender};
 use crate::netdev::{Underlay, UnderlayWatcher};
 use crate::packet::Mode;
@@ -82,6 +83,9 @@ pub(super) fn start(
     let applied = resolved.applied_settings(&state, &interface);
     let seed = u128::from_ne_bytes(keys::random()?);
     let mut link = RunningLink::new(threads, engine, applied, underlay, seed);
+    if previous.is_none() {
+        check_neighbours_and_peers(&mut link, &resolved.directory, &state)?;
+    }
     start_rails(&mut link, &bell, mode)?;
     let socket = files.socket();
     let server = Server::bind(&socket).map_err(Failure::cannot_use("listen at", &socket))?;
@@ -91,7 +95,7 @@ pub(super) fn start(
     }
 
     // Apply the settings. The present state of a link that is taken over is what its last daemon
-    // saved, and a failure rolls the device back to that.
+    // saved.
     let present = previous.as_ref().unwrap_or(&state).clone();
     let store = Store::new(files.clone(), present, previous.as_ref())?;
     let (sender, updates) = mailbox(Arc::clone(&bell).into());
@@ -101,7 +105,7 @@ pub(super) fn start(
     let (interface, settings) = (reconciler.interface(), reconciler.settings().clone());
     let mailboxes =
         Mailboxes::start(interface, settings.mode, watcher, updates, bell).map_err(&failed)?;
-    apply_queued_updates(&mut link, &mailboxes, previous.is_some())?;
+    let refused = apply_queued_updates(&mut link, &mailboxes);
 
     // Let the link carry packets, and start the remaining threads.
     let learned = previous.as_ref().and_then(|_| LearnedFile::read(&files));
@@ -119,6 +123,8 @@ pub(super) fn start(
     if let Some(previous) = &previous {
         warnings.extend(protection::lost(&previous.settings, &settings));
     }
+    // A host name's saved address may not suit the new settings. Its lookup will replace it.
+    warnings.extend(refused.values().next().map(ToString::to_string));
     for warning in warnings {
         tracing::warn!("{warning}");
     }
@@ -192,12 +198,28 @@ fn start_rails(link: &mut RunningLink, bell: &EventFd, mode: LaunchMode) -> Resu
     }
 }
 
-/// Applies the updates that the reconciler has queued, since the control loop does not run yet.
-fn apply_queued_updates(
+/// Lists a new link's neighbours and peers. If one is refused, the start fails before the device has
+/// been changed.
+fn check_neighbours_and_peers(
     link: &mut RunningLink,
-    mailboxes: &Mailboxes,
-    is_takeover: bool,
+    hosts: &HostTable,
+    state: &Saved,
 ) -> Result<(), Failure> {
+    let mut neighbours = Vec::new();
+    for (address, lladdr) in hosts.neighbours(state) {
+        neighbours.push(NeighbourChange { address, lladdr: Some(lladdr) });
+    }
+    let peers = hosts.peers(&state.settings).into_values().collect();
+    for update in [LinkUpdate::Neighbours(neighbours), LinkUpdate::ListPeers(peers)] {
+        if let Some(error) = link.apply(update, Instant::now()).values().next() {
+            return Err(neighbour_failure(error));
+        }
+    }
+    Ok(())
+}
+
+/// Applies the updates that the reconciler has queued, since the control loop does not run yet.
+fn apply_queued_updates(link: &mut RunningLink, mailboxes: &Mailboxes) -> Refused {
     let mut refused = Refused::new();
     for call in mailboxes.updates.try_iter() {
         match call.update {
@@ -208,13 +230,7 @@ fn apply_queued_updates(
             _ => {}
         }
     }
-    match refused.values().next() {
-        // A host name's saved address may not suit the new settings. Its lookup will replace it.
-        Some(error) if is_takeover => tracing::warn!("{error}"),
-        Some(error) => return Err(neighbour_failure(error)),
-        None => {}
-    }
-    Ok(())
+    refused
 }
 
 /// Gives the link its routes and what the previous daemon learned, and then releases the workers.

@@ -103,7 +103,9 @@ impl Reconciler {
             outcome = self.change_device(&state.settings, items, trigger);
         }
         if let Err(failure) = outcome.and_then(|()| self.save(state, trigger)) {
-            if items.is_some() {
+            // A start has nothing to roll back to. A rollback would treat the addresses of an adopted
+            // device's owner as the link's own, and they would then be deleted with the link.
+            if items.is_some() && !matches!(trigger, Trigger::Start(_)) {
                 self.roll_back_device();
             }
             return Err(failure);

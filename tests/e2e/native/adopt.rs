@@ -94,6 +94,18 @@ fn a_device_that_does_not_fit_is_named_and_what_the_link_gave_one_is_taken_back(
 
 #[test]
 #[ignore = "needs root"]
+fn a_start_that_fails_leaves_the_addresses_of_an_adopted_devices_owner() {
+    let lab = Lab::new();
+    let a = Switch::new(&lab).host(1, 1);
+    make_device(&a, "tun");
+    a.run("echo 1 >/proc/sys/net/ipv6/conf/ibt0/disable_ipv6");
+    let add = "ibtun link add ibt0 adopt on fabric tcp local eth1 address 10.9.0.1/24";
+    lab.sh.fails(&a.inside(&format!("{add} address fd00::1/64")), 2, &["fd00::1"]);
+    a.run("ip -4 address show ibt0 | grep 10.9.0.1");
+}
+
+#[test]
+#[ignore = "needs root"]
 fn doctor_as_root_accepts_a_key_that_only_the_daemons_user_was_given() {
     let lab = Lab::new();
     let a = Switch::new(&lab).host(1, 1);
