@@ -87,7 +87,7 @@ pub(in crate::cli) const OBJECTS: &[Object] = &[
     },
     Object {
         names: &["neigh", "neighbour", "neighbor"],
-        summary: "Manage the table of which peer has each address inside a link.",
+        summary: "Show and change which peer has each IP address.",
         notes: include_str!("../help/neigh.txt"),
         verbs: NEIGH,
     },

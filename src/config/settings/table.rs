@@ -48,7 +48,7 @@ settings! {
         see: "rails.md",
     }
 
-    /// Like `local`, but used only for peers that no `local` address reaches.
+    /// Like `local`, but used only for peers that cannot be reached from any `local` address.
     "standby" => standby: Vec<Local> = Vec::new(), {
         parse: list(str::parse),
         syntax: "ADDR|DEVICE|CIDR",
@@ -256,7 +256,7 @@ settings! {
         example: "192.0.2.2",
     }
 
-    /// A member that needs no neighbour entry. It may connect, and it is sent broadcasts.
+    /// Another link that may connect and is sent broadcasts, even without a neighbour entry.
     "peer" => peer: Vec<Endpoint> = Vec::new(), {
         parse: list(values::endpoint),
         syntax: "ENDPOINT",
