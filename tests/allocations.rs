@@ -7,7 +7,7 @@ mod rig;
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use rig::Traffic::{Broadcast, Encrypted, Unicast};
+use rig::Traffic::{Broadcast, Certified, Encrypted, Unicast};
 
 thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
 
@@ -32,7 +32,9 @@ static ALLOCATOR: Counting = Counting;
 
 #[test]
 fn a_packet_that_is_sent_and_received_allocates_nothing() {
-    for (len, traffic, copies) in [(64, Unicast, 1), (60_000, Unicast, 1), (1500, Broadcast, 3)] {
+    for (len, traffic, copies) in
+        [(64, Unicast, 1), (60_000, Unicast, 1), (1500, Broadcast, 3), (64, Certified, 1)]
+    {
         let mut round = rig::worker(3, len, traffic);
         for _ in 0..3 {
             round(6);

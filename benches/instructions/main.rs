@@ -33,7 +33,7 @@ impl Case {
 /// The most instructions that a slot may cost, from being mapped to being unmapped.
 const SLOT_TARGET: u64 = 100;
 
-const CASES: [Case; 13] = [
+const CASES: [Case; 14] = [
     Case::new("a guard's entry and exit", 1, guard),
     Case::new("a slot mapped, posted and completed, in chains of 8", 8, |steps| slots(steps, 8)),
     Case::new("the same in chains of 1, each under two guards", 1, |steps| slots(steps, 1)),
@@ -48,6 +48,9 @@ const CASES: [Case; 13] = [
     Case::new("the same among 1,000", 1, |steps| rounds(steps, 1000, 1)),
     Case::new("a 64-byte packet sent and received in a batch of 64", 64, |steps| {
         rounds(steps, 1, 64);
+    }),
+    Case::new("the same with the source check", 64, |steps| {
+        rounds_of(rig::Traffic::Certified, steps, 1, 64);
     }),
     Case::new("an idle round", 1, |steps| rounds(steps, 1000, 0)),
     Case::new("a round with a broadcast, among 10 peers that wait for a ring", 1, |steps| {
@@ -134,7 +137,11 @@ fn next_hop(steps: u32, routes: u32, destinations: u32) {
 }
 
 fn rounds(steps: u32, peers: u32, packets: usize) {
-    let mut round = rig::worker(peers, 64, rig::Traffic::Unicast);
+    rounds_of(rig::Traffic::Unicast, steps, peers, packets);
+}
+
+fn rounds_of(traffic: rig::Traffic, steps: u32, peers: u32, packets: usize) {
+    let mut round = rig::worker(peers, 64, traffic);
     for _ in 0..steps {
         round(packets);
     }

@@ -7,21 +7,24 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::rc::Rc;
 use std::sync::{Arc, mpsc};
 use std::task::Waker;
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use ibtun::packet::VIRTIO_HEADER;
 use ibtun::pool::Buffer;
 use ibtun::rail::PeerId;
 use ibtun::rail::{
-    Attachment, BufferCounts, BufferRole, Completion, Completions, ConnId, Queue, RailBuffers,
-    RailId, ReceiveMode,
+    Attachment, BufferCounts, BufferRole, Completion, Completions, ConnId, Origin, Queue,
+    RailBuffers, RailId, ReceiveMode,
 };
 use ibtun::ring::{self, Chain, RingId, WrId};
-use ibtun::wire::{Encryption, Greeting, Introduction, Key, Tag};
+use ibtun::wire::{Ciphers, Credentials, SharedKey, Side, Tag, TlsSession};
 use ibtun::worker::{
-    Admitted, Copies, Device, DeviceError, Forwarding, NewRing, Order, SendBuffers, Step, Worker,
-    WorkerCommand,
+    Admitted, Answer, Authenticated, Copies, Device, DeviceError, Forwarding, NewRing, Order,
+    SendBuffers, Step, StreamId, Worker, WorkerCommand,
 };
+
+/// The source of every packet.
+const SOURCE: [u8; 4] = [10, 255, 0, 1];
 
 pub fn address(n: u32) -> IpAddr {
     Ipv4Addr::from(0x0a00_0001 + n).into()
@@ -30,7 +33,7 @@ pub fn address(n: u32) -> IpAddr {
 /// A UDP packet of `len` bytes for `to`.
 pub fn packet(to: IpAddr, len: usize) -> Vec<u8> {
     let (IpAddr::V4(to), mut packet) = (to, Vec::new()) else { unreachable!() };
-    let builder = etherparse::PacketBuilder::ipv4([10, 255, 0, 1], to.octets(), 64).udp(1, 2);
+    let builder = etherparse::PacketBuilder::ipv4(SOURCE, to.octets(), 64).udp(1, 2);
     builder.write(&mut packet, &vec![0; len - 28]).unwrap();
     packet
 }
@@ -72,21 +75,21 @@ impl Device for Source {
 struct Mirror {
     sent: Vec<WrId>,
     free: Vec<Buffer>,
-    received: Vec<Buffer>,
+    received: Vec<(Origin, Buffer)>,
     awaited: BTreeMap<u32, (RingId, Buffer)>,
     returned: Vec<(BufferRole, Buffer)>,
 }
 
 impl Queue for Mirror {
     type Connection = Tag;
-    type InboundHandle = ();
+    type InboundHandle = Tag;
 
-    fn post_send(&mut self, _: &mut Tag, chain: &Chain<'_, Buffer>) -> io::Result<usize> {
+    fn post_send(&mut self, tag: &mut Tag, chain: &Chain<'_, Buffer>) -> io::Result<usize> {
         for request in chain.iter() {
             let mut copy = self.free.pop().unwrap();
             copy.set_len(request.buffer.len());
             copy.copy_from_slice(request.buffer);
-            self.received.push(copy);
+            self.received.push((Self::origin(tag), copy));
         }
         self.sent.extend(chain.last().map(|request| request.wr_id));
         Ok(chain.len())
@@ -97,7 +100,11 @@ impl Queue for Mirror {
         Ok(())
     }
 
-    fn post_reply(&mut self, (): &(), tag: Tag, reply: Buffer) -> io::Result<()> {
+    fn origin(tag: &Tag) -> Origin {
+        Origin(tag.0.into())
+    }
+
+    fn post_reply(&mut self, _: &Tag, tag: Tag, reply: Buffer) -> io::Result<()> {
         let (ring, mut copy) = self.awaited.remove(&tag.0).unwrap();
         copy.set_len(0);
         copy.extend(&reply);
@@ -113,7 +120,7 @@ impl Queue for Mirror {
 
     fn poll(&mut self, out: &mut Completions) -> io::Result<bool> {
         out.extend(self.sent.drain(..).map(|wr_id| Completion::Sent(wr_id, Ok(()))));
-        out.extend(self.received.drain(..).map(Completion::Received));
+        out.extend(self.received.drain(..).map(|(origin, it)| Completion::Received(origin, it)));
         while let Some((purpose, buffer)) = self.returned.pop() {
             out.push(Completion::Returned { purpose, buffer, is_ok: true });
         }
@@ -133,10 +140,23 @@ pub enum Traffic {
     Unicast,
     /// Each peer in turn, on encrypted connections.
     Encrypted,
+    /// Each peer in turn. The peers have certificates, so the source of each packet is checked.
+    Certified,
     /// All peers.
     Broadcast,
     /// All peers, and none of them is ever given a ring.
     BroadcastToDeadPeers,
+}
+
+/// The keys of the sender and of the receiver of one connection.
+fn ciphers() -> [Option<Box<Ciphers>>; 2] {
+    let credentials = Credentials::from_keys(vec![Some(SharedKey::from_bytes([1; 32]))]);
+    let [mut sender, mut receiver] = [Side::Sender, Side::Receiver]
+        .map(|side| TlsSession::new(&credentials, side, SystemTime::now()).unwrap());
+    receiver.receive(&sender.take_flight()).unwrap();
+    sender.receive(&receiver.take_flight()).unwrap();
+    receiver.receive(&sender.take_flight()).unwrap();
+    [sender, receiver].map(|session| Some(session.ciphers().unwrap()))
 }
 
 /// Makes a worker, and returns a function that runs one round of it. That function takes the number
@@ -145,12 +165,8 @@ pub fn worker(peers: u32, len: usize, traffic: Traffic) -> impl FnMut(usize) -> 
     let (keeper, driver) = ring::table(1024);
     let (orders, commands) = mpsc::channel();
     let to = |n| match traffic {
-        Traffic::Unicast | Traffic::Encrypted => address(n),
+        Traffic::Unicast | Traffic::Encrypted | Traffic::Certified => address(n),
         Traffic::Broadcast | Traffic::BroadcastToDeadPeers => [224, 0, 0, 1].into(),
-    };
-    let (key, encryption) = match traffic {
-        Traffic::Encrypted => (Some(Key::new(b"secret")), Encryption::On),
-        _ => (None, Encryption::Off),
     };
     let tally = Rc::<Tally>::default();
     let packets = (0..peers).map(|n| packet(to(n), len)).collect();
@@ -171,31 +187,37 @@ pub fn worker(peers: u32, len: usize, traffic: Traffic) -> impl FnMut(usize) -> 
 
     let give = |order| orders.send(WorkerCommand::Order(order)).unwrap();
     for n in 0..peers {
-        let greeting = Greeting::new(n.into(), 1);
-        let introduction =
-            || Box::new(Introduction::new(greeting, key, &[], &[]).with_encryption(encryption));
         let (peer, id, tag) = (PeerId(n.into()), ConnId::inbound(n.into()), Tag(n));
         give(Order::AddPeer(peer, address(n), Arc::default()));
         give(Order::Copies(peer, Copies::Sent));
         give(Order::Neighbour(address(n), Some(peer)));
-        let (counters, replaces) = Default::default();
-        let admitted = Admitted {
-            id,
-            tag,
-            peer,
-            sender_queue: 0,
-            traffic: counters,
-            replaces,
-            introduction: introduction(),
-        };
-        give(Order::Admit(Box::new(admitted)));
-        orders.send(WorkerCommand::InboundCreated(id, ())).unwrap();
+        give(Order::Admit(Admitted { id, tag }));
+        orders.send(WorkerCommand::InboundCreated(id, tag)).unwrap();
         while worker.step(now) == Step::Busy {}
-        if traffic != Traffic::BroadcastToDeadPeers {
-            let ring = keeper.open(tag, 128).unwrap();
-            give(Order::Connected(peer, NewRing { ring, rail, tag, introduction: introduction() }));
+        if traffic == Traffic::BroadcastToDeadPeers {
+            continue;
         }
-        while worker.step(now) == Step::Busy {}
+        let [sending, receiving] =
+            if traffic == Traffic::Encrypted { ciphers() } else { [None, None] };
+        let (connection, ring) = (ConnId::outbound(n.into()), keeper.open(tag, 128).unwrap());
+        let authenticated = Authenticated {
+            flight: b"last".into(),
+            ciphers: receiving,
+            peer,
+            traffic: Arc::default(),
+            stream: Some(StreamId { node: n.into(), stream: 1, queue: 0 }),
+            replaces: Vec::new(),
+            certified: (traffic == Traffic::Certified).then(|| [address(n), SOURCE.into()].into()),
+        };
+        let flight = b"first".into();
+        for order in [
+            Order::StartHandshake(NewRing { connection, ring, tag, peer: Some(peer), flight }),
+            Order::Answer(id, tag, Answer::Open(Box::new(authenticated))),
+            Order::Connected(peer, ring, sending),
+        ] {
+            give(order);
+            while worker.step(now) == Step::Busy {}
+        }
     }
     move |packets| {
         tally.unread.set(packets);

@@ -3,7 +3,7 @@
 use arrayvec::ArrayVec;
 use etherparse::{
     Icmpv4Type, Icmpv6Type, IpHeaders, IpNumber, Ipv4Extensions, Ipv4Header, Ipv4HeaderSlice,
-    LaxIpSlice, PacketBuilder, TcpHeaderSlice, UdpHeader, icmpv4, icmpv6,
+    LaxIpPayloadSlice, LaxIpSlice, PacketBuilder, TcpHeaderSlice, UdpHeader, icmpv4, icmpv6,
 };
 
 use super::{Offload, Protocol, addresses, is_unicast};
@@ -13,6 +13,9 @@ pub const IPV6_MIN_MTU: usize = 1280;
 /// How many bytes of the packet an error quotes. An IPv4 error is at most 576 bytes long in all.
 const QUOTE_V4: usize = 576 - 28;
 const QUOTE_V6: usize = IPV6_MIN_MTU - 48;
+
+/// The size of an ICMP error's header, which the quoted packet follows.
+const ICMP_HEADER: usize = 8;
 
 /// Destination unreachable, source quench, redirect, time exceeded and parameter problem.
 const ICMPV4_ERRORS: [u8; 5] = [3, 4, 5, 11, 12];
@@ -64,6 +67,24 @@ fn longest_segment(packet: &[u8], offload: Offload) -> usize {
     packet.len().min(network_header + transport_header + usize::from(segments.size.get()))
 }
 
+/// Whether the payload of an IP packet is a whole ICMP error.
+fn is_error(payload: &LaxIpPayloadSlice<'_>) -> bool {
+    match (payload.ip_number, payload.payload.first()) {
+        _ if payload.fragmented => false,
+        (IpNumber::ICMP, Some(kind)) => ICMPV4_ERRORS.contains(kind),
+        (IpNumber::IPV6_ICMP, Some(&kind)) => kind < FIRST_ICMPV6_QUERY,
+        _ => false,
+    }
+}
+
+/// The start of the packet that an ICMP error is about, or `None` if this is no ICMP error.
+pub fn quoted_by_icmp_error(packet: &[u8]) -> Option<&[u8]> {
+    let (ip, _) = LaxIpSlice::from_slice(packet).ok()?;
+    let icmp = if ip.ipv4().is_some() { IpNumber::ICMP } else { IpNumber::IPV6_ICMP };
+    let payload = ip.payload();
+    payload.payload.get(ICMP_HEADER..).filter(|_| payload.ip_number == icmp && is_error(payload))
+}
+
 /// Builds the ICMP error for a packet. Returns `None` if the packet must not get one, for example
 /// because it is an ICMP error itself.
 ///
@@ -72,14 +93,7 @@ fn longest_segment(packet: &[u8], offload: Offload) -> usize {
 pub fn build_icmp_error(packet: &[u8], cause: IcmpReason) -> Option<ArrayVec<u8, IPV6_MIN_MTU>> {
     let (source, destination) = addresses(packet).ok()?;
     let (ip, _) = LaxIpSlice::from_slice(packet).ok()?;
-    let payload = ip.payload();
-    let is_error = match (payload.ip_number, payload.payload.first()) {
-        _ if payload.fragmented => false,
-        (IpNumber::ICMP, Some(kind)) => ICMPV4_ERRORS.contains(kind),
-        (IpNumber::IPV6_ICMP, Some(&kind)) => kind < FIRST_ICMPV6_QUERY,
-        _ => false,
-    };
-    if is_error || !is_unicast(source) || !is_unicast(destination) {
+    if is_error(ip.payload()) || !is_unicast(source) || !is_unicast(destination) {
         return None;
     }
     let quote = |most: usize| packet.get(..most).unwrap_or(packet);

@@ -19,7 +19,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 pub use ethernet::{ETHERNET_HEADER, EthernetHeader, LONGEST_ETHERNET_HEADER, MacAddress};
-pub use icmp::{IPV6_MIN_MTU, IcmpReason, build_icmp_error, too_big};
+pub use icmp::{IPV6_MIN_MTU, IcmpReason, build_icmp_error, quoted_by_icmp_error, too_big};
 pub use ip::{
     AddressPair, FlowHash, addresses, is_link_local, is_tcp, is_unicast, link_local_source,
 };
@@ -32,15 +32,15 @@ pub use segment::{finish_checksum, segment};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Malformed;
 
-/// What a link carries, as the `mode` setting chooses. The numbers are sent in a greeting.
+/// What a link carries, as the `mode` setting chooses.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Mode {
     /// IP packets, through a TUN device.
     #[default]
-    Ip = 0,
+    Ip,
     /// Ethernet frames, through a TAP device.
-    Ethernet = 1,
+    Ethernet,
 }
 
 impl Mode {

@@ -13,7 +13,7 @@ use super::tcp::Tcp as Verbs;
 use super::verbs::Verbs;
 use super::{
     Adapter, Attachment, BufferRole, Completions, ConnId, ConnectionParams, Fabric, FabricEvent,
-    FabricKind, FabricParams, Fault, HostFabric, Notify, OpenError, Queue,
+    FabricKind, FabricParams, Fault, HostFabric, Notify, OpenError, Origin, Queue,
 };
 use crate::pool::Buffer;
 use crate::ring::{Chain, QueuePair, RingId};
@@ -214,6 +214,13 @@ impl<T: Queue, V: Queue> Queue for TcpOrVerbs<T, V> {
         match connection {
             TcpOrVerbs::Tcp(connection) => T::cause_of_end(connection),
             TcpOrVerbs::Verbs(connection) => V::cause_of_end(connection),
+        }
+    }
+
+    fn origin(inbound: &Self::InboundHandle) -> Origin {
+        match inbound {
+            TcpOrVerbs::Tcp(inbound) => T::origin(inbound),
+            TcpOrVerbs::Verbs(inbound) => V::origin(inbound),
         }
     }
 

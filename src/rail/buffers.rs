@@ -119,7 +119,7 @@ impl BufferCounts {
     ///
     /// With the default `rxring`, own queues lock just under twice the memory of a shared queue.
     /// They have room for 256 peers plus a quarter, because a connection overlaps with its
-    /// successor.
+    /// successor. There is room for one more, which the control thread keeps free for a handshake.
     pub fn new(receive: ReceiveMode, rxring: u16) -> Self {
         Self::on_one_of(1, 1, receive, rxring)
     }
@@ -133,7 +133,7 @@ impl BufferCounts {
         let sent_replies = rxring.clamp(256, 2048) / parts;
         let rxring = (rxring / parts).max(rxring.min(MIN_BUFFERS_PER_RAIL));
         let own = (receive == ReceiveMode::Own).then(|| OwnLimits {
-            connections: (rxring + rxring / 4).max(16),
+            connections: (rxring + rxring / 4).max(16) + 1,
             surplus: (rxring / 2 - rxring / 16).max(8),
             window: MAX_WINDOW,
         });
@@ -253,7 +253,7 @@ mod tests {
         let [shared, own] =
             [ReceiveMode::Shared, ReceiveMode::Own].map(|form| BufferCounts::new(form, 256));
         assert!(shared.bytes(241) <= 32 << 20 && own.bytes(241) <= 2 * shared.bytes(241));
-        assert_eq!(own.own.map(|own| (own.connections, own.surplus)), Some((320, 112)));
+        assert_eq!(own.own.map(|own| (own.connections, own.surplus)), Some((321, 112)));
     }
 
     #[test]

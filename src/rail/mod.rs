@@ -39,7 +39,8 @@ pub use ids::{ConnId, LaneId, MAX_RAILS, PeerId, RailId};
 pub(crate) use lifecycle::NextStep;
 pub use lifecycle::Rail;
 pub use queue::{
-    BATCH, BufferRole, Completion, Completions, Notify, OutstandingWrs, Queue, WorkRequestTable,
+    BATCH, BufferRole, Completion, Completions, Notify, Origin, OutstandingWrs, Queue, Transfer,
+    WorkRequestTable,
 };
 pub(crate) use teardown::{HaltedRing, Reaped, ReaperThreads};
 pub use teardown::{Reaper, ReaperJob, Unconfirmed};

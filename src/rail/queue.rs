@@ -25,6 +25,20 @@ pub enum BufferRole {
     AwaitedReply(RingId),
 }
 
+/// Identifies the QP or the socket of an inbound connection within its rail. Unlike a tag, it is
+/// not chosen by the sender. It may be reused once its connection has been drained.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Origin(pub u64);
+
+/// What the device reports about a work request that has succeeded.
+#[derive(Clone, Copy, Debug)]
+pub struct Transfer {
+    /// How many bytes were received.
+    pub len: usize,
+    /// The QP on which the request completed.
+    pub origin: Origin,
+}
+
 /// One entry of a completion queue.
 #[derive(Debug)]
 pub enum Completion {
@@ -32,8 +46,8 @@ pub enum Completion {
     Sent(WrId, Result<(), &'static str>),
     /// The connection did not take this request earlier, and has room for it again.
     Writable(WrId),
-    /// A message has arrived on the shared receive queue.
-    Received(Buffer),
+    /// A message has arrived on the shared receive queue, from this QP or socket.
+    Received(Origin, Buffer),
     /// A buffer of the shared receive queue has come back with an error, so its message is
     /// incomplete.
     Flushed(Buffer),
@@ -101,6 +115,9 @@ pub trait Queue {
     fn cause_of_end(_connection: &Self::Connection) -> Fault {
         Fault::Closed
     }
+
+    /// The origin that [`Completion::Received`] gives for the messages of an inbound connection.
+    fn origin(inbound: &Self::InboundHandle) -> Origin;
 
     /// Starts to receive on an inbound connection that is about to be accepted.
     fn start_receiving(&mut self, _inlet: &Self::InboundHandle) -> io::Result<()> {
@@ -243,21 +260,21 @@ impl WorkRequestTable {
         Some(WrId(wr_id.0 | LENT))
     }
 
-    /// Translates a work completion, whose outcome is a length or a description of the error.
+    /// Translates a work completion, whose error is a description of its status.
     ///
     /// The `wr_id` distinguishes a receive from a send, because a failed completion has no valid
     /// opcode.
     #[inline]
-    pub fn complete(&mut self, wr_id: WrId, outcome: Result<usize, &'static str>) -> Completion {
+    pub fn complete(&mut self, wr_id: WrId, outcome: Result<Transfer, &'static str>) -> Completion {
         let receive = WrId(wr_id.0 & !LENT);
         if receive.kind() != Some(Kind::Receive) {
             return Completion::Sent(wr_id, outcome.map(drop));
         }
         if receive == wr_id {
             return match (self.shared.complete(wr_id), outcome) {
-                (Ok(mut buffer), Ok(len)) => {
+                (Ok(mut buffer), Ok(Transfer { len, origin })) => {
                     buffer.set_len(len);
-                    Completion::Received(buffer)
+                    Completion::Received(origin, buffer)
                 }
                 (Ok(buffer), Err(_)) => Completion::Flushed(buffer),
                 (Err(cause), _) => Completion::Stale(cause),
@@ -267,7 +284,7 @@ impl WorkRequestTable {
             Ok(LentBuffer { purpose, mut buffer, outstanding }) => {
                 // Pairs with the load in `OutstandingWrs::all_completed`.
                 outstanding.count.fetch_sub(1, Release);
-                buffer.set_len(outcome.unwrap_or(0));
+                buffer.set_len(outcome.map_or(0, |transfer| transfer.len));
                 Completion::Returned { purpose, buffer, is_ok: outcome.is_ok() }
             }
             Err(cause) => Completion::Stale(cause),

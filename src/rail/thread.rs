@@ -50,7 +50,7 @@ pub(crate) enum RailCommand<Q: Queue> {
     },
     /// Accept an inbound connection, whose worker is ready for it.
     Accept(ConnId),
-    /// The worker has received the greeting on this inbound connection.
+    /// The worker has received a flight on this inbound connection.
     Confirm(ConnId),
     Reject {
         id: ConnId,

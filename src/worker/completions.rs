@@ -4,7 +4,7 @@ use super::context::Round;
 use super::counters::Loss;
 use super::device::Device;
 use super::rail_queues::RailReceiver;
-use super::rx::connections::{InboundConnections, Successor};
+use super::rx::connections::{InboundConnections, ReceivedOn, Successor};
 use super::rx::delivery::Destination;
 use super::tx::lane::ReplyCompletion;
 use super::tx::lanes::Lanes;
@@ -21,10 +21,10 @@ pub(super) fn handle_completions<Q: Queue>(
 ) -> bool {
     let Some(RailReceiver { completions, inbound }) = receivers.get_mut(index) else { return true };
     for completion in completions.drain(..) {
-        let (owner, message) = match completion {
-            Completion::Received(message) => (None, message),
+        let (received_on, message) = match completion {
+            Completion::Received(origin, message) => (ReceivedOn::Shared(origin), message),
             Completion::Returned { purpose: BufferRole::Message(tag), buffer, is_ok: true } => {
-                (Some(tag), buffer)
+                (ReceivedOn::Own(tag), buffer)
             }
             other => {
                 handle_other(other, inbound, destination.transmitter.lanes(), round);
@@ -32,7 +32,7 @@ pub(super) fn handle_completions<Q: Queue>(
             }
         };
         destination.received_bytes += message.len();
-        inbound.receive(owner, message, destination, round);
+        inbound.receive(received_on, message, destination, round);
     }
     let queue = round.queues.get_mut(index);
     let is_reposted =
@@ -68,7 +68,7 @@ fn handle_other<Q: Queue>(
             inbound.put_message_buffer(buffer);
             inbound.fail(tag, round);
         }
-        Completion::Received(buffer) | Completion::Flushed(buffer) => {
+        Completion::Received(_, buffer) | Completion::Flushed(buffer) => {
             round.reporter.count_drops(Loss::ReceiveError, 1, None);
             inbound.put_message_buffer(buffer);
         }

@@ -9,6 +9,7 @@
 //! - `tx/` takes a packet from the device into the ring of a lane, and posts it.
 //! - `rx/` takes a message from an inbound connection, and writes its packets to the device.
 //! - `forward/` chooses the peer for a packet, by route or by MAC address, and makes ICMP errors.
+//!   It also checks the sources of a certified peer's packets.
 
 mod busy_poll;
 mod completion_barrier;
@@ -35,7 +36,10 @@ pub use event_loop::{Next, Sleep};
 pub use forward::Forwarding;
 pub use forward::fdb::{Fdb, FdbKey};
 pub use forward::next_hop::{Hop, NextHops};
-pub use orders::{Admitted, Copies, NewRing, Order, Report, Tuning, WorkerCommand};
+pub use orders::{
+    Admitted, Answer, Authenticated, Copies, NewRing, Order, Report, StreamId, Tuning,
+    WorkerCommand,
+};
 pub use round::{Step, Worker};
 pub use rx::delivery::MAX_LINK_LOCAL;
 pub use tx::transmitter::SendBuffers;

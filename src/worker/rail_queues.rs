@@ -9,7 +9,9 @@ use super::counters::Counters;
 use super::orders::Report;
 use super::rx::connections::InboundConnections;
 use crate::pool::Buffer;
-use crate::rail::{Attachment, BufferRole, Completions, PeerId, Queue, RailBuffers, RailId};
+use crate::rail::{
+    Attachment, BufferRole, Completions, Origin, PeerId, Queue, RailBuffers, RailId,
+};
 use crate::ring::{Chain, RingId};
 use crate::wire::Tag;
 
@@ -135,7 +137,7 @@ pub(super) struct RailQueue<Q> {
     state: QueueState<Q>,
     /// Free buffers in which the rings on this rail receive replies.
     reply_buffers: Vec<Buffer>,
-    /// How many reply buffers are reserved for greetings. A probe may not use them.
+    /// How many reply buffers are reserved for handshakes. A probe may not use them.
     reserve: usize,
 }
 
@@ -208,6 +210,10 @@ impl<Q: Queue> Queue for RailQueue<Q> {
         buffer: Buffer,
     ) -> io::Result<()> {
         self.for_posting()?.await_reply(connection, ring, buffer)
+    }
+
+    fn origin(handle: &Q::InboundHandle) -> Origin {
+        Q::origin(handle)
     }
 
     fn start_receiving(&mut self, handle: &Q::InboundHandle) -> io::Result<()> {

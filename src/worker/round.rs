@@ -14,13 +14,14 @@ use super::counters::{Counters, Loss};
 use super::device::Device;
 use super::forward::Forwarding;
 use super::forward::icmp::IcmpErrors;
-use super::orders::{Order, Report, Tuning, WorkerCommand};
+use super::orders::{Answer, Order, Report, Tuning, WorkerCommand};
 use super::rail_queues::{AttachedRail, RailQueues};
 use super::rx::delivery::Destination;
 use super::rx::offload::PacketWriter;
 use super::rx::sequence_numbers::SequenceTrackers;
 use super::tx::lane::Retirement;
 use super::tx::transmitter::{SendBuffers, Transmitter};
+use crate::packet::Mode;
 use crate::pool::Buffer;
 use crate::rail::{BufferRole, ConnId, Queue, RailId};
 use crate::ring::Driver;
@@ -71,6 +72,8 @@ pub struct Worker<Q: Queue, D> {
     sequences: SequenceTrackers,
     writer: PacketWriter,
     mtu: u16,
+    /// Whether the sources of certified peers are checked. They never are in Ethernet mode.
+    checks_sources: bool,
     icmp: IcmpErrors,
     commands: mpsc::Receiver<WorkerCommand<Q>>,
     reporter: Reporter<Q>,
@@ -105,6 +108,7 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
             sequences: SequenceTrackers::default(),
             writer: PacketWriter::new(mode),
             mtu: u16::MAX,
+            checks_sources: mode == Mode::Ip,
             icmp: IcmpErrors::new(mode),
             commands,
             reporter: Reporter::new(index, reports),
@@ -144,13 +148,13 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
             is_busy = true;
         }
 
-        let Self { rails, device, transmitter, sequences, writer, icmp, reporter, .. } = self;
+        let Self { rails, device, transmitter, writer, icmp, reporter, .. } = self;
         let mut round =
             Round { guard: self.driver.enter(), queues: &mut rails.queues, reporter, now };
         let mut destination = Destination {
             device,
             mtu: self.mtu,
-            sequences,
+            checks_sources: self.checks_sources,
             writer,
             icmp,
             transmitter,
@@ -173,7 +177,7 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
 
         is_busy |= !self.barrier.is_empty();
         while let Some(work) = self.barrier.pop_due() {
-            self.finish_after_drain(work);
+            self.finish_after_drain(work, now);
         }
 
         if is_busy {
@@ -231,11 +235,19 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
                 icmp.unreachable(frame, device, now);
             }),
             Order::Routes(routes) => transmitter.set_routes(routes),
-            Order::Connected(peer, ring) => {
+            Order::StartHandshake(new) => transmitter.lanes().handshakes().start(new),
+            Order::SendFlight(ring, flight) => {
+                transmitter.lanes().handshakes().send_flight(ring, &flight);
+            }
+            Order::SendGoodbye(ring, goodbye) => {
+                transmitter.lanes().handshakes().send_goodbye(ring, goodbye);
+            }
+            Order::Connected(peer, ring, ciphers) => {
                 let guard = self.driver.enter();
                 let mut round = Round { guard, queues: &mut rails.queues, reporter, now };
-                transmitter.lanes().open_ring(peer, ring, &mut round);
+                transmitter.lanes().open_ring(peer, ring, ciphers, &mut round);
             }
+            Order::MoveBacklog { from, to } => transmitter.lanes().move_backlog(from, to, reporter),
             Order::GiveUp(peer, reason) => {
                 let dropped = |frame: &[u8]| icmp.unreachable(frame, device, now);
                 transmitter.lanes().give_up(peer, reason, reporter, dropped);
@@ -250,11 +262,13 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
             Order::Watch(peer, is_watched) => transmitter.lanes().set_watched(peer, is_watched),
             Order::Admit(admitted) => {
                 if let Some(attached) = rails.get(admitted.id.rail()) {
-                    attached.inbound.admit(*admitted);
+                    attached.inbound.admit(&admitted);
                 }
             }
+            Order::Answer(id, tag, answer) => self.answer(id, tag, answer),
             Order::Drain(id, tag) => self.barrier.push(AfterDrain::RemoveInbound(id, tag)),
             Order::Unconfirmed(peer, ring, messages) => {
+                transmitter.lanes().handshakes().remove(ring, &mut rails.queues);
                 transmitter.lanes().take_unconfirmed(peer, ring, messages, reporter, now);
             }
             Order::Reclaimed(buffers) => self.barrier.push(AfterDrain::RefillPool(buffers)),
@@ -268,16 +282,34 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
             Order::Rebuild(rail) => self.barrier.push(AfterDrain::Rebuild(rail)),
             Order::ReportWhenSending => self.owes_sending_report = true,
             Order::MuteUnreachable => icmp.mute_unreachable(),
-            Order::Configure(Tuning { offloads, merges, mtu, busy_poll, underlay }) => {
-                self.writer.set_offloads(offloads, merges);
-                self.mtu = mtu;
-                transmitter.forwarding().loop_check().set_underlay(underlay);
-                self.busy_poller.set(busy_poll);
-            }
+            Order::Configure(tuning) => self.configure(tuning),
         }
     }
 
-    fn finish_after_drain(&mut self, work: AfterDrain<Q>) {
+    /// Passes the control thread's answer to an inbound connection, unless that is gone.
+    fn answer(&mut self, id: ConnId, tag: Tag, answer: Answer) {
+        let Some(attached) = self.rails.get(id.rail()) else { return };
+        attached.inbound.answer(id, tag, answer, |peer, stream, next| {
+            let tracker = self.sequences.join(peer, stream, next);
+            // If the peer has been removed already, no later order would remove the tracker.
+            if !self.transmitter.lanes().contains(peer) {
+                self.sequences.forget_peer(peer);
+            }
+            tracker
+        });
+    }
+
+    fn configure(&mut self, tuning: Tuning) {
+        let Tuning { offloads, merges, mtu, busy_poll, underlay, source_check } = tuning;
+        let forwarding = self.transmitter.forwarding();
+        self.writer.set_offloads(offloads, merges);
+        self.mtu = mtu;
+        self.checks_sources = source_check && forwarding.mode() == Mode::Ip;
+        forwarding.loop_check().set_underlay(underlay);
+        self.busy_poller.set(busy_poll);
+    }
+
+    fn finish_after_drain(&mut self, work: AfterDrain<Q>, now: Instant) {
         let Self { rails, transmitter, reporter, .. } = self;
         match work {
             AfterDrain::RefillPool(buffers) => transmitter.lanes().refill_pool(buffers),
@@ -298,7 +330,7 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
             }
             AfterDrain::RemoveInbound(id, tag) => {
                 if let Some(AttachedRail { queue, inbound }) = rails.get(id.rail()) {
-                    inbound.remove(id, tag, queue, reporter);
+                    inbound.remove(id, tag, queue, reporter, now);
                 }
                 reporter.send(Report::Drained(id));
             }
@@ -313,6 +345,7 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
                 }
             }
             AfterDrain::Detach(rail) => {
+                transmitter.lanes().handshakes().forget_rail(rail);
                 let queue = rails.detach(rail, reporter.counters());
                 reporter.send(Report::Detached(rail, queue.map(Box::new)));
             }

@@ -25,6 +25,15 @@ pub struct Flow {
     pub ports: Option<(u16, u16)>,
 }
 
+impl Flow {
+    /// The flow of the packets that answer this flow's packets.
+    #[must_use]
+    pub fn reversed(self) -> Self {
+        let ports = self.ports.map(|(source, destination)| (destination, source));
+        Self { source: self.destination, destination: self.source, ports, ..self }
+    }
+}
+
 /// Where a route leads.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum RouteTarget {
@@ -89,6 +98,14 @@ impl RouteTarget {
             hops => Some(
                 weighted_choice(hops.iter().copied(), source, destination).unwrap_or(destination),
             ),
+        }
+    }
+
+    /// Whether `is_chosen` holds for any neighbour that may get the packets for this destination.
+    pub fn any_next_hop(&self, destination: IpAddr, is_chosen: impl Fn(IpAddr) -> bool) -> bool {
+        match self {
+            Self::Hops(hops) if hops.is_empty() => is_chosen(destination),
+            _ => self.hops().iter().any(|(gateway, _)| is_chosen(gateway.unwrap_or(destination))),
         }
     }
 

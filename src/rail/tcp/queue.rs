@@ -14,7 +14,7 @@ use super::connection::{MessageReader, TcpConnection, TcpInbound};
 use super::replies::AwaitedReplies;
 use crate::pool::Buffer;
 use crate::rail::{
-    BATCH, BufferCounts, BufferRole, Completion, Completions, ConnId, Fault, Notify, Queue,
+    BATCH, BufferCounts, BufferRole, Completion, Completions, ConnId, Fault, Notify, Origin, Queue,
 };
 use crate::ring::{Chain, Kind, RingId, WrId};
 use crate::wire::Tag;
@@ -63,7 +63,7 @@ impl TcpQueue {
                 Ok(None) => return !self.free.is_empty(),
                 Ok(Some(message)) => {
                     self.posted -= 1;
-                    out.push(Completion::Received(message));
+                    out.push(Completion::Received(Origin(id.0), message));
                     if !reader.has_more() {
                         return true;
                     }
@@ -118,6 +118,10 @@ impl Queue for TcpQueue {
 
     fn cause_of_end(connection: &TcpConnection) -> Fault {
         connection.socket().cause_of_end()
+    }
+
+    fn origin(inbound: &TcpInbound) -> Origin {
+        Origin(inbound.id().0)
     }
 
     fn start_receiving(&mut self, inbound: &TcpInbound) -> io::Result<()> {

@@ -11,7 +11,7 @@ use super::connect_thread::{CallErrors, ConnectThread};
 use super::device::Device;
 use super::ece;
 use super::qp::{Qp, QpHandle};
-use crate::rail::{ConnId, QpInfo};
+use crate::rail::{ConnId, Origin, QpInfo};
 use crate::ring::QueuePair;
 
 /// How long a sender waits after finding no receive buffer: 0.64 ms. The default is 655 ms.
@@ -33,12 +33,19 @@ pub struct VerbsConnection {
 }
 
 /// A worker's reference to the QP of an inbound connection.
-pub struct VerbsInbound(Arc<QpHandle>);
+pub struct VerbsInbound {
+    qp: Arc<QpHandle>,
+    origin: Origin,
+}
 
 impl VerbsInbound {
     #[inline]
     pub(super) fn qp(&self) -> &QpHandle {
-        &self.0
+        &self.qp
+    }
+
+    pub(super) fn origin(&self) -> Origin {
+        self.origin
     }
 }
 
@@ -84,7 +91,8 @@ impl VerbsConnection {
     }
 
     pub(super) fn inbound(&mut self) -> io::Result<VerbsInbound> {
-        Ok(VerbsInbound(Arc::clone(self.qp()?.handle())))
+        let qp = self.qp()?;
+        Ok(VerbsInbound { qp: Arc::clone(qp.handle()), origin: Origin(qp.number().into()) })
     }
 
     /// The QP numbers and the path MTU, once the connection has a QP.

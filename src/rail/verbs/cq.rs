@@ -13,7 +13,7 @@ use super::device::Device;
 use super::ffi::{
     check_event_read, check_pointer, check_status, log_destroy_error, set_nonblocking,
 };
-use crate::rail::BATCH;
+use crate::rail::{BATCH, Origin, Transfer};
 use crate::ring::WrId;
 
 /// The smallest completion queue on software iWARP.
@@ -76,11 +76,11 @@ impl Cq {
     }
 
     /// Polls up to [`BATCH`] completions, and returns their number. `each` gets the `wr_id`, and
-    /// either the length or a description of the error.
+    /// either what was transferred or a description of the error.
     #[inline]
     pub(super) fn poll(
         &self,
-        mut each: impl FnMut(WrId, Result<usize, &'static str>),
+        mut each: impl FnMut(WrId, Result<Transfer, &'static str>),
     ) -> io::Result<usize> {
         let mut entries = [const { MaybeUninit::<ibv_wc>::uninit() }; BATCH];
         let room = c_int::try_from(BATCH).map_err(io::Error::other)?;
@@ -90,10 +90,13 @@ impl Cq {
         let count = usize::try_from(count).map_err(|_| rustix::io::Errno::IO)?;
         for entry in entries.iter().take(count).map(MaybeUninit::as_ptr) {
             // SAFETY: every completion has a `wr_id` and a status, and a successful one has a
-            // length.
+            // length and the number of its QP.
             unsafe {
                 let outcome = match (*entry).status {
-                    ibv_wc_status::IBV_WC_SUCCESS => Ok((*entry).byte_len as usize),
+                    ibv_wc_status::IBV_WC_SUCCESS => Ok(Transfer {
+                        len: (*entry).byte_len as usize,
+                        origin: Origin((*entry).qp_num.into()),
+                    }),
                     status => Err(describe_status(status)),
                 };
                 each(WrId((*entry).wr_id), outcome);

@@ -25,7 +25,6 @@ use crate::rail::{
     HostFabric, LockedMemory, OpenError, RailId, ReceiveMode,
 };
 use crate::ring::QueuePair;
-use crate::wire::{Refusal, Reply};
 
 const LISTENER: ConnId = ConnId(0);
 
@@ -338,15 +337,9 @@ impl Verbs {
                 _ => Fault::NoListener,
             },
             kind::RDMA_CM_EVENT_REJECTED => match event.status {
-                CONSUMER_DEFINED => {
-                    // A refusal counts against a cached path, because a stale path may lead to
-                    // another host. A challenge is the exception: it is part of every handshake
-                    // with a key, and the retry must use the same path.
-                    if let Ok(Reply(Err(Refusal::Challenge(_)))) = Reply::parse(&event.data) {
-                        self.connecting.remove(&id);
-                    }
-                    return Some(FabricEvent::Refused(id, event.data));
-                }
+                // A refusal counts against a cached path, because a stale path may lead to another
+                // host.
+                CONSUMER_DEFINED => return Some(FabricEvent::Refused(id, event.data)),
                 NO_SUCH_SERVICE => Fault::NoListener,
                 reason => Fault::Rejected(reason),
             },

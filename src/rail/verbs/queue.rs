@@ -14,7 +14,7 @@ use super::srq::Srq;
 use super::{VerbsConnection, VerbsInbound};
 use crate::pool::{Buffer, Region};
 use crate::rail::{
-    Attachment, BATCH, BufferCounts, BufferRole, Completions, Notify, OpenError, Queue,
+    Attachment, BATCH, BufferCounts, BufferRole, Completions, Notify, OpenError, Origin, Queue,
     RailBuffers, WorkRequestTable,
 };
 use crate::ring::{Chain, RingId};
@@ -151,6 +151,10 @@ impl Queue for VerbsQueue {
         buffer: Buffer,
     ) -> io::Result<()> {
         self.lend(connection.qp()?.handle(), BufferRole::AwaitedReply(ring), buffer)
+    }
+
+    fn origin(inbound: &VerbsInbound) -> Origin {
+        inbound.origin()
     }
 
     fn post_reply(&mut self, inbound: &VerbsInbound, tag: Tag, reply: Buffer) -> io::Result<()> {

@@ -7,6 +7,7 @@ pub mod icmp;
 mod mac_learning;
 pub mod next_hop;
 mod routing_loop;
+pub mod source_check;
 
 use std::net::IpAddr;
 use std::sync::Arc;

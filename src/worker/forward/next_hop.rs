@@ -54,6 +54,8 @@ pub struct NextHops {
     /// The last lookup that depended on routing rules.
     last_by_rules: Box<Option<CachedLookup<Flow, Result<Hop, Loss>>>>,
     dissector: FlowDissector,
+    /// The source check has its own dissector, so that a peer's fragments cannot displace ours.
+    received_dissector: FlowDissector,
 }
 
 impl NextHops {
@@ -132,6 +134,19 @@ impl NextHops {
     pub(crate) fn is_broadcast(&self, packet: &[u8]) -> bool {
         packet::addresses(packet)
             .is_ok_and(|(_, to)| self.routes.by_destination(to) == Some(&RouteTarget::Broadcast))
+    }
+
+    pub(super) fn routes(&self) -> &Routes {
+        &self.routes
+    }
+
+    pub(super) fn neighbour(&self, address: IpAddr) -> Option<PeerId> {
+        self.neighbours.get(&address).copied()
+    }
+
+    /// The flow of a packet from a peer, or `None` if its headers are truncated.
+    pub(super) fn read_received(&mut self, pair: AddressPair, packet: &[u8]) -> Option<Flow> {
+        self.received_dissector.read(pair, packet)
     }
 
     /// Replaces the routes.

@@ -6,17 +6,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::delivery::{Delivery, Destination};
-use super::sequence_numbers::{Arrival, SequenceTracker, StreamId};
+use super::sequence_numbers::{Arrival, SequenceTracker};
+use super::shared_queue::ClosedConnection;
 use super::windows::{Demand, Window, Windows};
 use crate::pool::Buffer;
-use crate::rail::{ConnId, Queue};
-use crate::wire::{
-    self, MAX_REPLY, PING_QUEUE, PROBE_QUEUE, RECORDS_FOLLOW, ReceiverProtocol, TRAILER, Tag,
-};
+use crate::rail::{ConnId, Origin, PeerId, Queue};
+use crate::wire::{self, Goodbye, MAX_REPLY, RECORDS_FOLLOW, ReceiverProtocol, TRAILER, Tag};
 use crate::worker::context::{Reporter, Round};
 use crate::worker::counters::Loss;
 use crate::worker::device::Device;
-use crate::worker::orders::{Admitted, Report};
+use crate::worker::orders::{Admitted, Answer, Authenticated, Report, StreamId};
 use crate::worker::rail_queues::RailQueue;
 
 /// How long a connection that is ending may wait to say goodbye.
@@ -29,12 +28,15 @@ const GOODBYE_TIMEOUT: Duration = Duration::from_secs(1);
 /// The buffers that replies are sent from.
 pub struct ReplyBuffers {
     free: Vec<Buffer>,
+    /// How many free buffers only authenticated connections may take. Strangers that never read
+    /// their replies must not hold up the credits of members.
+    reserve: usize,
     records: Vec<u8>,
 }
 
 impl ReplyBuffers {
     pub fn new(free: Vec<Buffer>) -> Self {
-        Self { free, records: Vec::with_capacity(MAX_REPLY) }
+        Self { reserve: free.len() / 4, free, records: Vec::with_capacity(MAX_REPLY) }
     }
 
     pub fn put(&mut self, buffer: Buffer) {
@@ -66,15 +68,24 @@ enum AcceptState<I> {
     Ended,
 }
 
+/// What a connection is used for.
+enum Purpose {
+    /// The sender is not authenticated yet. `sequence` is the number in its last flight's trailer.
+    Handshake { sequence: u64 },
+    /// A ping or a probe. It gets replies, but delivers no frames.
+    Test,
+    /// It carries the packets from one queue of a peer.
+    Stream { tracker: Arc<SequenceTracker>, delivery: Delivery },
+}
+
 pub struct InboundConnection<Q: Queue> {
     id: ConnId,
     tag: Tag,
-    sender_queue: u16,
+    /// It is `None` until the rail has created the QP.
+    origin: Option<Origin>,
     state: AcceptState<Q::InboundHandle>,
     session: ReceiverProtocol,
-    /// It is `None` until the sender has greeted.
-    tracker: Option<Arc<SequenceTracker>>,
-    delivery: Delivery,
+    purpose: Purpose,
     /// The connection's own receive queue, or `None` if it uses the shared queue.
     window: Option<Window>,
     /// Whether the send of the last reply has yet to complete.
@@ -85,16 +96,14 @@ pub struct InboundConnection<Q: Queue> {
 }
 
 impl<Q: Queue> InboundConnection<Q> {
-    pub fn new(admitted: Admitted, window: Option<Window>) -> Self {
-        let Admitted { id, tag, peer, sender_queue, traffic, replaces, introduction } = admitted;
+    pub fn new(admitted: &Admitted, window: Option<Window>) -> Self {
         Self {
-            id,
-            tag,
-            sender_queue,
+            id: admitted.id,
+            tag: admitted.tag,
+            origin: None,
             state: AcceptState::Admitted,
-            session: ReceiverProtocol::new(introduction),
-            tracker: None,
-            delivery: Delivery::new(peer, traffic, replaces),
+            session: ReceiverProtocol::new(),
+            purpose: Purpose::Handshake { sequence: 0 },
             window,
             is_replying: false,
             is_scheduled: false,
@@ -102,21 +111,35 @@ impl<Q: Queue> InboundConnection<Q> {
         }
     }
 
+    pub fn id(&self) -> ConnId {
+        self.id
+    }
+
     #[inline]
-    pub fn delivery(&mut self) -> &mut Delivery {
-        &mut self.delivery
+    pub fn origin(&self) -> Option<Origin> {
+        self.origin
+    }
+
+    #[inline]
+    pub fn delivery(&mut self) -> Option<&mut Delivery> {
+        if let Purpose::Stream { delivery, .. } = &mut self.purpose { Some(delivery) } else { None }
     }
 
     /// Takes the tags of the older connections that must stop delivering, because this one has
-    /// received a message. A greeting does not count, as their last messages may still be waiting
-    /// in a queue.
+    /// received a message. The handshake does not count, as their last messages may still be
+    /// waiting in a queue.
     #[inline]
     pub fn take_replaced(&mut self) -> Vec<Tag> {
-        if self.session.is_open() { self.delivery.take_replaced() } else { Vec::new() }
+        let is_open = self.session.is_open();
+        self.delivery().filter(|_| is_open).map(Delivery::take_replaced).unwrap_or_default()
     }
 
-    pub fn is_ping(&self) -> bool {
-        self.sender_queue == PING_QUEUE
+    pub fn kind_at_close(&self) -> ClosedConnection {
+        match self.purpose {
+            Purpose::Stream { .. } => ClosedConnection::Stream,
+            Purpose::Handshake { .. } if self.origin.is_some() => ClosedConnection::Unauthenticated,
+            Purpose::Handshake { .. } | Purpose::Test => ClosedConnection::Harmless,
+        }
     }
 
     pub fn window(&self) -> Option<&Window> {
@@ -138,6 +161,7 @@ impl<Q: Queue> InboundConnection<Q> {
         queue: &mut RailQueue<Q>,
         reporter: &Reporter<Q>,
     ) {
+        self.origin = Some(Q::origin(&handle));
         match queue.start_receiving(&handle) {
             Ok(()) => self.state = AcceptState::Prepared(handle),
             Err(_) => self.end(reporter),
@@ -145,7 +169,37 @@ impl<Q: Queue> InboundConnection<Q> {
     }
 
     pub fn tracker(&self) -> Option<&Arc<SequenceTracker>> {
-        self.tracker.as_ref()
+        if let Purpose::Stream { tracker, .. } = &self.purpose { Some(tracker) } else { None }
+    }
+
+    /// Takes the control thread's answer to a flight. `tracker_for` finds the tracker of a peer's
+    /// stream, or creates one that begins with the given sequence number.
+    pub fn answer(
+        &mut self,
+        answer: Answer,
+        tracker_for: impl FnOnce(PeerId, StreamId, u64) -> Arc<SequenceTracker>,
+    ) {
+        match (answer, &self.purpose) {
+            (Answer::Refuse(goodbye), _) => self.session.refuse(goodbye),
+            (Answer::Flight(flight), _) => self.session.answer(flight),
+            (Answer::Open(authenticated), &Purpose::Handshake { sequence }) => {
+                let Authenticated { flight, ciphers, peer, traffic, stream, replaces, certified } =
+                    *authenticated;
+                self.session.open(flight, ciphers);
+                self.purpose = stream.map_or(Purpose::Test, |stream| Purpose::Stream {
+                    tracker: tracker_for(peer, stream, sequence),
+                    delivery: Delivery::new(peer, traffic, certified.as_deref(), replaces),
+                });
+            }
+            (Answer::Open(_), Purpose::Test | Purpose::Stream { .. }) => {}
+        }
+    }
+
+    fn count_drops(&self, reason: Loss, packets: u64, round: &Round<'_, Q>) {
+        match &self.purpose {
+            Purpose::Stream { delivery, .. } => delivery.count_drops(reason, packets, round),
+            _ => round.reporter.count_drops(reason, packets, None),
+        }
     }
 
     /// Handles the body of a message, which is all that follows the tag. Returns true if the
@@ -166,7 +220,6 @@ impl<Q: Queue> InboundConnection<Q> {
             self.end_if_overdue(round);
             return self.drop_unauthenticated(end, windows, round);
         };
-        let takes_frames = self.session.is_open();
         if let Ok(trailer) = self.session.take_trailer(&mut body) {
             may_owe_reply = trailer.is_listening;
             if body.is_empty() {
@@ -175,20 +228,27 @@ impl<Q: Queue> InboundConnection<Q> {
                 demand = Demand::More;
             }
             number = trailer.sequence;
-            if let Some(tracker) = self.tracker.as_ref().filter(|_| wire::has_frames(body)) {
+            if let Purpose::Stream { tracker, delivery } = &self.purpose
+                && wire::has_frames(body)
+            {
                 match tracker.arrive(number) {
                     Arrival::New { missed: 0 } => {}
-                    other => body = self.delivery.handle_out_of_sequence(other, body, round),
+                    other => body = delivery.handle_out_of_sequence(other, body, round),
                 }
             }
         } else {
-            self.delivery.count_drops(Loss::BadFrame, wire::count_frames(body).max(1), round);
+            self.count_drops(Loss::BadFrame, wire::count_frames(body).max(1), round);
             body = &mut [];
         }
-        let rest =
-            if takes_frames { self.delivery.deliver(body, destination, round) } else { body };
+        let (rest, takes_frames) = match &mut self.purpose {
+            Purpose::Stream { delivery, .. } if self.session.is_open() => {
+                (delivery.deliver(body, destination, round), true)
+            }
+            _ => (body, false),
+        };
+        // Only a message that could deliver frames may make the window grow.
         if !rest.is_empty() || !takes_frames {
-            self.take_records(rest, number, destination, round);
+            self.take_records(rest, number, round);
             self.end_if_overdue(round);
             demand = Demand::Same;
             may_owe_reply = true;
@@ -211,7 +271,7 @@ impl<Q: Queue> InboundConnection<Q> {
         round: &Round<'_, Q>,
     ) -> bool {
         let packets = end.map_or(0, |end| wire::count_packets(&end));
-        self.delivery.count_drops(Loss::Forged, packets.max(1), round);
+        self.count_drops(Loss::Forged, packets.max(1), round);
         if let Some((windows, window)) = windows.zip(self.window.as_mut()) {
             windows.note_message(window, Demand::Same);
         }
@@ -228,29 +288,16 @@ impl<Q: Queue> InboundConnection<Q> {
         }
     }
 
-    /// Handles what is left of a message after its frames: either records, such as a greeting, or
+    /// Handles what is left of a message after its frames: either records, such as a flight, or
     /// malformed bytes.
     #[cold]
-    fn take_records(
-        &mut self,
-        rest: &[u8],
-        number: u64,
-        destination: &mut Destination<'_, impl Device>,
-        round: &Round<'_, Q>,
-    ) {
+    fn take_records(&mut self, rest: &[u8], number: u64, round: &Round<'_, Q>) {
         if let Some(records) = rest.strip_prefix(&RECORDS_FOLLOW) {
-            // A probe comes from a command and not from the peer's daemon, so its greeting says
-            // nothing about that daemon.
-            if let Some(greeted) =
-                self.session.handle_records(records).filter(|_| self.sender_queue != PROBE_QUEUE)
+            if let Some(flight) = self.session.handle_records(records)
+                && let Purpose::Handshake { sequence } = &mut self.purpose
             {
-                let id = StreamId {
-                    node: greeted.greeting.node,
-                    stream: greeted.greeting.stream,
-                    queue: self.sender_queue,
-                };
-                self.tracker = Some(destination.tracker_for(self.delivery.peer(), id, number));
-                round.reporter.send(Report::InboundGreeted(self.id, Box::new(greeted)));
+                *sequence = number;
+                round.reporter.send(Report::Flight(self.id, flight));
             }
             return;
         }
@@ -258,17 +305,17 @@ impl<Q: Queue> InboundConnection<Q> {
             self.session.handle_records(&[]);
         }
         if !rest.is_empty() {
-            self.delivery.count_drops(Loss::BadFrame, wire::count_frames(rest).max(1), round);
+            self.count_drops(Loss::BadFrame, wire::count_frames(rest).max(1), round);
         }
     }
 
-    /// Accounts for a buffer of the connection's own queue that was used by a message without the
-    /// connection's tag.
-    pub fn note_foreign_message(&mut self, windows: Option<&mut Windows>, due: &mut Vec<Tag>) {
+    /// Begins to end the connection, because a message without its tag has arrived on it.
+    pub fn refuse_wrong_tag(&mut self, windows: Option<&mut Windows>, round: &Round<'_, Q>) {
         if let Some((windows, window)) = windows.zip(self.window.as_mut()) {
             windows.note_message(window, Demand::Same);
-            self.schedule(due);
         }
+        self.session.refuse(Goodbye::Forged);
+        self.end_if_overdue(round);
     }
 
     pub fn complete_reply(&mut self) {
@@ -339,6 +386,9 @@ impl<Q: Queue> InboundConnection<Q> {
         let are_enough = self.window.as_ref().is_some_and(Window::has_enough_credit);
         if self.is_replying || !self.session.has_reply(credit, are_enough) {
             return Ok(true);
+        }
+        if matches!(self.purpose, Purpose::Handshake { .. }) && replies.free() <= replies.reserve {
+            return Ok(false);
         }
         let Some(reply) = replies.write(&mut self.session, credit) else { return Ok(false) };
         if let Some(window) = &mut self.window {

@@ -3,22 +3,23 @@
 use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 
 use super::connection::{InboundConnection, ReplyBuffers};
 use super::delivery::Destination;
 use super::sequence_numbers::SequenceTracker;
-use super::shared_queue::SharedBuffers;
+use super::shared_queue::{ClosedConnection, SharedBuffers};
 use super::windows::{Window, Windows};
 use crate::packet::is_link_local;
 use crate::pool::Buffer;
-use crate::rail::{ConnId, OwnLimits, PeerId, Queue, RailId};
+use crate::rail::{ConnId, Origin, OwnLimits, PeerId, Queue, RailId};
 use crate::wire::{self, Tag};
 use crate::worker::context::{Reporter, Round};
 use crate::worker::counters::{Counters, Loss};
 use crate::worker::device::Device;
-use crate::worker::orders::Admitted;
+use crate::worker::orders::{Admitted, Answer, StreamId};
 use crate::worker::rail_queues::RailQueue;
 
 /// The receive buffers: either one shared queue, or a window for each connection.
@@ -34,6 +35,15 @@ impl ReceiveBuffers {
     }
 }
 
+/// Where a message arrived. This decides its connection, and its tag only has to agree.
+#[derive(Clone, Copy)]
+pub enum ReceivedOn {
+    /// On the own receive queue of the connection with this tag.
+    Own(Tag),
+    /// On the shared receive queue, from this QP or socket.
+    Shared(Origin),
+}
+
 /// A connection that has begun to deliver in place of older ones, which may be on any rail.
 pub struct Successor {
     replaced: Vec<Tag>,
@@ -45,6 +55,8 @@ pub struct InboundConnections<Q: Queue> {
     connections: FxHashMap<Tag, Box<InboundConnection<Q>>>,
     /// The admitted connections whose QP the rail has not created yet.
     unprepared: FxHashMap<ConnId, Tag>,
+    /// The connection of each QP or socket. It is needed only for a message with a wrong tag.
+    origins: FxHashMap<Origin, Tag>,
     /// The connections that may need receive buffers, or have a reply to send.
     due: Vec<Tag>,
     buffers: ReceiveBuffers,
@@ -71,6 +83,7 @@ impl<Q: Queue> InboundConnections<Q> {
             successors: Vec::new(),
             connections: FxHashMap::default(),
             unprepared: FxHashMap::default(),
+            origins: FxHashMap::default(),
             due: Vec::new(),
             buffers: match own {
                 Some(limits) => ReceiveBuffers::Own(Windows::new(messages, limits)),
@@ -85,10 +98,25 @@ impl<Q: Queue> InboundConnections<Q> {
         self.rail
     }
 
-    pub fn admit(&mut self, admitted: Admitted) {
+    pub fn admit(&mut self, admitted: &Admitted) {
         self.unprepared.insert(admitted.id, admitted.tag);
         let window = self.buffers.windows().map(|_| Window::new());
         self.connections.insert(admitted.tag, Box::new(InboundConnection::new(admitted, window)));
+    }
+
+    /// Takes the control thread's answer to a flight. `tracker_for` is as in
+    /// [`InboundConnection::answer`].
+    pub fn answer(
+        &mut self,
+        id: ConnId,
+        tag: Tag,
+        answer: Answer,
+        tracker_for: impl FnOnce(PeerId, StreamId, u64) -> Arc<SequenceTracker>,
+    ) {
+        if let Some(connection) = self.connections.get_mut(&tag).filter(|it| it.id() == id) {
+            connection.answer(answer, tracker_for);
+            connection.schedule(&mut self.due);
+        }
     }
 
     /// Takes the QP that the rail has created for a connection. The rail accepts the connection
@@ -102,21 +130,35 @@ impl<Q: Queue> InboundConnections<Q> {
     ) {
         let Some(tag) = self.unprepared.remove(&id) else { return };
         let Some(connection) = self.connections.get_mut(&tag) else { return };
+        self.origins.insert(Q::origin(&handle), tag);
         connection.prepare(handle, queue, reporter);
         connection.schedule(&mut self.due);
     }
 
     /// Removes a connection that is halted and drained.
-    pub fn remove(&mut self, id: ConnId, tag: Tag, queue: &RailQueue<Q>, reporter: &Reporter<Q>) {
+    pub fn remove(
+        &mut self,
+        id: ConnId,
+        tag: Tag,
+        queue: &RailQueue<Q>,
+        reporter: &Reporter<Q>,
+        now: Instant,
+    ) {
         self.unprepared.remove(&id);
         let connection = self.connections.remove(&tag);
+        // A newer connection may have the same origin by now.
+        if let Some(origin) = connection.as_ref().and_then(|it| it.origin())
+            && self.origins.get(&origin) == Some(&tag)
+        {
+            self.origins.remove(&origin);
+        }
+        self.origins.shrink_to(4 * self.origins.len());
         self.unprepared.shrink_to(4 * self.unprepared.len());
         self.connections.shrink_to(4 * self.connections.len());
         match &mut self.buffers {
-            // A ping sends no message, so the device cannot have lost a buffer to it.
-            ReceiveBuffers::Shared(_) if connection.as_ref().is_some_and(|it| it.is_ping()) => {}
             ReceiveBuffers::Shared(shared) => {
-                shared.note_close(self.connections.len(), queue, reporter);
+                let closed = connection.map_or(ClosedConnection::Harmless, |it| it.kind_at_close());
+                shared.note_close(closed, self.connections.len(), queue, reporter, now);
             }
             ReceiveBuffers::Own(windows) => {
                 if let Some(window) = connection.as_ref().and_then(|it| it.window()) {
@@ -126,17 +168,16 @@ impl<Q: Queue> InboundConnections<Q> {
         }
     }
 
-    /// Delivers a message, and frees its buffer. `owner` is the connection on whose own receive
-    /// queue the message arrived, or `None` for the shared queue.
+    /// Delivers a message, and frees its buffer.
     #[inline]
     pub fn receive(
         &mut self,
-        owner: Option<Tag>,
+        received_on: ReceivedOn,
         mut message: Buffer,
         destination: &mut Destination<'_, impl Device>,
         round: &Round<'_, Q>,
     ) {
-        self.deliver(owner, &mut message, destination, round);
+        self.deliver(received_on, &mut message, destination, round);
         match &mut self.buffers {
             ReceiveBuffers::Shared(shared) => {
                 shared.put(message);
@@ -149,27 +190,23 @@ impl<Q: Queue> InboundConnections<Q> {
     #[inline]
     fn deliver(
         &mut self,
-        owner: Option<Tag>,
+        received_on: ReceivedOn,
         message: &mut [u8],
         destination: &mut Destination<'_, impl Device>,
         round: &Round<'_, Q>,
     ) {
-        let parsed = Tag::parse(message).ok();
-        // A message on a connection's own queue belongs to that connection, whatever tag it
-        // carries. So one connection cannot impersonate another.
-        let tag = owner.or(parsed.as_ref().map(|(tag, _)| *tag));
-        let connection = tag.and_then(|tag| self.connections.get_mut(&tag));
-        let (connection, body) = match (connection, parsed) {
-            (Some(connection), Some((named, body))) if Some(named) == tag => (connection, body),
-            (connection, parsed) => {
-                let packets = parsed.map(|(_, body)| wire::count_packets(body));
-                let reason = packets.map_or(Loss::BadFrame, |_| Loss::UnknownConnection);
-                round.reporter.count_drops(reason, packets.unwrap_or(1), None);
-                if let Some(connection) = connection {
-                    connection.note_foreign_message(self.buffers.windows(), &mut self.due);
-                }
-                return;
-            }
+        let Ok((tag, body)) = Tag::parse(message) else {
+            round.reporter.count_drops(Loss::BadFrame, 1, None);
+            return self.end_for_wrong_tag(received_on, round);
+        };
+        // A tag is no secret, so it must not let one connection send in the name of another.
+        let connection = self.connections.get_mut(&tag).filter(|connection| match received_on {
+            ReceivedOn::Own(owner) => owner == tag,
+            ReceivedOn::Shared(origin) => connection.origin() == Some(origin),
+        });
+        let Some(connection) = connection else {
+            round.reporter.count_drops(Loss::UnknownConnection, wire::count_packets(body), None);
+            return self.end_for_wrong_tag(received_on, round);
         };
         if connection.receive(body, destination, self.buffers.windows(), round) {
             connection.schedule(&mut self.due);
@@ -179,6 +216,19 @@ impl<Q: Queue> InboundConnections<Q> {
             let successor = Successor { replaced, tracker: connection.tracker().cloned() };
             self.supersede(&successor);
             self.successors.push(successor);
+        }
+    }
+
+    /// Ends the connection on which a message without that connection's tag has arrived.
+    #[cold]
+    fn end_for_wrong_tag(&mut self, received_on: ReceivedOn, round: &Round<'_, Q>) {
+        let tag = match received_on {
+            ReceivedOn::Own(tag) => Some(tag),
+            ReceivedOn::Shared(origin) => self.origins.get(&origin).copied(),
+        };
+        if let Some(connection) = tag.and_then(|tag| self.connections.get_mut(&tag)) {
+            connection.refuse_wrong_tag(self.buffers.windows(), round);
+            connection.schedule(&mut self.due);
         }
     }
 
@@ -192,8 +242,8 @@ impl<Q: Queue> InboundConnections<Q> {
                 (Some(old), Some(new)) => Arc::ptr_eq(old, new),
                 _ => false,
             };
-            if !is_same_stream {
-                older.delivery().supersede();
+            if !is_same_stream && let Some(delivery) = older.delivery() {
+                delivery.supersede();
             }
         }
     }
@@ -273,8 +323,8 @@ impl<Q: Queue> InboundConnections<Q> {
     /// it.
     pub fn report_again(&mut self, address: IpAddr, owner: Option<PeerId>) {
         if is_link_local(address) {
-            for connection in self.connections.values_mut() {
-                connection.delivery().report_again(address, owner);
+            for delivery in self.connections.values_mut().filter_map(|it| it.delivery()) {
+                delivery.report_again(address, owner);
             }
         }
     }

@@ -6,13 +6,15 @@ use std::sync::Arc;
 use arrayvec::ArrayVec;
 
 use super::offload::{PacketWriter, SegmentBudget, WrittenRun};
-use super::sequence_numbers::{Arrival, SequenceTracker, SequenceTrackers, StreamId};
+use super::sequence_numbers::Arrival;
+use crate::packet::Offload;
 use crate::rail::{PeerId, Queue};
 use crate::wire::{self, FRAME_HEADER, Tag};
 use crate::worker::context::Round;
 use crate::worker::counters::{Loss, Traffic};
 use crate::worker::device::Device;
 use crate::worker::forward::icmp::{ConnectionLimit, IcmpErrors, MtuCheck, Oversize};
+use crate::worker::forward::source_check::{CertifiedAddresses, CertifiedPeer};
 use crate::worker::orders::Report;
 use crate::worker::tx::transmitter::Transmitter;
 
@@ -23,7 +25,8 @@ pub const MAX_LINK_LOCAL: usize = 4;
 pub struct Destination<'a, D> {
     pub device: &'a mut D,
     pub mtu: u16,
-    pub sequences: &'a mut SequenceTrackers,
+    /// Whether the sources of certified peers are checked.
+    pub checks_sources: bool,
     pub writer: &'a mut PacketWriter,
     pub icmp: &'a mut IcmpErrors,
     /// It has the forwarding tables that learn from a packet, and the lanes that carry ICMP errors
@@ -34,16 +37,12 @@ pub struct Destination<'a, D> {
 }
 
 impl<D> Destination<'_, D> {
-    /// The tracker of the stream that a peer has named in its greeting. A new stream begins with
-    /// the sequence number `next`.
-    pub fn tracker_for(&mut self, peer: PeerId, id: StreamId, next: u64) -> Arc<SequenceTracker> {
-        let tracker = self.sequences.join(peer, id, next);
-        // A greeting can arrive after its peer was removed, and then no later order would remove
-        // the tracker.
-        if !self.transmitter.lanes().contains(peer) {
-            self.sequences.forget_peer(peer);
-        }
-        tracker
+    /// Whether a peer with a certificate may use the source address of this packet.
+    #[inline]
+    fn accepts_source(&mut self, peer: CertifiedPeer<'_>, packet: &[u8], offload: Offload) -> bool {
+        peer.addresses.has_source_of(packet, offload)
+            || (self.transmitter.forwarding().next_hops())
+                .is_some_and(|next_hops| peer.may_forward(packet, offload, next_hops))
     }
 
     /// Returns whether to drop a packet that is longer than the MTU. If so it sends an ICMP error
@@ -66,6 +65,8 @@ impl<D> Destination<'_, D> {
 pub struct Delivery {
     peer: PeerId,
     traffic: Arc<Traffic>,
+    /// It is `None` if the peer presented no certificate.
+    certified: Option<CertifiedAddresses>,
     /// The link-local sources that have been reported.
     link_local: ArrayVec<IpAddr, MAX_LINK_LOCAL>,
     icmp_limit: ConnectionLimit,
@@ -77,10 +78,16 @@ pub struct Delivery {
 }
 
 impl Delivery {
-    pub fn new(peer: PeerId, traffic: Arc<Traffic>, replaces: Vec<Tag>) -> Self {
+    pub fn new(
+        peer: PeerId,
+        traffic: Arc<Traffic>,
+        certified: Option<&[IpAddr]>,
+        replaces: Vec<Tag>,
+    ) -> Self {
         Self {
             peer,
             traffic,
+            certified: certified.map(CertifiedAddresses::new),
             link_local: ArrayVec::new(),
             icmp_limit: ConnectionLimit::default(),
             replaces,
@@ -103,6 +110,7 @@ impl Delivery {
             reporter.count_drops(Loss::Superseded, wire::count_frames(frames), Some(traffic));
             return &mut [];
         }
+        let certified = self.certified.as_ref().filter(|_| destination.checks_sources);
         let mut budget = SegmentBudget::default();
         while wire::first_frame(frames).is_some() {
             let Ok(mut frame) = wire::take_frame(&mut frames) else {
@@ -115,6 +123,17 @@ impl Delivery {
             // host's name.
             let is_oversize = len > destination.mtu.into() && !frame.is_flooded();
             let packet = &*frame.packet();
+            // This comes first, so that a forged source gets no ICMP error and is not learned.
+            if let Some(addresses) = certified
+                && !destination.accepts_source(
+                    CertifiedPeer { id: *peer, addresses },
+                    packet,
+                    offload,
+                )
+            {
+                reporter.count_drops(Loss::WrongSource, 1, Some(traffic));
+                continue;
+            }
             if is_oversize
                 && destination
                     .rejects(Oversize { peer: *peer, packet, offload, limit: icmp_limit }, round)
@@ -176,10 +195,6 @@ impl Delivery {
             }
         }
         &mut []
-    }
-
-    pub fn peer(&self) -> PeerId {
-        self.peer
     }
 
     pub fn count_drops<Q: Queue>(&self, reason: Loss, packets: u64, round: &Round<'_, Q>) {

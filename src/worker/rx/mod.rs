@@ -1,9 +1,9 @@
 //! The receive path: from an inbound connection to the device.
 //!
-//! `connections.rs` finds a message's connection by its tag. `connection.rs` decrypts the message,
-//! and `sequence_numbers.rs` discards duplicates. `delivery.rs` checks each frame, and `offload.rs`
-//! writes it to the device. The buffer then returns to `shared_queue.rs` or `windows.rs`, depending
-//! on the form of receive queue.
+//! `connections.rs` finds a message's connection and checks its tag. `connection.rs` carries the
+//! flights of the handshake, and decrypts the later messages. `sequence_numbers.rs` discards
+//! duplicates. `delivery.rs` checks each frame, and `offload.rs` writes it to the device. The buffer
+//! then returns to `shared_queue.rs` or `windows.rs`, depending on the form of receive queue.
 
 mod connection;
 pub mod connections;

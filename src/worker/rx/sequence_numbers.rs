@@ -1,27 +1,17 @@
 //! Tracks each sender's sequence numbers across its connections, so that no message is delivered
 //! twice or out of order.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
 use crate::rail::PeerId;
 use crate::ring::counter::Counter;
+use crate::worker::orders::StreamId;
 
 /// The most streams that are tracked for one peer. A link has at most this many queues, and each
 /// queue has one stream to a peer.
 pub const MAX_PER_PEER: usize = 64;
-
-/// Identifies a stream: the numbered messages from one queue of one sender.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct StreamId {
-    /// The node id in the sender's greeting.
-    pub node: u128,
-    /// The stream number in the sender's greeting.
-    pub stream: u64,
-    /// The number of the sender's queue.
-    pub queue: u16,
-}
 
 /// What the sequence number of a message says about it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,9 +52,6 @@ impl SequenceTracker {
 pub struct SequenceTrackers {
     /// Each peer's trackers, oldest first.
     by_peer: FxHashMap<PeerId, Vec<Arc<SequenceTracker>>>,
-    /// Lets two peers share a tracker. A link appears as two peers for a moment if it connects from
-    /// an endpoint that it has not announced yet.
-    by_id: FxHashMap<StreamId, Weak<SequenceTracker>>,
 }
 
 impl SequenceTrackers {
@@ -81,16 +68,8 @@ impl SequenceTrackers {
         if let Some(old) = same_queue.or((trackers.len() >= MAX_PER_PEER).then_some(0)) {
             trackers.remove(old);
         }
-        if self.by_id.len() == self.by_id.capacity() {
-            self.by_id.retain(|_, tracker| tracker.strong_count() > 0);
-            self.by_id.reserve(self.by_id.len());
-        }
-        let tracker = self.by_id.get(&id).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let tracker = Arc::new(SequenceTracker { id, first: next, next: Counter::default() });
-            tracker.next.set(next);
-            self.by_id.insert(id, Arc::downgrade(&tracker));
-            tracker
-        });
+        let tracker = Arc::new(SequenceTracker { id, first: next, next: Counter::default() });
+        tracker.next.set(next);
         trackers.reserve_exact(1);
         trackers.push(Arc::clone(&tracker));
         tracker
@@ -103,10 +82,5 @@ impl SequenceTrackers {
     #[cfg(test)]
     pub fn tracker_count(&self) -> usize {
         self.by_peer.values().flatten().count()
-    }
-
-    #[cfg(test)]
-    pub fn index_size(&self) -> usize {
-        self.by_id.len()
     }
 }

@@ -2,11 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use super::rig::{Qp, Rig, introduction};
-use crate::rail::{PeerId, RailId};
-use crate::wire::Tag;
+use super::rig::{Qp, Rig};
+use crate::rail::PeerId;
 use crate::worker::tx::back_pressure::{BURST, MAX_PAUSE, PauseBudget, SHARE};
-use crate::worker::{Loss, NewRing, Order};
+use crate::worker::{Loss, Order};
 
 #[test]
 fn back_pressure_loses_nothing_of_a_burst_that_overfills_a_ring() {
@@ -51,9 +50,7 @@ fn back_pressure_bridges_a_change_of_ring_and_ends_if_no_new_ring_comes() {
         let until = rig.run().unwrap();
         assert_eq!((rig.unread(), rig.dropped(Loss::WaitFull)), (67, 0));
         if does_come {
-            let (next, rail) = (rig.keeper.open(Qp, 128).unwrap(), RailId::default());
-            let opened = NewRing { ring: next, rail, tag: Tag(0), introduction: introduction(1) };
-            rig.order(Order::Connected(PeerId(1), opened));
+            rig.connect(1, rig.keeper.open(Qp, 128).unwrap());
         } else {
             rig.now = until;
         }

@@ -20,6 +20,7 @@ fn rig(slots: u16) -> Rig {
     let mut rig = Rig::with(slots, Forwarding::new(Some(Arc::new(Fdb::new(7, Instant::now())))));
     let (offloads, busy_poll, underlay) = (Offloads::None, BusyPoll::Auto, Vec::new());
     rig.order(Order::Configure(Tuning {
+        source_check: true,
         offloads,
         merges: offloads,
         mtu: 1500,

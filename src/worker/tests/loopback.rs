@@ -9,20 +9,19 @@ use std::sync::{Arc, mpsc};
 use std::task::Waker;
 use std::time::Instant;
 
+use super::rig::authenticated;
 use crate::packet::{Offload, VIRTIO_HEADER};
 use crate::pool::Buffer;
 use crate::rail::{
-    Attachment, BATCH, BufferCounts, BufferRole, Completion, Completions, ConnId, Fault, Queue,
-    RailBuffers, RailId, ReceiveMode,
+    Attachment, BATCH, BufferCounts, BufferRole, Completion, Completions, ConnId, Fault, Origin,
+    Queue, RailBuffers, RailId, ReceiveMode,
 };
 use crate::rail::{PeerId, Unconfirmed};
 use crate::ring::{self, Chain, Keeper, RingId};
-use crate::wire::{
-    Goodbye, Greeting, Introduction, Key, RECORDS_FOLLOW, Record, Tag, Trailer, frame_header,
-};
+use crate::wire::{Goodbye, RECORDS_FOLLOW, Record, Tag, Trailer, frame_header};
 use crate::worker::{
-    Admitted, Device, DeviceError, Forwarding, Loss, NewRing, Order, Report, SendBuffers, Step,
-    Worker, WorkerCommand,
+    Admitted, Answer, Device, DeviceError, Forwarding, Loss, NewRing, Order, Report, SendBuffers,
+    Step, Worker, WorkerCommand,
 };
 
 const TAG: Tag = Tag(7);
@@ -101,6 +100,10 @@ impl Queue for Loopback {
         Ok(())
     }
 
+    fn origin((): &()) -> Origin {
+        Origin(0)
+    }
+
     fn post_reply(&mut self, (): &(), tag: Tag, reply: Buffer) -> io::Result<()> {
         let wire = &mut *self.0.borrow_mut();
         if wire.swallows_replies {
@@ -149,8 +152,13 @@ struct LoopbackRig {
 }
 
 impl LoopbackRig {
-    /// The sender and the receiver each greet with the connection request as they saw it.
-    fn new(sent_request: &[u8], received_request: &[u8]) -> Self {
+    fn new() -> Self {
+        let mut rig = Self::unconnected();
+        rig.connect();
+        rig
+    }
+
+    fn unconnected() -> Self {
         let ((keeper, driver), (commands, inbox)) = (ring::table(2), mpsc::channel());
         let (report_sender, reports) = crate::util::mailbox::mailbox(Waker::noop().clone());
         let (both, buffers) = (Loopback::default(), SendBuffers::new(128).unwrap());
@@ -170,34 +178,33 @@ impl LoopbackRig {
         rig.commands.send(WorkerCommand::Attach(RailId::default(), attachment)).unwrap();
         rig.order(Order::AddPeer(PeerId(1), [192, 0, 2, 1].into(), Arc::default()));
         rig.order(Order::Neighbour([10, 0, 0, 1].into(), Some(PeerId(1))));
-        rig.connect(sent_request, received_request);
         rig
     }
 
-    /// Connects the worker's ring to a new inbound connection of the same worker.
-    fn connect(&mut self, sent_request: &[u8], received_request: &[u8]) {
-        let introduction = |request| {
-            let key = Some(Key::new(b"secret"));
-            Box::new(Introduction::new(Greeting::new(1, 1), key, request, b"reply"))
-        };
-        let number = u32::from(self.ring.index());
-        let (id, tag, peer) = (ConnId::inbound(number.into()), Tag(TAG.0 + number), PeerId(1));
-        let admitted = Admitted {
-            id,
-            tag,
-            peer,
-            sender_queue: 0,
-            traffic: Arc::default(),
-            replaces: Vec::new(),
-            introduction: introduction(received_request),
-        };
-        self.order(Order::Admit(Box::new(admitted)));
+    /// Sends the first flight from the worker's ring to a new inbound connection of the same worker.
+    fn start_handshake(&mut self) -> Admitted {
+        let (ring, number) = (self.ring, u32::from(self.ring.index()));
+        let (id, tag) = (ConnId::inbound(number.into()), Tag(TAG.0 + number));
+        self.order(Order::Admit(Admitted { id, tag }));
         self.commands.send(WorkerCommand::InboundCreated(id, ())).unwrap();
         self.run();
-        let (ring, rail) = (self.ring, RailId::default());
-        let opened = NewRing { ring, rail, tag, introduction: introduction(sent_request) };
-        self.order(Order::Connected(peer, opened));
-        assert!(matches!(self.reports.try_recv(), Ok((0, Report::Ready(_)))));
+        let (connection, peer) = (ConnId::outbound(number.into()), Some(PeerId(1)));
+        let flight = b"first".into();
+        self.order(Order::StartHandshake(NewRing { connection, ring, tag, peer, flight }));
+        assert!(matches!(self.tick(0)[..], [Report::Ready(_), Report::Flight(..)]));
+        Admitted { id, tag }
+    }
+
+    /// Makes a handshake of four flights, of which the second needs several replies.
+    fn connect(&mut self) {
+        let Admitted { id, tag } = self.start_handshake();
+        self.order(Order::Answer(id, tag, Answer::Flight(vec![2; 5000])));
+        assert!(matches!(&self.tick(0)[..], [Report::Flight(_, it)] if *it == [2; 5000]));
+        self.order(Order::SendFlight(self.ring, vec![3; 5000]));
+        assert!(matches!(&self.tick(0)[..], [Report::Flight(_, it)] if *it == [3; 5000]));
+        self.order(Order::Answer(id, tag, Answer::Open(Box::new(authenticated(PeerId(1), TAG)))));
+        assert!(matches!(self.tick(0)[..], [Report::Flight(..)]));
+        self.order(Order::Connected(PeerId(1), self.ring, None));
     }
 
     /// Runs rounds until the worker is idle, without advancing the clock. Returns the worker's next
@@ -267,7 +274,7 @@ impl LoopbackRig {
     }
 }
 
-fn records(record: Record) -> Vec<u8> {
+fn records(record: Record<'_>) -> Vec<u8> {
     let mut body = RECORDS_FOLLOW.to_vec();
     record.emit(&mut body);
     body
@@ -275,7 +282,7 @@ fn records(record: Record) -> Vec<u8> {
 
 #[test]
 fn a_burst_widens_the_window_and_an_idle_sender_gives_the_buffers_back() {
-    let mut rig = LoopbackRig::new(b"request", b"request");
+    let mut rig = LoopbackRig::new();
     assert_eq!((0..100).map(|_| rig.send(1)).sum::<usize>(), 100);
     assert_eq!((rig.window(), rig.run()), (2, None), "single packets need no more");
     assert_eq!((rig.send(1000), rig.window()), (1000, 64));
@@ -288,7 +295,7 @@ fn a_burst_widens_the_window_and_an_idle_sender_gives_the_buffers_back() {
 
 #[test]
 fn a_sender_waits_for_a_receiver_that_has_stopped_and_loses_nothing() {
-    let mut rig = LoopbackRig::new(b"request", b"request");
+    let mut rig = LoopbackRig::new();
     rig.stop_receiver();
     assert_eq!((rig.send(100), rig.window()), (0, 0));
     // This is long enough for the ring to count as silent.
@@ -300,7 +307,7 @@ fn a_sender_waits_for_a_receiver_that_has_stopped_and_loses_nothing() {
 
 #[test]
 fn a_silent_ring_does_not_fill_with_messages_that_give_the_same_credits_back() {
-    let mut rig = LoopbackRig::new(b"request", b"request");
+    let mut rig = LoopbackRig::new();
     assert_eq!(rig.send(1000), 1000);
     let free = rig.worker.counters().tx_free.get();
     rig.wire.borrow_mut().is_cut = true;
@@ -313,17 +320,51 @@ fn a_silent_ring_does_not_fill_with_messages_that_give_the_same_credits_back() {
 }
 
 #[test]
-fn a_handshake_that_was_changed_on_the_way_carries_nothing_and_both_ends_say_why() {
-    let mut rig = LoopbackRig::new(b"request with a feature", b"request");
+fn a_goodbye_in_the_handshake_tells_the_receiver_why() {
+    let mut rig = LoopbackRig::unconnected();
+    let Admitted { id, tag } = rig.start_handshake();
+    rig.order(Order::Answer(id, tag, Answer::Flight(b"second".into())));
+    rig.order(Order::SendGoodbye(rig.ring, Goodbye::Identity));
+    assert_eq!(rig.goodbyes(), (Some(Goodbye::Identity), None));
+}
+
+#[test]
+fn a_window_does_not_grow_during_the_handshake() {
+    let mut rig = LoopbackRig::unconnected();
+    let Admitted { id, tag } = rig.start_handshake();
+    rig.wire.borrow_mut().swallows_replies = true;
+    rig.order(Order::Answer(id, tag, Answer::Flight(vec![2; 5000])));
+    let trailer = Trailer { sequence: 0, is_listening: false, has_waited: true }.emit();
+    rig.wire
+        .borrow_mut()
+        .land(&[&tag.emit()[..], &records(Record::Flight(&[])), &trailer].concat());
+    rig.run();
+    assert_eq!(rig.window(), 2);
+}
+
+#[test]
+fn a_wrong_tag_on_an_own_queue_ends_the_connection() {
+    let mut rig = LoopbackRig::new();
+    let frame = [&frame_header(packet().len(), Offload::default())[..], &packet()].concat();
+    rig.wire.borrow_mut().land(&[&Tag(99).emit()[..], &frame, &[0; 8]].concat());
+    assert_eq!((rig.send(0), rig.worker.counters().dropped(Loss::UnknownConnection)), (0, 1));
+    assert_eq!(rig.goodbyes().0, Some(Goodbye::Forged));
+}
+
+#[test]
+fn a_refused_connection_carries_nothing_and_both_ends_say_why() {
+    let mut rig = LoopbackRig::unconnected();
+    let Admitted { id, tag } = rig.start_handshake();
+    rig.order(Order::Answer(id, tag, Answer::Refuse(Goodbye::Handshake)));
     assert_eq!(rig.send(1), 0);
-    assert_eq!(rig.goodbyes(), (Some(Goodbye::Key), Some(Goodbye::Key)));
+    assert_eq!(rig.goodbyes(), (Some(Goodbye::Handshake), Some(Goodbye::Handshake)));
     let frame = [&frame_header(packet().len(), Offload::default())[..], &packet()].concat();
     assert_eq!(rig.inject(&frame, 1, false), 0);
 }
 
 #[test]
 fn unconfirmed_messages_of_an_abandoned_lane_are_counted_and_request_no_ring() {
-    let mut rig = LoopbackRig::new(b"request with a feature", b"request");
+    let mut rig = LoopbackRig::new();
     let header = frame_header(packet().len(), Offload::default());
     let bytes = [&TAG.emit()[..], &header, &packet()].concat();
     let messages = vec![Unconfirmed { bytes, was_posted: false }];
@@ -340,7 +381,7 @@ fn unconfirmed_messages_of_an_abandoned_lane_are_counted_and_request_no_ring() {
 
 #[test]
 fn a_message_whose_number_does_not_grow_is_dropped() {
-    let mut rig = LoopbackRig::new(b"request", b"request");
+    let mut rig = LoopbackRig::new();
     let frame = [&frame_header(packet().len(), Offload::default())[..], &packet()].concat();
     assert_eq!([5, 5, 4, 9].map(|sequence| rig.inject(&frame, sequence, false)), [1, 0, 0, 1]);
     let counters = rig.worker.counters();
@@ -349,7 +390,7 @@ fn a_message_whose_number_does_not_grow_is_dropped() {
 
 #[test]
 fn a_probe_of_any_size_is_answered_and_a_goodbye_ends_the_connection() {
-    let mut rig = LoopbackRig::new(b"request", b"request");
+    let mut rig = LoopbackRig::new();
     for (number, padding) in [(1, 0), (2, 65_500)] {
         rig.inject(&records(Record::Probe(number, padding)), number, true);
         let reply = rig.wire.borrow_mut().replies.pop().unwrap();
@@ -365,7 +406,7 @@ fn a_probe_of_any_size_is_answered_and_a_goodbye_ends_the_connection() {
 
 #[test]
 fn a_connection_whose_goodbye_never_completes_ends_all_the_same() {
-    let mut rig = LoopbackRig::new(b"", b"");
+    let mut rig = LoopbackRig::new();
     rig.wire.borrow_mut().swallows_replies = true;
     let cut_record = [&RECORDS_FOLLOW[..], &[0xff]].concat();
     rig.inject(&cut_record, 0, true);
@@ -377,7 +418,7 @@ fn a_connection_whose_goodbye_never_completes_ends_all_the_same() {
 
 #[test]
 fn a_watched_ring_probes_for_a_second_after_its_last_packet_and_reports_a_missing_echo() {
-    let mut rig = LoopbackRig::new(b"request", b"request");
+    let mut rig = LoopbackRig::new();
     rig.tick(0);
     rig.order(Order::Watch(PeerId(1), true));
     assert_eq!(rig.send(1), 1);
@@ -393,7 +434,7 @@ fn a_watched_ring_probes_for_a_second_after_its_last_packet_and_reports_a_missin
 #[test]
 fn a_ring_that_is_replaced_ends_once_its_messages_have_arrived_or_after_two_seconds() {
     for is_resumed in [true, false] {
-        let mut rig = LoopbackRig::new(b"request", b"request");
+        let mut rig = LoopbackRig::new();
         rig.tick(0);
         rig.stop_receiver();
         rig.send(1);
@@ -409,11 +450,11 @@ fn a_ring_that_is_replaced_ends_once_its_messages_have_arrived_or_after_two_seco
 
 #[test]
 fn a_new_ring_waits_five_seconds_for_the_messages_of_a_ring_on_a_hung_adapter() {
-    let mut rig = LoopbackRig::new(b"request", b"request");
+    let mut rig = LoopbackRig::new();
     rig.tick(0);
     *rig.wire.borrow_mut() = Wire::default();
     rig.ring = rig.keeper.open((), 128).unwrap();
-    rig.connect(b"request", b"request");
+    rig.connect();
     assert_eq!(rig.send(1), 0);
     rig.tick(49);
     assert_eq!(rig.send(0), 0);

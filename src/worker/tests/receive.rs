@@ -41,6 +41,7 @@ fn receive_twice(offloads: Offloads, frames: &[u8]) -> (usize, u64) {
         mtu: u16::MAX,
         busy_poll: BusyPoll::Auto,
         underlay: Vec::new(),
+        source_check: true,
     };
     rig.order(Order::Configure(tuning));
     let written = rig.receive(Tag(7), frames);

@@ -1,5 +1,5 @@
 //! A worker in virtual time, between a mock device and a mock queue that do only what a test tells
-//! them. Greetings are the exception: the mock completes and answers them by itself. No peer needs
+//! them. Flights are the exception: the mock completes and answers them by itself. No peer needs
 //! credits.
 
 use std::cell::RefCell;
@@ -13,20 +13,22 @@ use std::time::{Duration, Instant};
 use crate::packet::VIRTIO_HEADER;
 use crate::pool::{Buffer, Region};
 use crate::rail::{
-    Attachment, BATCH, BufferRole, Completion, Completions, ConnId, PeerId, Queue, RailBuffers,
-    RailId,
+    Attachment, BATCH, BufferRole, Completion, Completions, ConnId, Origin, PeerId, Queue,
+    RailBuffers, RailId,
 };
 use crate::ring::{self, Chain, Keeper, QueuePair, RingId, WrId};
 use crate::wire::{
-    BUFFER_SIZE, Greeting, Introduction, MAX_REPLY, MESSAGE_HEADER, RECORDS_FOLLOW,
-    ReceiverProtocol, SenderProtocol, TRAILER, Tag, Trailer, has_frames,
+    BUFFER_SIZE, MAX_REPLY, MESSAGE_HEADER, Record, SenderProtocol, TRAILER, Tag, Trailer,
+    has_frames,
 };
 use crate::worker::{
-    Admitted, Copies, Device, DeviceError, Forwarding, Loss, NewRing, Order, SendBuffers, Step,
-    Worker, WorkerCommand,
+    Admitted, Answer, Authenticated, Copies, Device, DeviceError, Forwarding, Loss, NewRing, Order,
+    Report, SendBuffers, Step, StreamId, Worker, WorkerCommand,
 };
 
 pub const PEERS: u8 = 17;
+/// The size of the shared receive queue.
+pub const RECEIVE_BUFFERS: u32 = 8;
 
 #[derive(Default)]
 pub struct Traces {
@@ -41,14 +43,21 @@ pub struct Traces {
     pub completions: VecDeque<Completion>,
     /// The buffers for replies, by the index of the ring that waits.
     awaited: HashMap<u16, (RingId, Buffer)>,
+    /// The answers to the next flights. Any further flight gets a whole flight as its answer.
+    pub answers: VecDeque<Record<'static>>,
+    pub last_flight_trailer: Option<Trailer>,
+    pub last_reply: Vec<u8>,
+    /// While this is set, the queue takes no send.
+    pub is_full: bool,
+    pub declined: Option<WrId>,
 }
 
 impl Traces {
-    /// Acts as the receiver of a ring's greeting, and answers it.
-    fn answer_greeting(&mut self, wr_id: WrId, body: &[u8]) {
-        let (mut receiver, mut reply) = (ReceiverProtocol::new(introduction(0)), Vec::new());
-        receiver.handle_records(body.strip_prefix(&RECORDS_FOLLOW).unwrap()).expect("a greeting");
-        receiver.reply(None, &mut reply);
+    /// Acts as the receiver of a ring's flight, and answers it.
+    fn answer_flight(&mut self, wr_id: WrId, message: &[u8]) {
+        self.last_flight_trailer = Trailer::take(&mut &mut message.to_vec()[..]).ok();
+        let mut reply = Vec::new();
+        self.answers.pop_front().unwrap_or(Record::Flight(b"answer")).emit(&mut reply);
         let (ring, mut buffer) = self.awaited.remove(&wr_id.index()).unwrap();
         buffer.set_len(0);
         buffer.extend(&reply);
@@ -58,8 +67,26 @@ impl Traces {
     }
 }
 
-pub fn introduction(node: u128) -> Box<Introduction> {
-    Box::new(Introduction::new(Greeting::new(node, 1), None, &[], &[]))
+/// The id of the inbound connection that has this tag.
+pub fn connection(tag: Tag) -> ConnId {
+    ConnId::inbound(tag.0.into())
+}
+
+pub fn origin(tag: Tag) -> Origin {
+    Origin(1000 + u64::from(tag.0))
+}
+
+/// The result of a handshake. Each tag has a stream of its own, as if its sender had restarted.
+pub fn authenticated(peer: PeerId, tag: Tag) -> Authenticated {
+    Authenticated {
+        flight: b"last".into(),
+        ciphers: None,
+        peer,
+        traffic: Arc::default(),
+        stream: Some(StreamId { node: tag.0.into(), stream: 1, queue: 0 }),
+        replaces: Vec::new(),
+        certified: None,
+    }
 }
 
 /// Acts as both the device and the queue.
@@ -99,10 +126,14 @@ impl QueuePair for Qp {
 
 impl Queue for Mock {
     type Connection = Qp;
-    type InboundHandle = ();
+    type InboundHandle = Origin;
 
     fn post_send(&mut self, _: &mut Qp, chain: &Chain<'_, Buffer>) -> io::Result<usize> {
         let traces = &mut *self.0.borrow_mut();
+        if traces.is_full {
+            traces.declined = chain.first().map(|request| request.wr_id);
+            return Ok(0);
+        }
         for request in chain.iter() {
             let message = &request.buffer[..request.buffer.len() - TRAILER];
             let body = &message[MESSAGE_HEADER..];
@@ -110,7 +141,7 @@ impl Queue for Mock {
                 traces.posted.push(request.wr_id);
                 traces.messages.push(message.to_vec());
             } else {
-                traces.answer_greeting(request.wr_id, body);
+                traces.answer_flight(request.wr_id, request.buffer);
             }
         }
         Ok(chain.len())
@@ -121,7 +152,12 @@ impl Queue for Mock {
         Ok(())
     }
 
-    fn post_reply(&mut self, (): &(), tag: Tag, buffer: Buffer) -> io::Result<()> {
+    fn origin(inbound: &Origin) -> Origin {
+        *inbound
+    }
+
+    fn post_reply(&mut self, _: &Origin, tag: Tag, buffer: Buffer) -> io::Result<()> {
+        self.0.borrow_mut().last_reply = buffer.to_vec();
         let sent =
             Completion::Returned { purpose: BufferRole::SentReply(tag), buffer, is_ok: true };
         self.0.borrow_mut().completions.push_back(sent);
@@ -142,15 +178,20 @@ impl Queue for Mock {
     fn posted(&self) -> usize {
         0
     }
+
+    fn overtaken(&self) -> Option<usize> {
+        Some(0)
+    }
 }
 
-/// A worker that has a ring to each peer, on which both ends have greeted.
+/// A worker that has a ring to each peer, whose handshake has succeeded.
 pub struct Rig {
     pub worker: Worker<Mock, Mock>,
     pub mock: Mock,
     pub keeper: Keeper<Qp, Buffer>,
     pub rings: Vec<RingId>,
     commands: mpsc::Sender<WorkerCommand<Mock>>,
+    reports: mpsc::Receiver<(usize, Report<Mock>)>,
     pub now: Instant,
     /// The number of the next message on each inbound connection.
     sequences: HashMap<Tag, u64>,
@@ -162,14 +203,15 @@ impl Rig {
     }
 
     pub fn with(slots: u16, forwarding: Forwarding) -> Self {
-        let (keeper, driver) = ring::table(PEERS.into());
+        let (keeper, driver) = ring::table(1024);
         let (commands, inbox) = mpsc::channel();
-        let reports = crate::util::mailbox::mailbox(Waker::noop().clone()).0;
+        let (outbox, reports) = crate::util::mailbox::mailbox(Waker::noop().clone());
         let mock = Mock::default();
         let buffers = SendBuffers::new(slots).unwrap();
-        let worker = Worker::new(0, (mock.clone(), forwarding), buffers, driver, inbox, reports);
+        let worker = Worker::new(0, (mock.clone(), forwarding), buffers, driver, inbox, outbox);
         let replies = || Region::carve(PEERS.into(), MAX_REPLY).unwrap().1;
         let rail_buffers = RailBuffers {
+            messages: Region::carve(RECEIVE_BUFFERS as usize, 1).unwrap().1,
             awaited_replies: replies(),
             sent_replies: replies(),
             ..RailBuffers::default()
@@ -178,23 +220,36 @@ impl Rig {
         commands.send(WorkerCommand::Attach(RailId::default(), Box::new(attachment))).unwrap();
         let rings = (0..PEERS).map(|_| keeper.open(Qp, slots).unwrap()).collect();
         let (now, sequences) = (Instant::now(), HashMap::new());
-        let mut rig = Self { worker, mock, keeper, rings, commands, now, sequences };
+        let mut rig = Self { worker, mock, keeper, rings, commands, reports, now, sequences };
         for n in 0..PEERS {
             let peer = PeerId(n.into());
             rig.order(Order::AddPeer(peer, [192, 0, 2, n].into(), Arc::default()));
             rig.order(Order::Copies(peer, Copies::Sent));
             rig.order(Order::Neighbour([10, 0, 0, n].into(), Some(peer)));
-            let (rail, tag) = (RailId::default(), Tag(n.into()));
-            let opened = NewRing {
-                ring: rig.rings[usize::from(n)],
-                rail,
-                tag,
-                introduction: introduction(1),
-            };
-            rig.order(Order::Connected(peer, opened));
-            rig.run();
+            rig.connect(n, rig.rings[usize::from(n)]);
         }
         rig
+    }
+
+    /// Starts a handshake. `number` is the number of its connection, and its tag.
+    pub fn start_handshake(&self, peer: Option<PeerId>, ring: RingId, number: u8) {
+        let (connection, tag) = (ConnId::outbound(number.into()), Tag(number.into()));
+        let flight = b"first".into();
+        self.order(Order::StartHandshake(NewRing { connection, ring, tag, peer, flight }));
+    }
+
+    /// Makes a handshake on a ring, and gives the ring to the lane of peer `n`.
+    pub fn connect(&mut self, n: u8, ring: RingId) {
+        self.start_handshake(Some(PeerId(n.into())), ring, n);
+        self.run();
+        assert!(matches!(self.reports().last(), Some(Report::Flight(..))));
+        self.order(Order::Connected(PeerId(n.into()), ring, None));
+        self.run();
+    }
+
+    /// The reports since the last call.
+    pub fn reports(&self) -> Vec<Report<Mock>> {
+        self.reports.try_iter().map(|(_, report)| report).collect()
     }
 
     pub fn order(&self, order: Order) {
@@ -244,7 +299,7 @@ impl Rig {
     }
 
     /// Shows the worker that the path to a peer is fast, so that the ring posts every message at
-    /// once. A ring that has only greeted posts 8 messages at a time.
+    /// once. A new ring posts 8 messages at a time.
     pub fn warm_up(&mut self, peer: u8) {
         self.offer(&[peer; 256]);
         assert_eq!(self.complete_all(), 256);
@@ -284,31 +339,35 @@ impl Rig {
         self.admit_from(PeerId(1), tag, replaces);
     }
 
-    /// Opens an inbound connection. Its sender greets as a new node, as it would after a restart.
     pub fn admit_from(&mut self, peer: PeerId, tag: Tag, replaces: Vec<Tag>) {
-        let (id, traffic) = (ConnId::inbound(tag.0.into()), Arc::default());
-        let admitted = Admitted {
-            id,
-            tag,
-            peer,
-            sender_queue: 0,
-            traffic,
-            replaces,
-            introduction: introduction(1),
-        };
-        self.order(Order::Admit(Box::new(admitted)));
-        self.commands.send(WorkerCommand::InboundCreated(id, ())).unwrap();
-        self.run();
-        let (mut sender, greeting) = SenderProtocol::new(introduction(tag.0.into()));
-        self.land(tag, &greeting, sender.trailer(0, true).unwrap());
+        self.admit_as(tag, Authenticated { replaces, ..authenticated(peer, tag) });
     }
 
-    fn land(&mut self, tag: Tag, body: &[u8], trailer: Trailer) {
+    /// Accepts an inbound connection, whose handshake has yet to begin.
+    pub fn accept(&mut self, tag: Tag) {
+        let id = connection(tag);
+        self.order(Order::Admit(Admitted { id, tag }));
+        self.commands.send(WorkerCommand::InboundCreated(id, origin(tag))).unwrap();
+        self.run();
+        assert!(matches!(self.reports().last(), Some(Report::Ready(_))));
+    }
+
+    /// Opens an inbound connection, with a handshake that has this result.
+    pub fn admit_as(&mut self, tag: Tag, result: Authenticated) {
+        self.accept(tag);
+        let trailer = SenderProtocol::new().trailer(0, true).unwrap();
+        self.land(origin(tag), tag, &SenderProtocol::flight_message(b"first"), trailer);
+        assert!(matches!(self.reports()[..], [Report::Flight(..)]));
+        self.order(Order::Answer(connection(tag), tag, Answer::Open(Box::new(result))));
+        self.run();
+    }
+
+    pub fn land(&mut self, origin: Origin, tag: Tag, body: &[u8], trailer: Trailer) {
         let bytes = [&tag.emit()[..], body, &trailer.emit()].concat();
         let mut message = Region::carve(1, BUFFER_SIZE).unwrap().1.remove(0);
         message.set_len(bytes.len());
         message.copy_from_slice(&bytes);
-        self.mock.0.borrow_mut().completions.push_back(Completion::Received(message));
+        self.mock.0.borrow_mut().completions.push_back(Completion::Received(origin, message));
         self.run();
     }
 
@@ -321,7 +380,7 @@ impl Rig {
         let next = self.sequences.entry(tag).or_default();
         let trailer = Trailer { sequence: *next, is_listening: false, has_waited: false };
         *next += 1;
-        self.land(tag, frames, trailer);
+        self.land(origin(tag), tag, frames, trailer);
         std::mem::take(&mut self.mock.0.borrow_mut().written)
     }
 

@@ -1,8 +1,9 @@
 //! The detection of duplicate and missing messages.
 
 use crate::rail::PeerId;
+use crate::worker::StreamId;
 use crate::worker::rx::sequence_numbers::Arrival::{Doubtful, New, Repeated};
-use crate::worker::rx::sequence_numbers::{MAX_PER_PEER, SequenceTrackers, StreamId};
+use crate::worker::rx::sequence_numbers::{MAX_PER_PEER, SequenceTrackers};
 
 fn id(node: u128, stream: u64, queue: u16) -> StreamId {
     StreamId { node, stream, queue }
@@ -17,9 +18,7 @@ fn a_tracker_outlasts_its_connection_and_messages_older_than_it_are_doubtful() {
     let second = trackers.join(peer, id(1, 7, 0), 10);
     assert_eq!([8, 9].map(|number| second.arrive(number)), [Repeated, New { missed: 0 }]);
     assert_eq!(trackers.join(PeerId(2), id(2, 7, 0), 0).arrive(0), New { missed: 0 });
-    assert_eq!(trackers.join(PeerId(3), id(1, 7, 0), 10).arrive(9), Repeated);
-    drop((first, second));
-    trackers.forget_peer(PeerId(3));
+    assert_eq!(trackers.join(PeerId(3), id(1, 7, 0), 10).arrive(9), Doubtful, "another peer's");
     trackers.forget_peer(peer);
     assert_eq!(trackers.join(peer, id(1, 7, 0), 10).arrive(9), Doubtful);
 }
@@ -32,5 +31,4 @@ fn a_peer_cannot_have_more_streams_remembered_than_a_link_has_queues() {
         trackers.join(PeerId(2), id(2, 0, n), 0);
     }
     assert_eq!(trackers.tracker_count(), 1 + MAX_PER_PEER);
-    assert!(trackers.index_size() <= 8 * MAX_PER_PEER);
 }

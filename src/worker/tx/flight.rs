@@ -13,7 +13,7 @@ const DELAYS: u32 = 48;
 const LONGEST_DELAYS: Duration = Duration::from_millis(25);
 /// A message that is later than that by this much has met a slow path, and not a busy scheduler.
 const VERY_LATE: Duration = Duration::from_millis(10);
-/// The limit once a ring's first message has completed.
+/// The limit of a new ring.
 const FIRST_LIMIT: u32 = 8;
 
 /// The messages that were below the ring at one moment.
@@ -34,8 +34,10 @@ pub(super) struct Flight {
 }
 
 impl Flight {
-    pub(super) fn new() -> Self {
-        Self { limit: u32::MAX, path_delay: None, timing: None }
+    /// `path_delay` is the time that a message of the handshake took, which is small and goes alone.
+    /// Without it, the first message with frames is timed instead.
+    pub(super) fn new(path_delay: Option<Duration>) -> Self {
+        Self { limit: FIRST_LIMIT, path_delay, timing: None }
     }
 
     /// How many more may follow `depth` messages.
@@ -78,7 +80,7 @@ impl Flight {
 
     fn learn(&mut self, Timing { depth, round, .. }: Timing, completed: u32, time: Duration) {
         let Some(path_delay) = self.path_delay else {
-            *self = Self { limit: FIRST_LIMIT, path_delay: Some(time), timing: None };
+            *self = Self::new(Some(time));
             return;
         };
         // Only the last of them went down at the start of this time.
@@ -114,7 +116,7 @@ mod tests {
         let (each, delay) = (Duration::from_micros(each), Duration::from_micros(delay));
         let (mut now, mut completions) = (Instant::now(), VecDeque::new());
         flight.timing = None;
-        // A greeting is small, and goes alone.
+        // The first message is small, and goes alone.
         flight.note_post(0, 1, now);
         flight.note_tail(1, now + delay);
         let mut is_free = now;
@@ -136,7 +138,7 @@ mod tests {
 
     #[test]
     fn the_limit_follows_the_rate_of_the_path_down_and_up_again() {
-        let flight = &mut Flight::new();
+        let flight = &mut Flight::new(None);
         assert_eq!(settle(flight, 26_000, 20), 1);
         assert_eq!(settle(flight, 2000, 20), 2);
         assert!((19..=21).contains(&settle(flight, 52, 20)));
@@ -146,14 +148,14 @@ mod tests {
     #[test]
     fn a_slow_cpu_is_given_batches_unless_its_wire_is_slower_still() {
         // The times of Soft-RoCE in emulated guests on two hosts, and then of a wire of 20 Mbit/s.
-        assert!((12..=16).contains(&settle(&mut Flight::new(), 1100, 300)));
-        assert!((7..=12).contains(&settle(&mut Flight::new(), 2500, 1400)));
-        assert_eq!(settle(&mut Flight::new(), 26_000, 1400), 2);
+        assert!((12..=16).contains(&settle(&mut Flight::new(None), 1100, 300)));
+        assert!((7..=12).contains(&settle(&mut Flight::new(None), 2500, 1400)));
+        assert_eq!(settle(&mut Flight::new(None), 26_000, 1400), 2);
     }
 
     #[test]
     fn a_long_path_is_kept_full() {
         // It holds 40 messages.
-        assert!((41..=90).contains(&settle(&mut Flight::new(), 500, 20_000)));
+        assert!((41..=90).contains(&settle(&mut Flight::new(None), 500, 20_000)));
     }
 }

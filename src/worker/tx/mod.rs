@@ -7,12 +7,15 @@
 //!
 //! A packet that cannot enter a ring yet waits in `unresolved.rs` for a neighbour, in `backlog.rs`
 //! for a connection, or in `broadcast.rs` until every peer has had it.
+//!
+//! A new ring belongs to `handshakes.rs`, and its lane gets it once the handshake has succeeded.
 
 pub mod back_pressure;
 mod backlog;
 mod batching;
 pub mod broadcast;
 mod flight;
+mod handshakes;
 pub mod lane;
 pub mod lanes;
 mod queueing;

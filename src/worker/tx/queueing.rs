@@ -72,8 +72,8 @@ impl Release {
 }
 
 impl Queueing {
-    pub fn new(mode: Mode, ring: Progress) -> Self {
-        let (flight, flows) = (Flight::new(), FlowPositions::new(ring.head));
+    pub fn new(mode: Mode, ring: Progress, path_delay: Option<Duration>) -> Self {
+        let (flight, flows) = (Flight::new(path_delay), FlowPositions::new(ring.head));
         Self { mode, flight, flows, queue: QueueAge::Empty }
     }
 

@@ -27,21 +27,23 @@ use self::watch::Watch;
 use super::backlog::Backlog;
 use super::batching::RingWriter;
 use super::broadcast::{BroadcastLog, Cursor};
+use super::handshakes::EstablishedRing;
 use super::queueing::Queueing;
 use crate::packet::Mode;
 use crate::pool::{Buffer, Pool};
 use crate::rail::{Fault, Queue, RailId};
 use crate::ring::{Killed, RingId};
-use crate::wire::{SenderProtocol, Tag};
+use crate::wire::{Ciphers, SenderProtocol, Tag};
 use crate::worker::context::{Reporter, Round};
 use crate::worker::counters::Traffic;
-use crate::worker::orders::{Copies, NewRing, Report};
+use crate::worker::orders::{Copies, Report};
 
 #[derive(Clone, Copy)]
 enum RingState {
     /// The lane has no ring, and has not asked for one.
     Unconnected,
-    /// The lane has asked for a ring, and can do nothing until the control thread answers.
+    /// The lane has asked for a ring, and can do nothing until the control thread answers. This
+    /// includes the time of the ring's handshake.
     Connecting,
     Open(RingId),
     /// The ring takes no new frames, and is killed once it is empty.
@@ -68,7 +70,7 @@ pub struct Lane {
     /// The tag at the start of the ring's messages.
     tag: Tag,
     liveness: Liveness,
-    /// The greeting, keys and credits of the ring. It is `None` while there is no ring.
+    /// The keys and credits of the ring. It is `None` while there is no ring.
     session: Option<Box<SenderProtocol>>,
     /// The queueing discipline of the ring. It is `None` while there is no ring.
     queueing: Option<Box<Queueing>>,
@@ -145,25 +147,42 @@ impl Lane {
         is_unconnected
     }
 
-    /// Starts to use a new ring, and posts the greeting on it.
+    /// Stops waiting for a ring, so that the lane can ask again.
+    pub fn stop_connecting(&mut self) {
+        if matches!(self.state, RingState::Connecting) {
+            self.state = RingState::Unconnected;
+        }
+    }
+
+    /// The sequence number of the next new message.
+    pub fn sequence(&self) -> u64 {
+        self.sequence
+    }
+
+    /// Starts to use a ring whose handshake has succeeded.
     pub fn open<Q: Queue>(
         &mut self,
-        new: NewRing,
+        established: EstablishedRing,
+        ciphers: Option<Box<Ciphers>>,
         mode: Mode,
-        pool: &mut Pool,
         round: &mut Round<'_, Q>,
     ) {
-        let NewRing { ring, rail, tag, introduction } = new;
+        let EstablishedRing { ring, rail, tag, mut session, path_delay } = established;
         self.disconnect();
-        self.queueing =
-            round.guard.ring(ring).map(|ring| Box::new(Queueing::new(mode, ring.progress())));
+        self.queueing = round
+            .guard
+            .ring(ring)
+            .map(|ring| Box::new(Queueing::new(mode, ring.progress(), path_delay)));
         self.rail = rail;
         // This resets the watch for the new ring.
         self.set_watched(self.watch.is_some());
         self.tag = tag;
         self.state = RingState::Open(ring);
         self.when_full = WhenFull::Pause;
-        self.greet(introduction, pool, round);
+        session.open(ciphers);
+        let outcome = if session.always_listens() { self.await_reply(round) } else { Ok(()) };
+        self.session = Some(session);
+        self.post_or_kill(outcome, round);
     }
 
     /// Stops using the ring. Its unconfirmed messages come back later, and the replay waits for

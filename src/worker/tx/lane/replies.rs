@@ -1,12 +1,10 @@
-//! A lane's exchange with its receiver: the greeting, the replies that come back, and the credits
-//! in them.
+//! A lane's exchange with its receiver: the replies that come back, and the credits in them.
 
 use super::Lane;
 use super::liveness::Liveness;
 use crate::pool::{Buffer, Pool};
 use crate::rail::{Fault, Queue, RailId};
 use crate::ring::RingId;
-use crate::wire::{Greeted, Introduction, SenderProtocol};
 use crate::worker::context::Round;
 
 /// The completion of a buffer in which a ring waited for a reply.
@@ -20,29 +18,8 @@ pub struct ReplyCompletion {
 }
 
 impl Lane {
-    /// Posts the greeting on a new ring. Frames can follow it into the ring at once. They wait
-    /// there for the reply, as they would for any credit.
-    pub(super) fn greet<Q: Queue>(
-        &mut self,
-        introduction: Box<Introduction>,
-        pool: &mut Pool,
-        round: &mut Round<'_, Q>,
-    ) {
-        let (session, greeting) = SenderProtocol::new(introduction);
-        self.session = Some(Box::new(session));
-        let Some(mut ring) = self.ring_writer(0, round) else { return };
-        let outcome =
-            if ring.start(&greeting, pool) { self.await_reply(round) } else { Err(Fault::Limit) };
-        self.post_or_kill(outcome, round);
-    }
-
-    /// Handles a reply, or the end of the connection. Returns the receiver's greeting if the reply
-    /// holds one.
-    pub fn take_reply<Q: Queue>(
-        &mut self,
-        reply: ReplyCompletion,
-        round: &mut Round<'_, Q>,
-    ) -> Option<Greeted> {
+    /// Handles a reply, or the end of the connection.
+    pub fn take_reply<Q: Queue>(&mut self, reply: ReplyCompletion, round: &mut Round<'_, Q>) {
         let ReplyCompletion { mut buffer, is_ok, .. } = reply;
         let parsed = match &mut self.session {
             Some(session) if is_ok => session.handle_reply(&mut buffer).map_err(Fault::Goodbye),
@@ -55,16 +32,11 @@ impl Lane {
             queue.reply_buffers().push(buffer);
         }
         let listens = self.session.as_ref().is_some_and(|session| session.always_listens());
-        let (greeted, outcome) = match parsed {
-            Ok(greeted) if listens => (greeted, self.await_reply(round)),
-            Ok(greeted) => (greeted, Ok(())),
-            Err(fault) => (None, Err(fault)),
-        };
+        let outcome = parsed.and_then(|()| if listens { self.await_reply(round) } else { Ok(()) });
         // A ring that has waited for credits may have had no completion for a long time. The reply
         // shows that it is not silent.
         self.liveness = Liveness::Idle;
         self.post_or_kill(outcome, round);
-        greeted.filter(|_| self.session.is_some())
     }
 
     /// Posts a receive buffer for the ring's next reply.

@@ -8,7 +8,7 @@ use crate::rail::Queue;
 use crate::worker::context::Reporter;
 use crate::worker::counters::Loss;
 use crate::worker::orders::Copies;
-use crate::worker::tx::backlog::ByteBudget;
+use crate::worker::tx::backlog::{Backlog, ByteBudget};
 use crate::worker::tx::batching::RingWriter;
 use crate::worker::tx::broadcast::BroadcastLog;
 
@@ -42,6 +42,11 @@ impl Lane {
     /// Keeps a frame until the ring can take it. Returns false if the backlog has no room.
     pub fn enqueue(&mut self, frame: &[u8], budget: &mut ByteBudget) -> bool {
         self.backlog.push(frame, budget)
+    }
+
+    /// Removes the backlog. Its bytes stay charged to the budget until its frames are popped.
+    pub fn take_backlog(&mut self) -> Backlog {
+        std::mem::take(&mut self.backlog)
     }
 
     /// Copies as much of the backlog into the ring as fits. Returns whether it copied any frame.

@@ -18,7 +18,7 @@ pub(super) struct Observation {
     pub progress: Progress,
     /// The number of the peer's next message.
     pub sequence: u64,
-    /// Whether a greeting or an echo has come since the last tick, and whether any reply is due.
+    /// Whether the handshake has ended or an echo has come since the last tick, and whether any reply is due.
     pub has_heard: bool,
     pub awaits_answer: bool,
 }

@@ -14,15 +14,16 @@ use rustc_hash::FxHashMap;
 use self::schedule::{Schedule, Ticks, ask_for_ring};
 use super::backlog::ByteBudget;
 use super::broadcast::BroadcastLog;
+use super::handshakes::Handshakes;
 use super::lane::{Lane, Retirement, SendOutcome};
 use crate::packet::Mode;
 use crate::pool::{Buffer, Pool};
 use crate::rail::{PeerId, Queue};
 use crate::ring::RingId;
-use crate::wire::{self, MESSAGE_HEADER};
+use crate::wire::{self, Ciphers, MESSAGE_HEADER};
 use crate::worker::context::{Reporter, Round};
 use crate::worker::counters::{Loss, Traffic};
-use crate::worker::orders::{Copies, NewRing};
+use crate::worker::orders::Copies;
 
 /// The most bytes that may wait for connections in all lanes of one worker.
 const MAX_BACKLOG: usize = 8 << 20;
@@ -34,6 +35,8 @@ pub struct Lanes {
     by_id: FxHashMap<PeerId, Box<Lane>>,
     /// For each index of the ring table, the peer whose lane last had a ring there.
     by_ring_index: FxHashMap<u16, PeerId>,
+    /// The rings that no lane has yet. They take their send buffers from the same pool.
+    handshakes: Handshakes,
     schedule: Schedule,
     /// How many rings were silent at the last post.
     silent_rings: usize,
@@ -56,6 +59,7 @@ impl Lanes {
             ticks: Ticks::default(),
             by_id: FxHashMap::default(),
             by_ring_index: FxHashMap::default(),
+            handshakes: Handshakes::default(),
             schedule: Schedule::default(),
             silent_rings: 0,
             budget: ByteBudget::new(MAX_BACKLOG),
@@ -199,14 +203,52 @@ impl Lanes {
         }
     }
 
-    /// Gives a lane the ring that the control thread has opened for it.
-    pub fn open_ring<Q: Queue>(&mut self, id: PeerId, new: NewRing, round: &mut Round<'_, Q>) {
+    pub fn handshakes(&mut self) -> &mut Handshakes {
+        &mut self.handshakes
+    }
+
+    /// Gives a lane the ring whose handshake has succeeded. If that ring has died in the meantime,
+    /// the lane asks for another.
+    pub fn open_ring<Q: Queue>(
+        &mut self,
+        id: PeerId,
+        ring: RingId,
+        ciphers: Option<Box<Ciphers>>,
+        round: &mut Round<'_, Q>,
+    ) {
         let Some(lane) = self.by_id.get_mut(&id) else { return };
-        let ring = new.ring;
-        lane.open(new, self.mode, &mut self.pool, round);
-        self.by_ring_index.insert(ring.index(), id);
+        if let Some(established) = self.handshakes.remove(ring, round.queues) {
+            lane.open(established, ciphers, self.mode, round);
+            self.by_ring_index.insert(ring.index(), id);
+        } else {
+            lane.stop_connecting();
+        }
         self.schedule.on_broadcast.insert(id);
         self.schedule.add(id, lane);
+        if lane.has_spare_credits() || lane.awaits_dead_ring() {
+            self.ticks.add(id, round.now);
+        }
+    }
+
+    /// Moves one lane's backlog to the end of another's. The first lane stops waiting for a ring.
+    pub fn move_backlog<Q: Queue>(&mut self, from: PeerId, to: PeerId, reporter: &Reporter<Q>) {
+        let Some(lane) = self.by_id.get_mut(&from) else { return };
+        let mut backlog = lane.take_backlog();
+        lane.stop_connecting();
+        self.schedule.on_broadcast.insert(from);
+        let mut lane = self.by_id.get_mut(&to);
+        // Each frame leaves the budget before it is added again, so that it is not charged twice.
+        while let Some(frame) = backlog.front().map(<[u8]>::to_vec) {
+            backlog.pop(&mut self.budget);
+            let Some(lane) = &mut lane else {
+                reporter.count_drops(Loss::NoNeighbour, 1, None);
+                continue;
+            };
+            if !lane.enqueue(&frame, &mut self.budget) {
+                reporter.count_drops(Loss::WaitFull, 1, Some(lane.traffic()));
+            }
+            self.schedule.add(to, lane);
+        }
     }
 
     pub fn retire(&mut self, id: PeerId, ring: RingId, ending: Retirement, now: Instant) {

@@ -58,6 +58,11 @@ impl Lanes {
     #[inline]
     pub fn post<Q: Queue>(&mut self, round: &mut Round<'_, Q>) -> bool {
         self.has_new_broadcasts = false;
+        // The handshakes go first, so that busy lanes cannot take every buffer that becomes free.
+        if self.handshakes.has_work() {
+            let sequence_of = |id| self.by_id.get(&id).map(|lane| lane.sequence());
+            self.handshakes.post(&mut self.pool, sequence_of, round);
+        }
         if self.schedule.due.is_empty() {
             self.silent_rings = 0;
             return false;

@@ -45,27 +45,24 @@ impl Lanes {
 
     /// Posts the ring at `index` again, because its connection has room.
     pub fn resume<Q: Queue>(&mut self, index: u16, round: &mut Round<'_, Q>) {
+        if self.handshakes.resume(index, round) {
+            return;
+        }
         let Some(&id) = self.by_ring_index.get(&index) else { return };
         let Some(lane) = self.by_id.get_mut(&id) else { return };
         lane.resume(round);
         self.schedule.add(id, lane);
     }
 
-    /// Passes a reply to the lane that has its ring. If the ring is gone, only the buffer is taken
-    /// back.
+    /// Passes a reply to the lane that has its ring, or else to the table of handshakes.
     pub fn take_reply<Q: Queue>(&mut self, reply: ReplyCompletion, round: &mut Round<'_, Q>) {
         let ring = reply.ring;
         let id = self.by_ring_index.get(&ring.index()).copied();
         let lane = id.and_then(|id| self.by_id.get_mut(&id)).filter(|it| it.ring() == Some(ring));
         let Some((id, lane)) = id.zip(lane) else {
-            if let Some(queue) = round.queues.get_mut(reply.rail.index()) {
-                queue.reply_buffers().push(reply.buffer);
-            }
-            return;
+            return self.handshakes.take_reply(reply, round);
         };
-        if let Some(greeted) = lane.take_reply(reply, round) {
-            round.reporter.send(Report::Greeted(id, ring, Box::new(greeted)));
-        }
+        lane.take_reply(reply, round);
         self.schedule.add(id, lane);
         if lane.has_spare_credits() || lane.awaits_dead_ring() {
             self.ticks.add(id, round.now);
