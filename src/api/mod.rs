@@ -14,6 +14,7 @@ pub use events::{EventKind, MonitorEvent};
 pub use request::{MAX_REQUEST, Request, request_too_large};
 pub use server::{Answer, Server};
 pub use status::{
-    CounterValues, FdbEntry, InboundStatus, LastError, LinkStatus, MissingAddress, MissingState,
-    OutboundStatus, PeerStatus, PingResult, RailAvailability, RailStatus, unix_seconds,
+    CertificateStatus, CounterValues, FdbEntry, InboundStatus, LastError, LinkStatus,
+    MissingAddress, MissingState, OutboundStatus, PeerStatus, PingResult, RailAvailability,
+    RailStatus, unix_seconds,
 };

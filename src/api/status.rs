@@ -2,10 +2,11 @@
 //!
 //! These types are sent as JSON over the control socket. After an upgrade, the command and the
 //! daemon may belong to different releases, so the field names must stay, and so must the tuples.
+//! A new field must be an `Option`, or have a default.
 #![expect(missing_docs, reason = "the command reference describes the fields")]
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -18,7 +19,7 @@ use crate::control::{PathState, PathView, PeerError, PeerState};
 use crate::netdev::Local;
 use crate::packet::MacAddress;
 use crate::rail::{Adapter, FabricKind, QpInfo};
-use crate::wire::Welcome;
+use crate::wire::{Certificate, Welcome};
 use crate::worker::counters::{LINK_COUNTERS, LinkSources, PEER_COUNTERS, PeerSources};
 
 /// The values of counters by name, in the order in which they are shown.
@@ -44,6 +45,12 @@ pub struct LinkStatus {
     pub out_of_descriptors: Option<u64>,
     /// How often this daemon's keys have changed. This shows a change without revealing a key.
     pub key_changes: u64,
+    /// The version of the daemon's program.
+    pub program: Option<String>,
+    /// The certificate that the link presents.
+    pub certificate: Option<CertificateStatus>,
+    /// Why the daemon has not taken a replacement for one of its `tls-` files.
+    pub credential_warning: Option<String>,
     /// The name of each group of counters, and the values in that group.
     pub counters: Vec<(String, CounterValues)>,
 }
@@ -65,6 +72,26 @@ impl LinkStatus {
     /// The adapter of the first rail that has an adapter.
     pub fn adapter(&self) -> Option<&Adapter> {
         self.rails.iter().find_map(|rail| rail.adapter.as_ref())
+    }
+}
+
+/// What a link's or a peer's certificate says.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct CertificateStatus {
+    pub name: String,
+    /// The addresses inside the link that its holder may own.
+    pub addresses: Vec<IpAddr>,
+    /// The earliest expiry in its chain, in seconds since 1970.
+    pub expires: u64,
+}
+
+impl From<&Certificate> for CertificateStatus {
+    fn from(certificate: &Certificate) -> Self {
+        Self {
+            name: certificate.name.to_string(),
+            addresses: certificate.addresses.to_vec(),
+            expires: unix_seconds(certificate.not_after),
+        }
     }
 }
 
@@ -144,6 +171,12 @@ pub struct PeerStatus {
     /// Whether a permanent neighbour or the `peer` setting names this peer.
     pub listed: bool,
     pub node: Option<String>,
+    /// The addresses of the neighbours that lead to this peer.
+    #[serde(default)]
+    pub addresses: Vec<IpAddr>,
+    /// The version of the peer's program.
+    pub program: Option<String>,
+    pub certificate: Option<CertificateStatus>,
     pub paths: Vec<PathView>,
     /// How many pings from the peer were accepted. It is `None` for a refused endpoint.
     pub pings: Option<u64>,
@@ -171,6 +204,11 @@ impl PeerStatus {
             values.insert(counter.name.into(), (counter.read)(sources).into());
         }
         values
+    }
+
+    /// Whether this is one of the peer's endpoints.
+    pub fn has_endpoint(&self, endpoint: SocketAddr) -> bool {
+        self.endpoint == endpoint || self.paths.iter().any(|path| path.endpoint == endpoint)
     }
 
     /// The endpoint that is most likely to answer, or `None` if every path has failed.

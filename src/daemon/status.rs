@@ -14,6 +14,7 @@ use crate::control::RecordedError;
 use crate::control::{Peer, PeerState};
 use crate::rail::RailId;
 use crate::util::open_files;
+use crate::wire::Credentials;
 use crate::worker::SendBuffers;
 use crate::worker::counters::{LinkSources, PeerSources};
 
@@ -26,6 +27,7 @@ pub(super) fn link(running: &RunningLink, steps: &StepStatistics, now: Instant) 
     // A connection needs one descriptor beyond the reserve. It can have the descriptor of the
     // client that is asking, once that client has gone, so only the reserve is checked.
     let is_out_of_descriptors = !open_files::has_room_for(open_files::RESERVE);
+    let certificate = applied.credentials.as_ref().ok().and_then(Credentials::certificate);
     LinkStatus {
         pid: std::process::id(),
         settings: applied.settings.clone(),
@@ -39,6 +41,9 @@ pub(super) fn link(running: &RunningLink, steps: &StepStatistics, now: Instant) 
         seeds: applied.seeds.clone(),
         out_of_descriptors: is_out_of_descriptors.then(open_files::limit),
         key_changes: running.key_changes(),
+        program: Some(env!("CARGO_PKG_VERSION").into()),
+        certificate: certificate.map(|certificate| certificate.as_ref().into()),
+        credential_warning: applied.credential_warning.clone(),
         counters: LinkStatus::read_counters(&counter_sources(running, steps, now)),
     }
 }
@@ -101,14 +106,17 @@ fn peer_status(running: &RunningLink, peer: &Peer, now: Instant) -> PeerStatus {
         endpoint: peer.endpoint,
         listed: running.link().is_listed(peer),
         node: peer.node().map(|node| format!("{node:032x}")),
+        addresses: running.link().addresses_of(peer),
+        program: peer.terms.as_ref().map(|terms| terms.program.to_string()),
+        certificate: peer.certificate().map(Into::into),
         paths: running.link().paths_of(peer),
         pings: Some(peer.pings),
         encrypted: running.link().is_encrypted(peer),
         state: peer.state(),
         age: peer.rings().map(|view| (now - view.opened).as_secs()).max(),
         fill: (used_slots, slots),
-        mtu: peer.terms.map(|terms| terms.mtu),
-        version: peer.terms.map(|terms| terms.version),
+        mtu: peer.terms.as_ref().map(|terms| terms.mtu),
+        version: peer.terms.as_ref().map(|terms| terms.version),
         last_error: peer.last_error.as_ref().map(|last| LastError::new(&last.error, now - last.at)),
         counters: PeerStatus::read_counters(&sources),
         rdma_device: first_rdma_device(running),
@@ -123,6 +131,9 @@ fn refused_endpoint(endpoint: SocketAddr, error: LastError) -> PeerStatus {
         endpoint,
         listed: false,
         node: None,
+        addresses: Vec::new(),
+        program: None,
+        certificate: None,
         paths: Vec::new(),
         pings: None,
         encrypted: None,

@@ -38,7 +38,7 @@ use crate::wire::FRAME_HEADER;
 link_counters! {
     group "tx_slots" as Counter("tx_slots_total") by "event":
         "Transmit slots, by what happened to them. Each message takes one slot, and so does each \
-         greeting."
+         message of a handshake."
     {
         "posted" = ledger(posted): "Slots that were given a message to send.",
         "completed" = ledger(completed): "Slots that were released after a successful send.",
@@ -100,8 +100,10 @@ link_counters! {
         "version" = refusal(version): "The sender uses another version of the protocol.",
         "network_id" = refusal(network_id): "The sender has another `network-id`.",
         "key" = refusal(key): "The sender's key does not match.",
+        "certificate" = refusal(certificate):
+            "The peer's certificate is missing, invalid, expired or revoked.",
         "mode" = refusal(mode): "The sender has another `mode`.",
-        "encrypt" = refusal(encrypt): "The sender's `encrypt` setting conflicts with this link's.",
+        "encrypt" = refusal(encrypt): "This link encrypts, and the sender has no key or certificate.",
         "duplicate" = refusal(duplicate): "A member claimed an address that another member has.",
         "neighbours_full" = refusal(neighbours_full): "The neighbour table was full.",
         "peers_full" = refusal(peers_full): "The peer table was full.",
@@ -150,6 +152,9 @@ link_counters! {
         "doubtful" = loss(Doubtful):
             "The packet was retransmitted by a peer that this link had forgotten, so it may have \
              been delivered before.",
+        "wrong_source" = loss(WrongSource):
+            "The packet came from a peer with a certificate, and its source address is neither in \
+             that certificate nor routed to that peer.",
         "too_big" = loss(TooBig): "The packet came from a peer, and exceeds this link's MTU.",
         "bad_offload" = loss(BadOffload):
             "The packet could not be checksummed or segmented as its offload header describes, or \

@@ -7,8 +7,8 @@ use std::collections::BTreeSet;
 use std::fs;
 
 use super::metrics::{
-    AVAILABILITY_METRICS, LINK_METRICS, PATH_METRICS, PEER_METRICS, PREFIX, RAIL_METRICS,
-    StatusMetric,
+    AVAILABILITY_METRICS, BUILD_METRICS, CERTIFICATE_METRICS, LINK_METRICS, PATH_METRICS,
+    PEER_METRICS, PREFIX, RAIL_METRICS, StatusMetric,
 };
 use crate::worker::counters::{LINK_COUNTERS, Metric, MetricKind, PEER_COUNTERS};
 
@@ -27,6 +27,8 @@ fn labelled<T>(metrics: &[StatusMetric<T>], labels: &[&'static str]) -> Vec<Labe
 fn all_metrics() -> Vec<LabelledMetric> {
     let mut all = labelled(AVAILABILITY_METRICS, &[]);
     all.extend(labelled(LINK_METRICS, &[]));
+    all.extend(labelled(BUILD_METRICS, &["version"]));
+    all.extend(labelled(CERTIFICATE_METRICS, &[]));
     for group in LINK_COUNTERS {
         if let Some(shared) = group.shared_metric {
             all.push(LabelledMetric { metric: shared.metric, labels: vec![shared.label] });

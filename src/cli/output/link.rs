@@ -63,6 +63,8 @@ pub(in crate::cli) fn row(
         "mode": mode,
         "rails": rails.iter().map(rail_json).collect::<Vec<_>>(),
         "out_of_descriptors": status.and_then(|status| status.out_of_descriptors),
+        "certificate": status.and_then(|status| status.certificate.as_ref()),
+        "credential_warning": status.and_then(|status| status.credential_warning.as_ref()),
     }));
     if options.brief {
         return row;
@@ -77,6 +79,10 @@ pub(in crate::cli) fn row(
         }
     }
     if let Some(status) = status {
+        if let Some(certificate) = &status.certificate {
+            row.certificate(certificate);
+            row.addresses("    addresses", &certificate.addresses);
+        }
         add_problems(&mut row, status);
     }
     if options.details {
@@ -189,13 +195,16 @@ fn rail_line(rail: &RailStatus) -> String {
     )
 }
 
-/// Adds a line for each thing that the daemon is waiting for or has run out of.
+/// Adds a line for each thing that the daemon is waiting for, has run out of, or has refused.
 fn add_problems(row: &mut Row, status: &LinkStatus) {
     if let Some(reason) = &status.waiting_for {
         row.line(format!("waiting: {reason}"));
     }
     if let Some(limit) = status.out_of_descriptors {
         row.line(open_files::shortage(limit));
+    }
+    if let Some(warning) = &status.credential_warning {
+        row.line(format!("warning: {warning}"));
     }
     for (name, reason) in &status.unresolved {
         row.line(format!("unresolved: {name}: {reason}"));

@@ -8,7 +8,9 @@ use std::collections::BTreeMap;
 use prometheus::{TextEncoder, proto};
 use serde_json::Value;
 
-use crate::api::{CounterValues, LinkStatus, PeerStatus, RailAvailability, RailStatus};
+use crate::api::{
+    CertificateStatus, CounterValues, LinkStatus, PeerStatus, RailAvailability, RailStatus,
+};
 use crate::control::{PathState, PathView, PeerState};
 use crate::util::error::Failure;
 use crate::util::printable;
@@ -54,6 +56,15 @@ pub(super) const LINK_METRICS: &[StatusMetric<LinkStatus>] = &[
         link.out_of_descriptors.is_some().into()
     }),
 ];
+
+pub(super) const BUILD_METRICS: &[StatusMetric<()>] =
+    &[gauge("build_info", "Always 1. The label is the version of the link's daemon.", |()| 1)];
+
+pub(super) const CERTIFICATE_METRICS: &[StatusMetric<CertificateStatus>] = &[gauge(
+    "certificate_expiry_timestamp_seconds",
+    "When this host's certificate expires, in seconds since 1970.",
+    |certificate| certificate.expires,
+)];
 
 pub(super) const RAIL_METRICS: &[StatusMetric<RailStatus>] =
     &[gauge("rail_up", "1 if the rail is `UP`, so that it can carry connections.", |rail| {
@@ -128,6 +139,12 @@ impl MetricsPage {
 
     pub(in crate::cli) fn add_link(&mut self, link: &Labels, status: &LinkStatus) {
         self.add_all(LINK_METRICS, link, status);
+        if let Some(version) = &status.program {
+            self.add_all(BUILD_METRICS, &link.with("version", version), &());
+        }
+        if let Some(certificate) = &status.certificate {
+            self.add_all(CERTIFICATE_METRICS, link, certificate);
+        }
         for rail in &status.rails {
             let labels = link.with("local", &rail.local).with("fabric", &rail.fabric);
             self.add_all(RAIL_METRICS, &labels, rail);

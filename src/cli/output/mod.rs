@@ -2,6 +2,7 @@
 
 #[cfg(test)]
 mod counters_page;
+mod date;
 pub(super) mod event;
 pub(super) mod link;
 pub(super) mod metrics;
@@ -10,10 +11,12 @@ pub(super) mod peer;
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::net::IpAddr;
 
 use serde_json::{Map, Value};
 
-use crate::api::CounterValues;
+pub(super) use self::date::date;
+use crate::api::{CertificateStatus, CounterValues};
 use crate::cli::grammar::Options;
 use crate::util::error::Failure;
 use crate::util::printable;
@@ -68,6 +71,18 @@ impl Row {
         if !phrases.is_empty() {
             self.paragraph(heading, phrases);
         }
+    }
+
+    /// Adds a paragraph with these addresses, unless there are none.
+    fn addresses(&mut self, heading: &str, addresses: &[IpAddr]) {
+        if !addresses.is_empty() {
+            self.paragraph(heading, addresses.iter().map(IpAddr::to_string).collect());
+        }
+    }
+
+    /// Adds a line with the name and the expiry of a certificate.
+    fn certificate(&mut self, CertificateStatus { name, expires, .. }: &CertificateStatus) {
+        self.line(format!("certificate {name} expires {}", date(*expires)));
     }
 
     /// Adds a heading and phrases to the text. Lines are wrapped only between phrases, and

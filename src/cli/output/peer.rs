@@ -13,6 +13,13 @@ use crate::rail::QpInfo;
 pub(in crate::cli) fn row(dev: &str, peer: &PeerStatus, options: &Options) -> Row {
     let mut row = summary_row(dev, peer, options);
     if !options.brief {
+        row.addresses("addresses", &peer.addresses);
+        if let Some(program) = &peer.program {
+            row.line(format!("program {program}"));
+        }
+        if let Some(certificate) = &peer.certificate {
+            row.certificate(certificate);
+        }
         if peer.paths.len() > 1 || options.details {
             for path in &peer.paths {
                 row.line(path_line(path, options.statistics));
@@ -50,10 +57,13 @@ fn summary_row(dev: &str, peer: &PeerStatus, options: &Options) -> Row {
     ));
 
     let paths: Vec<_> = peer.paths.iter().map(|path| path_json(path, options.statistics)).collect();
+    let certificate =
+        peer.certificate.as_ref().map(|it| json!({ "name": it.name, "expires": it.expires }));
     row.keys(json!({
         "endpoint": endpoint, "dev": dev, "state": state, "mtu": mtu, "version": version,
         "outbound": outbound, "inbound": inbound, "age": age, "fill": fill, "slots": slots,
         "last_error": last_error, "node": peer.node, "encrypted": peer.encrypted, "paths": paths,
+        "addresses": peer.addresses, "program": peer.program, "certificate": certificate,
     }));
     row
 }
