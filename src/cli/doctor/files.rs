@@ -1,12 +1,14 @@
-//! Checks of the config file and the key file that a link's next start will read, and of settings
-//! that are probably unintended.
+//! Checks of the config, key and certificate files that a link's next start will read, and of
+//! settings that are probably unintended.
 //!
 //! None of these findings has a fix. The error about a file already says what to do.
 
+use std::time::SystemTime;
+
+use super::certificates;
 use super::report::Report;
-use crate::config::{Saved, Settings, file, keys, protection};
+use crate::config::{Encryption, Saved, Settings, credentials, file, protection};
 use crate::packet::Mode;
-use crate::wire::Encryption;
 
 /// The default MTU of IP mode. Older config files set it explicitly in Ethernet mode too.
 const IP_MODE_MTU: u32 = 65520;
@@ -25,33 +27,22 @@ pub(super) fn check(report: &mut Report, dev: &str, saved: &Saved, user: Option<
     }
 
     let next = file.map(|file| file.keeping(&saved.protection()).settings);
-    let strength = |settings: &Settings| (settings.key_file.is_some(), settings.encryption());
+    let strength = |settings: &Settings| (settings.has_credentials(), settings.encryption());
     if next.as_ref().is_some_and(|next| strength(next) > strength(running)) {
         let message = format!(
-            "{dev}: the config file asks for a key or for encryption, which the link does not use \
-             yet. After the next reload or restart, it will refuse peers that lack them. To turn \
-             on encryption without an outage, first put `encrypt = \"prefer\"` into the file on \
-             every host"
+            "{dev}: the config file asks for a key, a certificate or encryption, which the link \
+             does not use yet. After the next reload or restart, it will refuse peers that have \
+             neither a key nor a certificate"
         );
         report.note("files", message);
     }
-    match keys::load_for(next.as_ref().unwrap_or(running), user) {
-        Err(failure) => report.fault("files", format!("{dev}: {}", failure.message)),
-        Ok(Some(keys)) if keys.contains(&None) => {
-            let message = format!(
-                "{dev}: the key file has the line `none`, so peers need no key yet, and \
-                 connections without a key are not encrypted. Remove that line once every member \
-                 uses the key"
-            );
-            report.note("files", message);
-        }
-        Ok(_) => {}
-    }
-    if running.key_file.is_some() && running.encryption() == Encryption::Off {
+    check_credentials(report, dev, next.as_ref().unwrap_or(running), user);
+    if running.has_credentials() && running.encryption() == Encryption::Off {
+        let proof = if running.key_file.is_some() { "a key" } else { "a certificate" };
         let message = format!(
-            "{dev}: the link has a key and `encrypt off`, so its traffic is not encrypted, \
-             although encryption is the default. To turn it on without an outage, set `encrypt \
-             prefer` on every host, and then `encrypt on`"
+            "{dev}: the link has {proof} and `encrypt off`, so its traffic is not encrypted unless \
+             a peer asks for that, although encryption is the default. You can set `encrypt on` on \
+             one host at a time, without an outage"
         );
         report.note("files", message);
     }
@@ -63,4 +54,34 @@ pub(super) fn check(report: &mut Report, dev: &str, saved: &Saved, user: Option<
         );
         report.note("files", message);
     }
+}
+
+/// Checks the key file and the `tls-` files of these settings, for a daemon that runs as `user`.
+/// `subject` is the name of the link, or says what else the settings belong to.
+pub(super) fn check_credentials(
+    report: &mut Report,
+    subject: &str,
+    settings: &Settings,
+    user: Option<u32>,
+) {
+    let credentials = match credentials::load_for(settings, user) {
+        Ok(credentials) => credentials,
+        Err(failure) => return report.fault("files", format!("{subject}: {}", failure.message)),
+    };
+    if credentials.keys().contains(&None) {
+        let message = format!(
+            "{subject}: the key file has the line `none`, so peers need no key yet, and \
+             connections without a key are not encrypted. Remove that line once every member uses \
+             the key"
+        );
+        report.note("files", message);
+    }
+    if settings.key_file.is_some() && credentials.has_authority() {
+        let message = format!(
+            "{subject}: both `key-file` and `tls-ca` are set, so the shared key still admits a \
+             revoked host. Remove `key-file` once every member has a certificate"
+        );
+        report.note("files", message);
+    }
+    certificates::check_credentials(report, subject, settings, &credentials, SystemTime::now());
 }

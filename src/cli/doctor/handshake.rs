@@ -11,13 +11,13 @@ use super::firewall::{self, RequiredPorts};
 use super::link::CheckedLink;
 use super::report::{RUN_DOCTOR, Report, Status};
 use crate::api::LastError;
-use crate::config::{FabricChoice, keys};
+use crate::config::FabricChoice;
 use crate::packet::Mode;
 use crate::pool::Region;
 use crate::rail::tcp::Tcp;
 use crate::rail::{ConnId, ConnectionParams, FabricEvent, FabricParams, HostFabric};
 use crate::util::shell_quote::{self, quoted};
-use crate::wire::{Encryption, Reply};
+use crate::wire::Reply;
 
 /// How long to wait for an answer on the fabric that the link does not use.
 const OTHER_FABRIC_TIMEOUT: Duration = Duration::from_secs(2);
@@ -40,7 +40,7 @@ enum Fix {
 
 /// Whether an error shows that the other link belongs to a different network.
 pub(super) fn is_stranger(link: &CheckedLink<'_>, error: &LastError) -> bool {
-    is_about_membership(error) && !(error.code == "key" && presents_no_key_yet(link))
+    is_about_membership(error) && !(error.code == "key" && link.presents_no_key_yet())
 }
 
 /// Reports the refusal of an endpoint that this link was never configured to talk to.
@@ -97,7 +97,7 @@ fn diagnose_error(
     let name = shell_quote::link(link.dev);
     let mut message = error.message.clone();
     let fix = match (&*error.code, &link.settings.key_file) {
-        ("key" | "encrypt", Some(path)) if presents_no_key_yet(link) => {
+        ("key" | "encrypt", Some(path)) if link.presents_no_key_yet() => {
             message += ". Put the secret before `none` in this link's key file, once every member \
                         has the secret";
             // This makes the daemon read the key file again. A reload would do that too, but would
@@ -111,10 +111,6 @@ fn diagnose_error(
         _ if is_about_membership(error) => {
             message = explain_membership(link, endpoint, error);
             Fix::Unknown
-        }
-        // Only the end that does not encrypt is changed. With `prefer`, it keeps its other peers.
-        ("encrypt", Some(_)) if link.settings.encryption() == Encryption::Off => {
-            Fix::Here(format!("{} encrypt prefer", link.command("set")))
         }
         ("down", _) => Fix::AtPeer(format!("ibtun link set {name} up")),
         ("version", _) => {
@@ -139,13 +135,12 @@ fn diagnose_error(
 /// Whether an error says that the two links are not in the same network.
 fn is_about_membership(error: &LastError) -> bool {
     matches!(&*error.code, "unlisted" | "network_id" | "mode" | "key")
+        || is_about_certificate(error)
 }
 
-/// Whether the link's key file begins with `none`, as it does in the first step of introducing a
-/// key.
-fn presents_no_key_yet(link: &CheckedLink<'_>) -> bool {
-    let keys = link.settings.key_file.as_deref().map(keys::read_for_probe);
-    keys.and_then(Result::ok).is_some_and(|keys| keys.first() == Some(&None))
+/// Whether an error says that one end has refused the other's certificate.
+pub(super) fn is_about_certificate(error: &LastError) -> bool {
+    matches!(&*error.code, "certificate" | "expired" | "revoked")
 }
 
 fn explain_membership(link: &CheckedLink<'_>, endpoint: SocketAddr, error: &LastError) -> String {
@@ -153,6 +148,9 @@ fn explain_membership(link: &CheckedLink<'_>, endpoint: SocketAddr, error: &Last
         "network_id" => "they need the same `network-id`".into(),
         "mode" => "they need the same `mode`, which is chosen when a link is added".into(),
         "key" => "one of them has missed a change of the key".into(),
+        _ if is_about_certificate(error) => {
+            error.message.split_once("; ").map_or("compare their `tls-` files", |it| it.1).into()
+        }
         _ => format!("the peer can list this link with `{}`", listing_command(link, endpoint)),
     };
     format!(

@@ -1,13 +1,14 @@
 //! Runs all checks of one link in order, and checks its state and its rails.
 
 use std::net::SocketAddr;
+use std::sync::OnceLock;
 
 use super::report::{Report, Status};
-use super::{daemon, files, ip_config, memlock, peers, underlay};
+use super::{certificates, daemon, files, ip_config, memlock, peers, underlay};
 use crate::api::{LinkStatus, RailStatus};
 use crate::cli::grammar::Options;
 use crate::cli::target::Target;
-use crate::config::{FabricChoice, Saved, Settings, link_name, store};
+use crate::config::{FabricChoice, Saved, Settings, credentials, link_name, store};
 use crate::netdev::{Namespace, Port};
 use crate::rail::FabricKind;
 use crate::util::error::Failure;
@@ -27,12 +28,23 @@ pub(super) struct CheckedLink<'a> {
     pub daemon_namespace: &'a Namespace,
     /// The link's ports, which are in the daemon's namespace.
     pub ports: Vec<Port>,
+    /// The answer of [`Self::presents_no_key_yet`], which is kept because deriving keys is slow.
+    presents_no_key: OnceLock<bool>,
 }
 
 impl CheckedLink<'_> {
     /// The command `ibtun link VERB` for this link.
     pub(super) fn command(&self, verb: &str) -> String {
         format!("{} link {verb} {}", self.ibtun, shell_quote::link(self.dev))
+    }
+
+    /// Whether the link has no certificate and its key file begins with `none`, as in the first step
+    /// of introducing a key.
+    pub(super) fn presents_no_key_yet(&self) -> bool {
+        *self.presents_no_key.get_or_init(|| {
+            credentials::read_for_probe(self.settings)
+                .is_ok_and(|it| it.certificate().is_none() && it.keys().first() == Some(&None))
+        })
     }
 
     /// The port that most likely reaches an endpoint.
@@ -83,9 +95,19 @@ pub(super) fn check(
     let ports = ports.map_err(Failure::cannot("enter the daemon's namespace"))??;
 
     let ibtun = netns.map_or("ibtun".into(), |it| format!("ibtun -n {}", quoted(it)));
-    let link = CheckedLink { target, dev, saved, settings, ibtun, daemon_namespace, ports };
+    let link = CheckedLink {
+        target,
+        dev,
+        saved,
+        settings,
+        ibtun,
+        daemon_namespace,
+        ports,
+        presents_no_key: OnceLock::new(),
+    };
     let Some(status) = daemon::check(report, &link, pid)? else { return Ok(()) };
     memlock::check_daemon(report, &status);
+    certificates::check_daemon(report, &link, &status)?;
     if let Some(why) = &status.waiting_for {
         // There is no fix here. Either the cause has its own finding, or `why` says what to do.
         report.fault("link", format!("{dev} has no carrier: {why}"));
@@ -104,6 +126,8 @@ pub(super) fn check(
     report.set_fix_namespace(Some(daemon_namespace), caller);
     if is_privileged {
         peers::check(report, &link, &status)?;
+        // This comes last, because the handshakes above show each peer's certificate.
+        certificates::check_neighbours(report, &link)?;
     }
     Ok(())
 }

@@ -5,6 +5,7 @@
 //! A fix never deletes a link, drops a value from a list, weakens encryption, or changes who may
 //! join a network. Where only such a step would help, the message describes the choice instead.
 
+mod certificates;
 mod daemon;
 mod files;
 mod firewall;
@@ -21,10 +22,10 @@ mod underlay;
 
 use std::thread;
 
-use crate::cli::grammar::Options;
+use crate::cli::grammar::{DoctorSubject, Options};
 use crate::cli::namespaces;
 use crate::cli::target::Target;
-use crate::config::{Changes, Settings, store};
+use crate::config::{Settings, file, store};
 use crate::netdev::Namespace;
 use crate::util::error::Failure;
 use report::Report;
@@ -34,31 +35,37 @@ const MAX_THREADS: usize = 32;
 
 /// Runs all checks. Returns the report's text, and a failure if the report has a fault.
 ///
-/// If `locals` names addresses, only those are checked, and no link is. `caller` is the namespace
-/// in which the command was started, before `-n` took effect.
+/// `caller` is the namespace in which the command was started, before `-n` took effect.
 pub(super) fn run(
-    name: Option<&str>,
-    locals: &Changes,
+    subject: &DoctorSubject,
     caller: &Namespace,
     options: &Options,
 ) -> Result<(String, Option<Failure>), Failure> {
-    let settings = Settings::default().with(locals)?;
-    let targets = Target::select_with_options(name, options)?;
+    let mut targets = Vec::new();
+    let mut planned = None;
+    match subject {
+        DoctorSubject::Links(name) => {
+            targets = Target::select_with_options(name.as_deref(), options)?;
+        }
+        DoctorSubject::Settings(changes) => planned = Some(Settings::default().with(changes)?),
+        DoctorSubject::Config(path) => planned = Some(file::read(path)?.settings),
+    }
     let mut report = Report::default();
 
     // A link on an adopted device runs without any capability.
     let is_adopted = |it: &Target| store::load(it.files()).is_ok_and(|saved| saved.settings.adopt);
-    let only_adopted = locals.is_empty() && !targets.is_empty() && targets.iter().all(is_adopted);
+    let only_adopted = !targets.is_empty() && targets.iter().all(is_adopted);
     let is_privileged = only_adopted || host::check_privileges(&mut report);
     host::check_tun(&mut report);
 
     let entered = options.netns.as_deref().and_then(|which| Namespace::open(which).ok());
     report.set_fix_namespace(entered.as_ref(), caller);
-    if !locals.is_empty() {
-        memlock::check_shell(&mut report, &settings, 0);
-        underlay::check_ports(&mut report, &settings)?;
+    if let Some(settings) = &planned {
+        memlock::check_shell(&mut report, settings, 0);
+        underlay::check_ports(&mut report, settings)?;
+        files::check_credentials(&mut report, "the new link", settings, None);
     } else if targets.is_empty() {
-        memlock::check_shell(&mut report, &settings, 0);
+        memlock::check_shell(&mut report, &Settings::default(), 0);
         rdma::check_all_ports(&mut report)?;
     } else {
         for target in &targets {

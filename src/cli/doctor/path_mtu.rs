@@ -32,7 +32,7 @@ struct PathTest<'a> {
 /// Sends a message of full size on each path to these peers.
 pub(super) fn check(report: &mut Report, link: &CheckedLink<'_>, peers: &[&PeerStatus]) {
     let locals = link.ports.iter().map(|port| port.address.addr()).collect();
-    // This fails if the key file cannot be read, which has a finding of its own.
+    // This fails if a key or certificate cannot be read, which has a finding of its own.
     let Ok(prober) = Prober::new(link.settings, locals) else { return };
     let mut tests = Vec::new();
     for peer in peers {

@@ -9,12 +9,11 @@ use super::firewall::{self, RequiredPorts};
 use super::link::{CheckedLink, counter};
 use super::report::{RUN_DOCTOR, Report, Status};
 use super::{handshake, parallel_map, path_mtu};
-use crate::api::{LinkStatus, PeerStatus, PingResult, Request, unix_seconds};
-use crate::config::FabricChoice;
+use crate::api::{LastError, LinkStatus, PeerStatus, PingResult, Request, unix_seconds};
+use crate::config::{Encryption, FabricChoice};
 use crate::control::{PathState, PathView, PeerState};
 use crate::util::error::Failure;
 use crate::util::shell_quote::quoted;
-use crate::wire::Encryption;
 
 /// How long a link that has just started may need to discover its first member.
 const DISCOVERY_TIME: Duration = Duration::from_secs(2);
@@ -219,16 +218,12 @@ fn check_reverse_direction(
         std::thread::sleep(POLL_INTERVAL);
         let peers: Vec<PeerStatus> = link.target.ask_or_fail(&Request::ShowPeers)?;
         for PeerStatus { endpoint, last_error, .. } in &peers {
-            // If this link has refused the peer's key, the peer has reached it: no firewall is at
-            // fault.
-            let was_refused =
-                last_error.as_ref().is_some_and(|it| it.code == "key" && it.time >= began);
-            if was_refused && awaited.remove(endpoint).is_some() {
-                let message = format!(
-                    "{dev}: {endpoint} accepts this link's key, but presents no key that this link \
-                     accepts, so it cannot connect here. Put the secret first in the peer's key \
-                     file"
-                );
+            // If this link has refused the peer, the peer has reached it: no firewall is at fault.
+            if let Some(error) = last_error.as_ref().filter(|it| it.time >= began)
+                && let Some(cause) = explain_reverse_refusal(error)
+                && awaited.remove(endpoint).is_some()
+            {
+                let message = format!("{dev}: {endpoint} {cause}");
                 report.add_with_fix_at_peer(
                     Status::Fault,
                     "peer",
@@ -255,4 +250,15 @@ fn check_reverse_direction(
         report.fault("firewall", message);
     }
     Ok(())
+}
+
+/// Why a peer that accepts this link's connections is refused when it connects, if the error says so.
+fn explain_reverse_refusal(error: &LastError) -> Option<String> {
+    if error.code == "key" {
+        let cause = "accepts this link's key, but presents no key that this link accepts, so it \
+                     cannot connect here. Put the secret first in the peer's key file";
+        return Some(cause.into());
+    }
+    handshake::is_about_certificate(error)
+        .then(|| format!("accepts this link's connections, but has this error: {}", error.message))
 }
