@@ -1,15 +1,17 @@
 //! The program's entry point: parses the arguments, runs the command, and prints its output.
 
+use std::path::Path;
 use std::process::ExitCode;
+use std::time::SystemTime;
 
-use super::commands::{link, metrics, monitor, neighbour, peer};
+use super::commands::{cert, link, metrics, monitor, neighbour, peer, peer_selection};
 use super::grammar::Options;
 use super::grammar::{self, Command};
 use super::output::{print, print_error, print_warnings};
 use super::target::Target;
 use super::{doctor, ensure, help, namespaces, selftest, showconf};
 use crate::api::Request;
-use crate::config::{self, keys};
+use crate::config::{self, credentials, keys};
 use crate::netdev::Namespace;
 use crate::util::error::Failure;
 
@@ -30,8 +32,13 @@ fn run() -> Result<(), Failure> {
 
     // These commands may need the caller's name servers or underlay, so the caller's namespace is
     // opened before `-n` leaves it.
-    let needs_caller =
-        matches!(command, Command::Doctor(..) | Command::PingPeer(..) | Command::ResetPeer(..));
+    let needs_caller = matches!(
+        command,
+        Command::Doctor(..)
+            | Command::ShowPeer(..)
+            | Command::PingPeer(..)
+            | Command::ResetPeer(..)
+    );
     let caller = needs_caller.then(Namespace::current);
     if let Some(netns) = &options.netns {
         namespaces::enter(netns)?;
@@ -78,21 +85,29 @@ fn dispatch(
         Command::ShowFdb(name) => print(&neighbour::show_fdb(name.as_deref(), options)?),
         Command::FlushFdb(name) => neighbour::flush_fdb(name.as_deref()),
         Command::ShowPeers(name) => print(&peer::show(&select(name)?, options)?),
+        Command::ShowPeer(name, word) => {
+            print(&peer::show_one(name.as_deref(), &word, &caller()?, options)?)
+        }
+        Command::DeletePeer(name, endpoint) => {
+            let target = Target::named(&name)?;
+            let endpoint = peer_selection::to_delete(&target, endpoint)?;
+            link::change(&target, &Request::DeletePeer { endpoint })
+        }
         Command::PingPeer(name, endpoint, size) => {
             let target = Target::named(&name)?;
-            let endpoint = peer::resolve(&target, endpoint, &caller()?)?;
+            let endpoint = peer_selection::resolve(&target, endpoint, &caller()?)?;
             print(&peer::ping(&target, endpoint, size, options)?)
         }
         Command::ResetPeer(name, endpoint) => {
             let target = Target::named(&name)?;
-            let endpoint = peer::resolve(&target, endpoint, &caller()?)?;
+            let endpoint = peer_selection::resolve(&target, endpoint, &caller()?)?;
             target.ask_or_fail(&Request::ResetPeer { endpoint })
         }
         Command::Change(name, request) => link::change(&Target::named(&name)?, &request),
         Command::Monitor(name) => monitor::run(name.as_deref(), options),
         Command::Metrics(name) => print(&metrics::show(&select(name)?)?),
-        Command::Doctor(name, locals) => {
-            let (text, failure) = doctor::run(name.as_deref(), &locals, &caller()?, options)?;
+        Command::Doctor(subject) => {
+            let (text, failure) = doctor::run(&subject, &caller()?, options)?;
             print(&text)?;
             failure.map_or(Ok(()), Err)
         }
@@ -101,11 +116,18 @@ fn dispatch(
             print(&text)?;
             failure.map_or(Ok(()), Err)
         }
-        Command::CheckConfig(path) => {
-            let saved = config::file::read(&path)?;
-            print_warnings(&saved.warnings());
-            keys::load_for(&saved.settings, None).map(drop)
-        }
+        Command::CheckConfig(path) => check_config(&path),
+        Command::Cert(command) => print(&cert::run(command, options)?),
         Command::GenerateKey => print(&format!("{}\n", blake3::Hash::from_bytes(keys::random()?))),
     }
+}
+
+/// `config check`: reads a config file, and the files that it names.
+fn check_config(path: &Path) -> Result<(), Failure> {
+    let saved = config::file::read(path)?;
+    print_warnings(&saved.warnings());
+    let credentials = credentials::load_for(&saved.settings, None)?;
+    let paths = saved.settings.credential_paths();
+    print_warnings(credentials::own_fault(&credentials, &paths, SystemTime::now()).as_slice());
+    Ok(())
 }

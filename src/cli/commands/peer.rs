@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use serde_json::json;
 
+use super::peer_selection::select;
 use crate::api::{LinkStatus, PeerStatus, PingResult, RailAvailability, Request};
 use crate::cli::grammar::Options;
 use crate::cli::output::{self, Row, render};
@@ -30,25 +31,35 @@ pub(in crate::cli) fn show(targets: &[Target], options: &Options) -> Result<Stri
     Ok(render(rows, options))
 }
 
-/// If the endpoint is a host name, resolves it in `namespace`. If the name has several addresses,
-/// the address of a known peer is preferred.
-pub(in crate::cli) fn resolve(
-    target: &Target,
-    endpoint: Endpoint,
+/// `peer show PEER`: shows the one peer that `word` selects on each link. A host name is looked up in
+/// `namespace`.
+pub(in crate::cli) fn show_one(
+    dev: Option<&str>,
+    word: &str,
     namespace: &Namespace,
-) -> Result<Endpoint, Failure> {
-    let Some(name) = endpoint.name() else { return Ok(endpoint) };
-    let own = store::load(target.files())?.settings.endpoint();
-    let addresses = namespace
-        .within(|| Ok(name.look_up(own.ip())))
-        .map_err(Failure::namespace("."))?
-        .map_err(|why| Failure::mistake(format!("cannot look up {name}: {why}")))?;
-
-    let peers: Vec<PeerStatus> = target.ask_or_fail(&Request::ShowPeers)?;
-    let is_unknown = |candidate: &SocketAddr| peers.iter().all(|peer| peer.endpoint != *candidate);
-    let port = endpoint.port_or(own.port());
-    let candidates = addresses.into_iter().map(|address| SocketAddr::new(address, port));
-    Ok(candidates.min_by_key(is_unknown).map_or(endpoint, Endpoint::from))
+    options: &Options,
+) -> Result<String, Failure> {
+    // The word `dev` may be left out before the name of a link.
+    if dev.is_none()
+        && let Ok(target) = Target::named(word)
+    {
+        return show(&[target], options);
+    }
+    let mut rows = Vec::new();
+    for target in Target::select(dev)? {
+        let peers: Vec<PeerStatus> =
+            target.ask_for_listing(&Request::ShowPeers)?.unwrap_or_default();
+        let found = target.skip_on_error(select(&target, &peers, word, namespace))?.flatten();
+        rows.extend(found.map(|peer| output::peer::row(&target.info().name, peer, options)));
+    }
+    if rows.is_empty() {
+        let cause = match dev {
+            Some(dev) => format!("{dev} has no peer {word}"),
+            None => format!("there is no device {word} that is a link, and no such peer"),
+        };
+        return Err(Failure::mistake(format!("{cause}; see `ibtun peer show`")));
+    }
+    Ok(render(rows, options))
 }
 
 /// `peer ping`: has the daemon try a handshake. With a `size`, this then sends a probe of that size.

@@ -1,12 +1,14 @@
 //! Parsers for the arguments of the commands that need more than a line in the table.
 
 use std::net::IpAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use super::Command;
-use super::commands::SELFTEST_SETTINGS;
+use super::commands::{DOCTOR_SETTINGS, SELFTEST_SETTINGS};
 use super::words::{Words, device_name, unexpected};
+use super::{Command, DoctorSubject};
 use crate::api::{MAX_REQUEST, Request, request_too_large};
+use crate::cli::commands::cert::CertCommand;
 use crate::config::{Changes, Endpoint, MAX_LIST, Setting, Settings};
 use crate::control::{Lladdr, NeighbourError};
 use crate::daemon::Launch;
@@ -82,25 +84,73 @@ pub(super) fn wait_for_link(words: &mut Words<'_>) -> Result<Command, Failure> {
 }
 
 pub(super) fn doctor(words: &mut Words<'_>) -> Result<Command, Failure> {
-    let mut locals = Changes::new();
-    while let Some(word) = words.option("local")? {
-        locals.push(("local".into(), word.into()));
-    }
-    check_limits(&locals)?;
-    Settings::default().with(&locals)?;
-    let name = if locals.is_empty() { words.optional_device()? } else { None };
-    Ok(Command::Doctor(name, locals))
+    Ok(Command::Doctor(match words.rest() {
+        [first, _, ..] if first == "config" => {
+            words.next();
+            DoctorSubject::Config(words.value("config")?.into())
+        }
+        // A single word is the name of a link, unless it is `local`.
+        [first, rest @ ..] if first == "local" || Settings::has(first) && !rest.is_empty() => {
+            DoctorSubject::Settings(settings_among(words, "doctor", DOCTOR_SETTINGS)?)
+        }
+        _ => DoctorSubject::Links(words.optional_device()?),
+    }))
 }
 
 pub(super) fn selftest(words: &mut Words<'_>) -> Result<Command, Failure> {
-    let refuse = |word: &str| {
-        Failure::unknown(word, "a setting of `selftest`", SELFTEST_SETTINGS.iter().copied())
-    };
+    settings_among(words, "selftest", SELFTEST_SETTINGS).map(Command::SelfTest)
+}
+
+/// Parses the settings of a command that takes only those in `names`.
+fn settings_among(
+    words: &mut Words<'_>,
+    command: &str,
+    names: &[&'static str],
+) -> Result<Changes, Failure> {
+    let kind = format!("a setting of `{command}`");
+    let refuse = |word: &str| Failure::unknown(word, &kind, names.iter().copied());
     let changes = settings(words, |word, _| Err(refuse(word)))?;
-    match changes.iter().find(|(name, _)| !SELFTEST_SETTINGS.contains(&name.as_str())) {
+    match changes.iter().find(|(name, _)| !names.contains(&name.as_str())) {
         Some((name, _)) => Err(refuse(name)),
-        None => Ok(Command::SelfTest(changes)),
+        None => Ok(changes),
     }
+}
+
+pub(super) fn issue_certificate(words: &mut Words<'_>) -> Result<Command, Failure> {
+    let name = words.require("the host's name")?.into();
+    let (mut addresses, mut dir, mut days) = (Vec::new(), None, None);
+    while let Some(word) = words.next() {
+        match word {
+            "address" => addresses.push(ip_address(words.value(word)?)?),
+            "ca" => dir = Some(words.single_value(word)?),
+            "days" => days = Some(day_count(words.single_value(word)?)?),
+            _ => return Err(unexpected(word)),
+        }
+    }
+    Ok(Command::Cert(CertCommand::Issue { name, addresses, dir: authority(dir)?, days }))
+}
+
+pub(super) fn revoke_certificate(words: &mut Words<'_>) -> Result<Command, Failure> {
+    let name = words.require("the host's name")?.into();
+    Ok(Command::Cert(CertCommand::Revoke { name, dir: authority(words.option("ca")?)? }))
+}
+
+fn authority(dir: Option<&str>) -> Result<PathBuf, Failure> {
+    dir.map(Into::into).ok_or_else(|| Failure::usage("`ca DIR` is missing"))
+}
+
+fn day_count(word: &str) -> Result<u32, Failure> {
+    word.parse().ok().filter(|&days| days > 0).ok_or_else(|| {
+        Failure::mistake(format!("days {word:?} is not valid; give a whole number of 1 or more"))
+    })
+}
+
+fn ip_address(word: &str) -> Result<IpAddr, Failure> {
+    word.parse().map_err(|_| {
+        Failure::mistake(format!(
+            "{word:?} is not an IP address; give an address with no prefix length or port"
+        ))
+    })
 }
 
 fn seconds(word: &str) -> Result<Duration, Failure> {
@@ -237,13 +287,9 @@ impl<'a> TableArguments<'a> {
     }
 
     fn address(&self) -> Result<IpAddr, Failure> {
-        let word =
-            self.subject.ok_or_else(|| Failure::usage("the neighbour's address is missing"))?;
-        word.parse().map_err(|_| {
-            Failure::mistake(format!(
-                "{word:?} is not an IP address; give an address with no prefix length or port"
-            ))
-        })
+        ip_address(
+            self.subject.ok_or_else(|| Failure::usage("the neighbour's address is missing"))?,
+        )
     }
 
     fn endpoint(&self) -> Result<Endpoint, Failure> {
@@ -282,13 +328,25 @@ pub(super) fn flush_neighbours(words: &mut Words<'_>) -> Result<Command, Failure
     Ok(Command::Change(given.dev()?, Request::FlushNeighbours))
 }
 
-pub(super) fn change_peer(
-    words: &mut Words<'_>,
-    request: fn(Endpoint) -> Request,
-) -> Result<Command, Failure> {
+pub(super) fn show_peers(words: &mut Words<'_>) -> Result<Command, Failure> {
+    let leading = if words.peek() == Some("dev") { None } else { words.next() };
+    let dev = words.option("dev")?.map(device_name).transpose()?;
+    Ok(match leading.or_else(|| words.next()) {
+        Some(peer) => Command::ShowPeer(dev, peer.into()),
+        None => Command::ShowPeers(dev),
+    })
+}
+
+pub(super) fn add_peer(words: &mut Words<'_>) -> Result<Command, Failure> {
     let given = TableArguments::parse(words, Takes::Subject)?;
     let endpoint = given.endpoint()?;
-    Ok(Command::Change(given.dev()?, request(endpoint)))
+    Ok(Command::Change(given.dev()?, Request::AddPeer { endpoint }))
+}
+
+pub(super) fn delete_peer(words: &mut Words<'_>) -> Result<Command, Failure> {
+    let given = TableArguments::parse(words, Takes::Subject)?;
+    let endpoint = given.endpoint()?;
+    Ok(Command::DeletePeer(given.dev()?, endpoint))
 }
 
 pub(super) fn reset_peer(words: &mut Words<'_>) -> Result<Command, Failure> {

@@ -12,7 +12,7 @@
 
 use super::words::Words;
 use super::{Command, arguments};
-use crate::api::Request;
+use crate::cli::commands::cert::CertCommand;
 use crate::config::{Mutability, Setting};
 use crate::util::error::Failure;
 
@@ -74,6 +74,8 @@ const NO_SETTINGS: SettingSet = SettingSet::Only(&[]);
 const ALL_SETTINGS: SettingSet = SettingSet::AtLeast(Mutability::Fixed);
 pub(super) const SELFTEST_SETTINGS: &[&str] =
     &["local", "fabric", "receive", "queues", "txring", "rxring"];
+pub(super) const DOCTOR_SETTINGS: &[&str] =
+    &["local", "address", "key-file", "tls-ca", "tls-cert", "tls-key", "tls-crl"];
 /// The names of the verb that is meant if none is given.
 pub(super) const SHOW: &[&str] = &["show", "list", "ls", "lst"];
 const DELETE: &[&str] = &["del", "delete"];
@@ -121,10 +123,10 @@ pub(in crate::cli) const OBJECTS: &[Object] = &[
         notes: include_str!("../help/doctor.txt"),
         verbs: &[Verb {
             names: &[],
-            arguments: "[dev NAME | {local ADDR}...]",
-            summary: "Check this host and each of its links, or only the named link. With `local`, \
-                check whether this host is ready for a new link on those addresses.",
-            settings: NO_SETTINGS,
+            arguments: "[dev NAME | {local ADDR}... [SETTING...] | config FILE]",
+            summary: "Check this host and each of its links, or only the named link. With `local` \
+                or `config`, check whether this host is ready for a new link with those settings.",
+            settings: SettingSet::Only(DOCTOR_SETTINGS),
             parse: arguments::doctor,
         }],
     },
@@ -171,10 +173,16 @@ pub(in crate::cli) const OBJECTS: &[Object] = &[
         verbs: &[Verb {
             names: &["check"],
             arguments: "FILE",
-            summary: "Check a config file and its key file.",
+            summary: "Check a config file, and the keys and certificates that it names.",
             settings: ALL_SETTINGS,
             parse: |words| Ok(Command::CheckConfig(words.require("the file")?.into())),
         }],
+    },
+    Object {
+        names: &["cert"],
+        summary: "Make a certificate authority, and issue or revoke certificates.",
+        notes: include_str!("../help/cert.txt"),
+        verbs: CERT,
     },
     Object {
         names: &["genkey"],
@@ -255,7 +263,7 @@ const LINK: &[Verb] = &[
     Verb {
         names: &["reload"],
         arguments: "[dev] NAME [config FILE]",
-        summary: "Read the link's config and key files again, or switch to another config file.",
+        summary: "Read the link's config, key and certificate files again, or switch to another config file.",
         settings: NO_SETTINGS,
         parse: |words| {
             Ok(Command::Reload(words.device()?, words.option("config")?.map(Into::into)))
@@ -325,39 +333,74 @@ const NEIGH: &[Verb] = &[
 const PEER: &[Verb] = &[
     Verb {
         names: SHOW,
-        arguments: "[dev NAME]",
-        summary: "List the peers, each with its paths and its last error.",
+        arguments: "[PEER] [dev NAME]",
+        summary: "Show every peer or one peer, with its addresses, certificate, paths and last error.",
         settings: NO_SETTINGS,
-        parse: |words| Ok(Command::ShowPeers(words.optional_device()?)),
+        parse: arguments::show_peers,
     },
     Verb {
         names: &["add"],
         arguments: "ENDPOINT dev NAME",
         summary: "Add a member that needs no neighbour entry to the `peer` setting.",
         settings: NO_SETTINGS,
-        parse: |words| arguments::change_peer(words, |endpoint| Request::AddPeer { endpoint }),
+        parse: arguments::add_peer,
     },
     Verb {
         names: DELETE,
-        arguments: "ENDPOINT dev NAME",
+        arguments: "PEER dev NAME",
         summary: "Remove a member from the `peer` setting, or forget a discovered one.",
         settings: NO_SETTINGS,
-        parse: |words| arguments::change_peer(words, |endpoint| Request::DeletePeer { endpoint }),
+        parse: arguments::delete_peer,
     },
     Verb {
         names: &["reset"],
-        arguments: "ENDPOINT dev NAME",
+        arguments: "PEER dev NAME",
         summary: "Destroy the rings to a peer. The link reconnects when it has packets to send.",
         settings: NO_SETTINGS,
         parse: arguments::reset_peer,
     },
     Verb {
         names: &["ping"],
-        arguments: "ENDPOINT dev NAME [size BYTES]",
+        arguments: "{PEER | ENDPOINT} dev NAME [size BYTES]",
         summary: "Try a handshake with a peer, and say why it fails. With `size`, also send a message \
             of that many bytes.",
         settings: NO_SETTINGS,
         parse: arguments::ping_peer,
+    },
+];
+
+const CERT: &[Verb] = &[
+    Verb {
+        names: &["init"],
+        arguments: "DIR",
+        summary: "Make a certificate authority in a directory.",
+        settings: NO_SETTINGS,
+        parse: |words| {
+            Ok(Command::Cert(CertCommand::Init { dir: words.require("the directory")?.into() }))
+        },
+    },
+    Verb {
+        names: &["issue"],
+        arguments: "NAME {address ADDR}... ca DIR [days N]",
+        summary: "Write a host's certificate to DIR/NAME.crt, and its private key to DIR/NAME.key.",
+        settings: NO_SETTINGS,
+        parse: arguments::issue_certificate,
+    },
+    Verb {
+        names: &["revoke"],
+        arguments: "NAME ca DIR",
+        summary: "Add a host's certificate to the revocation list DIR/ca.crl.",
+        settings: NO_SETTINGS,
+        parse: arguments::revoke_certificate,
+    },
+    Verb {
+        names: &["show"],
+        arguments: "FILE",
+        summary: "Print the name, the addresses and the expiry of a certificate.",
+        settings: NO_SETTINGS,
+        parse: |words| {
+            Ok(Command::Cert(CertCommand::Show { file: words.require("the file")?.into() }))
+        },
     },
 ];
 

@@ -20,6 +20,7 @@ pub(super) use options::{FLAGS, Options};
 use words::{Words, expand};
 
 use crate::api::Request;
+use crate::cli::commands::cert::CertCommand;
 use crate::config::{Changes, Endpoint};
 use crate::daemon::Launch;
 use crate::util::error::Failure;
@@ -50,6 +51,9 @@ pub(super) enum Command {
     ShowFdb(Option<String>),
     FlushFdb(Option<String>),
     ShowPeers(Option<String>),
+    /// The second word selects a peer. If no link is named, it may be the name of a link instead.
+    ShowPeer(Option<String>, String),
+    DeletePeer(String, Endpoint),
     ResetPeer(String, Endpoint),
     /// The number is the size of a probe to send after the handshake.
     PingPeer(String, Endpoint, Option<u16>),
@@ -57,11 +61,22 @@ pub(super) enum Command {
     Change(String, Request),
     Monitor(Option<String>),
     Metrics(Option<String>),
-    /// The changes are the `local` values of a link that does not exist yet.
-    Doctor(Option<String>, Changes),
+    Doctor(DoctorSubject),
     SelfTest(Changes),
     CheckConfig(PathBuf),
+    Cert(CertCommand),
     GenerateKey,
+}
+
+/// What `doctor` checks, besides the host.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum DoctorSubject {
+    /// The link with this name, or all links.
+    Links(Option<String>),
+    /// The settings of a link that does not exist yet.
+    Settings(Changes),
+    /// The config file of such a link.
+    Config(PathBuf),
 }
 
 impl Command {
@@ -160,6 +175,11 @@ mod tests {
             ("l dele a", "link del a"),
             ("d a", "daemon a"),
             ("m", "monitor"),
+            ("c c a", "config check a"),
+            ("ce i d", "cert init d"),
+            ("ce is a ca d days 9 address ::1", "cert issue a address ::1 ca d days 9"),
+            ("p s dev a node2", "peer show node2 dev a"),
+            ("doctor config", "doctor dev config"),
             ("n c ::2 lladdr ::3 dev a", "neigh replace ::2 lladdr ::3 dev a"),
             ("help settings", "link help"),
         ] {
@@ -234,6 +254,11 @@ mod tests {
             ("neigh add 10.9.0.2 lladdr 192.0.2 dev a", "not an endpoint"),
             ("neigh add 10.9.0.2 lladdr ::1", "`dev NAME` is missing"),
             ("peer ping ::1 dev a size 65536", "up to 65535"),
+            ("cert issue a address ::1", "`ca DIR` is missing"),
+            ("cert issue a ca d address 10.9.0.1/24", "not an IP address"),
+            ("cert issue a ca d days 0", "days \"0\" is not valid"),
+            ("cert revoke a ca d days 1", "\"days\" is not expected"),
+            ("doctor local ::1 mtu 1500", "\"mtu\" is not a setting of `doctor`"),
             ("peer reset dev a", "the endpoint is missing"),
         ] {
             let failure = line(words).unwrap_err();

@@ -45,7 +45,7 @@ _ibtun() {
     local choices=$later
     case $previous in
         dev) choices='@links' ;;
-        config) choices='@files' ;;
+        config | ca) choices='@files' ;;
 @VALUES@
     esac
     if [[ $previous == -n || $previous == -netns || $previous == netns ]]; then
