@@ -11,7 +11,7 @@
 //! own message in order to retransmit it. The packet count lets either end count the packets of a
 //! lost message without the key.
 
-use ring::aead::{self, Aad, LessSafeKey, Nonce, Tag, UnboundKey};
+use aws_lc_rs::aead::{self, Aad, LessSafeKey, Nonce, Tag, UnboundKey};
 use zeroize::Zeroizing;
 
 use super::message::{SEAL, SEALED, count_frames};
@@ -42,61 +42,46 @@ impl Suite {
     }
 }
 
-/// A key, which is wiped when it is dropped.
+/// One key of a chain. AWS-LC wipes the key when it is dropped.
 struct Secret {
     suite: Suite,
     key: LessSafeKey,
+    /// The secret from which all later keys are derived.
+    successor: Zeroizing<[u8; 32]>,
 }
 
 impl Secret {
-    fn new(suite: Suite, bytes: &[u8; 32]) -> Option<Self> {
-        Some(Self { suite, key: expand(suite, bytes)? })
-    }
-
-    /// The nonce in the encoding that the Noise specification gives for each cipher.
-    fn nonce(&self, number: u64) -> Nonce {
-        let mut nonce = [0; 12];
-        nonce[4..].copy_from_slice(&match self.suite {
-            Suite::AesGcm => number.to_be_bytes(),
-            Suite::ChaChaPoly => number.to_le_bytes(),
-        });
-        Nonce::assume_unique_for_key(nonce)
+    fn new(suite: Suite, secret: &[u8; 32]) -> Option<Self> {
+        let derive = |context| Zeroizing::new(blake3::derive_key(context, secret));
+        let algorithm = match suite {
+            Suite::AesGcm => &aead::AES_256_GCM,
+            Suite::ChaChaPoly => &aead::CHACHA20_POLY1305,
+        };
+        let key = UnboundKey::new(algorithm, &*derive("ibtun protocol 3 message key")).ok()?;
+        let successor = derive("ibtun protocol 3 next secret");
+        Some(Self { suite, key: LessSafeKey::new(key), successor })
     }
 
     fn seal(&self, number: u64, clear: &[u8], text: &mut [u8]) -> Option<Tag> {
-        self.key.seal_in_place_separate_tag(self.nonce(number), Aad::from(clear), text).ok()
+        self.key.seal_in_place_separate_tag(nonce(number), Aad::from(clear), text).ok()
     }
 
     fn open<'a>(&self, number: u64, body: &'a mut [u8]) -> Option<&'a mut [u8]> {
         let (sealed, clear) = body.split_last_chunk_mut::<8>()?;
-        self.key.open_in_place(self.nonce(number), Aad::from(clear), sealed).ok()
+        self.key.open_in_place(nonce(number), Aad::from(clear), sealed).ok()
     }
 
-    /// Derives the next key, by Noise's `REKEY`. The old key cannot be recovered from the new one.
+    /// Derives the next key. The derivation is one-way, so the old key cannot be recovered.
     #[cold]
     fn next(&self) -> Option<Self> {
-        let mut bytes = Zeroizing::new([0; 32]);
-        self.seal(u64::MAX, &[], &mut *bytes).and_then(|_| Self::new(self.suite, &bytes))
+        Self::new(self.suite, &self.successor)
     }
 }
 
-fn expand(suite: Suite, bytes: &[u8; 32]) -> Option<LessSafeKey> {
-    let algorithm = match suite {
-        Suite::AesGcm => &aead::AES_256_GCM,
-        Suite::ChaChaPoly => &aead::CHACHA20_POLY1305,
-    };
-    UnboundKey::new(algorithm, bytes).ok().map(LessSafeKey::new)
-}
-
-impl Drop for Secret {
-    fn drop(&mut self) {
-        // The `ring` crate cannot wipe a key, but a key for the same algorithm overwrites the same
-        // bytes.
-        if let Some(blank) = expand(self.suite, &[0; 32]) {
-            self.key = blank;
-            std::hint::black_box(&self.key);
-        }
-    }
+fn nonce(number: u64) -> Nonce {
+    let mut nonce = [0; 12];
+    nonce[4..].copy_from_slice(&number.to_be_bytes());
+    Nonce::assume_unique_for_key(nonce)
 }
 
 /// Encrypts one direction of a connection. It cannot be cloned, and each message advances its
@@ -109,8 +94,8 @@ pub struct Sealer {
 }
 
 impl Sealer {
-    pub(super) fn new(suite: Suite, key: &[u8; 32]) -> Self {
-        Self { key: Secret::new(suite, key), last_key: None, next: 0 }
+    pub(super) fn new(suite: Suite, secret: &[u8; 32]) -> Self {
+        Self { key: Secret::new(suite, secret), last_key: None, next: 0 }
     }
 
     /// Encrypts `body` in place, and returns the seal to append to it.
@@ -154,8 +139,8 @@ pub struct Opener {
 }
 
 impl Opener {
-    pub(super) fn new(suite: Suite, key: &[u8; 32]) -> Self {
-        Self { key: Secret::new(suite, key), next: 0 }
+    pub(super) fn new(suite: Suite, secret: &[u8; 32]) -> Self {
+        Self { key: Secret::new(suite, secret), next: 0 }
     }
 
     /// Authenticates and decrypts the next message. After one failure, every later message fails
@@ -181,13 +166,9 @@ pub struct Ciphers {
     pub opener: Opener,
 }
 
-#[cfg(test)]
-impl Sealer {
-    /// Encrypts a message as Noise itself would, with no associated data.
-    pub(super) fn bare(&self, number: u64, text: &[u8]) -> Vec<u8> {
-        let mut text = text.to_vec();
-        let authenticator = self.key.as_ref().unwrap().seal(number, &[], &mut text).unwrap();
-        [&text, authenticator.as_ref()].concat()
+impl std::fmt::Debug for Ciphers {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str("Ciphers")
     }
 }
 
@@ -202,6 +183,11 @@ mod tests {
         let mut body = TEXT.to_vec();
         let end = sealer.seal(&mut body);
         [&body[..], &end].concat()
+    }
+
+    /// Identifies the sealer's current key by what it makes of an empty message.
+    fn fingerprint(sealer: &Sealer) -> Vec<u8> {
+        sealer.key.as_ref().unwrap().seal(0, &[], &mut []).unwrap().as_ref().to_vec()
     }
 
     /// Which of these messages pass authentication, when they arrive in this order.
@@ -238,12 +224,12 @@ mod tests {
         for suite in SUITES {
             let (mut sealer, mut opener) =
                 (Sealer::new(suite, &[1; 32]), Opener::new(suite, &[1; 32]));
-            let first_key = sealer.bare(0, TEXT);
+            let first_key = fingerprint(&sealer);
             // Just before the number on the wire wraps.
             let start = (1 << 32) - 8192;
             (sealer.next, opener.next) = (start, start);
             let mut all: Vec<_> = (0..8200).map(|_| sealed(&mut sealer)).collect();
-            assert_ne!(sealer.bare(0, TEXT), first_key);
+            assert_ne!(fingerprint(&sealer), first_key);
             for message in &mut all {
                 assert_eq!(sealer.decrypt_own(&mut message.clone()).unwrap(), TEXT);
                 assert_eq!(opener.open(message).unwrap(), TEXT);

@@ -1,4 +1,7 @@
-//! Shared secrets, and the proofs that are made with them.
+//! Shared secrets, and the keys that sign discovery's datagrams.
+
+use argon2::{Algorithm, Argon2, Block, Params, Version};
+use zeroize::Zeroizing;
 
 use super::field::take;
 use crate::packet::Malformed;
@@ -27,11 +30,65 @@ impl Nonce {
     }
 }
 
-/// What a link accepts from its peers, of which the first is what it gives them. `None` stands for no
-/// key at all, and so does an empty list.
-pub type Keys = Vec<Option<Key>>;
+/// The keys that a link accepts from its peers. It presents the first. `None` stands for no key at
+/// all, and so does an empty list.
+pub type Keys = Vec<Option<SharedKey>>;
 
-/// A key. It is never printed.
+/// Argon2's cost: 19 MiB, two passes and one lane. These numbers are part of the protocol.
+const COST: Params = match Params::new(19 * 1024, 2, 1, None) {
+    Ok(cost) => cost,
+    Err(_) => panic!("the cost is out of range"),
+};
+/// The salt is fixed, because all members must derive the same key without talking to each other.
+const SALT: &[u8] = b"ibtun protocol 3 shared key";
+
+/// The key that comes from one line of a key file. It is never printed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct SharedKey([u8; 32]);
+
+impl SharedKey {
+    /// Derives the key for a secret of any length.
+    ///
+    /// A stranger can test guesses against the public key or a datagram's MAC, so this is slow on
+    /// purpose. Do not call it on the control thread.
+    pub fn derive(secret: &[u8]) -> Self {
+        let hashed = Zeroizing::new(Key::new(secret).0);
+        let mut memory = Zeroizing::new(vec![Block::default(); COST.block_count()]);
+        let mut key = *hashed;
+        // Argon2 fails only for lengths that are out of range, and all lengths here are constant.
+        let _ = Argon2::new(Algorithm::Argon2id, Version::V0x13, COST)
+            .hash_password_into_with_memory(&*hashed, SALT, &mut key, memory.as_mut_slice());
+        Self(key)
+    }
+
+    /// The key with these bytes, without the slow derivation.
+    pub fn from_bytes(bytes: [u8; 32]) -> Self {
+        Self(bytes)
+    }
+
+    /// The key's bytes, for the next daemon in this process.
+    pub fn to_bytes(self) -> [u8; 32] {
+        self.0
+    }
+
+    /// The key that signs discovery's datagrams.
+    pub fn discovery_key(&self) -> Key {
+        Key(blake3::derive_key("ibtun protocol 3 discovery key", &self.0))
+    }
+
+    /// The seed of the Ed25519 key that signs the handshake.
+    pub(super) fn signing_seed(&self) -> Zeroizing<[u8; 32]> {
+        Zeroizing::new(blake3::derive_key("ibtun protocol 3 signing key", &self.0))
+    }
+}
+
+impl std::fmt::Debug for SharedKey {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str("SharedKey")
+    }
+}
+
+/// A key for MACs. It is never printed.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Key([u8; 32]);
 
