@@ -41,7 +41,7 @@ borrow() {
 need_to_test() {
     need jq iproute2 iputils-ping iputils-tracepath iperf3 socat ethtool tcpdump procps util-linux \
         ibverbs-providers rsync curl busybox-static systemd dpkg-dev bash-completion strace perl-base \
-        nftables iptables containernetworking-plugins dnsmasq-base bridge-utils acl
+        nftables iptables containernetworking-plugins dnsmasq-base bridge-utils acl openssl
     borrow bird2 bird
     borrow prometheus promtool
     borrow keepalived keepalived

@@ -1,7 +1,9 @@
 //! A network that a test makes for itself: an underlay with no way out, and links on it.
 
+pub mod authority;
 mod flows;
 mod lease;
+mod lossless;
 mod node;
 mod probe;
 mod shell;
@@ -13,6 +15,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 pub use flows::Flows;
 pub use lease::Lease;
+pub use lossless::Lossless;
 pub use node::Node;
 pub use probe::Probe;
 pub use shell::{Reach, Shell, eventually, quote, setting, until};

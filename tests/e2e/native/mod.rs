@@ -2,6 +2,7 @@
 //! which Soft-RoCE does not work.
 
 pub mod adopt;
+mod certificates;
 mod commands;
 mod config;
 mod continuity;
