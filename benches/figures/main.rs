@@ -10,6 +10,7 @@ mod datagrams;
 mod encryption;
 mod ethernet;
 mod faults;
+mod handshakes;
 mod ideal;
 #[allow(unused)]
 #[path = "../../tests/e2e/lab/mod.rs"]
@@ -42,6 +43,7 @@ fn main() {
         ["receive"] => receive::run(),
         ["ethernet"] => ethernet::run(),
         ["encryption"] => encryption::run(),
+        ["handshakes"] => handshakes::run(),
         ["rails"] => rails::run(),
         ["restart"] => restart::run(),
         ["down"] => faults::down(),
