@@ -1,17 +1,18 @@
 //! The link's settings, and the context that every part of the state machine is given.
 
 use std::net::SocketAddr;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
-use super::admission::Admission;
+use super::admission::{Admission, EncryptionPolicy};
+use super::connect::Lingering;
 use super::neighbour::{Lladdr, NeighbourError, check_endpoint};
 use super::output::Output;
-use super::paths::{LocalRails, Path};
+use super::paths::LocalRails;
 use super::peer::ErrorLog;
 use crate::packet::Mode;
 use crate::rail::{ConnectionParams, PeerId};
 use crate::util::timers::Deadlines;
-use crate::wire::{Encryption, Expected, Greeting, Hello, Introduction, Key, Nonce};
+use crate::wire::{Greeting, Hello, Proof};
 
 /// The settings of the state machine, other than those of admission.
 #[derive(Clone, Copy, Debug)]
@@ -53,11 +54,19 @@ impl Config {
     }
 }
 
+/// The date and time of day at one instant. Only certificates need it.
+#[derive(Clone, Copy)]
+pub struct WallClock {
+    pub time: SystemTime,
+    pub at: Instant,
+}
+
 /// The current time, the link's settings, and the services that all parts of the state machine
 /// share.
 pub struct Context {
     /// The time of the input that is being handled, as the link's caller gave it.
     pub now: Instant,
+    pub wall_clock: WallClock,
     pub config: Config,
     /// Whether the device is administratively up and has carrier.
     pub up: bool,
@@ -70,6 +79,8 @@ pub struct Context {
     pub admission: Admission,
     pub errors: ErrorLog,
     pub output: Output,
+    /// The outbound connections that have been given up, and are left open for a moment.
+    pub lingering: Lingering,
     /// When the paths to each peer are next reviewed.
     pub reviews: Deadlines<PeerId>,
     /// The source of jitter. It is not suitable for secrets.
@@ -96,27 +107,43 @@ impl Context {
         Ok(())
     }
 
-    /// Builds the connection request for a path, with a proof if the peer has sent a challenge.
-    pub fn hello(&mut self, path: Path, queue: u16, challenge: Option<Nonce>) -> Hello {
-        let from = self.rails.get(path.rail).map_or(self.config.local, |rail| rail.endpoint);
-        let mut hello =
-            self.admission.hello(&self.config, [from, path.to], queue, challenge, self.now);
-        hello.additions.rails = Some(self.rails.summary());
-        hello
+    /// The current date and time of day.
+    pub fn wall_time(&self) -> SystemTime {
+        self.wall_clock.time + self.now.saturating_duration_since(self.wall_clock.at)
     }
 
-    /// What a worker needs in order to greet a peer after this handshake.
-    pub fn introduction(
-        &self,
-        (peer, expected): (PeerId, Option<Expected>),
-        (key, encryption): (Option<Key>, Encryption),
-        [request, reply]: [&[u8]; 2],
-    ) -> Box<Introduction> {
+    /// Whether the link asks for its connections to be encrypted.
+    pub fn encrypts(&self) -> bool {
+        self.admission.membership().encryption != EncryptionPolicy::Off
+    }
+
+    /// Builds the request for a connection that serves this queue.
+    pub fn hello(&self, queue: u16) -> Hello {
+        let Config { local, network_id, mtu, mode, .. } = self.config;
+        Hello {
+            affinity: self.rails.affinity(),
+            mode,
+            uses_tls: self.admission.credentials().own_proof() != Proof::None,
+            encrypts: self.encrypts(),
+            ..Hello::new(local.port(), network_id, mtu, queue)
+        }
+    }
+
+    /// Builds the greeting for a link that has shown `proof`. On a connection that will carry packets
+    /// to a peer, the greeting names the stream of that peer.
+    pub fn greeting(&self, to: Option<PeerId>, proof: Option<&Proof>) -> Greeting {
         // A worker numbers its messages from zero for each peer that it is told of.
-        let greeting = Greeting::new(self.node, self.first_stream.wrapping_add(peer.0));
-        let greeting = Greeting { mode: self.config.mode as u8, ..greeting };
-        let introduction =
-            Introduction::new(greeting, key, request, reply).with_encryption(encryption);
-        Box::new(introduction.with_rails(self.rails.ends(), expected))
+        let stream = to.map_or(0, |peer| self.first_stream.wrapping_add(peer.0));
+        let discovery_key = match proof {
+            Some(Proof::Certificate(theirs)) => {
+                Some(self.admission.discovery_key_for(&theirs.name))
+            }
+            _ => None,
+        };
+        Greeting {
+            ends: self.rails.ends().to_vec(),
+            discovery_key,
+            ..Greeting::new(self.node, stream)
+        }
     }
 }

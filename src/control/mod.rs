@@ -9,9 +9,9 @@
 //! |---|---|
 //! | `link/` | Hands each command, report and event to the parts that it concerns |
 //! | `peer/` | The table of peers, and their errors |
-//! | `connect/` | Outbound and inbound connections, reconnects, pings and the watchdog |
+//! | `connect/` | Outbound and inbound connections, their handshakes, reconnects, pings and the watchdog |
 //! | `paths/` | The local rails, the choice of a path to a peer, and failover |
-//! | `admission/` | Who may join, and the proof of a key |
+//! | `admission/` | Who may join, and which proofs are accepted |
 //! | `neighbour/` | The table of which peer has each address |
 //! | `discovery/` | Finding members and their addresses by datagrams |
 
@@ -28,7 +28,7 @@ mod scan;
 #[cfg(test)]
 mod tests;
 
-pub use admission::Membership;
+pub use admission::{EncryptionPolicy, Membership};
 pub use connect::{ClientPing, InboundView, RingView};
 pub use context::Config;
 pub use discovery::{LostAddress, OwnershipTimes};

@@ -17,8 +17,10 @@ use crate::worker::Order;
 /// The amount of work in one slice of a job. Visiting an entry, queueing an action and queueing a
 /// notification each count as one unit.
 pub const SLICE: u64 = 256;
-/// The work that a datagram or a connection attempt counts as. Each costs a MAC and a system call.
+/// The work that a datagram or a connection attempt counts as. Each costs a system call.
 const MESSAGE_WORK: u64 = 4;
+/// The work that verifying a certificate counts as.
+const VERIFICATION_WORK: u64 = 64;
 /// The limit on datagrams that wait to be sent. It has room for a request and a reply to every
 /// peer.
 pub const MAX_DATAGRAMS: usize = 16_384;
@@ -33,7 +35,8 @@ pub enum Action {
     Accept(ConnId, Vec<u8>, ConnectionParams),
     /// Reject with this reply.
     Reject(ConnId, Vec<u8>),
-    /// Open a ring with this many slots on the connection, and report the result to the link.
+    /// Open a ring with this many slots on the connection, and report the result to the link. A
+    /// ping has no lane, and names the peer 0.
     Open(ConnId, LaneId, u16),
     /// Destroy this worker's ring, unless the worker has already begun to.
     Kill(usize, RingId),
@@ -176,6 +179,11 @@ impl Output {
     pub fn may_visit(&mut self, slice: Slice) -> bool {
         self.work += 1;
         self.work <= slice.end
+    }
+
+    /// Counts the verification of one certificate.
+    pub fn count_verification(&mut self) {
+        self.work += VERIFICATION_WORK;
     }
 
     /// Counts a visit to each lane of one peer.

@@ -28,7 +28,9 @@ pub(super) const SEALED: u8 = 0x80;
 /// records.
 pub const RECORDS_FOLLOW: [u8; 4] = [0; 4];
 /// The size of the longest reply. A reply consists only of records.
-pub const MAX_REPLY: usize = 576;
+pub const MAX_REPLY: usize = 1152;
+/// The size of the longest flight of a handshake. A chain of three RSA certificates needs about 7 KB.
+pub const MAX_FLIGHT: usize = 32 << 10;
 /// The longest IP packet: an IPv6 header and a full payload.
 pub const MAX_PACKET: usize = 40 + 65535;
 /// The size of every buffer, and so of the longest message. It is larger than any packet needs, so

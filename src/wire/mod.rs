@@ -9,24 +9,26 @@ mod greeting;
 mod handshake;
 mod key;
 mod message;
-mod noise;
 mod receiving;
 mod record;
+mod request;
 mod sending;
+mod tls;
 
 pub use cipher::{Ciphers, Opener, Sealer};
 pub use discovery::{Datagram, DatagramBody, MAX_DERIVED, MAX_LISTED, RequestKind};
-pub use greeting::{Expected, Greeted, Introduction, MAX_ENDS};
-pub use handshake::{
-    Additions, Hello, PING_QUEUE, PROBE_QUEUE, Proof, RailNews, Refusal, Reply, VERSION, Welcome,
-};
-pub use key::{Key, Keys, Mac, Nonce};
+pub use greeting::{Greeting, MAX_ENDS, RailEnd};
+pub use handshake::{Greeted, Handshake, Opening};
+pub use key::{Key, Keys, Mac, Nonce, SharedKey};
 pub use message::{
-    BUFFER_SIZE, FIRST_PACKET, FRAME_HEADER, Frame, MAX_PACKET, MAX_REPLY, MESSAGE_HEADER,
-    RECORDS_FOLLOW, SEAL, TRAILER, Tag, Trailer, count_frames, count_packets, first_frame,
-    frame_header, has_frames, mark_flooded, packets, take_frame,
+    BUFFER_SIZE, FIRST_PACKET, FRAME_HEADER, Frame, MAX_FLIGHT, MAX_PACKET, MAX_REPLY,
+    MESSAGE_HEADER, RECORDS_FOLLOW, SEAL, TRAILER, Tag, Trailer, count_frames, count_packets,
+    first_frame, frame_header, has_frames, mark_flooded, packets, take_frame,
 };
-pub use noise::Encryption;
 pub use receiving::ReceiverProtocol;
-pub use record::{Goodbye, Greeting, RailEnd, Record};
+pub use record::{Goodbye, Record};
+pub use request::{
+    CertificateFault, Hello, PING_QUEUE, PROBE_QUEUE, Refusal, Reply, VERSION, Welcome,
+};
 pub use sending::{IDLE_CREDITS, SenderProtocol};
+pub use tls::*;

@@ -1,52 +1,59 @@
 //! The receiver's side of a connection's protocol: what it has received, and which reply is due.
 
 use super::cipher::Ciphers;
-use super::greeting::{Greeted, Introduction};
-use super::message::Trailer;
-use super::record::{Goodbye, Record};
+use super::message::{MAX_FLIGHT, MAX_REPLY, Trailer};
+use super::record::{Goodbye, RECORD_HEADER, Record};
 use crate::packet::Malformed;
 
+/// The most bytes of a flight in one reply, which also has room for a credit.
+const FLIGHT_PART: usize = MAX_REPLY - 2 * RECORD_HEADER - size_of::<u16>();
+
+/// A flight that is being sent, one part in each reply.
+struct OutgoingFlight {
+    bytes: Vec<u8>,
+    sent: usize,
+    /// Whether this is the last flight of a handshake that has succeeded.
+    is_last: bool,
+    /// The keys that apply once the last flight has been sent.
+    ciphers: Option<Box<Ciphers>>,
+}
+
 enum Stage {
-    /// The first message must be the sender's greeting.
-    Ungreeted(Box<Introduction>),
-    /// The sender's greeting has arrived, and ours has not been sent yet.
-    Greeted(Box<Introduction>),
-    /// Both ends have greeted, so frames are delivered.
+    /// The next message must hold the sender's flight.
+    AwaitingFlight,
+    /// The control thread has the sender's flight, and the sender must wait.
+    Deciding,
+    Answering(Box<OutgoingFlight>),
     Open,
-    /// We are closing the connection, and have not sent the reason yet.
+    /// We are giving the connection up, and have yet to say why.
     Closing(Goodbye),
-    /// The connection is over, and nothing more will be sent.
     Closed(Goodbye),
 }
 
-/// The protocol state of the receiving end of one connection.
+/// What a receiver knows about one connection.
 pub struct ReceiverProtocol {
     stage: Stage,
-    /// Present if the greetings have made the connection encrypted.
+    /// The keys, once the handshake of an encrypted connection has succeeded.
     ciphers: Option<Box<Ciphers>>,
-    /// Whether the sender has a buffer for a reply.
+    /// Whether the sender has posted a buffer for a reply.
     may_reply: bool,
     /// The newest probe that has not been answered.
     probe: Option<u64>,
 }
 
 impl ReceiverProtocol {
-    /// The state of a connection that has just been accepted.
-    pub fn new(introduction: Box<Introduction>) -> Self {
-        let stage = Stage::Ungreeted(introduction);
-        Self { stage, ciphers: None, may_reply: false, probe: None }
+    /// A connection that has just been accepted.
+    #[expect(clippy::new_without_default, reason = "a connection has no default state")]
+    pub fn new() -> Self {
+        Self { stage: Stage::AwaitingFlight, ciphers: None, may_reply: false, probe: None }
     }
 
-    /// Decrypts a message's body, if the connection is encrypted. A message that fails
-    /// authentication ends the connection.
+    /// Decrypts what follows a message's tag, if the connection is encrypted. A failure ends the
+    /// connection.
     #[inline]
     pub fn decrypt<'a>(&mut self, body: &'a mut [u8]) -> Result<&'a mut [u8], Malformed> {
         let Some(ciphers) = &mut self.ciphers else { return Ok(body) };
-        ciphers.opener.open(body).inspect_err(|_| match self.stage {
-            Stage::Open if self.may_reply => self.stage = Stage::Closing(Goodbye::Forged),
-            Stage::Closing(_) | Stage::Closed(_) => {}
-            _ => self.stage = Stage::Closed(Goodbye::Forged),
-        })
+        ciphers.opener.open(body).inspect_err(|_| self.refuse(Goodbye::Forged))
     }
 
     /// Removes the trailer from a message's body, and notes whether it permits a reply.
@@ -58,57 +65,81 @@ impl ReceiverProtocol {
         Ok(trailer)
     }
 
-    /// Whether both ends have greeted, so that frames are delivered.
+    /// Whether the handshake is over, so that frames are delivered.
     #[inline]
     pub fn is_open(&self) -> bool {
         matches!(self.stage, Stage::Open)
     }
 
-    /// Handles the records of a message, and returns the greeting if they are a valid one. Before
-    /// the connection is open, a message without records is a protocol error.
-    pub fn handle_records(&mut self, records: &[u8]) -> Option<Greeted> {
-        let mut greeted = None;
-        let outcome = match std::mem::replace(&mut self.stage, Stage::Open) {
-            Stage::Ungreeted(mut introduction) => introduction.check(records).and_then(|checked| {
-                self.ciphers = introduction.answer()?;
-                greeted = Some(checked);
-                Ok(Stage::Greeted(introduction))
-            }),
-            Stage::Greeted(_) => Err(Goodbye::Protocol),
-            Stage::Open => self.handle_records_while_open(records),
-            ended @ (Stage::Closing(_) | Stage::Closed(_)) => Ok(ended),
-        };
-        self.stage = match outcome {
-            Ok(stage) => stage,
-            Err(goodbye) if self.may_reply => Stage::Closing(goodbye),
-            Err(goodbye) => Stage::Closed(goodbye),
-        };
-        greeted
+    /// Handles the records of a message, and returns the flight in them if one was due. During the
+    /// handshake, a message without a flight breaks the protocol.
+    pub fn handle_records(&mut self, records: &[u8]) -> Option<Vec<u8>> {
+        if self.is_ending() {
+            return None;
+        }
+        self.read_records(records).unwrap_or_else(|goodbye| {
+            self.refuse(goodbye);
+            None
+        })
     }
 
-    fn handle_records_while_open(&mut self, mut records: &[u8]) -> Result<Stage, Goodbye> {
+    fn read_records(&mut self, mut records: &[u8]) -> Result<Option<Vec<u8>>, Goodbye> {
+        let mut flight = None;
         while !records.is_empty() {
             match Record::take(&mut records)? {
-                Record::Probe(number, _) => self.probe = Some(number),
-                Record::Goodbye(goodbye) => return Ok(Stage::Closed(goodbye)),
+                Record::Flight(bytes) => flight = Some(bytes),
+                Record::Probe(number, _) if self.is_open() => self.probe = Some(number),
+                Record::Goodbye(goodbye) => {
+                    self.stage = Stage::Closed(goodbye);
+                    return Ok(None);
+                }
                 _ => {}
             }
         }
-        Ok(Stage::Open)
+        match (&self.stage, flight) {
+            (Stage::Open, _) | (Stage::Answering(_), Some([])) => Ok(None),
+            (Stage::AwaitingFlight, Some(flight @ [_, ..])) if flight.len() <= MAX_FLIGHT => {
+                self.stage = Stage::Deciding;
+                Ok(Some(flight.to_vec()))
+            }
+            _ => Err(Goodbye::Protocol),
+        }
     }
 
-    /// Whether a reply is due.
-    ///
-    /// `credit` is the number of credits that a reply could grant, or `None` if the connection does
-    /// not use credits. `are_enough` says that those credits alone justify a reply.
+    /// Answers the sender's flight with one of ours.
+    pub fn answer(&mut self, flight: Vec<u8>) {
+        self.begin_flight(OutgoingFlight { bytes: flight, sent: 0, is_last: false, ciphers: None });
+    }
+
+    /// Answers with the last flight. The connection is open once that has been sent.
+    pub fn open(&mut self, flight: Vec<u8>, ciphers: Option<Box<Ciphers>>) {
+        self.begin_flight(OutgoingFlight { bytes: flight, sent: 0, is_last: true, ciphers });
+    }
+
+    fn begin_flight(&mut self, flight: OutgoingFlight) {
+        if let Stage::Deciding = self.stage {
+            self.stage = Stage::Answering(Box::new(flight));
+        }
+    }
+
+    /// Gives the connection up. The sender is told why, if it has a buffer for a reply.
+    pub fn refuse(&mut self, goodbye: Goodbye) {
+        if !self.is_ending() {
+            self.stage =
+                if self.may_reply { Stage::Closing(goodbye) } else { Stage::Closed(goodbye) };
+        }
+    }
+
+    /// Whether a reply is due. `credit` is `None` if the sender needs no credits, and otherwise the
+    /// number that there are to give. If `are_enough`, they justify a reply of their own.
     pub fn has_reply(&self, credit: Option<u16>, are_enough: bool) -> bool {
         let has_content = match self.stage {
-            Stage::Ungreeted(_) | Stage::Closed(_) => return false,
+            Stage::AwaitingFlight | Stage::Deciding | Stage::Closed(_) => return false,
             Stage::Closing(_) => return self.may_reply,
-            Stage::Greeted(_) => true,
+            Stage::Answering(_) => true,
             Stage::Open => are_enough || self.probe.is_some(),
         };
-        // Without a new credit, the sender might be left with no way to ask for the next reply.
+        // Without a new credit, the sender might be unable to ask for the next reply.
         self.may_reply && has_content && credit != Some(0)
     }
 
@@ -116,11 +147,7 @@ impl ReceiverProtocol {
     pub fn reply(&mut self, credit: Option<u16>, out: &mut Vec<u8>) {
         self.may_reply = false;
         match &mut self.stage {
-            Stage::Greeted(introduction) => {
-                introduction.greet(credit, out);
-                self.stage = Stage::Open;
-                return;
-            }
+            Stage::Answering(_) => return self.reply_with_flight(credit, out),
             Stage::Closing(goodbye) => {
                 Record::Goodbye(*goodbye).emit(out);
                 self.stage = Stage::Closed(*goodbye);
@@ -131,12 +158,29 @@ impl ReceiverProtocol {
                     record.emit(out);
                 }
             }
-            Stage::Ungreeted(_) | Stage::Closed(_) => {}
+            Stage::AwaitingFlight | Stage::Deciding | Stage::Closed(_) => {}
         }
         if let Some(ciphers) = &mut self.ciphers {
             let end = ciphers.sealer.seal(out);
             out.extend(end);
         }
+    }
+
+    #[cold]
+    fn reply_with_flight(&mut self, credit: Option<u16>, out: &mut Vec<u8>) {
+        let Stage::Answering(flight) = &mut self.stage else { return };
+        if let Some(count) = credit {
+            Record::Credit(count).emit(out);
+        }
+        let rest = flight.bytes.get(flight.sent..).unwrap_or_default();
+        if let Some((part, [_, ..])) = rest.split_at_checked(FLIGHT_PART) {
+            Record::FlightPart(part).emit(out);
+            flight.sent += FLIGHT_PART;
+            return;
+        }
+        Record::Flight(rest).emit(out);
+        self.ciphers = flight.ciphers.take();
+        self.stage = if flight.is_last { Stage::Open } else { Stage::AwaitingFlight };
     }
 
     /// Whether the connection has stopped delivering frames.
@@ -154,5 +198,59 @@ impl ReceiverProtocol {
     /// The reason why the connection is over, once no reply remains to be sent.
     pub fn goodbye(&self) -> Option<Goodbye> {
         if let Stage::Closed(goodbye) = self.stage { Some(goodbye) } else { None }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::{RECORDS_FOLLOW, SenderProtocol};
+
+    /// Sends a flight, and returns what the receiver makes of it.
+    fn send(
+        sender: &mut SenderProtocol,
+        receiver: &mut ReceiverProtocol,
+        flight: &[u8],
+    ) -> Option<Vec<u8>> {
+        let trailer = sender.trailer(0, true).expect("a credit").emit();
+        let mut message = [&SenderProtocol::flight_message(flight)[..], &trailer].concat();
+        let mut body = &mut message[..];
+        receiver.take_trailer(&mut body).unwrap();
+        receiver.handle_records(body.strip_prefix(&RECORDS_FOLLOW).unwrap())
+    }
+
+    #[test]
+    fn a_flight_of_any_length_crosses_in_replies_that_the_sender_has_asked_for() {
+        for credit in [None, Some(1)] {
+            for len in [1, FLIGHT_PART, FLIGHT_PART + 1, 3 * FLIGHT_PART, MAX_FLIGHT] {
+                let (mut sender, mut receiver) = (SenderProtocol::new(), ReceiverProtocol::new());
+                let flight: Vec<u8> = (0..=250).cycle().take(len).collect();
+                assert_eq!(send(&mut sender, &mut receiver, b"first").unwrap(), b"first");
+                assert!(!receiver.has_reply(credit, true));
+                receiver.open(flight.clone(), None);
+                let arrived = loop {
+                    assert!(receiver.has_reply(credit, false) && !receiver.is_open());
+                    let mut reply = Vec::new();
+                    receiver.reply(credit, &mut reply);
+                    assert!(reply.len() <= MAX_REPLY && !receiver.has_reply(credit, true));
+                    match sender.handle_handshake_reply(&reply).unwrap() {
+                        Some(arrived) => break arrived,
+                        None => assert_eq!(send(&mut sender, &mut receiver, &[]), None),
+                    }
+                };
+                sender.open(None);
+                assert!(arrived == flight && receiver.is_open());
+                assert_eq!(sender.always_listens(), credit.is_some());
+            }
+        }
+    }
+
+    #[test]
+    fn a_flight_out_of_turn_ends_the_connection() {
+        let mut receiver = ReceiverProtocol::new();
+        assert!(send(&mut SenderProtocol::new(), &mut receiver, b"first").is_some());
+        assert!(send(&mut SenderProtocol::new(), &mut receiver, b"second").is_none());
+        receiver.open(b"last".into(), None);
+        assert!(receiver.is_ending());
     }
 }

@@ -1,4 +1,4 @@
-//! The sender's side of a connection's protocol: its greeting, credits, probes and trailers.
+//! The sender's side of a connection's protocol: its flights, credits, probes and trailers.
 //!
 //! Neither end ever sends a message for which the other has no buffer, because iWARP would end the
 //! connection. The receiver may send one reply for each trailer that has the flag "listening".
@@ -6,9 +6,7 @@
 //! flag again.
 
 use super::cipher::Ciphers;
-use super::greeting::{Greeted, Introduction};
-use super::message::{MESSAGE_HEADER, RECORDS_FOLLOW, Trailer};
-use super::noise::Initiator;
+use super::message::{MAX_FLIGHT, MESSAGE_HEADER, RECORDS_FOLLOW, Trailer};
 use super::record::{Goodbye, Record};
 use crate::pool::Buffer;
 
@@ -17,11 +15,9 @@ pub const IDLE_CREDITS: u16 = 2;
 
 /// The protocol state of the sending end of one connection.
 pub struct SenderProtocol {
-    /// Present until the receiver's greeting has arrived.
-    introduction: Option<Box<Introduction>>,
-    offer: Option<Initiator>,
-    /// Present after the receiver's greeting, if the connection is encrypted. No frame can be sent
-    /// in the clear before then, because there is no credit for it.
+    /// The parts of the receiver's next flight that have arrived.
+    flight: Vec<u8>,
+    /// The keys, once the handshake of an encrypted connection has succeeded.
     ciphers: Option<Box<Ciphers>>,
     /// How many more messages may be sent. `None` if the receiver does not use credits.
     credits: Option<u16>,
@@ -33,21 +29,16 @@ pub struct SenderProtocol {
     /// The number of the last probe sent, and the number of the last probe that was answered.
     probe: u64,
     echo: u64,
-    /// Whether a greeting or an echo has arrived since [`Self::take_answered`].
+    /// Whether the handshake has ended or an echo has arrived since [`Self::take_answered`].
     was_answered: bool,
 }
 
 impl SenderProtocol {
-    /// Creates the state, and also returns the first message, without its tag and trailer.
-    ///
-    /// That message needs no credit from the receiver. A buffer for the reply must be posted before
-    /// it is sent.
-    pub fn new(mut introduction: Box<Introduction>) -> (Self, Vec<u8>) {
-        let (offer, mut records) = (introduction.offer(), Vec::new());
-        introduction.greet(None, &mut records);
-        let sending = Self {
-            introduction: Some(introduction),
-            offer,
+    /// A connection whose handshake is about to begin. The first message needs no credit.
+    #[expect(clippy::new_without_default, reason = "a connection has no default state")]
+    pub fn new() -> Self {
+        Self {
+            flight: Vec::new(),
             ciphers: None,
             credits: Some(1),
             is_listening: true,
@@ -56,8 +47,56 @@ impl SenderProtocol {
             probe: 0,
             echo: 0,
             was_answered: false,
-        };
-        (sending, [&RECORDS_FOLLOW[..], &records].concat())
+        }
+    }
+
+    /// The message that carries a flight, without its tag and trailer. A buffer for the reply must be
+    /// posted before it. An empty flight asks for the next part of the receiver's flight.
+    pub fn flight_message(flight: &[u8]) -> Vec<u8> {
+        let mut body = RECORDS_FOLLOW.to_vec();
+        Record::Flight(flight).emit(&mut body);
+        body
+    }
+
+    /// The message that ends a handshake with a goodbye, without its tag and trailer.
+    pub fn goodbye_message(goodbye: Goodbye) -> Vec<u8> {
+        let mut body = RECORDS_FOLLOW.to_vec();
+        Record::Goodbye(goodbye).emit(&mut body);
+        body
+    }
+
+    /// Handles a reply during the handshake. Returns the receiver's flight once it is complete.
+    pub fn handle_handshake_reply(&mut self, mut reply: &[u8]) -> Result<Option<Vec<u8>>, Goodbye> {
+        let before = self.flight.len();
+        let mut credit = None;
+        let mut is_complete = false;
+        while !reply.is_empty() {
+            match Record::take(&mut reply)? {
+                Record::Credit(more) => credit = Some(more),
+                Record::FlightPart(part) => self.flight.extend_from_slice(part),
+                Record::Flight(part) => {
+                    self.flight.extend_from_slice(part);
+                    is_complete = true;
+                }
+                Record::Goodbye(goodbye) => return Err(goodbye),
+                _ => {}
+            }
+        }
+        if self.flight.len() == before || self.flight.len() > MAX_FLIGHT {
+            return Err(Goodbye::Protocol);
+        }
+        // A receiver that needs credits gives some in every reply.
+        self.credits = credit.map(|more| self.credits.unwrap_or(0).saturating_add(more));
+        self.is_listening = true;
+        Ok(is_complete.then(|| std::mem::take(&mut self.flight)))
+    }
+
+    /// Ends the handshake. If the sender [always listens](Self::always_listens), a buffer for the
+    /// next reply must be posted before the next message.
+    pub fn open(&mut self, ciphers: Option<Box<Ciphers>>) {
+        self.ciphers = ciphers;
+        self.is_listening = self.always_listens();
+        self.was_answered = true;
     }
 
     /// Spends a credit and returns the trailer for the next message. Returns `None` if the message
@@ -66,7 +105,7 @@ impl SenderProtocol {
     pub fn trailer(&mut self, sequence: u64, is_empty: bool) -> Option<Trailer> {
         if let Some(credits) = &mut self.credits {
             let Some(left) = credits.checked_sub(1) else {
-                self.has_waited |= self.introduction.is_none();
+                self.has_waited = true;
                 return None;
             };
             *credits = left;
@@ -90,7 +129,7 @@ impl SenderProtocol {
         }
     }
 
-    /// Whether the messages after the greeting are encrypted.
+    /// Whether the messages after the handshake are encrypted.
     pub fn is_encrypted(&self) -> bool {
         self.ciphers.is_some()
     }
@@ -101,48 +140,33 @@ impl SenderProtocol {
         self.ciphers
     }
 
-    /// Handles a reply, and returns its contents if it is the receiver's greeting. If
-    /// [`Self::always_listens`] is true afterwards, the caller must post a buffer for the next
-    /// reply.
-    pub fn handle_reply(&mut self, reply: &mut [u8]) -> Result<Option<Greeted>, Goodbye> {
-        let mut greeted = None;
-        if let Some(introduction) = &mut self.introduction {
-            let credits = greeted.insert(introduction.check(reply)?).credit;
-            self.ciphers = introduction.finish(self.offer.take())?;
-            self.credits = credits;
-            self.introduction = None;
-            self.was_answered = true;
-        } else {
-            let mut records: &[u8] = match &mut self.ciphers {
-                Some(ciphers) => ciphers.opener.open(reply).map_err(|_| Goodbye::Forged)?,
-                None => reply,
-            };
-            while !records.is_empty() {
-                match Record::take(&mut records)? {
-                    Record::Credit(more) => {
-                        self.credits = self.credits.map(|left| left.saturating_add(more));
-                    }
-                    Record::Echo(number) if number == self.probe => {
-                        self.was_answered = true;
-                        self.echo = number;
-                    }
-                    Record::Goodbye(goodbye) => return Err(goodbye),
-                    _ => {}
+    /// Handles a reply after the handshake. If the sender [always listens](Self::always_listens), a
+    /// buffer must then be posted for the next reply.
+    pub fn handle_reply(&mut self, reply: &mut [u8]) -> Result<(), Goodbye> {
+        let mut records: &[u8] = match &mut self.ciphers {
+            Some(ciphers) => ciphers.opener.open(reply).map_err(|_| Goodbye::Forged)?,
+            None => reply,
+        };
+        while !records.is_empty() {
+            match Record::take(&mut records)? {
+                Record::Credit(more) => {
+                    self.credits = self.credits.map(|left| left.saturating_add(more));
                 }
+                Record::Echo(number) if number == self.probe => {
+                    self.was_answered = true;
+                    self.echo = number;
+                }
+                Record::Goodbye(goodbye) => return Err(goodbye),
+                _ => {}
             }
         }
         self.is_listening = self.always_listens();
-        Ok(greeted)
+        Ok(())
     }
 
-    /// Whether the receiver's greeting has arrived.
-    pub fn is_greeted(&self) -> bool {
-        self.introduction.is_none()
-    }
-
-    /// Whether the sender is waiting for a greeting or an echo.
+    /// Whether the sender is waiting for the echo of a probe.
     pub fn awaits_answer(&self) -> bool {
-        self.echo != self.probe || !self.is_greeted()
+        self.echo != self.probe
     }
 
     /// Whether the sender has no credit. It is then waiting for a reply, and cannot send a probe.
@@ -150,7 +174,7 @@ impl SenderProtocol {
         self.credits == Some(0)
     }
 
-    /// Whether a greeting or an echo has arrived since the last call.
+    /// Whether the handshake has ended or an echo has arrived since the last call.
     pub fn take_answered(&mut self) -> bool {
         std::mem::take(&mut self.was_answered)
     }
@@ -200,17 +224,16 @@ impl SenderProtocol {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::wire::Greeting;
 
     #[test]
     fn a_probe_is_repeated_only_if_another_reply_has_used_the_echos_buffer() {
-        let introduction = || Box::new(Introduction::new(Greeting::new(1, 1), None, &[], &[]));
-        let (mut sending, _) = SenderProtocol::new(introduction());
-        let (mut greeting, mut credit) = (Vec::new(), Vec::new());
-        introduction().greet(Some(8), &mut greeting);
-        Record::Credit(1).emit(&mut credit);
+        let (mut sending, mut credit) = (SenderProtocol::new(), Vec::new());
+        Record::Credit(8).emit(&mut credit);
+        let mut last_reply = credit.clone();
+        Record::Flight(b"a greeting").emit(&mut last_reply);
         sending.trailer(0, true).unwrap();
-        sending.handle_reply(&mut greeting).unwrap();
+        sending.handle_handshake_reply(&last_reply).unwrap();
+        sending.open(None);
 
         sending.note_probe();
         sending.trailer(0, true).unwrap();

@@ -11,7 +11,7 @@ use crate::packet::routing::Routes;
 use crate::pool::Buffer;
 use crate::rail::{Attachment, ConnId, Fault, PeerId, Queue, RailId, Unconfirmed};
 use crate::ring::{Killed, RingId};
-use crate::wire::{Goodbye, Greeted, Introduction, Tag};
+use crate::wire::{Ciphers, Goodbye, Tag};
 
 /// The settings that a worker needs, and that can change while it runs.
 #[derive(Clone, Debug)]
@@ -28,38 +28,74 @@ pub struct Tuning {
     /// The link's underlay addresses, for detecting routing loops. It is empty if the device is in
     /// another network namespace.
     pub underlay: Vec<IpAddr>,
+    /// Whether the source address of each packet from a peer with a certificate is checked.
+    pub source_check: bool,
 }
 
-/// An inbound connection that the control thread has admitted.
+/// An inbound connection that may begin its handshake. It belongs to no peer yet.
 #[derive(Debug)]
 pub struct Admitted {
     /// The connection's identifier.
     pub id: ConnId,
     /// The tag at the start of each of its messages.
     pub tag: Tag,
-    /// The peer that sends on it.
-    pub peer: PeerId,
-    /// The number of the peer's queue that sends on it.
-    pub sender_queue: u16,
-    /// Where its traffic is counted.
-    pub traffic: Arc<Traffic>,
-    /// Older connections from the same queue of the same peer.
-    pub replaces: Vec<Tag>,
-    /// What the worker needs to check the sender's greeting, and to answer it.
-    pub introduction: Box<Introduction>,
 }
 
-/// A ring that has been opened for a peer.
+/// Identifies a stream: the numbered messages from one queue of a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct StreamId {
+    /// The node id in the sender's greeting.
+    pub node: u128,
+    /// The stream number in the sender's greeting.
+    pub stream: u64,
+    /// The number of the sender's queue.
+    pub queue: u16,
+}
+
+/// An inbound connection whose handshake has succeeded.
+#[derive(Debug)]
+pub struct Authenticated {
+    /// The last flight of the handshake, which the worker has yet to send.
+    pub flight: Vec<u8>,
+    /// The connection's keys, if it is encrypted.
+    pub ciphers: Option<Box<Ciphers>>,
+    /// The peer that sends on it.
+    pub peer: PeerId,
+    /// Where its traffic is counted.
+    pub traffic: Arc<Traffic>,
+    /// The stream that it carries. A ping or a probe has none, and delivers no frames.
+    pub stream: Option<StreamId>,
+    /// Older connections from the same queue of the same peer. The first message of this connection
+    /// supersedes them.
+    pub replaces: Vec<Tag>,
+    /// The sorted addresses in the peer's certificate, or `None` if it presented no certificate.
+    pub certified: Option<Arc<[IpAddr]>>,
+}
+
+/// The control thread's answer to a flight on an inbound connection.
+#[derive(Debug)]
+pub enum Answer {
+    /// The handshake continues with this flight.
+    Flight(Vec<u8>),
+    /// The handshake has failed. The worker says goodbye, and then ends the connection.
+    Refuse(Goodbye),
+    /// The handshake has succeeded.
+    Open(Box<Authenticated>),
+}
+
+/// A ring on an outbound connection that is about to begin its handshake.
 #[derive(Debug)]
 pub struct NewRing {
+    /// The connection's identifier, which also names its rail.
+    pub connection: ConnId,
     /// The ring's identifier.
     pub ring: RingId,
-    /// The rail that its connection is on.
-    pub rail: RailId,
     /// The tag to put at the start of each of its messages.
     pub tag: Tag,
-    /// What the worker needs to greet the receiver, and to check its answer.
-    pub introduction: Box<Introduction>,
+    /// The peer whose lane is waiting for the ring, or `None` for a ping.
+    pub peer: Option<PeerId>,
+    /// The first flight of the handshake.
+    pub flight: Vec<u8>,
 }
 
 /// What the control thread puts into a worker's mailbox: an order, or a resource of a rail.
@@ -110,8 +146,23 @@ pub enum Order {
     Unresolvable(IpAddr),
     /// Replaces the routes.
     Routes(Arc<Routes>),
-    /// Answers [`Report::RingWanted`] with a ring for the lane.
-    Connected(PeerId, NewRing),
+    /// Sends the first flight of a handshake on a new ring.
+    StartHandshake(NewRing),
+    /// Answers [`Report::Flight`] on an outbound connection with the next flight.
+    SendFlight(RingId, Vec<u8>),
+    /// Tells the receiver why this link has given the handshake up.
+    SendGoodbye(RingId, Goodbye),
+    /// Answers [`Report::RingWanted`] with a ring whose handshake has succeeded, and with its keys if
+    /// it is encrypted.
+    Connected(PeerId, RingId, Option<Box<Ciphers>>),
+    /// Two peers have turned out to be the same link. The packets that wait in the first peer's lane
+    /// move to the second's, and the first lane stops waiting for a ring.
+    MoveBacklog {
+        /// The peer that carries no more packets.
+        from: PeerId,
+        /// The peer that takes its place.
+        to: PeerId,
+    },
     /// Answers [`Report::RingWanted`] with a failure. The waiting packets are dropped for this
     /// reason.
     GiveUp(PeerId, Loss),
@@ -124,8 +175,10 @@ pub enum Order {
     Replace(PeerId, RingId),
     /// Sets whether the peer has other paths. If so, a silent path is worth reporting early.
     Watch(PeerId, bool),
-    /// Adds an inbound connection. Its first message supersedes the connections that it replaces.
-    Admit(Box<Admitted>),
+    /// Adds an inbound connection.
+    Admit(Admitted),
+    /// Answers [`Report::Flight`] on the inbound connection with this id and tag.
+    Answer(ConnId, Tag, Answer),
     /// This inbound connection is halted. The worker delivers its remaining messages, forgets its
     /// tag, and answers with [`Report::Drained`].
     Drain(ConnId, Tag),
@@ -157,10 +210,8 @@ pub enum Order {
 pub enum Report<Q: Queue> {
     /// Packets are waiting for this peer, whose lane has no ring.
     RingWanted(PeerId),
-    /// The peer has answered the greeting on this ring, so the ring can carry packets.
-    Greeted(PeerId, RingId, Box<Greeted>),
-    /// The sender on this inbound connection has greeted.
-    InboundGreeted(ConnId, Box<Greeted>),
+    /// A whole flight of the handshake has arrived on this inbound or outbound connection.
+    Flight(ConnId, Vec<u8>),
     /// The path of this ring seems to have gone silent. This is repeated once a second while the
     /// silence lasts.
     Suspect(PeerId, RingId),

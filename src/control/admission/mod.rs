@@ -1,6 +1,6 @@
-//! Admission: who may join the link, and which keys are accepted.
+//! Admission: who may join the link, and which proofs are accepted.
 
-mod handshake;
+mod checks;
 mod nonces;
 
 use std::net::SocketAddr;
@@ -10,10 +10,22 @@ use rustc_hash::FxHashSet;
 
 use crate::control::neighbour::check_endpoint;
 use crate::packet::PrefixSet;
-use crate::wire::{Encryption, Key, Keys};
+use crate::wire::{Credentials, Key, SharedKey};
 
-pub use handshake::{CheckedRequest, read_rejection};
+pub use checks::{Session, Signer};
 pub use nonces::Nonces;
+
+/// Which of a link's connections are encrypted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum EncryptionPolicy {
+    /// Only those for which the peer asks.
+    #[default]
+    Off,
+    /// All that use TLS. A peer without a key is served in the clear, if the key file allows one.
+    WithTls,
+    /// All of them.
+    Required,
+}
 
 /// The settings that decide who may join.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -24,39 +36,38 @@ pub struct Membership {
     pub seeds: Vec<SocketAddr>,
     /// Underlay addresses that may join without being listed.
     pub allow: Vec<IpNet>,
-    /// The keys of which a peer must prove one. The first is the one that this link proves.
-    pub keys: Keys,
-    /// Whether connections may or must be encrypted.
-    pub encryption: Encryption,
+    /// What this link proves, and what it accepts as a peer's proof.
+    pub credentials: Credentials,
+    /// Which connections are encrypted.
+    pub encryption: EncryptionPolicy,
 }
 
 impl Membership {
-    /// The key that this link proves.
-    pub(crate) fn own_key(&self) -> Option<&Key> {
-        self.keys.first()?.as_ref()
+    /// The shared keys that a peer may prove. `None` stands for a peer that proves nothing.
+    pub(crate) fn accepted_keys(&self) -> &[Option<SharedKey>] {
+        match self.credentials.keys() {
+            [] if !self.credentials.has_authority() => &[None],
+            keys => keys,
+        }
     }
 
-    /// The keys that a peer may prove. `None` stands for a peer without a key.
-    pub(crate) fn accepted(&self) -> &[Option<Key>] {
-        if self.keys.is_empty() { &[None] } else { &self.keys }
-    }
-
-    fn needs_key(&self) -> bool {
-        !self.accepted().contains(&None)
+    fn needs_proof(&self) -> bool {
+        !self.accepted_keys().contains(&None)
     }
 }
 
-/// Identifies one unbroken period in which a key, or the lack of one, is accepted. A key that is
-/// revoked and then restored gets a new id, so the connections that it admitted earlier are still
-/// closed.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct KeyId(u64);
+/// Counts the changes to the admission settings.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SettingsRevision(u64);
 
-/// What a peer may prove: one of the link's keys, or `None` if no key is needed.
-#[derive(Clone, Copy)]
-pub struct Credential {
-    pub id: KeyId,
-    pub key: Option<Key>,
+/// A shared key that is accepted, or `None` if no key is needed.
+struct AcceptedKey {
+    key: Option<SharedKey>,
+    /// The key that signs discovery datagrams.
+    discovery_key: Option<Key>,
+    /// Since when it has been accepted without a break. A key that is removed and then restored does
+    /// not keep the connections that it admitted before.
+    since: SettingsRevision,
 }
 
 /// The sender of a connection request or a datagram.
@@ -73,8 +84,8 @@ pub struct RemoteLink {
 /// How new admission settings differ from the previous ones.
 #[derive(Clone, Copy)]
 pub struct MembershipChange {
-    /// Whether the link's own key or its encryption setting has changed.
-    pub own_key_changed: bool,
+    /// Whether the link's own key or certificate, or its encryption setting, has changed.
+    pub own_proof_changed: bool,
     /// Whether everything that discovery has learned must be forgotten.
     pub invalidates_members: bool,
 }
@@ -82,23 +93,28 @@ pub struct MembershipChange {
 pub struct Admission {
     local: SocketAddr,
     membership: Membership,
+    revision: SettingsRevision,
     seeds: FxHashSet<SocketAddr>,
     allowed: PrefixSet,
-    credentials: Vec<Credential>,
-    last_key_id: u64,
-    nonces: Nonces,
+    keys: Vec<AcceptedKey>,
+    /// The keys that peers with certificates are given for discovery are derived from this seed.
+    seed: u128,
+    pub nonces: Nonces,
 }
 
 impl Admission {
-    pub fn new(local: SocketAddr, nonces: Nonces) -> Self {
+    /// `seed` must be secret.
+    pub fn new(local: SocketAddr, seed: u128) -> Self {
+        let revision = SettingsRevision::default();
         Self {
             local,
             membership: Membership::default(),
+            revision,
             seeds: FxHashSet::default(),
             allowed: PrefixSet::default(),
-            credentials: vec![Credential { id: KeyId(0), key: None }],
-            last_key_id: 0,
-            nonces,
+            keys: vec![AcceptedKey { key: None, discovery_key: None, since: revision }],
+            seed,
+            nonces: Nonces::new(seed),
         }
     }
 
@@ -110,16 +126,26 @@ impl Admission {
         &self.membership
     }
 
+    pub fn credentials(&self) -> &Credentials {
+        &self.membership.credentials
+    }
+
+    pub fn revision(&self) -> SettingsRevision {
+        self.revision
+    }
+
     /// Applies new settings to every check from now on. Returns `None` if nothing has changed.
     pub fn set_membership(&mut self, new: Membership) -> Option<MembershipChange> {
         let old = &self.membership;
         if *old == new {
             return None;
         }
-        let shares_a_key = old.accepted().iter().any(|key| new.accepted().contains(key));
-        let difference = MembershipChange {
-            own_key_changed: old.own_key() != new.own_key() || old.encryption != new.encryption,
-            invalidates_members: !new.discover || !shares_a_key,
+        let keeps_a_proof = old.accepted_keys().iter().any(|key| new.accepted_keys().contains(key))
+            || old.credentials.has_authority() && new.credentials.has_authority();
+        let change = MembershipChange {
+            own_proof_changed: old.credentials.own_proof() != new.credentials.own_proof()
+                || old.encryption != new.encryption,
+            invalidates_members: !new.discover || !keeps_a_proof,
         };
         if old.seeds != new.seeds {
             self.seeds = new.seeds.iter().copied().collect();
@@ -127,29 +153,33 @@ impl Admission {
         if old.allow != new.allow {
             self.allowed = new.allow.iter().copied().collect();
         }
-        self.credentials = new.accepted().iter().map(|&key| self.credential_for(key)).collect();
+        self.revision.0 += 1;
+        self.keys = new.accepted_keys().iter().map(|&key| self.accept_key(key)).collect();
         self.membership = new;
-        Some(difference)
+        Some(change)
     }
 
-    fn credential_for(&mut self, key: Option<Key>) -> Credential {
-        if let Some(&known) = self.credentials.iter().find(|known| known.key == key) {
-            return known;
-        }
-        self.last_key_id += 1;
-        Credential { id: KeyId(self.last_key_id), key }
+    fn accept_key(&self, key: Option<SharedKey>) -> AcceptedKey {
+        let before = self.keys.iter().find(|accepted| accepted.key == key);
+        let since = before.map_or(self.revision, |accepted| accepted.since);
+        AcceptedKey { key, discovery_key: key.map(|key| key.discovery_key()), since }
     }
 
-    /// Whether a key has been accepted without interruption since it was proved.
-    pub fn still_accepts(&self, id: KeyId) -> bool {
-        self.credentials.iter().any(|credential| credential.id == id)
+    /// The key that signs this link's discovery requests.
+    pub fn own_discovery_key(&self) -> Option<Key> {
+        self.keys.first()?.discovery_key
     }
 
-    /// Whether an endpoint may join, provided that it proves a key where one is needed.
+    /// The key with which the holder of a certificate with this name signs its datagrams to this link.
+    pub fn discovery_key_for(&self, name: &str) -> Key {
+        Key::new(&[&self.seed.to_be_bytes(), name.as_bytes()].concat())
+    }
+
+    /// Whether an endpoint may join, provided that it shows a proof where one is needed.
     pub fn may_join(&self, endpoint: SocketAddr, is_listed: bool) -> bool {
         let Membership { discover, allow, .. } = &self.membership;
         let is_allowed = if allow.is_empty() {
-            *discover && self.membership.needs_key()
+            *discover && self.membership.needs_proof()
         } else {
             self.allowed.contains(endpoint.ip())
         };

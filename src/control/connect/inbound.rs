@@ -1,4 +1,4 @@
-//! Inbound connections: accepting them, their handshake deadline, and the order of their teardown.
+//! Inbound connections: accepting them, their handshakes, and the order of their teardown.
 //!
 //! A shared receive queue loses buffers unless each connection is halted, reports its last receive,
 //! has its completions drained, and only then is destroyed.
@@ -6,26 +6,28 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use super::quota::{ConnectionRequest, HandshakeQuota};
 use super::watchdog::IdleTimer;
-use crate::control::admission::{CheckedRequest, KeyId};
+use crate::control::admission::{Session, SettingsRevision};
 use crate::control::context::Context;
 use crate::control::output::{Action, Notice};
-use crate::control::paths::affinity_of;
-use crate::control::peer::{Peer, PeerTerms};
+use crate::control::peer::Peer;
 use crate::control::scan::Scan;
 use crate::rail::{ConnId, PeerId, QpInfo, RailId};
 use crate::util::timers::{Deadlines, earliest};
 use crate::wire::{
-    Encryption, Mac, PING_QUEUE, PROBE_QUEUE, Refusal, Reply, Tag, VERSION, Welcome,
+    Goodbye, Greeted, Handshake, Hello, Opening, Proof, Refusal, Reply, Side, Tag, VERSION, Welcome,
 };
-use crate::worker::{Admitted, Order, Traffic};
+use crate::worker::{Admitted, Answer, Authenticated, Order, StreamId, Traffic};
 
 /// The limit on connections whose request has not arrived yet. One more displaces the oldest.
 pub const MAX_UNIDENTIFIED: usize = 1024;
 /// The limit on connections from one peer, including those that are closing.
 pub const MAX_PER_PEER: usize = 256;
+/// A request may wait, and a handshake may take, `peer-timeout`, but no longer than this.
+const LONGEST_HANDSHAKE: Duration = Duration::from_secs(10);
 
 /// The receive side of one worker on one rail.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -39,8 +41,7 @@ pub struct ReceiveQueue {
 pub struct ConnectionOrigin {
     /// The endpoint that the connection comes from, which need not be the peer's primary endpoint.
     pub endpoint: SocketAddr,
-    /// The queue number in the sender's request.
-    pub queue: u16,
+    pub hello: Hello,
 }
 
 /// An established inbound connection, as `peer show` prints it.
@@ -55,12 +56,12 @@ pub struct InboundView {
 
 /// The states, in the order in which a connection goes through them.
 enum InboundState {
-    /// The handshake must finish before the connection's timer expires.
-    Accepted,
-    Established {
-        circuit: Option<QpInfo>,
-        idle: IdleTimer,
-    },
+    /// The handshake, which began under these settings, must finish before the connection's timer
+    /// expires.
+    Handshaking(Box<Handshake>, SettingsRevision),
+    /// The handshake has failed, and the worker is saying goodbye.
+    Refusing,
+    Open(Box<OpenConnection>),
     /// The connection has yet to report its last receive. If it never does, the rail reports that
     /// on its behalf.
     Halted,
@@ -68,41 +69,49 @@ enum InboundState {
     Destroying,
 }
 
-struct InboundEntry {
-    peer: PeerId,
+/// A connection whose sender is authenticated.
+struct OpenConnection {
     /// The peer's primary endpoint.
     endpoint: SocketAddr,
-    origin: ConnectionOrigin,
-    /// The local worker, and its counters for the peer.
-    queue: usize,
+    /// The worker's counters for the peer.
     traffic: Arc<Traffic>,
+    session: Session,
+    idle: IdleTimer,
+}
+
+struct InboundEntry {
+    /// The peer that has authenticated on the connection.
+    peer: Option<PeerId>,
+    origin: ConnectionOrigin,
+    queue: ReceiveQueue,
     tag: Tag,
-    /// The key that the peer proved.
-    proved: KeyId,
-    is_encrypted: bool,
+    circuit: Option<QpInfo>,
     state: InboundState,
 }
 
 impl InboundEntry {
-    fn notice(&self, open: bool) -> Notice {
-        Notice::Connection { endpoint: self.endpoint, inbound: true, queue: self.queue, open }
+    fn open(&self) -> Option<&OpenConnection> {
+        if let InboundState::Open(open) = &self.state { Some(open) } else { None }
     }
-}
 
-/// Whether a connection carries a worker's packets, and is not a ping or a probe.
-fn is_of_worker(sender_queue: u16) -> bool {
-    ![PING_QUEUE, PROBE_QUEUE].contains(&sender_queue)
+    fn notice(&self, endpoint: SocketAddr, open: bool) -> Notice {
+        Notice::Connection { endpoint, inbound: true, queue: self.queue.worker, open }
+    }
 }
 
 /// The connections on which this link receives.
 pub struct InboundTable {
     /// The connections whose request has not arrived yet, each with its deadline for that.
     unidentified: Deadlines<ConnId>,
+    quota: HandshakeQuota,
+    /// The connections that have a QP.
     admitted: BTreeMap<ConnId, InboundEntry>,
     /// Each peer's connections, closing ones included, oldest first.
     by_peer: BTreeMap<PeerId, Vec<ConnId>>,
     by_queue: BTreeMap<ReceiveQueue, BTreeSet<ConnId>>,
-    /// The deadline of each accepted connection's handshake.
+    /// The number of open connections on each queue.
+    open_counts: BTreeMap<ReceiveQueue, usize>,
+    /// The deadline of each waiting request, and of each handshake.
     timers: Deadlines<ConnId>,
     tags: BTreeSet<u32>,
     last_tag: u32,
@@ -118,7 +127,9 @@ impl InboundTable {
     pub fn new(last_tag: u32) -> Self {
         Self {
             unidentified: Deadlines::default(),
+            quota: HandshakeQuota::default(),
             admitted: BTreeMap::new(),
+            open_counts: BTreeMap::new(),
             by_peer: BTreeMap::new(),
             by_queue: BTreeMap::new(),
             timers: Deadlines::default(),
@@ -134,29 +145,32 @@ impl InboundTable {
         self.limits.insert(rail, limit.unwrap_or(usize::MAX));
     }
 
-    pub fn is_full(&self, queue: ReceiveQueue) -> bool {
-        let count = self.by_queue.get(&queue).map_or(0, BTreeSet::len);
-        self.limits.get(&queue.rail).is_some_and(|&limit| count >= limit)
-    }
-
     pub fn has_any_on(&self, rail: RailId) -> bool {
         self.admitted.range(ConnId::all_on(rail)).next().is_some()
             || self.unidentified.lowest_key_in(ConnId::all_on(rail)).is_some()
+            || self.quota.connections().any(|id| id.rail() == rail)
     }
 
     /// The number of connections, in any state.
     pub fn len(&self) -> usize {
-        self.unidentified.len() + self.admitted.len()
+        self.unidentified.len() + self.quota.waiting() + self.admitted.len()
     }
 
-    /// The peer of a connection that has been admitted.
+    /// Whether a connection's request has already arrived.
+    pub fn has_request(&self, id: ConnId) -> bool {
+        self.admitted.contains_key(&id) || self.quota.is_waiting(id)
+    }
+
+    /// The peer that has authenticated on a connection.
     pub fn peer_of(&self, id: ConnId) -> Option<PeerId> {
-        Some(self.admitted.get(&id)?.peer)
+        self.admitted.get(&id)?.peer
     }
 
-    /// The endpoint that an admitted connection comes from.
-    pub fn source_of(&self, id: ConnId) -> Option<SocketAddr> {
-        Some(self.admitted.get(&id)?.origin.endpoint)
+    /// Where a connection comes from, if it is in its handshake or open.
+    pub fn origin_of(&self, id: ConnId) -> Option<ConnectionOrigin> {
+        let entry = self.admitted.get(&id)?;
+        matches!(entry.state, InboundState::Handshaking(..) | InboundState::Open(_))
+            .then_some(entry.origin)
     }
 
     pub fn has_peer(&self, peer: PeerId) -> bool {
@@ -168,20 +182,18 @@ impl InboundTable {
         ids.filter_map(|id| Some((*id, self.admitted.get(id)?)))
     }
 
-    /// A peer's established connections.
+    /// A peer's open connections.
     pub fn established_of(&self, peer: PeerId) -> impl Iterator<Item = InboundView> {
-        self.of_peer(peer).filter_map(|(id, connection)| match connection.state {
-            InboundState::Established { circuit, .. } => {
-                Some(InboundView { rail: id.rail(), queue: connection.queue, circuit })
-            }
-            _ => None,
+        self.of_peer(peer).filter(|(_, it)| it.open().is_some()).map(|(id, it)| InboundView {
+            rail: id.rail(),
+            queue: it.queue.worker,
+            circuit: it.circuit,
         })
     }
 
-    /// Whether each of a peer's established connections is encrypted.
-    pub fn encryption_of(&self, peer: PeerId) -> impl Iterator<Item = bool> {
-        let is_open = |it: &&InboundEntry| matches!(it.state, InboundState::Established { .. });
-        self.of_peer(peer).map(|(_, it)| it).filter(is_open).map(|it| it.is_encrypted)
+    /// The session of each of a peer's open connections.
+    pub fn sessions_of(&self, peer: PeerId) -> impl Iterator<Item = &Session> {
+        self.of_peer(peer).filter_map(|(_, it)| Some(&it.open()?.session))
     }
 
     /// A connection has arrived, and its request has yet to follow.
@@ -194,138 +206,207 @@ impl InboundTable {
         }
     }
 
-    /// Rejects a connection that has not been admitted.
+    /// Rejects a connection that has no QP.
     pub fn refuse(&mut self, id: ConnId, refusal: Refusal, cx: &mut Context) {
         self.unidentified.cancel(id);
+        self.timers.cancel(id);
+        self.quota.release(id, cx.now);
         cx.output.act(Action::Reject(id, Reply(Err(refusal)).emit()));
     }
 
-    pub fn refuse_unidentified(&mut self, rail: RailId, cx: &mut Context) {
+    /// Closes every connection on a rail that belongs to no peer yet.
+    pub fn close_unauthenticated(&mut self, rail: RailId, cx: &mut Context) {
         while let Some(id) = self.unidentified.lowest_key_in(ConnId::all_on(rail)) {
             self.refuse(id, Refusal::Busy, cx);
         }
-    }
-
-    /// Chooses the worker that receives on a connection. One queue of a sender always meets the
-    /// same worker, on whichever rail, so that the worker can keep that queue's connections in
-    /// order.
-    pub fn choose_queue(
-        &self,
-        rail: RailId,
-        request: &CheckedRequest,
-        queues: u16,
-    ) -> Result<usize, Refusal> {
-        let rails = request.hello.additions.rails;
-        let first = rails.map_or(affinity_of(request.endpoint), |rails| rails.affinity);
-        let worker =
-            (usize::from(first) + usize::from(request.hello.queue)) % usize::from(queues.max(1));
-        if self.rebuilding.contains_key(&ReceiveQueue { rail, worker }) {
-            return Err(Refusal::Busy);
+        let on_rail: Vec<_> = self.quota.connections().filter(|id| id.rail() == rail).collect();
+        for id in on_rail {
+            self.close(id, cx);
         }
-        Ok(worker)
     }
 
-    /// Tells the worker about a connection, and then accepts the connection.
+    /// Queues a request that has passed the early checks, until the quotas let its handshake start.
+    pub fn enqueue(&mut self, request: ConnectionRequest, cx: &mut Context) {
+        self.unidentified.cancel(request.id);
+        self.timers.set(request.id, handshake_deadline(cx));
+        if let Some(displaced) = self.quota.enqueue(request, cx.now) {
+            self.refuse(displaced, Refusal::Busy, cx);
+        }
+    }
+
+    /// Takes the next request whose handshake may start. The caller must admit it or refuse it.
+    pub fn next_request(&mut self, cx: &Context) -> Option<ConnectionRequest> {
+        let Self { quota, by_queue, limits, .. } = self;
+        let room = |request: &ConnectionRequest| {
+            let queue = receive_queue_for(request, cx);
+            let limit = limits.get(&queue.rail).copied().unwrap_or(usize::MAX);
+            (by_queue.get(&queue).map_or(0, BTreeSet::len) < limit).then_some(limit)
+        };
+        quota.start_next(room, cx.now)
+    }
+
+    /// Tells the worker about a connection, and then accepts it. `at` is the local endpoint.
     pub fn admit(
         &mut self,
-        id: ConnId,
-        request: &CheckedRequest,
-        peer: &mut Peer,
-        queue: usize,
+        request: &ConnectionRequest,
+        at: SocketAddr,
         cx: &mut Context,
     ) -> Result<(), Refusal> {
-        let CheckedRequest { endpoint, hello, bytes, credential, is_encrypted } = *request;
-        if self.by_peer.get(&peer.id()).is_some_and(|ids| ids.len() >= MAX_PER_PEER) {
+        let &ConnectionRequest { id, from, hello, ref bytes, .. } = request;
+        let queue = receive_queue_for(request, cx);
+        if self.rebuilding.contains_key(&queue) {
             return Err(Refusal::Busy);
         }
-        let traffic = Arc::clone(peer.traffic.get(queue).ok_or(Refusal::Busy)?);
-        let tag = self.new_tag();
-        let older = self.of_peer(peer.id()).filter(|(_, old)| old.origin.queue == hello.queue);
-        let replaces =
-            older.filter(|_| is_of_worker(hello.queue)).map(|(_, old)| old.tag).collect();
-        let connection = InboundEntry {
-            peer: peer.id(),
-            endpoint: peer.endpoint,
-            origin: ConnectionOrigin { endpoint, queue: hello.queue },
-            queue,
-            traffic: Arc::clone(&traffic),
-            tag,
-            proved: credential.id,
-            is_encrypted,
-            state: InboundState::Accepted,
-        };
-        self.unidentified.cancel(id);
-        self.admitted.insert(id, connection);
-        self.by_peer.entry(peer.id()).or_default().push(id);
-        self.by_queue
-            .entry(ReceiveQueue { rail: id.rail(), worker: queue })
-            .or_default()
-            .insert(id);
-        self.timers.set(id, cx.now + cx.config.peer_timeout);
-        peer.terms = Some(PeerTerms { version: VERSION, mtu: hello.mtu });
-
-        let mut welcome =
-            Welcome { version: VERSION, tag, mtu: cx.config.mtu, mac: Mac::default() };
-        if let Some(key) = credential.key {
-            welcome = welcome.signed(&key, &hello);
-        }
+        let tag = self.unused_tag();
+        let welcome =
+            Welcome { version: VERSION, tag, mtu: cx.config.mtu, encrypts: cx.encrypts() };
         let reply = Reply(Ok(welcome)).emit();
-        let whom = (peer.id(), peer.expected_at(endpoint));
-        let encryption = if is_encrypted { Encryption::On } else { Encryption::Off };
-        let introduction = cx.introduction(whom, (credential.key, encryption), [bytes, &reply]);
-        let sender_queue = hello.queue;
-        let admitted =
-            Admitted { id, tag, peer: peer.id(), sender_queue, traffic, replaces, introduction };
-        cx.output.order(queue, Order::Admit(Box::new(admitted)));
-        cx.output.act(Action::Accept(id, reply, cx.config.terms(queue)));
+        let opening = Opening { request: bytes, reply: &reply, sender: from, receiver: at };
+        let handshake =
+            Handshake::new(Side::Receiver, cx.admission.credentials(), &opening, cx.wall_time())
+                .map_err(|_| Refusal::Key)?;
+        let state = InboundState::Handshaking(Box::new(handshake), cx.admission.revision());
+        let origin = ConnectionOrigin { endpoint: from, hello };
+        self.admitted
+            .insert(id, InboundEntry { peer: None, origin, queue, tag, circuit: None, state });
+        self.tags.insert(tag.0);
+        self.by_queue.entry(queue).or_default().insert(id);
+        self.timers.set(id, handshake_deadline(cx));
+        cx.output.order(queue.worker, Order::Admit(Admitted { id, tag }));
+        cx.output.act(Action::Accept(id, reply, cx.config.terms(queue.worker)));
         Ok(())
     }
 
-    fn new_tag(&mut self) -> Tag {
+    fn unused_tag(&mut self) -> Tag {
         loop {
             self.last_tag = self.last_tag.wrapping_add(1);
-            if self.tags.insert(self.last_tag) {
+            if !self.tags.contains(&self.last_tag) {
                 return Tag(self.last_tag);
             }
         }
     }
 
-    /// The handshake has finished, so this connection replaces the older ones from the same queue
-    /// of its peer. Returns the peer, or `None` if the connection was not in its handshake.
-    pub fn established(
-        &mut self,
-        id: ConnId,
-        circuit: Option<QpInfo>,
-        cx: &mut Context,
-    ) -> Option<PeerId> {
-        let connection = self.admitted.get_mut(&id)?;
-        let InboundState::Accepted = connection.state else { return None };
-        connection.state = InboundState::Established { circuit, idle: IdleTimer::new(cx.now) };
-        self.timers.cancel(id);
-        cx.output.notify(connection.notice(true));
-        let InboundEntry { peer, origin, .. } = *connection;
-        self.close_replaced(peer, origin, id, cx);
-        Some(peer)
+    /// Records the QP of a connection that the fabric has established.
+    pub fn set_circuit(&mut self, id: ConnId, circuit: Option<QpInfo>) {
+        if let Some(entry) = self.admitted.get_mut(&id) {
+            entry.circuit = entry.circuit.or(circuit);
+        }
     }
 
-    /// Closes the connections from one queue of a peer that are older than `newest`. Pings and
-    /// probes may run on several paths at once, so each replaces only those on its own path.
-    pub fn close_replaced(
+    /// Handles a flight from the sender. Once that has brought the greeting, or an error, the caller
+    /// must [open](Self::open) the connection or [refuse](Self::refuse_handshake) it.
+    pub fn receive(
         &mut self,
-        peer: PeerId,
-        origin: ConnectionOrigin,
-        newest: ConnId,
+        id: ConnId,
+        flight: &[u8],
         cx: &mut Context,
-    ) {
-        let older = self.of_peer(peer).take_while(|&(other, _)| other != newest);
-        let replaced = older.filter(|(id, old)| {
-            let is_on_same_path =
-                id.rail() == newest.rail() && old.origin.endpoint == origin.endpoint;
-            old.origin.queue == origin.queue && (is_of_worker(origin.queue) || is_on_same_path)
-        });
-        for old in replaced.map(|(old, _)| old).collect::<Vec<_>>() {
+    ) -> Result<Option<(Greeted, Session)>, Goodbye> {
+        let Some(entry) = self.admitted.get_mut(&id) else { return Ok(None) };
+        let InboundState::Handshaking(handshake, revision) = &mut entry.state else {
+            return Ok(None);
+        };
+        let Some(greeted) = handshake.receive(flight)? else {
+            let flight = handshake.next_flight(&cx.greeting(None, None));
+            cx.output
+                .order(entry.queue.worker, Order::Answer(id, entry.tag, Answer::Flight(flight)));
+            return Ok(None);
+        };
+        let session = Session::new(&greeted, *revision);
+        cx.admission.check_new_session(&session, cx.wall_time()).map_err(Goodbye::Refused)?;
+        Ok(Some((greeted, session)))
+    }
+
+    /// Ends a handshake with a goodbye. The connection closes when that has been sent, or at its
+    /// deadline.
+    pub fn refuse_handshake(&mut self, id: ConnId, goodbye: Goodbye, cx: &mut Context) {
+        if let Some(entry) = self.admitted.get_mut(&id)
+            && let InboundState::Handshaking(..) = entry.state
+        {
+            entry.state = InboundState::Refusing;
+            cx.output
+                .order(entry.queue.worker, Order::Answer(id, entry.tag, Answer::Refuse(goodbye)));
+        }
+    }
+
+    /// The connections of a peer that a new one replaces: those from the same queue. Pings and probes
+    /// may run on several paths at once, so each replaces only those on its own path.
+    fn replaced_by(
+        &self,
+        id: ConnId,
+        peer: PeerId,
+    ) -> impl Iterator<Item = (ConnId, &InboundEntry)> {
+        let new = self.admitted.get(&id).map(|entry| entry.origin);
+        self.of_peer(peer).filter(move |(old_id, old)| {
+            new.is_some_and(|new| {
+                let is_on_same_path =
+                    old_id.rail() == id.rail() && old.origin.endpoint == new.endpoint;
+                old.origin.hello.queue == new.hello.queue
+                    && (new.hello.carries_packets() || is_on_same_path)
+            })
+        })
+    }
+
+    /// Whether a connection's receive queue has room to keep it. The last place in a queue stays free
+    /// for handshakes, so that a peer which has rebooted can replace its own dead connection.
+    pub fn has_room_for(&self, id: ConnId, peer: PeerId) -> bool {
+        let Some(queue) = self.admitted.get(&id).map(|entry| entry.queue) else { return false };
+        let open = self.open_counts.get(&queue).copied().unwrap_or(0);
+        self.limits.get(&queue.rail).is_none_or(|&limit| open + 1 < limit)
+            || self.replaced_by(id, peer).any(|(_, old)| old.queue == queue && old.open().is_some())
+    }
+
+    /// Makes an authenticated connection a peer's, and closes the older connections that it replaces.
+    pub fn open(
+        &mut self,
+        id: ConnId,
+        peer: &Peer,
+        greeted: &Greeted,
+        session: Session,
+        cx: &mut Context,
+    ) -> Result<(), Refusal> {
+        if self.by_peer.get(&peer.id()).is_some_and(|ids| ids.len() >= MAX_PER_PEER) {
+            return Err(Refusal::Busy);
+        }
+        let (replaced, replaces): (Vec<_>, Vec<_>) =
+            self.replaced_by(id, peer.id()).map(|(id, old)| (id, old.tag)).unzip();
+        let entry = self.admitted.get_mut(&id).ok_or(Refusal::Busy)?;
+        let InboundState::Handshaking(handshake, _) = &mut entry.state else {
+            return Err(Refusal::Busy);
+        };
+        let traffic = Arc::clone(peer.traffic.get(entry.queue.worker).ok_or(Refusal::Busy)?);
+        let hello = entry.origin.hello;
+        let (node, stream) = (greeted.greeting.node, greeted.greeting.stream);
+        let authenticated = Authenticated {
+            flight: handshake.next_flight(&cx.greeting(None, Some(&session.proof))),
+            ciphers: handshake.ciphers(),
+            peer: peer.id(),
+            traffic: Arc::clone(&traffic),
+            stream: hello.carries_packets().then_some(StreamId {
+                node,
+                stream,
+                queue: hello.queue,
+            }),
+            replaces,
+            certified: match &session.proof {
+                Proof::Certificate(certificate) => Some(Arc::clone(&certificate.addresses)),
+                Proof::None | Proof::Key(_) => None,
+            },
+        };
+        let answer = Answer::Open(Box::new(authenticated));
+        cx.output.order(entry.queue.worker, Order::Answer(id, entry.tag, answer));
+        let idle = IdleTimer::new(cx.now);
+        let open = OpenConnection { endpoint: peer.endpoint, traffic, session, idle };
+        entry.state = InboundState::Open(Box::new(open));
+        entry.peer = Some(peer.id());
+        cx.output.notify(entry.notice(peer.endpoint, true));
+        *self.open_counts.entry(entry.queue).or_default() += 1;
+        self.by_peer.entry(peer.id()).or_default().push(id);
+        self.timers.cancel(id);
+        self.quota.release(id, cx.now);
+        for old in replaced {
             self.close(old, cx);
         }
+        Ok(())
     }
 
     pub fn close_peer(&mut self, peer: PeerId, cx: &mut Context) {
@@ -341,27 +422,33 @@ impl InboundTable {
         }
     }
 
-    /// Closes each of a peer's connections whose key has been revoked, or that is unencrypted
-    /// although encryption is required.
-    pub fn close_revoked(&mut self, peer: PeerId, cx: &mut Context) {
-        let must_encrypt = cx.admission.membership().encryption == Encryption::On;
-        let revoked = self.of_peer(peer).filter(|(_, each)| {
-            !cx.admission.still_accepts(each.proved) || must_encrypt && !each.is_encrypted
-        });
-        for id in revoked.map(|(id, _)| id).collect::<Vec<_>>() {
-            self.close(id, cx);
+    /// Closes each of a peer's connections whose session `is_valid` rejects.
+    pub fn close_invalid(
+        &mut self,
+        peer: PeerId,
+        cx: &mut Context,
+        mut is_valid: impl FnMut(&Session, &mut Context) -> bool,
+    ) {
+        for id in self.by_peer.get(&peer).cloned().unwrap_or_default() {
+            let open = self.admitted.get(&id).and_then(InboundEntry::open);
+            if open.is_some_and(|open| !is_valid(&open.session, cx)) {
+                self.close(id, cx);
+            }
         }
     }
 
     /// Begins a connection's teardown, unless it has already begun.
     pub fn close(&mut self, id: ConnId, cx: &mut Context) {
-        if self.unidentified.cancel(id) {
+        if self.unidentified.cancel(id) || self.quota.is_waiting(id) {
             return self.refuse(id, Refusal::Busy, cx);
         }
         let Some(connection) = self.admitted.get_mut(&id) else { return };
-        match connection.state {
-            InboundState::Accepted => {}
-            InboundState::Established { .. } => cx.output.notify(connection.notice(false)),
+        match &connection.state {
+            InboundState::Handshaking(..) | InboundState::Refusing => {}
+            InboundState::Open(open) => {
+                cx.output.notify(connection.notice(open.endpoint, false));
+                self.open_counts.entry(connection.queue).and_modify(|count| *count -= 1);
+            }
             InboundState::Halted | InboundState::Draining | InboundState::Destroying => return,
         }
         connection.state = InboundState::Halted;
@@ -379,7 +466,7 @@ impl InboundTable {
             && let InboundState::Halted = connection.state
         {
             connection.state = InboundState::Draining;
-            cx.output.order(connection.queue, Order::Drain(id, connection.tag));
+            cx.output.order(connection.queue.worker, Order::Drain(id, connection.tag));
         }
     }
 
@@ -395,13 +482,15 @@ impl InboundTable {
     pub fn destroyed(&mut self, id: ConnId, cx: &mut Context) -> Option<PeerId> {
         let InboundEntry { peer, queue, tag, .. } = self.admitted.remove(&id)?;
         self.tags.remove(&tag.0);
-        if let Some(ids) = self.by_peer.get_mut(&peer) {
+        self.quota.release(id, cx.now);
+        if let Some(peer) = peer
+            && let Some(ids) = self.by_peer.get_mut(&peer)
+        {
             ids.retain(|&other| other != id);
             if ids.is_empty() {
                 self.by_peer.remove(&peer);
             }
         }
-        let queue = ReceiveQueue { rail: id.rail(), worker: queue };
         if let Some(ids) = self.by_queue.get_mut(&queue) {
             ids.remove(&id);
             if ids.is_empty() {
@@ -409,7 +498,7 @@ impl InboundTable {
                 self.rebuild_if_unused(queue, cx);
             }
         }
-        Some(peer)
+        peer
     }
 
     /// A receive queue has lost buffers. Closes the connections that use it, and then has it
@@ -463,7 +552,7 @@ impl InboundTable {
 
     pub fn deadline(&self) -> Option<Instant> {
         let closing = self.rebuilding.values().find_map(Scan::deadline);
-        earliest([self.unidentified.next(), self.timers.next(), closing])
+        earliest([self.unidentified.next(), self.timers.next(), self.quota.deadline(), closing])
     }
 
     pub fn begin_idle_round(&mut self, now: Instant) {
@@ -477,12 +566,25 @@ impl InboundTable {
             let first_in = |range| self.admitted.range(range).next().map(|(&id, _)| id);
             let Some(id) = self.idle_check.next(first_in) else { return true };
             if let Some(connection) = self.admitted.get_mut(&id)
-                && let InboundState::Established { idle, .. } = &mut connection.state
-                && idle.has_expired(connection.traffic.rx_packets.get(), cx.now)
+                && let InboundState::Open(open) = &mut connection.state
+                && open.idle.has_expired(open.traffic.rx_packets.get(), cx.now)
             {
                 self.close(id, cx);
             }
         }
         false
     }
+}
+
+fn handshake_deadline(cx: &Context) -> Instant {
+    cx.now + cx.config.peer_timeout.min(LONGEST_HANDSHAKE)
+}
+
+/// Chooses the worker that receives on a connection. One queue of a sender always meets the same
+/// worker, on whichever rail, so that the worker can keep that queue's connections in order.
+fn receive_queue_for(request: &ConnectionRequest, cx: &Context) -> ReceiveQueue {
+    let Hello { affinity, queue, .. } = request.hello;
+    let worker =
+        (usize::from(affinity) + usize::from(queue)) % usize::from(cx.config.queues.max(1));
+    ReceiveQueue { rail: request.id.rail(), worker }
 }

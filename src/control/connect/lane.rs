@@ -1,33 +1,15 @@
-//! A lane is one worker's way to one peer. This is the state of its connection, and what is
+//! A lane is one worker's way to one peer. This is the state of the lane, and what is
 //! remembered from its earlier connections.
 
 use std::time::{Duration, Instant};
 
+use super::connection::{Connection, ConnectionState, OpenRing, RingView};
 use super::pacing::{Pacer, Priority, QueuePosition, Ticket};
 use super::reconnect::Backoff;
-use super::watchdog::RingWatchdog;
 use crate::control::paths::Path;
 use crate::control::peer::PeerError;
-use crate::rail::{ConnId, Fault, QpInfo, RailId};
+use crate::rail::Fault;
 use crate::ring::RingId;
-use crate::wire::{Hello, Introduction, Tag};
-
-/// An open ring.
-#[derive(Clone, Copy, Debug)]
-pub struct RingView {
-    /// The worker that owns the ring.
-    pub queue: usize,
-    /// The ring's id in that worker's table.
-    pub ring: RingId,
-    /// The rail that the ring is on.
-    pub rail: RailId,
-    /// The ring's QP.
-    pub circuit: Option<QpInfo>,
-    /// When the ring was opened.
-    pub opened: Instant,
-    /// Whether the ring is encrypted. This is `None` until the peer has greeted.
-    pub is_encrypted: Option<bool>,
-}
 
 /// The states, in the order in which a lane goes through them. The large ones are boxed, since most
 /// lanes are closed.
@@ -40,48 +22,13 @@ pub enum LaneState {
     BackingOff,
     /// Packets wait for the pacer to give the lane its turn.
     Queued(Box<Queued>),
-    /// The request is on its way.
-    Connecting(Box<Attempt>),
-    /// The peer has accepted, and the connection is about to get its ring.
-    Opening(Box<Accepted>),
-    Open(Box<OpenRing>),
+    /// The lane has a connection, which is being opened or is open.
+    Connected(Box<Connection>),
 }
 
 pub struct Queued {
     pub place: QueuePosition,
     pub since: Instant,
-}
-
-pub struct Attempt {
-    pub connection: ConnId,
-    pub path: Path,
-    /// When the attempt counts as slow and makes its path suspect. This is `None` once it has done
-    /// so.
-    pub slow_at: Option<Instant>,
-    pub hello: Hello,
-    /// Whether it has the longer timeout that follows a stall.
-    pub follows_stall: bool,
-}
-
-pub struct Accepted {
-    pub connection: ConnId,
-    pub path: Path,
-    pub tag: Tag,
-    pub introduction: Box<Introduction>,
-    pub circuit: Option<QpInfo>,
-    pub follows_stall: bool,
-}
-
-pub struct OpenRing {
-    pub connection: ConnId,
-    pub path: Path,
-    pub view: RingView,
-    /// The number of bytes that the worker had sent to the peer before this ring was opened.
-    pub sent_before: u64,
-    /// Whether the worker has been told to finish this ring, so that another can replace it.
-    pub is_replaced: bool,
-    pub watchdog: RingWatchdog,
-    pub follows_stall: bool,
 }
 
 /// How a lane's last attempt ended.
@@ -120,39 +67,41 @@ impl LaneControl {
         std::mem::replace(&mut self.state, state)
     }
 
-    pub fn ring(&self) -> Option<RingView> {
-        match &self.state {
-            LaneState::Open(open) => Some(open.view),
+    pub fn connection(&self) -> Option<&Connection> {
+        if let LaneState::Connected(connection) = &self.state { Some(connection) } else { None }
+    }
+
+    pub fn connection_mut(&mut self) -> Option<&mut Connection> {
+        if let LaneState::Connected(connection) = &mut self.state { Some(connection) } else { None }
+    }
+
+    /// The lane's connection, if it is not open yet.
+    pub fn attempt_mut(&mut self) -> Option<&mut Connection> {
+        self.connection_mut().filter(|it| !matches!(it.state, ConnectionState::Open(_)))
+    }
+
+    pub fn open_ring(&self) -> Option<&OpenRing> {
+        if let ConnectionState::Open(open) = &self.connection()?.state { Some(open) } else { None }
+    }
+
+    pub fn open_ring_mut(&mut self) -> Option<&mut OpenRing> {
+        match &mut self.connection_mut()?.state {
+            ConnectionState::Open(open) => Some(open),
             _ => None,
         }
     }
 
-    /// The path of the lane's attempt or ring.
+    pub fn ring(&self) -> Option<RingView> {
+        Some(self.open_ring()?.view)
+    }
+
+    /// The path of the lane's connection.
     pub fn path(&self) -> Option<Path> {
-        match &self.state {
-            LaneState::Connecting(attempt) => Some(attempt.path),
-            LaneState::Opening(accepted) => Some(accepted.path),
-            LaneState::Open(open) => Some(open.path),
-            LaneState::Closed | LaneState::BackingOff | LaneState::Queued(_) => None,
-        }
+        Some(self.connection()?.path)
     }
 
     pub fn has_ring(&self, ring: RingId) -> bool {
         self.ring().is_some_and(|view| view.ring == ring)
-    }
-
-    pub fn attempt_mut(&mut self) -> Option<&mut Attempt> {
-        match &mut self.state {
-            LaneState::Connecting(attempt) => Some(attempt),
-            _ => None,
-        }
-    }
-
-    pub fn open_ring_mut(&mut self) -> Option<&mut OpenRing> {
-        match &mut self.state {
-            LaneState::Open(open) => Some(open),
-            _ => None,
-        }
     }
 
     /// The worker has packets, and waits to hear of a ring or to be told to drop them.
@@ -229,11 +178,12 @@ impl LaneControl {
     /// Notes a failure of the ring or the attempt, which has yet to be closed.
     pub fn record_failure(&mut self, error: &PeerError, random: &mut fastrand::Rng, now: Instant) {
         self.backoff.record_failure(error, random, now);
-        self.last_attempt = match (&self.state, error) {
-            (LaneState::Open(_), PeerError::Stalled | PeerError::Fabric(Fault::Timeout)) => {
+        let is_silence = matches!(error, PeerError::Stalled | PeerError::Fabric(Fault::Timeout));
+        self.last_attempt = match self.connection().map(|connection| &connection.state) {
+            Some(ConnectionState::Handshaking(..) | ConnectionState::Open(_)) if is_silence => {
                 LastAttempt::Stalled
             }
-            (LaneState::Open(_), _) if !self.is_wanted() => LastAttempt::Opened,
+            Some(ConnectionState::Open(_)) => LastAttempt::Opened,
             _ => LastAttempt::NoRing,
         };
     }

@@ -1,18 +1,24 @@
 //! Connections: when they are made, accepted, checked and closed. A connection carries packets one
 //! way, so outbound and inbound connections are managed separately.
 
+mod connection;
 mod inbound;
 mod lane;
+mod lingering;
 mod outbound;
 mod pacing;
 mod ping;
+mod quota;
 mod reconnect;
 mod watchdog;
 
+pub use connection::{Connection, Established, RingView};
 pub use inbound::{ConnectionOrigin, InboundTable, InboundView, ReceiveQueue};
-pub use lane::{Attempt, LaneControl, LaneState, RingView};
+pub use lane::LaneControl;
+pub use lingering::Lingering;
 pub use outbound::OutboundTable;
 pub use ping::{ClientPing, Ping, PingOutcome, PingRequester, Pings};
+pub use quota::{ConnectionRequest, Source};
 pub use watchdog::WatchdogTimer;
 #[cfg(test)]
 pub use {

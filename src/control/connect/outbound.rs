@@ -1,36 +1,21 @@
-//! Outbound connections: the handshake, opening the ring, and closing it. `reconnect.rs` decides
-//! when each attempt starts.
+//! The connections of the lanes: starting an attempt, handing its ring to the worker, replacing it and
+//! closing it. `reconnect.rs` decides when each attempt starts.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::lane::{Accepted, Attempt, LaneState, OpenRing, RingView};
+use super::connection::{Connection, ConnectionState};
+use super::lane::LaneState;
 use super::pacing::Pacer;
-use super::reconnect::TimedOutAttempts;
-use super::watchdog::RingWatchdog;
+use crate::control::admission::Session;
 use crate::control::context::Context;
-use crate::control::output::{Action, Notice};
-use crate::control::paths::Path;
-use crate::control::peer::{Peer, PeerError, PeerTerms};
+use crate::control::output::Notice;
+use crate::control::peer::{Peer, PeerError};
 use crate::control::scan::Scan;
 use crate::rail::{ConnId, FabricKind, Fault, LaneId, PeerId, QpInfo, RailId};
-use crate::ring::RingId;
 use crate::util::timers::Deadlines;
-use crate::wire::{Encryption, Nonce, Refusal};
-use crate::worker::{Loss, NewRing, Order};
-
-/// An attempt that has had no answer for this long makes its path suspect.
-const SLOW_ATTEMPT: Duration = Duration::from_millis(200);
-
-/// The parameters of one connection request. An attempt that is challenged sends a second request.
-#[derive(Clone, Copy)]
-pub(super) struct RequestParams {
-    pub path: Path,
-    pub slow_at: Option<Instant>,
-    pub challenge: Option<Nonce>,
-    pub follows_stall: bool,
-    pub queued_for: Duration,
-}
+use crate::wire::{Proof, Refusal};
+use crate::worker::{Loss, Order};
 
 /// The connections on which this link sends.
 #[derive(Default)]
@@ -38,10 +23,9 @@ pub struct OutboundTable {
     /// The connection of each lane that has one.
     pub(super) connections: BTreeMap<ConnId, LaneId>,
     /// One timer for each lane. Depending on the lane's state, it marks the end of the back-off,
-    /// the time at which a queued lane's packets are dropped, or the connect timeout.
+    /// the time at which a queued lane's packets are dropped, or the timeout of its attempt.
     pub(super) timers: Deadlines<LaneId>,
     pub(super) pacer: Pacer,
-    pub(super) timed_out: TimedOutAttempts,
     /// The watchdog's scan of the connections.
     pub(super) watchdog: Scan<ConnId>,
     /// Whether that scan has found a ring with sends outstanding.
@@ -53,12 +37,11 @@ pub struct OutboundTable {
 impl OutboundTable {
     /// The number of connections, in any state.
     pub fn len(&self) -> usize {
-        self.connections.len() + self.timed_out.len()
+        self.connections.len()
     }
 
     pub fn has_any_on(&self, rail: RailId) -> bool {
         self.connections.range(ConnId::all_on(rail)).next().is_some()
-            || self.timed_out.has_any_on(rail)
     }
 
     pub fn lane_of(&self, connection: ConnId) -> Option<LaneId> {
@@ -83,33 +66,13 @@ impl OutboundTable {
             _ => Duration::ZERO,
         };
         let follows_stall = lane.record_attempt() && chosen.rail.fabric == FabricKind::Tcp;
-        let params = RequestParams {
-            path: chosen.path,
-            slow_at: Some(cx.now + SLOW_ATTEMPT),
-            challenge: None,
-            follows_stall,
-            queued_for,
-        };
-        self.connect(peer, id, params, cx);
-    }
-
-    pub(super) fn connect(
-        &mut self,
-        peer: &mut Peer,
-        id: LaneId,
-        params: RequestParams,
-        cx: &mut Context,
-    ) {
-        let RequestParams { path, slow_at, challenge, follows_stall, queued_for } = params;
-        let hello = cx.hello(path, peer.queue_number(id), challenge);
-        let Some(lane) = peer.lane(id) else { return };
-        let mut terms = cx.config.terms(id.queue);
-        terms.timeout = cx.config.silence_timeout(follows_stall);
-        let connection = cx.output.connect(path, &hello, terms);
-        let attempt = Attempt { connection, path, slow_at, hello, follows_stall };
-        lane.enter(LaneState::Connecting(Box::new(attempt)));
-        self.connections.insert(connection, id);
-        self.pacer.attempt_started(connection, cx.now);
+        let mut params = cx.config.terms(id.queue);
+        params.timeout = cx.config.silence_timeout(follows_stall);
+        let hello = cx.hello(u16::try_from(id.queue).unwrap_or(0));
+        let connection = Connection::request(chosen.path, Some(id.peer), hello, params, cx);
+        self.connections.insert(connection.id, id);
+        self.pacer.attempt_started(connection.id, cx.now);
+        lane.enter(LaneState::Connected(Box::new(connection)));
         self.timers
             .set(id, cx.now + lane.backoff().connect_timeout(cx.config.peer_timeout, queued_for));
     }
@@ -128,91 +91,39 @@ impl OutboundTable {
         circuit: Option<QpInfo>,
         cx: &mut Context,
     ) {
-        let Some(lane) = peer.lane(id) else { return };
-        let LaneState::Connecting(attempt) = lane.state() else { return };
-        let Attempt { connection, path, hello, follows_stall, .. } = **attempt;
-        let (welcome, key) = match cx.admission.check_welcome(&hello, reply) {
-            Ok(proved) => proved,
-            Err(error) => return self.failed(peer, id, error, cx),
-        };
-        let expected = peer.expected_at(path.to);
-        let introduction = cx.introduction(
-            (id.peer, expected),
-            (key, hello.additions.encryption),
-            [&hello.emit(), reply],
-        );
-        let accepted =
-            Accepted { connection, path, tag: welcome.tag, introduction, circuit, follows_stall };
-        let Some(lane) = peer.lane(id) else { return };
-        lane.enter(LaneState::Opening(Box::new(accepted)));
-        self.timers.cancel(id);
+        let connection = peer.lane(id).and_then(|lane| lane.connection_mut());
+        let Some(connection) = connection.filter(|it| it.is_requested()) else { return };
+        if let Err(error) = connection.accepted(reply, circuit, cx) {
+            return self.failed(peer, id, error, cx);
+        }
+        self.timers.set(id, cx.now + connection.timeout);
         peer.set_owed_greeting(false);
-        peer.terms = Some(PeerTerms { version: welcome.version, mtu: welcome.mtu });
-        cx.output.act(Action::Open(connection, id, cx.config.txring));
     }
 
-    /// A ring has been opened on the lane's connection.
-    pub fn opened(peer: &mut Peer, id: LaneId, ring: RingId, cx: &mut Context) {
+    /// The handshake of a lane's connection has succeeded with the lane's own peer.
+    pub fn established(&mut self, peer: &mut Peer, id: LaneId, session: Session, cx: &mut Context) {
+        if !session.is_encrypted && cx.encrypts() {
+            let message = "traffic to this peer is not encrypted; both links need a key on the \
+                           first line of their key files";
+            cx.errors.warn(peer.endpoint, message, cx.now);
+            cx.output.notify(Notice::Fault(peer.endpoint, "clear", message.into()));
+        }
         let sent_before = peer.sent_by(id.queue);
         let Some(lane) = peer.lane(id) else { return };
-        let LaneState::Opening(accepted) = lane.state() else { return };
-        let Accepted { connection, path, tag, circuit, follows_stall, .. } = **accepted;
-        let introduction = accepted.introduction.clone();
-        let view = RingView {
-            queue: id.queue,
-            ring,
-            rail: path.rail,
-            circuit,
-            opened: cx.now,
-            is_encrypted: None,
-        };
-        let watchdog = RingWatchdog::new(cx.now);
-        let open = OpenRing {
-            connection,
-            path,
-            view,
-            sent_before,
-            is_replaced: false,
-            watchdog,
-            follows_stall,
-        };
-        lane.enter(LaneState::Open(Box::new(open)));
+        let Some(connection) = lane.connection_mut() else { return };
+        connection.open(session, sent_before, cx);
+        self.timers.cancel(id);
+        lane.record_success();
+        if lane.set_avoided(false) {
+            cx.output.order(id.queue, Order::Failed(id.peer, false));
+        }
         let is_reconnect = lane.record_ring();
         peer.reconnects += u64::from(is_reconnect);
         cx.output.notify(ring_notice(peer, id, true));
-        let new = NewRing { ring, rail: connection.rail(), tag, introduction };
-        cx.output.order(id.queue, Order::Connected(id.peer, new));
-    }
-
-    /// The peer has greeted on a ring.
-    pub fn greeted(
-        &mut self,
-        peer: &mut Peer,
-        id: LaneId,
-        ring: RingId,
-        is_encrypted: bool,
-        cx: &mut Context,
-    ) {
-        let endpoint = peer.endpoint;
-        if let Some(lane) = peer.lane(id).filter(|lane| lane.has_ring(ring)) {
-            if let Some(open) = lane.open_ring_mut() {
-                open.view.is_encrypted = Some(is_encrypted);
-            }
-            if !is_encrypted && cx.admission.membership().encryption != Encryption::Off {
-                let message =
-                    "traffic to this peer is not encrypted; both links need `encrypt` and a key";
-                cx.errors.warn(endpoint, message, cx.now);
-                cx.output.notify(Notice::Fault(endpoint, "clear", message.into()));
-            }
-            lane.record_success();
-            if lane.set_avoided(false) {
-                cx.output.order(id.queue, Order::Failed(id.peer, false));
-            }
-            // `busy` only asks for another attempt, and that attempt has now succeeded.
-            peer.last_error.take_if(|last| matches!(last.error, PeerError::Refused(Refusal::Busy)));
-            peer.use_path(id, cx);
-            self.end_backoff(peer, cx);
-        }
+        // `busy` only asks for another attempt, and that attempt has now succeeded.
+        peer.last_error.take_if(|last| matches!(last.error, PeerError::Refused(Refusal::Busy)));
+        peer.use_path(id, cx);
+        self.end_backoff(peer, cx);
     }
 
     /// A worker has killed a ring, either because of `fault` or because the ring was retired.
@@ -220,13 +131,9 @@ impl OutboundTable {
         &mut self,
         peer: &mut Peer,
         id: LaneId,
-        ring: RingId,
         fault: Option<Fault>,
         cx: &mut Context,
     ) {
-        if peer.lane(id).is_none_or(|lane| !lane.has_ring(ring)) {
-            return;
-        }
         if let Some(fault) = fault {
             self.failed(peer, id, fault.into(), cx);
         } else {
@@ -245,23 +152,34 @@ impl OutboundTable {
         }
     }
 
-    /// Greets the peer on a new ring, even if no packet waits for it.
-    pub fn greet_again(&mut self, peer: &mut Peer, cx: &mut Context) {
-        let queue = peer.rings().next().map(|view| view.queue);
-        let id = LaneId { peer: peer.id(), queue: queue.unwrap_or(0) };
-        if queue.is_some() {
-            peer.set_owed_greeting(true);
-            Self::replace_ring(peer, id, cx);
-        } else {
-            self.wanted(peer, id, cx);
+    /// Replaces the rings that are older than what the peer has just shown in a handshake: those for
+    /// which it proved another key or certificate, and those in the clear if it now encrypts. This
+    /// loses no packet, whereas closing them when the old proof is withdrawn might.
+    pub fn replace_outdated_rings(peer: &mut Peer, newest: &Session, cx: &mut Context) {
+        for id in peer.lane_ids() {
+            let Some(open) = peer.lane(id).and_then(|lane| lane.open_ring()) else { continue };
+            let old = &open.session;
+            let both_use_tls = old.proof != Proof::None && newest.proof != Proof::None;
+            if both_use_tls
+                && (old.proof != newest.proof || newest.is_encrypted && !old.is_encrypted)
+            {
+                Self::replace_ring(peer, id, cx);
+            }
         }
     }
 
-    /// Replaces each unencrypted ring to a peer that has turned out to support encryption.
-    pub fn replace_clear_rings(peer: &mut Peer, cx: &mut Context) {
-        let clear = peer.rings().filter(|view| view.is_encrypted == Some(false));
-        for queue in clear.map(|view| view.queue).collect::<Vec<_>>() {
-            Self::replace_ring(peer, LaneId { peer: peer.id(), queue }, cx);
+    /// Closes each ring to a peer whose session `is_valid` rejects. Its packets wait for the next ring.
+    pub fn close_invalid(
+        &mut self,
+        peer: &mut Peer,
+        cx: &mut Context,
+        mut is_valid: impl FnMut(&Session, &mut Context) -> bool,
+    ) {
+        for id in peer.lane_ids() {
+            let open = peer.lane(id).and_then(|lane| lane.open_ring());
+            if open.is_some_and(|open| !is_valid(&open.session, cx)) {
+                self.reconnect_now(peer, id, cx);
+            }
         }
     }
 
@@ -269,30 +187,24 @@ impl OutboundTable {
     pub(super) fn close(&mut self, peer: &mut Peer, id: LaneId, cx: &mut Context) {
         let Some(lane) = peer.lane(id) else { return };
         self.timers.cancel(id);
-        match lane.enter(LaneState::Closed) {
-            LaneState::Closed | LaneState::BackingOff => {}
-            LaneState::Queued(queued) => self.pacer.dequeue(queued.place),
-            LaneState::Connecting(attempt) => self.destroy(attempt.connection, cx),
-            LaneState::Opening(accepted) => self.destroy(accepted.connection, cx),
-            LaneState::Open(open) => {
-                self.connections.remove(&open.connection);
-                self.lost_a_ring.insert(id.peer);
-                let sent = peer.sent_by(id.queue).saturating_sub(open.sent_before);
-                let is_renewed = open.is_replaced && (sent > 0 || peer.is_owed_greeting());
-                if let Some(lane) = peer.lane(id).filter(|_| is_renewed) {
-                    lane.want(cx.now);
-                }
-                peer.paths_mut().count_sent(open.path, sent);
-                peer.record_heard(cx.now);
-                cx.output.act(Action::Kill(id.queue, open.view.ring));
-                cx.output.notify(ring_notice(peer, id, false));
+        let connection = match lane.enter(LaneState::Closed) {
+            LaneState::Closed | LaneState::BackingOff => return,
+            LaneState::Queued(queued) => return self.pacer.dequeue(queued.place),
+            LaneState::Connected(connection) => connection,
+        };
+        self.connections.remove(&connection.id);
+        if let ConnectionState::Open(open) = &connection.state {
+            self.lost_a_ring.insert(id.peer);
+            let sent = peer.sent_by(id.queue).saturating_sub(open.sent_before);
+            let is_renewed = open.is_replaced && (sent > 0 || peer.is_owed_greeting());
+            if let Some(lane) = peer.lane(id).filter(|_| is_renewed) {
+                lane.want(cx.now);
             }
+            peer.paths_mut().count_sent(connection.path, sent);
+            peer.record_heard(cx.now);
+            cx.output.notify(ring_notice(peer, id, false));
         }
-    }
-
-    fn destroy(&mut self, connection: ConnId, cx: &mut Context) {
-        self.connections.remove(&connection);
-        cx.output.act(Action::Destroy(connection));
+        connection.close(cx);
     }
 
     /// Closes every lane to a peer that is about to be removed.
@@ -300,31 +212,38 @@ impl OutboundTable {
         for id in peer.lane_ids() {
             self.close(peer, id, cx);
         }
-        self.timed_out.close_peer(peer.id(), cx);
+        cx.close_timed_out(peer.id());
     }
 
     /// Tells the workers to finish and close a peer's rings, and restarts the attempts that are
     /// under way.
     pub fn retire_peer(&mut self, peer: &mut Peer, cx: &mut Context) {
-        let must_encrypt = cx.admission.membership().encryption == Encryption::On;
         for id in peer.lane_ids() {
-            match peer.lane(id).map(|lane| lane.state()) {
-                // Finishing this ring would send unencrypted messages. The next ring retransmits
-                // them.
-                Some(LaneState::Open(open))
-                    if must_encrypt && open.view.is_encrypted != Some(true) =>
-                {
-                    self.reconnect_now(peer, id, cx);
-                }
-                Some(LaneState::Open(open)) => {
-                    cx.output.order(id.queue, Order::Replace(id.peer, open.view.ring));
-                }
-                Some(LaneState::Connecting(_) | LaneState::Opening(_)) => {
-                    self.close(peer, id, cx);
-                    self.schedule(peer, id, cx);
-                }
-                _ => {}
+            let Some(lane) = peer.lane(id) else { continue };
+            if let Some(view) = lane.ring() {
+                cx.output.order(id.queue, Order::Replace(id.peer, view.ring));
+            } else if lane.connection().is_some() {
+                self.close(peer, id, cx);
+                self.schedule(peer, id, cx);
             }
+        }
+    }
+
+    /// Closes every lane to a peer, and drops the packets that wait in them.
+    pub fn discard_peer(&mut self, peer: &mut Peer, cx: &mut Context) {
+        for id in peer.lane_ids() {
+            self.give_up(peer, id, Loss::NoNeighbour, cx);
+        }
+    }
+
+    /// Closes every lane to a peer, and moves the packets that wait in them to another peer.
+    pub fn hand_over(&mut self, peer: &mut Peer, to: PeerId, cx: &mut Context) {
+        self.close_peer(peer, cx);
+        for id in peer.lane_ids() {
+            if let Some(lane) = peer.lane(id) {
+                lane.stop_wanting();
+            }
+            cx.output.order(id.queue, Order::MoveBacklog { from: id.peer, to });
         }
     }
 }

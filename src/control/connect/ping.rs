@@ -1,16 +1,20 @@
-//! Pings: handshakes that are made only to test whether an endpoint or a path works.
+//! Pings: handshakes that are made only to test an endpoint or a path, or to meet a link that
+//! discovery has found.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::net::SocketAddr;
 use std::time::Instant;
 
+use super::connection::{Connection, Established};
 use super::pacing::{WINDOW, WINDOW_TIME};
 use crate::control::context::Context;
-use crate::control::output::{Action, Notice};
+use crate::control::output::Notice;
 use crate::control::paths::Path;
 use crate::control::peer::PeerError;
-use crate::rail::{ConnId, Fault, PeerId, RailId};
+use crate::rail::{ConnId, Fault, PeerId, QpInfo, RailId};
+use crate::ring::RingId;
 use crate::util::timers::Deadlines;
-use crate::wire::{Hello, Nonce, PING_QUEUE, Refusal, Welcome};
+use crate::wire::{Hello, PING_QUEUE};
 
 /// A ping that a client of the control socket has asked for.
 #[derive(Clone, Copy, Debug)]
@@ -26,6 +30,8 @@ pub struct ClientPing {
 pub enum PingRequester {
     Client(ClientPing),
     Failover(PeerId),
+    /// Discovery, which has had an answer that it cannot authenticate.
+    Discovery,
     /// The remote link, which sees for itself whether the ping arrives.
     Peer,
 }
@@ -45,10 +51,15 @@ pub struct PingOutcome {
     pub error: Option<PeerError>,
 }
 
+/// The result of a ping that discovery has asked for.
+pub struct Introduction {
+    pub endpoint: SocketAddr,
+    pub result: Result<Established, PeerError>,
+}
+
 struct PendingPing {
     ping: Ping,
-    path: Path,
-    hello: Hello,
+    connection: Connection,
     began: Instant,
 }
 
@@ -59,6 +70,7 @@ pub struct Pings {
     /// The pings that the fabric may still be busy with.
     window: Deadlines<ConnId>,
     outcomes: VecDeque<PingOutcome>,
+    introductions: VecDeque<Introduction>,
 }
 
 impl Pings {
@@ -80,6 +92,12 @@ impl Pings {
         self.window.next().filter(|_| self.window.len() >= WINDOW)
     }
 
+    /// The same for a ping of discovery. Those may take only half of the window, because anyone can
+    /// cause them, and failover needs room for its own.
+    pub fn has_room_for_discovery_at(&self) -> Option<Instant> {
+        self.window.next().filter(|_| self.window.len() >= WINDOW / 2)
+    }
+
     /// Makes the ping that a peer has asked for, if the fabric has room for it.
     pub fn start_back(&mut self, path: Path, cx: &mut Context) {
         if self.has_room_at().is_none() {
@@ -89,33 +107,38 @@ impl Pings {
     }
 
     pub fn start(&mut self, mut ping: Ping, cx: &mut Context) {
-        if let Some(path) = ping.paths.pop() {
-            self.connect(ping, path, cx.now, None, cx);
-        }
-    }
-
-    fn connect(
-        &mut self,
-        ping: Ping,
-        path: Path,
-        began: Instant,
-        challenge: Option<Nonce>,
-        cx: &mut Context,
-    ) {
-        let mut hello = cx.hello(path, PING_QUEUE, challenge);
-        hello.additions.asks_back =
+        let Some(path) = ping.paths.pop() else { return };
+        let asks_back =
             matches!(ping.requester, PingRequester::Client(ClientPing { asks_back: true, .. }));
-        let id = cx.output.connect(path, &hello, cx.config.terms(0));
+        let hello = Hello { asks_back, ..cx.hello(PING_QUEUE) };
+        let connection = Connection::request(path, None, hello, cx.config.terms(0), cx);
+        let id = connection.id;
         self.deadlines.set(id, ping.deadline);
         self.window.set(id, cx.now + WINDOW_TIME);
-        self.handshakes.insert(id, PendingPing { ping, path, hello, began });
+        self.handshakes.insert(id, PendingPing { ping, connection, began: cx.now });
     }
 
     /// The endpoint has accepted, with this reply.
-    pub fn accepted(&mut self, id: ConnId, reply: &[u8], cx: &mut Context) {
-        if let Some(handshake) = self.handshakes.get(&id) {
-            let outcome = cx.admission.check_welcome(&handshake.hello, reply);
-            self.finish(id, outcome.map(|(welcome, _)| welcome), cx);
+    pub fn accepted(&mut self, id: ConnId, reply: &[u8], qp: Option<QpInfo>, cx: &mut Context) {
+        if let Some(pending) = self.handshakes.get_mut(&id)
+            && let Err(error) = pending.connection.accepted(reply, qp, cx)
+        {
+            self.failed(id, error, cx);
+        }
+    }
+
+    pub fn ring_opened(&mut self, id: ConnId, ring: RingId, cx: &mut Context) {
+        if let Some(pending) = self.handshakes.get_mut(&id) {
+            pending.connection.ring_opened(ring, cx);
+        }
+    }
+
+    /// Handles a flight of a ping's handshake.
+    pub fn receive(&mut self, id: ConnId, flight: &[u8], cx: &mut Context) {
+        if let Some(pending) = self.handshakes.get_mut(&id)
+            && let Some(result) = pending.connection.receive(flight, cx).transpose()
+        {
+            self.finish(id, result, cx);
         }
     }
 
@@ -123,33 +146,36 @@ impl Pings {
         self.finish(id, Err(error), cx);
     }
 
-    fn finish(&mut self, id: ConnId, outcome: Result<Welcome, PeerError>, cx: &mut Context) {
-        let Some(PendingPing { ping, path, hello, began }) = self.handshakes.remove(&id) else {
+    fn finish(&mut self, id: ConnId, result: Result<Established, PeerError>, cx: &mut Context) {
+        let Some(PendingPing { ping, connection, began }) = self.handshakes.remove(&id) else {
             return;
         };
+        let path = connection.path;
         self.deadlines.cancel(id);
         self.window.cancel(id);
-        cx.output.act(Action::Destroy(id));
+        connection.close(cx);
         let is_up = |path: &Path| cx.rails.get(path.rail).is_some_and(|rail| rail.is_up());
-        match (outcome, ping.requester) {
-            (Err(PeerError::Refused(Refusal::Challenge(nonce))), _)
-                if hello.awaits_challenge() && is_up(&path) =>
-            {
-                self.connect(ping, path, began, Some(nonce), cx);
-            }
+        match (result, ping.requester) {
             (Err(PeerError::Fabric(Fault::NoListener)), _)
                 if ping.paths.last().is_some_and(is_up) =>
             {
                 self.start(ping, cx);
             }
-            (outcome, PingRequester::Client(ClientPing { ticket, .. })) => {
-                cx.output.notify(Notice::Pinged(ticket, path.to, outcome));
+            (result, PingRequester::Client(ClientPing { ticket, .. })) => {
+                cx.output.notify(Notice::Pinged(ticket, path.to, result.map(|it| it.welcome)));
             }
-            (Err(PeerError::Abandoned), PingRequester::Failover(_)) | (_, PingRequester::Peer) => {}
-            (outcome, PingRequester::Failover(peer)) => {
-                self.outcomes.push_back(PingOutcome { peer, path, began, error: outcome.err() });
+            (Err(PeerError::Abandoned), _) | (_, PingRequester::Peer) => {}
+            (result, PingRequester::Failover(peer)) => {
+                self.outcomes.push_back(PingOutcome { peer, path, began, error: result.err() });
+            }
+            (result, PingRequester::Discovery) => {
+                self.introductions.push_back(Introduction { endpoint: path.to, result });
             }
         }
+    }
+
+    pub fn next_introduction(&mut self) -> Option<Introduction> {
+        self.introductions.pop_front()
     }
 
     pub fn next_outcome(&mut self) -> Option<PingOutcome> {

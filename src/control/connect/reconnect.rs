@@ -1,18 +1,17 @@
 //! Schedules connects and reconnects: the back-off after a failure, the wait for the pacer, the
 //! connect timeout, and when waiting packets are given up.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use super::lane::{Attempt, LaneState, Queued};
-use super::outbound::{OutboundTable, RequestParams};
+use super::connection::ConnectionState;
+use super::lane::{LaneState, Queued};
+use super::outbound::OutboundTable;
 use crate::control::context::Context;
-use crate::control::output::{Action, Notice};
+use crate::control::output::Notice;
 use crate::control::paths::{Path, Standing};
 use crate::control::peer::{Peer, PeerError, PeerTable};
-use crate::rail::{ConnId, Fault, LaneId, PeerId, RailId};
-use crate::util::timers::{Deadlines, earliest};
-use crate::wire::Refusal;
+use crate::rail::{Fault, LaneId, RailId};
+use crate::util::timers::earliest;
 use crate::worker::{Loss, Order};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(10);
@@ -120,21 +119,6 @@ impl OutboundTable {
     /// dropped.
     pub fn failed(&mut self, peer: &mut Peer, id: LaneId, error: PeerError, cx: &mut Context) {
         let Some(lane) = peer.lane(id) else { return };
-        if let PeerError::Refused(Refusal::Challenge(nonce)) = error
-            && let LaneState::Connecting(attempt) = lane.state()
-            && attempt.hello.awaits_challenge()
-        {
-            let Attempt { path, slow_at, follows_stall, .. } = **attempt;
-            let params = RequestParams {
-                path,
-                slow_at,
-                challenge: Some(nonce),
-                follows_stall,
-                queued_for: Duration::ZERO,
-            };
-            self.close(peer, id, cx);
-            return self.connect(peer, id, params, cx);
-        }
         lane.record_failure(&error, &mut cx.random, cx.now);
         let is_attempt = lane.is_wanted();
         let gives_up = lane.gives_up_at(cx.config.peer_timeout).is_some_and(|at| at <= cx.now);
@@ -186,7 +170,9 @@ impl OutboundTable {
             let Some(lane) = peer.lane(id) else { continue };
             let has_time = lane.gives_up_at(cx.config.peer_timeout).is_some_and(|at| at > cx.now);
             if has_time
-                && lane.attempt_mut().is_some_and(|it| it.path == path && it.slow_at.is_none())
+                && lane
+                    .attempt_mut()
+                    .is_some_and(|it| it.path == path && it.is_requested() && it.slow_at.is_none())
             {
                 self.reconnect_now(peer, id, cx);
             }
@@ -195,7 +181,7 @@ impl OutboundTable {
 
     /// Moves the lanes off a rail, even if they have no other path.
     pub fn leave_rail(&mut self, peer: &mut Peer, rail: RailId, cx: &mut Context) {
-        self.timed_out.close_peer(peer.id(), cx);
+        cx.close_timed_out(peer.id());
         for id in peer.lane_ids() {
             if peer.lane(id).and_then(|lane| lane.path()).is_some_and(|path| path.rail == rail) {
                 self.reconnect_now(peer, id, cx);
@@ -228,7 +214,7 @@ impl OutboundTable {
 
     /// Ends the back-off of every lane to a peer, because the peer is likely to answer.
     pub fn end_backoff(&mut self, peer: &mut Peer, cx: &mut Context) {
-        self.timed_out.close_peer(peer.id(), cx);
+        cx.close_timed_out(peer.id());
         for id in peer.lane_ids() {
             if let Some(lane) = peer.lane(id) {
                 lane.backoff_mut().reset();
@@ -245,18 +231,12 @@ impl OutboundTable {
         }
     }
 
-    /// Whether a connection is an attempt that has timed out and has been left open.
-    pub fn has_timed_out(&self, connection: ConnId) -> bool {
-        self.timed_out.contains(connection)
-    }
-
     /// The peer has answered an attempt after its timeout, so the next attempt is given more time.
-    pub fn answered_late(&mut self, connection: ConnId, peers: &mut PeerTable, cx: &mut Context) {
-        let Some(id) = self.timed_out.close(connection, cx) else { return };
+    pub fn answered_late(&mut self, id: LaneId, peers: &mut PeerTable, cx: &mut Context) {
         let Some(peer) = peers.get_mut(id.peer) else { return };
         let Some(lane) = peer.lane(id) else { return };
         lane.backoff_mut().record_late_answer();
-        if let LaneState::Connecting(_) = lane.state() {
+        if lane.connection().is_some_and(|it| it.is_requested()) {
             self.timers.set(id, cx.now + cx.config.peer_timeout);
         }
         self.heard_from(peer, cx);
@@ -264,7 +244,6 @@ impl OutboundTable {
 
     /// Does one slice of the attempts whose turn has come, and one of the timers that are due.
     pub fn advance(&mut self, peers: &mut PeerTable, cx: &mut Context) {
-        self.timed_out.advance(cx);
         let slice = cx.output.slice();
         while cx.output.may_visit(slice)
             && let Some(id) = self.pacer.next_turn(cx.now)
@@ -288,83 +267,25 @@ impl OutboundTable {
         match lane.state() {
             LaneState::BackingOff => self.reschedule(peer, id, cx),
             LaneState::Queued(_) => self.give_up(peer, id, Loss::Unreachable, cx),
-            LaneState::Connecting(attempt) => {
-                let connection = attempt.connection;
+            LaneState::Connected(connection) if connection.is_requested() => {
                 // With several paths, an inquiry finds out whether the peer is merely slow.
                 if lane.backoff().attempts_are_short()
                     && peer.candidates(&cx.rails).len() == 1
                     && let Some(lane) = peer.lane(id)
+                    && let LaneState::Connected(mut connection) = lane.enter(LaneState::Closed)
                 {
-                    self.connections.remove(&connection);
-                    self.timed_out.insert(connection, id, cx.now + cx.config.peer_timeout);
-                    lane.enter(LaneState::Closed);
+                    self.connections.remove(&connection.id);
+                    connection.state = ConnectionState::TimedOut(id);
+                    cx.lingering.insert(*connection, cx.now + cx.config.peer_timeout);
                 }
                 self.failed(peer, id, Fault::Timeout.into(), cx);
             }
-            LaneState::Closed | LaneState::Opening(_) | LaneState::Open(_) => {}
+            LaneState::Connected(_) => self.failed(peer, id, PeerError::Stalled, cx),
+            LaneState::Closed => {}
         }
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        earliest([self.timers.next(), self.pacer.deadline(), self.timed_out.deadline()])
-    }
-}
-
-/// Attempts that reached their shortened timeout. Each is left open for a while, because a late
-/// reply shows that the peer is slow rather than down.
-#[derive(Default)]
-pub struct TimedOutAttempts {
-    lanes: BTreeMap<ConnId, LaneId>,
-    by_peer: BTreeSet<(PeerId, ConnId)>,
-    closing_times: Deadlines<ConnId>,
-}
-
-impl TimedOutAttempts {
-    pub fn len(&self) -> usize {
-        self.lanes.len()
-    }
-
-    pub fn contains(&self, connection: ConnId) -> bool {
-        self.lanes.contains_key(&connection)
-    }
-
-    pub fn insert(&mut self, connection: ConnId, lane: LaneId, until: Instant) {
-        self.lanes.insert(connection, lane);
-        self.by_peer.insert((lane.peer, connection));
-        self.closing_times.set(connection, until);
-    }
-
-    /// Destroys a connection if it is one of these attempts, and returns the lane that it was for.
-    pub fn close(&mut self, connection: ConnId, cx: &mut Context) -> Option<LaneId> {
-        let lane = self.lanes.remove(&connection)?;
-        self.by_peer.remove(&(lane.peer, connection));
-        self.closing_times.cancel(connection);
-        cx.output.act(Action::Destroy(connection));
-        Some(lane)
-    }
-
-    pub fn has_any_on(&self, rail: RailId) -> bool {
-        self.lanes.range(ConnId::all_on(rail)).next().is_some()
-    }
-
-    pub fn close_peer(&mut self, peer: PeerId, cx: &mut Context) {
-        let of_peer = (peer, ConnId(0))..=(peer, ConnId(u64::MAX));
-        while let Some(&(_, connection)) = self.by_peer.range(of_peer.clone()).next() {
-            self.close(connection, cx);
-        }
-    }
-
-    /// Closes one slice of the attempts that have been left open for long enough.
-    pub fn advance(&mut self, cx: &mut Context) {
-        let slice = cx.output.slice();
-        while cx.output.may_visit(slice)
-            && let Some(connection) = self.closing_times.pop_due(cx.now)
-        {
-            self.close(connection, cx);
-        }
-    }
-
-    pub fn deadline(&self) -> Option<Instant> {
-        self.closing_times.next()
+        earliest([self.timers.next(), self.pacer.deadline()])
     }
 }

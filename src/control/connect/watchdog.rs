@@ -96,21 +96,20 @@ impl OutboundTable {
         cx: &mut Context,
     ) {
         let Some(lane) = peer.lane(id) else { return };
-        let is_greeted = !lane.is_wanted();
+        let Some(timeout) = lane.connection().map(|connection| connection.timeout) else { return };
         let Some(open) = lane.open_ring_mut() else { return };
         // If the ring is dead, its worker's report of that is on the way.
         let Some(current) = progress(id.queue, open.view.ring) else { return };
-        let health =
-            open.watchdog.check(current, cx.config.silence_timeout(open.follows_stall), cx.now);
+        let health = open.watchdog.check(current, timeout, cx.now);
         self.saw_work |= open.watchdog.saw_work();
         match health {
             RingHealth::Fine => {}
             // The worker retires the ring, because only it can know that no packet has come since
             // this check.
-            RingHealth::Idle if is_greeted => {
+            RingHealth::Idle => {
                 cx.output.order(id.queue, Order::Retire(id.peer, open.view.ring));
             }
-            RingHealth::Stalled | RingHealth::Idle => {
+            RingHealth::Stalled => {
                 self.failed(peer, id, PeerError::Stalled, cx);
             }
         }

@@ -3,6 +3,9 @@
 //! A *member* is a peer that replies to discovery requests. Each datagram carries its sender's
 //! *edition*, a number that starts at random and is incremented whenever the sender's addresses
 //! change.
+//!
+//! Links with certificates share no key. Each handshake therefore gives the other end a key with which
+//! to sign its datagrams. A reply that is not signed with such a key only prompts a handshake.
 
 mod address_conflict;
 mod member_table;
@@ -20,10 +23,10 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashSet;
 
 use crate::control::context::Context;
-use crate::control::peer::{MAX_PEERS, Peer};
+use crate::control::peer::{MAX_PEERS, Peer, PeerTable};
 use crate::packet::routing::Routes;
 use crate::util::timers::earliest;
-use crate::wire::RequestKind;
+use crate::wire::{Key, RequestKind};
 use address_conflict::DerivedAddresses;
 use member_table::{Member, MemberTable};
 use periodic::PeriodicRound;
@@ -55,7 +58,17 @@ pub struct Discovery {
     asked_from_lists: EndpointRateLimit,
     /// The members that the link had when it was last up. They are kept for the goodbye, because a
     /// device that is being deleted goes down first.
-    last_members: Vec<SocketAddr>,
+    last_members: Vec<FormerMember>,
+    /// The endpoints whose replies could not be authenticated, and that wait for a handshake.
+    to_meet: BTreeSet<SocketAddr>,
+    /// Limits those handshakes, since a link may reply to several requests at once.
+    recently_met: EndpointRateLimit,
+}
+
+/// What is needed to say goodbye to a member.
+struct FormerMember {
+    endpoint: SocketAddr,
+    key: Option<Key>,
 }
 
 impl Discovery {
@@ -73,6 +86,8 @@ impl Discovery {
             asked_on_connecting: EndpointRateLimit::default(),
             asked_from_lists: EndpointRateLimit::default(),
             last_members: Vec::new(),
+            to_meet: BTreeSet::new(),
+            recently_met: EndpointRateLimit::default(),
         }
     }
 
@@ -118,22 +133,28 @@ impl Discovery {
         self.member_lists.cancel();
         self.asked_on_connecting = EndpointRateLimit::default();
         self.asked_from_lists = EndpointRateLimit::default();
+        self.recently_met = EndpointRateLimit::default();
         if is_enabled(cx) {
             self.periodic.restart(cx.now);
         } else {
+            self.to_meet.clear();
             self.periodic.stop();
         }
     }
 
     /// Saves the list of members for [`Self::say_goodbye`]. Call this when the link goes down.
-    pub fn remember_members(&mut self) {
-        self.last_members = self.members.member_endpoints().into();
+    pub fn remember_members(&mut self, peers: &PeerTable) {
+        let former = |&endpoint: &SocketAddr| {
+            let key = peers.known_as(endpoint).and_then(|id| peers.get(id)?.discovery_key());
+            FormerMember { endpoint, key }
+        };
+        self.last_members = self.members.member_endpoints().iter().map(former).collect();
     }
 
     /// Tells the members that the link last had that it is being deleted.
     pub fn say_goodbye(&self, cx: &mut Context) {
-        for &member in &self.last_members {
-            self.sender.say_bye(member, cx);
+        for member in &self.last_members {
+            self.sender.say_bye(member.endpoint, member.key, cx);
         }
     }
 
@@ -179,6 +200,29 @@ impl Discovery {
         {
             self.sender.ask(endpoint, RequestKind::Seed, None, cx);
         }
+    }
+
+    /// A handshake with this endpoint has exchanged new discovery keys, so its replies now count.
+    pub fn keys_exchanged(&mut self, endpoint: SocketAddr, cx: &mut Context) {
+        if is_enabled(cx) {
+            self.to_meet.remove(&endpoint);
+            // The request may overtake the end of the handshake, and then gets an unsigned reply.
+            self.recently_met.allows(endpoint, cx.now);
+            self.asked_on_connecting.allows(endpoint, cx.now);
+            self.sender.ask(endpoint, RequestKind::Seed, None, cx);
+        }
+    }
+
+    pub fn has_endpoints_to_meet(&self) -> bool {
+        !self.to_meet.is_empty()
+    }
+
+    /// Takes an endpoint with which the caller should make a handshake.
+    pub fn next_to_meet(&mut self, random: &mut fastrand::Rng) -> Option<SocketAddr> {
+        // If all hosts took the endpoints in one order, they would all connect to the same few.
+        let endpoint =
+            *self.to_meet.iter().nth(random.usize(..self.to_meet.len().clamp(1, 256)))?;
+        self.to_meet.take(&endpoint)
     }
 
     pub fn deadline(&self) -> Option<Instant> {

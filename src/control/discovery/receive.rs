@@ -8,9 +8,10 @@ use std::net::{IpAddr, SocketAddr};
 use super::Discovery;
 use super::member_table::{Member, ReplySignature};
 use super::send::{DiscoveryRequest, is_enabled};
+use crate::control::admission::Signer;
 use crate::control::context::Context;
 use crate::control::neighbour::NeighbourTable;
-use crate::control::peer::{Peer, PeerError, PeerTable};
+use crate::control::peer::{MAX_PEERS, Peer, PeerError, PeerTable};
 use crate::wire::{Datagram, DatagramBody, MAX_LISTED, Refusal, RequestKind};
 
 /// How often a member's addresses may have changed between its last reply and its goodbye. The
@@ -81,7 +82,7 @@ impl Discovery {
         let datagram = Datagram::parse(bytes).ok()?;
         let Datagram { purpose, edition, nonce, .. } = datagram;
         let is_awaited = matches!(datagram.payload, DatagramBody::Ask(_) | DatagramBody::Bye)
-            || cx.admission.is_fresh(nonce, cx.now);
+            || cx.admission.nonces.is_fresh(nonce, cx.now);
         if !is_awaited || !is_enabled(cx) || cx.rails.has_endpoint(from) || !cx.rails.advertises(at)
         {
             return None;
@@ -90,17 +91,26 @@ impl Discovery {
             return None;
         }
         let caller = peers.caller(from, neighbours);
-        let verdict = cx.admission.check_datagram(&cx.config, caller, &datagram, bytes);
+        let peer = peers.id_at(from).and_then(|id| peers.get(id));
+        let verdict = cx.admission.check_datagram(&cx.config, caller, peer, &datagram, bytes);
         match (&datagram.payload, verdict) {
             (&DatagramBody::No(refusal), _) => cx.record_error(peers.subject(from), refusal.into()),
             (DatagramBody::Bye, _) => {
-                let member = self.members.member(caller.known_as).filter(|_| verdict.is_ok())?;
+                let is_authentic = matches!(verdict, Ok(Signer::Member(_)));
+                let member = self.members.member(caller.known_as).filter(|_| is_authentic)?;
                 let is_current = edition.wrapping_sub(member.signature.edition) < UNHEARD_EDITIONS;
                 return is_current.then_some(PeerUpdate::Goodbye(caller.known_as));
             }
             (_, Err(refusal)) => self.refuse(received, &datagram, refusal, peers, cx),
-            (&DatagramBody::Ask(target), Ok(key)) => {
-                self.answer_request(DiscoveryRequest { from, at, purpose, nonce, key }, target, cx);
+            (&DatagramBody::Ask(target), Ok(signer)) => {
+                let (Signer::Member(key) | Signer::Unverified(key)) = signer;
+                let request = DiscoveryRequest { from, at, purpose, nonce, key };
+                if !matches!(signer, Signer::Unverified(None)) {
+                    self.answer_request(request, target, cx);
+                } else if target.is_none_or(|target| self.answers_for(target)) {
+                    // A stranger learns only that a link is here.
+                    self.sender.reply(&request, DatagramBody::Have(Vec::new()), cx);
+                }
                 // The requester is asked in return if it is new, or if its addresses have changed.
                 let member = self.members.member(caller.known_as);
                 let has_changed = member.is_none_or(|it| it.signature.edition != edition);
@@ -108,6 +118,12 @@ impl Discovery {
                     self.sender.ask(from, RequestKind::Return, None, cx);
                 }
             }
+            (DatagramBody::Have(_), Ok(Signer::Unverified(_))) => {
+                if self.to_meet.len() < MAX_PEERS && self.recently_met.allows(from, cx.now) {
+                    self.to_meet.insert(from);
+                }
+            }
+            (_, Ok(Signer::Unverified(_))) => {}
             // This is the link's own reply, from a rail that has been removed since.
             (DatagramBody::Have(addresses), Ok(_))
                 if edition == self.sender.edition()
@@ -117,7 +133,11 @@ impl Discovery {
                 let reply = Announcement { purpose, edition, stamp: nonce.stamp, addresses };
                 return Some(PeerUpdate::Reply(reply));
             }
-            (DatagramBody::Derived(addresses), Ok(_)) => self.derived.compare(from, addresses),
+            (DatagramBody::Derived(addresses), Ok(_)) => {
+                let mut addresses = addresses.clone();
+                addresses.retain(|&(address, _)| peer.is_none_or(|peer| peer.may_own(address)));
+                self.derived.compare(from, &addresses);
+            }
             (DatagramBody::Members(members), Ok(_)) => {
                 for &member in members {
                     if !self.is_member(peers.caller(member, neighbours).known_as)
@@ -224,6 +244,9 @@ impl Discovery {
         neighbours: &mut NeighbourTable,
         cx: &mut Context,
     ) {
+        if !peer.may_own(address) {
+            return cx.record_error(peer.subject(), PeerError::Uncertified(address));
+        }
         let holder = neighbours.learned_from(address).filter(|&holder| holder != peer.endpoint);
         let ourselves = self.routes.own.contains(&address).then_some(cx.config.local);
         if let Some(other) = ourselves.or(holder.filter(|_| !is_new)) {

@@ -89,6 +89,9 @@ impl Discovery {
         neighbours: &mut NeighbourTable,
         cx: &mut Context,
     ) {
+        if neighbours.is_withheld(address) {
+            return cx.output.order_all(|| Order::Unresolvable(address));
+        }
         if neighbours.contains(address) || !self.resolver.start(address, cx) {
             return;
         }

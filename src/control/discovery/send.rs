@@ -19,7 +19,7 @@ pub struct DiscoveryRequest {
     pub at: SocketAddr,
     pub purpose: RequestKind,
     pub nonce: Nonce,
-    /// The key that signed the request, which also signs the replies.
+    /// The key that signs the replies.
     pub key: Option<Key>,
 }
 
@@ -61,10 +61,25 @@ impl DatagramSender {
         }
     }
 
-    /// Tells a member that this link is being deleted.
-    pub fn say_bye(&self, to: SocketAddr, cx: &mut Context) {
+    /// Tells a member that this link is being deleted. `key` is the discovery key from the member's
+    /// handshake, if it has given one.
+    pub fn say_bye(&self, to: SocketAddr, key: Option<Key>, cx: &mut Context) {
         if let Some((_, rail)) = cx.rails.toward(to, None) {
-            self.send(rail.endpoint, Some(to), RequestKind::Direct, DatagramBody::Bye, cx);
+            let bye = self.request(RequestKind::Direct, DatagramBody::Bye, cx);
+            let key = key.or(cx.admission.own_discovery_key());
+            let bytes = bye.emit(rail.endpoint, key.as_ref());
+            cx.output.send(Outgoing { from: rail.endpoint, to: Some(to), bytes });
+        }
+    }
+
+    fn request(&self, purpose: RequestKind, payload: DatagramBody, cx: &mut Context) -> Datagram {
+        let nonce = cx.admission.nonces.issue(cx.now);
+        Datagram {
+            purpose,
+            network_id: cx.config.network_id,
+            edition: self.edition,
+            nonce,
+            payload,
         }
     }
 
@@ -76,14 +91,8 @@ impl DatagramSender {
         payload: DatagramBody,
         cx: &mut Context,
     ) {
-        let datagram = Datagram {
-            purpose,
-            network_id: cx.config.network_id,
-            edition: self.edition,
-            nonce: cx.admission.issue_nonce(cx.now),
-            payload,
-        };
-        let bytes = datagram.emit(from, cx.admission.membership().own_key());
+        let datagram = self.request(purpose, payload, cx);
+        let bytes = datagram.emit(from, cx.admission.own_discovery_key().as_ref());
         cx.output.send(Outgoing { from, to, bytes });
     }
 

@@ -13,7 +13,7 @@ use crate::control::context::Config;
 use crate::control::discovery::{LostAddress, OwnershipTimes};
 use crate::control::neighbour::{Lladdr, NeighbourError, check_neighbour};
 use crate::control::output::Notice;
-use crate::control::paths::guesses;
+use crate::control::paths::{Path, guesses};
 use crate::control::peer::{LinkWideChange, PeerError};
 use crate::packet::routing::Routes;
 use crate::rail::{PeerId, RailId, RailInfo};
@@ -38,7 +38,7 @@ impl Link {
         self.cx.now = now;
         let was_up = std::mem::replace(&mut self.cx.up, up);
         if was_up && !up {
-            self.discovery.remember_members();
+            self.discovery.remember_members(&self.peers);
             self.disconnect_all();
         } else if up && !was_up {
             self.discovery.restart(&self.cx);
@@ -57,6 +57,7 @@ impl Link {
         let Some(effect) = self.cx.rails.set(id, rail) else { return };
         if effect.is_lost {
             self.peers.change_all(LinkWideChange::RailLost(id), now);
+            self.inbound.close_unauthenticated(id, &mut self.cx);
         } else {
             self.discovery.restart(&self.cx);
         }
@@ -80,15 +81,18 @@ impl Link {
         ] {
             self.peers.change_all(change, self.cx.now);
         }
+        for rail in RailId::all() {
+            self.inbound.close_unauthenticated(rail, &mut self.cx);
+        }
         self.discovery.restart(&self.cx);
         self.advance_changes();
     }
 
-    /// Prepares a rail for stopping: refuses each inbound connection whose request has not arrived,
+    /// Prepares a rail for stopping: closes each inbound connection that is not authenticated yet,
     /// and ends each ping with an error.
     pub fn abandon_handshakes(&mut self, rail: RailId, now: Instant) {
         self.cx.now = now;
-        self.inbound.refuse_unidentified(rail, &mut self.cx);
+        self.inbound.close_unauthenticated(rail, &mut self.cx);
         self.pings.abandon(rail, &mut self.cx);
     }
 
@@ -98,8 +102,8 @@ impl Link {
         let Some(difference) = self.cx.admission.set_membership(membership) else { return };
         self.revision += 1;
         self.peers.change_all(LinkWideChange::Membership, now);
-        if difference.own_key_changed {
-            self.peers.change_all(LinkWideChange::OwnKey, now);
+        if difference.own_proof_changed {
+            self.peers.change_all(LinkWideChange::OwnProof, now);
         }
         if difference.invalidates_members {
             self.peers.change_all(LinkWideChange::ForgetMembers, now);
@@ -266,9 +270,7 @@ impl Link {
     ) -> Result<(), NeighbourError> {
         self.cx.now = now;
         self.cx.check_remote_endpoint(endpoint)?;
-        let candidates = guesses(&self.cx.rails, [endpoint].into_iter(), &[]);
-        let paths: Vec<_> =
-            candidates.iter().rev().filter(|it| it.rail.is_up()).map(|it| it.path).collect();
+        let paths = self.paths_for_ping(endpoint);
         if paths.is_empty() {
             self.cx.output.notify(Notice::Pinged(
                 client.ticket,
@@ -279,5 +281,11 @@ impl Link {
         let ping = Ping { requester: PingRequester::Client(client), paths, deadline };
         self.pings.start(ping, &mut self.cx);
         Ok(())
+    }
+
+    /// The paths on which an endpoint may be reached, with the most likely one last.
+    pub(super) fn paths_for_ping(&self, endpoint: SocketAddr) -> Vec<Path> {
+        let candidates = guesses(&self.cx.rails, [endpoint].into_iter(), &[]);
+        candidates.iter().rev().filter(|it| it.rail.is_up()).map(|it| it.path).collect()
     }
 }

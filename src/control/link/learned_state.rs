@@ -13,12 +13,12 @@ use serde::{Deserialize, Serialize};
 use super::Link;
 use crate::control::discovery::ReplySignature;
 use crate::control::neighbour::{FRESH, LearnedKey, NeighbourTable};
-use crate::control::peer::{Peer, PeerTable};
+use crate::control::peer::{Identity, Peer, PeerTable};
 use crate::control::scan::Scan;
 use crate::packet::is_link_local;
 use crate::rail::PeerId;
-use crate::util::timers::{Deadlines, earliest};
-use crate::wire::{Key, MAX_ENDS, Mac, RailEnd};
+use crate::util::timers::Deadlines;
+use crate::wire::{Key, MAX_ENDS, Mac, RailEnd, SharedKey};
 use crate::worker::Copies;
 
 /// Everything that a link knows beyond its settings. It is saved as JSON, so the field names must
@@ -29,7 +29,8 @@ pub struct LearnedState {
     pub node: u128,
     /// The network in which the state was learned.
     pub network_id: u32,
-    /// A fingerprint of each key that the link accepted at the time. `None` stands for no key.
+    /// A fingerprint of each key that the link accepted at the time, and one for certificates if it
+    /// accepted those. `None` stands for no key.
     pub keys: Vec<Option<Mac>>,
     /// The peers that have greeted or have replied to discovery.
     pub peers: Vec<LearnedPeer>,
@@ -44,6 +45,9 @@ pub struct LearnedPeer {
     pub endpoint: SocketAddr,
     /// The node id in the peer's last greeting.
     pub node: Option<u128>,
+    /// The name in the certificate that the peer presented with that greeting.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
     /// The ends in that greeting.
     pub ends: Vec<RailEnd>,
     /// The other endpoints from which the peer has replied to discovery.
@@ -97,8 +101,6 @@ pub struct Restored {
     /// The peers to connect to as soon as the link is up. The connection ends their back-off
     /// towards this link.
     pub to_greet: Deadlines<PeerId>,
-    /// When each of those peers is removed, if it is still unused by then.
-    pub to_check: Deadlines<PeerId>,
 }
 
 /// Saving the state.
@@ -150,6 +152,7 @@ impl Link {
         (answer.is_some() || peer.node().is_some()).then(|| LearnedPeer {
             endpoint: peer.endpoint,
             node: peer.node(),
+            name: peer.name().map(ToString::to_string),
             ends: peer.paths().ends().into(),
             heard: peer.paths().heard().into(),
             answer: answer.map(|it| (it.edition, it.lowest)),
@@ -161,7 +164,13 @@ impl Link {
     fn key_fingerprints(&self) -> Vec<Option<Mac>> {
         // This text is part of the saved format: changing it would invalidate every saved state.
         let fingerprint = |key: Key| key.sign(&[b"fingerprint in the learnt state"]);
-        self.cx.admission.membership().accepted().iter().map(|key| key.map(fingerprint)).collect()
+        let membership = self.cx.admission.membership();
+        let keys =
+            membership.accepted_keys().iter().map(|key| key.as_ref().map(SharedKey::discovery_key));
+        // Each peer's certificate is checked again in its next handshake, so any authority will do.
+        let certificates =
+            membership.credentials.has_authority().then(|| Some(Key::new(b"certificates")));
+        keys.chain(certificates).map(|key| key.map(fingerprint)).collect()
     }
 }
 
@@ -219,8 +228,16 @@ impl Link {
     }
 
     fn restore_peer(&mut self, id: PeerId, learned: LearnedPeer) {
-        let LearnedPeer { endpoint, node, mut ends, heard, answer, is_confirmed, is_connected } =
-            learned;
+        let LearnedPeer {
+            endpoint,
+            node,
+            name,
+            mut ends,
+            heard,
+            answer,
+            is_confirmed,
+            is_connected,
+        } = learned;
         let Some(peer) = self.peers.get_mut(id) else { return };
         ends.retain(|end| self.cx.check_remote_endpoint(end.endpoint).is_ok());
         ends.truncate(MAX_ENDS);
@@ -230,6 +247,10 @@ impl Link {
         for other in heard.into_iter().filter(|&other| self.cx.check_remote_endpoint(other).is_ok())
         {
             peer.paths_mut().add_heard(other);
+        }
+        let identity = name.map(|name| Identity::Name(name.into())).or(node.map(Identity::Node));
+        if identity.as_ref().is_some_and(|identity| self.peers.with_identity(identity).is_none()) {
+            self.peers.set_identity(id, identity);
         }
         self.peers.update_aliases(id, &mut self.cx);
         if let Some(mut review) = self.review(id) {
@@ -256,21 +277,14 @@ impl Link {
         }
     }
 
-    /// Does one slice of the work that follows a restore: reconnecting to the peers that were
-    /// connected, and later removing those that are unused.
+    /// Reconnects to one slice of the peers that were connected before the restart.
     pub(super) fn advance_restored(&mut self) {
         let slice = self.cx.output.slice();
         while self.cx.up
             && let Some(id) = self.restored.to_greet.pop_due(self.cx.now)
         {
             self.ask_for_greeting(id);
-            self.restored.to_check.set(id, self.cx.now + self.cx.config.peer_timeout);
-            if !self.cx.output.may_visit(slice) {
-                return;
-            }
-        }
-        while let Some(id) = self.restored.to_check.pop_due(self.cx.now) {
-            self.remove_peer_if_unused(id);
+            self.to_check.set(id, self.cx.now + self.cx.config.peer_timeout);
             if !self.cx.output.may_visit(slice) {
                 return;
             }
@@ -278,8 +292,7 @@ impl Link {
     }
 
     pub(super) fn restored_deadline(&self) -> Option<Instant> {
-        let greeting = self.restored.to_greet.next().filter(|_| self.cx.up);
-        earliest([greeting, self.restored.to_check.next()])
+        self.restored.to_greet.next().filter(|_| self.cx.up)
     }
 }
 

@@ -2,24 +2,28 @@
 //! passes it to the parts that it concerns.
 
 mod commands;
+mod datagrams;
 mod fabric_events;
+mod handshakes;
 mod identity;
 mod learned_state;
 mod peer_lifecycle;
+mod revocation;
 mod status;
 mod timers;
 mod worker_reports;
 
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use crate::control::admission::{Admission, Nonces};
-use crate::control::connect::{InboundTable, OutboundTable, Pings, WatchdogTimer};
-use crate::control::context::{Config, Context};
+use crate::control::connect::{InboundTable, Lingering, OutboundTable, Pings, WatchdogTimer};
+use crate::control::context::{Config, Context, WallClock};
 use crate::control::discovery::Discovery;
 use crate::control::neighbour::NeighbourTable;
 use crate::control::output::{Action, Notice, Outgoing, Output};
 use crate::control::paths::{Failover, LocalRails};
 use crate::control::peer::{ErrorLog, PeerTable};
+use crate::rail::PeerId;
 use crate::util::timers::Deadlines;
 use learned_state::Restored;
 
@@ -41,6 +45,10 @@ pub struct Link {
     failover: Failover,
     watchdog_timer: WatchdogTimer,
     restored: Restored,
+    /// When each peer that is kept only for the time being is removed, if it is still unused by then.
+    to_check: Deadlines<PeerId>,
+    /// When the first of each peer's certificates expires.
+    expiries: Deadlines<PeerId>,
     /// Incremented whenever what has been learned about the peers may have changed.
     revision: u64,
 }
@@ -49,8 +57,7 @@ impl Link {
     /// Creates a link that is down and has no rails and no neighbours. Its nonces, jitter and tags
     /// are derived from `seed`, which must therefore be secret.
     pub fn new(config: Config, seed: u128, now: Instant) -> Self {
-        let nonces = Nonces::new(seed);
-        let mut random = fastrand::Rng::with_seed(nonces.at(0).check);
+        let mut random = fastrand::Rng::with_seed(Nonces::new(seed).at(0).check);
         Self {
             peers: PeerTable::default(),
             neighbours: NeighbourTable::default(),
@@ -61,16 +68,20 @@ impl Link {
             failover: Failover::default(),
             watchdog_timer: WatchdogTimer::default(),
             restored: Restored::default(),
+            to_check: Deadlines::default(),
+            expiries: Deadlines::default(),
             revision: 0,
             cx: Context {
                 now,
+                wall_clock: WallClock { time: SystemTime::UNIX_EPOCH, at: now },
+                lingering: Lingering::default(),
                 config,
                 up: false,
                 rails: LocalRails::default(),
                 reviews: Deadlines::default(),
                 node: random.u128(..),
                 first_stream: random.u64(..),
-                admission: Admission::new(config.local, nonces),
+                admission: Admission::new(config.local, seed),
                 errors: ErrorLog::default(),
                 output: Output::new(config.queues),
                 random,

@@ -7,7 +7,6 @@ use crate::control::neighbour::NeighbourError;
 use crate::control::paths::Review;
 use crate::control::peer::LinkWideChange;
 use crate::rail::PeerId;
-use crate::wire::Encryption;
 
 impl Link {
     /// The caller must list a new peer, connect it or make it a member. Otherwise it is removed at
@@ -32,24 +31,39 @@ impl Link {
         if self.neighbours.is_listed(peer.endpoint) {
             return;
         }
-        let is_present =
-            self.discovery.is_member(peer.endpoint) || self.inbound.has_peer(id) || peer.has_ring();
+        let is_present = self.discovery.is_member(peer.endpoint)
+            || self.inbound.has_peer(id)
+            || peer.has_ring()
+            || peer.kept_until.is_some_and(|until| until > self.cx.now);
         if !is_present || !self.cx.admission.may_join(peer.endpoint, false) {
             self.remove_peer(id);
         }
     }
 
     pub(super) fn remove_peer(&mut self, id: PeerId) {
+        self.separate_entries(id, &[]);
         let Some(peer) = self.peers.get_mut(id) else { return };
         self.revision += 1;
         self.failover.forget(id);
         self.cx.reviews.cancel(id);
+        self.expiries.cancel(id);
+        self.to_check.cancel(id);
         let cx = &mut self.cx;
         self.neighbours.purge(peer, &[], cx);
         self.outbound.close_peer(peer, cx);
         self.inbound.close_peer(id, cx);
         self.discovery.remove_peer(peer);
         self.peers.remove(id, cx);
+    }
+
+    /// Removes one slice of the peers that were kept for the time being, and are still unused.
+    pub(super) fn advance_checks(&mut self) {
+        let slice = self.cx.output.slice();
+        while self.cx.output.may_visit(slice)
+            && let Some(id) = self.to_check.pop_due(self.cx.now)
+        {
+            self.remove_peer_if_unused(id);
+        }
     }
 
     /// Applies the pending link-wide changes to one slice of the peers.
@@ -76,6 +90,9 @@ impl Link {
         if changes.is_empty() {
             return;
         }
+        if changes.contains(&LinkWideChange::Membership) {
+            self.check_proofs(id);
+        }
         let Some(peer) = self.peers.get_mut(id) else { return };
         let cx = &mut self.cx;
         cx.output.count_lanes();
@@ -98,15 +115,12 @@ impl Link {
                     cx.review_by(id, cx.now);
                 }
                 LinkWideChange::Paths if peer.has_ring() => cx.review_by(id, cx.now),
-                LinkWideChange::Ends | LinkWideChange::Paths => {}
-                LinkWideChange::Membership => self.inbound.close_revoked(id, cx),
-                LinkWideChange::OwnKey => {
+                LinkWideChange::Ends | LinkWideChange::Paths | LinkWideChange::Membership => {}
+                LinkWideChange::OwnProof => {
                     self.outbound.retire_peer(peer, cx);
-                    let would_encrypt = cx.admission.membership().encryption != Encryption::Off;
-                    if would_encrypt
-                        && self.inbound.encryption_of(id).any(|is_encrypted| !is_encrypted)
-                    {
-                        self.outbound.greet_again(peer, cx);
+                    // The handshake of a ping shows the peer that its own rings are outdated too.
+                    if self.inbound.has_peer(id) {
+                        self.failover.announce(id, cx);
                     }
                 }
                 LinkWideChange::ForgetMembers => self.discovery.forget_member(peer.endpoint),

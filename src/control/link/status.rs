@@ -9,6 +9,7 @@ use crate::control::neighbour::{NeighbourState, NeighbourView};
 use crate::control::paths::PathView;
 use crate::control::peer::{Peer, RecordedError, Refusals};
 use crate::rail::{PeerId, RailId};
+use crate::wire::MAX_LISTED;
 
 /// How many connections a link has, in any state.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -40,7 +41,7 @@ impl Link {
     /// The numbers of outbound and of inbound connections, in any state.
     pub fn connections(&self) -> ConnectionCounts {
         ConnectionCounts {
-            outbound: self.outbound.len() + self.pings.len(),
+            outbound: self.outbound.len() + self.pings.len() + self.cx.lingering.len(),
             inbound: self.inbound.len(),
         }
     }
@@ -48,6 +49,7 @@ impl Link {
     /// Whether any connection, in any state, uses this rail.
     pub fn has_connections_on(&self, rail: RailId) -> bool {
         self.outbound.has_any_on(rail)
+            || self.cx.lingering.has_any_on(rail)
             || self.pings.first_on(rail).is_some()
             || self.inbound.has_any_on(rail)
     }
@@ -92,8 +94,17 @@ impl Link {
 
     /// Whether all of a peer's connections are encrypted. Returns `None` if it has no connection.
     pub fn is_encrypted(&self, peer: &Peer) -> Option<bool> {
-        let outbound = peer.rings().filter_map(|view| view.is_encrypted);
-        outbound.chain(self.inbound.encryption_of(peer.id())).min()
+        peer.sessions().chain(self.inbound.sessions_of(peer.id())).map(|it| it.is_encrypted).min()
+    }
+
+    /// The addresses of a peer's neighbours, up to as many as one discovery reply lists.
+    pub fn addresses_of(&self, peer: &Peer) -> Vec<IpAddr> {
+        let entries = [peer.id()].into_iter().chain(self.peers.entries_merged_into(peer.id()));
+        let all = entries.flat_map(|id| self.neighbours.addresses_of(id));
+        let mut addresses: Vec<_> = all.take(MAX_LISTED).filter(|&it| peer.may_own(it)).collect();
+        addresses.sort_unstable();
+        addresses.dedup();
+        addresses
     }
 
     /// Whether a permanent neighbour or the `peer` setting names a peer.

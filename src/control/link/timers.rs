@@ -25,6 +25,10 @@ impl Link {
             self.discovery.deadline(),
             self.watchdog_timer.deadline(),
             self.restored_deadline(),
+            self.cx.lingering.deadline(),
+            self.to_check.next(),
+            self.expiries.next(),
+            self.introductions_deadline(),
         ])
     }
 
@@ -34,12 +38,17 @@ impl Link {
         self.cx.now = now;
         self.advance_changes();
         self.advance_restored();
+        self.advance_checks();
+        self.advance_expiries();
+        self.cx.advance_lingering();
         self.neighbours.advance(&mut self.cx);
         self.outbound.advance(&mut self.peers, &mut self.cx);
         self.inbound.advance(&mut self.cx);
+        self.start_handshakes();
         self.pings.advance(&mut self.cx);
         self.apply_ping_outcomes();
         self.review_paths();
+        self.start_introductions();
         self.discovery.advance_resolver(&mut self.cx);
         // Discovery must not rely on members that a pending change is about to remove.
         if !self.peers.has_pending_changes() {
@@ -114,6 +123,7 @@ impl Link {
     }
 
     pub(super) fn apply_ping_outcomes(&mut self) {
+        self.finish_introductions();
         while let Some(outcome) = self.pings.next_outcome() {
             self.apply_pending_changes(outcome.peer);
             let Self { peers, outbound, pings, failover, cx, .. } = self;

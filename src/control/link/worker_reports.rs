@@ -4,11 +4,11 @@ use std::net::IpAddr;
 use std::time::Instant;
 
 use super::Link;
-use crate::control::connect::{OutboundTable, ReceiveQueue};
+use crate::control::connect::ReceiveQueue;
 use crate::control::paths::Path;
 use crate::rail::{ConnId, Fault, LaneId, PeerId, RailId};
 use crate::ring::RingId;
-use crate::wire::{Goodbye, Greeted};
+use crate::wire::Goodbye;
 
 impl Link {
     /// A worker has packets for a peer, and no live ring to send them on.
@@ -35,28 +35,6 @@ impl Link {
         }
     }
 
-    /// The peer's greeting has arrived on an outbound connection, so its ring can carry packets.
-    pub fn outbound_greeted(&mut self, id: LaneId, ring: RingId, greeted: &Greeted, now: Instant) {
-        self.cx.now = now;
-        let Some(path) = self.path_of_ring(id, ring) else { return };
-        self.apply_greeting(id.peer, path.to, greeted);
-        if let Some(peer) = self.peers.get_mut(id.peer) {
-            self.outbound.greeted(peer, id, ring, greeted.is_encrypted, &mut self.cx);
-        }
-    }
-
-    /// The peer's greeting has arrived on an inbound connection.
-    pub fn inbound_greeted(&mut self, id: ConnId, greeted: &Greeted, now: Instant) {
-        self.cx.now = now;
-        if let Some((peer, from)) = self.inbound.peer_of(id).zip(self.inbound.source_of(id)) {
-            self.apply_pending_changes(peer);
-            if let Some(peer) = self.peers.get_mut(peer).filter(|_| greeted.is_encrypted) {
-                OutboundTable::replace_clear_rings(peer, &mut self.cx);
-            }
-            self.apply_greeting(peer, from, greeted);
-        }
-    }
-
     /// A worker suspects that the path of one of its rings has gone silent.
     pub fn path_suspected(&mut self, id: LaneId, ring: RingId, now: Instant) {
         self.cx.now = now;
@@ -65,16 +43,17 @@ impl Link {
         }
     }
 
-    /// A worker has killed a ring, either because of `fault` or because the ring was retired.
-    pub fn ring_died(&mut self, id: LaneId, ring: RingId, fault: Option<Fault>, now: Instant) {
+    /// A worker has killed the ring of a connection, either because of `fault` or because the ring was
+    /// retired.
+    pub fn ring_died(&mut self, id: ConnId, fault: Option<Fault>, now: Instant) {
         self.cx.now = now;
-        let Some(path) = self.path_of_ring(id, ring) else { return };
-        if let Some(peer) = self.peers.get_mut(id.peer) {
-            let is_foreign = matches!(fault, Some(Fault::Goodbye(Goodbye::Identity)));
-            self.outbound.ring_died(peer, id, ring, fault, &mut self.cx);
-            if is_foreign {
-                self.disown(id.peer, path.to);
-            }
+        self.cx.close_lingering(id);
+        if self.pings.contains(id) {
+            self.outbound_failed(id, fault.unwrap_or(Fault::Closed).into());
+        } else if let Some(lane) = self.answered_lane(id)
+            && let Some(peer) = self.peers.get_mut(lane.peer)
+        {
+            self.outbound.ring_died(peer, lane, fault, &mut self.cx);
         }
     }
 
@@ -94,14 +73,13 @@ impl Link {
     pub fn inbound_ended(&mut self, id: ConnId, goodbye: Option<Goodbye>, now: Instant) {
         self.cx.now = now;
         if let Some(goodbye) = goodbye.filter(|&it| it != Goodbye::Done)
-            && let Some(peer) = self.inbound.peer_of(id).and_then(|id| self.peers.get_mut(id))
+            && let Some(origin) = self.inbound.origin_of(id)
         {
-            self.cx.record_error(peer.subject(), Fault::Goodbye(goodbye).into());
-        }
-        if goodbye == Some(Goodbye::Identity)
-            && let Some((peer, from)) = self.inbound.peer_of(id).zip(self.inbound.source_of(id))
-        {
-            self.disown(peer, from);
+            let subject = match self.inbound.peer_of(id).and_then(|id| self.peers.get_mut(id)) {
+                Some(peer) => peer.subject(),
+                None => self.peers.subject(origin.endpoint),
+            };
+            self.cx.record_error(subject, Fault::Goodbye(goodbye).into());
         }
         self.inbound.close(id, &mut self.cx);
     }

@@ -10,7 +10,7 @@ use crate::control::context::Context;
 use crate::control::output::Notice;
 use crate::control::peer::Peer;
 use crate::control::scan::KeyRange;
-use crate::packet::is_unicast;
+use crate::packet::{is_link_local, is_unicast};
 use crate::rail::PeerId;
 use crate::wire::MAX_ENDS;
 use crate::worker::Order;
@@ -23,6 +23,9 @@ pub const FRESH: Duration = Duration::from_secs(35);
 #[derive(Clone, Copy)]
 struct NeighbourEntry {
     peer: PeerId,
+    /// The peer to which the workers send the packets. This is `None` if the certificate of a
+    /// permanent entry's peer does not name the address.
+    carrier: Option<PeerId>,
     /// `None` for a permanent entry.
     learned: Option<Confirmation>,
 }
@@ -69,6 +72,8 @@ struct Purge {
 pub struct NeighbourTable {
     entries: BTreeMap<IpAddr, NeighbourEntry>,
     learned: BTreeMap<LearnedKey, IpAddr>,
+    /// The permanent entries, by peer.
+    permanent: BTreeSet<(PeerId, IpAddr)>,
     last_serial: u64,
     owners: BTreeMap<PeerId, Owner>,
     /// For each endpoint, the number of permanent entries that name it.
@@ -87,6 +92,40 @@ impl NeighbourTable {
 
     pub fn contains(&self, address: IpAddr) -> bool {
         self.entries.contains_key(&address)
+    }
+
+    /// Whether an address has an entry, but gets no packets because its peer is not certified for it.
+    pub fn is_withheld(&self, address: IpAddr) -> bool {
+        self.entries.get(&address).is_some_and(|entry| entry.carrier.is_none())
+    }
+
+    /// The addresses of a peer's permanent entries, and then those of its learned entries.
+    pub fn addresses_of(&self, peer: PeerId) -> impl Iterator<Item = IpAddr> {
+        let permanent = self.permanent.range((peer, IpAddr::from([0; 4]))..);
+        let learned = self.learned.range(LearnedKey { peer, serial: 0 }..);
+        let permanent = permanent.take_while(move |it| it.0 == peer).map(|it| it.1);
+        permanent.chain(learned.take_while(move |it| it.0.peer == peer).map(|it| *it.1))
+    }
+
+    /// Updates a peer's entries after a change of its certified addresses, or of the peer that carries
+    /// its packets. Returns an address that the peer may not have any more, if there is one.
+    pub fn refresh(&mut self, peer: &Peer, cx: &mut Context) -> Option<IpAddr> {
+        let mut withdrawn = None;
+        for address in self.addresses_of(peer.id()).collect::<Vec<_>>() {
+            let carrier = peer.carrier_of(address);
+            let entry = self.entries.get_mut(&address).filter(|entry| entry.carrier != carrier);
+            let Some(entry) = entry else { continue };
+            if carrier.is_none() {
+                withdrawn = Some(address);
+            }
+            if entry.learned.is_some() {
+                self.delete(address, cx);
+            } else {
+                entry.carrier = carrier;
+                cx.output.order_all(|| Order::Neighbour(address, carrier));
+            }
+        }
+        withdrawn
     }
 
     /// Whether a permanent entry or the `peer` setting names this endpoint.
@@ -178,7 +217,7 @@ impl NeighbourTable {
     }
 
     /// Adds or confirms a learned entry. Returns false if the address has a permanent entry, is not
-    /// a unicast address, or does not fit in the table.
+    /// a unicast address, may not be the peer's, or does not fit in the table.
     pub fn learn(&mut self, address: IpAddr, peer: &Peer, cx: &mut Context) -> bool {
         self.learn_at(address, peer, cx.now, cx)
     }
@@ -192,7 +231,14 @@ impl NeighbourTable {
         cx: &mut Context,
     ) -> bool {
         let is_permanent = self.entries.get(&address).is_some_and(|entry| entry.learned.is_none());
-        if is_permanent || !is_unicast(address) || self.check_room(address, cx).is_err() {
+        // No certificate says whose a link-local address is, so it stays with its first user.
+        let is_taken = peer.allowed_addresses.is_some()
+            && is_link_local(address)
+            && self.learned_from(address).is_some_and(|holder| holder != peer.endpoint);
+        if is_permanent || is_taken || !is_unicast(address) || !peer.may_own(address) {
+            return false;
+        }
+        if self.check_room(address, cx).is_err() {
             return false;
         }
         let confirmation = self.confirmation(at);
@@ -215,16 +261,17 @@ impl NeighbourTable {
     ) -> Option<PeerId> {
         let at = learned.map_or(cx.now, |confirmation| confirmation.at);
         let before = self.view(address, at);
-        let old_peer = self.take(address).map(|old| old.peer);
-        self.insert(address, NeighbourEntry { peer: peer.id(), learned }, peer.endpoint);
+        let old = self.take(address);
+        let carrier = peer.carrier_of(address);
+        self.insert(address, NeighbourEntry { peer: peer.id(), carrier, learned }, peer.endpoint);
         self.list_others(address, peer.id(), others);
-        if old_peer != Some(peer.id()) {
-            cx.output.order_all(|| Order::Neighbour(address, Some(peer.id())));
+        if old.and_then(|old| old.carrier) != carrier {
+            cx.output.order_all(|| Order::Neighbour(address, carrier));
         }
         if let Some(after) = self.view(address, at).filter(|after| Some(after) != before.as_ref()) {
             cx.output.notify(Notice::Neighbour(after));
         }
-        old_peer
+        old.map(|old| old.peer)
     }
 
     /// Deletes a permanent or learned entry, and returns its peer.
@@ -244,6 +291,7 @@ impl NeighbourTable {
         if let Some(Confirmation { serial, .. }) = entry.learned {
             self.learned.insert(LearnedKey { peer: entry.peer, serial }, address);
         } else {
+            self.permanent.insert((entry.peer, address));
             *self.listed.entry(endpoint).or_default() += 1;
         }
     }
@@ -272,6 +320,7 @@ impl NeighbourTable {
         if let Some(Confirmation { serial, .. }) = entry.learned {
             self.learned.remove(&LearnedKey { peer: entry.peer, serial });
         } else {
+            self.permanent.remove(&(entry.peer, address));
             count_down(&mut self.listed, endpoint);
         }
         Some(entry)

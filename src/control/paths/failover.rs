@@ -15,7 +15,6 @@ use crate::control::connect::{
 use crate::control::context::Context;
 use crate::control::peer::{Peer, PeerError};
 use crate::rail::{FabricKind, Fault, LaneId, PeerId, RailId};
-use crate::wire::RailNews;
 use crate::worker::Order;
 
 /// The failover work that is under way. Most peers have none.
@@ -23,7 +22,7 @@ use crate::worker::Order;
 pub struct Failover {
     suspects: BTreeMap<PeerId, Vec<Path>>,
     inquiries: BTreeMap<PeerId, Inquiry>,
-    /// The peers that are owed a ping, for the sake of what its request says about our rails.
+    /// The peers that are owed a ping, for the sake of what its greeting says about this link.
     announcements: BTreeSet<PeerId>,
 }
 
@@ -172,13 +171,6 @@ impl Review<'_> {
             }
         }
         self.outbound.leave_rail(self.peer, rail, self.cx);
-    }
-
-    /// Takes what a request of the peer's says about its rails.
-    pub fn apply_rail_states(&mut self, summary: RailNews) {
-        self.lose_ends(|place| {
-            summary.up.checked_shr(place.into()).is_some_and(|bits| bits & 1 == 0)
-        });
     }
 
     /// Leaves the peer's ends at the places that it says are down.

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use crate::rail::{FabricKind, RailId, RailInfo, RailState};
-use crate::wire::{RailEnd, RailNews};
+use crate::wire::RailEnd;
 
 impl RailInfo {
     pub(crate) fn is_up(&self) -> bool {
@@ -43,7 +43,7 @@ pub struct RailChange {
 }
 
 /// The number from which a receiver chooses its worker for the link at this endpoint.
-pub fn affinity_of(endpoint: SocketAddr) -> u8 {
+fn affinity_of(endpoint: SocketAddr) -> u8 {
     let [first, ..] = rustc_hash::FxBuildHasher.hash_one(endpoint).to_le_bytes();
     first
 }
@@ -127,9 +127,8 @@ impl LocalRails {
         Arc::clone(&self.ends)
     }
 
-    /// The summary of the rails that a connection request carries.
-    pub fn summary(&self) -> RailNews {
-        let up = self.ends.iter().map(|end| u16::from(end.is_up) << end.place).sum();
-        RailNews { affinity: self.affinity.unwrap_or(0), up }
+    /// The number from which a receiver chooses its worker for this link.
+    pub fn affinity(&self) -> u8 {
+        self.affinity.unwrap_or(0)
     }
 }

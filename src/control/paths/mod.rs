@@ -11,5 +11,5 @@ mod table;
 pub use choice::{Candidate, Path, Seat, guesses};
 pub use failover::{Failover, Review};
 pub use health::{Health, Standing};
-pub use local_rails::{LocalRails, affinity_of};
+pub use local_rails::LocalRails;
 pub use table::{PathState, PathView, Paths};

@@ -81,6 +81,12 @@ impl Paths {
         self.heard = Vec::new();
     }
 
+    pub fn forget_greeting(&mut self) {
+        self.node = None;
+        self.ends = Box::default();
+        self.heard = Vec::new();
+    }
+
     /// Returns true if the endpoints have changed.
     pub fn set_listed(&mut self, endpoints: Box<[SocketAddr]>) -> bool {
         std::mem::replace(&mut self.listed, endpoints) != self.listed

@@ -3,14 +3,14 @@
 use std::net::{IpAddr, SocketAddr};
 
 use crate::rail::Fault;
-use crate::wire::{Goodbye, Refusal};
+use crate::wire::{CertificateFault, Goodbye, Refusal, Reply};
 
 /// Why a peer cannot be reached, or was refused.
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "each message says it")]
 pub enum PeerError {
     #[error("{0}{advice}", advice = advice(.0))]
-    Fabric(#[from] Fault),
+    Fabric(Fault),
     #[error("the program that answers at this endpoint is not ibtun; check the endpoint's port")]
     Foreign,
     #[error(transparent)]
@@ -41,10 +41,17 @@ pub enum PeerError {
     )]
     Mode,
     #[error(
-        "this link refused the peer because one link has `encrypt on` and the other does not \
-         encrypt; both need `encrypt` and a key"
+        "this link refused the peer because it proves no key to encrypt with, and this link has \
+         `encrypt on`; put a secret on the first line of the peer's `key-file`"
     )]
     Encryption,
+    #[error("this link refused the peer, whose certificate {0}; on that host, {advice}", advice = .0.advice())]
+    Certificate(CertificateFault),
+    #[error(
+        "the peer's certificate does not name the address {0}, so no packet for that address is sent \
+         to the peer; issue a certificate that names it, or route it through the peer"
+    )]
+    Uncertified(IpAddr),
     #[error(
         "this link refused the peer because a queue has all the connections that `receive own` \
          has buffers for; raise `rxring` here"
@@ -69,7 +76,38 @@ fn advice(fault: &Fault) -> &'static str {
     }
 }
 
+impl From<Fault> for PeerError {
+    fn from(fault: Fault) -> Self {
+        match fault {
+            Fault::Goodbye(Goodbye::Refused(refusal)) => Self::Refused(refusal),
+            other => Self::Fabric(other),
+        }
+    }
+}
+
 impl PeerError {
+    /// The error to show when this link has ended a handshake for this reason.
+    pub(crate) fn from_own_goodbye(goodbye: Goodbye) -> Self {
+        match goodbye {
+            Goodbye::Refused(Refusal::Key) => Self::Key,
+            Goodbye::Refused(Refusal::Encryption) => Self::Encryption,
+            Goodbye::Refused(Refusal::Certificate(fault)) => Self::Certificate(fault),
+            other => Fault::Goodbye(other).into(),
+        }
+    }
+
+    /// The error in the bytes with which a peer has rejected a request.
+    pub(crate) fn from_rejection(reply: &[u8]) -> Self {
+        // A connection manager rejects with no reason for a program that has just exited.
+        if reply.iter().all(|&byte| byte == 0) {
+            return Fault::Closed.into();
+        }
+        match Reply::parse(reply) {
+            Ok(Reply(Err(refusal))) => Self::Refused(refusal),
+            _ => Self::Foreign,
+        }
+    }
+
     /// Whether the error means that nothing has come back from the peer's host.
     pub(crate) fn is_silence(&self) -> bool {
         matches!(
@@ -105,12 +143,13 @@ impl PeerError {
             }
             Self::Fabric(Fault::Send(_)) => "send_failed",
             Self::Fabric(Fault::Goodbye(Goodbye::Protocol)) => "protocol",
-            Self::Refused(Refusal::Mode)
-            | Self::Mode
-            | Self::Fabric(Fault::Goodbye(Goodbye::Mode)) => "mode",
-            Self::Refused(Refusal::Encryption)
-            | Self::Encryption
-            | Self::Fabric(Fault::Goodbye(Goodbye::Encryption)) => "encrypt",
+            Self::Refused(Refusal::Mode) | Self::Mode => "mode",
+            Self::Refused(Refusal::Encryption) | Self::Encryption => "encrypt",
+            Self::Refused(Refusal::Certificate(fault)) | Self::Certificate(fault) => fault.code(),
+            Self::Uncertified(_) => "certificate",
+            Self::Fabric(Fault::Goodbye(Goodbye::Refused(refusal))) => {
+                Self::Refused(*refusal).code()
+            }
             Self::Fabric(Fault::Goodbye(Goodbye::Forged)) => "forged",
             Self::Fabric(Fault::Goodbye(Goodbye::Identity)) => "identity",
             Self::Fabric(Fault::Limit) | Self::NoRoom => "limit",
@@ -122,9 +161,9 @@ impl PeerError {
             Self::Refused(Refusal::NetworkId(_)) | Self::NetworkId(_) => "network_id",
             Self::Refused(Refusal::Key)
             | Self::Key
-            | Self::Fabric(Fault::Goodbye(Goodbye::Key)) => "key",
+            | Self::Fabric(Fault::Goodbye(Goodbye::Handshake)) => "key",
             Self::Refused(Refusal::Down) => "down",
-            Self::Refused(Refusal::Busy | Refusal::Challenge(_)) => "busy",
+            Self::Refused(Refusal::Busy) => "busy",
             Self::Duplicate(..) => "duplicate",
             Self::Stalled => "stalled",
             Self::Abandoned => "abandoned",

@@ -124,6 +124,7 @@ impl Context {
             Refusal::Key => (&mut counts.key, PeerError::Key),
             Refusal::Mode => (&mut counts.mode, PeerError::Mode),
             Refusal::Encryption => (&mut counts.encrypt, PeerError::Encryption),
+            Refusal::Certificate(fault) => (&mut counts.certificate, PeerError::Certificate(fault)),
             _ => return,
         };
         *count += 1;

@@ -2,26 +2,27 @@
 
 mod error;
 mod error_log;
+mod identity;
 mod table;
-pub mod twins;
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::control::connect::{Attempt, LaneControl, LaneState, RingView};
+use crate::control::admission::Session;
+use crate::control::connect::{Connection, LaneControl, RingView};
 use crate::control::context::Context;
 use crate::control::output::Notice;
 use crate::control::paths::{
     Candidate, Health, LocalRails, Path, PathState, PathView, Paths, Seat, Standing,
 };
 use crate::rail::{LaneId, PeerId};
-use crate::wire::Expected;
 use crate::worker::Traffic;
 use error_log::ErrorSubject;
 
 pub use error::PeerError;
 pub use error_log::{ErrorLog, RecordedError, Refusals};
+pub use identity::{Certified, Identity};
 pub use table::{LinkWideChange, MAX_PEERS, PeerTable};
 
 /// A peer that was heard from within this time is assumed to be alive.
@@ -44,12 +45,14 @@ pub enum PeerState {
 }
 
 /// What a peer has stated about itself in a handshake.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct PeerTerms {
     /// The protocol version.
     pub version: u8,
     /// The MTU of the peer's device.
     pub mtu: u32,
+    /// The version of the peer's program.
+    pub program: Arc<str>,
 }
 
 /// Another link. It is a peer while it is listed, replies to discovery, or is connected. The public
@@ -72,10 +75,16 @@ pub struct Peer {
     lanes: Vec<LaneControl>,
     last_heard: Option<Instant>,
     paths: Paths,
-    /// Added to the queue number in connection requests. It is nonzero if the same link is also
-    /// listed as another peer, so that the receiver does not take one peer's connections for
-    /// replacements of the other's.
-    queue_offset: u16,
+    /// `None` while no link has been met at the peer's endpoint. Only the table changes it.
+    identity: Option<Identity>,
+    pub(crate) certified: Option<Certified>,
+    /// The only addresses that the peer may own, from the last certificate that it presented.
+    pub(crate) allowed_addresses: Option<Arc<[IpAddr]>>,
+    /// If this entry is a second listed endpoint of a link, the peer that stands for that link. This
+    /// entry then has no connections, and is not shown.
+    pub(crate) same_as: Option<PeerId>,
+    /// Until when the peer is kept after a handshake, so that discovery has time to make it a member.
+    pub(crate) kept_until: Option<Instant>,
     /// Whether the workers report a ring to this peer that goes silent.
     is_watched: bool,
     /// Whether sending has fallen back from verbs to tcp.
@@ -97,7 +106,11 @@ impl Peer {
             lanes: (0..queues).map(|_| LaneControl::default()).collect(),
             last_heard: None,
             paths: Paths::default(),
-            queue_offset: 0,
+            identity: None,
+            certified: None,
+            allowed_addresses: None,
+            same_as: None,
+            kept_until: None,
             is_watched: false,
             is_on_tcp: false,
             is_owed_greeting: false,
@@ -107,6 +120,11 @@ impl Peer {
     /// The open rings to the peer.
     pub fn rings(&self) -> impl Iterator<Item = RingView> {
         self.lanes.iter().filter_map(LaneControl::ring)
+    }
+
+    /// The sessions of the open rings.
+    pub(crate) fn sessions(&self) -> impl Iterator<Item = &Session> {
+        self.lanes.iter().filter_map(|lane| Some(&lane.open_ring()?.session))
     }
 
     /// The state of sending to the peer.
@@ -192,36 +210,14 @@ impl Peer {
         next.is_some_and(|next| self.paths.standing(next.path) != Standing::Failed)
     }
 
-    /// The identity that the remote end of a connection must prove, unless the endpoint is already
-    /// known to be this peer's.
-    pub(crate) fn expected_at(&self, endpoint: SocketAddr) -> Option<Expected> {
-        let expected = Expected { node: self.node().unwrap_or(0), endpoint: self.endpoint };
-        (endpoint != self.endpoint && !self.paths.is_proved(endpoint)).then_some(expected)
-    }
-
-    /// The queue number that identifies a lane in a connection request.
-    pub(crate) fn queue_number(&self, id: LaneId) -> u16 {
-        u16::try_from(id.queue).unwrap_or(0) + self.queue_offset
-    }
-
-    /// Records that an older peer is the same link. `place` is the number of the link's rail that
-    /// this peer is listed by.
-    pub(crate) fn set_twin(&mut self, place: u8) {
-        self.queue_offset = (u16::from(place % 16) + 1) << 8;
-    }
-
     /// The connection attempts that are under way.
-    pub(crate) fn attempts(&mut self) -> impl Iterator<Item = &mut Attempt> {
+    pub(crate) fn attempts(&mut self) -> impl Iterator<Item = &mut Connection> {
         self.lanes.iter_mut().filter_map(LaneControl::attempt_mut)
     }
 
-    /// The path of a lane's ring, once the peer has greeted on it.
+    /// The path of a lane's open ring.
     pub(crate) fn working_path(&self, id: LaneId) -> Option<Path> {
-        self.lanes.get(id.queue).filter(|lane| lane.ring().is_some() && !lane.is_wanted())?.path()
-    }
-
-    pub(crate) fn has_working_path(&self) -> bool {
-        self.lane_ids().any(|id| self.working_path(id).is_some())
+        self.lanes.get(id.queue).filter(|lane| lane.ring().is_some())?.path()
     }
 
     /// The number of bytes that a worker has sent to the peer.
@@ -311,12 +307,10 @@ impl Peer {
 
     /// The bytes that the open rings on a path have sent, or `None` if it has no open ring.
     fn sent_on(&self, path: Path) -> Option<u64> {
-        let sent = self.lanes.iter().filter_map(|lane| match lane.state() {
-            LaneState::Open(open) if open.path == path => {
-                Some(self.sent_by(open.view.queue).saturating_sub(open.sent_before))
-            }
-            _ => None,
-        });
+        let on_path = self.lanes.iter().filter(|lane| lane.path() == Some(path));
+        let sent = on_path
+            .filter_map(LaneControl::open_ring)
+            .map(|open| self.sent_by(open.view.queue).saturating_sub(open.sent_before));
         sent.reduce(|one, other| one + other)
     }
 

@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::Peer;
 use super::error_log::ErrorSubject;
+use super::{Identity, Peer};
 use crate::control::admission::RemoteLink;
 use crate::control::context::Context;
 use crate::control::neighbour::{NeighbourError, NeighbourTable};
@@ -30,6 +30,8 @@ struct PeerEntry {
 #[derive(Default)]
 pub struct PeerTable {
     entries: BTreeMap<PeerId, PeerEntry>,
+    /// The peers that have been met. The others are only endpoints at which a link is expected.
+    by_identity: BTreeMap<Identity, PeerId>,
     by_endpoint: BTreeMap<SocketAddr, PeerId>,
     by_alias: BTreeMap<SocketAddr, PeerId>,
     last_id: u64,
@@ -45,7 +47,7 @@ impl PeerTable {
 
     /// Every peer, in the order of their endpoints.
     pub fn iter(&self) -> impl Iterator<Item = &Peer> {
-        self.by_endpoint.values().filter_map(|&id| self.get(id))
+        self.by_endpoint.values().filter_map(|&id| self.get(id)).filter(|it| it.same_as.is_none())
     }
 
     pub fn get(&self, id: PeerId) -> Option<&Peer> {
@@ -58,7 +60,30 @@ impl PeerTable {
 
     /// The peer that has this endpoint, as its primary endpoint or as an alias.
     pub fn id_at(&self, endpoint: SocketAddr) -> Option<PeerId> {
-        self.known_as(endpoint).or_else(|| self.by_alias.get(&endpoint).copied())
+        match self.known_as(endpoint) {
+            Some(id) => Some(self.get(id)?.same_as.unwrap_or(id)),
+            None => self.by_alias.get(&endpoint).copied(),
+        }
+    }
+
+    pub fn with_identity(&self, identity: &Identity) -> Option<PeerId> {
+        self.by_identity.get(identity).copied()
+    }
+
+    /// Sets or clears a peer's identity. No other peer may have that identity.
+    pub fn set_identity(&mut self, id: PeerId, identity: Option<Identity>) {
+        let Some(peer) = self.get_mut(id) else { return };
+        if let Some(old) = std::mem::replace(&mut peer.identity, identity.clone()) {
+            self.by_identity.remove(&old);
+        }
+        self.by_identity.extend(identity.map(|identity| (identity, id)));
+    }
+
+    /// The entries that are further listed endpoints of a peer. Each is one of the peer's ends.
+    pub fn entries_merged_into(&self, id: PeerId) -> Vec<PeerId> {
+        let ends = self.get(id).map(|peer| peer.paths().ends()).unwrap_or_default();
+        let entries = ends.iter().filter_map(|end| self.get(self.known_as(end.endpoint)?));
+        entries.filter(|entry| entry.same_as == Some(id)).map(Peer::id).collect()
     }
 
     /// The peer whose primary endpoint this is.
@@ -145,9 +170,19 @@ impl PeerTable {
 
     /// Raises what the workers do with a peer's copies of broadcasts to at least `copies`.
     pub fn raise_copies(&mut self, id: PeerId, copies: Copies, cx: &mut Context) {
-        if let Some(entry) = self.entries.get_mut(&id).filter(|entry| entry.copies < copies) {
+        if let Some(entry) = self.entries.get_mut(&id).filter(|entry| entry.copies < copies)
+            && entry.peer.same_as.is_none()
+        {
             entry.copies = copies;
             cx.output.order_all(|| Order::Copies(id, copies));
+        }
+    }
+
+    /// Discards a peer's copies of broadcasts, because its link gets them as another peer.
+    pub fn stop_copies(&mut self, id: PeerId, cx: &mut Context) {
+        if let Some(entry) = self.entries.get_mut(&id) {
+            entry.copies = Copies::None;
+            cx.output.order_all(|| Order::Copies(id, Copies::None));
         }
     }
 
@@ -159,6 +194,7 @@ impl PeerTable {
     /// Removes a peer whose lanes are closed, and tells the workers.
     pub fn remove(&mut self, id: PeerId, cx: &mut Context) {
         self.set_aliases(id, &[], cx);
+        self.set_identity(id, None);
         if let Some(PeerEntry { peer, .. }) = self.entries.remove(&id) {
             self.by_endpoint.remove(&peer.endpoint);
             cx.output.order_all(|| Order::RemovePeer(id, peer.endpoint.ip()));
@@ -202,11 +238,11 @@ pub enum LinkWideChange {
     Ends,
     /// Review the paths to the peer.
     Paths,
-    /// Close the inbound connections whose key has been revoked, and remove a peer that is not
+    /// Close the connections whose proof is not accepted any more, and remove a peer that is not
     /// admitted any more. Retry the other peers without back-off.
     Membership,
-    /// Replace the outbound connections, which were authenticated with the link's previous key.
-    OwnKey,
+    /// Replace the outbound connections, which were authenticated with the link's previous proof.
+    OwnProof,
     /// Forget which peers have replied to discovery.
     ForgetMembers,
     /// Delete the learned neighbours.
@@ -216,7 +252,7 @@ pub enum LinkWideChange {
 impl LinkWideChange {
     /// Whether this change may leave a peer unused, so that it must be removed.
     pub fn may_remove_peers(self) -> bool {
-        matches!(self, Self::Disconnect | Self::Membership | Self::OwnKey | Self::ForgetMembers)
+        matches!(self, Self::Disconnect | Self::Membership | Self::OwnProof | Self::ForgetMembers)
     }
 }
 

@@ -211,12 +211,11 @@ impl<Q: Queue> Engine<Q> {
     ) -> Result<(), EngineError> {
         match report {
             Report::RingWanted(peer) => link.connection_wanted(LaneId { peer, queue }, now),
-            Report::Greeted(peer, ring, greeted) => {
-                link.outbound_greeted(LaneId { peer, queue }, ring, &greeted, now);
-            }
-            Report::InboundGreeted(id, greeted) => {
-                self.command(id.rail(), RailCommand::Confirm(id));
-                link.inbound_greeted(id, &greeted, now);
+            Report::Flight(id, flight) => {
+                if id.is_inbound() {
+                    self.command(id.rail(), RailCommand::Confirm(id));
+                }
+                link.flight_received(id, &flight, now);
             }
             Report::Suspect(peer, ring) => link.path_suspected(LaneId { peer, queue }, ring, now),
             Report::Unresolved(address) => link.resolve_address(address, now),
@@ -224,9 +223,8 @@ impl<Q: Queue> Engine<Q> {
                 link.link_local_source_seen(peer, address, now);
             }
             Report::Killed(killed, fault) => {
-                let ring = killed.id();
-                let lane = self.destroy_ring(queue, killed);
-                link.ring_died(lane, ring, fault, now);
+                let connection = self.destroy_ring(queue, killed);
+                link.ring_died(connection, fault, now);
             }
             Report::Ready(id) => self.command(id.rail(), RailCommand::Accept(id)),
             Report::Ended(id, goodbye) => link.inbound_ended(id, goodbye, now),
@@ -359,7 +357,7 @@ impl<Q: Queue> Engine<Q> {
 
     fn open_ring(&mut self, link: &mut Link, id: ConnId, lane: LaneId, depth: u16, now: Instant) {
         let connection = self.take_established(id);
-        let ring = match connection.map(|it| self.workers.open_ring(lane, id.rail(), it, depth)) {
+        let ring = match connection.map(|it| self.workers.open_ring(lane, id, it, depth)) {
             Some(Ok(ring)) => Some(ring),
             Some(Err(connection)) => {
                 self.established = Some((id, connection));
@@ -367,7 +365,7 @@ impl<Q: Queue> Engine<Q> {
             }
             None => None,
         };
-        link.ring_opened(lane, ring, now);
+        link.ring_opened(id, ring, now);
     }
 
     /// Starts the teardown of a connection that has no ring.
@@ -376,11 +374,12 @@ impl<Q: Queue> Engine<Q> {
         self.change_rail(id.rail(), |rail| rail.destroy(id, connection));
     }
 
-    /// Hands a killed ring to its rail for teardown, and returns the ring's lane.
-    fn destroy_ring(&mut self, queue: usize, killed: Killed<Q::Connection, Buffer>) -> LaneId {
-        let RingOwner { peer, rail } = self.workers.forget(queue, killed.id());
-        let lane = LaneId { peer, queue };
-        self.change_rail(rail, |rail| rail.destroy_ring(lane, killed));
-        lane
+    /// Hands a killed ring to its rail for teardown, and returns the ring's connection.
+    fn destroy_ring(&mut self, queue: usize, killed: Killed<Q::Connection, Buffer>) -> ConnId {
+        let RingOwner { peer, connection } = self.workers.forget(queue, killed.id());
+        self.change_rail(connection.rail(), |rail| {
+            rail.destroy_ring(LaneId { peer, queue }, killed)
+        });
+        connection
     }
 }

@@ -13,10 +13,10 @@ use crate::worker::{
     Counters, Device, Forwarding, Order, Report, SendBuffers, Worker, WorkerCommand,
 };
 
-/// The peer that a ring sends to, and the rail that it sends on.
+/// The peer that a ring sends to, and the connection that it sends on.
 pub(super) struct RingOwner {
     pub peer: PeerId,
-    pub rail: RailId,
+    pub connection: ConnId,
 }
 
 struct WorkerHandle<Q: Queue> {
@@ -118,13 +118,13 @@ impl<Q: Queue> Workers<Q> {
     pub(super) fn open_ring(
         &mut self,
         lane: LaneId,
-        rail: RailId,
+        id: ConnId,
         connection: Q::Connection,
         depth: u16,
     ) -> Result<RingId, Q::Connection> {
         let Some(handle) = self.handles.get_mut(lane.queue) else { return Err(connection) };
         let ring = handle.keeper.open(connection, depth)?;
-        handle.owners.insert(ring, RingOwner { peer: lane.peer, rail });
+        handle.owners.insert(ring, RingOwner { peer: lane.peer, connection: id });
         Ok(ring)
     }
 
@@ -139,7 +139,7 @@ impl<Q: Queue> Workers<Q> {
             handle.owners.shrink_to(4 * handle.owners.len());
             handle.owners.remove(&ring)
         });
-        owner.unwrap_or(RingOwner { peer: PeerId(0), rail: RailId::default() })
+        owner.unwrap_or(RingOwner { peer: PeerId(0), connection: ConnId(0) })
     }
 }
 
