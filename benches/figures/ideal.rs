@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Barrier, Mutex, MutexGuard};
 use std::task::{Wake, Waker};
 
 use ibtun::netdev::{Namespace, Tun, safe_to_merge};
@@ -15,20 +15,23 @@ use ibtun::packet::Mode;
 use ibtun::pool::Buffer;
 use ibtun::rail::PeerId;
 use ibtun::rail::{
-    Attachment, BATCH, BufferCounts, BufferRole, Completion, Completions, ConnId, Notify, Queue,
-    RailBuffers, RailId, ReceiveMode,
+    Attachment, BATCH, BufferCounts, BufferRole, Completion, Completions, ConnId, Notify, Origin,
+    Queue, RailBuffers, RailId, ReceiveMode,
 };
 use ibtun::ring::{self, Chain, RingId, WrId};
-use ibtun::util::mailbox::{EventFd, MailboxSender, mailbox};
-use ibtun::wire::{Greeting, Introduction, Tag};
+use ibtun::util::mailbox::{EventFd, mailbox};
+use ibtun::wire::Tag;
 use ibtun::worker::{
-    Admitted, BusyPoll, Forwarding, NewRing, Order, Report, SendBuffers, Tuning, Worker,
-    WorkerCommand,
+    Admitted, Answer, Authenticated, BusyPoll, Forwarding, NewRing, Order, Report, SendBuffers,
+    StreamId, Tuning, Worker, WorkerCommand,
 };
 
 const SLOTS: u16 = 128;
 const PEER: PeerId = PeerId(0);
 const TAG: Tag = Tag(0);
+const ORIGIN: Origin = Origin(0);
+/// The workers carry a handshake's flights without reading them.
+const FLIGHT: [u8; 1] = [0];
 
 /// What has come for one end.
 #[derive(Default)]
@@ -69,12 +72,17 @@ impl Queue for Ideal {
     type Connection = ();
     type InboundHandle = ();
 
+    fn origin((): &()) -> Origin {
+        ORIGIN
+    }
+
     fn post_send(&mut self, (): &mut (), chain: &Chain<'_, Buffer>) -> io::Result<usize> {
         self.other.inbox().shown.extend(chain.iter().map(|send| send.wr_id));
         // SAFETY: the copy of the handle is forgotten in `post_receive`, and only then does the send
         // complete. Until that its ring leaves the bytes alone, as it would for a device.
         let show = |buffer: &Buffer| unsafe { std::ptr::read(buffer) };
-        self.other.complete(chain.iter().map(|send| Completion::Received(show(send.buffer))));
+        self.other
+            .complete(chain.iter().map(|send| Completion::Received(ORIGIN, show(send.buffer))));
         Ok(chain.len())
     }
 
@@ -131,29 +139,18 @@ impl AsFd for Ideal {
 pub fn start(namespaces: [&str; 2], addresses: [IpAddr; 2]) {
     let ends =
         [(); 2].map(|()| Arc::new(End { inbox: Mutex::default(), bell: EventFd::new().unwrap() }));
-    let workers = [0, 1].map(|n| {
-        let queue = Ideal { own: Arc::clone(&ends[n]), other: Arc::clone(&ends[1 - n]) };
-        start_worker(namespaces[n], queue, addresses[1 - n])
+    let both_listen = Barrier::new(2);
+    std::thread::scope(|scope| {
+        for n in [0, 1] {
+            let queue = Ideal { own: Arc::clone(&ends[n]), other: Arc::clone(&ends[1 - n]) };
+            let both_listen = &both_listen;
+            scope.spawn(move || start_worker(namespaces[n], queue, addresses[1 - n], both_listen));
+        }
     });
-    for (mail, ring) in workers {
-        let (rail, introduction) = (RailId::default(), introduction());
-        mail.send(WorkerCommand::Order(Order::Connected(
-            PEER,
-            NewRing { ring, rail, tag: TAG, introduction },
-        )));
-    }
 }
 
-fn introduction() -> Box<Introduction> {
-    Box::new(Introduction::new(Greeting::new(1, 1), None, &[], &[]))
-}
-
-/// Starts one that is ready for the other's greeting.
-fn start_worker(
-    namespace: &str,
-    queue: Ideal,
-    neighbour: IpAddr,
-) -> (MailboxSender<WorkerCommand<Ideal>>, RingId) {
+/// Starts a worker, and plays its control thread until its connections in both directions are open.
+fn start_worker(namespace: &str, queue: Ideal, neighbour: IpAddr, both_listen: &Barrier) {
     let create = || Tun::create("ideal", Mode::Ip, 1);
     let tun = Namespace::open(namespace).unwrap().within(create).unwrap();
     let offloads = tun.set_offloads(true).unwrap();
@@ -174,10 +171,7 @@ fn start_worker(
         Box::new(Attachment { queue, rail_buffers }),
     ));
     let (merges, busy_poll) = (safe_to_merge(offloads), BusyPoll::default());
-    let (id, (traffic, replaces), introduction) =
-        (ConnId::inbound(0), Default::default(), introduction());
-    let admitted =
-        Admitted { id, tag: TAG, peer: PEER, sender_queue: 0, traffic, replaces, introduction };
+    let id = ConnId::inbound(0);
     for order in [
         Order::Configure(Tuning {
             offloads,
@@ -185,14 +179,40 @@ fn start_worker(
             mtu: u16::MAX,
             busy_poll,
             underlay: Vec::new(),
+            source_check: true,
         }),
         Order::AddPeer(PEER, [192, 0, 2, 1].into(), Arc::default()),
         Order::Neighbour(neighbour, Some(PEER)),
-        Order::Admit(Box::new(admitted)),
+        Order::Admit(Admitted { id, tag: TAG }),
     ] {
         mail.send(WorkerCommand::Order(order));
     }
     mail.send(WorkerCommand::InboundCreated(id, ()));
     assert!(reported.iter().any(|(_, report)| matches!(report, Report::Ready(_))));
-    (mail, keeper.open((), SLOTS).unwrap())
+    both_listen.wait();
+
+    let (connection, ring) = (ConnId::outbound(1), keeper.open((), SLOTS).unwrap());
+    let new_ring = NewRing { connection, ring, tag: TAG, peer: Some(PEER), flight: FLIGHT.into() };
+    mail.send(WorkerCommand::Order(Order::StartHandshake(new_ring)));
+    let answers = reported.iter().filter_map(|(_, report)| match report {
+        Report::Flight(from, _) if from == id => Some(Order::Answer(id, TAG, acceptance())),
+        Report::Flight(..) => Some(Order::Connected(PEER, ring, None)),
+        _ => None,
+    });
+    for order in answers.take(2) {
+        mail.send(WorkerCommand::Order(order));
+    }
+}
+
+/// The answer that opens an inbound connection from the other worker.
+fn acceptance() -> Answer {
+    Answer::Open(Box::new(Authenticated {
+        flight: FLIGHT.into(),
+        ciphers: None,
+        peer: PEER,
+        traffic: Arc::default(),
+        stream: Some(StreamId { node: 1, stream: 1, queue: 0 }),
+        replaces: Vec::new(),
+        certified: None,
+    }))
 }

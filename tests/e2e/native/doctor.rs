@@ -218,9 +218,9 @@ fn a_peer_with_no_version_in_common() {
     let other = std::thread::spawn(move || {
         let (mut socket, mut bytes) = (listener.accept().unwrap().0, [0; 64]);
         socket.read_exact(&mut bytes).unwrap();
-        socket
-            .write_all(&[&[0][..], &Reply(Err(Refusal::Version)).emit(), &[0; 31]].concat())
-            .unwrap();
+        let mut refusal = [&[0][..], &Reply(Err(Refusal::Version)).emit()].concat();
+        refusal.resize(64, 0);
+        socket.write_all(&refusal).unwrap();
     });
     let found = finding(&lab, &doctor(&a), "upgrade the older one");
     other.join().unwrap();

@@ -1,4 +1,6 @@
-//! `encrypt on` and `encrypt prefer`.
+//! The setting `encrypt`.
+
+use ibtun::wire::{Credentials, SharedKey};
 
 use crate::lab::{Lab, Node, PATIENT, Probe, Switch, until};
 use crate::native::doctor::cure;
@@ -9,6 +11,11 @@ pub const SECRET: &str = "a secret that is long enough";
 
 pub fn keyed(lab: &Lab, rest: &str) -> String {
     format!("key-file {} {rest}", lab.write("key", SECRET))
+}
+
+/// The credentials of a link with the settings from [`keyed`].
+pub fn credentials() -> Credentials {
+    Credentials::from_keys(vec![Some(SharedKey::derive(SECRET.as_bytes()))])
 }
 
 /// Whether a capture of `work` has the payload of [`PING`], and the addresses of an inner header.
@@ -61,27 +68,37 @@ fn a_changed_message_delivers_nothing_and_ends_only_its_connection() {
 
 #[test]
 #[ignore = "needs root"]
-fn a_peer_that_does_not_encrypt_is_refused_and_both_ends_say_why() {
+fn a_link_with_encrypt_off_goes_along_with_a_peer_that_has_it_on() {
     let lab = Lab::new();
-    let [a, b] = lab.mesh([&keyed(&lab, "encrypt prefer"), &keyed(&lab, "encrypt off")]);
+    let [a, b] = lab.mesh([&keyed(&lab, "encrypt on"), &keyed(&lab, "encrypt off")]);
+    a.reaches(&b);
+    assert_eq!([&a.peer(2)["encrypted"], &b.peer(1)["encrypted"]], [true; 2]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_peer_that_cannot_encrypt_is_refused_and_both_ends_say_why() {
+    let lab = Lab::new();
+    let ahead = format!("key-file {}", lab.write("ahead", &format!("{SECRET}\nnone")));
+    let behind = format!("key-file {}", lab.write("behind", &format!("none\n{SECRET}")));
+    let [a, b] = lab.mesh([&ahead, &behind]);
     a.reaches(&b);
     assert!(a.ibtun("metrics").contains(r#"peer_in_clear{dev="ibt0",peer="198.51.100.2:4755"} 1"#));
     assert!(a.tries("ibtun doctor").contains("has a connection that is not encrypted"));
 
     a.ibtun("link set ibt0 encrypt on");
-    until("the end of its connections", || a.peer(2)["encrypted"].is_null());
-    let received = |node: &Node<'_>| node.status()["stats64"]["rx"]["packets"].as_u64().unwrap();
-    until("the other end to notice", || b.peer(1)["encrypted"].is_null());
-    let before = [&a, &b].map(received);
-    for (node, other) in [(&a, &b), (&b, &a)] {
-        let said = node.tries(&format!("ping -c 1 -W 60 {}", other.address()));
-        assert!(said.contains("Host Unreachable"), "{said}");
-        node.awaits_error(other.n, &["encrypt"]);
-        other.awaits_error(node.n, &["encrypt"]);
-    }
-    // Each device has had one packet: the error that its own daemon made for its ping.
-    assert_eq!([&a, &b].map(received), before.map(|packets| packets + 1));
-    cure(&b, &a, "one link has `encrypt on`");
+    // Only the connection from the peer lacks TLS.
+    until("the end of its connection", || a.count("connections", "inbound") == 0);
+    until("the other end to notice", || b.count("connections", "outbound") == 0);
+    let received = || a.status()["stats64"]["rx"]["packets"].take();
+    let before = received();
+    let said = b.tries(&format!("ping -c 1 -W 60 {}", a.address()));
+    assert!(said.contains("Host Unreachable"), "{said}");
+    b.awaits_error(1, &["encrypt"]);
+    a.awaits_error(2, &["encrypt"]);
+    assert_eq!(received(), before);
+    lab.write("behind", SECRET);
+    cure(&b, &a, "has `encrypt on`");
     a.reaches(&b);
     awaits_encryption(&b, &a);
 }
@@ -99,14 +116,12 @@ fn a_live_cluster_is_converted_without_the_loss_of_a_ping() {
         let numbers = said.split("icmp_seq=").skip(1).filter_map(|it| it.split_once(' '));
         numbers.map(|(number, _)| number.parse().unwrap()).collect::<Vec<usize>>()
     };
-    for setting in ["prefer", "on"] {
-        for node in [&a, &b] {
-            node.ibtun(&format!("link set ibt0 encrypt {setting}"));
-            let before = answers().len();
-            until("more answers", || answers().len() > before + 5);
-        }
+    for node in [&a, &b] {
+        node.ibtun("link set ibt0 encrypt on");
         awaits_encryption(&a, &b);
         awaits_encryption(&b, &a);
+        let before = answers().len();
+        until("more answers", || answers().len() > before + 5);
     }
     lab.sh.run(&format!("kill $(cat {report}.pid)"));
     let answers = answers();
@@ -115,15 +130,15 @@ fn a_live_cluster_is_converted_without_the_loss_of_a_ping() {
 
 #[test]
 #[ignore = "needs root"]
-fn a_peer_that_only_sends_learns_that_it_can_encrypt() {
+fn a_peer_that_only_sends_learns_that_it_must_encrypt() {
     let lab = Lab::new();
-    let [a, b] = lab.mesh([&keyed(&lab, "encrypt prefer"), &keyed(&lab, "encrypt off")]);
+    let [a, b] = lab.mesh([keyed(&lab, "encrypt off").as_str(); 2]);
     // Not even a router solicitation goes back.
     b.run("sysctl -w net.ipv6.conf.ibt0.disable_ipv6=1");
     let probe = Probe::start(&a, &b);
     probe.flows();
     assert_eq!(a.peer(2)["encrypted"], false);
-    b.ibtun("link set ibt0 encrypt prefer");
+    b.ibtun("link set ibt0 encrypt on");
     awaits_encryption(&a, &b);
     probe.finish();
 }
@@ -134,13 +149,11 @@ fn a_reload_that_weakens_encryption_says_so() {
     let lab = Lab::new();
     let a = lab.link(1, &keyed(&lab, "encrypt on"));
     let file = lab.file("ibt0.toml");
-    for (from, to, warning) in [("on", "prefer", "`encrypt on`"), ("prefer", "off", "`encrypt`")] {
-        let said = a.run(&format!(
-            "ibtun link showconf ibt0 | sed '/^encrypt/s/{from}/{to}/' >{file}
-             ibtun link reload ibt0 config {file} 2>&1"
-        ));
-        assert!(said.contains(&format!("warning: the link no longer has {warning}")), "{said}");
-    }
+    let said = a.run(&format!(
+        "ibtun link showconf ibt0 | sed '/^encrypt/s/on/off/' >{file}
+         ibtun link reload ibt0 config {file} 2>&1"
+    ));
+    assert!(said.contains("warning: the link no longer has `encrypt"), "{said}");
 }
 
 #[test]

@@ -66,10 +66,9 @@ fn no_cure_weakens_the_encryption_of_a_peer() {
     let lab = Lab::new();
     let secret = "a secret that is long enough";
     let strict = format!("key-file {} encrypt on", lab.write("strict", &format!("{secret}\nnone")));
-    let behind =
-        format!("key-file {} encrypt prefer", lab.write("behind", &format!("none\n{secret}")));
+    let behind = format!("key-file {}", lab.write("behind", &format!("none\n{secret}")));
     let [a, b] = lab.mesh([&strict, &behind]);
-    let found = finding(&lab, &doctor(&b), "one link has `encrypt on`");
+    let found = finding(&lab, &doctor(&b), "has `encrypt on`");
     assert!(found["on"].is_null(), "{found}");
     lab.write("behind", secret);
     lab.sh.run(found["cure"].as_str().unwrap());

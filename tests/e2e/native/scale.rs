@@ -6,10 +6,10 @@ use std::net::{Ipv4Addr, SocketAddr};
 use ibtun::packet::Offload;
 use ibtun::rail::tcp::Tcp;
 use ibtun::rail::{BufferRole, Completion, Completions, ConnId, FabricEvent, HostFabric, Queue};
-use ibtun::wire::{FIRST_PACKET, Reply, Tag, VERSION, Welcome, frame_header};
+use ibtun::wire::{Credentials, FIRST_PACKET, Opening, Reply, Tag, VERSION, Welcome, frame_header};
 
 use crate::lab::{Lab, Node, fabric, is_helper, lladdr, resident, until};
-use crate::portable::impostor::{End, TERMS, hello_from, trailer};
+use crate::portable::impostor::{End, Line, TERMS, hello_from, tag_of, trailer};
 
 const PEERS: u16 = 1000;
 /// The first peer's port. Each has the address `10.9.0.0` plus its port.
@@ -31,6 +31,22 @@ pub fn ping(tag: Tag, port: u16) -> Vec<u8> {
     [message, trailer(0)].concat()
 }
 
+/// Makes the handshake on a connection that the link has accepted with `reply`, and sends a ping.
+fn greet_and_ping<F: HostFabric>(
+    end: &mut End<F>,
+    id: ConnId,
+    link: SocketAddr,
+    reply: &[u8],
+) -> Line<F> {
+    let port = end.address.port();
+    let mut line = Line::new(id, end.fabric.take(id).unwrap(), tag_of(reply).unwrap());
+    let request = hello_from(port).emit();
+    let opening = Opening { request: &request, reply, sender: end.address, receiver: link };
+    end.greet(&mut line, &Credentials::default(), &opening).unwrap();
+    end.say(&mut line.connection, &ping(line.tag, port));
+    line
+}
+
 /// All connect at once and ping. Each takes the link's connection, and waits for the answer.
 pub fn play<F: HostFabric>() {
     let most = rustix::process::getrlimit(rustix::process::Resource::Nofile).maximum;
@@ -45,10 +61,10 @@ pub fn play<F: HostFabric>() {
         end.fabric.connect(id, link, hello_from(end.address.port()).emit(), TERMS).unwrap();
     }
     let welcome =
-        Reply(Ok(Welcome { version: VERSION, tag: Tag(1), mtu: 1500, mac: [0; 16] })).emit();
+        Reply(Ok(Welcome { version: VERSION, tag: Tag(1), mtu: 1500, encrypts: false })).emit();
     let (mut connections, mut answered) = (Vec::new(), BTreeSet::new());
     let (mut ungreeted, mut inlets) = (BTreeMap::new(), Vec::new());
-    let mut opening = BTreeSet::new();
+    let (mut requests, mut opening) = (BTreeMap::new(), BTreeSet::new());
     let start = std::time::Instant::now();
     while answered.len() < count.into() {
         assert!(
@@ -59,29 +75,29 @@ pub fn play<F: HostFabric>() {
         );
         for end in &mut ends {
             let port = end.address.port();
-            if opening.len() >= MOST_OPENING && !opening.contains(&port) {
-                continue;
-            }
             match end.fabric.event() {
+                // The link accepts more requests only as these handshakes end, so none is put off.
                 Some(FabricEvent::Established(it, reply, _)) if it == id => {
-                    let mut connection = end.fabric.take(id).unwrap();
-                    let tag = end.greet(&mut connection, None, &hello_from(port), &reply);
-                    end.say(&mut connection, &ping(tag, port));
-                    connections.push(connection);
+                    connections.push(greet_and_ping(end, id, link, &reply));
                 }
-                Some(FabricEvent::Request(it, ..)) => {
-                    ungreeted.insert(port, end.accept(it, &welcome));
-                    opening.insert(port);
+                Some(FabricEvent::Request(it, _, request)) => {
+                    requests.insert(port, (it, request));
                 }
                 Some(event @ (FabricEvent::Failed(..) | FabricEvent::Refused(..))) => {
                     panic!("{port}: {event:?}")
                 }
                 _ => {}
             }
+            if opening.len() < MOST_OPENING
+                && let Some((it, request)) = requests.remove(&port)
+            {
+                ungreeted.insert(port, (end.accept(it, &welcome), request));
+                opening.insert(port);
+            }
             let mut polled = Completions::new();
             end.queue.poll(&mut polled).unwrap();
             for completion in polled {
-                let (Completion::Received(mut message)
+                let (Completion::Received(_, mut message)
                 | Completion::Returned {
                     buffer: mut message,
                     purpose: BufferRole::Message(_),
@@ -90,8 +106,10 @@ pub fn play<F: HostFabric>() {
                 else {
                     continue;
                 };
-                if let Some(inlet) = ungreeted.remove(&port) {
-                    end.answer_greeting(&inlet, &mut message);
+                if let Some((inlet, request)) = ungreeted.remove(&port) {
+                    let (request, reply, receiver) = (&request, &welcome, end.address);
+                    let terms = Opening { request, reply, sender: link, receiver };
+                    end.answer_greeting(&inlet, &terms, &mut message);
                     inlets.push(inlet);
                     continue;
                 }

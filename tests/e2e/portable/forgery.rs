@@ -2,101 +2,71 @@
 
 use std::net::SocketAddr;
 
-use ibtun::packet::Offload;
-use ibtun::pool::Region;
 use ibtun::rail::tcp::Tcp;
-use ibtun::rail::{ConnId, FabricEvent, HostFabric};
-use ibtun::wire::{
-    Encryption, Goodbye, Greeting, Hello, Introduction, Key, MESSAGE_HEADER, Refusal, Reply,
-    SenderProtocol, Tag, Trailer, frame_header,
-};
+use ibtun::rail::{ConnId, HostFabric};
+use ibtun::wire::{Credentials, Goodbye, Hello, MESSAGE_HEADER, Opening, Refusal, Reply, Welcome};
 
 use crate::lab::{Lab, fabric, is_helper, until};
-use crate::native::encryption::{SECRET, keyed};
-use crate::portable::impostor::{End, PACKET};
+use crate::native::encryption::{credentials, keyed};
+use crate::portable::impostor::{End, Line, PACKET, Rebuff, frame, trailer};
 
 const PORT: u16 = 9;
-/// The links that have `encrypt on` and `encrypt prefer`.
-const MUST: u8 = 1;
-const WOULD: u8 = 2;
+/// The links that have `encrypt on` and `encrypt off`.
+const ON: u8 = 1;
+const OFF: u8 = 2;
 
-/// A connection on which both ends have greeted.
-struct Line<F: HostFabric> {
-    id: ConnId,
-    connection: F::Connection,
-    tag: Tag,
-    session: SenderProtocol,
-    sequence: u64,
+/// What somebody on the way does to the opening of a connection.
+#[derive(Clone, Copy)]
+enum Meddling {
+    Nothing,
+    Request(fn(Hello) -> Hello),
+    Reply(fn(Welcome) -> Welcome),
+    /// The member means to reach this link, but its connection is passed on to the other.
+    Diversion(u8),
 }
 
-impl<F: HostFabric> Line<F> {
-    /// The next message, with one packet.
-    fn seal(&mut self) -> Vec<u8> {
-        let trailer = self.session.trailer(self.sequence, false).unwrap();
-        self.sequence += 1;
-        let mut message = Region::carve(1, 256).unwrap().1.remove(0);
-        message.set_len(0);
-        message.extend(&[&self.tag.emit()[..], &frame()].concat());
-        self.session.seal(&mut message, trailer);
-        message.to_vec()
-    }
-}
-
-fn frame() -> Vec<u8> {
-    [&frame_header(PACKET.len(), Offload::default()), PACKET].concat()
-}
-
-#[derive(Debug, PartialEq, Eq)]
-enum Rebuff {
-    Request(Refusal),
-    Greeting(Goodbye),
+fn endpoint(link: u8) -> SocketAddr {
+    ([198, 51, 100, link], 4755).into()
 }
 
 struct Member<F: HostFabric> {
     end: End<F>,
+    credentials: Credentials,
     attempts: u16,
 }
 
 impl<F: HostFabric> Member<F> {
-    /// Connects to a link. Its greeting offers what `encryption` says, and `on_the_way` may change
-    /// its request.
-    fn call(
-        &mut self,
-        link: u8,
-        encryption: Encryption,
-        on_the_way: fn(Hello) -> Hello,
-    ) -> Result<Line<F>, Rebuff> {
-        let (key, to) =
-            (Key::new(SECRET.as_bytes()), SocketAddr::from(([198, 51, 100, link], 4755)));
-        self.attempts += 2;
+    /// Connects to a link. `encrypts` says whether the member asks for encryption.
+    fn call(&mut self, link: u8, encrypts: bool, meddling: Meddling) -> Result<Line<F>, Rebuff> {
+        self.attempts += 1;
         // Each is from another queue, so that none replaces another.
-        let mut hello =
-            Hello::new(PORT, 0, 1500, self.attempts).with_encryption(Encryption::Prefer);
-        hello.proof.salt = self.attempts.into();
+        let hello = Hello { uses_tls: true, encrypts, ..Hello::new(PORT, 0, 1500, self.attempts) };
+        let delivered =
+            if let Meddling::Request(change) = meddling { change(hello) } else { hello };
         let n = u64::from(self.attempts);
-        let mut answer = self.end.request(n - 1, to, &on_the_way(hello), || ());
-        if let Err(Refusal::Challenge(nonce)) = Reply::parse(&answer.1).unwrap().0 {
-            hello = hello.signed(&key, [self.end.address, to], nonce);
-            answer = self.end.request(n, to, &on_the_way(hello), || ());
+        let (connection, mut reply) = self.end.request(n, endpoint(link), &delivered, || ());
+        let welcome = Reply::parse(&reply).unwrap().0.map_err(Rebuff::Request)?;
+        if let Meddling::Reply(change) = meddling {
+            reply = Reply(Ok(change(welcome))).emit();
         }
-        let tag = Reply::parse(&answer.1).unwrap().0.map_err(Rebuff::Request)?.tag;
-        let mut connection = answer.0.unwrap();
-
-        let introduction =
-            Introduction::new(Greeting::new(7, 1), Some(key), &hello.emit(), &answer.1);
-        let (mut session, records) =
-            SenderProtocol::new(introduction.with_encryption(encryption).into());
-        let trailer = session.trailer(0, true).unwrap();
-        let message = [&tag.emit()[..], &records, &trailer.emit()].concat();
-        session
-            .handle_reply(&mut self.end.ask(&mut connection, &message))
-            .map_err(Rebuff::Greeting)?;
-        Ok(Line { id: ConnId::outbound(n), connection, tag, session, sequence: 0 })
+        let opening = Opening {
+            request: &hello.emit(),
+            reply: &reply,
+            sender: self.end.address,
+            receiver: endpoint(if let Meddling::Diversion(meant) = meddling {
+                meant
+            } else {
+                link
+            }),
+        };
+        let mut line = Line::new(ConnId::outbound(n), connection.unwrap(), welcome.tag);
+        self.end.greet(&mut line, &self.credentials, &opening).map_err(Rebuff::Handshake)?;
+        Ok(line)
     }
 
     fn honest_call(&mut self, to: u8) -> Line<F> {
-        let line = self.call(to, Encryption::Prefer, |hello| hello).unwrap();
-        assert!(line.session.is_encrypted());
+        let line = self.call(to, true, Meddling::Nothing).unwrap();
+        assert!(line.protocol.is_encrypted());
         line
     }
 }
@@ -116,52 +86,58 @@ const FORGERIES: [(&str, Forgery); 6] = [
         vec![[&first[..MESSAGE_HEADER], &other[MESSAGE_HEADER..]].concat()]
     }),
     ("in the clear", |[first, _], _| {
-        let trailer = Trailer { sequence: 0, is_listening: false, has_waited: false };
-        vec![[&first[..MESSAGE_HEADER], &frame(), &trailer.emit()].concat()]
+        vec![[&first[..MESSAGE_HEADER], &frame(PACKET), &trailer(0)].concat()]
     }),
 ];
 
+/// Messages that have the tag of another connection, which they must not disturb.
+const WRONG_TAGS: [(&str, Forgery); 2] = [
+    ("given another tag", |[first, _], other| {
+        vec![[&other[..MESSAGE_HEADER], &first[MESSAGE_HEADER..]].concat()]
+    }),
+    ("copied from another connection", |_, other| vec![other.to_vec()]),
+];
+
 fn forge<F: HostFabric>(member: &mut Member<F>) {
-    let mut bystander = member.honest_call(MUST);
-    let sound = bystander.seal();
-    for (name, forgery) in FORGERIES {
-        let mut line = member.honest_call(MUST);
-        for message in forgery([line.seal(), line.seal()], &sound) {
+    let mut bystander = member.honest_call(ON);
+    let sound = bystander.seal(PACKET);
+    for (name, forgery) in FORGERIES.into_iter().chain(WRONG_TAGS) {
+        let mut line = member.honest_call(ON);
+        for message in forgery([line.seal(PACKET), line.seal(PACKET)], &sound) {
             member.end.say(&mut line.connection, &message);
         }
-        until(
-            &format!("the link to hang up on a message that is {name}"),
-            || matches!(member.end.fabric.event(), Some(FabricEvent::Failed(id, _)) if id == line.id),
-        );
+        member.end.awaits_hang_up(&line, &format!("a message that is {name}"));
     }
     member.end.say(&mut bystander.connection, &sound);
 }
 
 fn downgrade<F: HostFabric>(member: &mut Member<F>) {
-    use Encryption::{Off, Prefer};
-    use Rebuff::{Greeting, Request};
-    let [whole, no_flags, version_1, both_versions]: [fn(Hello) -> Hello; 4] = [
-        |it| it,
-        |it| it.with_encryption(Off),
-        |it| Hello { newest: 1, oldest: 1, ..it },
-        |it| Hello { oldest: 1, ..it },
-    ];
-    member.honest_call(WOULD);
-    for (link, offer, on_the_way, rebuff) in [
-        (MUST, Prefer, no_flags, Request(Refusal::Encryption)),
-        (MUST, Prefer, version_1, Request(Refusal::Version)),
-        (MUST, Prefer, both_versions, Request(Refusal::Key)),
-        (MUST, Off, whole, Greeting(Goodbye::Encryption)),
-        (WOULD, Prefer, no_flags, Greeting(Goodbye::Key)),
-        (WOULD, Prefer, version_1, Request(Refusal::Version)),
-        (WOULD, Prefer, both_versions, Request(Refusal::Key)),
-    ] {
-        assert_eq!(member.call(link, offer, on_the_way).err(), Some(rebuff));
+    const UNBOUND: Rebuff = Rebuff::Handshake(Goodbye::Handshake);
+    // Either end may ask for encryption, and the other goes along.
+    member.honest_call(OFF);
+    assert!(member.call(ON, false, Meddling::Nothing).unwrap().protocol.is_encrypted());
+
+    let no_tls = Meddling::Request(|it| Hello { uses_tls: false, encrypts: false, ..it });
+    let clear_request = Meddling::Request(|it| Hello { encrypts: false, ..it });
+    let clear_reply = Meddling::Reply(|it| Welcome { encrypts: false, ..it });
+    let version_2 = Meddling::Request(|it| Hello { newest: 2, oldest: 2, ..it });
+    let both_versions = Meddling::Request(|it| Hello { oldest: 2, ..it });
+    for link in [ON, OFF] {
+        for (name, meddling, rebuff) in [
+            ("no TLS", no_tls, Rebuff::Request(Refusal::Key)),
+            ("no encryption", clear_request, UNBOUND),
+            ("version 2", version_2, Rebuff::Request(Refusal::Version)),
+            ("both versions", both_versions, UNBOUND),
+            ("another link", Meddling::Diversion(ON + OFF - link), UNBOUND),
+        ] {
+            assert_eq!(member.call(link, true, meddling).err(), Some(rebuff), "{name} to {link}");
+        }
     }
+    assert_eq!(member.call(ON, false, clear_reply).err(), Some(UNBOUND));
 }
 
 fn meddle<F: HostFabric>() {
-    let mut member = Member { end: End::<F>::open(PORT), attempts: 0 };
+    let mut member = Member { end: End::<F>::open(PORT), credentials: credentials(), attempts: 0 };
     downgrade(&mut member);
     forge(&mut member);
 }
@@ -178,15 +154,18 @@ fn no_downgrade_works_and_a_forged_message_is_counted_and_ends_only_its_connecti
         return meddle::<Tcp>();
     }
     let lab = Lab::new();
-    let [must, would] = [(MUST, "on"), (WOULD, "prefer")].map(|(n, encrypt)| {
-        let link = lab.link(n, &keyed(&lab, &format!("encrypt {encrypt} peer-timeout 60")));
+    // With one queue, the tags of all connections are in the table of the same worker.
+    let [on, off] = [(ON, "on"), (OFF, "off")].map(|(n, encrypt)| {
+        let link =
+            lab.link(n, &keyed(&lab, &format!("encrypt {encrypt} queues 1 peer-timeout 60")));
         link.ibtun(&format!("neigh add 10.9.0.9 lladdr 198.51.100.1:{PORT} dev ibt0"));
         link
     });
     lab.run_helper();
     let received = |link: &crate::lab::Node<'_>| link.status()["stats64"]["rx"]["packets"].take();
     // The one that was replayed has arrived once, and so has the bystander's.
-    until("the sound messages", || received(&must).as_u64() >= Some(2));
-    assert_eq!([&must, &would].map(received), [2, 0]);
-    assert_eq!(must.count("drops", "forged"), FORGERIES.len() as u64);
+    until("the sound messages", || received(&on).as_u64() >= Some(2));
+    assert_eq!([&on, &off].map(received), [2, 0]);
+    assert_eq!(on.count("drops", "forged"), FORGERIES.len() as u64);
+    assert_eq!(on.count("drops", "unknown_connection"), WRONG_TAGS.len() as u64);
 }

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 use std::net::{SocketAddr, TcpStream};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use ibtun::netdev::Namespace;
 use ibtun::packet::{Checksum, Offload};
@@ -14,8 +14,9 @@ use ibtun::rail::{
 };
 use ibtun::ring::{self, Handled, WrId};
 use ibtun::wire::{
-    BUFFER_SIZE, Greeting, Hello, Introduction, Key, MESSAGE_HEADER, RECORDS_FOLLOW,
-    ReceiverProtocol, Reply, SenderProtocol, Tag, Trailer, frame_header,
+    BUFFER_SIZE, Credentials, Goodbye, Greeting, Handshake, Hello, MESSAGE_HEADER, Opening,
+    RECORDS_FOLLOW, ReceiverProtocol, Refusal, Reply, SenderProtocol, Side, Tag, Trailer,
+    frame_header,
 };
 
 use crate::lab::{Lab, eventually, fabric, is_helper, until};
@@ -34,6 +35,53 @@ pub fn hello_from(port: u16) -> Hello {
 /// The end of the message with this number.
 pub fn trailer(sequence: u64) -> Vec<u8> {
     Trailer { sequence, is_listening: false, has_waited: false }.emit().into()
+}
+
+/// The tag that this reply to a request assigns.
+pub fn tag_of(reply: &[u8]) -> Result<Tag, Refusal> {
+    Reply::parse(reply).unwrap().0.map(|welcome| welcome.tag)
+}
+
+/// A frame with this packet, and no offloads.
+pub fn frame(packet: &[u8]) -> Vec<u8> {
+    [&frame_header(packet.len(), Offload::default()), packet].concat()
+}
+
+/// The step at which a connection was refused, with the reason.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Rebuff {
+    Request(Refusal),
+    Handshake(Goodbye),
+}
+
+/// An outbound connection that the link has accepted.
+pub struct Line<F: HostFabric> {
+    pub id: ConnId,
+    pub connection: F::Connection,
+    pub tag: Tag,
+    pub protocol: SenderProtocol,
+    /// The flights that this end has sent, as an eavesdropper could have recorded them.
+    pub flights: Vec<Vec<u8>>,
+    sequence: u64,
+}
+
+impl<F: HostFabric> Line<F> {
+    /// A connection whose handshake has not begun.
+    pub fn new(id: ConnId, connection: F::Connection, tag: Tag) -> Self {
+        let protocol = SenderProtocol::new();
+        Self { id, connection, tag, protocol, flights: Vec::new(), sequence: 0 }
+    }
+
+    /// The next message, with one packet. It is encrypted if the connection is.
+    pub fn seal(&mut self, packet: &[u8]) -> Vec<u8> {
+        let trailer = self.protocol.trailer(self.sequence, false).expect("a credit");
+        self.sequence += 1;
+        let mut message = Region::carve(1, 2048).unwrap().1.remove(0);
+        message.set_len(0);
+        message.extend(&[&self.tag.emit()[..], &frame(packet)].concat());
+        self.protocol.seal(&mut message, trailer);
+        message.to_vec()
+    }
 }
 
 /// One end of a connection, with no daemon around it.
@@ -86,34 +134,85 @@ impl<F: HostFabric> End<F> {
     }
 
     /// Each end is a node of its own, which is named after its port.
-    fn introduction(&self, key: Option<Key>, request: &[u8], reply: &[u8]) -> Box<Introduction> {
-        Introduction::new(Greeting::new(self.address.port().into(), 1), key, request, reply).into()
+    pub fn greeting(&self) -> Greeting {
+        Greeting::new(self.address.port().into(), 1)
     }
 
-    /// Exchanges greetings on a connection that this handshake has opened, and returns its tag.
+    /// Connects to a link, and makes the whole handshake with these credentials.
+    pub fn call(
+        &mut self,
+        n: u64,
+        to: SocketAddr,
+        hello: &Hello,
+        credentials: &Credentials,
+    ) -> Result<Line<F>, Rebuff> {
+        let (connection, reply) = self.request(n, to, hello, || ());
+        let tag = tag_of(&reply).map_err(Rebuff::Request)?;
+        let mut line = Line::new(ConnId::outbound(n), connection.unwrap(), tag);
+        let opening =
+            Opening { request: &hello.emit(), reply: &reply, sender: self.address, receiver: to };
+        self.greet(&mut line, credentials, &opening).map_err(Rebuff::Handshake)?;
+        Ok(line)
+    }
+
+    /// Makes the sender's handshake on a connection, which it believes to have had this opening.
     pub fn greet(
         &mut self,
-        connection: &mut F::Connection,
-        key: Option<Key>,
-        hello: &Hello,
-        reply: &[u8],
-    ) -> Tag {
-        let tag = Reply::parse(reply).unwrap().0.unwrap().tag;
-        let (mut session, records) =
-            SenderProtocol::new(self.introduction(key, &hello.emit(), reply));
-        let message =
-            [&tag.emit()[..], &records, &session.trailer(0, true).unwrap().emit()].concat();
-        session.handle_reply(&mut self.ask(connection, &message)).unwrap();
-        tag
+        line: &mut Line<F>,
+        credentials: &Credentials,
+        opening: &Opening<'_>,
+    ) -> Result<(), Goodbye> {
+        let mut handshake = Handshake::new(Side::Sender, credentials, opening, SystemTime::now())?;
+        loop {
+            let flight = handshake.next_flight(&self.greeting());
+            if handshake.receive(&self.exchange(line, &flight)?)?.is_some() {
+                line.protocol.open(handshake.ciphers());
+                return Ok(());
+            }
+        }
     }
 
-    /// Answers the greeting of a sender that has no key, and asks it for no credits.
-    pub fn answer_greeting(&mut self, inlet: &F::InboundHandle, message: &mut [u8]) {
-        let mut session = ReceiverProtocol::new(self.introduction(None, &[], &[]));
+    /// Sends one flight of a handshake, and returns the receiver's whole next flight.
+    pub fn exchange(&mut self, line: &mut Line<F>, mut flight: &[u8]) -> Result<Vec<u8>, Goodbye> {
+        line.flights.push(flight.into());
+        loop {
+            // An empty flight asks for the next part of the answer.
+            let body = SenderProtocol::flight_message(std::mem::take(&mut flight));
+            let trailer = line.protocol.trailer(0, true).expect("a credit");
+            let message = [&line.tag.emit()[..], &body, &trailer.emit()].concat();
+            let reply = self.ask(&mut line.connection, &message);
+            if let Some(answer) = line.protocol.handle_handshake_reply(&reply)? {
+                return Ok(answer);
+            }
+        }
+    }
+
+    /// Waits until the link has closed this connection.
+    #[track_caller]
+    pub fn awaits_hang_up(&mut self, line: &Line<F>, why: &str) {
+        until(
+            &format!("the link to hang up on {why}"),
+            || matches!(self.fabric.event(), Some(FabricEvent::Failed(id, _)) if id == line.id),
+        );
+    }
+
+    /// Answers the greeting of a sender that uses no TLS, and asks it for no credits.
+    pub fn answer_greeting(
+        &mut self,
+        inlet: &F::InboundHandle,
+        opening: &Opening<'_>,
+        message: &mut [u8],
+    ) {
+        let mut handshake =
+            Handshake::new(Side::Receiver, &Credentials::default(), opening, SystemTime::now())
+                .unwrap();
+        let mut protocol = ReceiverProtocol::new();
         let (mut body, mut records) = (&mut message[MESSAGE_HEADER..], Vec::new());
-        session.take_trailer(&mut body).unwrap();
-        session.handle_records(body.strip_prefix(&RECORDS_FOLLOW).unwrap()).expect("a greeting");
-        session.reply(None, &mut records);
+        protocol.take_trailer(&mut body).unwrap();
+        let flight = protocol.handle_records(body.strip_prefix(&RECORDS_FOLLOW).unwrap());
+        handshake.receive(&flight.expect("a flight")).unwrap().expect("a greeting");
+        protocol.open(handshake.next_flight(&self.greeting()), None);
+        protocol.reply(None, &mut records);
         let mut reply = self.sent_replies.pop().unwrap();
         reply.set_len(0);
         reply.extend(&records);
@@ -212,19 +311,29 @@ impl<F: HostFabric> End<F> {
 
 fn misbehave<F: HostFabric>() {
     let mut end = End::<F>::open(9);
-    let (mut connection, reply) = end.connect(0, ([198, 51, 100, 1], 4755).into(), || ());
-    let tag = end.greet(&mut connection, None, &hello_from(9), &reply).emit();
-    let frame = |packet: &[u8], offload| [&frame_header(packet.len(), offload), packet].concat();
-    let plain = frame(PACKET, Offload::default());
+    let link = SocketAddr::from(([198, 51, 100, 1], 4755));
+    let call = |end: &mut End<F>, n| end.call(n, link, &hello_from(9), &Credentials::default());
+    let plain = frame(PACKET);
+
+    let mut line = call(&mut end, 0).unwrap();
+    end.say(&mut line.connection, &[1, 2]);
+    end.awaits_hang_up(&line, "a message that is shorter than a tag");
+
+    let mut line = call(&mut end, 1).unwrap();
+    let unknown_tag = line.tag.emit().map(|byte| !byte);
+    end.say(&mut line.connection, &[&unknown_tag[..], &plain, &trailer(0)].concat());
+    end.awaits_hang_up(&line, "an unknown tag");
+
+    let mut line = call(&mut end, 2).unwrap();
+    let tag = line.tag.emit();
     let beyond = Offload { checksum: Some(Checksum { start: 9000, offset: 6 }), segments: None };
     for message in [
-        vec![1, 2],
-        [&tag.map(|byte| !byte)[..], &plain, &trailer(0)].concat(),
         [&tag[..], &plain[..20], &trailer(0)].concat(),
         [
             &tag[..],
-            &frame(b"\0 is no IP version", Offload::default()),
-            &frame(PACKET, beyond),
+            &frame(b"\0 is no IP version"),
+            &frame_header(PACKET.len(), beyond),
+            PACKET,
             &plain,
             &trailer(1),
         ]
@@ -232,9 +341,9 @@ fn misbehave<F: HostFabric>() {
         // Too long for any buffer. This ends the connection.
         vec![0; 70_000],
     ] {
-        end.say(&mut connection, &message);
+        end.say(&mut line.connection, &message);
     }
-    until("the link to hang up", || matches!(end.fabric.event(), Some(FabricEvent::Failed(..))));
+    end.awaits_hang_up(&line, "a message that is too long");
 }
 
 #[test]

@@ -58,7 +58,8 @@ fn take_over(release: &str, state: &str, reads_file: bool, start: impl Fn(&Node<
         has(json!({
             "locals": ["198.51.100.1", "198.51.100.11"], "standby": ["198.51.100.21"],
             "subnet": ["10.8.0.0/24"], "receive": "own", "peer": ["198.51.100.7", "node5"],
-            "encrypt": "prefer",
+            // The recording has `prefer`, which is now read as `on`.
+            "encrypt": "on",
         }));
         let shown = node.ibtun("link showconf ibt0");
         assert!(shown.contains(r#""10.9.0.6" = ["node6:4756", "198.51.100.16:4756"]"#), "{shown}");

@@ -129,7 +129,7 @@ fn the_advised_locked_memory_limit_covers_the_queue_pairs_of_every_peer() {
 fn a_known_peer_is_reconnected_while_the_subnet_manager_is_away() {
     let lab = Lab::new();
     let variables = format!("STANDIN_HABITS=infiniband STANDIN_NO_SM={}", lab.file("no-sm"));
-    // With a key, each connection begins with a refusal that carries the challenge.
+    // With a key, each connection also needs a TLS handshake.
     let settings = crate::native::encryption::keyed(&lab, SMALL);
     let (a, b) = (imitating(&lab, 1, &variables, &settings), lab.link(2, &settings));
     introduce(&[&a, &b]);

@@ -3,12 +3,12 @@
 use std::net::SocketAddr;
 
 use ibtun::rail::verbs::Verbs;
-use ibtun::rail::{BufferCounts, ConnId, Fabric, FabricEvent, ReceiveMode};
-use ibtun::wire::{Hello, Refusal, Reply};
+use ibtun::rail::{BufferCounts, ReceiveMode};
+use ibtun::wire::{Credentials, Hello, Refusal};
 use ibtun::worker::SendBuffers;
 
-use crate::lab::{Lab, eventually, is_helper};
-use crate::portable::impostor::{End, TERMS, hello_from};
+use crate::lab::{Lab, is_helper};
+use crate::portable::impostor::{End, Rebuff, hello_from};
 
 #[test]
 #[ignore = "needs verbs"]
@@ -32,19 +32,13 @@ fn own_queues_serve_256_peers_in_twice_the_locked_memory_of_a_shared_one() {
 fn past_the_limit_of_own_queues_a_peer_gets_a_counted_refusal() {
     if is_helper() {
         let (mut end, link) = (End::<Verbs>::open(9), SocketAddr::from(([198, 51, 100, 1], 4755)));
-        let verdicts = (0..21).map(|queue| {
-            let id = ConnId::outbound(queue.into());
-            end.fabric.connect(id, link, Hello { queue, ..hello_from(9) }.emit(), TERMS).unwrap();
-            eventually(|| match end.fabric.event() {
-                Some(FabricEvent::Established(_, reply, _) | FabricEvent::Refused(_, reply)) => {
-                    Ok(Reply::parse(&reply).unwrap().0.err())
-                }
-                other => Err(format!("a reply, not {other:?}")),
-            })
-        });
-        let mut expected = vec![None; 20];
-        expected.push(Some(Refusal::Busy));
-        return assert_eq!(verdicts.collect::<Vec<_>>(), expected);
+        // Each handshake is completed, or the next request would wait for the quota of handshakes.
+        let call = |queue: u16| {
+            end.call(queue.into(), link, &Hello { queue, ..hello_from(9) }, &Credentials::default())
+        };
+        let mut lines: Vec<_> = (0..21).map(call).collect();
+        assert_eq!(lines.pop().unwrap().err(), Some(Rebuff::Request(Refusal::Busy)));
+        return assert!(lines.iter().all(Result::is_ok));
     }
     let lab = Lab::new();
     let [a, b] = lab.mesh(["queues 1 receive own rxring 16", ""]);
