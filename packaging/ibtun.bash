@@ -17,7 +17,7 @@ _ibtun_expand() {
 
 _ibtun() {
     local current=${COMP_WORDS[COMP_CWORD]} previous=${COMP_WORDS[COMP_CWORD - 1]}
-    local objects='link neigh peer fdb daemon doctor selftest monitor metrics config genkey help'
+    local objects='link neigh peer fdb daemon doctor selftest monitor metrics config cert genkey help'
     local words=() options=() at=1
     while ((at < COMP_CWORD)) && [[ ${COMP_WORDS[at]} == -* ]]; do
         if [[ ${COMP_WORDS[at]} == -n* ]]; then
@@ -36,20 +36,21 @@ _ibtun() {
         peer) verbs='show add del reset ping' ;;
         fdb) verbs='show flush' ;;
         config) verbs='check' ;;
+        cert) verbs='init issue revoke show' ;;
     esac
     verb=$(_ibtun_expand "${words[1]-}" "$verbs")
 
     # What the command takes as its first argument, and as its later arguments.
     local first='' later=''
     case $object:$verb in
-        link:add) later='config up local standby port fabric mode adopt mac address subnet mtu queues txring rxring receive offload merge-udp busy-poll cpus tos peer-timeout network-id discover seed peer allow key-file encrypt log netns'; first="" ;;
-        link:ensure) later='config up local standby port fabric mode adopt mac address subnet mtu queues txring rxring receive offload merge-udp busy-poll cpus tos peer-timeout network-id discover seed peer allow key-file encrypt log netns'; first="" ;;
-        link:set) later='up down local standby mac address subnet mtu offload merge-udp busy-poll tos peer-timeout network-id discover seed peer allow key-file encrypt log'; first="@links" ;;
+        link:add) later='config up local standby port fabric mode adopt mac address subnet mtu queues txring rxring receive offload merge-udp busy-poll cpus tos peer-timeout network-id discover seed peer allow key-file tls-ca tls-cert tls-key tls-crl source-check encrypt log netns'; first="" ;;
+        link:ensure) later='config up local standby port fabric mode adopt mac address subnet mtu queues txring rxring receive offload merge-udp busy-poll cpus tos peer-timeout network-id discover seed peer allow key-file tls-ca tls-cert tls-key tls-crl source-check encrypt log netns'; first="" ;;
+        link:set) later='up down local standby mac address subnet mtu offload merge-udp busy-poll tos peer-timeout network-id discover seed peer allow key-file tls-ca tls-cert tls-key tls-crl source-check encrypt log'; first="@links" ;;
         link:del) later=''; first="@links" ;;
         link:show) later='up'; first="@links" ;;
         link:showconf) later=''; first="@links" ;;
         link:reload) later='config'; first="@links" ;;
-        link:restart) later='local standby port fabric mac address subnet mtu queues txring rxring receive offload merge-udp busy-poll cpus tos peer-timeout network-id discover seed peer allow key-file encrypt log'; first="@links" ;;
+        link:restart) later='local standby port fabric mac address subnet mtu queues txring rxring receive offload merge-udp busy-poll cpus tos peer-timeout network-id discover seed peer allow key-file tls-ca tls-cert tls-key tls-crl source-check encrypt log'; first="@links" ;;
         link:wait) later='timeout'; first="@links" ;;
         neigh:add) later='lladdr dev'; first="$later" ;;
         neigh:replace) later='lladdr dev'; first="$later" ;;
@@ -64,12 +65,16 @@ _ibtun() {
         peer:ping) later='dev size'; first="$later" ;;
         fdb:show) later='dev'; first="$later" ;;
         fdb:flush) later='dev'; first="$later" ;;
-        daemon:) later='config local standby port fabric mode adopt mac address subnet mtu queues txring rxring receive offload merge-udp busy-poll cpus tos peer-timeout network-id discover seed peer allow key-file encrypt log netns'; first="" ;;
-        doctor:) later='dev local'; first="$later" ;;
+        daemon:) later='config local standby port fabric mode adopt mac address subnet mtu queues txring rxring receive offload merge-udp busy-poll cpus tos peer-timeout network-id discover seed peer allow key-file tls-ca tls-cert tls-key tls-crl source-check encrypt log netns'; first="" ;;
+        doctor:) later='dev config local address key-file tls-ca tls-cert tls-key tls-crl'; first="$later" ;;
         selftest:) later='local fabric queues txring rxring receive'; first="$later" ;;
         monitor:) later='dev'; first="$later" ;;
         metrics:) later='dev'; first="$later" ;;
         config:check) later=''; first="@files" ;;
+        cert:init) later=''; first="@files" ;;
+        cert:issue) later='address ca days'; first="$later" ;;
+        cert:revoke) later='ca'; first="$later" ;;
+        cert:show) later=''; first="@files" ;;
         genkey:) later=''; first="$later" ;;
         help:) later=''; first="$later" ;;
     esac
@@ -78,7 +83,7 @@ _ibtun() {
     local choices=$later
     case $previous in
         dev) choices='@links' ;;
-        config) choices='@files' ;;
+        config | ca) choices='@files' ;;
         local) choices='' ;;
         standby) choices='' ;;
         port) choices='' ;;
@@ -105,7 +110,12 @@ _ibtun() {
         peer) choices='' ;;
         allow) choices='' ;;
         key-file) choices='@files' ;;
-        encrypt) choices='off prefer on' ;;
+        tls-ca) choices='@files' ;;
+        tls-cert) choices='@files' ;;
+        tls-key) choices='@files' ;;
+        tls-crl) choices='@files' ;;
+        source-check) choices='on off' ;;
+        encrypt) choices='on off' ;;
         log) choices='error warn info debug trace' ;;
     esac
     if [[ $previous == -n || $previous == -netns || $previous == netns ]]; then

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
-use std::fs::{self, Metadata};
-use std::io;
+use std::fs::{self, File, Metadata};
+use std::io::{self, Read};
 use std::net::IpAddr;
 use std::path::Path;
 
@@ -30,7 +30,7 @@ const MAX_TOKENS: usize = 2_000_000;
 const MAX_NESTED: usize = 2 * MAX_NEIGHBOURS + 1000;
 
 /// The maximum size of a config file or a key file.
-const MAX_BYTES: u64 = 16 << 20;
+pub(super) const MAX_MEBIBYTES: u64 = 16;
 
 type ConfigKey<'a> = Spanned<DeString<'a>>;
 
@@ -42,7 +42,7 @@ pub fn read(path: &Path) -> Result<Saved, Failure> {
             "the path {absolute:?} is not UTF-8 text; move the file, or rename its directory"
         )));
     }
-    parse(&TextFile::read(path)?.text, &absolute)
+    parse(&decode(path, RawFile::read(path, MAX_MEBIBYTES)?.bytes)?, &absolute)
 }
 
 /// Parses and checks the text of a config file. `path` is used in errors, and to resolve relative
@@ -75,7 +75,7 @@ pub fn parse(text: &str, path: &Path) -> Result<Saved, Failure> {
     if !has_key("mtu") {
         saved.settings.mtu = saved.settings.default_mtu();
     }
-    saved.waivers = Waiver::in_file(&saved.settings, has_key("key-file"));
+    saved.waivers = Waiver::in_file(&saved.settings, has_key);
     saved.settings.check().and_then(|()| saved.settings.check_mtu()).map_err(|error| {
         let key = file.get_ref().keys().find(|key| **key.get_ref() == error.name);
         source.mistake(key.map_or(0, |key| key.span().start), error)
@@ -92,32 +92,41 @@ pub fn parse(text: &str, path: &Path) -> Result<Saved, Failure> {
     Ok(saved)
 }
 
-/// The contents of a config file or a key file.
-pub(super) struct TextFile {
-    pub text: String,
+/// The contents of a config file or a credential file.
+pub(super) struct RawFile {
+    pub bytes: Vec<u8>,
     pub metadata: Metadata,
 }
 
-impl TextFile {
-    pub(super) fn read(path: &Path) -> Result<Self, Failure> {
-        let metadata = fs::metadata(path).map_err(|error| unreadable(path, &error))?;
-        // Reading from a pipe could block the daemon for ever.
-        if !metadata.is_file() || metadata.len() > MAX_BYTES {
-            return Err(unreadable(
-                path,
-                &io::Error::other("it is not a regular file of up to 16 MiB"),
-            ));
-        }
-        let bytes = fs::read(path).map_err(|error| unreadable(path, &error))?;
-        let text = String::from_utf8(bytes).map_err(|error| {
-            let valid = error.as_bytes().iter().take(error.utf8_error().valid_up_to());
-            let line = valid.filter(|&&byte| byte == b'\n').count() + 1;
-            Failure::mistake(format!(
-                "line {line} of {path:?} is not UTF-8 text; save the file in the UTF-8 encoding"
-            ))
-        })?;
-        Ok(Self { text, metadata })
+impl RawFile {
+    pub(super) fn read(path: &Path, max_mebibytes: u64) -> Result<Self, Failure> {
+        let max_bytes = max_mebibytes << 20;
+        let unfit =
+            || io::Error::other(format!("it is not a regular file of up to {max_mebibytes} MiB"));
+        let read = || {
+            let metadata = fs::metadata(path)?;
+            // Reading from a pipe could block the daemon for ever.
+            if !metadata.is_file() || metadata.len() > max_bytes {
+                return Err(unfit());
+            }
+            // The file may have grown since, and a file in /proc does not tell its size.
+            let mut bytes = Vec::new();
+            let len = File::open(path)?.take(max_bytes + 1).read_to_end(&mut bytes)?;
+            if len as u64 > max_bytes { Err(unfit()) } else { Ok(Self { bytes, metadata }) }
+        };
+        read().map_err(|error| unreadable(path, &error))
     }
+}
+
+/// Converts the contents of a file to text.
+pub(super) fn decode(path: &Path, bytes: Vec<u8>) -> Result<String, Failure> {
+    String::from_utf8(bytes).map_err(|error| {
+        let valid = error.as_bytes().iter().take(error.utf8_error().valid_up_to());
+        let line = valid.filter(|&&byte| byte == b'\n').count() + 1;
+        Failure::mistake(format!(
+            "line {line} of {path:?} is not UTF-8 text; save the file in the UTF-8 encoding"
+        ))
+    })
 }
 
 fn unreadable(path: &Path, error: &io::Error) -> Failure {
@@ -254,6 +263,10 @@ impl Source<'_> {
             if is_file && !matches!(&*word, "none" | "") {
                 // A relative path starts at the directory of the config file.
                 word = self.path.with_file_name("").join(word).to_string_lossy().into();
+            }
+            if name == "encrypt" && word == "prefer" {
+                // Earlier releases had this value, and their files must still open.
+                word = "on".into();
             }
             if Settings::is_list(name) && word.contains(',') {
                 let why = format!(r#"{name:?} takes several values as ["a", "b"]"#);
@@ -425,6 +438,13 @@ key-file = "ibt0.key"
         assert_eq!(json["settings"]["key-file"], "/etc/ibtun/ibt0.key");
         assert_eq!((saved.settings.mtu, saved.settings.offload), (9000, false));
         assert_eq!(read(&write(&saved).unwrap()), Ok(saved));
+    }
+
+    #[test]
+    fn the_tls_files_are_relative_to_the_config_file() {
+        let text = "local = '::1'\ntls-ca = 'a'\ntls-crl = 'a'\ntls-cert = 'a'\ntls-key = 'a'";
+        let paths: Vec<_> = read(text).unwrap().settings.credential_paths().into_values().collect();
+        assert_eq!(paths, [Path::new("/etc/ibtun/a"); 4]);
     }
 
     #[test]

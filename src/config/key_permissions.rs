@@ -1,4 +1,4 @@
-//! Checks that no other user can read or write a key file.
+//! Checks that no other user can read or write a file that holds a secret.
 //!
 //! The file's mode alone does not show that. systemd gives a service its credentials through an ACL,
 //! Kubernetes may give a Secret to the pod's own group, and a directory that others cannot search
@@ -12,8 +12,6 @@ use nix::unistd::{Gid, Group, User};
 use rustix::fs::{StatVfsMountFlags, getxattr, statvfs};
 use rustix::process::{getegid, getgroups};
 
-use crate::util::error::Failure;
-
 const READ_OR_WRITE: u32 = 0o6;
 const SEARCH: u32 = 0o1;
 
@@ -25,9 +23,9 @@ enum Grantee {
     Everyone,
 }
 
-/// Refuses a key file that a user other than root, its owner and the daemon's `user` can read or
-/// write.
-pub(super) fn check(path: &Path, metadata: &Metadata, user: u32) -> Result<(), Failure> {
+/// Refuses a file that a user other than root, its owner and the daemon's `user` can read or
+/// write. The error follows the file's name in a message.
+pub(super) fn check(path: &Path, metadata: &Metadata, user: u32) -> Result<(), String> {
     let trusted = [0, metadata.uid(), user];
     let is_open = |path: &Path, metadata: &Metadata, permission| {
         !trusted.contains(&metadata.uid())
@@ -48,7 +46,7 @@ pub(super) fn check(path: &Path, metadata: &Metadata, user: u32) -> Result<(), F
     } else {
         "run `chmod 600` on it"
     };
-    Err(Failure::mistake(format!("the key file {path:?} is open to other users; {advice}")))
+    Err(format!("is open to other users; {advice}"))
 }
 
 /// Lists who has any of these permission bits on a file, according to its mode and its POSIX ACL.

@@ -4,39 +4,44 @@
 //! that a running network can be given its first key.
 
 use std::path::Path;
+use std::sync::{Mutex, PoisonError};
 
-use rustix::process::{Resource, Rlimit, geteuid, setrlimit};
-
-use super::file::TextFile;
-use super::{Settings, key_permissions};
+use super::file;
 use crate::util::error::Failure;
-use crate::wire::{Encryption, Key, Keys};
+use crate::wire::{Key, Keys, SharedKey};
 
 const MAX_KEYS: usize = 16;
 /// Anyone who records a handshake can try to guess the secret offline, so a short secret is refused.
 const MIN_SECRET_BYTES: usize = 16;
 
-/// Reads a key file. Fails if another user can read or write it.
-pub fn load(path: &Path) -> Result<Keys, Failure> {
-    load_as(path, geteuid().as_raw())
+/// The keys of one key file.
+struct Derived {
+    /// A hash of the file's contents.
+    source: Key,
+    keys: Keys,
 }
 
-/// Reads a key file, and checks its permissions for a daemon that runs as `user`.
-fn load_as(path: &Path, user: u32) -> Result<Keys, Failure> {
-    forbid_core_files();
-    let TextFile { text, metadata } = TextFile::read(path)?;
-    key_permissions::check(path, &metadata, user)?;
-    parse(path, &text)
+/// Returns the keys in the contents of a key file. This is slow, unless the last call had the same
+/// contents, as it does when a link retries its other files or is reloaded.
+pub(super) fn derive(path: &Path, bytes: Vec<u8>) -> Result<Keys, Failure> {
+    static LAST: Mutex<Option<Derived>> = Mutex::new(None);
+
+    let source = Key::new(&bytes);
+    let text = file::decode(path, bytes)?;
+    let secrets = parse(path, &text)?;
+    // The lock is held throughout, so that only one derivation at a time takes its memory.
+    let mut last = LAST.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some(last) = last.as_ref().filter(|last| last.source == source) {
+        return Ok(last.keys.clone());
+    }
+    let keys: Keys =
+        secrets.into_iter().map(|secret| Some(SharedKey::derive(secret?.as_bytes()))).collect();
+    *last = Some(Derived { source, keys: keys.clone() });
+    Ok(keys)
 }
 
-/// Reads the key file of a running link, for a command that probes the link's peers. The permissions
-/// are not checked, because the daemon has done that.
-pub fn read_for_probe(path: &Path) -> Result<Keys, Failure> {
-    forbid_core_files();
-    parse(path, &TextFile::read(path)?.text)
-}
-
-fn parse(path: &Path, text: &str) -> Result<Keys, Failure> {
+/// Returns the secrets in a key file, with `None` for the line `none`.
+fn parse<'a>(path: &Path, text: &'a str) -> Result<Vec<Option<&'a str>>, Failure> {
     let mut keys = Vec::new();
     for (line, number) in text.trim_start_matches('\u{feff}').lines().zip(1..) {
         let mistake =
@@ -49,7 +54,7 @@ fn parse(path: &Path, text: &str) -> Result<Keys, Failure> {
                 )));
             }
             "none" => keys.push(None),
-            secret => keys.push(Some(Key::new(secret.as_bytes()))),
+            secret => keys.push(Some(secret)),
         }
     }
     if keys.iter().all(Option::is_none) {
@@ -105,38 +110,6 @@ fn secret_in(line: &str) -> Result<&str, String> {
     Err(why)
 }
 
-/// Reads and checks the key file of a link with these settings, if it has one. `user` is the user that
-/// its daemon runs as, or `None` for the user of this process.
-pub fn load_for(settings: &Settings, user: Option<u32>) -> Result<Option<Keys>, Failure> {
-    let user = user.unwrap_or_else(|| geteuid().as_raw());
-    let keys = settings.key_file.as_deref().map(|path| load_as(path, user)).transpose()?;
-    if let Some(keys) = &keys {
-        check(keys, settings)?;
-    }
-    Ok(keys)
-}
-
-/// Refuses keys with which a link that has these settings could not send anything.
-pub fn check(keys: &Keys, settings: &Settings) -> Result<(), Failure> {
-    if settings.encrypt == Some(Encryption::On) && keys.first() == Some(&None) {
-        return Err(Failure::mistake(
-            "`encrypt on` needs a secret on the first line of the key file, but that line is `none`; \
-             swap the lines, and reload the link",
-        ));
-    }
-    Ok(())
-}
-
-/// Keeps this process's memory, and so the keys, out of core files. Programs that the process executes
-/// inherit this, so it also covers a daemon that is handed the keys at a restart.
-fn forbid_core_files() {
-    // The kernel pipes a core dump to a handler regardless of the limit, unless the limit is exactly
-    // one byte.
-    let _ = setrlimit(Resource::Core, Rlimit { current: Some(1), maximum: Some(1) });
-    // If the limit cannot be set or is ignored, this filter still leaves all memory out of the dump.
-    let _ = std::fs::write("/proc/self/coredump_filter", "0");
-}
-
 /// Cryptographically secure random bytes.
 pub fn random<const N: usize>() -> Result<[u8; N], Failure> {
     let mut bytes = [0; N];
@@ -148,23 +121,26 @@ pub fn random<const N: usize>() -> Result<[u8; N], Failure> {
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::fs::PermissionsExt;
-
     use super::*;
 
-    fn read(text: &str, mode: u32) -> Result<Keys, String> {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, text).unwrap();
-        std::fs::set_permissions(&file, std::fs::Permissions::from_mode(mode)).unwrap();
-        load(file.path()).map_err(|failure| failure.message)
+    fn read(text: &str) -> Result<Vec<Option<&str>>, String> {
+        parse(Path::new("key"), text).map_err(|failure| failure.message)
+    }
+
+    #[test]
+    fn new_contents_give_new_keys() {
+        for secret in ["the first of two secrets", "the second of two secrets"] {
+            let keys = derive(Path::new("key"), format!("{secret}\nnone").into());
+            assert_eq!(keys, Ok(vec![Some(SharedKey::derive(secret.as_bytes())), None]));
+        }
     }
 
     #[test]
     fn a_file_gives_the_same_keys_however_it_was_saved() {
         for text in ["1\n2", "\u{feff}1 # the new one\r\n\r\n# the old one\r\n  2 \r\n"] {
             let [one, two] = ["1", "2"].map(|digit| digit.repeat(MIN_SECRET_BYTES));
-            let keys = read(&text.replace('1', &one).replace('2', &two), 0o600);
-            assert_eq!(keys, Ok([one, two].map(|it| Some(Key::new(it.as_bytes()))).into()));
+            let text = text.replace('1', &one).replace('2', &two);
+            assert_eq!(read(&text), Ok(vec![Some(&*one), Some(&*two)]));
         }
     }
 
@@ -186,11 +162,11 @@ mod tests {
             ("# a comment\rSECRET", "CR alone"),
         ] {
             let text = format!("SECRET\n{line}\n").replace("SECRET", "5ec2e75ec2e75ec2e7");
-            let error = read(&text, 0o600).unwrap_err();
+            let error = read(&text).unwrap_err();
             assert!(error.starts_with("line 2 ") && error.contains(cause), "{line}: {error}");
             assert!(!error.contains("5ec2e7"), "{error}");
         }
-        let error = read(&"a secret that is long enough\n".repeat(17), 0o600).unwrap_err();
+        let error = read(&"a secret that is long enough\n".repeat(17)).unwrap_err();
         assert!(error.starts_with("line 17 "), "{error}");
     }
 
@@ -199,15 +175,14 @@ mod tests {
         for secret in
             ["it's a long phrase; really", "a+b/c//d0123456789==", "cafe\u{301} crème à 日本"]
         {
-            let keys = read(&format!("\u{a0}{secret}\t# a comment; \"quoted\"\n"), 0o600);
-            assert_eq!(keys, Ok(vec![Some(Key::new(secret.as_bytes()))]));
+            let text = format!("\u{a0}{secret}\t# a comment; \"quoted\"\n");
+            assert_eq!(read(&text), Ok(vec![Some(secret)]));
         }
     }
 
     #[test]
-    fn a_file_that_is_empty_weak_or_open_to_others_is_refused() {
-        assert!(read("# a comment\nnone\n", 0o400).unwrap_err().contains("has no secret"));
-        assert!(read("\nsecret", 0o400).unwrap_err().contains("line 2 "));
-        assert!(read("one", 0o604).unwrap_err().contains("chmod 600"));
+    fn a_file_that_is_empty_or_weak_is_refused() {
+        assert!(read("# a comment\nnone\n").unwrap_err().contains("has no secret"));
+        assert!(read("\nsecret").unwrap_err().contains("line 2 "));
     }
 }

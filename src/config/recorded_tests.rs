@@ -1,13 +1,12 @@
 //! The files that each release wrote, from `tests/recorded`, keep their meaning.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use serde_json::{Value, json};
 
 use super::{RuntimeFiles, Saved, file, keys, store};
-use crate::wire::{Key, Keys};
+use crate::wire::SharedKey;
 
 const CONFIG: &str = "/etc/ibtun/ibt0.toml";
 
@@ -59,7 +58,8 @@ fn defaults() -> Value {
         "cpus": null, "tos": 0, "peer-timeout": 3, "network-id": 0, "discover": false, "seed": [],
         "peer": [], "allow": [], "key-file": null, "encrypt": "off", "log": "info",
         "neighbours": {}, "routes": {}, "netns": null, "config": null, "taken": [], "found": {},
-        "merge-udp": false,
+        "merge-udp": false, "tls-ca": null, "tls-cert": null, "tls-key": null, "tls-crl": null,
+        "source-check": true,
     })
 }
 
@@ -82,7 +82,8 @@ fn link_of_d63641b() -> Value {
     let changes = json!({
         "local": ["198.51.100.1", "198.51.100.11"], "standby": ["198.51.100.21"],
         "subnet": ["10.8.0.0/24"], "receive": "own", "peer": ["198.51.100.7", "node5"],
-        "encrypt": "prefer",
+        // The files say `prefer`.
+        "encrypt": "on",
         "neighbours": {
             "10.9.0.2": "198.51.100.2:4756",
             "10.9.0.6": ["node6:4756", "198.51.100.16:4756"],
@@ -146,13 +147,8 @@ fn saved_state_opens_whole_with_the_changes_that_were_appended() {
 
 #[test]
 fn key_files_open_whole() {
-    let load = |name| -> Keys {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        fs::write(&file, recorded(name)).unwrap();
-        fs::set_permissions(&file, fs::Permissions::from_mode(0o600)).unwrap();
-        keys::load(file.path()).unwrap()
-    };
-    let key = |secret: &str| Some(Key::new(secret.as_bytes()));
+    let load = |name: &str| keys::derive(name.as_ref(), recorded(name).into()).unwrap();
+    let key = |secret: &str| Some(SharedKey::derive(secret.as_bytes()));
     assert_eq!(
         load("27c7474/ibt0.key"),
         [

@@ -125,8 +125,8 @@ impl Saved {
         self.found.clone_from(&old.found);
     }
 
-    /// The link's key and encryption, which a config file may remove only by asking for that
-    /// explicitly.
+    /// The link's credential files and encryption, which a config file may remove only by asking for
+    /// that explicitly.
     pub fn protection(&self) -> Protection {
         Protection::new(&self.settings, self.waivers.clone())
     }

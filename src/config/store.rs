@@ -86,7 +86,7 @@ fn migrate_from_format_1(saved: &mut Saved) {
     saved.format = FORMAT;
     // Record the waivers as known, so that rereading a config file which agrees with this state does
     // not count as a new request for less protection.
-    saved.waivers = Waiver::in_file(&saved.settings, false);
+    saved.waivers = Waiver::in_file(&saved.settings, |_| false);
     if saved.settings.key_file.is_none() {
         saved.settings.encrypt = None;
     }
@@ -206,7 +206,7 @@ mod tests {
 
     #[test]
     fn format_1_keeps_a_link_with_a_key_in_the_clear_also_once_it_is_written_as_format_2() {
-        use crate::wire::Encryption::{Off, On};
+        use crate::config::Encryption::{Off, On};
 
         let keyless = FORMAT_1.replace(r#""/etc/ibtun/a.key""#, "null");
         for (text, with_new_key) in [(FORMAT_1, Off), (&keyless, On)] {

@@ -10,13 +10,14 @@ use std::sync::mpsc;
 
 use super::discovery_sockets::DiscoverySockets;
 use crate::api::MissingAddress;
+use crate::config::credentials::LoadedCredentials;
 use crate::config::{Changes, Endpoint, HostName, Saved, Settings};
 use crate::control::{Lladdr, NeighbourError, OwnershipTimes};
 use crate::netdev::{LinkInfo, Port};
 use crate::packet::Offloads;
 use crate::util::error::Failure;
 use crate::util::mailbox::MailboxSender;
-use crate::wire::Keys;
+use crate::wire::Credentials;
 
 /// Who asked for a change, and therefore gets its result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,8 +26,8 @@ pub(super) enum Origin {
     Client(u64),
     /// SIGHUP.
     Signal,
-    /// The configurator itself, which retries a key file that could not be read.
-    KeyRetry,
+    /// The configurator itself, which retries credential files that could not be read.
+    Retry,
 }
 
 /// A requested change to a link.
@@ -35,7 +36,7 @@ pub(super) enum LinkChange {
         changes: Changes,
         up: Option<bool>,
     },
-    /// Reads this config file, or else the link's own, and then the key file.
+    /// Reads this config file, or else the link's own, and then the credential files.
     Reload(Option<PathBuf>),
     /// With neither changes nor a file, the link's own config file is read.
     Restart {
@@ -56,21 +57,21 @@ pub(super) enum LinkChange {
     DeletePeer(Endpoint),
     /// Ends the link. This is used when its device must not be deleted.
     Delete,
-    /// Reads the key file, which could not be read at the start.
-    LoadKeys,
+    /// Reads the credential files, which could not be read at the start.
+    LoadCredentials,
 }
 
 /// The contents of the files that were read for a change.
 #[derive(Default)]
 pub(super) struct LoadedFiles {
     pub config: Option<Saved>,
-    pub keys: Option<LoadedKeys>,
+    pub credentials: Option<LoadedCredentials>,
 }
 
-/// The contents of a key file.
-pub(super) struct LoadedKeys {
-    pub path: PathBuf,
-    pub keys: Keys,
+/// The result of one periodic read of a `tls-` file.
+pub(super) struct TlsFileRead {
+    pub number: u64,
+    pub contents: Result<Vec<u8>, String>,
 }
 
 /// The addresses of a host name, or why it did not resolve.
@@ -85,6 +86,7 @@ pub(super) enum Task {
     Change(Origin, LinkChange),
     /// The file read with this number has finished.
     FilesRead(u64, Box<Result<LoadedFiles, Failure>>),
+    TlsFileRead(TlsFileRead),
     /// An underlay address of the link has appeared, disappeared or moved to another port.
     UnderlayChanged {
         ports: Vec<Port>,
@@ -109,8 +111,10 @@ pub(super) enum Task {
 pub(super) struct AppliedSettings {
     pub settings: Settings,
     pub config: Option<PathBuf>,
-    /// The keys, or why the key file could not be read.
-    pub keys: Result<Keys, String>,
+    /// The credentials, or why their files could not be read.
+    pub credentials: Result<Credentials, String>,
+    /// Why a `tls-` file that has changed on disk is not in use.
+    pub credential_warning: Option<String>,
     pub seeds: Vec<SocketAddr>,
     /// Every address that one of the link's host names resolves to.
     pub named_hosts: BTreeSet<IpAddr>,

@@ -27,7 +27,8 @@ const ADDRESS_SETTINGS: [&str; 7] =
     ["address", "subnet", "seed", "peer", "local", "standby", "allow"];
 
 /// After a change to one of these settings, the link may be better protected than its config file.
-const PROTECTION_SETTINGS: [&str; 2] = ["key-file", "encrypt"];
+const PROTECTION_SETTINGS: [&str; 6] =
+    ["key-file", "tls-ca", "tls-crl", "tls-cert", "tls-key", "encrypt"];
 
 /// `link add`: starts a daemon, and waits briefly for any address that it derives from a `subnet`.
 pub(in crate::cli) fn add(launch: &Launch, up: bool) -> Result<(), Failure> {
@@ -144,10 +145,10 @@ pub(in crate::cli) fn change(target: &Target, request: &Request) -> Result<(), F
     Ok(())
 }
 
-/// Warns if the running link has a key or encryption that its config file does not ask for.
+/// Warns if the running link has credentials or encryption that its config file does not ask for.
 pub(in crate::cli) fn warn_if_file_lacks_protection(saved: &Saved) {
-    // A link without a key has no protection to lose, so its config file need not be read.
-    if saved.settings.key_file.is_some()
+    // A link without credentials has no protection to lose, so its config file need not be read.
+    if saved.settings.has_credentials()
         && let Some(path) = &saved.config
         && let Ok(file) = read_config(path)
     {
@@ -176,8 +177,8 @@ struct StatusOfAnyRelease {
     settings: Settings,
 }
 
-/// Asks for a change that makes the daemon read its config file, and warns if the link has lost its
-/// key or its encryption as a result.
+/// Asks for a change that makes the daemon read its config file, and warns if the link has lost a
+/// credential or its encryption as a result.
 pub(in crate::cli) fn change_from_files(target: &Target, request: &Request) -> Result<(), Failure> {
     // The old settings come from the daemon, because the saved state may be on storage that hangs.
     // Once the daemon has answered the request, it has written that state, so it is safe to read.

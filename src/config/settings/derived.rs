@@ -6,13 +6,12 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
-use super::FabricChoice;
-use super::Settings;
-use crate::control::Config;
+use super::{Encryption, FabricChoice, Settings};
+use crate::control::{Config, EncryptionPolicy};
 use crate::netdev::Local;
 use crate::packet::{IPV6_MIN_MTU, MacAddress, Mode};
 use crate::rail::{BufferCounts, FabricParams, MAX_RAILS, RailId, ReceiveChoice, ReceiveMode};
-use crate::wire::{Encryption, Key};
+use crate::wire::Credentials;
 use crate::worker::SendBuffers;
 
 /// If a path silently drops large packets, TCP needs three seconds or more before it tries smaller
@@ -21,19 +20,27 @@ use crate::worker::SendBuffers;
 const TCP_MTU_PROBING: Duration = Duration::from_secs(15);
 
 impl Settings {
-    /// The value of `encrypt` that is in force. By default it is on for a link that has a key.
+    /// Whether the link has a key or a certificate.
+    pub fn has_credentials(&self) -> bool {
+        self.key_file.is_some() || self.tls_cert.is_some()
+    }
+
+    /// The value of `encrypt` that is in force. By default it is on for a link that has credentials.
     pub fn encryption(&self) -> Encryption {
-        let default = if self.key_file.is_some() { Encryption::On } else { Encryption::Off };
+        let default = if self.has_credentials() { Encryption::On } else { Encryption::Off };
         self.encrypt.unwrap_or(default)
     }
 
-    /// The encryption that the link demands of its peers while it has these keys. The line `none` in a
-    /// key file admits peers that have no key and so cannot encrypt. That lowers the default to
-    /// `prefer`, but does not override an explicit `encrypt on`.
-    pub fn encryption_with(&self, keys: &[Option<Key>]) -> Encryption {
-        match self.encrypt {
-            None if keys.contains(&None) => Encryption::Prefer,
-            _ => self.encryption(),
+    /// The encryption that the link demands of its peers while it has these credentials. The line
+    /// `none` in a key file admits peers that have no key and so cannot encrypt, unless `encrypt on`
+    /// was given explicitly.
+    pub fn encryption_policy(&self, credentials: &Credentials) -> EncryptionPolicy {
+        if self.encryption() == Encryption::Off {
+            EncryptionPolicy::Off
+        } else if self.encrypt.is_none() && credentials.keys().contains(&None) {
+            EncryptionPolicy::WithTls
+        } else {
+            EncryptionPolicy::Required
         }
     }
 

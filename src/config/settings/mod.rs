@@ -11,13 +11,12 @@ mod values;
 pub use declaration::{Mutability, Setting};
 pub use table::Settings;
 use values::Input;
-pub use values::{FabricChoice, LogLevel, MAX_LIST};
+pub use values::{Encryption, FabricChoice, LogLevel, MAX_LIST};
 
 use crate::netdev::{LinkInfo, Local};
 use crate::packet::{IPV6_MIN_MTU, Mode};
 use crate::rail::MAX_RAILS;
 use crate::util::error::Failure;
-use crate::wire::Encryption;
 
 /// Pairs of a setting's name and a value, as they were typed. They cross the control socket in this
 /// form, so that a daemon of any release parses them by its own rules.
@@ -134,16 +133,7 @@ impl Settings {
                 "`mac` needs `mode ethernet`, because a device in IP mode has no MAC address",
             ));
         }
-        if self.discover && self.allow.is_empty() && self.key_file.is_none() {
-            let message =
-                "`discover on` needs `allow` or `key-file`, because otherwise any host could join";
-            return Err(SettingError::new("discover", message));
-        }
-        if self.encryption() != Encryption::Off && self.key_file.is_none() {
-            let message =
-                "`encrypt` needs `key-file`; run `ibtun genkey` to make a secret for that file";
-            return Err(SettingError::new("encrypt", message));
-        }
+        self.check_credentials()?;
         for (name, endpoints) in [("seed", &self.seed), ("peer", &self.peer)] {
             for endpoint in endpoints {
                 if endpoint.address().is_some_and(|address| address.is_ipv6() != self.is_ipv6()) {
@@ -153,6 +143,48 @@ impl Settings {
                     return Err(SettingError::new(name, message));
                 }
             }
+        }
+        Ok(())
+    }
+
+    /// Checks that each credential file, and each setting that needs one, has what it needs.
+    fn check_credentials(&self) -> Result<(), SettingError> {
+        let refuse = |name, why: &str| Err(SettingError::new(name, why));
+        if self.tls_cert.is_some() && self.tls_key.is_none() {
+            return refuse("tls-cert", "`tls-cert` needs `tls-key`; give both, or neither");
+        }
+        if self.tls_key.is_some() && self.tls_cert.is_none() {
+            return refuse("tls-key", "`tls-key` needs `tls-cert`; give both, or neither");
+        }
+        for (name, path) in [("tls-cert", &self.tls_cert), ("tls-crl", &self.tls_crl)] {
+            if path.is_some() && self.tls_ca.is_none() {
+                let why = format!("`{name}` needs `tls-ca`; give the certificate of the authority");
+                return refuse(name, &why);
+            }
+        }
+        if self.has_credentials() {
+            return Ok(());
+        }
+        if self.tls_ca.is_some() {
+            return refuse(
+                "tls-ca",
+                "`tls-ca` needs a certificate or `key-file`, because this host must authenticate \
+                 itself too; give `tls-cert` and `tls-key`",
+            );
+        }
+        if self.discover && self.allow.is_empty() {
+            return refuse(
+                "discover",
+                "`discover on` needs `allow` or `key-file` or `tls-cert`, because otherwise any host \
+                 could join",
+            );
+        }
+        if self.encryption() == Encryption::On {
+            return refuse(
+                "encrypt",
+                "`encrypt` needs `key-file` or `tls-cert`; run `ibtun genkey` to make a secret for a \
+                 key file",
+            );
         }
         Ok(())
     }
@@ -234,7 +266,7 @@ mod tests {
             address fd00::1/64 mtu 1500 queues 7 txring 2 rxring 8192 receive own offload off busy-poll 50 \
             tos 0x68 peer-timeout 9 network-id 4294967295 cpus 0-2,5 discover on seed [2001:db8::2]:9 \
             allow 2001:db8::/32 key-file /a log debug mode ethernet mac 2:0:0:0:0:1 \
-            subnet 10.1.0.0/16 peer node1 adopt on encrypt prefer")
+            subnet 10.1.0.0/16 peer node1 adopt on encrypt off")
         .unwrap();
         assert_eq!((settings.tos, settings.address.len(), settings.offload), (104, 2, false));
         for setting in Setting::all().filter(|setting| !setting.example.is_empty()) {
@@ -301,6 +333,29 @@ mod tests {
     }
 
     #[test]
+    fn a_certificate_allows_discovery_and_turns_encryption_on() {
+        let settings = set("local ::1 tls-ca /a tls-cert /b tls-key /c discover on").unwrap();
+        assert_eq!(settings.encryption(), Encryption::On);
+    }
+
+    #[test]
+    fn the_line_none_admits_peers_without_tls_unless_encrypt_on_was_given() {
+        use crate::control::EncryptionPolicy::{Off, Required, WithTls};
+        use crate::wire::{Credentials, SharedKey};
+
+        let key = Some(SharedKey::from_bytes([1; 32]));
+        for (words, keys, policy) in [
+            ("tos 0", vec![key], Required),
+            ("tos 0", vec![key, None], WithTls),
+            ("encrypt on", vec![key, None], Required),
+            ("encrypt off", vec![key, None], Off),
+        ] {
+            let settings = set(&format!("local ::1 key-file /a {words}")).unwrap();
+            assert_eq!(settings.encryption_policy(&Credentials::from_keys(keys)), policy);
+        }
+    }
+
+    #[test]
     fn a_list_is_replaced_and_none_empties_it() {
         let old = set("local 192.0.2.1 address 10.0.0.1/8").unwrap();
         let with = |word: &str| old.with(&[("address".into(), word.into())]).unwrap().address;
@@ -326,6 +381,12 @@ mod tests {
             ("local ::1 seed 192.0.2.2", "the same IP version"),
             ("local ::1 discover on", "needs `allow` or `key-file`"),
             ("local ::1 encrypt on", "needs `key-file`"),
+            ("local ::1 key-file /a encrypt prefer", "give `on`, which has replaced it"),
+            ("local ::1 tls-ca /a tls-cert /a", "needs `tls-key`"),
+            ("local ::1 tls-ca /a tls-key /a", "needs `tls-cert`"),
+            ("local ::1 tls-cert /a tls-key /a", "`tls-cert` needs `tls-ca`"),
+            ("local ::1 key-file /a tls-crl /a", "`tls-crl` needs `tls-ca`"),
+            ("local ::1 tls-ca /a", "needs a certificate or `key-file`"),
             ("local ::1 mac 2:0:0:0:0:1", "needs `mode ethernet`"),
             ("local ::1 mode ethernet mtu 65522", "up to 65521"),
             ("subnet 10.9.0.1/24", "10.9.0.0/24"),

@@ -25,12 +25,11 @@ use serde::{Deserialize, Serialize};
 use super::declaration::Mutability::{Fixed, Live, Restart};
 use super::declaration::{Setting, settings};
 use super::values::{self, Input};
-use super::{DEFAULT_MTU, FabricChoice, LogLevel};
+use super::{DEFAULT_MTU, Encryption, FabricChoice, LogLevel};
 use crate::config::Endpoint;
 use crate::netdev::Local;
 use crate::packet::{MacAddress, Mode};
 use crate::rail::ReceiveChoice;
-use crate::wire::Encryption;
 use crate::worker::{BusyPoll, Cpus};
 
 settings! {
@@ -240,7 +239,7 @@ settings! {
         see: "networking.md#discovery",
     }
 
-    /// Find neighbours automatically. This needs `allow` or `key-file`.
+    /// Find neighbours automatically. This needs `allow`, `key-file` or `tls-cert`.
     "discover" => discover: bool = false, {
         parse: switch(),
         syntax: "on|off",
@@ -284,16 +283,69 @@ settings! {
         see: "security.md#keys",
     }
 
-    /// Whether to encrypt the traffic. This needs `key-file`.
+    /// The certificate authorities, one of which must have signed a peer's certificate.
+    "tls-ca" => tls_ca: Option<PathBuf> = None, {
+        parse: optional(values::file),
+        syntax: "FILE",
+        mutability: Live,
+        example: "/etc/ibtun/ca.crt",
+        details: "It needs `tls-cert` or `key-file`. A link that also has `key-file` accepts either a \
+            certificate or a key. All `tls-` files are PEM. The daemon notices within a few seconds \
+            when one of them is replaced, and ignores a replacement that it cannot use.",
+        see: "security.md#certificates",
+    }
+
+    /// This host's certificate, followed by any intermediate certificates.
+    "tls-cert" => tls_cert: Option<PathBuf> = None, {
+        parse: optional(values::file),
+        syntax: "FILE",
+        mutability: Live,
+        example: "/etc/ibtun/host.crt",
+        details: "It needs `tls-key` and `tls-ca`. The certificate must name the link's IP addresses.",
+        see: "security.md#certificates",
+    }
+
+    /// The private key of `tls-cert`.
+    "tls-key" => tls_key: Option<PathBuf> = None, {
+        parse: optional(values::file),
+        syntax: "FILE",
+        mutability: Live,
+        example: "/etc/ibtun/host.key",
+        details: "No other user may be able to read the file.",
+        see: "security.md#certificates",
+    }
+
+    /// Certificate revocation lists. A peer whose certificate is on one of them is disconnected.
+    "tls-crl" => tls_crl: Option<PathBuf> = None, {
+        parse: optional(values::file),
+        syntax: "FILE",
+        mutability: Live,
+        example: "/etc/ibtun/ca.crl",
+        details: "It needs `tls-ca`. The file may have up to 4 MiB.",
+        see: "security.md#revocation",
+    }
+
+    /// Drop a packet from a peer with a certificate, unless its source address belongs to that peer or
+    /// is routed to it.
+    "source-check" => source_check: bool = true, {
+        parse: switch(),
+        syntax: "on|off",
+        mutability: Live,
+        details: "This applies only in IP mode. Turn it off for asymmetric routing.",
+        see: "security.md#the-source-check",
+    }
+
+    /// Whether to encrypt the traffic. This needs `key-file` or `tls-cert`.
     // `None` unless it was given. `Settings::encryption` fills in the default.
     "encrypt" => encrypt: Option<Encryption> = None, {
-        parse: keyword(),
-        syntax: "off|prefer|on",
+        parse: single(|word| values::encryption(word).map(Some)),
+        syntax: "on|off",
         mutability: Live,
-        default_text: "`on` if the link has a key",
+        default_text: "`on` if the link has a key or a certificate",
         example: "on",
-        details: "`on` encrypts, and refuses peers that do not. `prefer` encrypts with each peer that \
-            can. `off` only authenticates. In JSON, `encrypt-default` is true if no value was given.",
+        details: "A connection is encrypted if either end has `on`. If both have `off`, it is only \
+            authenticated. In a config file, the former value `prefer` means `on`. In JSON, \
+            `encrypt-default` is true if no value was given.",
         see: "security.md#encryption",
     }
 

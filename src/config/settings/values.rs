@@ -52,6 +52,17 @@ impl fmt::Display for FabricChoice {
     }
 }
 
+/// The `encrypt` setting, from the weaker value to the stronger.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Encryption {
+    /// A connection is encrypted only if the peer asks for that.
+    Off,
+    /// Connections are encrypted. The saved state of an earlier release may call this `prefer`.
+    #[serde(alias = "prefer")]
+    On,
+}
+
 /// How much is logged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -134,6 +145,17 @@ impl Input<'_> {
 
     fn list_keywords(self) -> String {
         format!("one of {}", self.syntax.replace('|', ", "))
+    }
+}
+
+pub(super) fn encryption(word: &str) -> Result<Encryption, String> {
+    match word {
+        "on" => Ok(Encryption::On),
+        "off" => Ok(Encryption::Off),
+        "prefer" => {
+            Err("`on`, which has replaced it and also works with peers that have `off`".into())
+        }
+        _ => Err("one of on, off".into()),
     }
 }
 

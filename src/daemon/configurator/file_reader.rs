@@ -1,4 +1,4 @@
-//! Reads config files and key files, each on a thread of its own.
+//! Reads config files and credential files, each on a thread of its own.
 //!
 //! Later changes wait for a read, so that all changes are made in order. But a file may be on
 //! storage that hangs. So once a read has become slow, later changes overtake it.
@@ -6,9 +6,11 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use crate::config::{file, keys};
+use crate::config::credential_files::Reader;
+use crate::config::credentials::LoadedCredentials;
+use crate::config::file;
 use crate::daemon::reconcile::wanted::FileToRead;
-use crate::daemon::thread_messages::{LinkChange, LoadedFiles, LoadedKeys, Origin, Task};
+use crate::daemon::thread_messages::{LinkChange, LoadedFiles, Origin, Task};
 use crate::util::error::Failure;
 use crate::util::mailbox::MailboxSender;
 use crate::util::read_timeout::{READ_TIMEOUT, timeout_error};
@@ -96,8 +98,10 @@ impl FileReader {
     pub(super) fn set_slow_aside(&mut self, now: Instant) -> Option<TimedOut> {
         let read = self.current.take_if(|read| read.slow_at <= now)?;
         let file = match &read.file {
-            FileToRead::Config { path, .. } => format!("{path:?} or its key file"),
-            FileToRead::Keys(path) => format!("{path:?}"),
+            FileToRead::Config { path, .. } => format!("{path:?} or its credential files"),
+            FileToRead::Credentials(paths) => {
+                paths.values().map(|path| format!("{path:?}")).collect::<Vec<_>>().join(" or ")
+            }
         };
         tracing::warn!("still waiting to read {file}; the link keeps working meanwhile");
         let origin = read.job.origin;
@@ -113,25 +117,21 @@ impl FileReader {
 
 fn read(to_read: FileToRead) -> Result<LoadedFiles, Failure> {
     let mut files = LoadedFiles::default();
-    let key_file = match to_read {
+    let paths = match to_read {
         FileToRead::Config { path, protection } => {
             let config = files.config.insert(file::read(&path)?);
             let mut settings = config.settings.clone();
             protection.keep_in(&mut settings, &config.waivers);
-            settings.key_file
+            settings.credential_paths()
         }
-        FileToRead::Keys(path) => Some(path),
+        FileToRead::Credentials(paths) => paths,
     };
-    if let Some(path) = key_file {
-        files.keys = Some(LoadedKeys { keys: keys::load(&path)?, path });
-    }
+    files.credentials = Some(LoadedCredentials::read(paths, Reader::ThisUser)?);
     Ok(files)
 }
 
 #[cfg(test)]
 mod tests {
-    use std::path::PathBuf;
-
     use super::*;
 
     #[test]
@@ -142,7 +142,7 @@ mod tests {
         let mut time_given = |now| {
             let job =
                 Job { origin: Origin::Client(1), change: LinkChange::Reload(None), requested };
-            reader.start(FileToRead::Keys(PathBuf::new()), job, now).unwrap();
+            reader.start(FileToRead::Credentials(BTreeMap::new()), job, now).unwrap();
             let slow_at = reader.deadline().unwrap();
             assert!(reader.set_slow_aside(now).is_none() && reader.is_busy());
             assert!(reader.set_slow_aside(slow_at).is_some() && !reader.is_busy());

@@ -7,6 +7,7 @@
 
 mod file_reader;
 mod name_lookups;
+mod tls_watcher;
 
 use std::collections::VecDeque;
 use std::io;
@@ -17,6 +18,7 @@ use std::time::{Duration, Instant};
 
 use file_reader::{FileRead, FileReader, Job};
 use name_lookups::NameLookups;
+use tls_watcher::TlsWatcher;
 
 use super::reconcile::{Reconciler, StoppedLink};
 use super::thread_messages::{LinkChange, LoadedFiles, LookupResult, Origin, Task, Update};
@@ -25,7 +27,7 @@ use crate::control::Lladdr;
 use crate::util::error::Failure;
 use crate::util::mailbox::{self, EventFd, MailboxSender, mailbox};
 
-/// How soon an unreadable key file, or a discovery socket that could not be opened, is tried again.
+/// How soon unreadable credentials, or a discovery socket that could not be opened, are tried again.
 const RETRY: Duration = Duration::from_millis(500);
 /// How often the configurator checks that the device's namespace has not been deleted.
 const NAMESPACE_CHECK: Duration = Duration::from_secs(2);
@@ -44,7 +46,10 @@ impl Configurator {
         let mut lookups = NameLookups::new(tasks.clone());
         let names = link.saved().names();
         lookups.set_names(&names, Instant::now());
+        let mut watcher = TlsWatcher::new(tasks.clone(), Instant::now());
+        watcher.watch(link.settings().credential_paths(), Instant::now());
         let work = ConfiguratorLoop {
+            watcher,
             link,
             lookups,
             lookup_results: Vec::new(),
@@ -82,6 +87,7 @@ impl Configurator {
 struct ConfiguratorLoop {
     link: Reconciler,
     reader: FileReader,
+    watcher: TlsWatcher,
     lookups: NameLookups,
     /// The results of name lookups. They are collected here and applied in one batch.
     lookup_results: Vec<LookupResult>,
@@ -91,7 +97,7 @@ struct ConfiguratorLoop {
     last_applied: u64,
     /// The number of the newest file read whose reload has been made.
     last_reload: u64,
-    /// `None` while the key file is being read again.
+    /// `None` while the credential files are being read again.
     next_retry: Option<Instant>,
     next_namespace_check: Instant,
     /// Whether the link has been deleted or is about to restart. It must not be changed after that.
@@ -120,6 +126,8 @@ impl ConfiguratorLoop {
                 self.link.follow_lookups(std::mem::take(&mut self.lookup_results));
             } else if self.lookups.deadline().is_some_and(|at| at <= now) {
                 self.lookups.advance(self.link.settings(), now);
+            } else if self.watcher.deadline().is_some_and(|at| at <= now) {
+                self.link.renew_credentials(self.watcher.poll(now));
             } else if let Some(timed_out) = self.reader.set_slow_aside(now) {
                 self.answer(timed_out.origin, Err(timed_out.failure));
             } else if !self.reader.is_busy()
@@ -136,10 +144,11 @@ impl ConfiguratorLoop {
     }
 
     fn deadline(&self) -> Option<Instant> {
-        let lacks_something = self.link.lacks_keys() || self.link.lacks_sockets();
+        let lacks_something = self.link.lacks_credentials() || self.link.lacks_sockets();
         let is_anchored = self.link.interface().namespace().can_be_abandoned();
         let deadlines = [
             self.reader.deadline(),
+            self.watcher.deadline(),
             self.lookups.deadline(),
             self.link.derived_addresses_deadline(),
             self.next_retry.filter(|_| lacks_something),
@@ -166,11 +175,11 @@ impl ConfiguratorLoop {
             if self.link.lacks_sockets() {
                 self.link.open_missing_sockets();
             }
-            if self.link.lacks_keys() {
+            if self.link.lacks_credentials() {
                 self.next_retry = None;
                 self.jobs.push_back(Job {
-                    origin: Origin::KeyRetry,
-                    change: LinkChange::LoadKeys,
+                    origin: Origin::Retry,
+                    change: LinkChange::LoadCredentials,
                     requested: now,
                 });
             }
@@ -187,6 +196,7 @@ impl ConfiguratorLoop {
                     self.finish_read(read, *loaded, now);
                 }
             }
+            Task::TlsFileRead(read) => self.watcher.finish(read, now),
             Task::UnderlayChanged { ports, lacks_ports } => {
                 self.link.follow_underlay(ports, lacks_ports);
             }
@@ -270,8 +280,15 @@ impl ConfiguratorLoop {
             LinkChange::Restart { .. } => false,
             _ => true,
         };
+        let (has_read, old_paths) =
+            (loaded.credentials.is_some(), self.link.settings().credential_paths());
         let outcome = self.link.apply(change, loaded);
         let is_made = outcome.is_ok();
+        // A `link set` can fail to set the device up after it has changed the settings.
+        let paths = self.link.settings().credential_paths();
+        if (is_made && has_read) || paths != old_paths {
+            self.watcher.watch(paths, Instant::now());
+        }
         if is_made && may_change_names {
             self.follow_names();
         }
@@ -293,7 +310,7 @@ impl ConfiguratorLoop {
     }
 
     fn answer(&mut self, origin: Origin, outcome: Result<(), Failure>) {
-        if origin == Origin::KeyRetry {
+        if origin == Origin::Retry {
             self.next_retry = Some(Instant::now() + RETRY);
         } else {
             self.link.control().send(Update::Done(origin, outcome));

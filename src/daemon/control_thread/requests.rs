@@ -78,7 +78,7 @@ impl RequestHandler {
             }
             Request::Reload { file } => {
                 let applied = link.applied();
-                if file.is_none() && applied.config.is_none() && applied.settings.key_file.is_none()
+                if file.is_none() && applied.config.is_none() && !applied.settings.has_credentials()
                 {
                     let link = shell_quote::link(&name);
                     return Err(Failure::refused(format!(

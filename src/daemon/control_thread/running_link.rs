@@ -3,7 +3,7 @@
 
 use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use super::rail_table::{HostEngine, RailTable};
 use crate::api::RailStatus;
@@ -23,7 +23,7 @@ pub(crate) struct RunningLink {
     link: Link,
     engine: HostEngine,
     applied: AppliedSettings,
-    /// How often the keys in `applied` have changed.
+    /// How often the credentials in `applied` have changed.
     key_changes: u64,
     device: LinkInfo,
     underlay: Underlay,
@@ -110,7 +110,7 @@ impl RunningLink {
         let mut refused = Refused::new();
         match update {
             LinkUpdate::Settings(applied) => {
-                self.key_changes += u64::from(self.applied.keys != applied.keys);
+                self.key_changes += u64::from(self.applied.credentials != applied.credentials);
                 self.applied = *applied;
                 self.distribute_settings(now);
             }
@@ -143,16 +143,17 @@ impl RunningLink {
 
     /// Passes the applied settings to the state machine, the rails and the workers.
     fn distribute_settings(&mut self, now: Instant) {
-        let AppliedSettings { settings, keys, seeds, .. } = &self.applied;
+        self.link.set_wall_clock(SystemTime::now(), now);
+        let AppliedSettings { settings, credentials, seeds, .. } = &self.applied;
+        // If the credentials could not be read, the link stays down, so having none admits nobody.
+        let credentials = credentials.clone().unwrap_or_default();
         self.link.configure(settings.config(), now);
         let membership = Membership {
             discover: settings.discover,
             seeds: seeds.clone(),
             allow: settings.allow.clone(),
-            // If the keys could not be read, the link has no carrier, so an empty list admits
-            // nobody.
-            keys: keys.clone().unwrap_or_default(),
-            encryption: settings.encryption_with(keys.as_deref().unwrap_or_default()),
+            encryption: settings.encryption_policy(&credentials),
+            credentials,
         };
         self.link.set_membership(membership, now);
         self.link.set_ownership_times(&self.applied.derived.taken_at, now);
@@ -181,6 +182,7 @@ impl RunningLink {
             merges: crate::netdev::safe_to_merge(offloads),
             mtu: settings.mtu.try_into().unwrap_or(u16::MAX),
             busy_poll: settings.busy_poll,
+            source_check: settings.source_check,
             underlay: ports
                 .iter()
                 .filter(|_| *shares_namespace)
@@ -242,7 +244,7 @@ impl RunningLink {
 
     /// Why the link has no carrier, if it has none.
     pub(crate) fn waiting_for(&self) -> Option<String> {
-        if let Err(error) = &self.applied.keys {
+        if let Err(error) = &self.applied.credentials {
             return Some(format!("cannot start without keys: {error}"));
         }
         if self.engine.rails().any(|(_, rail)| rail.has_carrier()) {
@@ -258,7 +260,8 @@ impl RunningLink {
 
     /// Does a bounded amount of the work that is due.
     pub(crate) fn turn(&mut self, now: Instant) -> Result<(), EngineError> {
-        let is_up = self.device.is_up() && self.applied.keys.is_ok();
+        self.link.set_wall_clock(SystemTime::now(), now);
+        let is_up = self.device.is_up() && self.applied.credentials.is_ok();
         self.engine.set_up(&mut self.link, is_up, now);
         self.received_datagram = false;
         self.discovery.receive(|from, at, bytes| {

@@ -20,11 +20,14 @@ use start::{Daemon, start};
 use super::control_thread::ExitReason;
 use super::reconcile::interface::{Claim, Interface};
 use super::reconcile::{StoppedLink, wanted};
-use crate::config::{Changes, DIRECTORY_VARIABLE, FabricChoice, Saved, file, keys};
+use crate::config::credential_files::Reader;
+use crate::config::{
+    Changes, DIRECTORY_VARIABLE, FabricChoice, Saved, Settings, credentials, file,
+};
 use crate::netdev::{CarrierHolder, Namespace};
 use crate::util::error::Failure;
 use crate::util::read_timeout;
-use crate::wire::Keys;
+use crate::wire::Credentials;
 
 /// The environment variable that tells a successor where the program is installed. After an
 /// upgrade, the running program is no longer at that path.
@@ -49,26 +52,29 @@ pub fn run(launch: &Launch) -> Result<(), Failure> {
     if let LaunchMode::Background { .. } = mode {
         inherited::close_unused(&descriptors, &claim.state);
     }
-    let handed_over = mode.is_successor().then(|| inherited::take_keys(&descriptors)).flatten();
-    let keys = match (claim.state.settings.key_file.clone(), handed_over) {
-        (None, _) => Ok(Vec::new()),
-        (Some(_), Some(keys)) => Ok(keys),
-        (Some(path), None) if mode.is_successor() => load_keys_with_timeout(path),
-        (Some(_), None) => Ok(keys::load_for(&claim.state.settings, None)?.unwrap_or_default()),
+    let handed_over =
+        mode.is_successor().then(|| inherited::take_credentials(&descriptors)).flatten();
+    let credentials = match handed_over {
+        _ if !claim.state.settings.has_credentials() => Ok(Credentials::default()),
+        Some(credentials) => Ok(credentials),
+        None if mode.is_successor() => load_credentials_with_timeout(&claim.state.settings),
+        None => Ok(credentials::load_for(&claim.state.settings, None)?),
     };
     if claim.state.settings.fabric == FabricChoice::Verbs && !cfg!(feature = "verbs") {
         return Err(Failure::refused("this ibtun was built without verbs; use `fabric tcp`"));
     }
-    serve(claim, keys, mode)
+    serve(claim, credentials, mode)
 }
 
-/// Reads the key file for a successor that was not handed any keys. If that fails or is slow, the
-/// daemon starts without carrier, answers commands, and keeps trying.
-fn load_keys_with_timeout(path: PathBuf) -> Result<Keys, String> {
-    let slow = format!("still waiting to read {path:?}");
+/// Reads the credential files for a successor that was not handed their contents. If that fails or is
+/// slow, the daemon starts without carrier, answers commands, and keeps trying.
+fn load_credentials_with_timeout(settings: &Settings) -> Result<Credentials, String> {
+    let paths = settings.credential_paths();
+    let names: Vec<_> = paths.values().map(|path| format!("{path:?}")).collect();
+    let slow = format!("still waiting to read {}", names.join(" or "));
     let load = move || {
         signals::block_stop().map_err(Failure::cannot("block signals"))?;
-        keys::load(&path)
+        credentials::load(&paths, Reader::ThisUser)
     };
     read_timeout::read_with_timeout(load).map_err(|failure| failure.message)?.ok_or(slow)
 }
@@ -114,7 +120,11 @@ fn claim(
     })
 }
 
-fn serve(claim: Claim, keys: Result<Keys, String>, mode: LaunchMode) -> Result<(), Failure> {
+fn serve(
+    claim: Claim,
+    credentials: Result<Credentials, String>,
+    mode: LaunchMode,
+) -> Result<(), Failure> {
     // This is the path at which an upgrade puts the new program.
     let installed = std::env::var_os(PROGRAM_VARIABLE).map(PathBuf::from);
     let installed = installed.or_else(|| std::env::current_exe().ok()).unwrap_or_default();
@@ -125,7 +135,7 @@ fn serve(claim: Claim, keys: Result<Keys, String>, mode: LaunchMode) -> Result<(
     // The log is silent during the start, so that a failed start prints only one line.
     log.silence();
 
-    let Daemon { mut control, configurator } = start(claim, keys, mode, &log)?;
+    let Daemon { mut control, configurator } = start(claim, credentials, mode, &log)?;
     let reason = control.run(&signals);
     let successor = match reason {
         ExitReason::Restart => Some(LaunchMode::Restarted),
@@ -145,12 +155,12 @@ fn serve(claim: Claim, keys: Result<Keys, String>, mode: LaunchMode) -> Result<(
     if !matches!(reason, ExitReason::Alarm(_)) {
         link.close_connections();
     }
-    let StoppedLink { mut interface, keys } = configurator
+    let StoppedLink { mut interface, credentials } = configurator
         .join()
         .ok_or_else(|| Failure::refused("the configurator thread has panicked"))?;
     log.flush();
     if let Some(mode) = successor.filter(|_| !signals.take_stop()) {
-        return Err(execute_successor(&interface, &keys, mode, &installed, &log));
+        return Err(execute_successor(&interface, credentials.as_ref(), mode, &installed, &log));
     }
     files.mark_restart(false);
     if let ExitReason::Deleted(_) = reason {
@@ -176,7 +186,7 @@ fn log_exit(reason: ExitReason) {
 /// Replaces this process with a daemon that takes the interface over. It returns only if it cannot.
 fn execute_successor(
     interface: &Interface,
-    keys: &Keys,
+    credentials: Option<&Credentials>,
     mode: LaunchMode,
     installed: &Path,
     log: &Log,
@@ -190,8 +200,8 @@ fn execute_successor(
     // This keeps the device open, and so keeps its carrier, until the successor has started.
     let _anchor = CarrierHolder::leave(interface.tun());
     let execute = |program: &Path| {
-        // If the handover fails, the successor reads the key file.
-        let _handover = (!keys.is_empty()).then(|| inherited::hand_over_keys(keys, program));
+        // If the handover fails, the successor reads the credential files.
+        let _handover = credentials.map(|it| inherited::hand_over_credentials(it, program));
         let mut command = launch.command(program, mode);
         command.env(DIRECTORY_VARIABLE, interface.files().directory());
         command.env(PROGRAM_VARIABLE, installed).exec()

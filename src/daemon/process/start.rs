@@ -36,7 +36,7 @@ use crate::packet::Mode;
 use crate::rail::OpenError;
 use crate::util::error::Failure;
 use crate::util::mailbox::{self, EventFd, mailbox};
-use crate::wire::Keys;
+use crate::wire::Credentials;
 use crate::worker::Fdb;
 
 /// How long the start waits for the first copy of the kernel's routes.
@@ -50,7 +50,7 @@ pub(super) struct Daemon {
 
 pub(super) fn start(
     claim: Claim,
-    keys: Result<Keys, String>,
+    credentials: Result<Credentials, String>,
     mode: LaunchMode,
     log: &Log,
 ) -> Result<Daemon, Failure> {
@@ -74,7 +74,7 @@ pub(super) fn start(
     let mut directory = initial_directory(&interface, &underlay, &state, previous.as_ref());
     let selector =
         AddressSelector::start(&interface, &mut directory, &mut state, previous.as_ref());
-    let resolved = Resolved { keys, directory, selector };
+    let resolved = Resolved { credentials, credential_warning: None, directory, selector };
 
     // Start the rails and the control socket first. If they fail, the device is still unchanged.
     let (threads, engine) =
@@ -101,7 +101,11 @@ pub(super) fn start(
     let (sender, updates) = mailbox(Arc::clone(&bell).into());
     reconciler =
         Reconciler::new(interface, store, resolved, link.ports(), UpdateSender::new(sender));
-    reconciler.reconcile(WantedState { state, keys: None, trigger: Trigger::Start(mode) })?;
+    reconciler.reconcile(WantedState {
+        state,
+        credentials: None,
+        trigger: Trigger::Start(mode),
+    })?;
     let (interface, settings) = (reconciler.interface(), reconciler.settings().clone());
     let mailboxes =
         Mailboxes::start(interface, settings.mode, watcher, updates, bell).map_err(&failed)?;
@@ -115,6 +119,7 @@ pub(super) fn start(
     files.mark_restart(false);
     let make_persistent = interface.make_persistent_later();
     let (mut warnings, discovery) = (reconciler.saved().warnings(), reconciler.discovery().clone());
+    warnings.extend(reconciler.take_new_certificate_fault());
     let configurator = Configurator::start(reconciler).map_err(&failed)?;
 
     // The start has succeeded.

@@ -2,17 +2,17 @@
 
 use super::wanted::Trigger;
 use super::{Reconciler, host_limits};
-use crate::config::{Saved, Settings, keys};
-use crate::daemon::thread_messages::LoadedKeys;
+use crate::config::{Saved, Settings, credentials};
 use crate::rail::OpenError;
 use crate::util::error::Failure;
 use crate::util::shell_quote;
+use crate::wire::Credentials;
 
 impl Reconciler {
     pub(super) fn check(
         &self,
         wanted: &Saved,
-        loaded: Option<&LoadedKeys>,
+        new_credentials: Option<&Credentials>,
         trigger: Trigger,
     ) -> Result<(), Failure> {
         match trigger {
@@ -24,8 +24,8 @@ impl Reconciler {
             Trigger::Restart => host_limits::check_adapters(&wanted.settings)?,
         }
         self.check_new_locals(&wanted.settings)?;
-        match loaded.map(|loaded| &loaded.keys).or(self.resolved.keys.as_ref().ok()) {
-            Some(keys) => keys::check(keys, &wanted.settings),
+        match new_credentials.or(self.resolved.credentials.as_ref().ok()) {
+            Some(in_force) => credentials::check(in_force, &wanted.settings),
             None => Ok(()),
         }
     }

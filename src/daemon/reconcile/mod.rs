@@ -5,9 +5,10 @@
 //! the control thread's tables. If it fails, the link stays as it was.
 //!
 //! The other files hold its steps. They also handle what changes without new settings: a single
-//! neighbour or peer, a derived address, and the host around the link.
+//! neighbour or peer, a derived address, a renewed certificate, and the host around the link.
 
 mod checks;
+mod credentials;
 mod derived;
 mod host_changes;
 pub(super) mod host_limits;
@@ -27,18 +28,20 @@ use wanted::{Trigger, WantedState};
 use super::discovery_sockets::DiscoverySockets;
 use super::process::launch::LaunchMode;
 use super::thread_messages::{
-    AppliedSettings, DerivedStatus, LinkChange, LinkUpdate, LoadedFiles, LoadedKeys, UpdateSender,
+    AppliedSettings, DerivedStatus, LinkChange, LinkUpdate, LoadedFiles, UpdateSender,
 };
 use crate::config::store::Store;
 use crate::config::{HostTable, Saved, Settings, protection};
 use crate::netdev::{IpConfigItem, Port};
 use crate::util::error::Failure;
-use crate::wire::Keys;
+use crate::wire::Credentials;
 
 /// What a link's settings resolve to on this host.
 pub(super) struct Resolved {
-    /// The keys, or why the key file could not be read.
-    pub keys: Result<Keys, String>,
+    /// The credentials, or why their files could not be read.
+    pub credentials: Result<Credentials, String>,
+    /// Why a `tls-` file that has changed on disk is not in use.
+    pub credential_warning: Option<String>,
     /// The host's own underlay addresses, and the addresses of the host names in the settings.
     pub directory: HostTable,
     pub selector: AddressSelector,
@@ -50,7 +53,8 @@ impl Resolved {
         AppliedSettings {
             settings: saved.settings.clone(),
             config: saved.config.clone(),
-            keys: self.keys.clone(),
+            credentials: self.credentials.clone(),
+            credential_warning: self.credential_warning.clone(),
             seeds: self.directory.seeds(&saved.settings),
             named_hosts: self.directory.named_hosts(),
             unresolved: self.directory.unresolved(saved),
@@ -70,6 +74,8 @@ pub(super) struct Reconciler {
     ports: Vec<Port>,
     /// The status of the derived addresses, as last sent to the control thread.
     sent_derived: DerivedStatus,
+    /// Why peers refuse the link's own certificate, as it was last reported.
+    certificate_fault: Option<String>,
     peers: ListedPeers,
     control: UpdateSender,
     // This field is dropped last, so that the lock on the link's files outlasts the others.
@@ -79,21 +85,21 @@ pub(super) struct Reconciler {
 /// What remains of a link when its daemon ends.
 pub(super) struct StoppedLink {
     pub interface: Interface,
-    /// The keys that belong to the saved state. This is empty if they could not be read.
-    pub keys: Keys,
+    /// The credentials that belong to the saved state, if the link has any and could read them.
+    pub credentials: Option<Credentials>,
 }
 
 impl Reconciler {
     /// Applies the wanted state completely, or fails and leaves the link as it was.
     pub(super) fn reconcile(&mut self, wanted: WantedState) -> Result<(), Failure> {
-        let WantedState { mut state, keys, trigger } = wanted;
+        let WantedState { mut state, credentials, trigger } = wanted;
 
         // 1. Check and prepare. Nothing has changed yet, so a failure needs no rollback.
-        self.check(&state, keys.as_ref(), trigger)?;
+        let credentials = self.credentials_for(&state.settings, credentials)?;
+        self.check(&state, credentials.as_ref(), trigger)?;
         let sockets = self.open_new_sockets(&state.settings, trigger)?;
         self.derive_addresses(&mut state, trigger);
-        let keys = self.keys_for(&state.settings, keys);
-        let neighbours = self.plan_neighbours(&state, &keys, trigger);
+        let neighbours = self.plan_neighbours(&state, credentials.as_ref(), trigger);
         let warnings = self.new_warnings(&state, trigger);
 
         // 2. Change the device, and save the state. A failure of either is rolled back.
@@ -115,8 +121,11 @@ impl Reconciler {
         if let Some(items) = &items {
             self.interface.prune(items);
         }
-        self.interface.mark_key(self.settings().key_file.is_some());
-        self.resolved.keys = keys;
+        self.interface.mark_key(self.settings().has_credentials());
+        if let Some(credentials) = credentials {
+            self.resolved.credentials = Ok(credentials);
+            self.resolved.credential_warning = None;
+        }
         for warning in warnings {
             tracing::warn!("{warning}");
         }
@@ -151,19 +160,10 @@ impl Reconciler {
         Ok(Some(sockets))
     }
 
-    /// The keys for these settings: those just read from their key file, or else the present keys.
-    fn keys_for(&self, wanted: &Settings, loaded: Option<LoadedKeys>) -> Result<Keys, String> {
-        match (&wanted.key_file, loaded) {
-            (None, _) => Ok(Vec::new()),
-            (Some(path), Some(loaded)) if loaded.path == *path => Ok(loaded.keys),
-            (Some(_), _) => self.resolved.keys.clone(),
-        }
-    }
-
     fn plan_neighbours(
         &self,
         wanted: &Saved,
-        keys: &Result<Keys, String>,
+        new_credentials: Option<&Credentials>,
         trigger: Trigger,
     ) -> NeighbourOrder {
         let directory = &self.resolved.directory;
@@ -172,8 +172,9 @@ impl Reconciler {
             Trigger::Start(_) => PermanentNeighbours::new(),
             _ => directory.neighbours(self.saved()),
         };
-        let credentials_change =
-            *keys != self.resolved.keys || wanted.settings.network_id != self.settings().network_id;
+        let credentials_change = new_credentials
+            .is_some_and(|new| self.resolved.credentials.as_ref() != Ok(new))
+            || wanted.settings.network_id != self.settings().network_id;
         NeighbourOrder::new(&present, &directory.neighbours(wanted), credentials_change)
     }
 
@@ -270,8 +271,8 @@ impl Reconciler {
 
     /// Sends the saved settings, with their peers and the device's state, to the control thread.
     fn send_settings(&mut self) {
-        // Old peers are removed before the keys change, and new peers are added afterwards. So no
-        // peer is ever listed under keys that were not meant for it.
+        // Old peers are removed before the credentials change, and new peers are added afterwards.
+        // So no peer is ever listed under credentials that were not meant for it.
         let peers = self.resolved.directory.peers(self.settings());
         self.peers.remove_unwanted(&peers, &self.control);
         let applied = self.resolved.applied_settings(self.saved(), &self.interface);
@@ -318,11 +319,7 @@ impl Reconciler {
             LinkChange::AddPeer(endpoint) => self.add_peer(&endpoint),
             LinkChange::DeletePeer(endpoint) => self.delete_peer(&endpoint),
             LinkChange::Delete => Ok(()),
-            LinkChange::LoadKeys => {
-                self.resolved.keys = self.keys_for(self.settings(), files.keys);
-                self.send_settings();
-                Ok(())
-            }
+            LinkChange::LoadCredentials => self.take_late_credentials(files.credentials),
         }
     }
 
@@ -350,6 +347,7 @@ impl Reconciler {
             discovery: DiscoverySockets::default(),
             ports,
             sent_derived: DerivedStatus::default(),
+            certificate_fault: None,
             peers: ListedPeers::default(),
             control,
             interface,
@@ -358,8 +356,10 @@ impl Reconciler {
 
     /// Saves the last addresses of the host names, and returns what the daemon needs for its exit.
     pub(super) fn close(self) -> StoppedLink {
+        let has_credentials = self.settings().has_credentials();
+        let credentials = self.resolved.credentials.ok().filter(|_| has_credentials);
         self.store.close(self.resolved.directory.found());
-        StoppedLink { interface: self.interface, keys: self.resolved.keys.unwrap_or_default() }
+        StoppedLink { interface: self.interface, credentials }
     }
 
     pub(super) fn interface(&self) -> &Interface {
@@ -384,10 +384,6 @@ impl Reconciler {
 
     pub(super) fn discovery(&self) -> &DiscoverySockets {
         &self.discovery
-    }
-
-    pub(super) fn lacks_keys(&self) -> bool {
-        self.resolved.keys.is_err()
     }
 
     pub(super) fn lacks_sockets(&self) -> bool {

@@ -6,18 +6,20 @@ use std::path::PathBuf;
 
 use super::interface::Required;
 use super::{Reconciler, host_limits};
+use crate::config::credential_files::{CredentialFile, CredentialPaths};
+use crate::config::credentials::LoadedCredentials;
 use crate::config::protection::{self, Protection, Waiver};
 use crate::config::{Changes, Saved, Settings, file};
 use crate::daemon::process::launch::{Launch, LaunchMode};
-use crate::daemon::thread_messages::{LinkChange, LoadedFiles, LoadedKeys};
+use crate::daemon::thread_messages::{LinkChange, LoadedFiles};
 use crate::netdev::{LinkInfo, owner_tag};
 use crate::util::error::Failure;
 
 /// The state that a link should have.
 pub(crate) struct WantedState {
     pub state: Saved,
-    /// The key file that was read for this state. Without one, the link keeps its present keys.
-    pub keys: Option<LoadedKeys>,
+    /// The credential files that were read for this state. The others keep their present contents.
+    pub credentials: Option<LoadedCredentials>,
     pub trigger: Trigger,
 }
 
@@ -55,13 +57,13 @@ impl Trigger {
 /// The file to read before a change can be made.
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) enum FileToRead {
-    /// A config file, followed by the key file that it names.
+    /// A config file, followed by the credential files that it names.
     Config {
         path: PathBuf,
-        /// The key file and encryption that the link keeps if the config file omits them.
+        /// The credentials and encryption that the link keeps if the config file omits them.
         protection: Protection,
     },
-    Keys(PathBuf),
+    Credentials(CredentialPaths),
 }
 
 /// The state for a daemon that a user or a service manager starts.
@@ -87,9 +89,10 @@ pub(crate) fn at_start(
         },
         (None, None) => Saved::new(Settings::default().changed(changes)?),
     };
+    protection::check_kept(&state.settings)?;
     if let Some(device) = device {
         if previous.is_none() && owner_tag::has_key(device) {
-            check_key_is_not_forgotten(&state, launch)?;
+            check_credentials_are_not_forgotten(&state, launch)?;
         }
         state.settings.fit_to(device)?;
     }
@@ -97,18 +100,20 @@ pub(crate) fn at_start(
     Ok(state)
 }
 
-/// If a link had a key and its saved state is lost, the new settings must mention `key-file`.
-/// Otherwise the link would admit peers without a key, although nobody asked for that.
-fn check_key_is_not_forgotten(state: &Saved, launch: &Launch) -> Result<(), Failure> {
-    if state.settings.key_file.is_some()
-        || names_setting(&launch.changes, "key-file")
-        || state.waivers.contains(&Waiver::NoKey)
+/// If a link had credentials and its saved state is lost, the new settings must mention them.
+/// Otherwise the link would admit peers without any, although nobody asked for that.
+fn check_credentials_are_not_forgotten(state: &Saved, launch: &Launch) -> Result<(), Failure> {
+    let is_waived = |file: CredentialFile| {
+        names_setting(&launch.changes, file.setting()) || state.waivers.contains(&Waiver::of(file))
+    };
+    if state.settings.has_credentials()
+        || [CredentialFile::Secrets, CredentialFile::Ca].into_iter().any(is_waived)
     {
         return Ok(());
     }
     Err(Failure::mistake(format!(
-        "the link {} had a key, and these settings have none; give its `key-file`, or `key-file none` \
-         to let peers in without a key",
+        "the link {} had a key or a certificate, and these settings have neither; give its `key-file` \
+         or its `tls-` files, or `key-file none` to let peers in without them",
         launch.name
     )))
 }
@@ -117,21 +122,29 @@ impl Reconciler {
     /// The file that must be read before this change can be made, if there is one.
     pub(crate) fn file_to_read(&self, change: &LinkChange) -> Result<Option<FileToRead>, Failure> {
         let saved = self.saved();
-        let own_keys = || saved.settings.key_file.clone().map(FileToRead::Keys);
-        let new_keys =
-            |changes| Ok(saved.settings.changed(changes)?.key_file.map(FileToRead::Keys));
+        let to_read =
+            |paths: CredentialPaths| (!paths.is_empty()).then_some(FileToRead::Credentials(paths));
+        let names_any = |changes: &Changes, files: &[CredentialFile]| {
+            files.iter().any(|file| names_setting(changes, file.setting()))
+        };
         match change {
-            LinkChange::Set { changes, .. } if names_setting(changes, "key-file") => {
-                new_keys(changes)
+            LinkChange::Set { changes, .. } if names_any(changes, &CredentialFile::ALL) => {
+                let mut paths = saved.settings.changed(changes)?.credential_paths();
+                // A bad file that the command does not concern must not make it fail.
+                paths
+                    .retain(|file, _| self.lacks_credentials() || names_any(changes, file.group()));
+                Ok(to_read(paths))
             }
-            LinkChange::Restart { changes, file: None } if !changes.is_empty() => new_keys(changes),
+            LinkChange::Restart { changes, file: None } if !changes.is_empty() => {
+                Ok(to_read(saved.settings.changed(changes)?.credential_paths()))
+            }
             LinkChange::Reload(file) | LinkChange::Restart { file, .. } => {
                 Ok(match file.clone().or_else(|| saved.config.clone()) {
                     Some(path) => Some(FileToRead::Config { path, protection: saved.protection() }),
-                    None => own_keys(),
+                    None => to_read(saved.settings.credential_paths()),
                 })
             }
-            LinkChange::LoadKeys => Ok(own_keys()),
+            LinkChange::LoadCredentials => Ok(to_read(saved.settings.credential_paths())),
             _ => Ok(None),
         }
     }
@@ -144,14 +157,18 @@ impl Reconciler {
         let settings = self.saved().changed_settings(changes)?;
         let state = Saved { settings, ..self.saved().clone() };
         let names_addresses = names_setting(changes, "address") || names_setting(changes, "subnet");
-        Ok(WantedState { state, keys: files.keys, trigger: Trigger::Set { names_addresses } })
+        Ok(WantedState {
+            state,
+            credentials: files.credentials,
+            trigger: Trigger::Set { names_addresses },
+        })
     }
 
     pub(super) fn wanted_by_reload(&self, files: LoadedFiles) -> Result<WantedState, Failure> {
         let mut state = self.state_from_config(files.config)?;
         // A file that omits `queues` accepts the number that the daemon chose at its start.
         state.settings.queues = state.settings.queues.or(self.settings().queues);
-        Ok(WantedState { state, keys: files.keys, trigger: Trigger::Reload })
+        Ok(WantedState { state, credentials: files.credentials, trigger: Trigger::Reload })
     }
 
     pub(super) fn wanted_by_restart(
@@ -163,11 +180,11 @@ impl Reconciler {
         state.settings = state.changed_settings(changes)?;
         state.settings.fit_to(self.interface.info())?;
         host_limits::fit(&mut state.settings)?;
-        Ok(WantedState { state, keys: files.keys, trigger: Trigger::Restart })
+        Ok(WantedState { state, credentials: files.credentials, trigger: Trigger::Restart })
     }
 
     /// The state that a config file describes, or the present state if no file was read. The link
-    /// keeps a key or encryption that the file merely omits, and logs a warning about that.
+    /// keeps credentials or encryption that the file merely omits, and logs a warning about that.
     fn state_from_config(&self, config: Option<Saved>) -> Result<Saved, Failure> {
         let present = self.saved();
         let Some(mut config) = config else { return Ok(present.clone()) };
@@ -181,6 +198,7 @@ impl Reconciler {
 
         let in_file = config.settings.clone();
         let state = config.keeping(&present.protection());
+        protection::check_kept(&state.settings)?;
         if let Some(warning) = protection::missing_from_file(&state.settings, &in_file) {
             tracing::warn!("{warning}");
         }

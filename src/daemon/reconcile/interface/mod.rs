@@ -193,7 +193,7 @@ impl Interface {
         marked.map_err(Failure::cannot("give the device an alternative name"))
     }
 
-    /// Records in the device's alternative names whether its link has a key.
+    /// Records in the device's alternative names whether its link has a key or a certificate.
     pub(crate) fn mark_key(&mut self, has_key: bool) {
         if self.is_adopted || owner_tag::has_key(&self.info) == has_key {
             return;
