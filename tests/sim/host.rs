@@ -10,19 +10,18 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::Wake;
 use std::time::{Duration, Instant};
 
-use ibtun::control::{
-    Config, ConnectionCounts, Link, Membership, Notice, Outgoing, PathState, PeerError,
-};
+use ibtun::control::{Config, ConnectionCounts, Link, Notice, Outgoing, PathState, PeerError};
 use ibtun::daemon::engine::{Engine, Workers};
 use ibtun::packet::routing::{Route, RouteTarget, Routes};
 use ibtun::rail::Rail;
 use ibtun::rail::{BufferCounts, Fault, OwnLimits};
 use ibtun::rail::{PortState, RailConfig, RailThread};
-use ibtun::wire::{Encryption, IDLE_CREDITS, Key};
+use ibtun::wire::IDLE_CREDITS;
 use ibtun::worker::{
     Device, DeviceError, Forwarding, Loss, Next, Order, SendBuffers, Tuning, Worker,
 };
 
+use crate::admission::{AdmissionSetup, wall_clock};
 use crate::net::{Notification, QueueState, net};
 use crate::packets::{icmp_code, inner_address, is_too_big};
 use crate::provider::{SimOpener, SimReaper};
@@ -69,6 +68,7 @@ impl Control {
     pub fn turn(&mut self) {
         let now = self.epoch + net(|net| net.now);
         self.woken.0.store(false, Relaxed);
+        self.link.set_wall_clock(wall_clock(now - self.epoch), now);
         for (from, at, bytes) in net(|net| std::mem::take(&mut net.hosts[self.host].datagrams)) {
             self.link.handle_datagram(from, at, &bytes, now);
         }
@@ -185,36 +185,6 @@ pub struct HostSetup {
     pub admission: AdmissionSetup,
 }
 
-/// How the hosts of one run find and authenticate each other.
-#[derive(Clone, Copy)]
-pub struct AdmissionSetup {
-    pub discover: bool,
-    pub seeded: bool,
-    pub keyed: bool,
-    pub encryption: Encryption,
-}
-
-impl AdmissionSetup {
-    /// In a run with keys, every host accepts the same two keys, and proves `first_key`.
-    pub fn membership(self, first_key: u8) -> Membership {
-        let keys = [first_key, 1 - first_key].map(|n| Key::new(&[n]));
-        Membership {
-            discover: self.discover,
-            seeds: self.seeded.then(|| endpoint(0)).into_iter().collect(),
-            allow: self.discover.then(|| "198.18.0.0/16".parse().unwrap()).into_iter().collect(),
-            keys: if self.keyed { keys.into_iter().map(Some).collect() } else { Vec::new() },
-            encryption: self.encryption,
-        }
-    }
-
-    /// Lists every other host as a neighbour, unless the run uses discovery.
-    pub fn list_neighbours(self, host: usize, link: &mut Link, now: Instant) {
-        for other in (0..HOSTS).filter(|&other| other != host && !self.discover) {
-            link.set_neighbour(inner_address(other), Some(endpoint(other).into()), now).unwrap();
-        }
-    }
-}
-
 pub struct Host {
     pub index: usize,
     pub setup: HostSetup,
@@ -237,7 +207,8 @@ impl Host {
             way: RouteTarget::Local,
         };
         link.set_routes(Arc::new(Routes::new(vec![own])), now);
-        link.set_membership(setup.admission.membership(0), now);
+        link.set_wall_clock(wall_clock(now - epoch), now);
+        link.set_membership(setup.admission.membership(index, 0), now);
         setup.admission.list_neighbours(index, &mut link, now);
 
         let mut handles = Workers::new(setup.max_rings, Arc::clone(&woken).into());

@@ -5,6 +5,7 @@
 //! `IBTUN_SIM_SECONDS` limits the running time, and `IBTUN_SIM_TRACE=1` prints each step.
 #![allow(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
 
+mod admission;
 mod host;
 mod net;
 mod packets;
@@ -112,6 +113,13 @@ fn the_first_seeds_cover_every_fault_and_every_defence() {
         "datagram lost",
         "datagram replayed",
         "key changes",
+        "certificate is renewed",
+        "run without credentials",
+        "run with a key",
+        "encrypted run with a key",
+        "run with certificates",
+        "encrypted run with certificates",
+        "flight in parts",
         "no_neighbour",
         "icmp unreachable",
         "icmp too big",

@@ -10,9 +10,9 @@ use std::time::Duration;
 
 use ibtun::pool::Region;
 use ibtun::rail::ReaperJob;
-use ibtun::rail::{ConnId, FabricEvent, Fault, OutstandingWrs, QpInfo};
+use ibtun::rail::{ConnId, FabricEvent, Fault, Origin, OutstandingWrs, QpInfo};
 use ibtun::ring::{Kind, WrId};
-use ibtun::wire::{MESSAGE_HEADER, TRAILER, count_packets};
+use ibtun::wire::{MESSAGE_HEADER, RECORDS_FOLLOW, Record, TRAILER, count_packets};
 
 use crate::packets::Flows;
 use crate::topology::{HOSTS, QUEUES, RAILS, Topology, host_of, port_at, port_endpoint, rail_of};
@@ -40,6 +40,7 @@ pub struct Cqe {
     pub outcome: Result<usize, &'static str>,
     /// `None` for a spurious completion, which belongs to no request.
     pub qp: Option<QpId>,
+    pub origin: Origin,
     pub packets: u64,
 }
 
@@ -154,6 +155,8 @@ pub enum QpState {
 pub struct Qp {
     pub port: usize,
     pub id: ConnId,
+    /// The QP's number on its port.
+    pub origin: Origin,
     pub queue: usize,
     pub peer: Option<QpId>,
     pub state: QpState,
@@ -183,6 +186,7 @@ impl Qp {
         Self {
             port,
             id,
+            origin: Origin(0),
             queue,
             peer,
             state,
@@ -245,7 +249,7 @@ pub struct Net {
     pub has_multicast: bool,
     /// A host that has rebooted, and when its last message from before the reboot arrives.
     pub straggling: Option<(usize, Duration)>,
-    /// In a run that requires encryption, the number of messages that have been posted to each QP.
+    /// In a run that requires encryption, the number of sealed messages posted to each QP.
     pub sealed: Option<BTreeMap<QpId, u32>>,
     pub topology: Topology,
     pub hosts: [HostState; HOSTS],
@@ -265,6 +269,15 @@ fn memory<'a>(address: u64, len: usize) -> &'a mut [u8] {
     // SAFETY: a host keeps its regions mapped until its QPs are gone, and the device runs only
     // between calls into the code under test, or on buffers that it has been given.
     unsafe { std::slice::from_raw_parts_mut(address as *mut u8, len) }
+}
+
+/// The record in a message that has nothing but a flight or a goodbye.
+fn handshake_record(message: &[u8]) -> Option<Record<'_>> {
+    let body = &message[MESSAGE_HEADER..message.len() - TRAILER];
+    let mut records = body.strip_prefix(&RECORDS_FOLLOW)?;
+    let record = Record::take(&mut records).ok()?;
+    let is_handshake = matches!(record, Record::Flight(_) | Record::Goodbye(_));
+    (is_handshake && records.is_empty()).then_some(record)
 }
 
 impl Send {
@@ -335,7 +348,11 @@ impl Net {
         }
     }
 
-    pub fn add(&mut self, qp: Qp) -> QpId {
+    /// Adds a QP. It gets the lowest free number, so the number of a destroyed QP is reused at once.
+    pub fn add(&mut self, mut qp: Qp) -> QpId {
+        while self.qps.values().any(|other| (other.port, other.origin) == (qp.port, qp.origin)) {
+            qp.origin.0 += 1;
+        }
         self.serial += 1;
         self.ports[qp.port].held.insert(qp.id, self.serial);
         self.qps.insert(self.serial, qp);
@@ -457,19 +474,19 @@ impl Net {
         assert!(!used, "a buffer was reused while the device could read it");
     }
 
-    /// Checks invariant 11 for a message that is being posted. Only a QP's first message, the
-    /// greeting, may be unencrypted.
+    /// Checks invariant 11 for a message that is being posted. Only the messages of the handshake
+    /// may be unencrypted, and they precede all others.
     pub fn assert_sealed(&mut self, qp: QpId, message: &[u8]) {
+        let record = handshake_record(message);
+        self.count_event("flight in parts", (record == Some(Record::Flight(&[]))).into());
         let Some(counts) = &mut self.sealed else { return };
         let count = counts.entry(qp).or_default();
-        let is_packet = |bytes: &[u8]| bytes == [64, 253, 0, 0, 10, 9, 0, 0];
-        assert!(!message.windows(8).take(800).any(is_packet), "a packet is in the clear");
-        if let Some(number) = count.checked_sub(1) {
-            let [sent_number @ .., _, _, 0, 0x80] = *message.last_chunk::<8>().unwrap() else {
-                panic!("a message is not sealed");
-            };
-            assert_eq!(u32::from_be_bytes(sent_number), number, "a nonce is out of sequence");
-        }
+        let is_packet = |bytes: &[u8]| bytes == [64, 253, 0, 0, 10, 9, 0];
+        assert!(!message.windows(7).take(800).any(is_packet), "a packet is in the clear");
+        let [number @ .., _, _, 0, 0x80] = *message.last_chunk::<8>().unwrap() else {
+            return assert!(*count == 0 && record.is_some(), "a message is not sealed");
+        };
+        assert_eq!(u32::from_be_bytes(number), *count, "a nonce is out of sequence");
         *count += 1;
         self.count_event("sealed", 1);
     }
@@ -489,8 +506,8 @@ impl Net {
         outcome: Result<usize, &'static str>,
         packets: u64,
     ) {
-        let Qp { port, queue, .. } = self.qps[&qp];
-        let cqe = Cqe { wr_id, outcome, qp: Some(qp), packets };
+        let Qp { port, queue, origin, .. } = self.qps[&qp];
+        let cqe = Cqe { wr_id, outcome, qp: Some(qp), origin, packets };
         if self.fault("completion never", 0.01) && outcome.is_ok() {
             self.swallowed += packets;
             return;

@@ -59,7 +59,8 @@ fn packet(flow: Flow, number: u32) -> Vec<u8> {
     let ([high, low], [.., fill]) = (len.to_be_bytes(), number.to_be_bytes());
     let flags = if number.is_multiple_of(3) { DONT_FRAGMENT } else { 0 };
     let mut packet = vec![0; VIRTIO_HEADER];
-    packet.extend([0x45, 0, high, low, 0, 0, flags, 0, 64, 253, 0, 0, 10, 9, 0, 0]);
+    packet.extend([0x45, 0, high, low, 0, 0, flags, 0, 64, 253, 0, 0]);
+    packet.extend([10, 9, 0, byte(flow.from + 1)]);
     packet.extend([if flow.to == HOSTS { 239 } else { 10 }, 9, 0]);
     packet.extend([flow.to + 1, flow.from, flow.queue, flow.to, 0].map(byte));
     packet.extend(number.to_be_bytes());

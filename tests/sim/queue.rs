@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use ibtun::pool::Buffer;
 use ibtun::rail::{
-    BufferCounts, BufferRole, Completion, Completions, Notify, Queue, WorkRequestTable,
+    BufferCounts, BufferRole, Completion, Completions, Notify, Origin, Queue, Transfer,
+    WorkRequestTable,
 };
 use ibtun::ring::{Chain, RingId};
 use ibtun::wire::Tag;
@@ -82,6 +83,10 @@ impl Queue for SimQueue {
     type Connection = Connection;
     type InboundHandle = Inlet;
 
+    fn origin(inlet: &Inlet) -> Origin {
+        net(|net| net.qps[&**inlet].origin)
+    }
+
     fn post_send(&mut self, qp: &mut Connection, chain: &Chain<'_, Buffer>) -> io::Result<usize> {
         net(|net| {
             let (fails, partial) =
@@ -148,7 +153,8 @@ impl Queue for SimQueue {
             let state = &mut net.ports[self.port].queues[self.index];
             for cqe in state.cq.drain(..most.min(state.cq.len())) {
                 state.spurious_polled += u64::from(cqe.qp.is_none());
-                out.push(self.requests.complete(cqe.wr_id, cqe.outcome));
+                let outcome = cqe.outcome.map(|len| Transfer { len, origin: cqe.origin });
+                out.push(self.requests.complete(cqe.wr_id, outcome));
             }
             Ok(state.cq.is_empty())
         })

@@ -8,14 +8,14 @@ use std::time::{Duration, Instant};
 use ibtun::control::Link;
 use ibtun::packet::Offloads;
 use ibtun::rail::PortState;
-use ibtun::rail::{ConnId, FabricEvent, Fault};
+use ibtun::rail::{ConnId, FabricEvent, Fault, Origin};
 use ibtun::ring::{self, WrId};
-use ibtun::wire::Encryption;
 use ibtun::wire::Hello;
 use ibtun::worker::BusyPoll::{Auto, Fixed};
 use ibtun::worker::{Loss, Tuning};
 
-use crate::host::{AdmissionSetup, Host, random_setup};
+use crate::admission::{AdmissionSetup, Authentication};
+use crate::host::{Host, random_setup};
 use crate::net::{Adapter, Cqe, Net, net, perform_next_task};
 use crate::packets::{Flow, inner_address};
 use crate::topology::{HOSTS, Topology, endpoint, host_of, port_endpoint, rail_of};
@@ -74,18 +74,15 @@ pub fn run(seed: u64) -> Outcome {
     let topology =
         Topology::random(if scenario == Scenario::Failover { 2 } else { 1 }, &mut random);
     let fault_factor = if is_gentle { 0.0 } else { [0.1, 0.5, 1.0, 2.0][random.usize(..4)] };
-    let (discover, has_multicast) = (random.bool(), random.bool());
-    let keyed = random.bool();
-    let encryption = if keyed && seed.is_multiple_of(2) { Encryption::On } else { Encryption::Off };
-    let admission =
-        AdmissionSetup { discover, seeded: discover && !has_multicast, keyed, encryption };
+    let has_multicast = random.bool();
+    let admission = AdmissionSetup::random(has_multicast, &mut random);
     let multicast_rate = if is_gentle || random.u8(..3) > 0 { 0.0 } else { 0.3 };
     net(|net| {
         *net = Net {
             random: random.fork(),
             fault_factor,
             has_multicast,
-            sealed: (encryption == Encryption::On).then(Default::default),
+            sealed: admission.is_encrypted().then(Default::default),
             topology,
             ..Net::default()
         }
@@ -113,7 +110,8 @@ pub fn run(seed: u64) -> Outcome {
     };
 
     net(|net| {
-        net.trace(format_args!("{topology:?}, discover {discover}, multicast {has_multicast}"));
+        net.trace(format_args!("{topology:?}, {admission:?}, multicast {has_multicast}"));
+        net.count_event(admission.name(), 1);
     });
     if scenario == Scenario::Failover {
         // A host learns of another host's additional rails only from a greeting.
@@ -220,12 +218,18 @@ impl World {
             let flow = Flow { to: HOSTS, ..*self.random.choice(&self.flows).unwrap() };
             Self::inject(flow, self.random.u32(1..20));
         }
-        // A change of key is not a fault, so it must lose no packet.
-        if self.admission.keyed && self.random.u8(..10) == 0 {
-            let membership = self.admission.membership(self.random.u8(..2));
+        // A change of credentials is not a fault, so it must lose no packet.
+        let change = match self.admission.authentication {
+            Authentication::None => None,
+            Authentication::Key => Some("key changes"),
+            Authentication::Certificates => Some("certificate is renewed"),
+        };
+        if let Some(change) = change.filter(|_| self.random.u8(..10) == 0) {
             let host = self.random.usize(..HOSTS);
+            let membership = self.admission.membership(host, self.random.usize(..2));
+            net(|net| net.trace(format_args!("{change} on host {host}")));
             self.command(host, |link, now| link.set_membership(membership, now));
-            net(|net| net.count_event("key changes", 1));
+            net(|net| net.count_event(change, 1));
         }
         for _ in 0..2 {
             let flow = *self.random.choice(&self.flows).unwrap();
@@ -341,6 +345,7 @@ impl World {
             mtu: self.random.choice([1280, 2100, 65520]).unwrap(),
             busy_poll: self.random.choice([Auto, Fixed(0), Fixed(30), Fixed(200)]).unwrap(),
             underlay: self.random.bool().then(|| endpoint(host).ip()).into_iter().collect(),
+            source_check: self.random.bool(),
         };
         self.hosts[host].control.borrow().configure(&tuning);
     }
@@ -418,8 +423,9 @@ impl World {
         let wr_id =
             self.random.choice([WrId(0), WrId(!0), WrId(bits), named[0], named[1]]).unwrap();
         let outcome = if self.random.bool() { Ok(self.random.usize(..)) } else { Err("nonsense") };
+        let origin = Origin(self.random.u64(..4));
         net(|net| {
-            net.ports[port].queues[0].push(Cqe { wr_id, outcome, qp: None, packets: 0 });
+            net.ports[port].queues[0].push(Cqe { wr_id, outcome, qp: None, origin, packets: 0 });
             net.count_event("meaningless completion", 1);
         });
     }
@@ -480,6 +486,7 @@ impl World {
                 mtu: 65520,
                 busy_poll: Auto,
                 underlay: Vec::new(),
+                source_check: true,
             };
             self.hosts[host].control.borrow().configure(&tuning);
         }
@@ -593,6 +600,7 @@ impl World {
         self.shut_down();
 
         net(|net| {
+            assert_eq!(net.coverage["wrong_source"], 0, "a certified source was not accepted");
             // Invariant 6. A packet that was unconfirmed, truncated or too late for its connection
             // may be counted at both ends, or be counted and then retransmitted.
             let lost: u64 =
