@@ -1,6 +1,8 @@
 //! One fuzz target for each kind of input that ibtun reads from outside. Each check must hold for
 //! any bytes.
 
+mod handshake;
+
 use std::path::Path;
 use std::time::Instant;
 
@@ -10,10 +12,7 @@ use ibtun::control::{Action, Link, Membership};
 use ibtun::packet::{self, IcmpReason, Offload, VIRTIO_HEADER};
 use ibtun::rail::{ConnId, FabricEvent, FabricKind, RailId};
 use ibtun::rail::{RailInfo, RailState};
-use ibtun::wire::{
-    self, Datagram, Encryption, FRAME_HEADER, Greeting, Hello, Introduction, Key, ReceiverProtocol,
-    Record, Reply, SenderProtocol, Tag,
-};
+use ibtun::wire::{self, Datagram, FRAME_HEADER, Hello, Reply, Tag};
 
 pub struct Target {
     pub name: &'static str,
@@ -22,16 +21,47 @@ pub struct Target {
     pub examples: &'static [&'static [u8]],
 }
 
-pub const TARGETS: [Target; 10] = [
+pub const TARGETS: [Target; 13] = [
     Target {
         name: "sealed",
-        check: sealed,
+        check: handshake::sealed,
         examples: &[b"some ciphertext.an authenticator\0\0\0\0\0\x01\0\x80"],
     },
     Target {
-        name: "handshake",
-        check: handshake,
-        examples: &[b"IBTN\x02\x02\x12\x93\0\0\0\0\0\0\xff\xf0\0\x01\0\0\0\0\0\0\0\0a stamp.sixteen byte mac", b"IBTN\x02\0\0\0tag!\0\0\xff\xf0sixteen byte mac"],
+        name: "request",
+        check: request,
+        examples: &[
+            b"IBTN\x03\x03\x12\x93\0\0\0\0\0\0\xff\xf0\0\x01\0\0",
+            b"IBTN\x03\0\0\0tag!\0\0\xff\xf0",
+        ],
+    },
+    Target {
+        name: "flights",
+        check: handshake::flights,
+        examples: &[
+            b"\0\0\x01\0\x02\x10",
+            b"\0\x01\x01\0\x05\x01\0\x14",
+            b"\x01\0\0\x16\x03\x01\0\x04\x01\0\0\0",
+            b"\x01\x01\x01\0\x02\x01",
+            b"\x02\x02\x01\x01\0\x55",
+            b"\x02\x03\x01\0\x20",
+        ],
+    },
+    Target {
+        name: "replies",
+        check: handshake::replies,
+        examples: &[b"\x03\0\x02\0\x01\x01\0\x06a part", b"\x02\0\x08a flight\x06\0\x02\x03\x14"],
+    },
+    Target {
+        name: "credentials",
+        check: handshake::credentials,
+        examples: &[
+            b"\0\x01\0\x60A",
+            b"\x01\x01\0\x60A",
+            b"\x02\x01\x01\0A",
+            b"\x03\x01\0\x30A",
+            b"\x02\0-----BEGIN CERTIFICATE-----\nMAMCAQE=\n-----END CERTIFICATE-----\n",
+        ],
     },
     Target {
         name: "framing",
@@ -40,10 +70,10 @@ pub const TARGETS: [Target; 10] = [
     },
     Target {
         name: "records",
-        check: records,
+        check: handshake::records,
         examples: &[
-            b"\x01\0\x1dsixteen byte idsastream.\0\0\0\0\0\x03\0\x02\0\x02\x02\0\x10sixteen byte mac",
-            b"\x04\0\x0aa number..\x77\0\x01?\x05\0\x08a number\x06\0\x01\x02",
+            b"\x02\0\x08a flight\x03\0\x02\0\x02",
+            b"\x04\0\x0aa number..\x77\0\x01?\x05\0\x08a number\x06\0\x02\x02\0",
         ],
     },
     Target {
@@ -105,13 +135,10 @@ fn new_link(now: Instant) -> Link {
     link
 }
 
-/// A handshake that parses survives a round trip, and a link accepts only a matching request from
-/// its one neighbour.
-fn handshake(bytes: &[u8]) {
+/// A request or a reply that parses survives a round trip, and a link accepts only a matching
+/// request from its one neighbour.
+fn request(bytes: &[u8]) {
     let hello = Hello::parse(bytes).inspect(|&hello| {
-        assert!(
-            bytes.starts_with(&Hello { additions: wire::Additions::default(), ..hello }.emit())
-        );
         assert_eq!(Hello::parse(&hello.emit()), Ok(hello));
     });
     if let Ok(reply) = Reply::parse(bytes) {
@@ -130,10 +157,9 @@ fn handshake(bytes: &[u8]) {
     let accepted =
         std::iter::from_fn(|| link.next_action()).any(|it| matches!(it, Action::Accept(..)));
     let belongs = |it: Hello| {
-        (it.port, it.network_id, it.proof.salt) == (4755, 0, 0)
-            && (it.oldest..=it.newest).contains(&2)
-            && it.additions.encryption != wire::Encryption::On
-            && it.additions.mode == ibtun::packet::Mode::Ip
+        (it.port, it.network_id, it.mode) == (4755, 0, packet::Mode::Ip)
+            && it.offers_our_version()
+            && !(it.uses_tls || it.encrypts)
     };
     assert_eq!(accepted, hello.is_ok_and(belongs));
 }
@@ -151,56 +177,6 @@ fn framing(bytes: &[u8]) {
         (taken, at) = (taken + 1, at + FRAME_HEADER + packet.len());
     }
     assert!(taken <= whole);
-}
-
-/// Records survive a round trip. Neither end panics on any records, and with a key none is accepted
-/// as a greeting.
-fn records(bytes: &[u8]) {
-    let mut rest = bytes;
-    while let Ok(record) = Record::take(&mut rest) {
-        let mut again = Vec::new();
-        record.emit(&mut again);
-        assert_eq!(Record::take(&mut &*again), Ok(record));
-    }
-    for key in [None, Some(Key::new(b"secret"))] {
-        let introduction = || Box::new(Introduction::new(Greeting::new(1, 2), key, b"", b""));
-        let mut receiver = ReceiverProtocol::new(introduction());
-        let mut sender = SenderProtocol::new(introduction()).0;
-        // The bytes arrive first as a greeting, and then on the connection that they may have
-        // opened.
-        for sequence in [1, 2] {
-            let trailer = wire::Trailer { sequence, is_listening: true, has_waited: false };
-            receiver.take_trailer(&mut &mut trailer.emit()[..]).unwrap();
-            receiver.handle_records(bytes);
-            let mut reply = Vec::new();
-            if receiver.has_reply(Some(1), false) {
-                receiver.reply(Some(1), &mut reply);
-                assert!((1..=wire::MAX_REPLY).contains(&reply.len()));
-            }
-            let is_heard = sender.handle_reply(&mut bytes.to_vec()).is_ok();
-            assert!(key.is_none() || !(is_heard || receiver.is_open()));
-        }
-        let _ = receiver.take_trailer(&mut &mut bytes.to_vec()[..]);
-    }
-}
-
-/// Arbitrary bytes never pass authentication on an encrypted connection, in either direction.
-fn sealed(bytes: &[u8]) {
-    let introduction = || {
-        let plain = Introduction::new(Greeting::new(1, 2), Some(Key::new(b"secret")), b"", b"");
-        Box::new(plain.with_encryption(Encryption::On))
-    };
-    let ((mut sender, greeting), mut receiver) =
-        (SenderProtocol::new(introduction()), ReceiverProtocol::new(introduction()));
-    let mut reply = Vec::new();
-    receiver.handle_records(&greeting[wire::RECORDS_FOLLOW.len()..]).unwrap();
-    receiver.reply(None, &mut reply);
-    sender.handle_reply(&mut reply).unwrap();
-
-    assert!(receiver.decrypt(&mut bytes.to_vec()).is_err() && !receiver.is_open());
-    assert!(sender.handle_reply(&mut bytes.to_vec()).is_err());
-    assert!(sender.into_ciphers().unwrap().sealer.decrypt_own(&mut bytes.to_vec()).is_none());
-    assert!(wire::count_packets(bytes) <= u64::from(u16::MAX).max(bytes.len() as u64));
 }
 
 /// A virtio-net header has the same meaning after it has crossed the wire.
