@@ -4,7 +4,8 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use super::fleet::{config, greeting, new_link, welcome};
+use super::fleet::{config, new_link};
+use super::other_end::{Line, OtherEnd, ring, take_actions, welcome};
 use crate::control::ClientPing;
 use crate::control::ConnectionCounts;
 use crate::control::connect::{MAX_PER_PEER, MAX_UNIDENTIFIED};
@@ -12,7 +13,7 @@ use crate::control::{Action, Config, Link, MAX_PEERS, NeighbourError, Notice, Pe
 use crate::rail::LaneId;
 use crate::rail::PeerId;
 use crate::rail::{ConnId, FabricEvent, Fault, RailId};
-use crate::ring::{self, Progress, RingId};
+use crate::ring::Progress;
 use crate::wire::{Hello, Refusal, Reply, Tag, Welcome};
 use crate::worker::{Loss, Order};
 
@@ -49,8 +50,14 @@ impl Rig {
     }
 
     fn actions(&mut self) -> Vec<Action> {
+        let all = take_actions(&mut self.link);
+        self.note_avoidance(all)
+    }
+
+    /// Records the orders about avoiding the peer, and returns the other actions.
+    fn note_avoidance(&mut self, all: Vec<Action>) -> Vec<Action> {
         let mut actions = Vec::new();
-        while let Some(action) = self.link.next_action() {
+        for action in all {
             match action {
                 Action::Order(_, Order::Failed(_, is_avoided)) => self.avoided.push(is_avoided),
                 other => actions.push(other),
@@ -86,9 +93,10 @@ impl Rig {
         id
     }
 
-    fn open(&mut self) {
+    fn open(&mut self) -> ConnId {
         let id = self.want();
         self.accept(id);
+        id
     }
 
     /// Lets the lane reconnect after its back-off, and returns the connection and its timeout.
@@ -99,19 +107,32 @@ impl Rig {
     }
 
     fn accept(&mut self, id: ConnId) {
-        let ring = self.accept_without_greeting(id);
-        self.link.outbound_greeted(LANE, ring, &greeting(), self.now);
+        let line = Line { link: &mut self.link, id, local: config().local, now: self.now };
+        let other = OtherEnd::at(peer());
+        // Without TLS, the handshake does not depend on the exact request.
+        let actions = other.accept(line, &other.request()).actions;
+        let actions = self.note_avoidance(actions);
+        assert!(matches!(actions[..], [Action::Order(0, Order::Connected(..))]), "{actions:?}");
     }
 
-    fn accept_without_greeting(&mut self, id: ConnId) -> RingId {
+    fn accept_without_greeting(&mut self, id: ConnId) {
         assert!(matches!(
             self.event(FabricEvent::Established(id, welcome(), None))[..],
             [Action::Open(..)]
         ));
-        let ring = ring::table::<(), ()>(1).0.open((), 2).unwrap();
-        self.link.ring_opened(LANE, Some(ring), self.now);
-        assert!(matches!(self.actions()[..], [Action::Order(0, Order::Connected(..))]));
-        ring
+        self.link.ring_opened(id, Some(ring()), self.now);
+        assert!(matches!(self.actions()[..], [Action::Order(0, Order::StartHandshake(_))]));
+    }
+
+    /// The peer connects, and makes its handshake unless it is rejected.
+    fn connect(&mut self, n: u64) -> Vec<Action> {
+        let mut actions = self.request(n);
+        if let Some(Action::Accept(id, reply, _)) = actions.last() {
+            let line = Line { link: &mut self.link, id: *id, local: config().local, now: self.now };
+            let outcome = OtherEnd::at(peer()).greet(line, reply);
+            actions.extend(outcome.actions);
+        }
+        actions
     }
 
     fn request(&mut self, n: u64) -> Vec<Action> {
@@ -142,9 +163,9 @@ fn the_last_error_stays_after_recovery_unless_the_peer_was_only_busy() {
 }
 
 #[test]
-fn a_peer_that_offers_only_version_1_is_refused_and_both_ends_show_why() {
+fn a_peer_that_offers_only_version_2_is_refused_and_both_ends_show_why() {
     let (mut receiver, mut sender) = (Rig::new(), Rig::new());
-    let request = Hello { newest: 1, oldest: 1, ..Hello::new(4755, 0, 1500, 0) }.emit();
+    let request = Hello { newest: 2, oldest: 2, ..Hello::new(4755, 0, 1500, 0) }.emit();
     let actions = receiver.event(FabricEvent::Request(ConnId::inbound(0), peer().ip(), request));
     let [Action::Reject(_, reply)] = &actions[..] else { panic!("{actions:?}") };
     assert_eq!(Reply::parse(reply), Ok(Reply(Err(Refusal::Version))));
@@ -155,8 +176,8 @@ fn a_peer_that_offers_only_version_1_is_refused_and_both_ends_show_why() {
 }
 
 #[test]
-fn a_receiver_of_version_1_gets_no_ring_whether_it_refuses_or_accepts() {
-    let welcome = Welcome { version: 1, tag: Tag(1), mtu: 1500, mac: [0; 16] };
+fn a_receiver_of_version_2_gets_no_ring_whether_it_refuses_or_accepts() {
+    let welcome = Welcome { version: 2, tag: Tag(1), mtu: 1500, encrypts: false };
     for accepts in [false, true] {
         let mut rig = Rig::new();
         let id = rig.want();
@@ -192,8 +213,8 @@ fn rings_that_fail_before_the_greeting_back_off_and_their_packets_are_given_up()
     let mut rig = Rig::new();
     let mut id = rig.want();
     for attempt in 1.. {
-        let opened = rig.accept_without_greeting(id);
-        rig.link.ring_died(LANE, opened, Some(Fault::Limit), rig.now);
+        rig.accept_without_greeting(id);
+        rig.link.ring_died(id, Some(Fault::Limit), rig.now);
         if let [Action::Kill(..), Action::Order(0, Order::GiveUp(..))] = rig.actions()[..] {
             return assert!(attempt > 8, "given up after {attempt} attempts");
         }
@@ -206,7 +227,7 @@ fn rings_that_fail_before_the_greeting_back_off_and_their_packets_are_given_up()
 fn a_peers_old_connection_is_closed_when_it_reconnects_to_a_full_queue() {
     let mut rig = Rig::new();
     rig.link.limit_inbound(RailId::default(), Some(1));
-    assert!(matches!(rig.request(0)[..], [_, Action::Accept(..)]));
+    assert!(matches!(rig.connect(0)[..], [_, Action::Accept(..), ..]));
     let actions = rig.request(1);
     let [Action::Halt(old), Action::Reject(..)] = actions[..] else { panic!("{actions:?}") };
     assert_eq!(old, ConnId::inbound(0));
@@ -275,19 +296,18 @@ fn a_missing_completion_trips_the_watchdog() {
 #[test]
 fn an_idle_ring_closes_without_an_error_before_its_receiver_would_and_the_link_then_sleeps() {
     let mut rig = Rig::new();
-    rig.open();
+    let id = rig.open();
     let (waited, actions) = rig.wait();
     assert!((waited.as_secs(), rig.wakes) == (120, 5));
-    let [Action::Order(0, Order::Retire(_, idle))] = actions[..] else { panic!("{actions:?}") };
-    rig.link.ring_died(LANE, idle, None, rig.now);
+    assert!(matches!(actions[..], [Action::Order(0, Order::Retire(..))]), "{actions:?}");
+    rig.link.ring_died(id, None, rig.now);
     rig.now = rig.link.deadline().unwrap();
     rig.link.advance(rig.now, |_, _| None);
     rig.actions();
     assert!(rig.link.peers().next().unwrap().last_error.is_none());
     assert_eq!(rig.link.deadline(), None);
 
-    rig.request(0);
-    rig.event(FabricEvent::Established(ConnId::inbound(0), Vec::new(), None));
+    rig.connect(0);
     assert_eq!(rig.wait().0.as_secs(), 300);
 }
 
@@ -332,7 +352,7 @@ fn unidentified_connections_and_the_connections_of_one_peer_are_capped() {
 
     let busy = Reply(Err(Refusal::Busy)).emit();
     let is_busy = |action: &Action| matches!(action, Action::Reject(_, reply) if *reply == busy);
-    let refusals = (2000..3000).flat_map(|n| rig.request(n)).filter(is_busy);
+    let refusals = (2000..3000).flat_map(|n| rig.connect(n)).filter(is_busy);
     assert_eq!(refusals.count(), 1000 - MAX_PER_PEER);
 }
 

@@ -1,18 +1,17 @@
 //! A test harness: one link with very many peers, which the test simulates.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
+use super::other_end::{Line, OtherEnd, wall_clock, with_keys};
 use crate::control::output::{Outgoing, SLICE};
 use crate::control::{Action, Config, Link, Membership};
 use crate::rail::PeerId;
 use crate::rail::{ConnId, FabricEvent, FabricKind, RailId};
 use crate::rail::{LaneId, RailInfo, RailState};
-use crate::ring::{self, Progress, RingId};
-use crate::wire::{
-    Datagram, DatagramBody, Greeted, Greeting, Hello, Key, Refusal, Reply, Tag, VERSION, Welcome,
-};
+use crate::ring::Progress;
+use crate::wire::{Datagram, DatagramBody, Goodbye, Refusal, Reply};
 
 /// No call may do more work than a few slices.
 const MOST_WORK: u64 = 6 * SLICE;
@@ -36,17 +35,9 @@ pub fn new_link(config: Config, seed: u128) -> Link {
     let (mut link, endpoint) = (Link::new(config, seed, Instant::now()), config.local);
     let (subnet, fabric, state) = (endpoint.ip().into(), FabricKind::Tcp, RailState::Up);
     let rail = RailInfo { endpoint, subnet, fabric, is_standby: false, speed: 1, state };
+    link.set_wall_clock(wall_clock(), Instant::now());
     link.set_rail(RailId::default(), Some(rail), Instant::now());
     link
-}
-
-/// The greeting of a peer that names no rails.
-pub fn greeting() -> Greeted {
-    Greeted { greeting: Greeting::new(1, 1), ends: Vec::new(), credit: None, is_encrypted: false }
-}
-
-pub fn welcome() -> Vec<u8> {
-    Reply(Ok(Welcome { version: VERSION, tag: Tag(1), mtu: 1500, mac: [0; 16] })).emit()
 }
 
 /// The endpoint of peer `n`.
@@ -71,15 +62,9 @@ pub fn lane(n: u32, queue: usize) -> LaneId {
 }
 
 /// A membership that lets every peer in.
-pub fn open_to_all(discover: bool, keys: &[Key]) -> Membership {
+pub fn open_to_all(discover: bool, keys: &[&str]) -> Membership {
     let allow = vec!["198.18.0.0/15".parse().unwrap()];
-    Membership {
-        discover,
-        allow,
-        keys: keys.iter().copied().map(Some).collect(),
-        seeds: Vec::new(),
-        ..Membership::default()
-    }
+    Membership { discover, allow, credentials: with_keys(keys), ..Membership::default() }
 }
 
 pub struct Fleet {
@@ -90,7 +75,8 @@ pub struct Fleet {
     pub datagrams: Vec<Outgoing>,
     /// The cursors of every ring.
     pub progress: Progress,
-    ring: RingId,
+    /// The destination and the request of each attempt that the link has made.
+    attempts: BTreeMap<ConnId, (SocketAddr, Vec<u8>)>,
     arrivals: u64,
 }
 
@@ -103,7 +89,7 @@ impl Fleet {
             actions: Vec::new(),
             datagrams: Vec::new(),
             progress: Progress::default(),
-            ring: ring::table::<(), ()>(1).0.open((), 2).unwrap(),
+            attempts: BTreeMap::new(),
             arrivals: 0,
         };
         fleet.call(|link, now| link.set_up(true, now));
@@ -122,7 +108,12 @@ impl Fleet {
         let work_before = self.link.work();
         let output_before = self.actions.len() + self.datagrams.len();
         call(&mut self.link, self.now);
-        self.actions.extend(std::iter::from_fn(|| self.link.next_action()));
+        while let Some(action) = self.link.next_action() {
+            if let Action::Connect(id, to, request, _) = &action {
+                self.attempts.insert(*id, (*to, request.clone()));
+            }
+            self.actions.push(action);
+        }
         self.datagrams.extend(std::iter::from_fn(|| self.link.next_datagram()));
         let notices = std::iter::from_fn(|| self.link.next_notice()).count();
         let output = (self.actions.len() + self.datagrams.len() - output_before + notices) as u64;
@@ -176,13 +167,15 @@ impl Fleet {
         self.actions.drain(..).filter_map(halted).collect()
     }
 
-    /// The peer accepts an attempt, which gets its ring.
+    /// The peer accepts an attempt, and completes its handshake without credentials.
     pub fn accept(&mut self, id: ConnId) {
-        self.event(FabricEvent::Established(id, welcome(), None));
-        let Some(Action::Open(_, lane, _)) = self.actions.pop() else { panic!("not opened") };
-        let ring = self.ring;
-        self.call(|link, now| link.ring_opened(lane, Some(ring), now));
-        self.call(|link, now| link.outbound_greeted(lane, ring, &greeting(), now));
+        let (to, request) = self.attempts.remove(&id).unwrap();
+        let mut actions = Vec::new();
+        self.call(|link, now| {
+            let line = Line { link, id, local: config().local, now };
+            actions = OtherEnd::at(to).accept(line, &request).actions;
+        });
+        self.actions.append(&mut actions);
     }
 
     pub fn open(&mut self, lane: LaneId) {
@@ -191,29 +184,49 @@ impl Fleet {
         self.accept(id);
     }
 
-    /// Peer `n` connects to the link, and answers its challenge if there is a key.
-    pub fn connect_from(&mut self, n: u32, key: Option<Key>) -> Result<ConnId, Refusal> {
-        let mut hello = Hello::new(4755, 0, 1500, 0);
-        hello.proof.salt = key.is_some().into();
-        let id = match (self.request(n, &hello), key) {
-            (Err(Refusal::Challenge(nonce)), Some(key)) => {
-                self.request(n, &hello.signed(&key, [endpoint(n), config().local], nonce))
-            }
-            (outcome, _) => outcome,
-        }?;
-        self.event(FabricEvent::Established(id, Vec::new(), None));
-        Ok(id)
+    /// Peer `n` connects to the link, and proves the key if it has one.
+    pub fn connect_from(&mut self, n: u32, key: Option<&str>) -> Result<ConnId, Refusal> {
+        self.connect(&OtherEnd::at(endpoint(n)).with(&with_keys(key.as_slice())))
     }
 
-    fn request(&mut self, n: u32, hello: &Hello) -> Result<ConnId, Refusal> {
+    pub fn connect(&mut self, other: &OtherEnd) -> Result<ConnId, Refusal> {
+        let id = self.request(other);
+        let reply = self.reply_to(id).expect("a reply");
+        Reply::parse(&reply).unwrap().0?;
+        self.greet(other, id, &reply).map(|()| id)
+    }
+
+    /// Makes a request, and does not begin its handshake.
+    pub fn request(&mut self, other: &OtherEnd) -> ConnId {
         self.arrivals += 1;
         let id = ConnId::inbound(self.arrivals);
-        self.event(FabricEvent::Request(id, endpoint(n).ip(), hello.emit()));
-        let Some(Action::Accept(_, reply, _) | Action::Reject(_, reply)) = self.actions.pop()
-        else {
-            panic!("no reply")
-        };
-        Reply::parse(&reply).unwrap().0.map(|_| id)
+        self.event(FabricEvent::Request(id, other.endpoint.ip(), other.request()));
+        id
+    }
+
+    /// The reply with which the link has accepted or rejected a request.
+    pub fn reply_to(&self, request: ConnId) -> Option<Vec<u8>> {
+        self.actions.iter().rev().find_map(|action| match action {
+            Action::Accept(id, reply, _) | Action::Reject(id, reply) if *id == request => {
+                Some(reply.clone())
+            }
+            _ => None,
+        })
+    }
+
+    /// Makes the handshake of a request that the link has accepted.
+    pub fn greet(&mut self, other: &OtherEnd, id: ConnId, reply: &[u8]) -> Result<(), Refusal> {
+        let mut outcome = None;
+        self.call(|link, now| {
+            outcome = Some(other.greet(Line { link, id, local: config().local, now }, reply));
+        });
+        let mut outcome = outcome.unwrap();
+        self.actions.append(&mut outcome.actions);
+        match outcome.greeted {
+            Ok(_) => Ok(()),
+            Err(Goodbye::Refused(refusal)) => Err(refusal),
+            Err(goodbye) => panic!("{goodbye}"),
+        }
     }
 
     /// Peer `n` replies to one of the link's discovery requests, and claims these addresses.

@@ -8,7 +8,7 @@ use super::fleet::{Fleet, address, config, endpoint, lane, open_to_all};
 use crate::control::{Action, MAX_NEIGHBOURS, MAX_PEERS, Membership};
 use crate::rail::{ConnId, RailId};
 use crate::ring::Progress;
-use crate::wire::{Datagram, DatagramBody, Key, Nonce, Refusal, RequestKind};
+use crate::wire::{Datagram, DatagramBody, Nonce, Refusal, RequestKind};
 use crate::worker::Order;
 
 #[expect(clippy::cast_possible_truncation, reason = "it is small")]
@@ -27,7 +27,7 @@ fn with_rings() -> Fleet {
     fleet
 }
 
-fn connect_all(fleet: &mut Fleet, key: Option<Key>) -> BTreeSet<ConnId> {
+fn connect_all(fleet: &mut Fleet, key: Option<&str>) -> BTreeSet<ConnId> {
     (0..PEERS).map(|n| fleet.connect_from(n, key).unwrap()).collect()
 }
 
@@ -83,7 +83,7 @@ fn going_down_with_many_queues_is_done_in_slices_too() {
 
 #[test]
 fn a_key_that_is_revoked_and_restored_at_once_still_ends_its_connections() {
-    let [old, new] = [b"old", b"new"].map(|secret| Key::new(secret));
+    let [old, new] = ["old", "new"];
     let mut fleet = with_rings();
     fleet.call(|link, now| link.set_membership(open_to_all(false, &[old]), now));
     fleet.settle();

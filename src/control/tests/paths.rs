@@ -1,16 +1,17 @@
 //! A link with several rails, and a peer with an end on each.
 
-use std::net::SocketAddr;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use super::fleet::{config, greeting, welcome};
+use super::fleet::config;
+use super::other_end::{Line, OtherEnd, Outcome, ring, with_keys};
 use crate::control::{Action, Config, Link, Membership, PathState};
 use crate::rail::PeerId;
 use crate::rail::{ConnId, FabricEvent, FabricKind, Fault, RailId};
 use crate::rail::{LaneId, RailInfo, RailState};
-use crate::ring::{self, RingId};
-use crate::wire::{Greeted, Hello, RailEnd, Refusal, Reply};
-use crate::worker::Order;
+use crate::wire::{Goodbye, Hello, RailEnd, Refusal, Reply};
+use crate::worker::{Copies, Order};
 
 const LANE: LaneId = LaneId { peer: PeerId(1), queue: 0 };
 const RAILS: u8 = 6;
@@ -31,8 +32,9 @@ fn rail(endpoint: SocketAddr) -> RailInfo {
     }
 }
 
-fn greeting_with(endpoints: impl IntoIterator<Item = SocketAddr>) -> Greeted {
-    let end = |(place, endpoint)| RailEnd {
+/// A link that names these endpoints as its rails. The first is its primary endpoint.
+fn link_with(endpoints: &[SocketAddr]) -> OtherEnd {
+    let end = |(place, &endpoint)| RailEnd {
         place,
         endpoint,
         is_tcp: true,
@@ -40,7 +42,15 @@ fn greeting_with(endpoints: impl IntoIterator<Item = SocketAddr>) -> Greeted {
         is_up: true,
         speed: 1,
     };
-    Greeted { ends: (0..).zip(endpoints).map(end).collect(), ..greeting() }
+    let mut other = OtherEnd::at(endpoints[0]);
+    other.greeting.ends = (0..).zip(endpoints).map(end).collect();
+    other
+}
+
+/// Host 2, as it appears on one rail.
+fn peer_on(rail: u8) -> OtherEnd {
+    let endpoints: Vec<_> = (0..RAILS).map(|rail| endpoint(rail, 2)).collect();
+    OtherEnd { endpoint: endpoint(rail, 2), ..link_with(&endpoints) }
 }
 
 fn asked(action: &Action) -> Option<ConnId> {
@@ -87,26 +97,41 @@ impl Rig {
         })
     }
 
-    fn open(&mut self) -> RingId {
+    fn line(&mut self, id: ConnId) -> Line<'_> {
+        Line { link: &mut self.link, id, local: endpoint(id.rail().number(), 1), now: self.now }
+    }
+
+    /// Host 2 accepts an attempt or a ping.
+    fn accept(&mut self, id: ConnId) -> Vec<Action> {
+        let peer = peer_on(id.rail().number());
+        // Without TLS, the handshake does not depend on the exact request.
+        peer.accept(self.line(id), &peer.request()).actions
+    }
+
+    /// Another link connects to the rail on its own subnet.
+    fn connect_from(&mut self, other: &OtherEnd, id: ConnId) -> Outcome {
+        let request = FabricEvent::Request(id, other.endpoint.ip(), other.request());
+        self.link.handle_event(request, self.now);
+        let Some(Action::Accept(_, reply, _)) = self.actions().pop() else {
+            panic!("not accepted")
+        };
+        let mut outcome = other.greet(self.line(id), &reply);
+        outcome.actions.extend(self.actions());
+        outcome
+    }
+
+    fn open(&mut self) -> ConnId {
         self.link.connection_wanted(LANE, self.now);
         let (id, _) = self.attempt().unwrap();
-        self.link.handle_event(FabricEvent::Established(id, welcome(), None), self.now);
-        let ring = ring::table::<(), ()>(1).0.open((), 2).unwrap();
-        self.link.ring_opened(LANE, Some(ring), self.now);
-        self.link.outbound_greeted(
-            LANE,
-            ring,
-            &greeting_with((0..RAILS).map(|rail| endpoint(rail, 2))),
-            self.now,
-        );
+        self.accept(id);
         self.actions();
-        ring
+        id
     }
 
     /// Has an open ring fail, with packets waiting.
     fn fail_ring(&mut self, fault: Fault) {
-        let ring = self.open();
-        self.link.ring_died(LANE, ring, Some(fault), self.now);
+        let id = self.open();
+        self.link.ring_died(id, Some(fault), self.now);
         self.link.connection_wanted(LANE, self.now);
     }
 }
@@ -123,8 +148,9 @@ fn a_lane_that_one_rail_has_no_room_for_takes_another_at_once() {
 #[test]
 fn a_silent_path_is_left_before_the_timeout_though_the_first_to_be_asked_are_silent_too() {
     let mut rig = Rig::new();
-    let (suspect, start) = (rig.open(), rig.now);
-    rig.link.path_suspected(LANE, suspect, start);
+    rig.open();
+    let start = rig.now;
+    rig.link.path_suspected(LANE, ring(), start);
     let silent: Vec<_> = rig.actions().iter().filter_map(asked).map(ConnId::rail).collect();
     assert_eq!(silent.len(), 4);
     loop {
@@ -135,7 +161,7 @@ fn a_silent_path_is_left_before_the_timeout_though_the_first_to_be_asked_are_sil
             break;
         }
         for id in actions.iter().filter_map(asked).filter(|id| !silent.contains(&id.rail())) {
-            rig.link.handle_event(FabricEvent::Established(id, welcome(), None), rig.now);
+            rig.accept(id);
         }
     }
     assert_eq!(rig.now - start, Duration::from_secs(1));
@@ -144,13 +170,14 @@ fn a_silent_path_is_left_before_the_timeout_though_the_first_to_be_asked_are_sil
 #[test]
 fn no_path_is_blamed_for_a_moment_in_which_all_were_silent() {
     let mut rig = Rig::new();
-    let (suspect, start) = (rig.open(), rig.now);
-    rig.link.path_suspected(LANE, suspect, start);
+    rig.open();
+    let start = rig.now;
+    rig.link.path_suspected(LANE, ring(), start);
     rig.actions();
     while let Some(at) = rig.link.deadline().filter(|&at| at < start + config().peer_timeout) {
         rig.now = at;
         for id in rig.actions().iter().filter_map(asked) {
-            rig.link.handle_event(FabricEvent::Established(id, welcome(), None), rig.now);
+            rig.accept(id);
         }
         let paths = rig.link.paths_of(rig.link.peers().next().unwrap());
         assert!(paths.iter().all(|it| it.state != PathState::Failed), "{paths:?}");
@@ -196,19 +223,61 @@ fn a_member_that_names_a_listed_endpoint_gets_neither_its_packets_nor_broadcasts
     let mut rig = Rig::new();
     let allow = vec!["198.18.0.0/16".parse().unwrap()];
     rig.link.set_membership(Membership { allow, ..Membership::default() }, rig.now);
-    let (id, from) = (ConnId::inbound(0), endpoint(0, 3));
-    rig.link.handle_event(
-        FabricEvent::Request(id, from.ip(), Hello::new(4755, 0, 1500, 0).emit()),
-        rig.now,
-    );
-    rig.link.handle_event(FabricEvent::Established(id, Vec::new(), None), rig.now);
-    rig.link.inbound_greeted(id, &greeting_with([from, endpoint(0, 2)]), rig.now);
-
-    let actions = rig.actions();
+    let member = link_with(&[endpoint(0, 3), endpoint(0, 2)]);
+    let actions = rig.connect_from(&member, ConnId::inbound(0)).actions;
     let is_asked = |it: &Action| matches!(it, Action::Connect(_, to, ..) if *to == endpoint(0, 2));
     assert!(actions.iter().any(is_asked), "{actions:?}");
     assert!(!actions.iter().any(|it| matches!(it, Action::Order(_, Order::Copies(..)))));
     let listed = rig.link.peers().next().unwrap();
     let ends: Vec<_> = rig.link.paths_of(listed).iter().map(|path| path.endpoint).collect();
     assert_eq!(ends, [endpoint(0, 2)]);
+}
+
+#[test]
+fn a_refused_handshake_from_a_peers_second_endpoint_changes_none_of_its_paths() {
+    let mut rig = Rig::new();
+    let credentials = with_keys(&["none", "a"]);
+    rig.link.set_membership(Membership { credentials, ..Membership::default() }, rig.now);
+    rig.open();
+    let paths = |rig: &Rig| format!("{:?}", rig.link.paths_of(rig.link.peers().next().unwrap()));
+    let before = paths(&rig);
+
+    let impostor = OtherEnd::at(endpoint(1, 2)).with(&with_keys(&["b"]));
+    let id = ConnId::inbound(0).on(RailId::from_bits(1));
+    let Outcome { greeted, actions, .. } = rig.connect_from(&impostor, id);
+    assert_eq!(greeted, Err(Goodbye::Refused(Refusal::Key)));
+    assert!(!actions.iter().any(|it| matches!(it, Action::Kill(..))), "{actions:?}");
+    assert_eq!(paths(&rig), before);
+}
+
+#[test]
+fn a_link_that_is_listed_at_two_of_its_endpoints_is_one_peer_and_gets_each_broadcast_once() {
+    let mut rig = Rig::new();
+    let addresses = [[10, 9, 0, 2], [10, 9, 0, 3]].map(IpAddr::from);
+    rig.link.set_neighbour(addresses[1], Some(endpoint(1, 2).into()), rig.now).unwrap();
+    let lanes = [LANE, LaneId { peer: PeerId(2), queue: 0 }];
+    for lane in lanes {
+        rig.link.connection_wanted(lane, rig.now);
+    }
+    // The workers' view: who gets copies of broadcasts, and who has each address.
+    let mut gets_copies = BTreeSet::from(lanes.map(|lane| lane.peer));
+    let mut owners = BTreeMap::from([(addresses[0], Some(LANE.peer))]);
+    let mut actions = VecDeque::from(rig.actions());
+    while let Some(action) = actions.pop_front() {
+        match action {
+            Action::Connect(id, ..) if rig.link.has_connections_on(id.rail()) => {
+                actions.extend(rig.accept(id).into_iter().chain(rig.actions()));
+            }
+            Action::Order(_, Order::Copies(peer, Copies::Sent)) => _ = gets_copies.insert(peer),
+            Action::Order(_, Order::Copies(peer, _) | Order::RemovePeer(peer, _)) => {
+                gets_copies.remove(&peer);
+            }
+            Action::Order(_, Order::Neighbour(dst, peer)) => _ = owners.insert(dst, peer),
+            _ => {}
+        }
+    }
+    let [peer] = rig.link.peers().collect::<Vec<_>>()[..] else { panic!("not one peer") };
+    assert_eq!(rig.link.addresses_of(peer), addresses);
+    assert_eq!(gets_copies, [peer.id()].into());
+    assert_eq!(owners, addresses.map(|dst| (dst, Some(peer.id()))).into());
 }
