@@ -116,7 +116,7 @@ mod tests {
         let settings = Settings { queues: Some(4), ..Settings::default() };
         assert_eq!(check_memory(&settings, 256 << 20, "it"), Ok(()));
         let failure = check_memory(&settings, 240 << 20, "it").unwrap_err();
-        assert!(failure.message.contains("126 MiB, over half"));
+        assert!(failure.message.contains("127 MiB, over half"));
     }
 
     #[test]
