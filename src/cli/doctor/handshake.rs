@@ -53,7 +53,7 @@ pub(super) fn report_stranger(
     let message = format!(
         "{}: {endpoint}: {}. Nothing needs to be done unless that host is meant to be a member",
         link.dev,
-        without_advice(error)
+        cause(link, error)
     );
     report.note("peer", message);
 }
@@ -143,10 +143,19 @@ pub(super) fn is_about_certificate(error: &LastError) -> bool {
     matches!(&*error.code, "certificate" | "expired" | "revoked")
 }
 
+/// A peer with neither a key nor a certificate refuses TLS before it sees what this link presents, so
+/// it blames the key. On a link that uses only certificates, that is the only source of the code `key`.
+fn peer_has_no_credentials(link: &CheckedLink<'_>, error: &LastError) -> bool {
+    error.code == "key" && link.settings.key_file.is_none() && link.settings.tls_cert.is_some()
+}
+
 fn explain_membership(link: &CheckedLink<'_>, endpoint: SocketAddr, error: &LastError) -> String {
     let if_member = match &*error.code {
         "network_id" => "they need the same `network-id`".into(),
         "mode" => "they need the same `mode`, which is chosen when a link is added".into(),
+        _ if peer_has_no_credentials(link, error) => {
+            "the peer needs `tls-ca`, `tls-cert` and `tls-key`".into()
+        }
         "key" => "one of them has missed a change of the key".into(),
         _ if is_about_certificate(error) => {
             error.message.split_once("; ").map_or("compare their `tls-` files", |it| it.1).into()
@@ -157,13 +166,16 @@ fn explain_membership(link: &CheckedLink<'_>, endpoint: SocketAddr, error: &Last
         "{}. If the two links are meant to be in one network, {if_member}. If they are not, or if \
          one was excluded on purpose, remove the peer from this link's neighbours and from its \
          `peer` and `seed` settings",
-        without_advice(error)
+        cause(link, error)
     )
 }
 
 /// An error's message without the advice after its semicolon, which assumes that the peer is
 /// welcome.
-fn without_advice(error: &LastError) -> &str {
+fn cause<'a>(link: &CheckedLink<'_>, error: &'a LastError) -> &'a str {
+    if peer_has_no_credentials(link, error) {
+        return "the peer's certificate is missing";
+    }
     error.message.split_once("; ").map_or(&error.message, |(cause, _)| cause)
 }
 
