@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use aws_lc_rs::signature::Ed25519KeyPair;
 use rcgen::{
     BasicConstraints, CertificateParams, CertificateRevocationListParams, DnType,
     ExtendedKeyUsagePurpose, IsCa, Issuer, KeyIdMethod, KeyPair, KeyUsagePurpose, PublicKeyData,
@@ -45,7 +46,10 @@ pub struct HostKey(KeyPair);
 impl HostKey {
     /// Makes a new Ed25519 key.
     pub fn generate() -> Result<Self, AuthorityError> {
-        Ok(Self(KeyPair::generate_for(&rcgen::PKCS_ED25519)?))
+        // `rcgen` would use version 2 of PKCS #8, which OpenSSL 3.0 cannot read.
+        let document = Ed25519KeyPair::generate().and_then(|pair| pair.to_pkcs8v1());
+        let document = document.map_err(|_| rcgen::Error::RingUnspecified)?;
+        Ok(Self(KeyPair::try_from(document.as_ref())?))
     }
 
     /// Reads a PEM file. An error completes the words "the file".

@@ -35,7 +35,7 @@ impl SigningKey {
         self.0.subject_public_key_info()
     }
 
-    /// Wraps the key in a self-signed certificate, so that one handshake serves both kinds of proof.
+    /// Wraps the key in a self-signed certificate, so that one handshake serves both proofs.
     pub(super) fn certified(&self) -> Option<CertifiedKey> {
         let mut params = CertificateParams::default();
         params.distinguished_name.push(DnType::CommonName, SHARED_KEY_NAME);

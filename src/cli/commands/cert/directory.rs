@@ -22,7 +22,7 @@ pub(super) const PRIVATE: u32 = 0o600;
 /// The mode of every other file.
 pub(super) const PUBLIC: u32 = 0o644;
 
-/// The size of the largest file that is read, so that a device such as `/dev/zero` ends in an error.
+/// The largest file that is read, so that a device such as `/dev/zero` ends in an error.
 const MAX_FILE: u64 = 64 << 20;
 
 /// An authority's directory, locked against other `cert` commands.

@@ -257,7 +257,10 @@ fn openssl_accepts_what_the_authority_makes() {
     for authority in [Authority::new(now).unwrap(), adopted.unwrap()] {
         pki.write("own.crt", &authority.certificate_pem());
         pki.write("own.crl", &authority.revocation_list(&[vec![9]], now).unwrap());
-        pki.write("host.crt", &authority.issue("host", &[], now, DAY).unwrap().cert_pem);
+        let issued = authority.issue("host", &[], now, DAY).unwrap();
+        pki.write("host.crt", &issued.cert_pem);
+        pki.write("host.key", &issued.key_pem);
+        pki.run("pkey -in host.key -noout");
         for purpose in ["sslclient", "sslserver"] {
             pki.run(&format!(
                 "verify -CAfile own.crt -CRLfile own.crl -crl_check -purpose {purpose} host.crt"
