@@ -1,18 +1,19 @@
 //! The UDP datagrams by which links find each other.
 //!
 //! ```text
-//! 0      4         5      6         7      8            12        16      32    48
-//! │ IBTD │ version │ kind │ purpose │ zero │ network id │ edition │ nonce │ MAC │ body
+//! 0      4        5      6         7          8            12        16      32    48
+//! │ IBTD │ layout │ kind │ purpose │ protocol │ network id │ edition │ nonce │ MAC │ body
 //! ```
 
 use std::net::{IpAddr, SocketAddr};
 
 use super::field::{address_bytes, endpoint_bytes, parse_address, parse_endpoint, take};
-use super::{Key, Mac, Nonce, Refusal};
+use super::{Key, Mac, Nonce, Refusal, VERSION};
 use crate::packet::Malformed;
 
 const MAGIC: [u8; 4] = *b"IBTD";
-const VERSION: u8 = 1;
+const LAYOUT: u8 = 1;
+const PROTOCOL_AT: usize = 7;
 const HEAD: usize = 32;
 
 /// The most addresses or endpoints in one datagram. With this limit it fits the minimum MTU of
@@ -130,7 +131,7 @@ impl Datagram {
     /// Parses a datagram, without checking its MAC.
     pub fn parse(bytes: &[u8]) -> Result<Self, Malformed> {
         let mut rest = bytes.strip_prefix(&MAGIC).ok_or(Malformed)?;
-        let [VERSION, kind, purpose, _] = take(&mut rest)? else { return Err(Malformed) };
+        let [LAYOUT, kind, purpose, _] = take(&mut rest)? else { return Err(Malformed) };
         let purpose = match purpose {
             0 => RequestKind::Direct,
             1 => RequestKind::Group,
@@ -150,7 +151,7 @@ impl Datagram {
     pub fn emit(&self, source: SocketAddr, key: Option<&Key>) -> Vec<u8> {
         let fields: [&[u8]; _] = [
             &MAGIC,
-            &[VERSION, self.payload.kind(), self.purpose as u8, 0],
+            &[LAYOUT, self.payload.kind(), self.purpose as u8, VERSION],
             &self.network_id.to_be_bytes(),
             &self.edition.to_be_bytes(),
             &self.nonce.emit(),
@@ -162,6 +163,12 @@ impl Datagram {
             None => Mac::default(),
         };
         [&head[..], &mac, &body].concat()
+    }
+
+    /// Whether the sender of a datagram speaks this program's protocol version. The keys that sign
+    /// datagrams depend on the version, so this is checked first.
+    pub fn is_of_this_protocol(bytes: &[u8]) -> bool {
+        bytes.get(PROTOCOL_AT) == Some(&VERSION)
     }
 
     /// Whether the datagram was signed with `key` for the sender `source`. With no key, whether it
@@ -210,7 +217,7 @@ mod tests {
                 [&mapped[..], &[0; 6], &[1, 2]].concat(),
             ),
         ] {
-            let rest = b"\x02\0\0\0\0\x07\0\0\0\x09\0\0\0\0\0\0\0\x05\0\0\0\0\0\0\0\x06";
+            let rest = b"\x02\x03\0\0\0\x07\0\0\0\x09\0\0\0\0\0\0\0\x05\0\0\0\0\0\0\0\x06";
             let bytes = [&b"IBTD\x01"[..], &[kind], rest, &[0; 16], &body].concat();
             assert_eq!(datagram(payload.clone()).emit(SOURCE, None), bytes);
             assert_eq!(Datagram::parse(&bytes), Ok(datagram(payload)));

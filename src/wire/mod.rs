@@ -31,4 +31,7 @@ pub use request::{
     CertificateFault, Hello, PING_QUEUE, PROBE_QUEUE, Refusal, Reply, VERSION, Welcome,
 };
 pub use sending::{IDLE_CREDITS, SenderProtocol};
-pub use tls::*;
+pub use tls::{
+    Authority, AuthorityError, Certificate, CertificateFields, CredentialError, Credentials,
+    Expiry, HostKey, Issued, Proof, Side, TlsFile, TlsFiles, TlsSession,
+};

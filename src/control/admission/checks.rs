@@ -98,6 +98,9 @@ impl Admission {
         if datagram.network_id != config.network_id {
             return Err(Refusal::NetworkId(config.network_id));
         }
+        if !Datagram::is_of_this_protocol(bytes) {
+            return Err(Refusal::Version);
+        }
         let is_signed =
             |key: Option<Key>| Datagram::is_signed(bytes, caller.endpoint, key.as_ref());
         if let Some(shared) = self.keys.iter().find(|it| is_signed(it.discovery_key)) {

@@ -104,8 +104,8 @@ pub const TARGETS: [Target; 13] = [
         name: "discovery",
         check: discovery,
         examples: &[
-            b"IBTD\x01\x01\x02\0\0\0\0\0\0\0\0\x01a stamp.a check.\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0",
-            b"IBTD\x01\x02\x01\0\0\0\0\0\0\0\0\x01a stamp.a check.\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0one address here",
+            b"IBTD\x01\x01\x02\x03\0\0\0\0\0\0\0\x01a stamp.a check.\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0",
+            b"IBTD\x01\x02\x01\x03\0\0\0\0\0\0\0\x01a stamp.a check.\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0one address here",
         ],
     },
     Target {
