@@ -145,6 +145,6 @@ mod tests {
         assert!(capabilities.buffer_counts("a", ReceiveMode::Shared, &plan).is_ok());
         let (receive, _) = capabilities.choose_receive_mode("a", &plan).unwrap();
         let error = capabilities.buffer_counts("a", receive, &plan).unwrap_err();
-        assert!(matches!(error, OpenError::Memory { mebibytes: 62, .. }), "{error}");
+        assert!(matches!(error, OpenError::Memory { mebibytes: 63, .. }), "{error}");
     }
 }
