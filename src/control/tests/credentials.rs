@@ -128,6 +128,19 @@ fn an_unsigned_answer_changes_no_table_until_a_handshake_has_authenticated_its_s
 }
 
 #[test]
+fn a_question_of_another_protocol_version_is_refused_for_its_version_and_not_for_its_key() {
+    let keyed = || member(with_keys(&["one"]));
+    let mut lan = Lan::before_any_traffic(&[keyed(), keyed()]);
+    lan.pass(1);
+    let is_question = |bytes| Datagram::parse(bytes).unwrap().payload == DatagramBody::Ask(None);
+    let recorded = lan.recorded.iter().find(|(from, bytes)| *from == 1 && is_question(bytes));
+    let mut question = recorded.unwrap().1.clone();
+    question[7] += 1;
+    lan.links[0].handle_datagram(endpoint(1), endpoint(0), &question, lan.now);
+    assert!(matches!(last_error(&lan), Some(PeerError::Version)));
+}
+
+#[test]
 fn a_certified_members_goodbye_counts_only_if_it_is_signed() {
     let mut lan = Lan::new(&[certified(0), certified(1)]);
     lan.pass(1);
