@@ -170,9 +170,12 @@ impl Link {
             self.neighbours.check_room(address, &mut self.cx)?;
             let id = self.add_listed_peer(first)?;
             self.discovery.stop_resolving(address);
-            let Some(peer) = self.peers.get(id) else { return Ok(()) };
+            let Some(peer) = self.peers.get_mut(id) else { return Ok(()) };
             let old_peer =
                 self.neighbours.set_permanent(address, peer, &lladdr.others, &mut self.cx);
+            if !peer.may_own(address) {
+                self.cx.record_error(peer.subject(), PeerError::Uncertified(address));
+            }
             self.follow_listed_endpoints(id);
             old_peer
         } else {
@@ -285,7 +288,8 @@ impl Link {
 
     /// The paths on which an endpoint may be reached, with the most likely one last.
     pub(super) fn paths_for_ping(&self, endpoint: SocketAddr) -> Vec<Path> {
-        let candidates = guesses(&self.cx.rails, [endpoint].into_iter(), &[]);
+        let mut candidates = guesses(&self.cx.rails, [endpoint].into_iter(), &[]);
+        candidates.sort_by_key(|it| it.rank);
         candidates.iter().rev().filter(|it| it.rail.is_up()).map(|it| it.path).collect()
     }
 }

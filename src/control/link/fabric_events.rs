@@ -33,7 +33,8 @@ impl Link {
                 self.outbound_accepted(id, &reply, circuit);
             }
             FabricEvent::Refused(id, reply) => {
-                self.outbound_failed(id, PeerError::from_rejection(&reply))
+                let error = PeerError::from_rejection(&reply, self.cx.admission.credentials());
+                self.outbound_failed(id, error);
             }
             FabricEvent::Failed(id, fault) => self.outbound_failed(id, fault.into()),
             FabricEvent::Flushed(id) => self.inbound.flushed(id, &mut self.cx),

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use crate::rail::Fault;
-use crate::wire::{CertificateFault, Goodbye, Refusal, Reply};
+use crate::wire::{CertificateFault, Credentials, Goodbye, Refusal, Reply};
 
 /// Why a peer cannot be reached, or was refused.
 #[derive(Debug, thiserror::Error)]
@@ -96,13 +96,19 @@ impl PeerError {
         }
     }
 
-    /// The error in the bytes with which a peer has rejected a request.
-    pub(crate) fn from_rejection(reply: &[u8]) -> Self {
+    /// The error in the bytes with which a peer has rejected a request from a link with these
+    /// credentials.
+    pub(crate) fn from_rejection(reply: &[u8], own: &Credentials) -> Self {
         // A connection manager rejects with no reason for a program that has just exited.
         if reply.iter().all(|&byte| byte == 0) {
             return Fault::Closed.into();
         }
+        let needs_certificate = own.certificate().is_some() && own.keys().is_empty();
         match Reply::parse(reply) {
+            // A peer that cannot answer TLS at all does not know which proof it lacks.
+            Ok(Reply(Err(Refusal::Key))) if needs_certificate => {
+                Self::Certificate(CertificateFault::Missing)
+            }
             Ok(Reply(Err(refusal))) => Self::Refused(refusal),
             _ => Self::Foreign,
         }
