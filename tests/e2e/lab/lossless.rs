@@ -29,7 +29,8 @@ impl Lossless {
     /// Starts the stream, and waits until it flows.
     #[track_caller]
     pub fn start(from: &Node<'_>, to: &Node<'_>) -> Self {
-        let sender = from.within(|| UdpSocket::bind((from.address(), 0)));
+        let source = from.address();
+        let sender = from.within(|| UdpSocket::bind((source, 0)));
         let receiver = to.within(|| UdpSocket::bind("0.0.0.0:0"));
         let target = SocketAddr::new(to.address(), receiver.local_addr().unwrap().port());
         receiver.set_nonblocking(true).unwrap();

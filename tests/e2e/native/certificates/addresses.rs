@@ -21,7 +21,8 @@ fn is_delivered(from: &Node<'_>, source: &str, to: &Node<'_>, destination: &str)
     let receiver = listen(to);
     let port = receiver.local_addr().unwrap().port();
     let tested = from.within(|| UdpSocket::bind((source, 0)));
-    let marker = from.within(|| UdpSocket::bind((from.address(), 0)));
+    let own = from.address();
+    let marker = from.within(|| UdpSocket::bind((own, 0)));
     tested.send_to(b"tested", (destination, port)).unwrap();
     marker.send_to(b"marker", (to.address(), port)).unwrap();
     let mut first = [0; 6];

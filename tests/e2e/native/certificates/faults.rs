@@ -127,6 +127,9 @@ fn both_ends_and_doctor_say_why_a_certificate_is_refused() {
         b.run("echo >/dev/udp/10.9.0.1/9");
         names_the_cause(&b, &a, code, cause);
         names_the_cause(&a, &b, code, cause);
+        // The cause is the same when the good link is the one that connects.
+        let said = a.tries("ibtun peer ping 198.51.100.2 dev ibt0");
+        assert!(said.contains(cause), "{cause:?} in {said}");
         assert_eq!(a.run("nstat -asz UdpNoPorts | awk 'NR == 2 { print $2 }'"), "0\n");
         for node in [&a, &b] {
             node.ibtun("link del ibt0");
