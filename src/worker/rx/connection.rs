@@ -229,6 +229,7 @@ impl<Q: Queue> InboundConnection<Q> {
             }
             number = trailer.sequence;
             if let Purpose::Stream { tracker, delivery } = &self.purpose
+                && self.session.is_open()
                 && wire::has_frames(body)
             {
                 match tracker.arrive(number) {

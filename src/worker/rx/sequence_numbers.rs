@@ -13,6 +13,9 @@ use crate::worker::orders::StreamId;
 /// queue has one stream to a peer.
 pub const MAX_PER_PEER: usize = 64;
 
+/// No sender keeps this many messages for retransmission.
+const LONGEST_RETRANSMISSION: u64 = 1 << 16;
+
 /// What the sequence number of a message says about it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Arrival {
@@ -28,7 +31,7 @@ pub enum Arrival {
 pub struct SequenceTracker {
     id: StreamId,
     /// The sequence number at which tracking began.
-    first: u64,
+    first: Counter,
     /// The sequence number that is expected next.
     next: Counter,
 }
@@ -37,10 +40,26 @@ impl SequenceTracker {
     #[inline]
     pub fn arrive(&self, number: u64) -> Arrival {
         let Some(missed) = number.checked_sub(self.next.get()) else {
-            return if number < self.first { Arrival::Doubtful } else { Arrival::Repeated };
+            return self.arrive_late(number);
         };
         self.next.set(number + 1);
         Arrival::New { missed }
+    }
+
+    #[cold]
+    fn arrive_late(&self, number: u64) -> Arrival {
+        let first = self.first.get();
+        if number >= first {
+            return Arrival::Repeated;
+        }
+        if first - number <= LONGEST_RETRANSMISSION || self.next.get() != first {
+            return Arrival::Doubtful;
+        }
+        // The first number came from a handshake's trailer, which is not authenticated. It was false,
+        // and must not block the stream for good.
+        self.first.set(number);
+        self.next.set(number + 1);
+        Arrival::New { missed: 0 }
     }
 }
 
@@ -68,7 +87,9 @@ impl SequenceTrackers {
         if let Some(old) = same_queue.or((trackers.len() >= MAX_PER_PEER).then_some(0)) {
             trackers.remove(old);
         }
-        let tracker = Arc::new(SequenceTracker { id, first: next, next: Counter::default() });
+        let tracker =
+            Arc::new(SequenceTracker { id, first: Counter::default(), next: Counter::default() });
+        tracker.first.set(next);
         tracker.next.set(next);
         trackers.reserve_exact(1);
         trackers.push(Arc::clone(&tracker));

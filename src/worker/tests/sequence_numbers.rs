@@ -24,6 +24,13 @@ fn a_tracker_outlasts_its_connection_and_messages_older_than_it_are_doubtful() {
 }
 
 #[test]
+fn a_false_number_in_a_handshake_does_not_block_the_stream_for_good() {
+    let tracker = SequenceTrackers::default().join(PeerId(1), id(1, 7, 0), 1 << 50);
+    let arrivals = [5, 6, 5, 4].map(|number| tracker.arrive(number));
+    assert_eq!(arrivals, [New { missed: 0 }, New { missed: 0 }, Repeated, Doubtful]);
+}
+
+#[test]
 fn a_peer_cannot_have_more_streams_remembered_than_a_link_has_queues() {
     let mut trackers = SequenceTrackers::default();
     for n in 0..1000 {
