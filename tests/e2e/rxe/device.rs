@@ -86,6 +86,8 @@ fn a_port_that_goes_down_is_a_loss_of_carrier_until_it_is_back() {
 #[test]
 #[ignore = "needs Soft-RoCE"]
 fn doctor_cures_a_host_step_by_step() {
+    let is_in_guest = std::env::var_os("IBTUN_TEST_GUEST").is_some();
+    assert!(is_in_guest, "this test unloads kernel modules, so run it under tools/guest");
     let lab = Lab::new();
     let (_site, wire) = (lab.site(1), &lab.wire);
     lab.sh.run(&format!(
