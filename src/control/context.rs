@@ -135,9 +135,7 @@ impl Context {
         // A worker numbers its messages from zero for each peer that it is told of.
         let stream = to.map_or(0, |peer| self.first_stream.wrapping_add(peer.0));
         let discovery_key = match proof {
-            Some(Proof::Certificate(theirs)) => {
-                Some(self.admission.discovery_key_for(&theirs.name))
-            }
+            Some(Proof::Certificate(theirs)) => Some(self.admission.discovery_key_for(theirs)),
             _ => None,
         };
         Greeting {

@@ -230,7 +230,7 @@ mod tests {
         let bytes = datagram(DatagramBody::Ask(Some(SOURCE.ip()))).emit(SOURCE, Some(&key));
         assert_eq!(
             u128::from_be_bytes(*bytes[HEAD..].first_chunk().unwrap()),
-            0xbe2f_c438_5d42_3497_693e_a069_0269_8b62
+            0x072f_bd4c_1454_b783_3b68_70c5_525e_ad4b
         );
         assert!(Datagram::is_signed(&bytes, SOURCE, Some(&key)));
         assert!(!Datagram::is_signed(&bytes, SOURCE, None));

@@ -111,7 +111,7 @@ impl Admission {
         }
         let reply_key = peer.and_then(Peer::discovery_key);
         match peer.and_then(Peer::certificate) {
-            Some(theirs) if is_signed(Some(self.discovery_key_for(&theirs.name))) => {
+            Some(theirs) if is_signed(Some(self.discovery_key_for(theirs))) => {
                 Ok(Signer::Member(reply_key))
             }
             _ => Ok(Signer::Unverified(reply_key)),

@@ -10,7 +10,7 @@ use rustc_hash::FxHashSet;
 
 use crate::control::neighbour::check_endpoint;
 use crate::packet::PrefixSet;
-use crate::wire::{Credentials, Key, SharedKey};
+use crate::wire::{Certificate, Credentials, Key, SharedKey};
 
 pub use checks::{Session, Signer};
 pub use nonces::Nonces;
@@ -170,9 +170,10 @@ impl Admission {
         self.keys.first()?.discovery_key
     }
 
-    /// The key with which the holder of a certificate with this name signs its datagrams to this link.
-    pub fn discovery_key_for(&self, name: &str) -> Key {
-        Key::new(&[&self.seed.to_be_bytes(), name.as_bytes()].concat())
+    /// The key with which the holder of this certificate signs its datagrams to this link. It differs
+    /// for each certificate, so that the holder of a revoked one cannot sign for its successor.
+    pub fn discovery_key_for(&self, certificate: &Certificate) -> Key {
+        Key::new(&[&self.seed.to_be_bytes(), certificate.der()].concat())
     }
 
     /// Whether an endpoint may join, provided that it shows a proof where one is needed.

@@ -3,7 +3,7 @@
 //! A shared receive queue loses buffers unless each connection is halted, reports its last receive,
 //! has its completions drained, and only then is destroyed.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -18,7 +18,8 @@ use crate::control::scan::Scan;
 use crate::rail::{ConnId, PeerId, QpInfo, RailId};
 use crate::util::timers::{Deadlines, earliest};
 use crate::wire::{
-    Goodbye, Greeted, Handshake, Hello, Opening, Proof, Refusal, Reply, Side, Tag, VERSION, Welcome,
+    Goodbye, Greeted, Handshake, Hello, Opening, PROBE_QUEUE, Proof, Refusal, Reply, Side, Tag,
+    VERSION, Welcome,
 };
 use crate::worker::{Admitted, Answer, Authenticated, Order, StreamId, Traffic};
 
@@ -26,6 +27,9 @@ use crate::worker::{Admitted, Answer, Authenticated, Order, StreamId, Traffic};
 pub const MAX_UNIDENTIFIED: usize = 1024;
 /// The limit on connections from one peer, including those that are closing.
 pub const MAX_PER_PEER: usize = 256;
+/// The limit on open probes. Each may add a peer, because the command chooses its port. One more
+/// displaces the oldest.
+const MAX_PROBES: usize = 64;
 /// A request may wait, and a handshake may take, `peer-timeout`, but no longer than this.
 const LONGEST_HANDSHAKE: Duration = Duration::from_secs(10);
 
@@ -113,6 +117,8 @@ pub struct InboundTable {
     open_counts: BTreeMap<ReceiveQueue, usize>,
     /// The deadline of each waiting request, and of each handshake.
     timers: Deadlines<ConnId>,
+    /// The latest probes, oldest first. They may have been closed since.
+    probes: VecDeque<ConnId>,
     tags: BTreeSet<u32>,
     last_tag: u32,
     /// The queues that take no connection until they are rebuilt, each with the scan that closes
@@ -133,6 +139,7 @@ impl InboundTable {
             by_peer: BTreeMap::new(),
             by_queue: BTreeMap::new(),
             timers: Deadlines::default(),
+            probes: VecDeque::new(),
             tags: BTreeSet::new(),
             last_tag,
             rebuilding: BTreeMap::new(),
@@ -403,7 +410,11 @@ impl InboundTable {
         self.by_peer.entry(peer.id()).or_default().push(id);
         self.timers.cancel(id);
         self.quota.release(id, cx.now);
-        for old in replaced {
+        if hello.queue == PROBE_QUEUE {
+            self.probes.push_back(id);
+        }
+        let oldest_probe = (self.probes.len() > MAX_PROBES).then(|| self.probes.pop_front());
+        for old in replaced.into_iter().chain(oldest_probe.flatten()) {
             self.close(old, cx);
         }
         Ok(())

@@ -16,6 +16,10 @@ use crate::ring::RingId;
 use crate::util::timers::Deadlines;
 use crate::wire::{Hello, PING_QUEUE};
 
+/// The most pings of discovery that may be unfinished. Anyone can cause one and then stall it, and
+/// each holds a ring and a reply buffer.
+const MAX_FOR_DISCOVERY: usize = 64;
+
 /// A ping that a client of the control socket has asked for.
 #[derive(Clone, Copy, Debug)]
 pub struct ClientPing {
@@ -38,7 +42,8 @@ pub enum PingRequester {
 
 pub struct Ping {
     pub requester: PingRequester,
-    /// The paths to try, starting from the last. The next is tried only if nothing listens on one.
+    /// The paths to try, starting from the last. The next is tried if nothing listens on one. For
+    /// discovery, it is also tried if one is silent.
     pub paths: Vec<Path>,
     pub deadline: Instant,
 }
@@ -69,6 +74,8 @@ pub struct Pings {
     deadlines: Deadlines<ConnId>,
     /// The pings that the fabric may still be busy with.
     window: Deadlines<ConnId>,
+    /// The number of unfinished pings that discovery has asked for.
+    for_discovery: usize,
     outcomes: VecDeque<PingOutcome>,
     introductions: VecDeque<Introduction>,
 }
@@ -95,6 +102,9 @@ impl Pings {
     /// The same for a ping of discovery. Those may take only half of the window, because anyone can
     /// cause them, and failover needs room for its own.
     pub fn has_room_for_discovery_at(&self) -> Option<Instant> {
+        if self.for_discovery >= MAX_FOR_DISCOVERY {
+            return self.deadlines.next();
+        }
         self.window.next().filter(|_| self.window.len() >= WINDOW / 2)
     }
 
@@ -113,6 +123,7 @@ impl Pings {
         let hello = Hello { asks_back, ..cx.hello(PING_QUEUE) };
         let connection = Connection::request(path, None, hello, cx.config.terms(0), cx);
         let id = connection.id;
+        self.for_discovery += usize::from(matches!(ping.requester, PingRequester::Discovery));
         self.deadlines.set(id, ping.deadline);
         self.window.set(id, cx.now + WINDOW_TIME);
         self.handshakes.insert(id, PendingPing { ping, connection, began: cx.now });
@@ -151,6 +162,7 @@ impl Pings {
             return;
         };
         let path = connection.path;
+        self.for_discovery -= usize::from(matches!(ping.requester, PingRequester::Discovery));
         self.deadlines.cancel(id);
         self.window.cancel(id);
         connection.close(cx);
@@ -160,6 +172,11 @@ impl Pings {
                 if ping.paths.last().is_some_and(is_up) =>
             {
                 self.start(ping, cx);
+            }
+            (Err(error), PingRequester::Discovery)
+                if error.is_silence() && ping.paths.last().is_some_and(is_up) =>
+            {
+                self.start(Ping { deadline: cx.now + cx.config.peer_timeout, ..ping }, cx);
             }
             (result, PingRequester::Client(ClientPing { ticket, .. })) => {
                 cx.output.notify(Notice::Pinged(ticket, path.to, result.map(|it| it.welcome)));

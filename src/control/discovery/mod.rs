@@ -213,6 +213,17 @@ impl Discovery {
         }
     }
 
+    /// Plans a handshake with an endpoint whose reply could not be authenticated.
+    fn plan_to_meet(&mut self, endpoint: SocketAddr, now: Instant) {
+        let [lowest, highest] = [0, u16::MAX].map(|port| SocketAddr::new(endpoint.ip(), port));
+        if self.to_meet.len() < MAX_PEERS
+            && self.to_meet.range(lowest..=highest).count() < MAX_TO_MEET_AT_ONE_ADDRESS
+            && self.recently_met.allows(endpoint, now)
+        {
+            self.to_meet.insert(endpoint);
+        }
+    }
+
     pub fn has_endpoints_to_meet(&self) -> bool {
         !self.to_meet.is_empty()
     }
@@ -229,6 +240,9 @@ impl Discovery {
         earliest([self.periodic.deadline(), self.resolver.deadline(), self.member_lists.deadline()])
     }
 }
+
+/// With this limit, a stranger that replies from many ports cannot crowd out other hosts.
+const MAX_TO_MEET_AT_ONE_ADDRESS: usize = 8;
 
 const RATE_LIMIT_INTERVAL: Duration = Duration::from_secs(1);
 

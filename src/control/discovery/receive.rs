@@ -11,7 +11,7 @@ use super::send::{DiscoveryRequest, is_enabled};
 use crate::control::admission::Signer;
 use crate::control::context::Context;
 use crate::control::neighbour::NeighbourTable;
-use crate::control::peer::{MAX_PEERS, Peer, PeerError, PeerTable};
+use crate::control::peer::{Peer, PeerError, PeerTable};
 use crate::wire::{Datagram, DatagramBody, MAX_LISTED, Refusal, RequestKind};
 
 /// How often a member's addresses may have changed between its last reply and its goodbye. The
@@ -118,11 +118,7 @@ impl Discovery {
                     self.sender.ask(from, RequestKind::Return, None, cx);
                 }
             }
-            (DatagramBody::Have(_), Ok(Signer::Unverified(_))) => {
-                if self.to_meet.len() < MAX_PEERS && self.recently_met.allows(from, cx.now) {
-                    self.to_meet.insert(from);
-                }
-            }
+            (DatagramBody::Have(_), Ok(Signer::Unverified(_))) => self.plan_to_meet(from, cx.now),
             (_, Ok(Signer::Unverified(_))) => {}
             // This is the link's own reply, from a rail that has been removed since.
             (DatagramBody::Have(addresses), Ok(_))

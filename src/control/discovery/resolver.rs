@@ -89,9 +89,6 @@ impl Discovery {
         neighbours: &mut NeighbourTable,
         cx: &mut Context,
     ) {
-        if neighbours.is_withheld(address) {
-            return cx.output.order_all(|| Order::Unresolvable(address));
-        }
         if neighbours.contains(address) || !self.resolver.start(address, cx) {
             return;
         }

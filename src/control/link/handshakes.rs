@@ -132,6 +132,8 @@ impl Link {
         // The peer is evidently reachable, and its traffic will soon need replies.
         peer.record_heard(self.cx.now);
         self.outbound.end_backoff(peer, &mut self.cx);
+        let peer = peer.id();
+        self.schedule_expiry(peer);
         self.watchdog_timer.schedule_soon(self.cx.now);
         if hello.asks_back {
             self.pings.start_back(Path { rail: id.rail(), to: endpoint }, &mut self.cx);

@@ -125,8 +125,10 @@ impl Link {
             }
             return Some(id);
         }
-        let is_same_link = Some(id) == known
-            || may_continue && (peer.node() == Some(claim.node) || claim.names(peer.endpoint));
+        // A certified peer could have copied another link's node id, to be given that link's packets.
+        let has_same_node = peer.name().is_none() && peer.node() == Some(claim.node);
+        let is_same_link =
+            Some(id) == known || may_continue && (has_same_node || claim.names(peer.endpoint));
         if is_same_link {
             return Some(id);
         }

@@ -119,7 +119,8 @@ impl Link {
                 LinkWideChange::OwnProof => {
                     self.outbound.retire_peer(peer, cx);
                     // The handshake of a ping shows the peer that its own rings are outdated too.
-                    if self.inbound.has_peer(id) {
+                    // An idle peer needs it as well, to learn the addresses in the new certificate.
+                    if self.inbound.has_peer(id) || peer.certificate().is_some() {
                         self.failover.announce(id, cx);
                     }
                 }

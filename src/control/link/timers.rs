@@ -27,7 +27,7 @@ impl Link {
             self.restored_deadline(),
             self.cx.lingering.deadline(),
             self.to_check.next(),
-            self.expiries.next(),
+            self.expiries.next().filter(|_| self.cx.up),
             self.introductions_deadline(),
         ])
     }

@@ -9,6 +9,7 @@ use crate::control::paths::Path;
 use crate::rail::{ConnId, Fault, LaneId, PeerId, RailId};
 use crate::ring::RingId;
 use crate::wire::Goodbye;
+use crate::worker::Order;
 
 impl Link {
     /// A worker has packets for a peer, and no live ring to send them on.
@@ -23,6 +24,12 @@ impl Link {
     /// A worker has packets for an address that is not in the neighbour table.
     pub fn resolve_address(&mut self, address: IpAddr, now: Instant) {
         self.cx.now = now;
+        if let Some(id) = self.neighbours.withheld_from(address) {
+            self.cx.output.order_all(|| Order::Unresolvable(address));
+            // The peer may have a new certificate by now, which only a handshake can show.
+            let same_as = self.peers.get(id).and_then(|peer| peer.same_as);
+            return self.ask_for_greeting(same_as.unwrap_or(id));
+        }
         self.discovery.resolve(address, &self.peers, &mut self.neighbours, &mut self.cx);
     }
 

@@ -94,9 +94,9 @@ impl NeighbourTable {
         self.entries.contains_key(&address)
     }
 
-    /// Whether an address has an entry, but gets no packets because its peer is not certified for it.
-    pub fn is_withheld(&self, address: IpAddr) -> bool {
-        self.entries.get(&address).is_some_and(|entry| entry.carrier.is_none())
+    /// The peer of an entry that gets no packets, because that peer is not certified for the address.
+    pub fn withheld_from(&self, address: IpAddr) -> Option<PeerId> {
+        self.entries.get(&address).filter(|entry| entry.carrier.is_none()).map(|entry| entry.peer)
     }
 
     /// The addresses of a peer's permanent entries, and then those of its learned entries.

@@ -1,5 +1,6 @@
 //! Tests of the whole state machine, through the methods of its link.
 
+mod abuse;
 mod connections;
 mod credentials;
 mod datagrams;

@@ -49,6 +49,11 @@ impl std::fmt::Debug for Chain {
 }
 
 impl Certificate {
+    /// The host's own certificate in DER.
+    pub fn der(&self) -> &[u8] {
+        self.chain.0.first().map_or(&[], |leaf| leaf)
+    }
+
     /// Reads the first certificate of a chain, and checks that it is fit for a host. The dates are
     /// that certificate's own.
     pub(super) fn parse(chain: Chain) -> Result<Self, Defect> {
