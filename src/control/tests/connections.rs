@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use super::fleet::{config, new_link};
-use super::other_end::{Line, OtherEnd, ring, take_actions, welcome};
+use super::other_end::{Line, OtherEnd, Outcome, ring, take_actions, welcome};
 use crate::control::ClientPing;
 use crate::control::ConnectionCounts;
 use crate::control::connect::{MAX_PER_PEER, MAX_UNIDENTIFIED};
@@ -14,11 +14,12 @@ use crate::rail::LaneId;
 use crate::rail::PeerId;
 use crate::rail::{ConnId, FabricEvent, Fault, RailId};
 use crate::ring::Progress;
-use crate::wire::{Hello, Refusal, Reply, Tag, Welcome};
+use crate::wire::{Goodbye, Hello, Refusal, Reply, Tag, Welcome};
 use crate::worker::{Loss, Order};
 
 const LANE: LaneId = LaneId { peer: PeerId(1), queue: 0 };
 const STEP: Duration = Duration::from_millis(1);
+const BUSY: Goodbye = Goodbye::Refused(Refusal::Busy);
 
 fn peer() -> SocketAddr {
     ([192, 0, 2, 2], 4755).into()
@@ -107,12 +108,17 @@ impl Rig {
     }
 
     fn accept(&mut self, id: ConnId) {
+        let actions = self.handshake(id);
+        assert!(matches!(actions[..], [Action::Order(0, Order::Connected(..))]), "{actions:?}");
+    }
+
+    /// The peer accepts an attempt and greets. Returns what the link does apart from its flights.
+    fn handshake(&mut self, id: ConnId) -> Vec<Action> {
         let line = Line { link: &mut self.link, id, local: config().local, now: self.now };
         let other = OtherEnd::at(peer());
         // Without TLS, the handshake does not depend on the exact request.
         let actions = other.accept(line, &other.request()).actions;
-        let actions = self.note_avoidance(actions);
-        assert!(matches!(actions[..], [Action::Order(0, Order::Connected(..))]), "{actions:?}");
+        self.note_avoidance(actions)
     }
 
     fn accept_without_greeting(&mut self, id: ConnId) {
@@ -124,15 +130,24 @@ impl Rig {
         assert!(matches!(self.actions()[..], [Action::Order(0, Order::StartHandshake(_))]));
     }
 
-    /// The peer connects, and makes its handshake unless it is rejected.
-    fn connect(&mut self, n: u64) -> Vec<Action> {
-        let mut actions = self.request(n);
-        if let Some(Action::Accept(id, reply, _)) = actions.last() {
-            let line = Line { link: &mut self.link, id: *id, local: config().local, now: self.now };
-            let outcome = OtherEnd::at(peer()).greet(line, reply);
-            actions.extend(outcome.actions);
-        }
-        actions
+    /// A link connects, and makes its handshake. Its request must be accepted and close nothing.
+    fn connect(&mut self, from: SocketAddr, n: u64) -> Outcome {
+        let (other, id) = (OtherEnd::at(from), ConnId::inbound(n));
+        let actions = self.event(FabricEvent::Request(id, from.ip(), other.request()));
+        let [Action::Order(0, Order::Admit(_)), Action::Accept(_, reply, _)] = &actions[..] else {
+            panic!("{actions:?}")
+        };
+        other.greet(Line { link: &mut self.link, id, local: config().local, now: self.now }, reply)
+    }
+
+    /// Tears an inbound connection down, as happens after the link has said goodbye on it.
+    fn tear_down(&mut self, n: u64) {
+        let id = ConnId::inbound(n);
+        self.link.inbound_ended(id, None, self.now);
+        self.link.handle_event(FabricEvent::Flushed(id), self.now);
+        self.link.inbound_drained(id);
+        self.link.connection_destroyed(id, self.now);
+        self.actions();
     }
 
     fn request(&mut self, n: u64) -> Vec<Action> {
@@ -226,10 +241,18 @@ fn rings_that_fail_before_the_greeting_back_off_and_their_packets_are_given_up()
 #[test]
 fn a_peers_old_connection_is_closed_when_it_reconnects_to_a_full_queue() {
     let mut rig = Rig::new();
-    rig.link.limit_inbound(RailId::default(), Some(1));
-    assert!(matches!(rig.connect(0)[..], [_, Action::Accept(..), ..]));
-    let actions = rig.request(1);
-    let [Action::Halt(old), Action::Reject(..)] = actions[..] else { panic!("{actions:?}") };
+    let second = SocketAddr::from(([192, 0, 2, 3], 4755));
+    rig.link.set_neighbour([10, 9, 0, 3].into(), Some(second.into()), rig.now).unwrap();
+    rig.actions();
+    // The last place is kept for handshakes, so one open connection fills this queue.
+    rig.link.limit_inbound(RailId::default(), Some(2));
+    assert!(rig.connect(peer(), 0).greeted.is_ok());
+    assert_eq!(rig.connect(second, 1).greeted, Err(BUSY));
+    rig.tear_down(1);
+
+    let Outcome { greeted, actions, .. } = rig.connect(peer(), 2);
+    assert!(greeted.is_ok());
+    let [Action::Halt(old)] = actions[..] else { panic!("{actions:?}") };
     assert_eq!(old, ConnId::inbound(0));
 }
 
@@ -307,7 +330,7 @@ fn an_idle_ring_closes_without_an_error_before_its_receiver_would_and_the_link_t
     assert!(rig.link.peers().next().unwrap().last_error.is_none());
     assert_eq!(rig.link.deadline(), None);
 
-    rig.connect(0);
+    rig.connect(peer(), 0);
     assert_eq!(rig.wait().0.as_secs(), 300);
 }
 
@@ -350,10 +373,14 @@ fn unidentified_connections_and_the_connections_of_one_peer_are_capped() {
     assert_eq!(arrivals.count(), 2000 - MAX_UNIDENTIFIED);
     assert_eq!(rig.wait().1.len(), MAX_UNIDENTIFIED);
 
-    let busy = Reply(Err(Refusal::Busy)).emit();
-    let is_busy = |action: &Action| matches!(action, Action::Reject(_, reply) if *reply == busy);
-    let refusals = (2000..3000).flat_map(|n| rig.connect(n)).filter(is_busy);
-    assert_eq!(refusals.count(), 1000 - MAX_PER_PEER);
+    // The replaced connections never finish closing, so they all count against the peer.
+    for (earlier, n) in (2000..3000).enumerate() {
+        let goodbye = rig.connect(peer(), n).greeted.err();
+        assert_eq!(goodbye, (earlier >= MAX_PER_PEER).then_some(BUSY), "after {earlier}");
+        if goodbye.is_some() {
+            rig.tear_down(n);
+        }
+    }
 }
 
 #[test]
@@ -380,6 +407,9 @@ fn a_link_that_abandons_its_handshakes_has_no_connection_left_to_wait_for() {
         .ping(peer(), ClientPing { ticket: 7, asks_back: false }, rig.now + STEP * 3000, rig.now)
         .unwrap();
     rig.link.set_up(false, rig.now);
+    assert_eq!(rig.link.connections(), ConnectionCounts { outbound: 1, inbound: 0 });
+    // The rail still listens while the link is down.
+    rig.event(FabricEvent::Arrived(ConnId::inbound(1)));
     assert_eq!(rig.link.connections(), ConnectionCounts { outbound: 1, inbound: 1 });
     rig.link.abandon_handshakes(RailId::default(), rig.now);
     assert_eq!(rig.link.connections(), ConnectionCounts { outbound: 0, inbound: 0 });
@@ -404,13 +434,19 @@ fn only_the_attempt_after_a_ring_has_failed_by_silence_gets_the_longer_timeout()
     assert_eq!((timeout, waited.as_secs()), (longer, 15));
 
     // The connect deadline does not use the longer timeout, and neither does the next attempt.
-    assert_eq!(rig.reconnect().1, longer);
+    let (unanswered, timeout) = rig.reconnect();
+    assert_eq!(timeout, longer);
     let (waited, actions) = rig.wait();
     let [Action::Connect(id, _, _, terms)] = actions[..] else { panic!("{actions:?}") };
     assert_eq!((waited.as_secs(), terms.timeout), (1, usual));
+    // The attempt that timed out was left open for a late answer, until the peer greets.
+    let actions = rig.handshake(id);
+    let [Action::Order(0, Order::Connected(..)), Action::Destroy(old)] = actions[..] else {
+        panic!("{actions:?}")
+    };
+    assert_eq!(old, unanswered);
 
     // A timeout in the fabric counts as silence, but a closed connection does not.
-    rig.accept(id);
     rig.event(FabricEvent::Failed(id, Fault::Timeout));
     let (id, timeout) = rig.reconnect();
     rig.accept(id);

@@ -104,13 +104,13 @@ fn a_handshake_that_was_meant_for_another_member_is_refused() {
 #[test]
 fn any_listed_key_is_accepted_and_a_revoked_key_ends_its_connections() {
     let mut fleet = with_listed_peer(&["new", "old"]);
-    let id = fleet.connect_from(0, Some("old")).unwrap();
+    let id = fleet.connect_with(0, &["old", "new"]).unwrap();
     assert_eq!(fleet.connect_from(0, None), Err(Refusal::Key));
     assert!(!fleet.halted().contains(&id));
     fleet.call(|link, now| link.set_membership(open_to_all(false, &["new"]), now));
     fleet.settle();
     assert!(fleet.halted().contains(&id));
-    assert_eq!(fleet.connect_from(0, Some("old")), Err(Refusal::Key));
+    assert_eq!(fleet.connect_with(0, &["old", "new"]), Err(Refusal::Key));
 }
 
 #[test]

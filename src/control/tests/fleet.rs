@@ -109,16 +109,20 @@ impl Fleet {
         let output_before = self.actions.len() + self.datagrams.len();
         call(&mut self.link, self.now);
         while let Some(action) = self.link.next_action() {
-            if let Action::Connect(id, to, request, _) = &action {
-                self.attempts.insert(*id, (*to, request.clone()));
-            }
-            self.actions.push(action);
+            self.record(action);
         }
         self.datagrams.extend(std::iter::from_fn(|| self.link.next_datagram()));
         let notices = std::iter::from_fn(|| self.link.next_notice()).count();
         let output = (self.actions.len() + self.datagrams.len() - output_before + notices) as u64;
         let work = self.link.work() - work_before;
         assert!(work.max(output) <= MOST_WORK, "{work} visits and {output} outputs in one call");
+    }
+
+    fn record(&mut self, action: Action) {
+        if let Action::Connect(id, to, request, _) = &action {
+            self.attempts.insert(*id, (*to, request.clone()));
+        }
+        self.actions.push(action);
     }
 
     pub fn event(&mut self, event: FabricEvent) {
@@ -169,24 +173,41 @@ impl Fleet {
 
     /// The peer accepts an attempt, and completes its handshake without credentials.
     pub fn accept(&mut self, id: ConnId) {
+        self.accept_with(id, &[]);
+    }
+
+    fn accept_with(&mut self, id: ConnId, keys: &[&str]) {
         let (to, request) = self.attempts.remove(&id).unwrap();
         let mut actions = Vec::new();
         self.call(|link, now| {
             let line = Line { link, id, local: config().local, now };
-            actions = OtherEnd::at(to).accept(line, &request).actions;
+            actions = OtherEnd::at(to).with(&with_keys(keys)).accept(line, &request).actions;
         });
-        self.actions.append(&mut actions);
+        for action in actions {
+            self.record(action);
+        }
     }
 
     pub fn open(&mut self, lane: LaneId) {
+        self.open_with(lane, &[]);
+    }
+
+    /// Opens a ring to a peer that has these keys.
+    pub fn open_with(&mut self, lane: LaneId, keys: &[&str]) {
         self.call(|link, now| link.connection_wanted(lane, now));
         let Some(Action::Connect(id, ..)) = self.actions.pop() else { panic!("no connect") };
-        self.accept(id);
+        self.accept_with(id, keys);
     }
 
     /// Peer `n` connects to the link, and proves the key if it has one.
     pub fn connect_from(&mut self, n: u32, key: Option<&str>) -> Result<ConnId, Refusal> {
-        self.connect(&OtherEnd::at(endpoint(n)).with(&with_keys(key.as_slice())))
+        self.connect_with(n, key.as_slice())
+    }
+
+    /// Peer `n` connects to the link, and proves the first of its keys. Unless the keys include the
+    /// one that the link proves, it is the peer that refuses the link.
+    pub fn connect_with(&mut self, n: u32, keys: &[&str]) -> Result<ConnId, Refusal> {
+        self.connect(&OtherEnd::at(endpoint(n)).with(&with_keys(keys)))
     }
 
     pub fn connect(&mut self, other: &OtherEnd) -> Result<ConnId, Refusal> {
@@ -220,8 +241,10 @@ impl Fleet {
         self.call(|link, now| {
             outcome = Some(other.greet(Line { link, id, local: config().local, now }, reply));
         });
-        let mut outcome = outcome.unwrap();
-        self.actions.append(&mut outcome.actions);
+        let outcome = outcome.unwrap();
+        for action in outcome.actions {
+            self.record(action);
+        }
         match outcome.greeted {
             Ok(_) => Ok(()),
             Err(Goodbye::Refused(refusal)) => Err(refusal),

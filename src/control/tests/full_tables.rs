@@ -27,6 +27,18 @@ fn with_rings() -> Fleet {
     fleet
 }
 
+/// A link with a ring to every peer. Both ends have these keys.
+fn with_keyed_rings(keys: &[&str]) -> Fleet {
+    let mut fleet = Fleet::new(1, PEERS);
+    fleet.call(|link, now| link.set_membership(open_to_all(false, keys), now));
+    fleet.settle();
+    for n in 0..PEERS {
+        fleet.open_with(lane(n, 0), keys);
+    }
+    assert_eq!(fleet.count(|it| matches!(it, Action::Order(_, Order::Connected(..)))), MAX_PEERS);
+    fleet
+}
+
 fn connect_all(fleet: &mut Fleet, key: Option<&str>) -> BTreeSet<ConnId> {
     (0..PEERS).map(|n| fleet.connect_from(n, key).unwrap()).collect()
 }
@@ -84,24 +96,32 @@ fn going_down_with_many_queues_is_done_in_slices_too() {
 #[test]
 fn a_key_that_is_revoked_and_restored_at_once_still_ends_its_connections() {
     let [old, new] = ["old", "new"];
-    let mut fleet = with_rings();
-    fleet.call(|link, now| link.set_membership(open_to_all(false, &[old]), now));
-    fleet.settle();
+    let mut fleet = with_keyed_rings(&[old]);
     let before = connect_all(&mut fleet, Some(old));
     fleet.actions.clear();
 
     fleet.call(|link, now| link.set_membership(open_to_all(false, &[new]), now));
-    assert_eq!(fleet.connect_from(LAST, Some(old)), Err(Refusal::Key));
+    assert_eq!(fleet.connect_with(LAST, &[old, new]), Err(Refusal::Key));
     fleet.call(|link, now| link.set_membership(open_to_all(false, &[old]), now));
     let after = fleet.connect_from(LAST - 1, Some(old)).unwrap();
+    fleet.settle();
+    // The peers have proved the revoked key too, so the rings may not finish their sends.
+    assert_eq!(fleet.actions.iter().filter(|it| is_kill(it)).count(), MAX_PEERS);
+    assert!(!before.contains(&after));
+    assert_eq!(fleet.halted(), before);
+}
+
+#[test]
+fn a_new_first_key_replaces_every_ring_and_kills_none() {
+    let mut fleet = with_keyed_rings(&["old", "new"]);
+    fleet.call(|link, now| link.set_membership(open_to_all(false, &["new", "old"]), now));
     fleet.settle();
     let retired = fleet.actions.iter().filter_map(|action| match action {
         Action::Order(_, Order::Replace(peer, _)) => Some(*peer),
         _ => None,
     });
     assert_eq!(retired.collect::<BTreeSet<_>>().len(), MAX_PEERS);
-    assert!(!before.contains(&after));
-    assert_eq!(fleet.halted(), before);
+    assert_eq!(fleet.count(is_kill), 0);
 }
 
 #[test]

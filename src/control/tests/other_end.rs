@@ -50,7 +50,7 @@ pub fn welcome() -> Vec<u8> {
     Reply(Ok(Welcome { version: VERSION, tag: Tag(1), mtu: 1500, encrypts: false })).emit()
 }
 
-/// The id of every ring that this harness opens.
+/// A ring id that differs from all earlier ones.
 pub fn ring() -> RingId {
     ring::table::<(), ()>(1).0.open((), 2).unwrap()
 }

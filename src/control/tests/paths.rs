@@ -5,11 +5,12 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use super::fleet::config;
-use super::other_end::{Line, OtherEnd, Outcome, ring, with_keys};
+use super::other_end::{Line, OtherEnd, Outcome, with_keys};
 use crate::control::{Action, Config, Link, Membership, PathState};
 use crate::rail::PeerId;
 use crate::rail::{ConnId, FabricEvent, FabricKind, Fault, RailId};
 use crate::rail::{LaneId, RailInfo, RailState};
+use crate::ring::RingId;
 use crate::wire::{Goodbye, Hello, RailEnd, Refusal, Reply};
 use crate::worker::{Copies, Order};
 
@@ -55,6 +56,12 @@ fn peer_on(rail: u8) -> OtherEnd {
 
 fn asked(action: &Action) -> Option<ConnId> {
     if let Action::Connect(id, ..) = *action { Some(id) } else { None }
+}
+
+/// The lane's connection and its ring.
+struct Opened {
+    id: ConnId,
+    ring: RingId,
 }
 
 struct Rig {
@@ -120,17 +127,20 @@ impl Rig {
         outcome
     }
 
-    fn open(&mut self) -> ConnId {
+    fn open(&mut self) -> Opened {
         self.link.connection_wanted(LANE, self.now);
         let (id, _) = self.attempt().unwrap();
-        self.accept(id);
+        let ring = self.accept(id).into_iter().find_map(|action| match action {
+            Action::Order(_, Order::Connected(_, ring, _)) => Some(ring),
+            _ => None,
+        });
         self.actions();
-        id
+        Opened { id, ring: ring.unwrap() }
     }
 
     /// Has an open ring fail, with packets waiting.
     fn fail_ring(&mut self, fault: Fault) {
-        let id = self.open();
+        let id = self.open().id;
         self.link.ring_died(id, Some(fault), self.now);
         self.link.connection_wanted(LANE, self.now);
     }
@@ -148,20 +158,22 @@ fn a_lane_that_one_rail_has_no_room_for_takes_another_at_once() {
 #[test]
 fn a_silent_path_is_left_before_the_timeout_though_the_first_to_be_asked_are_silent_too() {
     let mut rig = Rig::new();
-    rig.open();
+    let ring = rig.open().ring;
     let start = rig.now;
-    rig.link.path_suspected(LANE, ring(), start);
+    rig.link.path_suspected(LANE, ring, start);
     let silent: Vec<_> = rig.actions().iter().filter_map(asked).map(ConnId::rail).collect();
     assert_eq!(silent.len(), 4);
     loop {
         rig.now = rig.link.deadline().unwrap();
         assert!(rig.now - start < config().peer_timeout);
-        let actions = rig.actions();
-        if actions.iter().any(|it| matches!(it, Action::Kill(..))) {
-            break;
+        let mut actions = rig.actions();
+        let pings: Vec<_> = actions.iter().filter_map(asked).collect();
+        for id in pings.into_iter().filter(|id| !silent.contains(&id.rail())) {
+            actions.extend(rig.accept(id));
         }
-        for id in actions.iter().filter_map(asked).filter(|id| !silent.contains(&id.rail())) {
-            rig.accept(id);
+        // Each ping has a ring of its own, which is killed when the ping ends.
+        if actions.iter().any(|it| matches!(it, Action::Kill(_, killed) if *killed == ring)) {
+            break;
         }
     }
     assert_eq!(rig.now - start, Duration::from_secs(1));
@@ -170,10 +182,10 @@ fn a_silent_path_is_left_before_the_timeout_though_the_first_to_be_asked_are_sil
 #[test]
 fn no_path_is_blamed_for_a_moment_in_which_all_were_silent() {
     let mut rig = Rig::new();
-    rig.open();
+    let ring = rig.open().ring;
     let start = rig.now;
-    rig.link.path_suspected(LANE, ring(), start);
-    rig.actions();
+    rig.link.path_suspected(LANE, ring, start);
+    assert_eq!(rig.actions().iter().filter_map(asked).count(), 4);
     while let Some(at) = rig.link.deadline().filter(|&at| at < start + config().peer_timeout) {
         rig.now = at;
         for id in rig.actions().iter().filter_map(asked) {
@@ -242,7 +254,7 @@ fn a_refused_handshake_from_a_peers_second_endpoint_changes_none_of_its_paths() 
     let paths = |rig: &Rig| format!("{:?}", rig.link.paths_of(rig.link.peers().next().unwrap()));
     let before = paths(&rig);
 
-    let impostor = OtherEnd::at(endpoint(1, 2)).with(&with_keys(&["b"]));
+    let impostor = OtherEnd::at(endpoint(1, 2)).with(&with_keys(&["b", "a"]));
     let id = ConnId::inbound(0).on(RailId::from_bits(1));
     let Outcome { greeted, actions, .. } = rig.connect_from(&impostor, id);
     assert_eq!(greeted, Err(Goodbye::Refused(Refusal::Key)));

@@ -135,7 +135,7 @@ fn a_handshake_that_is_incomplete_or_fails_replaces_no_connection() {
     let mut fleet = link_with_key(1);
     let working = fleet.connect(&caller(0)).unwrap();
     flood(&mut fleet, 0..1, 1);
-    assert_eq!(fleet.connect_from(0, Some("b")), Err(Refusal::Key));
+    assert_eq!(fleet.connect_with(0, &["b", "a"]), Err(Refusal::Key));
     fleet.pass(Duration::from_secs(20));
     assert!(!fleet.halted().contains(&working));
 }
