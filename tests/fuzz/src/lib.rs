@@ -159,7 +159,7 @@ fn request(bytes: &[u8]) {
     let belongs = |it: Hello| {
         (it.port, it.network_id, it.mode) == (4755, 0, packet::Mode::Ip)
             && it.offers_our_version()
-            && !(it.uses_tls || it.encrypts)
+            && !it.uses_tls
     };
     assert_eq!(accepted, hello.is_ok_and(belongs));
 }
