@@ -259,6 +259,6 @@ fn explain_reverse_refusal(error: &LastError) -> Option<String> {
                      cannot connect here. Put the secret first in the peer's key file";
         return Some(cause.into());
     }
-    handshake::is_about_certificate(error)
+    (error.code == "encrypt" || handshake::is_about_certificate(error))
         .then(|| format!("accepts this link's connections, but has this error: {}", error.message))
 }
