@@ -66,7 +66,7 @@ fn neighbours_are_added_replaced_listed_and_deleted() {
     );
     let peers = a.json("peer show");
     assert_eq!(peers.as_array().unwrap().len(), 1);
-    assert_eq!((&peers[0]["mtu"], &peers[0]["version"]), (&65520.into(), &2.into()));
+    assert_eq!((&peers[0]["mtu"], &peers[0]["version"]), (&65520.into(), &3.into()));
 
     a.run("for a in 10.9.0.2 fd09::2; do ibtun neigh del $a dev ibt0; done");
     fails("del 10.9.0.2", 2, "no neighbour 10.9.0.2");

@@ -21,7 +21,7 @@ pub fn finding(lab: &Lab, doctor: &str, words: &str) -> Value {
     })
 }
 
-fn doctor(node: &Node<'_>) -> String {
+pub fn doctor(node: &Node<'_>) -> String {
     format!("{} ibtun -n {} -j doctor", node.lab.under, node.ns)
 }
 

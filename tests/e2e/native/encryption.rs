@@ -3,7 +3,7 @@
 use ibtun::wire::{Credentials, SharedKey};
 
 use crate::lab::{Lab, Node, PATIENT, Probe, Switch, until};
-use crate::native::doctor::cure;
+use crate::native::doctor::{doctor, finding};
 
 /// A ping whose payload is the word "secret", over and over.
 pub const PING: &str = "ping -q -p 736563726574 10.9.0.2";
@@ -54,12 +54,13 @@ fn a_changed_message_delivers_nothing_and_ends_only_its_connection() {
     let lab = Lab::new();
     let [a, b] = Switch::new(&lab).pair(1, &keyed(&lab, "local eth1 queues 1 encrypt on"));
     a.reaches(&b);
+    // No flight of the next handshake is long enough to be changed too.
     b.run(
         "nft add table ip harm
          nft 'add chain ip harm in { type filter hook input priority 0; }'
-         nft add rule ip harm in tcp dport 4755 ip length gt 1000 @th,4000,64 set 7",
+         nft add rule ip harm in tcp dport 4755 ip length gt 3000 @th,4000,64 set 7",
     );
-    assert!(a.tries(&format!("{PING} -c 1 -W 1 -s 1200")).contains(" 0 received"));
+    assert!(a.tries(&format!("{PING} -c 1 -W 1 -s 4000")).contains(" 0 received"));
     until("the error", || b.json("peer")[0]["last_error"]["code"] == "forged");
     assert!(b.count("drops", "forged") > 0);
     a.reaches(&b);
@@ -97,8 +98,10 @@ fn a_peer_that_cannot_encrypt_is_refused_and_both_ends_say_why() {
     b.awaits_error(1, &["encrypt"]);
     a.awaits_error(2, &["encrypt"]);
     assert_eq!(received(), before);
+    finding(&lab, &doctor(&a), "accepts this link's connections, but has this error");
+    let found = finding(&lab, &doctor(&b), "has `encrypt on`");
     lab.write("behind", SECRET);
-    cure(&b, &a, "has `encrypt on`");
+    lab.sh.run(found["cure"].as_str().unwrap());
     a.reaches(&b);
     awaits_encryption(&b, &a);
 }

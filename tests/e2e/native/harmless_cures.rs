@@ -44,7 +44,7 @@ fn no_cure_lets_in_a_host_that_was_shut_out_or_is_of_another_network() {
     let [old, new] = ["old", "new"].map(|it| format!("key-file {}", lab.write(it, &it.repeat(8))));
     let [a, b] = lab.mesh([old.as_str(); 2]);
     for (change, undo, words) in [
-        (new.as_str(), old.as_str(), "does not accept this link's key"),
+        (new.as_str(), old.as_str(), "did not prove a key that this link accepts"),
         ("network-id 7", "network-id 0", "is in network"),
     ] {
         a.ibtun(&format!("link set ibt0 {change}"));

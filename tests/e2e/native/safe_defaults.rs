@@ -85,7 +85,7 @@ fn a_key_that_was_kept_is_still_rotated_by_a_reload_and_goes_when_the_file_asks_
     a.ibtun("link reload ibt0");
     assert_eq!(protection(&a), (true, "off".into()));
     a.config_file("key-file = 'key'");
-    assert!(a.tries("ibtun doctor").contains("it will refuse peers that lack them"));
+    assert!(a.tries("ibtun doctor").contains("it will refuse peers that have neither a key"));
     a.config_file("key-file = 'none'");
     assert!(a.ibtun("link reload ibt0").contains("peers need no key"));
     assert_eq!(protection(&a), (false, "off".into()));
