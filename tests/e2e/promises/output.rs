@@ -8,6 +8,7 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 use super::recorded;
+use crate::lab::authority::Authority;
 use crate::lab::{Flows, Lab, Node, PATIENT, Switch, eventually, fabric, until};
 
 /// The labels whose values are names of counters. The values of other labels depend on the network.
@@ -192,6 +193,24 @@ fn the_json_keys_and_metrics_of_rails_and_ethernet_mode_stay() {
     let netns = links.as_array().unwrap().iter().find_map(|link| link.get("netns"));
     facts.note_json("-all link show: [].netns", netns.unwrap());
     facts.assert_include(&["d63641b/output-rails.txt"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_json_keys_and_metrics_of_a_link_with_a_certificate_stay() {
+    let lab = Lab::new();
+    let authority = Authority::new(&lab, "root");
+    let [a, b] = lab.mesh([&authority.member(1), &authority.member(2)]);
+    a.pings(&b);
+
+    let mut facts = Facts::default();
+    for words in ["link show", "-s -d link show", "peer show"] {
+        facts.note_command(&a, words);
+    }
+    facts.note_metrics(&a.run("ibtun metrics"));
+    let shown = lab.sh.json(&format!("ibtun -j cert show {}", authority.root));
+    facts.note_json("cert show: ", &shown);
+    facts.assert_include(&["unreleased/output-certificates.txt"]);
 }
 
 #[test]
