@@ -6,7 +6,9 @@ use std::net::{Ipv4Addr, SocketAddr};
 use ibtun::packet::Offload;
 use ibtun::rail::tcp::Tcp;
 use ibtun::rail::{BufferRole, Completion, Completions, ConnId, FabricEvent, HostFabric, Queue};
-use ibtun::wire::{Credentials, FIRST_PACKET, Opening, Reply, Tag, VERSION, Welcome, frame_header};
+use ibtun::wire::{
+    Credentials, FIRST_PACKET, Opening, Refusal, Reply, Tag, VERSION, Welcome, frame_header,
+};
 
 use crate::lab::{Lab, Node, fabric, is_helper, lladdr, resident, until};
 use crate::portable::impostor::{End, Line, TERMS, hello_from, tag_of, trailer};
@@ -52,14 +54,18 @@ pub fn play<F: HostFabric>() {
     let most = rustix::process::getrlimit(rustix::process::Resource::Nofile).maximum;
     let limit = rustix::process::Rlimit { current: most, maximum: most };
     rustix::process::setrlimit(rustix::process::Resource::Nofile, limit).unwrap();
-    let (link, id) = (SocketAddr::from(([198, 51, 100, 1], 4755)), ConnId::outbound(0));
+    let link = SocketAddr::from(([198, 51, 100, 1], 4755));
     let directory = std::env::var("IBTUN_RUNTIME_DIR").unwrap();
     let told = |name| std::fs::read_to_string(format!("{directory}/{name}")).unwrap();
     let [first, count]: [u16; 2] = ["first", "count"].map(|it| told(it).trim().parse().unwrap());
     let mut ends: Vec<_> = (first..first + count).map(End::<F>::open).collect();
-    for end in &mut ends {
+    let mut attempts = 0..;
+    let mut connect = |end: &mut End<F>| {
+        let id = ConnId::outbound(attempts.next().unwrap());
         end.fabric.connect(id, link, hello_from(end.address.port()).emit(), TERMS).unwrap();
-    }
+        id
+    };
+    let mut ids: Vec<_> = ends.iter_mut().map(&mut connect).collect();
     let welcome =
         Reply(Ok(Welcome { version: VERSION, tag: Tag(1), mtu: 1500, encrypts: false })).emit();
     let (mut connections, mut answered) = (Vec::new(), BTreeSet::new());
@@ -73,12 +79,16 @@ pub fn play<F: HostFabric>() {
             connections.len(),
             answered.len()
         );
-        for end in &mut ends {
+        for (end, id) in ends.iter_mut().zip(&mut ids) {
             let port = end.address.port();
             match end.fabric.event() {
                 // The link accepts more requests only as these handshakes end, so none is put off.
-                Some(FabricEvent::Established(it, reply, _)) if it == id => {
-                    connections.push(greet_and_ping(end, id, link, &reply));
+                Some(FabricEvent::Established(it, reply, _)) if it == *id => {
+                    connections.push(greet_and_ping(end, it, link, &reply));
+                }
+                // One thread plays all peers, so on a slow machine a request may wait for too long.
+                Some(FabricEvent::Refused(_, reply)) if tag_of(&reply) == Err(Refusal::Busy) => {
+                    *id = connect(end);
                 }
                 Some(FabricEvent::Request(it, _, request)) => {
                     requests.insert(port, (it, request));

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use ibtun::rail::verbs::Verbs;
 use ibtun::rail::{BufferCounts, ReceiveMode};
-use ibtun::wire::{Credentials, Hello, Refusal};
+use ibtun::wire::{Credentials, Goodbye, Hello, Refusal};
 use ibtun::worker::SendBuffers;
 
 use crate::lab::{Lab, is_helper};
@@ -37,7 +37,9 @@ fn past_the_limit_of_own_queues_a_peer_gets_a_counted_refusal() {
             end.call(queue.into(), link, &Hello { queue, ..hello_from(9) }, &Credentials::default())
         };
         let mut lines: Vec<_> = (0..21).map(call).collect();
-        assert_eq!(lines.pop().unwrap().err(), Some(Rebuff::Request(Refusal::Busy)));
+        // The link always keeps room for a handshake, so it refuses only after the greeting.
+        let refusal = Rebuff::Handshake(Goodbye::Refused(Refusal::Busy));
+        assert_eq!(lines.pop().unwrap().err(), Some(refusal));
         return assert!(lines.iter().all(Result::is_ok));
     }
     let lab = Lab::new();
