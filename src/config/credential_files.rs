@@ -86,11 +86,13 @@ impl CredentialFile {
 
     /// Reads the file. Fails if it is too large, or if it is secret and open to other users.
     pub fn read(self, path: &Path, reader: Reader) -> Result<Vec<u8>, Failure> {
-        let is_secret = matches!(self, Self::Secrets | Self::Key);
-        if is_secret {
+        if matches!(self, Self::Secrets | Self::Key) {
             forbid_core_files();
         }
         let RawFile { bytes, metadata } = RawFile::read(path, self.max_mebibytes())?;
+        // The contents decide, because a private key may be in the certificate's file too.
+        let is_secret =
+            self == Self::Secrets || String::from_utf8_lossy(&bytes).contains("PRIVATE KEY-----");
         let user = match reader {
             Reader::ThisUser => Some(geteuid().as_raw()),
             Reader::User(user) => Some(user),
@@ -168,16 +170,21 @@ mod tests {
     fn only_the_files_with_a_secret_must_be_closed_to_other_users() {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::set_permissions(&file, std::fs::Permissions::from_mode(0o604)).unwrap();
-        let mut refused = Vec::new();
-        for kind in CredentialFile::ALL {
-            assert!(kind.read(file.path(), Reader::Probe).is_ok());
-            if let Err(Failure { message, .. }) = kind.read(file.path(), Reader::ThisUser) {
-                assert!(message.starts_with(&kind.describe(file.path())), "{message}");
-                assert!(message.contains("chmod 600"), "{message}");
-                refused.push(kind.setting());
+        let refused_with = |contents: &str| {
+            std::fs::write(&file, contents).unwrap();
+            let mut refused = Vec::new();
+            for kind in CredentialFile::ALL {
+                assert!(kind.read(file.path(), Reader::Probe).is_ok());
+                if let Err(Failure { message, .. }) = kind.read(file.path(), Reader::ThisUser) {
+                    assert!(message.starts_with(&kind.describe(file.path())), "{message}");
+                    assert!(message.contains("chmod 600"), "{message}");
+                    refused.push(kind);
+                }
             }
-        }
-        assert_eq!(refused, ["key-file", "tls-key"]);
+            refused
+        };
+        assert_eq!(refused_with("-----BEGIN CERTIFICATE-----"), [CredentialFile::Secrets]);
+        assert_eq!(refused_with("-----BEGIN EC PRIVATE KEY-----"), CredentialFile::ALL);
     }
 
     #[test]
