@@ -163,7 +163,7 @@ mod tests {
     fn link_in(directory: &tempfile::TempDir, secrets: &str) -> Settings {
         let now = SystemTime::now();
         let authority = Authority::new(now).unwrap();
-        let issued = authority.issue("one", &[], now, Duration::from_secs(3600)).unwrap();
+        let issued = authority.issue("one", &[], now, Duration::from_hours(1)).unwrap();
         let mut settings = Settings::default();
         for (name, text) in [
             ("key-file", secrets),

@@ -88,7 +88,7 @@ mod tests {
     use super::*;
     use crate::wire::{Authority, TlsFiles};
 
-    const DAY: Duration = Duration::from_secs(24 * 3600);
+    const DAY: Duration = Duration::from_hours(24);
 
     /// A link whose certificate was issued at `start`, for ten days.
     struct Host {

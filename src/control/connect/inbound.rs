@@ -374,7 +374,7 @@ impl InboundTable {
         if self.by_peer.get(&peer.id()).is_some_and(|ids| ids.len() >= MAX_PER_PEER) {
             return Err(Refusal::Busy);
         }
-        let (replaced, replaces): (Vec<_>, Vec<_>) =
+        let (older, replaces): (Vec<_>, Vec<_>) =
             self.replaced_by(id, peer.id()).map(|(id, old)| (id, old.tag)).unzip();
         let entry = self.admitted.get_mut(&id).ok_or(Refusal::Busy)?;
         let InboundState::Handshaking(handshake, _) = &mut entry.state else {
@@ -414,7 +414,7 @@ impl InboundTable {
             self.probes.push_back(id);
         }
         let oldest_probe = (self.probes.len() > MAX_PROBES).then(|| self.probes.pop_front());
-        for old in replaced.into_iter().chain(oldest_probe.flatten()) {
+        for old in older.into_iter().chain(oldest_probe.flatten()) {
             self.close(old, cx);
         }
         Ok(())

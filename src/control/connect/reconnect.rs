@@ -236,7 +236,7 @@ impl OutboundTable {
         let Some(peer) = peers.get_mut(id.peer) else { return };
         let Some(lane) = peer.lane(id) else { return };
         lane.backoff_mut().record_late_answer();
-        if lane.connection().is_some_and(|it| it.is_requested()) {
+        if lane.connection().is_some_and(super::connection::Connection::is_requested) {
             self.timers.set(id, cx.now + cx.config.peer_timeout);
         }
         self.heard_from(peer, cx);

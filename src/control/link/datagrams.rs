@@ -70,7 +70,7 @@ impl Link {
             Some(holder) if holder == id || self.neighbours.is_listed(endpoint) => return true,
             // A ping from this endpoint has created a second peer for the same link.
             Some(second) if self.peers.known_as(endpoint).is_some() => {
-                self.replace_peer(second, id)
+                self.replace_peer(second, id);
             }
             Some(_) => return true,
             None => {}

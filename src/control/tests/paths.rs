@@ -158,9 +158,9 @@ fn a_lane_that_one_rail_has_no_room_for_takes_another_at_once() {
 #[test]
 fn a_silent_path_is_left_before_the_timeout_though_the_first_to_be_asked_are_silent_too() {
     let mut rig = Rig::new();
-    let ring = rig.open().ring;
+    let suspect = rig.open().ring;
     let start = rig.now;
-    rig.link.path_suspected(LANE, ring, start);
+    rig.link.path_suspected(LANE, suspect, start);
     let silent: Vec<_> = rig.actions().iter().filter_map(asked).map(ConnId::rail).collect();
     assert_eq!(silent.len(), 4);
     loop {
@@ -172,7 +172,7 @@ fn a_silent_path_is_left_before_the_timeout_though_the_first_to_be_asked_are_sil
             actions.extend(rig.accept(id));
         }
         // Each ping has a ring of its own, which is killed when the ping ends.
-        if actions.iter().any(|it| matches!(it, Action::Kill(_, killed) if *killed == ring)) {
+        if actions.iter().any(|it| matches!(it, Action::Kill(_, killed) if *killed == suspect)) {
             break;
         }
     }
@@ -182,9 +182,9 @@ fn a_silent_path_is_left_before_the_timeout_though_the_first_to_be_asked_are_sil
 #[test]
 fn no_path_is_blamed_for_a_moment_in_which_all_were_silent() {
     let mut rig = Rig::new();
-    let ring = rig.open().ring;
+    let suspect = rig.open().ring;
     let start = rig.now;
-    rig.link.path_suspected(LANE, ring, start);
+    rig.link.path_suspected(LANE, suspect, start);
     assert_eq!(rig.actions().iter().filter_map(asked).count(), 4);
     while let Some(at) = rig.link.deadline().filter(|&at| at < start + config().peer_timeout) {
         rig.now = at;

@@ -378,7 +378,7 @@ impl<Q: Queue> Engine<Q> {
     fn destroy_ring(&mut self, queue: usize, killed: Killed<Q::Connection, Buffer>) -> ConnId {
         let RingOwner { peer, connection } = self.workers.forget(queue, killed.id());
         self.change_rail(connection.rail(), |rail| {
-            rail.destroy_ring(LaneId { peer, queue }, killed)
+            rail.destroy_ring(LaneId { peer, queue }, killed);
         });
         connection
     }

@@ -122,7 +122,7 @@ mod tests {
     fn credentials_are_taken_only_by_the_program_that_they_were_left_for() {
         let now = SystemTime::now();
         let authority = Authority::new(now).unwrap();
-        let issued = authority.issue("one", &[], now, Duration::from_secs(60)).unwrap();
+        let issued = authority.issue("one", &[], now, Duration::from_mins(1)).unwrap();
         let files = TlsFiles {
             ca: Some(authority.certificate_pem().into()),
             crl: Some(authority.revocation_list(&[], now).unwrap().into()),

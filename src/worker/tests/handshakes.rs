@@ -20,9 +20,9 @@ fn rig_with_new_peer(slots: u16) -> Rig {
 }
 
 fn start(rig: &Rig, peer: Option<PeerId>) -> RingId {
-    let ring = rig.keeper.open(Qp, 2).unwrap();
-    rig.start_handshake(peer, ring, 100);
-    ring
+    let opened = rig.keeper.open(Qp, 2).unwrap();
+    rig.start_handshake(peer, opened, 100);
+    opened
 }
 
 fn count_flights(rig: &Rig) -> usize {
@@ -36,11 +36,11 @@ fn a_flight_in_parts_is_reported_whole_and_frames_wait_for_the_end_of_the_handsh
     rig.run();
     assert!(matches!(rig.reports()[..], [Report::RingWanted(NEW)]));
     rig.mock.0.borrow_mut().answers.extend([Record::FlightPart(b"ab"), Record::Flight(b"c")]);
-    let ring = start(&rig, Some(NEW));
+    let opened = start(&rig, Some(NEW));
     rig.run();
     assert!(matches!(&rig.reports()[..], [Report::Flight(_, flight)] if flight == b"abc"));
     assert_eq!(rig.complete_all(), 0);
-    rig.order(Order::Connected(NEW, ring, None));
+    rig.order(Order::Connected(NEW, opened, None));
     assert_eq!(rig.complete_all(), 1);
 }
 
@@ -64,11 +64,11 @@ fn a_goodbye_kills_the_ring_and_a_lane_that_is_given_that_ring_asks_again() {
     rig.run();
     rig.reports();
     rig.mock.0.borrow_mut().answers.push_back(Record::Goodbye(Goodbye::Identity));
-    let ring = start(&rig, Some(NEW));
+    let opened = start(&rig, Some(NEW));
     rig.run();
     let reports = rig.reports();
     assert!(matches!(reports[..], [Report::Killed(_, Some(Fault::Goodbye(Goodbye::Identity)))]));
-    rig.order(Order::Connected(NEW, ring, None));
+    rig.order(Order::Connected(NEW, opened, None));
     rig.run();
     assert!(matches!(rig.reports()[..], [Report::RingWanted(NEW)]));
 }

@@ -41,12 +41,12 @@ fn greet_and_ping<F: HostFabric>(
     reply: &[u8],
 ) -> Line<F> {
     let port = end.address.port();
-    let mut line = Line::new(id, end.fabric.take(id).unwrap(), tag_of(reply).unwrap());
+    let mut caller = Line::new(id, end.fabric.take(id).unwrap(), tag_of(reply).unwrap());
     let request = hello_from(port).emit();
     let opening = Opening { request: &request, reply, sender: end.address, receiver: link };
-    end.greet(&mut line, &Credentials::default(), &opening).unwrap();
-    end.say(&mut line.connection, &ping(line.tag, port));
-    line
+    end.greet(&mut caller, &Credentials::default(), &opening).unwrap();
+    end.say(&mut caller.connection, &ping(caller.tag, port));
+    caller
 }
 
 /// All connect at once and ping. Each takes the link's connection, and waits for the answer.

@@ -59,9 +59,9 @@ impl<F: HostFabric> Member<F> {
                 link
             }),
         };
-        let mut line = Line::new(ConnId::outbound(n), connection.unwrap(), welcome.tag);
-        self.end.greet(&mut line, &self.credentials, &opening).map_err(Rebuff::Handshake)?;
-        Ok(line)
+        let mut caller = Line::new(ConnId::outbound(n), connection.unwrap(), welcome.tag);
+        self.end.greet(&mut caller, &self.credentials, &opening).map_err(Rebuff::Handshake)?;
+        Ok(caller)
     }
 
     fn honest_call(&mut self, to: u8) -> Line<F> {

@@ -315,17 +315,17 @@ fn misbehave<F: HostFabric>() {
     let call = |end: &mut End<F>, n| end.call(n, link, &hello_from(9), &Credentials::default());
     let plain = frame(PACKET);
 
-    let mut line = call(&mut end, 0).unwrap();
-    end.say(&mut line.connection, &[1, 2]);
-    end.awaits_hang_up(&line, "a message that is shorter than a tag");
+    let mut caller = call(&mut end, 0).unwrap();
+    end.say(&mut caller.connection, &[1, 2]);
+    end.awaits_hang_up(&caller, "a message that is shorter than a tag");
 
-    let mut line = call(&mut end, 1).unwrap();
-    let unknown_tag = line.tag.emit().map(|byte| !byte);
-    end.say(&mut line.connection, &[&unknown_tag[..], &plain, &trailer(0)].concat());
-    end.awaits_hang_up(&line, "an unknown tag");
+    let mut caller = call(&mut end, 1).unwrap();
+    let unknown_tag = caller.tag.emit().map(|byte| !byte);
+    end.say(&mut caller.connection, &[&unknown_tag[..], &plain, &trailer(0)].concat());
+    end.awaits_hang_up(&caller, "an unknown tag");
 
-    let mut line = call(&mut end, 2).unwrap();
-    let tag = line.tag.emit();
+    let mut caller = call(&mut end, 2).unwrap();
+    let tag = caller.tag.emit();
     let beyond = Offload { checksum: Some(Checksum { start: 9000, offset: 6 }), segments: None };
     for message in [
         [&tag[..], &plain[..20], &trailer(0)].concat(),
@@ -341,9 +341,9 @@ fn misbehave<F: HostFabric>() {
         // Too long for any buffer. This ends the connection.
         vec![0; 70_000],
     ] {
-        end.say(&mut line.connection, &message);
+        end.say(&mut caller.connection, &message);
     }
-    end.awaits_hang_up(&line, "a message that is too long");
+    end.awaits_hang_up(&caller, "a message that is too long");
 }
 
 #[test]

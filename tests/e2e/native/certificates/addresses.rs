@@ -159,9 +159,9 @@ fn a_host_that_is_listed_at_two_of_its_ports_is_one_peer_and_gets_each_broadcast
             sender
                 .send_to(&[number], ("10.9.0.255", receiver.local_addr().unwrap().port()))
                 .unwrap();
-            let mut received = [0];
-            receiver.recv(&mut received).unwrap();
-            assert_eq!(received, [number]);
+            let mut datagram = [0];
+            receiver.recv(&mut datagram).unwrap();
+            assert_eq!(datagram, [number]);
         }
     }
 }
