@@ -235,7 +235,9 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
                 icmp.unreachable(frame, device, now);
             }),
             Order::Routes(routes) => transmitter.set_routes(routes),
-            Order::StartHandshake(new) => transmitter.lanes().handshakes().start(new),
+            Order::StartHandshake(new) => {
+                transmitter.lanes().handshakes().start(new, &mut rails.queues);
+            }
             Order::SendFlight(ring, flight) => {
                 transmitter.lanes().handshakes().send_flight(ring, &flight);
             }

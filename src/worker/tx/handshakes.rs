@@ -69,8 +69,12 @@ pub struct Handshakes {
 }
 
 impl Handshakes {
-    pub fn start(&mut self, new: NewRing) {
+    pub fn start<Q>(&mut self, new: NewRing, queues: &mut [RailQueue<Q>]) {
         let NewRing { connection, ring, tag, peer, flight } = new;
+        // An index can be used again before the worker has heard that its last ring was halted.
+        if let Some(previous) = self.by_ring_index.get(&ring.index()) {
+            self.remove(previous.ring, queues);
+        }
         let handshake = OutboundHandshake {
             connection,
             ring,
