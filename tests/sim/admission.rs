@@ -11,7 +11,7 @@ use crate::topology::{HOSTS, endpoint};
 
 /// The wall clock at this time into a run. Every run starts on the same date.
 pub fn wall_clock(elapsed: Duration) -> SystemTime {
-    SystemTime::UNIX_EPOCH + Duration::from_hours(500000) + elapsed
+    SystemTime::UNIX_EPOCH + Duration::from_hours(500_000) + elapsed
 }
 
 /// Two editions of a host's credentials. Every other host accepts both.

@@ -15,7 +15,7 @@ use crate::worker::{Answer, Order};
 
 /// The wall clock at the start of every test.
 pub fn wall_clock() -> SystemTime {
-    SystemTime::UNIX_EPOCH + Duration::from_hours(500000)
+    SystemTime::UNIX_EPOCH + Duration::from_hours(500_000)
 }
 
 static AUTHORITY: LazyLock<Authority> = LazyLock::new(|| Authority::new(wall_clock()).unwrap());

@@ -12,7 +12,7 @@ use ibtun::wire::{
 };
 
 fn now() -> SystemTime {
-    SystemTime::UNIX_EPOCH + Duration::from_hours(500000)
+    SystemTime::UNIX_EPOCH + Duration::from_hours(500_000)
 }
 
 static FILES: LazyLock<TlsFiles> = LazyLock::new(|| {
