@@ -348,10 +348,6 @@ impl Host {
     /// Adds the host's counters to the run's coverage.
     pub fn tally_counters(&self) {
         net(|net| {
-            net.count_event(
-                "connections_full",
-                self.control.borrow().link.refusals().connections_full,
-            );
             for (ledger, counters) in self.control.borrow().engine.workers().accounting() {
                 net.count_event("dead_ring", ledger.dead_ring);
                 net.count_event("old_generation", ledger.old_generation);
