@@ -220,6 +220,7 @@ impl<F: HostFabric> End<F> {
     }
 
     /// Connects, doing `meanwhile` as it waits, and returns the reply too.
+    #[cfg(feature = "verbs")]
     pub fn connect(
         &mut self,
         n: u64,
