@@ -89,6 +89,14 @@ impl Pings {
         self.handshakes.contains_key(&id)
     }
 
+    /// Whether discovery has an unfinished ping to this endpoint.
+    pub fn is_meeting(&self, endpoint: SocketAddr) -> bool {
+        self.handshakes.values().any(|pending| {
+            matches!(pending.ping.requester, PingRequester::Discovery)
+                && pending.connection.path.to == endpoint
+        })
+    }
+
     /// The first ping on a rail.
     pub fn first_on(&self, rail: RailId) -> Option<ConnId> {
         self.handshakes.range(ConnId::all_on(rail)).next().map(|(&id, _)| id)

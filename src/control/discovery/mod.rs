@@ -209,7 +209,11 @@ impl Discovery {
             // The request may overtake the end of the handshake, and then gets an unsigned reply.
             self.recently_met.allows(endpoint, cx.now);
             self.asked_on_connecting.allows(endpoint, cx.now);
-            self.sender.ask(endpoint, RequestKind::Seed, None, cx);
+            // If every member were asked for its list, the lists would prompt a storm of requests.
+            let needs_list = self.members.member_endpoints().is_empty()
+                || cx.admission.membership().seeds.contains(&endpoint);
+            let kind = if needs_list { RequestKind::Seed } else { RequestKind::Direct };
+            self.sender.ask(endpoint, kind, None, cx);
         }
     }
 

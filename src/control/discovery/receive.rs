@@ -118,7 +118,13 @@ impl Discovery {
                     self.sender.ask(from, RequestKind::Return, None, cx);
                 }
             }
-            (DatagramBody::Have(_), Ok(Signer::Unverified(_))) => self.plan_to_meet(from, cx.now),
+            (DatagramBody::Have(_), Ok(Signer::Unverified(key))) => {
+                // A reply that comes soon after an exchange of keys was probably sent before it.
+                let kept_until = peer.and_then(|peer| peer.kept_until).filter(|_| key.is_some());
+                if kept_until.is_none_or(|until| until <= cx.now) {
+                    self.plan_to_meet(from, cx.now);
+                }
+            }
             (_, Ok(Signer::Unverified(_))) => {}
             // This is the link's own reply, from a rail that has been removed since.
             (DatagramBody::Have(addresses), Ok(_))

@@ -98,9 +98,14 @@ impl Link {
 
     /// Pings the endpoints whose replies could not be authenticated, as far as there is room.
     pub(super) fn start_introductions(&mut self) {
+        let slice = self.cx.output.slice();
         while self.pings.has_room_for_discovery_at().is_none()
+            && self.cx.output.may_visit(slice)
             && let Some(endpoint) = self.discovery.next_to_meet(&mut self.cx.random)
         {
+            if self.pings.is_meeting(endpoint) {
+                continue;
+            }
             let ping = Ping {
                 requester: PingRequester::Discovery,
                 paths: self.paths_for_ping(endpoint),
