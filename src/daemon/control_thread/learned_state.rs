@@ -23,6 +23,11 @@ use crate::worker::FdbKey;
 /// The pause after a snapshot. It grows with the tables, which bounds the share of CPU time.
 const PAUSE: Duration = Duration::from_millis(20);
 const PAUSE_PER_ENTRY: Duration = Duration::from_micros(50);
+/// While the tables keep changing, as when a whole cluster starts, each snapshot is outdated at once.
+/// So the pause then doubles, up to this limit.
+const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
+/// The back-off ends when the tables have not changed for this long after a pause.
+const QUIET: Duration = Duration::from_millis(500);
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct LearnedFile {
@@ -58,6 +63,8 @@ pub(crate) struct LearnedStateWriter {
     /// The revision at which the newest snapshot began.
     revision: Option<LearnedRevision>,
     snapshot: Option<Snapshot>,
+    /// The pause after the last snapshot, without the part for each entry.
+    pause: Duration,
     not_before: Instant,
 }
 
@@ -74,7 +81,8 @@ impl LearnedStateWriter {
             }
         };
         let thread = thread::Builder::new().name("ibtun-learned".into()).spawn(work)?;
-        Ok(Self { writer, thread, revision: None, snapshot: None, not_before: Instant::now() })
+        let not_before = Instant::now();
+        Ok(Self { writer, thread, revision: None, snapshot: None, pause: PAUSE, not_before })
     }
 
     /// Copies the next slice of the tables, if a snapshot is due or in progress.
@@ -84,13 +92,15 @@ impl LearnedStateWriter {
             (self.revision, self.snapshot) = (None, None);
         } else if self.snapshot.is_none() && revision != self.revision && self.not_before <= now {
             (self.revision, self.snapshot) = (revision, Some(link.begin_snapshot(now)));
+            let was_quiet = now - self.not_before > QUIET;
+            self.pause = if was_quiet { PAUSE } else { LONGEST_BACKOFF.min(2 * self.pause) };
         }
         let Some(Snapshot { state, .. }) = self.snapshot.take_if(|it| link.continue_snapshot(it))
         else {
             return;
         };
         let entries = u32::try_from(state.peers.len() + state.neighbours.len()).unwrap_or(u32::MAX);
-        self.not_before = now + PAUSE + PAUSE_PER_ENTRY * entries;
+        self.not_before = now + self.pause + PAUSE_PER_ENTRY * entries;
         if self.writer.try_send(LearnedFile { link: state, stations: Vec::new() }).is_err() {
             // The disk is slow, so another snapshot follows after the pause.
             self.revision = None;
