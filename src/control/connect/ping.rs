@@ -1,7 +1,7 @@
-//! Pings: handshakes that are made only to test an endpoint or a path, or to meet a link that
-//! discovery has found.
+//! Pings: handshakes that are made only to test an endpoint or a path, and introductions, which
+//! are pings that exchange keys with a link that discovery has found.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::SocketAddr;
 use std::time::Instant;
 
@@ -16,9 +16,9 @@ use crate::ring::RingId;
 use crate::util::timers::Deadlines;
 use crate::wire::{Hello, PING_QUEUE};
 
-/// The most pings of discovery that may be unfinished. Anyone can cause one and then stall it, and
+/// The most introductions that may be unfinished. Anyone can cause one and then stall it, and
 /// each holds a ring and a reply buffer.
-const MAX_FOR_DISCOVERY: usize = 64;
+const MAX_INTRODUCTIONS: usize = 64;
 
 /// A ping that a client of the control socket has asked for.
 #[derive(Clone, Copy, Debug)]
@@ -74,8 +74,8 @@ pub struct Pings {
     deadlines: Deadlines<ConnId>,
     /// The pings that the fabric may still be busy with.
     window: Deadlines<ConnId>,
-    /// The number of unfinished pings that discovery has asked for.
-    for_discovery: usize,
+    /// The endpoints of the unfinished introductions.
+    introducing: BTreeSet<SocketAddr>,
     outcomes: VecDeque<PingOutcome>,
     introductions: VecDeque<Introduction>,
 }
@@ -89,12 +89,9 @@ impl Pings {
         self.handshakes.contains_key(&id)
     }
 
-    /// Whether discovery has an unfinished ping to this endpoint.
-    pub fn is_meeting(&self, endpoint: SocketAddr) -> bool {
-        self.handshakes.values().any(|pending| {
-            matches!(pending.ping.requester, PingRequester::Discovery)
-                && pending.connection.path.to == endpoint
-        })
+    /// Whether an introduction to this endpoint is unfinished.
+    pub fn is_introducing(&self, endpoint: SocketAddr) -> bool {
+        self.introducing.contains(&endpoint)
     }
 
     /// The first ping on a rail.
@@ -107,10 +104,10 @@ impl Pings {
         self.window.next().filter(|_| self.window.len() >= WINDOW)
     }
 
-    /// The same for a ping of discovery. Those may take only half of the window, because anyone can
-    /// cause them, and failover needs room for its own.
-    pub fn has_room_for_discovery_at(&self) -> Option<Instant> {
-        if self.for_discovery >= MAX_FOR_DISCOVERY {
+    /// When the fabric will have room for another introduction, or `None` if it has room already.
+    /// Introductions may take only half of the window, because anyone can cause them.
+    pub fn has_room_for_introduction_at(&self) -> Option<Instant> {
+        if self.introducing.len() >= MAX_INTRODUCTIONS {
             return self.deadlines.next();
         }
         self.window.next().filter(|_| self.window.len() >= WINDOW / 2)
@@ -131,7 +128,9 @@ impl Pings {
         let hello = Hello { asks_back, ..cx.hello(PING_QUEUE) };
         let connection = Connection::request(path, None, hello, cx.config.terms(0), cx);
         let id = connection.id;
-        self.for_discovery += usize::from(matches!(ping.requester, PingRequester::Discovery));
+        if let PingRequester::Discovery = ping.requester {
+            self.introducing.insert(path.to);
+        }
         self.deadlines.set(id, ping.deadline);
         self.window.set(id, cx.now + WINDOW_TIME);
         self.handshakes.insert(id, PendingPing { ping, connection, began: cx.now });
@@ -170,7 +169,9 @@ impl Pings {
             return;
         };
         let path = connection.path;
-        self.for_discovery -= usize::from(matches!(ping.requester, PingRequester::Discovery));
+        if let PingRequester::Discovery = ping.requester {
+            self.introducing.remove(&path.to);
+        }
         self.deadlines.cancel(id);
         self.window.cancel(id);
         connection.close(cx);
@@ -207,7 +208,7 @@ impl Pings {
         self.outcomes.pop_front()
     }
 
-    /// Ends every ping on a rail with an error. The window keeps their number small.
+    /// Ends every ping on a rail with an error.
     pub fn abandon(&mut self, rail: RailId, cx: &mut Context) {
         while let Some(id) = self.first_on(rail) {
             self.failed(id, PeerError::Abandoned, cx);

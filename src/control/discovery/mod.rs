@@ -60,9 +60,9 @@ pub struct Discovery {
     /// device that is being deleted goes down first.
     last_members: Vec<FormerMember>,
     /// The endpoints whose replies could not be authenticated, and that wait for a handshake.
-    to_meet: BTreeSet<SocketAddr>,
+    to_introduce: BTreeSet<SocketAddr>,
     /// Limits those handshakes, since a link may reply to several requests at once.
-    recently_met: EndpointRateLimit,
+    recently_introduced: EndpointRateLimit,
 }
 
 /// What is needed to say goodbye to a member.
@@ -86,8 +86,8 @@ impl Discovery {
             asked_on_connecting: EndpointRateLimit::default(),
             asked_from_lists: EndpointRateLimit::default(),
             last_members: Vec::new(),
-            to_meet: BTreeSet::new(),
-            recently_met: EndpointRateLimit::default(),
+            to_introduce: BTreeSet::new(),
+            recently_introduced: EndpointRateLimit::default(),
         }
     }
 
@@ -133,11 +133,11 @@ impl Discovery {
         self.member_lists.cancel();
         self.asked_on_connecting = EndpointRateLimit::default();
         self.asked_from_lists = EndpointRateLimit::default();
-        self.recently_met = EndpointRateLimit::default();
+        self.recently_introduced = EndpointRateLimit::default();
         if is_enabled(cx) {
             self.periodic.restart(cx.now);
         } else {
-            self.to_meet.clear();
+            self.to_introduce.clear();
             self.periodic.stop();
         }
     }
@@ -205,9 +205,9 @@ impl Discovery {
     /// A handshake with this endpoint has exchanged new discovery keys, so its replies now count.
     pub fn keys_exchanged(&mut self, endpoint: SocketAddr, cx: &mut Context) {
         if is_enabled(cx) {
-            self.to_meet.remove(&endpoint);
+            self.to_introduce.remove(&endpoint);
             // The request may overtake the end of the handshake, and then gets an unsigned reply.
-            self.recently_met.allows(endpoint, cx.now);
+            self.recently_introduced.allows(endpoint, cx.now);
             self.asked_on_connecting.allows(endpoint, cx.now);
             // If every member were asked for its list, the lists would prompt a storm of requests.
             let needs_list = self.members.member_endpoints().is_empty()
@@ -218,26 +218,26 @@ impl Discovery {
     }
 
     /// Plans a handshake with an endpoint whose reply could not be authenticated.
-    fn plan_to_meet(&mut self, endpoint: SocketAddr, now: Instant) {
+    fn plan_introduction(&mut self, endpoint: SocketAddr, now: Instant) {
         let [lowest, highest] = [0, u16::MAX].map(|port| SocketAddr::new(endpoint.ip(), port));
-        if self.to_meet.len() < MAX_PEERS
-            && self.to_meet.range(lowest..=highest).count() < MAX_TO_MEET_AT_ONE_ADDRESS
-            && self.recently_met.allows(endpoint, now)
+        if self.to_introduce.len() < MAX_PEERS
+            && self.to_introduce.range(lowest..=highest).count() < MAX_INTRODUCTIONS_AT_ONE_ADDRESS
+            && self.recently_introduced.allows(endpoint, now)
         {
-            self.to_meet.insert(endpoint);
+            self.to_introduce.insert(endpoint);
         }
     }
 
-    pub fn has_endpoints_to_meet(&self) -> bool {
-        !self.to_meet.is_empty()
+    pub fn has_introductions(&self) -> bool {
+        !self.to_introduce.is_empty()
     }
 
     /// Takes an endpoint with which the caller should make a handshake.
-    pub fn next_to_meet(&mut self, random: &mut fastrand::Rng) -> Option<SocketAddr> {
+    pub fn next_introduction(&mut self, random: &mut fastrand::Rng) -> Option<SocketAddr> {
         // If all hosts took the endpoints in one order, they would all connect to the same few.
         let endpoint =
-            *self.to_meet.iter().nth(random.usize(..self.to_meet.len().clamp(1, 256)))?;
-        self.to_meet.take(&endpoint)
+            *self.to_introduce.iter().nth(random.usize(..self.to_introduce.len().clamp(1, 256)))?;
+        self.to_introduce.take(&endpoint)
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -246,7 +246,7 @@ impl Discovery {
 }
 
 /// With this limit, a stranger that replies from many ports cannot crowd out other hosts.
-const MAX_TO_MEET_AT_ONE_ADDRESS: usize = 8;
+const MAX_INTRODUCTIONS_AT_ONE_ADDRESS: usize = 8;
 
 const RATE_LIMIT_INTERVAL: Duration = Duration::from_secs(1);
 

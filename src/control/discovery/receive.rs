@@ -122,7 +122,7 @@ impl Discovery {
                 // A reply that comes soon after an exchange of keys was probably sent before it.
                 let kept_until = peer.and_then(|peer| peer.kept_until).filter(|_| key.is_some());
                 if kept_until.is_none_or(|until| until <= cx.now) {
-                    self.plan_to_meet(from, cx.now);
+                    self.plan_introduction(from, cx.now);
                 }
             }
             (_, Ok(Signer::Unverified(_))) => {}

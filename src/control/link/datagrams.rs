@@ -99,11 +99,11 @@ impl Link {
     /// Pings the endpoints whose replies could not be authenticated, as far as there is room.
     pub(super) fn start_introductions(&mut self) {
         let slice = self.cx.output.slice();
-        while self.pings.has_room_for_discovery_at().is_none()
+        while self.pings.has_room_for_introduction_at().is_none()
             && self.cx.output.may_visit(slice)
-            && let Some(endpoint) = self.discovery.next_to_meet(&mut self.cx.random)
+            && let Some(endpoint) = self.discovery.next_introduction(&mut self.cx.random)
         {
-            if self.pings.is_meeting(endpoint) {
+            if self.pings.is_introducing(endpoint) {
                 continue;
             }
             let ping = Ping {
@@ -116,8 +116,8 @@ impl Link {
     }
 
     pub(super) fn introductions_deadline(&self) -> Option<Instant> {
-        let room = self.pings.has_room_for_discovery_at();
-        self.discovery.has_endpoints_to_meet().then(|| room.unwrap_or(self.cx.now))
+        let room = self.pings.has_room_for_introduction_at();
+        self.discovery.has_introductions().then(|| room.unwrap_or(self.cx.now))
     }
 
     /// Applies the results of those pings.
