@@ -42,18 +42,40 @@ pub(super) fn ifreq_for(name: &str) -> libc::ifreq {
     ifreq
 }
 
-/// The speed of a device in the socket's namespace, in Mbit/s.
-pub(super) fn speed(socket: BorrowedFd<'_>, name: &str) -> Option<u32> {
-    const ETHTOOL_GSET: u32 = 1;
-    // This is a `struct ethtool_cmd`. The low half of the speed is at byte 12, and the high half at
-    // byte 28.
-    let mut command = [[0_u8; 4]; 11];
-    command[0] = ETHTOOL_GSET.to_ne_bytes();
+/// A `struct ethtool_cmd`. Word 0 is the command. The low half of the speed begins word 3, and the high
+/// half begins word 7.
+type EthtoolCommand = [[u8; 4]; 11];
+const ETHTOOL_GSET: u32 = 1;
+const ETHTOOL_SSET: u32 = 2;
+
+fn ethtool(
+    socket: BorrowedFd<'_>,
+    name: &str,
+    number: u32,
+    mut command: EthtoolCommand,
+) -> io::Result<EthtoolCommand> {
+    command[0] = number.to_ne_bytes();
     let mut ifreq = ifreq_for(name);
     ifreq.ifr_ifru.ifru_data = command.as_mut_ptr().cast();
-    // SAFETY: this request reads one `ifreq`, and writes one `ethtool_cmd` where that points.
+    // SAFETY: this request reads one `ifreq`, and reads or writes one `ethtool_cmd` where that points.
     let status = unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &raw mut ifreq) };
+    if status == 0 { Ok(command) } else { Err(io::Error::last_os_error()) }
+}
+
+/// The speed of a device in the socket's namespace, in Mbit/s.
+pub(super) fn speed(socket: BorrowedFd<'_>, name: &str) -> Option<u32> {
+    let command = ethtool(socket, name, ETHTOOL_GSET, EthtoolCommand::default()).ok()?;
     let half = |[first, second, ..]: [u8; 4]| u32::from(u16::from_ne_bytes([first, second]));
-    let speed = half(command[7]) << 16 | half(command[3]);
-    (status == 0 && !matches!(speed, 0 | u32::MAX)).then_some(speed)
+    Some(half(command[7]) << 16 | half(command[3])).filter(|speed| !matches!(*speed, 0 | u32::MAX))
+}
+
+/// Sets the speed that a TUN device in the socket's namespace reports, in Mbit/s.
+pub(super) fn set_speed(socket: BorrowedFd<'_>, name: &str, speed: u32) -> io::Result<()> {
+    let mut command = ethtool(socket, name, ETHTOOL_GSET, EthtoolCommand::default())?;
+    let set_half = |[first, second, ..]: &mut [u8; 4], half: u32| {
+        [*first, *second] = u16::try_from(half & 0xffff).unwrap_or(0).to_ne_bytes();
+    };
+    set_half(&mut command[3], speed);
+    set_half(&mut command[7], speed >> 16);
+    ethtool(socket, name, ETHTOOL_SSET, command).map(drop)
 }

@@ -10,11 +10,15 @@ use std::time::Instant;
 
 use super::running_link::RunningLink;
 use crate::daemon::process::systemd::{self, SystemdWatchdog};
-use crate::netdev::Tun;
+use crate::netdev::{Netlink, Tun};
 
 pub(crate) struct BackgroundTasks {
     thread: TaskThread,
     tun: Arc<Tun>,
+    /// A socket in the device's namespace, and the device's index.
+    device: Arc<(Netlink, u32)>,
+    /// The speed that the device was last given.
+    speed: u32,
     watchdog: SystemdWatchdog,
     /// Why the link had no carrier when the carrier was last set.
     waiting_for: Option<String>,
@@ -29,10 +33,16 @@ pub(crate) struct BackgroundTasks {
 
 impl BackgroundTasks {
     /// Starts the thread, sets the carrier for the first time, and waits until that is done.
-    pub(crate) fn start(tun: Arc<Tun>, link: &RunningLink) -> io::Result<Self> {
+    pub(crate) fn start(
+        tun: Arc<Tun>,
+        device: (Netlink, u32),
+        link: &RunningLink,
+    ) -> io::Result<Self> {
         let tasks = Self {
             thread: TaskThread::start()?,
             tun,
+            device: Arc::new(device),
+            speed: 0,
             watchdog: SystemdWatchdog::new(Instant::now()),
             waiting_for: link.waiting_for(),
             unready: link.unready(),
@@ -56,6 +66,7 @@ impl BackgroundTasks {
         if self.watchdog.is_due(now) {
             self.thread.run(systemd::report_alive);
         }
+        self.follow_speed(link.speed());
         self.follow_carrier(link.waiting_for());
         if self.is_starting && (self.waiting_for.is_none() || link.rail_start_errors().is_some()) {
             self.is_starting = false;
@@ -82,6 +93,21 @@ impl BackgroundTasks {
         }
         self.waiting_for = waiting_for;
         self.set_carrier();
+    }
+
+    /// Makes the device report the speed of its working ports. Bridges and bonds choose paths by it.
+    fn follow_speed(&mut self, speed: u32) {
+        if speed == 0 || std::mem::replace(&mut self.speed, speed) == speed {
+            return;
+        }
+        let device = Arc::clone(&self.device);
+        self.thread.run(move || {
+            let (netlink, index) = &*device;
+            // The user of an adopted device may lack CAP_NET_ADMIN, and the link works regardless.
+            if let Err(error) = netlink.set_speed(*index, speed) {
+                tracing::debug!("cannot set the device's speed: {error}");
+            }
+        });
     }
 
     fn set_carrier(&self) {

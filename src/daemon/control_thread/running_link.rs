@@ -13,7 +13,7 @@ use crate::daemon::discovery_sockets::DiscoverySockets;
 use crate::daemon::engine::{EngineError, EngineThreads};
 use crate::daemon::thread_messages::{AddressHolder, AppliedSettings, LinkUpdate, Refused};
 use crate::netdev::{LinkInfo, Port, Underlay};
-use crate::rail::{OpenError, RailId};
+use crate::rail::{FabricKind, OpenError, RailId};
 use crate::worker::{Fdb, Order, Tuning};
 
 /// The most datagrams that are sent in one step.
@@ -251,6 +251,26 @@ impl RunningLink {
             return self.applied.derived.awaited_mac.clone();
         }
         self.rails().into_iter().find_map(|rail| rail.waiting_for)
+    }
+
+    /// The total speed of the ports that carry traffic, in Mbit/s. Standby ports count only if no other
+    /// works, and a port with a rail on each fabric counts once.
+    pub(crate) fn speed(&self) -> u32 {
+        let working = || {
+            self.engine
+                .rails()
+                .filter(|(_, rail)| rail.has_carrier())
+                .filter_map(|(_, rail)| rail.config())
+        };
+        let is_on_standby = working().all(|rail| rail.is_standby);
+        let has_verbs = |endpoint| {
+            working().any(|it| it.endpoint == endpoint && it.fabric == FabricKind::Verbs)
+        };
+        let counted = working().filter(|rail| {
+            rail.is_standby == is_on_standby
+                && (rail.fabric == FabricKind::Verbs || !has_verbs(rail.endpoint))
+        });
+        counted.fold(0, |total, rail| total.saturating_add(rail.speed))
     }
 
     /// Why the link is not ready for use: it has no carrier, or it lacks a derived address.

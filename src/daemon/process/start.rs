@@ -31,7 +31,7 @@ use crate::daemon::reconcile::{
 };
 use crate::daemon::thread_messages::NeighbourChange;
 use crate::daemon::thread_messages::{LinkUpdate, Refused, Update, UpdateSender};
-use crate::netdev::{Underlay, UnderlayWatcher};
+use crate::netdev::{Netlink, Underlay, UnderlayWatcher};
 use crate::packet::Mode;
 use crate::rail::OpenError;
 use crate::util::error::Failure;
@@ -114,7 +114,10 @@ pub(super) fn start(
     // Let the link carry packets, and start the remaining threads.
     let learned = previous.as_ref().and_then(|_| LearnedFile::read(&files));
     bring_up(&mut link, interface, learned, &mailboxes, mode)?;
-    let background = BackgroundTasks::start(Arc::clone(interface.tun()), &link).map_err(&failed)?;
+    let device =
+        (interface.namespace().within(Netlink::open).map_err(&failed)?, interface.files().index());
+    let background =
+        BackgroundTasks::start(Arc::clone(interface.tun()), device, &link).map_err(&failed)?;
     let learned = LearnedStateWriter::start(files.clone()).map_err(&failed)?;
     files.mark_restart(false);
     let make_persistent = interface.make_persistent_later();

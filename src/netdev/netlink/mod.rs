@@ -80,6 +80,12 @@ impl Netlink {
         super::sockopt::speed(self.0.as_fd(), name)
     }
 
+    /// Sets the speed that the TUN device with this index reports, in Mbit/s.
+    pub fn set_speed(&self, index: u32, speed: u32) -> io::Result<()> {
+        let link = self.link(index)?.ok_or(io::ErrorKind::NotFound)?;
+        super::sockopt::set_speed(self.0.as_fd(), &link.name, speed)
+    }
+
     /// Sets a device up or down.
     pub fn set_up(&self, index: u32, up: bool) -> io::Result<()> {
         let mut message = link_message(index);
