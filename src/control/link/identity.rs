@@ -11,6 +11,7 @@ use super::Link;
 use crate::control::admission::Session;
 use crate::control::connect::OutboundTable;
 use crate::control::peer::{Certified, Identity, Peer, PeerError, PeerTerms};
+use crate::packet::{Mode, is_link_local};
 use crate::rail::{LaneId, PeerId};
 use crate::wire::{Greeted, Proof, RailEnd, Refusal, VERSION};
 use crate::worker::Copies;
@@ -180,8 +181,14 @@ impl Link {
     /// Removes a peer whose link is also the peer `kept`.
     pub(super) fn replace_peer(&mut self, id: PeerId, kept: PeerId) {
         self.peers.stop_copies(id, &mut self.cx);
-        if let Some(peer) = self.peers.get_mut(id) {
-            self.outbound.hand_over(peer, kept, &mut self.cx);
+        // If its addresses have moved to `kept` already, newer packets have gone there, and the packets
+        // that still wait here would arrive after them.
+        let is_outdated =
+            self.cx.config.mode == Mode::Ip && self.neighbours.addresses_of(id).all(is_link_local);
+        match self.peers.get_mut(id) {
+            Some(peer) if is_outdated => self.outbound.discard_peer(peer, &mut self.cx),
+            Some(peer) => self.outbound.hand_over(peer, kept, &mut self.cx),
+            None => {}
         }
         self.remove_peer(id);
     }
