@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use super::link::CheckedLink;
 use super::parallel_map;
-use super::report::{Report, Status};
+use super::report::{RUN_DOCTOR, Report, Status};
 use crate::api::PeerStatus;
 use crate::cli::probe::{MIN_PROBE_SIZE, ProbePath, Prober};
 use crate::control::PathState;
 use crate::netdev::Port;
 use crate::packet::IPV6_MIN_MTU;
-use crate::rail::FabricKind;
+use crate::rail::{FabricKind, Fault};
 use crate::util::shell_quote::quoted;
 
 /// During the search, a probe times out after this time, or after [`GREETINGS_PER_TIMEOUT`] times
@@ -27,6 +27,8 @@ struct PathTest<'a> {
     peer: SocketAddr,
     route: ProbePath,
     port: &'a Port,
+    /// Whether the peer has other paths, and this one is not merely a spare through a router.
+    is_one_of_several: bool,
 }
 
 /// Sends a message of full size on each path to these peers.
@@ -38,7 +40,9 @@ pub(super) fn check(report: &mut Report, link: &CheckedLink<'_>, peers: &[&PeerS
     for peer in peers {
         for route in paths_to_test(peer) {
             if let Some(port) = link.ports.iter().find(|port| port.address.addr() == route.local) {
-                tests.push(PathTest { peer: peer.endpoint, route, port });
+                let is_one_of_several =
+                    peer.paths.len() > 1 && port.address.contains(&route.to.ip());
+                tests.push(PathTest { peer: peer.endpoint, route, port, is_one_of_several });
             }
         }
     }
@@ -51,6 +55,14 @@ pub(super) fn check(report: &mut Report, link: &CheckedLink<'_>, peers: &[&PeerS
         match result {
             Ok(None) => {}
             Ok(Some(largest)) => report_limit(report, &subject, test, largest),
+            // The peer has answered on some path, so it is this one that is broken.
+            Err(why) if test.is_one_of_several && is_silence(&why) => {
+                let ProbePath { fabric, local, to } = test.route;
+                let message = format!(
+                    "{subject}: the path from {local} to {to} on {fabric} is silent: {why}"
+                );
+                report.add_with_fix_at_peer(Status::Fault, "path", message, RUN_DOCTOR, to.ip());
+            }
             Err(why) => {
                 let message =
                     format!("{subject}: the probe for the path's MTU was inconclusive: {why}");
@@ -58,6 +70,10 @@ pub(super) fn check(report: &mut Report, link: &CheckedLink<'_>, peers: &[&PeerS
             }
         }
     }
+}
+
+fn is_silence(why: &str) -> bool {
+    [Fault::Timeout, Fault::Unreachable].iter().any(|fault| fault.to_string() == why)
 }
 
 /// The paths to a peer, except those that are known to be dead. A path that has stalled is

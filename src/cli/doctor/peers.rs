@@ -165,7 +165,7 @@ fn report_answer(
     }
 
     let Some(peer) = peer else { return };
-    for PathView { local, endpoint, fabric, state, cause, .. } in &peer.paths {
+    for PathView { local, endpoint, fabric, state, cause, held_back, .. } in &peer.paths {
         // If our own rail is down, that has a finding of its own.
         if *state == PathState::Failed
             && peer.paths.len() > 1
@@ -175,7 +175,9 @@ fn report_answer(
             let message = format!(
                 "{subject}: the path from {local} to {endpoint} on {fabric} has failed: {cause}"
             );
-            report.add_with_fix_at_peer(Status::Note, "path", message, RUN_DOCTOR, endpoint.ip());
+            // A path that is held back answers again.
+            let status = if *held_back { Status::Note } else { Status::Fault };
+            report.add_with_fix_at_peer(status, "path", message, RUN_DOCTOR, endpoint.ip());
         }
     }
     if link.settings.fabric == FabricChoice::Auto && peer.is_on_tcp() {
