@@ -30,13 +30,16 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
+/// The rounds in which the queues of a lane grow to their size.
+const WARM_UP: usize = 100;
+
 #[test]
 fn a_packet_that_is_sent_and_received_allocates_nothing() {
     for (len, traffic, copies) in
         [(64, Unicast, 1), (60_000, Unicast, 1), (1500, Broadcast, 3), (64, Certified, 1)]
     {
         let mut round = rig::worker(3, len, traffic);
-        for _ in 0..3 {
+        for _ in 0..WARM_UP {
             round(6);
         }
         let (before, arrived) = (ALLOCATIONS.get(), round(6));
@@ -49,7 +52,7 @@ fn a_packet_that_is_sent_and_received_allocates_nothing() {
 #[test]
 fn encryption_and_the_renewal_of_its_keys_allocate_nothing() {
     let mut round = rig::worker(1, 64, Encrypted);
-    for _ in 0..3 {
+    for _ in 0..WARM_UP {
         round(1);
     }
     let (before, arrived) = (ALLOCATIONS.get(), round(1));

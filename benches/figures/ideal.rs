@@ -16,14 +16,14 @@ use ibtun::pool::Buffer;
 use ibtun::rail::PeerId;
 use ibtun::rail::{
     Attachment, BATCH, BufferCounts, BufferRole, Completion, Completions, ConnId, Notify, Origin,
-    Queue, RailBuffers, RailId, ReceiveMode,
+    Queue, RailBuffers, RailId, ReceiveMode, SharedBuffer,
 };
 use ibtun::ring::{self, Chain, RingId, WrId};
 use ibtun::util::mailbox::{EventFd, mailbox};
 use ibtun::wire::Tag;
 use ibtun::worker::{
-    Admitted, Answer, Authenticated, BusyPoll, Forwarding, NewRing, Order, Report, SendBuffers,
-    StreamId, Tuning, Worker, WorkerCommand,
+    Admitted, Answer, Authenticated, BusyPoll, Forwarding, NewRing, OpenedRing, Order, Report,
+    SendBuffers, StreamId, Tuning, Worker, WorkerCommand,
 };
 
 const SLOTS: u16 = 128;
@@ -39,7 +39,7 @@ struct Inbox {
     completions: VecDeque<Completion>,
     /// The other end's sends whose buffers this one has not given back, oldest first.
     shown: VecDeque<WrId>,
-    awaited_reply: Option<(RingId, Buffer)>,
+    awaited_replies: Vec<(RingId, Buffer)>,
     is_armed: bool,
 }
 
@@ -76,11 +76,11 @@ impl Queue for Ideal {
         ORIGIN
     }
 
-    fn post_send(&mut self, (): &mut (), chain: &Chain<'_, Buffer>) -> io::Result<usize> {
+    fn post_send(&mut self, (): &mut (), chain: &Chain<'_, SharedBuffer>) -> io::Result<usize> {
         self.other.inbox().shown.extend(chain.iter().map(|send| send.wr_id));
         // SAFETY: the copy of the handle is forgotten in `post_receive`, and only then does the send
         // complete. Until that its ring leaves the bytes alone, as it would for a device.
-        let show = |buffer: &Buffer| unsafe { std::ptr::read(buffer) };
+        let show = |shared: &SharedBuffer| unsafe { std::ptr::read(shared.buffer().unwrap()) };
         self.other
             .complete(chain.iter().map(|send| Completion::Received(ORIGIN, show(send.buffer))));
         Ok(chain.len())
@@ -94,12 +94,12 @@ impl Queue for Ideal {
     }
 
     fn await_reply(&mut self, (): &mut (), ring: RingId, buffer: Buffer) -> io::Result<()> {
-        self.own.inbox().awaited_reply = Some((ring, buffer));
+        self.own.inbox().awaited_replies.push((ring, buffer));
         Ok(())
     }
 
     fn post_reply(&mut self, (): &(), tag: Tag, reply: Buffer) -> io::Result<()> {
-        let (ring, mut copy) = self.other.inbox().awaited_reply.take().unwrap();
+        let (ring, mut copy) = self.other.inbox().awaited_replies.pop().unwrap();
         copy.set_len(0);
         copy.extend(&reply);
         let returned = |purpose, buffer| [Completion::Returned { purpose, buffer, is_ok: true }];
@@ -196,7 +196,12 @@ fn start_worker(namespace: &str, queue: Ideal, neighbour: IpAddr, both_listen: &
     mail.send(WorkerCommand::Order(Order::StartHandshake(new_ring)));
     let answers = reported.iter().filter_map(|(_, report)| match report {
         Report::Flight(from, _) if from == id => Some(Order::Answer(id, TAG, acceptance())),
-        Report::Flight(..) => Some(Order::Connected(PEER, ring, None)),
+        Report::Flight(..) => {
+            let timeout = std::time::Duration::from_secs(5);
+            let opened =
+                OpenedRing { ring, ciphers: None, rank: 0, timeout, counters: Arc::default() };
+            Some(Order::Connected(PEER, Box::new(opened)))
+        }
         _ => None,
     });
     for order in answers.take(2) {
@@ -212,7 +217,7 @@ fn acceptance() -> Answer {
         peer: PEER,
         traffic: Arc::default(),
         stream: Some(StreamId { node: 1, stream: 1, queue: 0 }),
-        replaces: Vec::new(),
+        messages: Arc::default(),
         certified: None,
     }))
 }

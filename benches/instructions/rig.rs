@@ -9,18 +9,19 @@ use std::sync::{Arc, mpsc};
 use std::task::Waker;
 use std::time::{Instant, SystemTime};
 
+use arrayvec::ArrayVec;
 use ibtun::packet::VIRTIO_HEADER;
 use ibtun::pool::Buffer;
 use ibtun::rail::PeerId;
 use ibtun::rail::{
     Attachment, BufferCounts, BufferRole, Completion, Completions, ConnId, Origin, Queue,
-    RailBuffers, RailId, ReceiveMode,
+    RailBuffers, RailId, ReceiveMode, SharedBuffer,
 };
 use ibtun::ring::{self, Chain, RingId, WrId};
 use ibtun::wire::{Ciphers, Credentials, SharedKey, Side, Tag, TlsSession};
 use ibtun::worker::{
-    Admitted, Answer, Authenticated, Copies, Device, DeviceError, Forwarding, NewRing, Order,
-    SendBuffers, Step, StreamId, Worker, WorkerCommand,
+    Admitted, Answer, Authenticated, Copies, Device, DeviceError, Forwarding, NewRing, OpenedRing,
+    Order, SendBuffers, Step, StreamId, Worker, WorkerCommand,
 };
 
 /// The source of every packet.
@@ -76,7 +77,7 @@ struct Mirror {
     sent: Vec<WrId>,
     free: Vec<Buffer>,
     received: Vec<(Origin, Buffer)>,
-    awaited: BTreeMap<u32, (RingId, Buffer)>,
+    awaited: BTreeMap<u32, ArrayVec<(RingId, Buffer), 4>>,
     returned: Vec<(BufferRole, Buffer)>,
 }
 
@@ -84,7 +85,7 @@ impl Queue for Mirror {
     type Connection = Tag;
     type InboundHandle = Tag;
 
-    fn post_send(&mut self, tag: &mut Tag, chain: &Chain<'_, Buffer>) -> io::Result<usize> {
+    fn post_send(&mut self, tag: &mut Tag, chain: &Chain<'_, SharedBuffer>) -> io::Result<usize> {
         for request in chain.iter() {
             let mut copy = self.free.pop().unwrap();
             copy.set_len(request.buffer.len());
@@ -96,7 +97,7 @@ impl Queue for Mirror {
     }
 
     fn await_reply(&mut self, tag: &mut Tag, ring: RingId, buffer: Buffer) -> io::Result<()> {
-        self.awaited.insert(tag.0, (ring, buffer));
+        self.awaited.entry(tag.0).or_default().push((ring, buffer));
         Ok(())
     }
 
@@ -105,7 +106,7 @@ impl Queue for Mirror {
     }
 
     fn post_reply(&mut self, _: &Tag, tag: Tag, reply: Buffer) -> io::Result<()> {
-        let (ring, mut copy) = self.awaited.remove(&tag.0).unwrap();
+        let (ring, mut copy) = self.awaited.get_mut(&tag.0).and_then(ArrayVec::pop).unwrap();
         copy.set_len(0);
         copy.extend(&reply);
         self.returned
@@ -206,14 +207,21 @@ pub fn worker(peers: u32, len: usize, traffic: Traffic) -> impl FnMut(usize) -> 
             peer,
             traffic: Arc::default(),
             stream: Some(StreamId { node: n.into(), stream: 1, queue: 0 }),
-            replaces: Vec::new(),
+            messages: Arc::default(),
             certified: (traffic == Traffic::Certified).then(|| [address(n), SOURCE.into()].into()),
         };
         let flight = b"first".into();
+        let opened = OpenedRing {
+            ring,
+            ciphers: sending,
+            rank: 0,
+            timeout: std::time::Duration::from_secs(5),
+            counters: Arc::default(),
+        };
         for order in [
             Order::StartHandshake(NewRing { connection, ring, tag, peer: Some(peer), flight }),
             Order::Answer(id, tag, Answer::Open(Box::new(authenticated))),
-            Order::Connected(peer, ring, sending),
+            Order::Connected(peer, Box::new(opened)),
         ] {
             give(order);
             while worker.step(now) == Step::Busy {}

@@ -11,7 +11,7 @@ use crate::control::{EncryptionPolicy, PeerError};
 use crate::pool::{Buffer, Pool, Region};
 use crate::rail::{
     AnyFabric, AnyQueue, Attachment, Completion, Completions, ConnId, ConnectionParams, Fabric,
-    FabricEvent, FabricKind, FabricParams, Queue,
+    FabricEvent, FabricKind, FabricParams, Fault, Queue, SharedBuffer,
 };
 use crate::ring::{self, Driver, RingId};
 use crate::util::error::Failure;
@@ -21,7 +21,7 @@ use crate::wire::{
 };
 
 /// The size in bytes of a probe message without padding.
-pub(super) const MIN_PROBE_SIZE: u16 = 27;
+pub(super) const MIN_PROBE_SIZE: u16 = 19;
 /// How often the fabric is polled.
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 const CLOSED: &str = "the peer has closed the connection";
@@ -93,13 +93,12 @@ impl<'a> Prober<'a> {
             } else {
                 0
             };
-            Record::Probe(1, size.saturating_sub(MIN_PROBE_SIZE + seal)).emit(&mut probe);
-            connection.session.note_probe();
-            let mut echo = connection.exchange(&probe, timeout)?;
-            if let Some(echo) = &mut echo {
-                connection.session.handle_reply(echo).map_err(|goodbye| goodbye.to_string())?;
+            Record::Padding(size.saturating_sub(MIN_PROBE_SIZE + seal)).emit(&mut probe);
+            let mut reply = connection.exchange(&probe, timeout)?;
+            if let Some(reply) = &mut reply {
+                connection.session.handle_reply(reply).map_err(|goodbye| goodbye.to_string())?;
             }
-            Ok(ProbeOutcome { is_answered: echo.is_some(), greeting_time })
+            Ok(ProbeOutcome { is_answered: reply.is_some(), greeting_time })
         });
         // This thread has left the guard and has stopped polling, so teardown need not wait for a
         // grace period or drain the QP.
@@ -185,13 +184,13 @@ fn request(
             None => std::thread::sleep(POLL_INTERVAL),
         }
     }
-    Err("the peer did not answer in time".into())
+    Err(Fault::Timeout.to_string())
 }
 
 /// A connection that the peer has accepted, with what is needed to send on it.
 struct ProbeConnection {
     queue: AnyQueue,
-    driver: Driver<FabricConnection, Buffer>,
+    driver: Driver<FabricConnection, SharedBuffer>,
     ring: RingId,
     session: SenderProtocol,
     tag: Tag,
@@ -246,7 +245,7 @@ impl ProbeConnection {
     fn exchange(&mut self, body: &[u8], timeout: Duration) -> Result<Option<Vec<u8>>, String> {
         let (mut guard, deadline) = (self.driver.enter(), Instant::now() + timeout);
         let (mut message, reply) = self.pool.take().zip(self.replies.pop()).ok_or(CLOSED)?;
-        let trailer = self.session.trailer(0, true).ok_or("the peer has given no credit")?;
+        let trailer = self.session.request(0).ok_or("the peer has given no credit")?;
         message.set_len(0);
         message.extend(&self.tag.emit());
         message.extend(body);
@@ -255,7 +254,7 @@ impl ProbeConnection {
         self.queue
             .await_reply(ring.queue(), self.ring, reply)
             .map_err(|error| error.to_string())?;
-        ring.map(message).map_err(|_| CLOSED)?;
+        ring.map(SharedBuffer::new(message)).map_err(|_| CLOSED)?;
 
         let mut reply = None;
         while Instant::now() < deadline {
@@ -274,7 +273,11 @@ impl ProbeConnection {
                     Completion::Returned { .. } | Completion::Sent(_, Err(_)) => return Ok(reply),
                     Completion::Sent(wr_id, Ok(())) => {
                         // A successful completion cannot kill the ring.
-                        let _ = guard.handle_tx_wc(wr_id, true, |buffer| self.pool.put(buffer));
+                        let _ = guard.handle_tx_wc(wr_id, true, |mut sent| {
+                            if let Some(buffer) = sent.take() {
+                                self.pool.put(buffer);
+                            }
+                        });
                     }
                     _ => {}
                 }

@@ -9,7 +9,7 @@
 //! |---|---|
 //! | `link/` | Hands each command, report and event to the parts that it concerns |
 //! | `peer/` | The table of peers, and their errors |
-//! | `connect/` | Outbound and inbound connections, their handshakes, reconnects, pings and the watchdog |
+//! | `connect/` | Outbound and inbound connections, their handshakes, reconnects and pings |
 //! | `paths/` | The local rails, the choice of a path to a peer, and failover |
 //! | `admission/` | Who may join, and which proofs are accepted |
 //! | `neighbour/` | The table of which peer has each address |
@@ -38,5 +38,5 @@ pub use neighbour::{
     check_neighbour,
 };
 pub use output::{Action, Notice, Outgoing};
-pub use paths::{PathState, PathView};
+pub use paths::{PathState, PathTraffic, PathView};
 pub use peer::{MAX_PEERS, Peer, PeerError, PeerState, PeerTerms, RecordedError, Refusals};

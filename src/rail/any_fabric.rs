@@ -13,7 +13,7 @@ use super::tcp::Tcp as Verbs;
 use super::verbs::Verbs;
 use super::{
     Adapter, Attachment, BufferRole, Completions, ConnId, ConnectionParams, Fabric, FabricEvent,
-    FabricKind, FabricParams, Fault, HostFabric, Notify, OpenError, Origin, Queue,
+    FabricKind, FabricParams, Fault, HostFabric, Notify, OpenError, Origin, Queue, SharedBuffer,
 };
 use crate::pool::Buffer;
 use crate::ring::{Chain, QueuePair, RingId};
@@ -196,7 +196,7 @@ impl<T: Queue, V: Queue> Queue for TcpOrVerbs<T, V> {
     fn post_send(
         &mut self,
         connection: &mut Self::Connection,
-        chain: &Chain<'_, Buffer>,
+        chain: &Chain<'_, SharedBuffer>,
     ) -> io::Result<usize> {
         dispatch!(self, connection, (queue, connection) => queue.post_send(connection, chain))
     }

@@ -121,6 +121,8 @@ pub enum Fault {
     NoListener,
     #[error("the peer did not answer in time")]
     Timeout,
+    #[error("the peer has stopped acknowledging messages")]
+    Stalled,
     #[error("the peer's connection manager rejected the request with reason {0}")]
     Rejected(i32),
     #[error("the peer closed the connection")]

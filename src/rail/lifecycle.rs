@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use super::thread::{RailCommand, RailReport};
 use super::{
     Adapter, ConnId, LaneId, OpenError, PortState, Queue, RailConfig, RailInfo, RailState,
+    SharedBuffer,
 };
-use crate::pool::Buffer;
 use crate::ring::Killed;
 use crate::util::mailbox::MailboxSender;
 
@@ -208,7 +208,11 @@ impl<Q: Queue> Rail<Q> {
         self.send(RailCommand::Destroy(id, connection));
     }
 
-    pub(crate) fn destroy_ring(&mut self, lane: LaneId, killed: Killed<Q::Connection, Buffer>) {
+    pub(crate) fn destroy_ring(
+        &mut self,
+        lane: LaneId,
+        killed: Killed<Q::Connection, SharedBuffer>,
+    ) {
         self.closing += 1;
         self.halts_ordered += 1;
         self.send(RailCommand::DestroyRing(lane, killed));

@@ -19,6 +19,7 @@ mod fabric;
 mod ids;
 mod lifecycle;
 mod queue;
+mod shared_buffer;
 pub mod tcp;
 mod teardown;
 mod thread;
@@ -42,7 +43,8 @@ pub use queue::{
     BATCH, BufferRole, Completion, Completions, Notify, Origin, OutstandingWrs, Queue, Transfer,
     WorkRequestTable,
 };
-pub(crate) use teardown::{HaltedRing, Reaped, ReaperThreads};
-pub use teardown::{Reaper, ReaperJob, Unconfirmed};
+pub use shared_buffer::SharedBuffer;
+pub(crate) use teardown::{Reaped, ReaperThreads};
+pub use teardown::{Reaper, ReaperJob};
 pub use thread::RailThread;
 pub(crate) use thread::{RailCommand, RailReport};

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use arrayvec::ArrayVec;
 
-use super::{BufferCounts, Fault};
+use super::{BufferCounts, Fault, SharedBuffer};
 use crate::pool::Buffer;
 use crate::ring::{Chain, Kind, ReceiveSlots, RingId, Stale, WrId};
 use crate::wire::Tag;
@@ -100,7 +100,7 @@ pub trait Queue {
     fn post_send(
         &mut self,
         connection: &mut Self::Connection,
-        chain: &Chain<'_, Buffer>,
+        chain: &Chain<'_, SharedBuffer>,
     ) -> io::Result<usize>;
 
     /// Posts a buffer on a ring's connection to receive the next reply.

@@ -9,12 +9,11 @@ use std::sync::mpsc::{self, TryRecvError};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use super::teardown::{Finished, HaltedRing, Reaped, Teardown};
+use super::teardown::{Finished, Reaped, Teardown};
 use super::{
     Adapter, Attachment, ConnId, ConnectionParams, Fabric, FabricEvent, FabricOpener, Fault,
-    LaneId, OpenError, OpenedFabric, Queue, RailConfig, Reaper,
+    LaneId, OpenError, OpenedFabric, Queue, RailConfig, Reaper, SharedBuffer,
 };
-use crate::pool::Buffer;
 use crate::ring::Killed;
 use crate::util::mailbox::MailboxSender;
 use crate::util::timers::{Deadlines, earliest};
@@ -61,7 +60,7 @@ pub(crate) enum RailCommand<Q: Queue> {
     /// Destroy a connection that has no ring. With `None`, the fabric still holds the connection.
     Destroy(ConnId, Option<Q::Connection>),
     /// Take a killed ring through the remaining steps of its teardown.
-    DestroyRing(LaneId, Killed<Q::Connection, Buffer>),
+    DestroyRing(LaneId, Killed<Q::Connection, SharedBuffer>),
     /// The control thread has handled this many more of the fabric's events.
     Acknowledge(usize),
 }
@@ -87,8 +86,6 @@ pub(crate) enum RailReport<Q: Queue> {
     /// How many [`RailCommand::Halt`]s and [`RailCommand::DestroyRing`]s have halted their QP, in
     /// total.
     Halted(u64),
-    /// A ring has been halted. Its worker can retransmit the messages that were still in it.
-    Unconfirmed(HaltedRing),
     /// The teardown of a ring or connection is complete.
     Destroyed(Reaped),
     /// A QP was destroyed before all of its completions had been polled.
@@ -158,9 +155,6 @@ impl<O: FabricOpener> RailThread<O> {
             self.report_event(FabricEvent::Flushed(id), None);
         }
         self.teardown.advance(now);
-        for ring in self.teardown.take_halted_rings() {
-            self.reports.send(RailReport::Unconfirmed(ring));
-        }
         if self.halts_confirmed < self.halts && !self.teardown.is_halting() {
             self.halts_confirmed = self.halts;
             self.reports.send(RailReport::Halted(self.halts));

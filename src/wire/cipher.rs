@@ -18,7 +18,7 @@ use super::message::{SEAL, SEALED, count_frames};
 use crate::packet::Malformed;
 
 /// How many messages one key seals, which comes to at most 4 GiB. AES-GCM is safe for about 90
-/// times as much. A ring holds fewer messages than this, so its unconfirmed messages need only the
+/// times as much. A lane keeps fewer messages than this, so its unacknowledged messages need only the
 /// last two keys.
 const MESSAGES_PER_KEY: u64 = 1 << 16;
 

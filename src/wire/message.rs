@@ -61,15 +61,20 @@ impl Tag {
 }
 
 /// The end of a message: a sequence number of 7 bytes, and a byte of flags.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent flags on the wire")]
 pub struct Trailer {
     /// Numbers the messages with frames from one worker to one peer, across their connections. A
-    /// message without frames carries the number that the next new message will get.
+    /// message of the handshake carries the number that the next new message will get.
     pub sequence: u64,
-    /// Flag 1: the sender has posted a buffer for one more reply.
-    pub is_listening: bool,
+    /// Flag 1: the sender asks for a reply, and has posted a buffer for it.
+    pub wants_reply: bool,
     /// Flag 2: the sender has had to wait for a credit since its last message.
     pub has_waited: bool,
+    /// Flag 4: the sender keeps no message with a lower number, so the receiver must not wait for one.
+    pub is_oldest: bool,
+    /// Flag 8: the message has been sent before, on another connection.
+    pub is_retransmission: bool,
 }
 
 impl Trailer {
@@ -80,13 +85,22 @@ impl Trailer {
         let (rest, bytes) = std::mem::take(body).split_last_chunk_mut().ok_or(Malformed)?;
         *body = rest;
         let bits = u64::from_be_bytes(*bytes);
-        Ok(Self { sequence: bits >> 8, is_listening: bits & 1 != 0, has_waited: bits & 2 != 0 })
+        Ok(Self {
+            sequence: bits >> 8,
+            wants_reply: bits & 1 != 0,
+            has_waited: bits & 2 != 0,
+            is_oldest: bits & 4 != 0,
+            is_retransmission: bits & 8 != 0,
+        })
     }
 
     /// The trailer's bytes on the wire.
     #[inline]
     pub fn emit(self) -> [u8; TRAILER] {
-        let flags = u64::from(self.is_listening) | u64::from(self.has_waited) << 1;
+        let flags = u64::from(self.wants_reply)
+            | u64::from(self.has_waited) << 1
+            | u64::from(self.is_oldest) << 2
+            | u64::from(self.is_retransmission) << 3;
         (self.sequence << 8 | flags).to_be_bytes()
     }
 }
@@ -247,15 +261,16 @@ mod tests {
 
     #[test]
     fn trailers_keep_their_bytes_and_unknown_flags_are_ignored() {
-        let plain =
-            Trailer { sequence: 0x01_0203_0405_0607, is_listening: false, has_waited: false };
+        let plain = Trailer { sequence: 0x01_0203_0405_0607, ..Trailer::default() };
         for (trailer, flags) in [
             (plain, 0),
-            (Trailer { is_listening: true, ..plain }, 1),
+            (Trailer { wants_reply: true, ..plain }, 1),
             (Trailer { has_waited: true, ..plain }, 2),
+            (Trailer { is_oldest: true, ..plain }, 4),
+            (Trailer { is_retransmission: true, ..plain }, 8),
         ] {
             assert_eq!(trailer.emit(), [1, 2, 3, 4, 5, 6, 7, flags]);
-            let mut body = &mut [9, 1, 2, 3, 4, 5, 6, 7, flags | 0xfc][..];
+            let mut body = &mut [9, 1, 2, 3, 4, 5, 6, 7, flags | 0xf0][..];
             assert_eq!((Trailer::take(&mut body), &*body), (Ok(trailer), &[9][..]));
         }
     }

@@ -26,11 +26,11 @@ pub use message::{
     first_frame, frame_header, has_frames, mark_flooded, packets, take_frame,
 };
 pub use receiving::ReceiverProtocol;
-pub use record::{Goodbye, Record};
+pub use record::{Acknowledgement, Goodbye, Record};
 pub use request::{
     CertificateFault, Hello, PING_QUEUE, PROBE_QUEUE, Refusal, Reply, VERSION, Welcome,
 };
-pub use sending::{IDLE_CREDITS, SenderProtocol};
+pub use sending::{IDLE_CREDITS, MAX_REQUESTS, SenderProtocol};
 pub use tls::{
     Authority, AuthorityError, Certificate, CertificateFields, CredentialError, Credentials,
     Expiry, HostKey, Issued, Proof, Side, TlsFile, TlsFiles, TlsSession,

@@ -2,7 +2,7 @@
 
 use super::cipher::Ciphers;
 use super::message::{MAX_FLIGHT, MAX_REPLY, Trailer};
-use super::record::{Goodbye, RECORD_HEADER, Record};
+use super::record::{Acknowledgement, Goodbye, RECORD_HEADER, Record};
 use crate::packet::Malformed;
 
 /// The most bytes of a flight in one reply, which also has room for a credit.
@@ -35,17 +35,17 @@ pub struct ReceiverProtocol {
     stage: Stage,
     /// The keys, once the handshake of an encrypted connection has succeeded.
     ciphers: Option<Box<Ciphers>>,
-    /// Whether the sender has posted a buffer for a reply.
+    /// Whether the sender has asked for a reply since the last one.
     may_reply: bool,
-    /// The newest probe that has not been answered.
-    probe: Option<u64>,
+    /// How many messages have arrived since the handshake.
+    count: u64,
 }
 
 impl ReceiverProtocol {
     /// A connection that has just been accepted.
     #[expect(clippy::new_without_default, reason = "a connection has no default state")]
     pub fn new() -> Self {
-        Self { stage: Stage::AwaitingFlight, ciphers: None, may_reply: false, probe: None }
+        Self { stage: Stage::AwaitingFlight, ciphers: None, may_reply: false, count: 0 }
     }
 
     /// Decrypts what follows a message's tag, if the connection is encrypted. A failure ends the
@@ -56,12 +56,13 @@ impl ReceiverProtocol {
         ciphers.opener.open(body).inspect_err(|_| self.refuse(Goodbye::Forged))
     }
 
-    /// Removes the trailer from a message's body, and notes whether it permits a reply.
+    /// Removes the trailer from a message's body, and notes whether it asks for a reply.
     #[inline]
     #[expect(clippy::mut_mut, reason = "the slice is a cursor that loses the trailer")]
     pub fn take_trailer(&mut self, body: &mut &mut [u8]) -> Result<Trailer, Malformed> {
+        self.count += u64::from(self.is_open());
         let trailer = Trailer::take(body)?;
-        self.may_reply |= trailer.is_listening;
+        self.may_reply |= trailer.wants_reply;
         Ok(trailer)
     }
 
@@ -88,7 +89,6 @@ impl ReceiverProtocol {
         while !records.is_empty() {
             match Record::take(&mut records)? {
                 Record::Flight(bytes) => flight = Some(bytes),
-                Record::Probe(number, _) if self.is_open() => self.probe = Some(number),
                 Record::Goodbye(goodbye) => {
                     self.stage = Stage::Closed(goodbye);
                     return Ok(None);
@@ -130,21 +130,19 @@ impl ReceiverProtocol {
         }
     }
 
-    /// Whether a reply is due. `credit` is `None` if the sender needs no credits, and otherwise the
-    /// number that there are to give. If `are_enough`, they justify a reply of their own.
-    pub fn has_reply(&self, credit: Option<u16>, are_enough: bool) -> bool {
-        let has_content = match self.stage {
-            Stage::AwaitingFlight | Stage::Deciding | Stage::Closed(_) => return false,
-            Stage::Closing(_) => return self.may_reply,
-            Stage::Answering(_) => true,
-            Stage::Open => are_enough || self.probe.is_some(),
-        };
-        // Without a new credit, the sender might be unable to ask for the next reply.
-        self.may_reply && has_content && credit != Some(0)
+    /// Whether a reply is due. `has_buffers` is false while the connection's own receive queue is
+    /// empty. A reply would then leave the sender with no credit to ask for the next one.
+    pub fn has_reply(&self, has_buffers: bool) -> bool {
+        match self.stage {
+            Stage::AwaitingFlight | Stage::Deciding | Stage::Closed(_) => false,
+            Stage::Closing(_) => self.may_reply,
+            Stage::Answering(_) | Stage::Open => self.may_reply && has_buffers,
+        }
     }
 
-    /// Writes the reply that is due into `out`, which must be empty.
-    pub fn reply(&mut self, credit: Option<u16>, out: &mut Vec<u8>) {
+    /// Writes the reply that is due into `out`, which must be empty. `credit` is `None` if the sender
+    /// needs no credits. The count in `stream` is replaced with this connection's.
+    pub fn reply(&mut self, credit: Option<u16>, stream: Acknowledgement, out: &mut Vec<u8>) {
         self.may_reply = false;
         match &mut self.stage {
             Stage::Answering(_) => return self.reply_with_flight(credit, out),
@@ -153,10 +151,10 @@ impl ReceiverProtocol {
                 self.stage = Stage::Closed(*goodbye);
             }
             Stage::Open => {
-                let records = [credit.map(Record::Credit), self.probe.take().map(Record::Echo)];
-                for record in records.into_iter().flatten() {
-                    record.emit(out);
+                if let Some(count) = credit {
+                    Record::Credit(count).emit(out);
                 }
+                Record::Acknowledgement(Acknowledgement { count: self.count, ..stream }).emit(out);
             }
             Stage::AwaitingFlight | Stage::Deciding | Stage::Closed(_) => {}
         }
@@ -212,7 +210,7 @@ mod tests {
         receiver: &mut ReceiverProtocol,
         flight: &[u8],
     ) -> Option<Vec<u8>> {
-        let trailer = sender.trailer(0, true).expect("a credit").emit();
+        let trailer = sender.request(0).expect("a credit").emit();
         let mut message = [&SenderProtocol::flight_message(flight)[..], &trailer].concat();
         let mut body = &mut message[..];
         receiver.take_trailer(&mut body).unwrap();
@@ -226,13 +224,13 @@ mod tests {
                 let (mut sender, mut receiver) = (SenderProtocol::new(), ReceiverProtocol::new());
                 let flight: Vec<u8> = (0..=250).cycle().take(len).collect();
                 assert_eq!(send(&mut sender, &mut receiver, b"first").unwrap(), b"first");
-                assert!(!receiver.has_reply(credit, true));
+                assert!(!receiver.has_reply(true));
                 receiver.open(flight.clone(), None);
                 let arrived = loop {
-                    assert!(receiver.has_reply(credit, false) && !receiver.is_open());
+                    assert!(receiver.has_reply(true) && !receiver.is_open());
                     let mut reply = Vec::new();
-                    receiver.reply(credit, &mut reply);
-                    assert!(reply.len() <= MAX_REPLY && !receiver.has_reply(credit, true));
+                    receiver.reply(credit, Acknowledgement::default(), &mut reply);
+                    assert!(reply.len() <= MAX_REPLY && !receiver.has_reply(true));
                     match sender.handle_handshake_reply(&reply).unwrap() {
                         Some(arrived) => break arrived,
                         None => assert_eq!(send(&mut sender, &mut receiver, &[]), None),
@@ -240,7 +238,7 @@ mod tests {
                 };
                 sender.open(None);
                 assert!(arrived == flight && receiver.is_open());
-                assert_eq!(sender.always_listens(), credit.is_some());
+                assert_eq!(sender.credits().is_some(), credit.is_some());
             }
         }
     }

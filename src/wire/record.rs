@@ -15,8 +15,8 @@ use crate::packet::Malformed;
 const FLIGHT_PART: u8 = 1;
 const FLIGHT: u8 = 2;
 const CREDIT: u8 = 3;
-const PROBE: u8 = 4;
-const ECHO: u8 = 5;
+const PADDING: u8 = 4;
+const ACKNOWLEDGEMENT: u8 = 5;
 const GOODBYE: u8 = 6;
 
 /// The size of a record's type and length.
@@ -103,6 +103,18 @@ impl From<Malformed> for Goodbye {
     }
 }
 
+/// What a receiver has received, of a stream and on one of the stream's connections.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Acknowledgement {
+    /// The sequence number that the stream expects next. The sender may forget all earlier messages.
+    pub next: u64,
+    /// How many messages have arrived on this connection since its handshake, including those
+    /// without frames.
+    pub count: u64,
+    /// How many bytes may be unacknowledged while the stream's messages can overtake each other.
+    pub window: u32,
+}
+
 /// One control message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Record<'a> {
@@ -112,10 +124,10 @@ pub enum Record<'a> {
     Flight(&'a [u8]),
     /// The sender may send this many more messages.
     Credit(u16),
-    /// Asks for an echo of the first number. The second is the length of the padding that follows.
-    Probe(u64, u16),
-    /// The answer to a probe.
-    Echo(u64),
+    /// This many zeros, with which a probe tests how large a message the path carries.
+    Padding(u16),
+    /// What the receiver has received.
+    Acknowledgement(Acknowledgement),
     /// The connection is over.
     Goodbye(Goodbye),
     /// A record of this type, from a later release.
@@ -130,11 +142,12 @@ impl<'a> Record<'a> {
             FLIGHT_PART => Self::FlightPart(value),
             FLIGHT => Self::Flight(value),
             CREDIT => Self::Credit(u16::from_be_bytes(take(&mut value)?)),
-            PROBE => {
-                let number = u64::from_be_bytes(take(&mut value)?);
-                Self::Probe(number, u16::try_from(value.len()).unwrap_or(u16::MAX))
-            }
-            ECHO => Self::Echo(u64::from_be_bytes(take(&mut value)?)),
+            PADDING => Self::Padding(u16::try_from(value.len()).unwrap_or(u16::MAX)),
+            ACKNOWLEDGEMENT => Self::Acknowledgement(Acknowledgement {
+                next: u64::from_be_bytes(take(&mut value)?),
+                count: u64::from_be_bytes(take(&mut value)?),
+                window: u32::from_be_bytes(take(&mut value)?),
+            }),
             GOODBYE => Self::Goodbye(Goodbye::parse(value)?),
             other => Self::Unknown(other),
         })
@@ -146,10 +159,11 @@ impl<'a> Record<'a> {
             Self::FlightPart(bytes) => put_record(out, FLIGHT_PART, &[bytes], 0),
             Self::Flight(bytes) => put_record(out, FLIGHT, &[bytes], 0),
             Self::Credit(count) => put_record(out, CREDIT, &[&count.to_be_bytes()], 0),
-            Self::Probe(number, padding) => {
-                put_record(out, PROBE, &[&number.to_be_bytes()], padding);
+            Self::Padding(len) => put_record(out, PADDING, &[], len),
+            Self::Acknowledgement(Acknowledgement { next, count, window }) => {
+                let fields = [&next.to_be_bytes()[..], &count.to_be_bytes(), &window.to_be_bytes()];
+                put_record(out, ACKNOWLEDGEMENT, &fields, 0);
             }
-            Self::Echo(number) => put_record(out, ECHO, &[&number.to_be_bytes()], 0),
             Self::Goodbye(goodbye) => put_record(out, GOODBYE, &[&goodbye.emit()], 0),
             Self::Unknown(kind) => put_record(out, kind, &[], 0),
         }

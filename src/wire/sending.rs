@@ -1,17 +1,19 @@
-//! The sender's side of a connection's protocol: its flights, credits, probes and trailers.
+//! The sender's side of a connection's protocol: its flights, its credits and its trailers.
 //!
 //! Neither end ever sends a message for which the other has no buffer, because iWARP would end the
-//! connection. The receiver may send one reply for each trailer that has the flag "listening".
-//! Every reply that leaves the connection open carries a credit, so the sender can always set that
-//! flag again.
+//! connection. So the receiver replies only on *request*, which is a flag in the trailer, and the
+//! sender keeps a buffer posted for each request that is unanswered. One reply may answer several
+//! requests. The message that spends the last credit must be a request, or no more would come.
 
 use super::cipher::Ciphers;
 use super::message::{MAX_FLIGHT, MESSAGE_HEADER, RECORDS_FOLLOW, Trailer};
-use super::record::{Goodbye, Record};
+use super::record::{Acknowledgement, Goodbye, Record};
 use crate::pool::Buffer;
 
 /// How many credits a sender keeps while it is idle.
 pub const IDLE_CREDITS: u16 = 2;
+/// How many requests for a reply may be unanswered on one connection.
+pub const MAX_REQUESTS: u16 = 4;
 
 /// The protocol state of the sending end of one connection.
 pub struct SenderProtocol {
@@ -21,16 +23,12 @@ pub struct SenderProtocol {
     ciphers: Option<Box<Ciphers>>,
     /// How many more messages may be sent. `None` if the receiver does not use credits.
     credits: Option<u16>,
-    /// The flags of the next trailer.
-    is_listening: bool,
+    /// Whether a message has had to wait for a credit since the last trailer.
     has_waited: bool,
     /// How many credits were spent on non-empty messages since [`Self::take_unused_credits`].
     used: u16,
-    /// The number of the last probe sent, and the number of the last probe that was answered.
-    probe: u64,
-    echo: u64,
-    /// Whether the handshake has ended or an echo has arrived since [`Self::take_answered`].
-    was_answered: bool,
+    /// How many messages have been sent since the handshake.
+    count: u64,
 }
 
 impl SenderProtocol {
@@ -41,12 +39,9 @@ impl SenderProtocol {
             flight: Vec::new(),
             ciphers: None,
             credits: Some(1),
-            is_listening: true,
             has_waited: false,
             used: 0,
-            probe: 0,
-            echo: 0,
-            was_answered: false,
+            count: 0,
         }
     }
 
@@ -85,36 +80,54 @@ impl SenderProtocol {
         if self.flight.len() == before || self.flight.len() > MAX_FLIGHT {
             return Err(Goodbye::Protocol);
         }
-        // A receiver that needs credits gives some in every reply.
+        // A receiver that needs credits has a credit record in every reply.
         self.credits = credit.map(|more| self.credits.unwrap_or(0).saturating_add(more));
-        self.is_listening = true;
         Ok(is_complete.then(|| std::mem::take(&mut self.flight)))
     }
 
-    /// Ends the handshake. If the sender [always listens](Self::always_listens), a buffer for the
-    /// next reply must be posted before the next message.
+    /// Ends the handshake.
     pub fn open(&mut self, ciphers: Option<Box<Ciphers>>) {
         self.ciphers = ciphers;
-        self.is_listening = self.always_listens();
-        self.was_answered = true;
+        self.count = 0;
     }
 
-    /// Spends a credit and returns the trailer for the next message. Returns `None` if the message
-    /// must wait for a credit.
+    /// How many more messages may be sent. `None` if the receiver does not use credits.
     #[inline]
-    pub fn trailer(&mut self, sequence: u64, is_empty: bool) -> Option<Trailer> {
+    pub fn credits(&self) -> Option<u16> {
+        self.credits
+    }
+
+    /// Records that a message must wait for a credit, so that the receiver gives more in future.
+    #[inline]
+    pub fn note_wait(&mut self) {
+        self.has_waited = true;
+    }
+
+    /// How many messages have been sent since the handshake.
+    #[inline]
+    pub fn count(&self) -> u64 {
+        self.count
+    }
+
+    /// Counts the next message, and spends a credit on it. Returns false if there is none.
+    #[inline]
+    pub fn spend_credit(&mut self, is_empty: bool) -> bool {
         if let Some(credits) = &mut self.credits {
-            let Some(left) = credits.checked_sub(1) else {
-                self.has_waited = true;
-                return None;
-            };
+            let Some(left) = credits.checked_sub(1) else { return false };
             *credits = left;
             self.used = self.used.saturating_add((!is_empty).into());
         }
-        Some(Trailer {
+        self.count += 1;
+        true
+    }
+
+    /// Spends a credit and returns the trailer for a message that has no frames and asks for a reply, as
+    /// each message of the handshake does. Returns `None` if there is no credit.
+    pub fn request(&mut self, sequence: u64) -> Option<Trailer> {
+        self.spend_credit(true).then(|| Trailer {
             sequence,
-            is_listening: std::mem::take(&mut self.is_listening),
-            has_waited: std::mem::take(&mut self.has_waited),
+            wants_reply: true,
+            ..Trailer::default()
         })
     }
 
@@ -122,7 +135,8 @@ impl SenderProtocol {
     /// The message must then be sent, because it has used up a nonce.
     #[inline]
     pub fn seal(&mut self, message: &mut Buffer, trailer: Trailer) {
-        message.extend(&trailer.emit());
+        let has_waited = std::mem::take(&mut self.has_waited);
+        message.extend(&Trailer { has_waited, ..trailer }.emit());
         if let Some(ciphers) = &mut self.ciphers {
             let end = ciphers.sealer.seal(message.get_mut(MESSAGE_HEADER..).unwrap_or_default());
             message.extend(&end);
@@ -134,78 +148,32 @@ impl SenderProtocol {
         self.ciphers.is_some()
     }
 
-    /// The keys, for decrypting unconfirmed messages after the connection has ended. They stay
-    /// boxed, because moving them would leave a copy in memory.
-    pub fn into_ciphers(self) -> Option<Box<Ciphers>> {
-        self.ciphers
+    /// Turns a copy of the body of a message that was sealed here back into its frames.
+    pub fn unseal<'a>(&self, mut body: &'a mut [u8]) -> Option<&'a mut [u8]> {
+        if let Some(ciphers) = &self.ciphers {
+            body = ciphers.sealer.decrypt_own(body)?;
+        }
+        Trailer::take(&mut body).ok().map(|_| body)
     }
 
-    /// Handles a reply after the handshake. If the sender [always listens](Self::always_listens), a
-    /// buffer must then be posted for the next reply.
-    pub fn handle_reply(&mut self, reply: &mut [u8]) -> Result<(), Goodbye> {
+    /// Handles a reply after the handshake, and returns the acknowledgement in it.
+    pub fn handle_reply(&mut self, reply: &mut [u8]) -> Result<Acknowledgement, Goodbye> {
         let mut records: &[u8] = match &mut self.ciphers {
             Some(ciphers) => ciphers.opener.open(reply).map_err(|_| Goodbye::Forged)?,
             None => reply,
         };
+        let mut acknowledgement = None;
         while !records.is_empty() {
             match Record::take(&mut records)? {
                 Record::Credit(more) => {
                     self.credits = self.credits.map(|left| left.saturating_add(more));
                 }
-                Record::Echo(number) if number == self.probe => {
-                    self.was_answered = true;
-                    self.echo = number;
-                }
+                Record::Acknowledgement(it) => acknowledgement = Some(it),
                 Record::Goodbye(goodbye) => return Err(goodbye),
                 _ => {}
             }
         }
-        self.is_listening = self.always_listens();
-        Ok(())
-    }
-
-    /// Whether the sender is waiting for the echo of a probe.
-    pub fn awaits_answer(&self) -> bool {
-        self.echo != self.probe
-    }
-
-    /// Whether the sender has no credit. It is then waiting for a reply, and cannot send a probe.
-    pub fn lacks_credit(&self) -> bool {
-        self.credits == Some(0)
-    }
-
-    /// Whether the handshake has ended or an echo has arrived since the last call.
-    pub fn take_answered(&mut self) -> bool {
-        std::mem::take(&mut self.was_answered)
-    }
-
-    /// Whether the sender keeps a reply buffer posted at all times. If not, one must be posted for
-    /// each probe.
-    pub fn always_listens(&self) -> bool {
-        self.credits.is_some()
-    }
-
-    /// Whether another reply has used up the buffer that the echo needed. The receiver can then
-    /// send the echo only after it gets another message.
-    pub fn is_probe_stranded(&self) -> bool {
-        self.echo != self.probe && self.is_listening
-    }
-
-    /// The next probe, without its tag and trailer. Returns `None` if there is no credit, or if an
-    /// answer can still arrive without another probe.
-    pub fn next_probe(&self) -> Option<Vec<u8>> {
-        let is_due = !self.awaits_answer() || self.is_probe_stranded();
-        (is_due && !self.lacks_credit()).then(|| {
-            let mut body = RECORDS_FOLLOW.to_vec();
-            Record::Probe(self.probe + 1, 0).emit(&mut body);
-            body
-        })
-    }
-
-    /// Records that the probe from [`Self::next_probe`] will be the next message.
-    pub fn note_probe(&mut self) {
-        self.probe += 1;
-        self.is_listening |= !self.always_listens();
+        acknowledgement.filter(|it| it.count <= self.count).ok_or(Goodbye::Protocol)
     }
 
     /// Whether the sender has more credits than an idle sender keeps.
@@ -226,20 +194,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_probe_is_repeated_only_if_another_reply_has_used_the_echos_buffer() {
-        let (mut sending, mut credit) = (SenderProtocol::new(), Vec::new());
-        Record::Credit(8).emit(&mut credit);
-        let mut last_reply = credit.clone();
-        Record::Flight(b"a greeting").emit(&mut last_reply);
-        sending.trailer(0, true).unwrap();
-        sending.handle_handshake_reply(&last_reply).unwrap();
-        sending.open(None);
-
-        sending.note_probe();
-        sending.trailer(0, true).unwrap();
-        assert_eq!(sending.next_probe(), None);
-        // This reply uses up the buffer that the echo needs.
-        sending.handle_reply(&mut credit).unwrap();
-        assert!(sending.next_probe().is_some());
+    fn a_reply_must_acknowledge_and_only_what_was_sent() {
+        let mut sender = SenderProtocol::new();
+        sender.request(0).unwrap();
+        let mut outcome_of = |record: Record<'_>| {
+            let mut reply = Vec::new();
+            record.emit(&mut reply);
+            sender.handle_reply(&mut reply).map(|it| it.count)
+        };
+        let of = |count| Record::Acknowledgement(Acknowledgement { count, ..Default::default() });
+        assert_eq!(outcome_of(of(1)), Ok(1));
+        assert_eq!(outcome_of(of(2)), Err(Goodbye::Protocol));
+        assert_eq!(outcome_of(Record::Credit(1)), Err(Goodbye::Protocol));
     }
 }

@@ -4,22 +4,20 @@ use super::context::Round;
 use super::counters::Loss;
 use super::device::Device;
 use super::rail_queues::RailReceiver;
-use super::rx::connections::{InboundConnections, ReceivedOn, Successor};
+use super::rx::connections::{InboundConnections, ReceivedOn};
 use super::rx::delivery::Destination;
-use super::tx::lane::ReplyCompletion;
 use super::tx::lanes::Lanes;
+use super::tx::rings::ReplyCompletion;
 use crate::rail::{BufferRole, Completion, Queue};
 
-/// Handles the completions that were polled from the rail at `index`, and then posts that rail's
-/// receive buffers and replies. Returns false if some of those must be tried again later.
+/// Handles the completions that were polled from one rail, and then reposts that rail's shared receive
+/// buffers. Returns false if that must be tried again later.
 #[inline]
 pub(super) fn handle_completions<Q: Queue>(
-    index: usize,
-    receivers: &mut [RailReceiver<Q>],
+    RailReceiver { completions, inbound }: &mut RailReceiver<Q>,
     destination: &mut Destination<'_, impl Device>,
     round: &mut Round<'_, Q>,
 ) -> bool {
-    let Some(RailReceiver { completions, inbound }) = receivers.get_mut(index) else { return true };
     for completion in completions.drain(..) {
         let (received_on, message) = match completion {
             Completion::Received(origin, message) => (ReceivedOn::Shared(origin), message),
@@ -34,13 +32,8 @@ pub(super) fn handle_completions<Q: Queue>(
         destination.received_bytes += message.len();
         inbound.receive(received_on, message, destination, round);
     }
-    let queue = round.queues.get_mut(index);
-    let is_reposted =
-        queue.is_none_or(|queue| inbound.post_buffers_and_replies(queue, round.reporter));
-    if inbound.has_successors() {
-        supersede(inbound.take_successors(), receivers);
-    }
-    is_reposted
+    let queue = round.queues.get_mut(inbound.rail().index());
+    queue.is_none_or(|queue| inbound.repost(queue, round.reporter.counters()))
 }
 
 /// Handles a completion that does not bring a message.
@@ -73,15 +66,5 @@ fn handle_other<Q: Queue>(
             inbound.put_message_buffer(buffer);
         }
         Completion::Stale(cause) => drop(round.guard.count(cause)),
-    }
-}
-
-/// Stops delivery on the connections that these successors replace, which may be on any rail.
-#[cold]
-fn supersede<Q: Queue>(successors: Vec<Successor>, receivers: &mut [RailReceiver<Q>]) {
-    for successor in successors {
-        for receiver in &mut *receivers {
-            receiver.inbound.supersede(&successor);
-        }
     }
 }

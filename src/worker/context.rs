@@ -6,8 +6,7 @@ use std::time::Instant;
 use super::counters::{Counters, Loss, Traffic};
 use super::orders::Report;
 use super::rail_queues::RailQueue;
-use crate::pool::Buffer;
-use crate::rail::Queue;
+use crate::rail::{Queue, SharedBuffer};
 use crate::ring::Guard;
 use crate::util::mailbox::MailboxSender;
 
@@ -17,7 +16,7 @@ use crate::util::mailbox::MailboxSender;
 /// block. Orders and deferred work are handled outside the guard, and get only the [`Reporter`].
 pub(super) struct Round<'a, Q: Queue> {
     /// The only access to the rings.
-    pub guard: Guard<'a, Q::Connection, Buffer>,
+    pub guard: Guard<'a, Q::Connection, SharedBuffer>,
     /// The worker's queue on each rail, by the index of the rail.
     pub queues: &'a mut [RailQueue<Q>],
     pub reporter: &'a Reporter<Q>,

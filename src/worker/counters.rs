@@ -72,6 +72,8 @@ link_counters! {
             "How often a receive queue was replaced to recover lost buffers.",
         "replies_total" = rail(replies_total): "All buffers for sending and receiving replies.",
         "replies_free" = rail(replies_free): "Reply buffers that are not in use.",
+        "early_bytes" = worker(early_bytes) as Gauge("early_bytes"):
+            "Bytes of the received messages that wait for an earlier one on another path.",
         "waiting_bytes" = worker(waiting) as Gauge("waiting_bytes"):
             "Bytes that wait for a neighbour, a connection or a slow member, or to be retransmitted.",
     }
@@ -128,15 +130,15 @@ link_counters! {
         "oversize" = loss(Oversize):
             "What was read from the device was too long to be an IP packet or a frame.",
         "ring_full" = loss(RingFull):
-            "The peer's ring stayed full for longer than the worker may wait, or had a standing \
-             queue.",
+            "The queue to the peer stayed full for longer than the worker may wait, or it was a \
+             standing queue, or the packet waited in it for too long.",
         "wait_full" = loss(WaitFull): "Too many packets were already waiting for a connection.",
         "unreachable" = loss(Unreachable):
             "The packet waited `peer-timeout` seconds for a connection.",
         "link_down" = loss(LinkDown): "The link was down.",
         "teardown" = loss(Teardown):
-            "The ring failed or was destroyed before the send was confirmed, and the packet could \
-             not be retransmitted. It may have arrived.",
+            "The packet was sent, but the peer did not acknowledge it, and it could not be \
+             retransmitted. It may have arrived.",
         "tun_read" = loss(TunRead): "Reading the packet from the device failed.",
         "receive_error" = loss(ReceiveError):
             "A message was cut off in transit. The whole message counts as one packet.",
@@ -166,7 +168,7 @@ link_counters! {
     group "messages" as Counter("messages_total") by "event":
         "Messages that were retransmitted, discarded as duplicates, or lost."
     {
-        "replayed" = worker(replayed): "Messages that were retransmitted after their ring died.",
+        "replayed" = worker(replayed): "Messages that were retransmitted, because their ring had died or was late.",
         "repeated" = worker(repeated):
             "Messages that were discarded because they arrived a second time, or after they had \
              been counted as missed.",
@@ -212,6 +214,21 @@ peer_counters! {
         "Packets to or from the peer that were dropped.",
     "reconnects" = daemon(reconnects) as Counter("peer_reconnects_total"):
         "Rings to the peer that were opened to replace earlier ones.",
+}
+
+/// What a worker has sent on one ring, and what it has measured of the ring's path.
+#[derive(Debug, Default)]
+pub struct RingCounters {
+    /// The bytes of the packets that were first sent on this ring.
+    pub tx_bytes: Counter,
+    /// The messages that were retransmitted on this ring.
+    pub retransmissions: Counter,
+    /// The bytes of those messages.
+    pub retransmitted_bytes: Counter,
+    /// In bytes a second, or 0 if too little has been sent to tell.
+    pub rate: Counter,
+    /// The smoothed round-trip time, or 0 before the first reply.
+    pub round_trip_ns: Counter,
 }
 
 impl Counters {

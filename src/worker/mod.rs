@@ -6,7 +6,7 @@
 //!
 //! Start with `round.rs`, which has one turn of the worker's loop. The folders follow the packets:
 //!
-//! - `tx/` takes a packet from the device into the ring of a lane, and posts it.
+//! - `tx/` takes a packet from the device to the lane of its peer, and posts it on one of that lane's rings.
 //! - `rx/` takes a message from an inbound connection, and writes its packets to the device.
 //! - `forward/` chooses the peer for a packet, by route or by MAC address, and makes ICMP errors.
 //!   It also checks the sources of a certified peer's packets.
@@ -29,7 +29,7 @@ mod tests;
 mod tx;
 
 pub use busy_poll::BusyPoll;
-pub use counters::{Counters, Loss, RailCounters, Traffic};
+pub use counters::{Counters, Loss, RailCounters, RingCounters, Traffic};
 pub use cpu_affinity::Cpus;
 pub use device::{Device, DeviceError};
 pub use event_loop::{Next, Sleep};
@@ -37,9 +37,10 @@ pub use forward::Forwarding;
 pub use forward::fdb::{Fdb, FdbKey};
 pub use forward::next_hop::{Hop, NextHops};
 pub use orders::{
-    Admitted, Answer, Authenticated, Copies, NewRing, Order, Report, StreamId, Tuning,
-    WorkerCommand,
+    Admitted, Answer, Authenticated, Copies, NewRing, OpenedRing, Order, Report, Shortage,
+    StreamId, Tuning, WorkerCommand,
 };
 pub use round::{Step, Worker};
 pub use rx::delivery::MAX_LINK_LOCAL;
+pub use tx::sender::MAX_RINGS;
 pub use tx::transmitter::SendBuffers;

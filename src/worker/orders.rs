@@ -3,13 +3,14 @@
 use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::busy_poll::BusyPoll;
-use super::counters::{Loss, Traffic};
+use super::counters::{Loss, RingCounters, Traffic};
 use crate::packet::Offloads;
 use crate::packet::routing::Routes;
-use crate::pool::Buffer;
-use crate::rail::{Attachment, ConnId, Fault, PeerId, Queue, RailId, Unconfirmed};
+use crate::rail::{Attachment, ConnId, Fault, PeerId, Queue, RailId, SharedBuffer};
+use crate::ring::counter::Counter;
 use crate::ring::{Killed, RingId};
 use crate::wire::{Ciphers, Goodbye, Tag};
 
@@ -63,11 +64,10 @@ pub struct Authenticated {
     pub peer: PeerId,
     /// Where its traffic is counted.
     pub traffic: Arc<Traffic>,
+    /// Counts its messages, so that the control thread can tell whether its sender is still there.
+    pub messages: Arc<Counter>,
     /// The stream that it carries. A ping or a probe has none, and delivers no frames.
     pub stream: Option<StreamId>,
-    /// Older connections from the same queue of the same peer. The first message of this connection
-    /// supersedes them.
-    pub replaces: Vec<Tag>,
     /// The sorted addresses in the peer's certificate, or `None` if it presented no certificate.
     pub certified: Option<Arc<[IpAddr]>>,
 }
@@ -96,6 +96,34 @@ pub struct NewRing {
     pub peer: Option<PeerId>,
     /// The first flight of the handshake.
     pub flight: Vec<u8>,
+}
+
+/// A ring whose handshake has succeeded, and that its lane may now use.
+#[derive(Debug)]
+pub struct OpenedRing {
+    /// The ring's identifier.
+    pub ring: RingId,
+    /// Its keys, if it is encrypted.
+    pub ciphers: Option<Box<Ciphers>>,
+    /// The lane uses it only while no ring of a better rank works. A lower number is better.
+    pub rank: u8,
+    /// How long the peer may leave a request unanswered before the ring is killed.
+    pub timeout: Duration,
+    /// Where the worker publishes what it measures.
+    pub counters: Arc<RingCounters>,
+}
+
+/// Why a lane that has rings wants another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shortage {
+    /// It has enough traffic to use another path, or to look for a faster one.
+    Busy,
+    /// All of its rings are late.
+    Late,
+    /// They have stayed late, so a path of a worse rank is worth trying too.
+    StillLate,
+    /// They have been late for a long time, so even a path that shares a port with them is worth trying.
+    Silent,
 }
 
 /// What the control thread puts into a worker's mailbox: an order, or a resource of a rail.
@@ -152,9 +180,8 @@ pub enum Order {
     SendFlight(RingId, Vec<u8>),
     /// Tells the receiver why this link has given the handshake up.
     SendGoodbye(RingId, Goodbye),
-    /// Answers [`Report::RingWanted`] with a ring whose handshake has succeeded, and with its keys if
-    /// it is encrypted.
-    Connected(PeerId, RingId, Option<Box<Ciphers>>),
+    /// Gives a lane a ring. This answers [`Report::RingWanted`], if the lane has sent one.
+    Connected(PeerId, Box<OpenedRing>),
     /// Two peers have turned out to be the same link. The packets that wait in the first peer's lane
     /// move to the second's, and the first lane stops waiting for a ring.
     MoveBacklog {
@@ -168,13 +195,10 @@ pub enum Order {
     GiveUp(PeerId, Loss),
     /// Sets whether the peer has failed. A route with several gateways avoids a failed peer.
     Failed(PeerId, bool),
-    /// The ring takes no new packets, and is killed once it is empty.
+    /// The ring takes no new packets, and is killed once its messages have arrived.
     Retire(PeerId, RingId),
-    /// Retires a ring that is in use. The worker also waits a while for the peer to confirm that
-    /// every message has arrived.
-    Replace(PeerId, RingId),
-    /// Sets whether the peer has other paths. If so, a silent path is worth reporting early.
-    Watch(PeerId, bool),
+    /// Sets whether the peer has more than one path. Only then is it worth noticing a late ring quickly.
+    SeveralPaths(PeerId, bool),
     /// Adds an inbound connection.
     Admit(Admitted),
     /// Answers [`Report::Flight`] on the inbound connection with this id and tag.
@@ -182,11 +206,10 @@ pub enum Order {
     /// This inbound connection is halted. The worker delivers its remaining messages, forgets its
     /// tag, and answers with [`Report::Drained`].
     Drain(ConnId, Tag),
-    /// These messages were in a ring when it was halted. The worker retransmits them, or counts
-    /// them as lost.
-    Unconfirmed(PeerId, RingId, Vec<Unconfirmed>),
+    /// This ring has been killed, so its lane must retransmit what was unacknowledged on it.
+    Killed(PeerId, RingId),
     /// Returns the buffers of a destroyed ring.
-    Reclaimed(Vec<Buffer>),
+    Reclaimed(Vec<SharedBuffer>),
     /// Makes the worker poll after a QP has been halted. Some providers flush a QP only when they
     /// are polled, and send no notification.
     Poll,
@@ -194,8 +217,6 @@ pub enum Order {
     Reclaim,
     /// Replaces this rail's shared receive queue, which no connection uses.
     Rebuild(RailId),
-    /// Asks for one [`Report::Sending`], as soon as any ring has a mapped slot.
-    ReportWhenSending,
     /// The daemon is exiting. The worker sends no more ICMP "unreachable" errors, because the next
     /// daemon may deliver the retransmitted packets.
     MuteUnreachable,
@@ -212,16 +233,17 @@ pub enum Report<Q: Queue> {
     RingWanted(PeerId),
     /// A whole flight of the handshake has arrived on this inbound or outbound connection.
     Flight(ConnId, Vec<u8>),
-    /// The path of this ring seems to have gone silent. This is repeated once a second while the
-    /// silence lasts.
-    Suspect(PeerId, RingId),
+    /// The lane to this peer could use another ring. This needs no answer, and is repeated at intervals.
+    MoreRingsWanted(PeerId, Shortage),
+    /// This ring has gone silent while another ring works (true), or has answered again (false).
+    Silence(PeerId, RingId, bool),
     /// Packets are waiting for this address to be resolved.
     Unresolved(IpAddr),
     /// A packet from this peer had this link-local source address.
     LinkLocalSource(PeerId, IpAddr),
     /// The worker has killed a ring, because of a fault or to retire it. The control thread
     /// continues the teardown.
-    Killed(Killed<Q::Connection, Buffer>, Option<Fault>),
+    Killed(Killed<Q::Connection, SharedBuffer>, Option<Fault>),
     /// This inbound connection has its receive buffers, so the rail can accept it.
     Ready(ConnId),
     /// This inbound connection has ended with this goodbye, or with `None` has failed.
@@ -232,8 +254,6 @@ pub enum Report<Q: Queue> {
     Leaking(RailId),
     /// The answer to [`Order::Rebuild`].
     Rebuilt(RailId),
-    /// The answer to [`Order::ReportWhenSending`].
-    Sending,
     /// The network device has been deleted.
     DeviceGone,
     /// The worker's queue on this rail has failed, and the worker continues without it.

@@ -10,7 +10,7 @@ use super::orders::Report;
 use super::rx::connections::InboundConnections;
 use crate::pool::Buffer;
 use crate::rail::{
-    Attachment, BufferRole, Completions, Origin, PeerId, Queue, RailBuffers, RailId,
+    Attachment, BufferRole, Completions, Origin, PeerId, Queue, RailBuffers, RailId, SharedBuffer,
 };
 use crate::ring::{Chain, RingId};
 use crate::wire::Tag;
@@ -137,17 +137,17 @@ pub(super) struct RailQueue<Q> {
     state: QueueState<Q>,
     /// Free buffers in which the rings on this rail receive replies.
     reply_buffers: Vec<Buffer>,
-    /// How many reply buffers are reserved for handshakes. A probe may not use them.
-    reserve: usize,
+    /// How many there are in total.
+    total: usize,
 }
 
 impl<Q> RailQueue<Q> {
     pub(super) fn detached() -> Self {
-        Self { state: QueueState::Detached, reply_buffers: Vec::new(), reserve: 0 }
+        Self { state: QueueState::Detached, reply_buffers: Vec::new(), total: 0 }
     }
 
     pub(super) fn new(queue: Q, reply_buffers: Vec<Buffer>) -> Self {
-        Self { state: QueueState::Working(queue), reserve: reply_buffers.len() / 2, reply_buffers }
+        Self { state: QueueState::Working(queue), total: reply_buffers.len(), reply_buffers }
     }
 
     #[inline]
@@ -163,8 +163,16 @@ impl<Q> RailQueue<Q> {
         &mut self.reply_buffers
     }
 
-    pub(super) fn has_buffer_for_probe(&self) -> bool {
-        self.reply_buffers.len() > self.reserve
+    /// Whether a ring may post another reply buffer. A posted buffer cannot be taken back, so half of them
+    /// are reserved for the rings that have none.
+    #[inline]
+    pub(super) fn can_spare_reply_buffer(&self, is_rings_first: bool) -> bool {
+        self.reply_buffers.len() > if is_rings_first { 0 } else { self.total / 2 }
+    }
+
+    /// A handshake leaves the last eighth to the open rings, which cannot continue without replies.
+    pub(super) fn take_reply_buffer_for_handshake(&mut self) -> Option<Buffer> {
+        (self.reply_buffers.len() > self.total / 8).then(|| self.reply_buffers.pop()).flatten()
     }
 
     /// The queue, for posting a buffer. If this fails the caller drops the buffer, which is
@@ -198,7 +206,7 @@ impl<Q: Queue> Queue for RailQueue<Q> {
     fn post_send(
         &mut self,
         connection: &mut Q::Connection,
-        chain: &Chain<'_, Buffer>,
+        chain: &Chain<'_, SharedBuffer>,
     ) -> io::Result<usize> {
         self.for_posting()?.post_send(connection, chain)
     }

@@ -15,15 +15,14 @@ use super::device::Device;
 use super::forward::Forwarding;
 use super::forward::icmp::IcmpErrors;
 use super::orders::{Answer, Order, Report, Tuning, WorkerCommand};
-use super::rail_queues::{AttachedRail, RailQueues};
+use super::rail_queues::{AttachedRail, RailQueues, RailReceiver};
 use super::rx::delivery::Destination;
 use super::rx::offload::PacketWriter;
-use super::rx::sequence_numbers::SequenceTrackers;
-use super::tx::lane::Retirement;
+use super::rx::streams::Streams;
 use super::tx::transmitter::{SendBuffers, Transmitter};
 use crate::packet::Mode;
 use crate::pool::Buffer;
-use crate::rail::{BufferRole, ConnId, Queue, RailId};
+use crate::rail::{BufferRole, ConnId, Queue, RailId, SharedBuffer};
 use crate::ring::Driver;
 use crate::util::mailbox::MailboxSender;
 use crate::wire::Tag;
@@ -36,13 +35,12 @@ enum AfterDrain<Q: Queue> {
     /// Returns the send buffers of a destroyed ring to the pool. The completion queue has one entry
     /// for each buffer, and a stale completion may still occupy the entries of these buffers.
     /// Reusing them any sooner could overrun the queue.
-    RefillPool(Vec<Buffer>),
+    RefillPool(Vec<SharedBuffer>),
     /// Takes back the receive and reply buffers of destroyed connections, which wait for the same
     /// reason.
     ReturnBuffers(RailId, Vec<(BufferRole, Buffer)>),
-    /// Opens an inbound connection. Its sender regards the last messages of the previous
-    /// connection, which may be on another rail, as confirmed. They must be delivered before any
-    /// newer message.
+    /// Opens an inbound connection. If its sender has restarted, the last messages of the old
+    /// connection are delivered first.
     OpenInbound(ConnId, Q::InboundHandle),
     /// Removes an inbound connection, once its last messages have been delivered.
     RemoveInbound(ConnId, Tag),
@@ -67,9 +65,9 @@ pub enum Step {
 pub struct Worker<Q: Queue, D> {
     pub(super) rails: RailQueues<Q>,
     pub(super) device: D,
-    driver: Driver<Q::Connection, Buffer>,
+    driver: Driver<Q::Connection, SharedBuffer>,
     pub(super) transmitter: Transmitter,
-    sequences: SequenceTrackers,
+    streams: Streams,
     writer: PacketWriter,
     mtu: u16,
     /// Whether the sources of certified peers are checked. They never are in Ethernet mode.
@@ -81,10 +79,6 @@ pub struct Worker<Q: Queue, D> {
     /// The total number of send buffers.
     send_buffers: usize,
     pub(super) busy_poller: BusyPoller,
-    /// When the previous round began, if that round had work.
-    last_round: Option<Instant>,
-    /// Whether the control thread is waiting for [`Report::Sending`].
-    owes_sending_report: bool,
 }
 
 impl<Q: Queue, D: Device> Worker<Q, D> {
@@ -93,7 +87,7 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
         index: usize,
         (device, forwarding): (D, Forwarding),
         buffers: SendBuffers,
-        driver: Driver<Q::Connection, Buffer>,
+        driver: Driver<Q::Connection, SharedBuffer>,
         commands: mpsc::Receiver<WorkerCommand<Q>>,
         reports: MailboxSender<(usize, Report<Q>)>,
     ) -> Self {
@@ -105,7 +99,7 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
             device,
             driver,
             transmitter,
-            sequences: SequenceTrackers::default(),
+            streams: Streams::default(),
             writer: PacketWriter::new(mode),
             mtu: u16::MAX,
             checks_sources: mode == Mode::Ip,
@@ -114,8 +108,6 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
             reporter: Reporter::new(index, reports),
             barrier: CompletionBarrier::new(),
             busy_poller: BusyPoller::new(),
-            last_round: None,
-            owes_sending_report: false,
         }
     }
 
@@ -134,9 +126,6 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
 
     /// Runs one round. It never blocks, and it has left the guard when it returns.
     pub fn step(&mut self, now: Instant) -> Step {
-        if let Some(began) = self.last_round.take() {
-            self.transmitter.lanes().note_round(began, now);
-        }
         let polled = self.rails.poll(&self.reporter);
         self.barrier.note_poll(polled.least_of_undrained);
         let mut is_busy = polled.has_completions || polled.least_of_undrained.is_some();
@@ -148,7 +137,7 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
             is_busy = true;
         }
 
-        let Self { rails, device, transmitter, writer, icmp, reporter, .. } = self;
+        let Self { rails, device, transmitter, writer, icmp, streams, reporter, .. } = self;
         let mut round =
             Round { guard: self.driver.enter(), queues: &mut rails.queues, reporter, now };
         let mut destination = Destination {
@@ -157,21 +146,24 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
             checks_sources: self.checks_sources,
             writer,
             icmp,
+            streams,
             transmitter,
             received_bytes: 0,
         };
-        let receivers = rails.receivers.as_mut_slice();
         let mut is_reposted = true;
-        for index in 0..receivers.len() {
-            is_reposted &= handle_completions(index, receivers, &mut destination, &mut round);
+        for receiver in &mut rails.receivers {
+            is_reposted &= handle_completions(receiver, &mut destination, &mut round);
         }
         let received_bytes = destination.received_bytes;
         is_busy |= transmitter.run(device, &mut round);
         let bytes = received_bytes + transmitter.round_bytes();
-        if self.owes_sending_report && round.guard.busy_rings() > 0 {
-            self.owes_sending_report = false;
-            reporter.send(Report::Sending);
+        // The replies come last, so that they do not delay the answer to a packet that has just arrived.
+        for (RailReceiver { inbound, .. }, queue) in
+            rails.receivers.iter_mut().zip(&mut *round.queues)
+        {
+            is_reposted &= inbound.post_buffers_and_replies(streams, queue, reporter);
         }
+        reporter.counters().early_bytes.set(streams.early_bytes() as u64);
         // This leaves the guard.
         drop(round);
 
@@ -182,7 +174,6 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
 
         if is_busy {
             self.busy_poller.note_work(bytes, now);
-            self.last_round = Some(now);
             return Step::Busy;
         }
         self.rails.count_reply_buffers(self.reporter.counters());
@@ -218,7 +209,7 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
                 transmitter.lanes().remove(peer, reporter);
                 transmitter.forwarding().loop_check().remove_host(host);
                 transmitter.set_failed(peer, false);
-                self.sequences.forget_peer(peer);
+                self.streams.forget_peer(peer);
             }
             Order::UnderlayAddress(host, true) => {
                 transmitter.forwarding().loop_check().add_host(host);
@@ -244,10 +235,10 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
             Order::SendGoodbye(ring, goodbye) => {
                 transmitter.lanes().handshakes().send_goodbye(ring, goodbye);
             }
-            Order::Connected(peer, ring, ciphers) => {
+            Order::Connected(peer, opened) => {
                 let guard = self.driver.enter();
                 let mut round = Round { guard, queues: &mut rails.queues, reporter, now };
-                transmitter.lanes().open_ring(peer, ring, ciphers, &mut round);
+                transmitter.lanes().open_ring(peer, *opened, &mut round);
             }
             Order::MoveBacklog { from, to } => transmitter.lanes().move_backlog(from, to, reporter),
             Order::GiveUp(peer, reason) => {
@@ -255,13 +246,10 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
                 transmitter.lanes().give_up(peer, reason, reporter, dropped);
             }
             Order::Failed(peer, has_failed) => transmitter.set_failed(peer, has_failed),
-            Order::Retire(peer, ring) => {
-                transmitter.lanes().retire(peer, ring, Retirement::Empty, now);
+            Order::Retire(peer, ring) => transmitter.lanes().retire(peer, ring, now),
+            Order::SeveralPaths(peer, has_several) => {
+                transmitter.lanes().set_several_paths(peer, has_several);
             }
-            Order::Replace(peer, ring) => {
-                transmitter.lanes().retire(peer, ring, Retirement::ECHO, now);
-            }
-            Order::Watch(peer, is_watched) => transmitter.lanes().set_watched(peer, is_watched),
             Order::Admit(admitted) => {
                 if let Some(attached) = rails.get(admitted.id.rail()) {
                     attached.inbound.admit(&admitted);
@@ -269,9 +257,9 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
             }
             Order::Answer(id, tag, answer) => self.answer(id, tag, answer),
             Order::Drain(id, tag) => self.barrier.push(AfterDrain::RemoveInbound(id, tag)),
-            Order::Unconfirmed(peer, ring, messages) => {
+            Order::Killed(peer, ring) => {
                 transmitter.lanes().handshakes().remove(ring, &mut rails.queues);
-                transmitter.lanes().take_unconfirmed(peer, ring, messages, reporter, now);
+                transmitter.lanes().visit(peer);
             }
             Order::Reclaimed(buffers) => self.barrier.push(AfterDrain::RefillPool(buffers)),
             // The order has already done its job, because every order is followed by another poll.
@@ -282,7 +270,6 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
                 }
             }
             Order::Rebuild(rail) => self.barrier.push(AfterDrain::Rebuild(rail)),
-            Order::ReportWhenSending => self.owes_sending_report = true,
             Order::MuteUnreachable => icmp.mute_unreachable(),
             Order::Configure(tuning) => self.configure(tuning),
         }
@@ -291,14 +278,13 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
     /// Passes the control thread's answer to an inbound connection, unless that is gone.
     fn answer(&mut self, id: ConnId, tag: Tag, answer: Answer) {
         let Some(attached) = self.rails.get(id.rail()) else { return };
-        attached.inbound.answer(id, tag, answer, |peer, stream, next| {
-            let tracker = self.sequences.join(peer, stream, next);
-            // If the peer has been removed already, no later order would remove the tracker.
-            if !self.transmitter.lanes().contains(peer) {
-                self.sequences.forget_peer(peer);
-            }
-            tracker
-        });
+        let peer =
+            if let Answer::Open(authenticated) = &answer { Some(authenticated.peer) } else { None };
+        attached.inbound.answer(id, tag, answer, &mut self.streams);
+        // If the peer has been removed already, no later order would remove its stream.
+        if let Some(peer) = peer.filter(|&peer| !self.transmitter.lanes().contains(peer)) {
+            self.streams.forget_peer(peer);
+        }
     }
 
     fn configure(&mut self, tuning: Tuning) {
@@ -332,7 +318,7 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
             }
             AfterDrain::RemoveInbound(id, tag) => {
                 if let Some(AttachedRail { queue, inbound }) = rails.get(id.rail()) {
-                    inbound.remove(id, tag, queue, reporter, now);
+                    inbound.remove(id, tag, &mut self.streams, queue, reporter, now);
                 }
                 reporter.send(Report::Drained(id));
             }

@@ -2,7 +2,7 @@
 //! it has been woken or its deadline has come.
 
 use std::cell::{OnceCell, RefCell};
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -12,18 +12,19 @@ use std::time::{Duration, Instant};
 
 use ibtun::control::{Config, ConnectionCounts, Link, Notice, Outgoing, PathState, PeerError};
 use ibtun::daemon::engine::{Engine, Workers};
+use ibtun::packet::Mode;
 use ibtun::packet::routing::{Route, RouteTarget, Routes};
 use ibtun::rail::Rail;
 use ibtun::rail::{BufferCounts, Fault, OwnLimits};
 use ibtun::rail::{PortState, RailConfig, RailThread};
 use ibtun::wire::IDLE_CREDITS;
 use ibtun::worker::{
-    Device, DeviceError, Forwarding, Loss, Next, Order, SendBuffers, Tuning, Worker,
+    Device, DeviceError, Fdb, Forwarding, Loss, Next, Order, SendBuffers, Tuning, Worker,
 };
 
 use crate::admission::{AdmissionSetup, wall_clock};
 use crate::net::{Notification, QueueState, net};
-use crate::packets::{icmp_code, inner_address, is_too_big};
+use crate::packets::inner_address;
 use crate::provider::{SimOpener, SimReaper};
 use crate::queue::SimQueue;
 use crate::topology::{HOSTS, RAILS, endpoint, port_at, rail_of};
@@ -131,7 +132,7 @@ impl Device for Tun {
     }
 
     fn write(&mut self, packet: &[u8]) -> Result<(), DeviceError> {
-        if let Some(code) = icmp_code(packet) {
+        if let Some(code) = net(|net| net.flows.icmp_code(packet)) {
             net(|net| {
                 net.count_event(if code == 4 { "icmp too big" } else { "icmp unreachable" }, 1);
             });
@@ -147,7 +148,7 @@ impl Device for Tun {
                 });
             }
             let mtu = net.hosts[self.host].mtu.unwrap_or(u16::MAX);
-            assert!(!is_too_big(packet, mtu), "a packet above the MTU was delivered");
+            assert!(!net.flows.is_too_big(packet, mtu), "a packet above the MTU was delivered");
             net.flows.deliver(self.host, packet);
             Ok(())
         })
@@ -213,6 +214,7 @@ impl Host {
 
         let mut handles = Workers::new(setup.max_rings, Arc::clone(&woken).into());
         let (slot, mut workers) = (Rc::new(OnceCell::new()), Vec::new());
+        let fdb = (setup.config.mode == Mode::Ethernet).then(|| Arc::new(Fdb::new(1, now)));
         for queue in 0..setup.config.queues.into() {
             let credits = setup.sizes.completions(SendBuffers::count(setup.config.txring));
             net(|net| {
@@ -224,8 +226,11 @@ impl Host {
             let tun = Tun { host: index, index: queue, control: Rc::clone(&slot) };
             let (buffers, woken) =
                 (SendBuffers::new(setup.config.txring).unwrap(), Arc::<WakeFlag>::default());
-            let worker =
-                handles.add((tun, Forwarding::new(None)), buffers, Arc::clone(&woken).into());
+            let worker = handles.add(
+                (tun, Forwarding::new(fdb.clone())),
+                buffers,
+                Arc::clone(&woken).into(),
+            );
             workers.push(WorkerThread { worker, woken, next: Next::Round, preempted_until: now });
         }
         let (mut engine, mut rails) = (Engine::new(handles, Arc::clone(&woken).into()), Vec::new());
@@ -356,6 +361,7 @@ impl Host {
                 net.count_event("reclaimed", ledger.reclaimed);
                 net.count_event("rebuilds", counters.rx_rebuilds.get());
                 net.count_event("replayed", counters.replayed.get());
+                net.count_event("missed", counters.missed.get());
                 net.count_event("repeated", counters.repeated.get());
                 for &(loss, name) in Loss::ALL {
                     net.count_event(name, counters.dropped(loss));
@@ -390,7 +396,8 @@ impl Host {
             assert!(!is_left, "invariant 5: a QP was never destroyed");
             for (queue, (ledger, counters)) in engine.workers().accounting().enumerate() {
                 let unread = net.hosts[self.index].tuns[queue].len();
-                assert_eq!((ledger.in_flight, counters.waiting.get(), unread), (0, 0, 0));
+                let waiting = counters.waiting.get() + counters.early_bytes.get();
+                assert_eq!((ledger.in_flight, waiting, unread), (0, 0, 0));
                 assert_eq!(counters.tx_free.get(), sends, "the pool is not full at rest");
                 for port in self.ports() {
                     let (state, counters) = (&net.ports[port], counters.rail(rail_of(port)));
@@ -414,7 +421,7 @@ impl Host {
         });
     }
 
-    /// Checks invariants 1, 3, 4 and 8. The network checks the others as it runs.
+    /// Checks invariants 1, 3, 4, 8 and 13. The network checks the others as it runs.
     pub fn check(&self) {
         let control = self.control.borrow();
         let sends = u64::from(SendBuffers::count(self.setup.config.txring));
@@ -432,15 +439,23 @@ impl Host {
                 );
                 self.ports().map(|port| net.ports[port].queues[queue].spurious_polled).sum()
             });
+            net(|net| net.count_event("early", (counters.early_bytes.get() > 0).into()));
             let stale = ledger.dead_ring + ledger.old_generation + ledger.invalid;
             assert!(stale >= spurious, "a spurious completion was treated as genuine");
             assert!(counters.waiting.get() <= (HOSTS as u64 - 1) * (1 << 20) + (4 << 20));
         }
         let ConnectionCounts { outbound, inbound } = control.link.connections();
-        // Each path may have two pings at once: a test of the failed path, and one of an inquiry.
+        for peer in control.link.peers() {
+            let mut paths = BTreeSet::new();
+            assert!(
+                peer.connection_paths().all(|it| paths.insert(it)),
+                "a lane has two connections on one path"
+            );
+        }
+        // Each path may have two pings at once: a test of the failed path, and an announcement.
         let pings = net(|net| if net.topology.rails == [1; HOSTS] { 0 } else { 2 * RAILS * RAILS });
         assert!(
-            outbound <= (HOSTS - 1) * (5 * self.workers.len() + pings)
+            outbound <= (HOSTS - 1) * ((4 + RAILS * RAILS) * self.workers.len() + pings)
                 && inbound <= 256 * self.rails.len()
         );
     }
@@ -450,11 +465,11 @@ pub fn random_setup(
     index: usize,
     random: &mut fastrand::Rng,
     admission: AdmissionSetup,
-    has_ample_room: bool,
+    least_txring: Option<u16>,
 ) -> HostSetup {
     let config = Config {
         local: endpoint(index),
-        mode: ibtun::packet::Mode::Ip,
+        mode: net(|net| net.flows.mode),
         queues: random.choice([1, 1, 2, 2, 3]).unwrap(),
         txring: 2 << random.u32(..4),
         mtu: 65520,
@@ -464,10 +479,10 @@ pub fn random_setup(
         timeout_after_stall: Duration::from_secs(3),
     };
     let is_own = random.bool();
-    if has_ample_room {
+    if let Some(least_txring) = least_txring {
         // These sizes keep a few packets in quick succession from filling a ring or a receive
         // queue.
-        let config = Config { txring: config.txring.max(8), ..config };
+        let config = Config { txring: config.txring.max(least_txring), ..config };
         let own = is_own.then_some(OwnLimits { connections: 32, surplus: 16, window: 16 });
         return HostSetup { config, sizes: sizes(64, 32, own), max_rings: 64, admission };
     }

@@ -147,6 +147,10 @@ fn the_first_seeds_cover_every_fault_and_every_defence() {
         "peer_rail_down",
         "back on a path",
         "multicast",
+        "early",
+        "missed",
+        "slow host",
+        "run in Ethernet mode",
     ];
     let all_covered = (0..1000).map(run).any(|Outcome { coverage, .. }| {
         missing.retain(|what| coverage.get(what).is_none_or(|&count| count == 0));

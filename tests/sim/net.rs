@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -12,7 +12,9 @@ use ibtun::pool::Region;
 use ibtun::rail::ReaperJob;
 use ibtun::rail::{ConnId, FabricEvent, Fault, Origin, OutstandingWrs, QpInfo};
 use ibtun::ring::{Kind, WrId};
-use ibtun::wire::{MESSAGE_HEADER, RECORDS_FOLLOW, Record, TRAILER, count_packets};
+use ibtun::wire::{
+    MESSAGE_HEADER, RECORDS_FOLLOW, Record, TRAILER, Trailer, count_packets, has_frames,
+};
 
 use crate::packets::Flows;
 use crate::topology::{HOSTS, QUEUES, RAILS, Topology, host_of, port_at, port_endpoint, rail_of};
@@ -152,6 +154,7 @@ pub enum QpState {
     Error,
 }
 
+#[expect(clippy::struct_excessive_bools, reason = "they record independent events")]
 pub struct Qp {
     pub port: usize,
     pub id: ConnId,
@@ -168,6 +171,8 @@ pub struct Qp {
     /// Whether a stray event has falsely told the owner that the QP has taken its last receive
     /// buffer.
     pub got_false_flush: bool,
+    /// Whether a completion was lost, so that its worker may miscount the buffers that it has posted.
+    has_lost_a_completion: bool,
     /// The number of transmissions that the peer has not acknowledged.
     pub unanswered: u32,
     /// The receive buffer into which a message is being written.
@@ -195,6 +200,7 @@ impl Qp {
             flushed: false,
             halted_at: None,
             got_false_flush: false,
+            has_lost_a_completion: false,
             unanswered: 0,
             filling: None,
             receives: Some(VecDeque::new()),
@@ -258,6 +264,8 @@ pub struct Net {
     pub tasks: BTreeMap<(Duration, u64), Task>,
     pub serial: u64,
     pub flows: Flows,
+    /// The sequence numbers that each QP has sent.
+    pub numbers: BTreeSet<(QpId, u64)>,
     /// Packets that a provider lost after their sender was told that they had arrived.
     pub swallowed: u64,
     /// How often each fault and each defence has occurred.
@@ -491,6 +499,20 @@ impl Net {
         self.count_event("sealed", 1);
     }
 
+    /// Checks invariant 13: no message is sent twice on one connection. The numbers of encrypted
+    /// messages cannot be read.
+    pub fn assert_new_on(&mut self, qp: QpId, message: &[u8]) {
+        let mut copy = message[MESSAGE_HEADER..].to_vec();
+        let mut body = &mut copy[..];
+        let trailer = Trailer::take(&mut body).unwrap();
+        if self.sealed.is_none() && has_frames(body) {
+            assert!(
+                self.numbers.insert((qp, trailer.sequence)),
+                "a message is repeated on its connection"
+            );
+        }
+    }
+
     /// Checks that a buffer is not already posted to a receive queue.
     pub fn assert_unposted(&self, address: u64) {
         let shared = self.ports.iter().flat_map(|port| &port.queues).flat_map(|queue| &queue.srq);
@@ -510,6 +532,7 @@ impl Net {
         let cqe = Cqe { wr_id, outcome, qp: Some(qp), origin, packets };
         if self.fault("completion never", 0.01) && outcome.is_ok() {
             self.swallowed += packets;
+            self.qps.get_mut(&qp).unwrap().has_lost_a_completion = true;
             return;
         }
         let state = &mut self.ports[port].queues[queue];
@@ -676,12 +699,24 @@ impl Net {
             return self.ports[qp.port].queues[qp.queue].srq.pop_front();
         };
         // On iWARP this would end the connection.
-        assert!(!receives.is_empty(), "a message was sent without a credit");
+        let is_excused = qp.has_lost_a_completion && !qp.id.is_inbound();
+        assert!(
+            !receives.is_empty() || is_excused,
+            "a message was sent to {:?} without a credit",
+            qp.id
+        );
         receives.pop_front()
     }
 
     fn receive_message(&mut self, qp: QpId, (wr_id, address): (WrId, u64), bytes: &[u8]) {
         memory(address, bytes.len()).copy_from_slice(bytes);
+        let (to, end) = (&self.qps[&qp], &bytes[bytes.len().saturating_sub(24)..]);
+        self.trace(format_args!(
+            "{:?} on port {} receives {} bytes that end in {end:?}",
+            to.id,
+            to.port,
+            bytes.len()
+        ));
         let mut packets = 0;
         if self.qps[&qp].id.is_inbound() {
             packets = count_packets(&bytes[MESSAGE_HEADER..]);

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use ibtun::pool::Buffer;
 use ibtun::rail::{
-    BufferCounts, BufferRole, Completion, Completions, Notify, Origin, Queue, Transfer,
-    WorkRequestTable,
+    BufferCounts, BufferRole, Completion, Completions, Notify, Origin, Queue, SharedBuffer,
+    Transfer, WorkRequestTable,
 };
 use ibtun::ring::{Chain, RingId};
 use ibtun::wire::Tag;
@@ -87,7 +87,11 @@ impl Queue for SimQueue {
         net(|net| net.qps[&**inlet].origin)
     }
 
-    fn post_send(&mut self, qp: &mut Connection, chain: &Chain<'_, Buffer>) -> io::Result<usize> {
+    fn post_send(
+        &mut self,
+        qp: &mut Connection,
+        chain: &Chain<'_, SharedBuffer>,
+    ) -> io::Result<usize> {
         net(|net| {
             let (fails, partial) =
                 (net.fault("post fails", 0.01), net.fault("post is partial", 0.05));
@@ -95,9 +99,10 @@ impl Queue for SimQueue {
             let taken =
                 if fails || partial { net.random.usize(..chain.len()) } else { chain.len() };
             for (place, request) in chain[..taken].iter().enumerate() {
-                let (address, bytes) = (request.buffer.address(), request.buffer.to_vec());
+                let (address, bytes) = (request.buffer.as_ptr() as u64, request.buffer.to_vec());
                 net.assert_unused(address);
                 net.assert_sealed(qp.0, &bytes);
+                net.assert_new_on(qp.0, &bytes);
                 let signalled = request.signalled || (partial && place + 1 == taken);
                 let send = Send { wr_id: request.wr_id, address, bytes, signalled };
                 net.qps.get_mut(&qp.0).expect("a post to a destroyed QP").sends.push_back(send);

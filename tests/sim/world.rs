@@ -6,7 +6,7 @@ use std::hash::BuildHasher;
 use std::time::{Duration, Instant};
 
 use ibtun::control::Link;
-use ibtun::packet::Offloads;
+use ibtun::packet::{Mode, Offloads};
 use ibtun::rail::PortState;
 use ibtun::rail::{ConnId, FabricEvent, Fault, Origin};
 use ibtun::ring::{self, WrId};
@@ -20,11 +20,10 @@ use crate::net::{Adapter, Cqe, Net, net, perform_next_task};
 use crate::packets::{Flow, inner_address};
 use crate::topology::{HOSTS, Topology, endpoint, host_of, port_endpoint, rail_of};
 
-/// Once the faults stop, every flow must deliver within this time. It allows for a watchdog
-/// timeout, a slow destroy and a back-off.
+/// Once the faults stop, every flow must deliver within this time. It allows for a
+/// `peer-timeout`, a slow destroy and a back-off.
 const RECOVERY: Duration = Duration::from_secs(10);
-/// Long enough for the last round of a link's watchdog timer, which runs slowly if the link's
-/// connections were quiet or slow to drain.
+/// Long enough for the last round in which a link looks for idle connections.
 const LAST_TICK: Duration = Duration::from_mins(1);
 /// Invariant 8: a run takes this many steps only if something spins.
 const MAX_STEPS: u64 = 300_000;
@@ -40,7 +39,7 @@ pub struct Outcome {
 }
 
 /// Which faults a run injects, and which losses it tolerates.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Scenario {
     /// Anything may fail, and each dropped packet must be counted.
     Hostile,
@@ -48,6 +47,9 @@ enum Scenario {
     Isolated,
     /// Each host has several rails. One rail fails at a time, and no flow may lose anything.
     Failover,
+    /// Nothing fails, but hosts stop running for a while. No flow may lose anything, and no connection
+    /// may be replaced.
+    Slow,
 }
 
 struct World {
@@ -65,17 +67,24 @@ struct World {
 
 pub fn run(seed: u64) -> Outcome {
     let mut random = fastrand::Rng::with_seed(seed);
-    let scenario = match random.u8(..6) {
+    let scenario = match random.u8(..7) {
         0 => Scenario::Isolated,
         1 => Scenario::Failover,
+        2 => Scenario::Slow,
         _ => Scenario::Hostile,
     };
     let is_gentle = scenario != Scenario::Hostile;
-    let topology =
-        Topology::random(if scenario == Scenario::Failover { 2 } else { 1 }, &mut random);
+    let topology = Topology::random(
+        if matches!(scenario, Scenario::Failover | Scenario::Slow) { 2 } else { 1 },
+        &mut random,
+    );
     let fault_factor = if is_gentle { 0.0 } else { [0.1, 0.5, 1.0, 2.0][random.usize(..4)] };
     let has_multicast = random.bool();
-    let admission = AdmissionSetup::random(has_multicast, &mut random);
+    let mode = if random.u8(..4) == 0 { Mode::Ethernet } else { Mode::Ip };
+    let mut admission = AdmissionSetup::random(has_multicast, &mut random);
+    // A frame that is flooded before a member has been discovered misses that member, uncounted.
+    admission.discover &= mode == Mode::Ip;
+    admission.seeded &= admission.discover;
     let multicast_rate = if is_gentle || random.u8(..3) > 0 { 0.0 } else { 0.3 };
     net(|net| {
         *net = Net {
@@ -87,10 +96,13 @@ pub fn run(seed: u64) -> Outcome {
             ..Net::default()
         }
     });
+    net(|net| net.flows.mode = mode);
     net(|net| net.is_tracing = std::env::var_os("IBTUN_SIM_TRACE").is_some());
     let epoch = Instant::now();
+    // A host that is stopped makes each lane to it open a ring on every path, which takes buffers too.
+    let least_txring = is_gentle.then_some(if scenario == Scenario::Slow { 32 } else { 8 });
     let boot =
-        |index| Host::boot(index, random_setup(index, &mut random, admission, is_gentle), epoch);
+        |index| Host::boot(index, random_setup(index, &mut random, admission, least_txring), epoch);
     let hosts: Vec<_> = (0..HOSTS).map(boot).collect();
     let mut flows = Vec::new();
     for (from, to) in (0..HOSTS).flat_map(|from| (0..HOSTS).map(move |to| (from, to))) {
@@ -110,11 +122,14 @@ pub fn run(seed: u64) -> Outcome {
     };
 
     net(|net| {
-        net.trace(format_args!("{topology:?}, {admission:?}, multicast {has_multicast}"));
+        net.trace(format_args!(
+            "{scenario:?}, {mode:?}, {topology:?}, {admission:?}, multicast {has_multicast}"
+        ));
         net.count_event(admission.name(), 1);
+        net.count_event("run in Ethernet mode", (mode == Mode::Ethernet).into());
     });
-    if scenario == Scenario::Failover {
-        // A host learns of another host's additional rails only from a greeting.
+    if matches!(scenario, Scenario::Failover | Scenario::Slow) {
+        // The hosts must have discovered each other, and learn of further rails only from a greeting.
         world.recover();
     }
     for _ in 0..40 {
@@ -122,9 +137,10 @@ pub fn run(seed: u64) -> Outcome {
         match scenario {
             _ if world.random.u8(..3) > 0 => {}
             Scenario::Failover => world.fail_over(),
+            Scenario::Slow => world.slow_down(),
             _ => world.inject_fault(),
         }
-        // Now and then the pause is long enough for a watchdog to expire.
+        // Now and then the pause is long enough for a ring to stall.
         let longest = if world.random.u8(..8) == 0 { 23 } else { 21 };
         let pause = Duration::from_micros(1 << world.random.u32(3..longest));
         world.pass(pause);
@@ -133,6 +149,9 @@ pub fn run(seed: u64) -> Outcome {
         }
     }
     let recovery = world.recover();
+    if scenario == Scenario::Slow {
+        world.check_that_nothing_has_failed();
+    }
     world.settle();
     Outcome {
         trace: world.trace,
@@ -209,7 +228,7 @@ impl World {
         match self.scenario {
             Scenario::Hostile => false,
             Scenario::Isolated => flow.from.max(flow.to) < HOSTS - 1,
-            Scenario::Failover => true,
+            Scenario::Failover | Scenario::Slow => true,
         }
     }
 
@@ -224,7 +243,9 @@ impl World {
             Authentication::Key => Some("key changes"),
             Authentication::Certificates => Some("certificate is renewed"),
         };
-        if let Some(change) = change.filter(|_| self.random.u8(..10) == 0) {
+        if let Some(change) =
+            change.filter(|_| self.scenario != Scenario::Slow && self.random.u8(..10) == 0)
+        {
             let host = self.random.usize(..HOSTS);
             let membership = self.admission.membership(host, self.random.usize(..2));
             net(|net| net.trace(format_args!("{change} on host {host}")));
@@ -254,10 +275,48 @@ impl World {
         self.hosts[host].control.borrow_mut().set_up(is_up);
     }
 
+    /// Stops a host under traffic, for less than `peer-timeout`.
+    fn slow_down(&mut self) {
+        for &flow in &self.flows {
+            Self::inject(flow, self.random.u32(..3));
+        }
+        let (host, time) =
+            (self.random.usize(..HOSTS), Duration::from_millis(1 << self.random.u32(..11)));
+        self.hosts[host].frozen_until = self.now() + time;
+        self.pass(time + Duration::from_millis(50));
+        net(|net| net.count_event("slow host", 1));
+    }
+
+    /// Checks invariant 13: slowness has neither replaced a connection nor caused an error.
+    fn check_that_nothing_has_failed(&self) {
+        for host in &self.hosts {
+            for peer in host.control.borrow().link.peers() {
+                assert!(
+                    peer.reconnects == 0 && peer.last_error.is_none(),
+                    "a slow peer was given up"
+                );
+            }
+        }
+        net(|net| assert!(!net.coverage.contains_key("silent"), "a slow path was declared failed"));
+    }
+
+    /// Sends enough on one flow for its lane to use all of its paths.
+    fn send_stream(&mut self) {
+        let flow = *self.random.choice(&self.flows).unwrap();
+        for _ in 0..100 {
+            let tally = net(|net| net.flows.unicast.get(&flow).copied().unwrap_or_default());
+            Self::inject(flow, 4_u32.saturating_sub(tally.sent - tally.delivered));
+            self.pass(Duration::from_micros(300));
+        }
+    }
+
     /// Breaks one rail under traffic, for so long that waiting for its return would lose packets.
     fn fail_over(&mut self) {
         let host = self.random.usize(..HOSTS);
         let port = self.random.usize(self.hosts[host].ports());
+        if self.random.u8(..4) == 0 {
+            self.send_stream();
+        }
         for &flow in &self.flows {
             Self::inject(flow, self.random.u32(..3));
         }
@@ -300,6 +359,7 @@ impl World {
                 self.set_up(host, repair);
             }
             3 if self.admission.discover => self.command(host, Link::flush_neighbours),
+            3 if net(|net| net.flows.mode) == Mode::Ethernet => {}
             3 => self.command(host, |link, now| {
                 link.set_neighbour(inner_address(other), None, now).unwrap();
                 link.set_neighbour(
@@ -339,10 +399,11 @@ impl World {
     }
 
     fn configure(&mut self, host: usize) {
+        let is_ip = net(|net| net.flows.mode) == Mode::Ip;
         let tuning = Tuning {
             offloads: self.random.choice([Offloads::None, Offloads::TcpAndUdp]).unwrap(),
             merges: Offloads::None,
-            mtu: self.random.choice([1280, 2100, 65520]).unwrap(),
+            mtu: self.random.choice([1280, 2100, 65520]).filter(|_| is_ip).unwrap_or(65520),
             busy_poll: self.random.choice([Auto, Fixed(0), Fixed(30), Fixed(200)]).unwrap(),
             underlay: self.random.bool().then(|| endpoint(host).ip()).into_iter().collect(),
             source_check: self.random.bool(),
@@ -360,10 +421,7 @@ impl World {
             "carrier lost",
             "queue breaks",
         ];
-        // A queue that breaks loses messages that were already acknowledged, so a run that must
-        // lose nothing leaves this fault out.
-        let count = faults.len() - usize::from(self.scenario == Scenario::Failover);
-        let fault = faults[self.random.usize(..count)];
+        let fault = self.random.choice(faults).unwrap();
         net(|net| net.trace(format_args!("{fault} on port {port}")));
         net(|net| net.count_event(fault, 1));
         let set_rail = |state| self.hosts[host_of(port)].control.borrow_mut().set_rail(port, state);
@@ -601,7 +659,7 @@ impl World {
 
         net(|net| {
             assert_eq!(net.coverage["wrong_source"], 0, "a certified source was not accepted");
-            // Invariant 6. A packet that was unconfirmed, truncated or too late for its connection
+            // Invariant 6. A packet that was unacknowledged, truncated or too late for its connection
             // may be counted at both ends, or be counted and then retransmitted.
             let lost: u64 =
                 net.flows.unicast.values().map(|it| u64::from(it.sent - it.delivered)).sum();
@@ -616,11 +674,14 @@ impl World {
             net.count_event("copies", copies);
             // The ICMP error for a dropped packet may itself be dropped.
             let errors = net.coverage["too_big"] - net.coverage.get("icmp too big").unwrap_or(&0);
+            // In Ethernet mode a frame may be flooded, and then each of its copies may be dropped.
+            let floods = net.flows.mode == Mode::Ethernet;
             assert!(
-                counted - doubtful <= lost + missing + errors,
+                floods || counted - doubtful <= lost + missing + errors,
                 "{counted} drops were counted for {lost} packets"
             );
-            let explained = counted - net.coverage["multicast"] + net.swallowed;
+            let explained =
+                counted - if floods { 0 } else { net.coverage["multicast"] } + net.swallowed;
             assert!(
                 lost <= explained,
                 "a drop was not counted: {lost} were lost, and {explained} explained"

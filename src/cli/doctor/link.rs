@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::OnceLock;
 
-use super::report::{Report, Status};
+use super::report::Report;
 use super::{certificates, daemon, files, ip_config, memlock, peers, underlay};
 use crate::api::{LinkStatus, RailStatus};
 use crate::cli::grammar::Options;
@@ -142,18 +142,6 @@ fn check_rails(report: &mut Report, link: &CheckedLink<'_>, status: &LinkStatus)
     {
         let message = format!("{dev} uses only tcp, because none of its ports has an RDMA device");
         report.note("fabric", message);
-    }
-    let mut addresses: Vec<_> =
-        status.rails.iter().filter(|it| !it.standby).map(|it| &it.local).collect();
-    addresses.dedup();
-    let (rails, queues) = (addresses.len(), status.settings.queue_count());
-    if rails > queues.into() {
-        let message = format!(
-            "{dev} has {rails} local addresses but `queues {queues}`. Each queue sends to a peer \
-             from one address, so only {queues} of the addresses can be used at once"
-        );
-        let fix = format!("{} queues {rails}", link.command("restart"));
-        report.add(Status::Note, "rail", message, Some(fix));
     }
 }
 

@@ -10,7 +10,7 @@ use super::peer::path_line;
 use super::{optional, state_name};
 use crate::api::{EventKind, MonitorEvent};
 use crate::cli::grammar::Options;
-use crate::control::PathView;
+use crate::control::{PathTraffic, PathView};
 use crate::util::printable;
 
 /// The event as text or JSON, without a newline. Returns `None` if `-4` or `-6` excludes the event.
@@ -65,7 +65,7 @@ fn describe(dev: &str, change: &EventKind) -> String {
                 state: *state,
                 cause: cause.clone(),
                 held_back: false,
-                tx_bytes: 0,
+                traffic: PathTraffic::default(),
             };
             format!("[PATH] {peer} dev {dev} {}", path_line(&path, false))
         }

@@ -23,10 +23,12 @@ pub(super) const PREFIX: &str = "ibtun_";
 pub(super) struct StatusMetric<T> {
     pub metric: Metric,
     read: fn(&T) -> u64,
+    /// How many of the units that `read` returns make one unit of the metric.
+    per_unit: u32,
 }
 
 const fn gauge<T>(name: &'static str, help: &'static str, read: fn(&T) -> u64) -> StatusMetric<T> {
-    StatusMetric { metric: Metric { name, kind: MetricKind::Gauge, help }, read }
+    StatusMetric { metric: Metric { name, kind: MetricKind::Gauge, help }, read, per_unit: 1 }
 }
 
 const fn counter<T>(
@@ -34,7 +36,7 @@ const fn counter<T>(
     help: &'static str,
     read: fn(&T) -> u64,
 ) -> StatusMetric<T> {
-    StatusMetric { metric: Metric { name, kind: MetricKind::Counter, help }, read }
+    StatusMetric { metric: Metric { name, kind: MetricKind::Counter, help }, read, per_unit: 1 }
 }
 
 /// What is known about a link even if its daemon sends no status.
@@ -89,15 +91,41 @@ pub(super) const PEER_METRICS: &[StatusMetric<PeerStatus>] = &[
 ];
 
 pub(super) const PATH_METRICS: &[StatusMetric<PathView>] = &[
-    gauge("path_active", "1 if the path is `ACTIVE`: a ring is open on it.", |path| {
+    gauge("path_active", "1 if the path is `ACTIVE`: a ring is open on it, and answers.", |path| {
         (path.state == PathState::Active).into()
     }),
     gauge("path_failed", "1 if the path is `FAILED`: it is unused because of a fault.", |path| {
         (path.state == PathState::Failed).into()
     }),
     counter("path_tx_bytes_total", "Bytes of the packets that were sent on the path.", |path| {
-        path.tx_bytes
+        path.traffic.tx_bytes
     }),
+    counter(
+        "path_retransmissions_total",
+        "Messages that were retransmitted on the path.",
+        |path| path.traffic.retransmissions,
+    ),
+    counter(
+        "path_retransmitted_bytes_total",
+        "Bytes of the messages that were retransmitted on the path.",
+        |path| path.traffic.retransmitted_bytes,
+    ),
+    StatusMetric {
+        per_unit: 8,
+        ..gauge(
+            "path_rate_bytes_per_second",
+            "The measured rate of the path, or 0 if it is unknown.",
+            |path: &PathView| path.traffic.rate.unwrap_or(0),
+        )
+    },
+    StatusMetric {
+        per_unit: 1_000_000,
+        ..gauge(
+            "path_rtt_seconds",
+            "The round-trip time of the path, or 0 if no ring is open on it.",
+            |path: &PathView| path.traffic.rtt_us.unwrap_or(0),
+        )
+    },
 ];
 
 /// The labels of one sample, in the order in which they are printed.
@@ -194,8 +222,9 @@ impl MetricsPage {
     }
 
     fn add_all<T>(&mut self, metrics: &[StatusMetric<T>], labels: &Labels, subject: &T) {
-        for StatusMetric { metric, read } in metrics {
-            self.add(metric, labels, &read(subject).into());
+        for StatusMetric { metric, read, per_unit } in metrics {
+            let value = Value::from(read(subject)).as_f64().unwrap_or_default();
+            self.add(metric, labels, &(value / f64::from(*per_unit)).into());
         }
     }
 

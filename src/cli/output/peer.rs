@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::{Row, optional, state_name};
 use crate::api::{OutboundStatus, PeerStatus, unix_seconds};
 use crate::cli::grammar::Options;
-use crate::control::PathView;
+use crate::control::{PathTraffic, PathView};
 use crate::rail::QpInfo;
 
 pub(in crate::cli) fn row(dev: &str, peer: &PeerStatus, options: &Options) -> Row {
@@ -94,10 +94,10 @@ fn qp_text(peer: &PeerStatus, rdma_device: Option<&str>, circuit: Option<QpInfo>
 
 /// The JSON of a path. Members that are null or false are left out.
 fn path_json(path: &PathView, with_counters: bool) -> Value {
-    let mut object = json!(path);
+    let (mut object, counters) = (json!(path), json!(path.traffic));
     if let Some(members) = object.as_object_mut() {
         members.retain(|name, value| {
-            !value.is_null() && *value != false && (with_counters || name != "tx_bytes")
+            !value.is_null() && *value != false && (with_counters || counters.get(name).is_none())
         });
     }
     object
@@ -105,12 +105,21 @@ fn path_json(path: &PathView, with_counters: bool) -> Value {
 
 /// The text of a path, which `monitor` prints too.
 pub(super) fn path_line(path: &PathView, with_counters: bool) -> String {
-    let PathView { local, endpoint, fabric, state, cause, held_back, tx_bytes } = path;
+    let PathView { local, endpoint, fabric, state, cause, held_back, traffic } = path;
     format!(
         "path {local} to {endpoint} fabric {fabric} state {}{}{}{}",
         state_name(state),
         optional(" cause ", cause.as_ref()),
         if *held_back { " held_back" } else { "" },
-        optional(" tx_bytes ", with_counters.then_some(tx_bytes)),
+        if with_counters { traffic_text(traffic) } else { String::new() },
+    )
+}
+
+fn traffic_text(traffic: &PathTraffic) -> String {
+    let PathTraffic { tx_bytes, retransmissions, rate, rtt_us, .. } = traffic;
+    format!(
+        " tx_bytes {tx_bytes} retransmissions {retransmissions}{}{}",
+        optional(" rate ", rate.map(|bits| format!("{}Mbit", bits.div_ceil(1_000_000)))),
+        optional(" rtt ", rtt_us.map(|time| format!("{time}us"))),
     )
 }

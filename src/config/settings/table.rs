@@ -53,7 +53,7 @@ settings! {
         syntax: "ADDR|DEVICE|CIDR",
         mutability: Live,
         example: "eth0",
-        see: "rails.md#standby-and-fabric-auto",
+        see: "rails.md#standby-ports",
     }
 
     /// The port number on which the link listens.
@@ -71,7 +71,7 @@ settings! {
         syntax: "verbs|tcp|auto",
         mutability: Restart,
         details: "Two links need a fabric in common. Only `auto` has both.",
-        see: "rails.md#standby-and-fabric-auto",
+        see: "rails.md#falling-back-to-tcp",
     }
 
     /// The kind of device: `ip` makes a TUN device, and `ethernet` a TAP device for bridges, containers

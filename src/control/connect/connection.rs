@@ -1,9 +1,9 @@
 //! The life of one outbound connection, from its request to its teardown. A lane's connection and a
 //! ping go through the same states.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::watchdog::RingWatchdog;
 use crate::control::admission::{Session, SettingsRevision};
 use crate::control::context::Context;
 use crate::control::output::Action;
@@ -12,10 +12,10 @@ use crate::control::peer::PeerError;
 use crate::rail::{ConnId, ConnectionParams, Fault, LaneId, PeerId, QpInfo, RailId};
 use crate::ring::RingId;
 use crate::wire::{Goodbye, Greeted, Handshake, Hello, Opening, Reply, Side, Welcome};
-use crate::worker::{NewRing, Order};
+use crate::worker::{NewRing, OpenedRing, Order, RingCounters};
 
-/// A request or a flight that has had no answer for this long makes its path suspect.
-const SLOW_ANSWER: Duration = Duration::from_millis(200);
+/// If a request or a flight has had no answer for this long, the lane tries another path as well.
+pub const SLOW_ANSWER: Duration = Duration::from_millis(200);
 /// How long a connection stays open after this link has refused the receiver, so that the goodbye can
 /// arrive.
 const GOODBYE_TIME: Duration = Duration::from_secs(1);
@@ -49,11 +49,13 @@ pub struct Negotiation {
 pub struct OpenRing {
     pub view: RingView,
     pub session: Session,
-    /// The number of bytes that the worker had sent to the peer before this ring was opened.
-    pub sent_before: u64,
+    pub counters: Arc<RingCounters>,
+    /// The rank that its worker has been told.
+    pub rank: u8,
+    /// Whether it has stopped answering, while another ring of its lane works.
+    pub is_silent: bool,
     /// Whether the worker has been told to finish this ring, so that another can replace it.
     pub is_replaced: bool,
-    pub watchdog: RingWatchdog,
 }
 
 /// The states, in the order in which a connection goes through them.
@@ -88,8 +90,8 @@ pub struct Connection {
     peer: Option<PeerId>,
     /// How long the receiver may be silent.
     pub timeout: Duration,
-    /// When the attempt counts as slow and makes its path suspect. This is `None` once it has done so.
-    pub slow_at: Option<Instant>,
+    /// When the request or the last flight was sent.
+    pub waiting_since: Instant,
     pub state: ConnectionState,
 }
 
@@ -108,13 +110,26 @@ impl Connection {
             queue: params.queue,
             peer,
             timeout: params.timeout,
-            slow_at: Some(cx.now + SLOW_ANSWER),
+            waiting_since: cx.now,
             state: ConnectionState::Requested(hello),
         }
     }
 
     pub fn is_requested(&self) -> bool {
         matches!(self.state, ConnectionState::Requested(_))
+    }
+
+    /// Whether the attempt has had no answer for [`SLOW_ANSWER`].
+    pub fn is_slow(&self, now: Instant) -> bool {
+        now - self.waiting_since >= SLOW_ANSWER
+    }
+
+    pub fn open_ring(&self) -> Option<&OpenRing> {
+        if let ConnectionState::Open(open) = &self.state { Some(open) } else { None }
+    }
+
+    pub fn open_ring_mut(&mut self) -> Option<&mut OpenRing> {
+        if let ConnectionState::Open(open) = &mut self.state { Some(open) } else { None }
     }
 
     /// The receiver has accepted with this reply, so the connection asks for its ring.
@@ -157,7 +172,7 @@ impl Connection {
         let (connection, tag, peer) = (self.id, negotiation.welcome.tag, self.peer);
         let new = NewRing { connection, ring, tag, peer, flight };
         cx.output.order(self.queue, Order::StartHandshake(new));
-        self.slow_at = Some(cx.now + SLOW_ANSWER);
+        self.waiting_since = cx.now;
         self.state = ConnectionState::Handshaking(ring, negotiation);
     }
 
@@ -196,7 +211,7 @@ impl Connection {
     }
 
     /// Hands the ring to its lane, after the handshake has succeeded.
-    pub fn open(&mut self, session: Session, sent_before: u64, cx: &mut Context) {
+    pub fn open(&mut self, session: Session, rank: u8, cx: &mut Context) {
         let (ConnectionState::Handshaking(ring, negotiation), Some(peer)) =
             (&self.state, self.peer)
         else {
@@ -210,11 +225,26 @@ impl Connection {
             opened: cx.now,
             is_encrypted: session.is_encrypted,
         };
-        let ciphers = negotiation.handshake.ciphers();
-        cx.output.order(self.queue, Order::Connected(peer, view.ring, ciphers));
-        let watchdog = RingWatchdog::new(cx.now);
-        let open = OpenRing { view, session, sent_before, is_replaced: false, watchdog };
+        let (ciphers, counters) = (negotiation.handshake.ciphers(), Arc::default());
+        let opened = OpenedRing {
+            ring: view.ring,
+            ciphers,
+            rank,
+            timeout: self.timeout,
+            counters: Arc::clone(&counters),
+        };
+        cx.output.order(self.queue, Order::Connected(peer, Box::new(opened)));
+        let open = OpenRing { view, session, counters, rank, is_silent: false, is_replaced: false };
         self.state = ConnectionState::Open(Box::new(open));
+    }
+
+    /// Tells the worker to finish the ring's messages and close it, so that another can replace it.
+    pub fn replace_ring(&mut self, cx: &mut Context) {
+        if let (ConnectionState::Open(open), Some(peer)) = (&mut self.state, self.peer)
+            && !std::mem::replace(&mut open.is_replaced, true)
+        {
+            cx.output.order(self.queue, Order::Retire(peer, open.view.ring));
+        }
     }
 
     /// Closes the connection. If it is saying goodbye, it is first left open for a moment.

@@ -8,8 +8,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::idle::IdleTimer;
 use super::quota::{ConnectionRequest, HandshakeQuota};
-use super::watchdog::IdleTimer;
 use crate::control::admission::{Session, SettingsRevision};
 use crate::control::context::Context;
 use crate::control::output::{Action, Notice};
@@ -21,7 +21,7 @@ use crate::wire::{
     Goodbye, Greeted, Handshake, Hello, Opening, PROBE_QUEUE, Proof, Refusal, Reply, Side, Tag,
     VERSION, Welcome,
 };
-use crate::worker::{Admitted, Answer, Authenticated, Order, StreamId, Traffic};
+use crate::worker::{Admitted, Answer, Authenticated, Order, StreamId};
 
 /// The limit on connections whose request has not arrived yet. One more displaces the oldest.
 pub const MAX_UNIDENTIFIED: usize = 1024;
@@ -77,8 +77,7 @@ enum InboundState {
 struct OpenConnection {
     /// The peer's primary endpoint.
     endpoint: SocketAddr,
-    /// The worker's counters for the peer.
-    traffic: Arc<Traffic>,
+    stream: Option<StreamId>,
     session: Session,
     idle: IdleTimer,
 }
@@ -335,12 +334,20 @@ impl InboundTable {
         }
     }
 
-    /// The connections of a peer that a new one replaces: those from the same queue. Pings and probes
-    /// may run on several paths at once, so each replaces only those on its own path.
+    /// The stream that a connection carries. A ping or a probe carries none.
+    fn stream_of(&self, id: ConnId, greeted: &Greeted) -> Option<StreamId> {
+        let hello = self.admitted.get(&id)?.origin.hello;
+        let (node, stream) = (greeted.greeting.node, greeted.greeting.stream);
+        hello.carries_packets().then_some(StreamId { node, stream, queue: hello.queue })
+    }
+
+    /// The connections of a peer that a new one replaces. They are from the same queue, and either on
+    /// the same path or of an earlier stream.
     fn replaced_by(
         &self,
         id: ConnId,
         peer: PeerId,
+        stream: Option<StreamId>,
     ) -> impl Iterator<Item = (ConnId, &InboundEntry)> {
         let new = self.admitted.get(&id).map(|entry| entry.origin);
         self.of_peer(peer).filter(move |(old_id, old)| {
@@ -348,18 +355,20 @@ impl InboundTable {
                 let is_on_same_path =
                     old_id.rail() == id.rail() && old.origin.endpoint == new.endpoint;
                 old.origin.hello.queue == new.hello.queue
-                    && (new.hello.carries_packets() || is_on_same_path)
+                    && (is_on_same_path || old.open().is_none_or(|open| open.stream != stream))
             })
         })
     }
 
     /// Whether a connection's receive queue has room to keep it. The last place in a queue stays free
     /// for handshakes, so that a peer which has rebooted can replace its own dead connection.
-    pub fn has_room_for(&self, id: ConnId, peer: PeerId) -> bool {
+    pub fn has_room_for(&self, id: ConnId, peer: PeerId, greeted: &Greeted) -> bool {
         let Some(queue) = self.admitted.get(&id).map(|entry| entry.queue) else { return false };
         let open = self.open_counts.get(&queue).copied().unwrap_or(0);
         self.limits.get(&queue.rail).is_none_or(|&limit| open + 1 < limit)
-            || self.replaced_by(id, peer).any(|(_, old)| old.queue == queue && old.open().is_some())
+            || self
+                .replaced_by(id, peer, self.stream_of(id, greeted))
+                .any(|(_, old)| old.queue == queue && old.open().is_some())
     }
 
     /// Makes an authenticated connection a peer's, and closes the older connections that it replaces.
@@ -374,26 +383,22 @@ impl InboundTable {
         if self.by_peer.get(&peer.id()).is_some_and(|ids| ids.len() >= MAX_PER_PEER) {
             return Err(Refusal::Busy);
         }
-        let (older, replaces): (Vec<_>, Vec<_>) =
-            self.replaced_by(id, peer.id()).map(|(id, old)| (id, old.tag)).unzip();
+        let stream = self.stream_of(id, greeted);
+        let older: Vec<_> = self.replaced_by(id, peer.id(), stream).map(|(id, _)| id).collect();
         let entry = self.admitted.get_mut(&id).ok_or(Refusal::Busy)?;
         let InboundState::Handshaking(handshake, _) = &mut entry.state else {
             return Err(Refusal::Busy);
         };
         let traffic = Arc::clone(peer.traffic.get(entry.queue.worker).ok_or(Refusal::Busy)?);
         let hello = entry.origin.hello;
-        let (node, stream) = (greeted.greeting.node, greeted.greeting.stream);
+        let messages = Arc::default();
         let authenticated = Authenticated {
             flight: handshake.next_flight(&cx.greeting(None, Some(&session.proof))),
             ciphers: handshake.ciphers(),
             peer: peer.id(),
-            traffic: Arc::clone(&traffic),
-            stream: hello.carries_packets().then_some(StreamId {
-                node,
-                stream,
-                queue: hello.queue,
-            }),
-            replaces,
+            traffic,
+            messages: Arc::clone(&messages),
+            stream,
             certified: match &session.proof {
                 Proof::Certificate(certificate) => Some(Arc::clone(&certificate.addresses)),
                 Proof::None | Proof::Key(_) => None,
@@ -401,8 +406,8 @@ impl InboundTable {
         };
         let answer = Answer::Open(Box::new(authenticated));
         cx.output.order(entry.queue.worker, Order::Answer(id, entry.tag, answer));
-        let idle = IdleTimer::new(cx.now);
-        let open = OpenConnection { endpoint: peer.endpoint, traffic, session, idle };
+        let idle = IdleTimer::new(messages, cx.now);
+        let open = OpenConnection { endpoint: peer.endpoint, stream, session, idle };
         entry.state = InboundState::Open(Box::new(open));
         entry.peer = Some(peer.id());
         cx.output.notify(entry.notice(peer.endpoint, true));
@@ -578,7 +583,7 @@ impl InboundTable {
             let Some(id) = self.idle_check.next(first_in) else { return true };
             if let Some(connection) = self.admitted.get_mut(&id)
                 && let InboundState::Open(open) = &mut connection.state
-                && open.idle.has_expired(open.traffic.rx_packets.get(), cx.now)
+                && open.idle.has_expired(cx.now)
             {
                 self.close(id, cx);
             }

@@ -1,29 +1,23 @@
-//! A lane is one worker's way to one peer. This is the state of the lane, and what is
-//! remembered from its earlier connections.
+//! A lane is one worker's way to one peer. This is the state of the lane: its connections, of which it
+//! has at most one on each path, and what is remembered from earlier ones.
 
 use std::time::{Duration, Instant};
 
-use super::connection::{Connection, ConnectionState, OpenRing, RingView};
+use super::connection::{Connection, ConnectionState, OpenRing};
 use super::pacing::{Pacer, Priority, QueuePosition, Ticket};
 use super::reconnect::Backoff;
 use crate::control::paths::Path;
 use crate::control::peer::PeerError;
-use crate::rail::Fault;
-use crate::ring::RingId;
+use crate::rail::{ConnId, Fault};
 
-/// The states, in the order in which a lane goes through them. The large ones are boxed, since most
-/// lanes are closed.
+/// What keeps a lane that has no connection from starting one.
 #[derive(Default)]
-pub enum LaneState {
-    /// No packet waits.
+pub enum Wait {
     #[default]
-    Closed,
-    /// Packets wait for the back-off to end.
+    Nothing,
     BackingOff,
-    /// Packets wait for the pacer to give the lane its turn.
+    /// It waits for the pacer to give it its turn. This is boxed, since most lanes wait for nothing.
     Queued(Box<Queued>),
-    /// The lane has a connection, which is being opened or is open.
-    Connected(Box<Connection>),
 }
 
 pub struct Queued {
@@ -45,7 +39,8 @@ enum LastAttempt {
 
 #[derive(Default)]
 pub struct LaneControl {
-    state: LaneState,
+    connections: Vec<Connection>,
+    wait: Wait,
     /// Since when the worker has been waiting for a working ring, or for the order to drop its
     /// packets.
     wanted_since: Option<Instant>,
@@ -58,50 +53,51 @@ pub struct LaneControl {
 }
 
 impl LaneControl {
-    pub fn state(&self) -> &LaneState {
-        &self.state
+    pub fn wait(&self) -> &Wait {
+        &self.wait
     }
 
-    /// Moves to a state, and returns the one before.
-    pub fn enter(&mut self, state: LaneState) -> LaneState {
-        std::mem::replace(&mut self.state, state)
+    /// Starts another wait, and returns the one before.
+    pub fn set_wait(&mut self, wait: Wait) -> Wait {
+        std::mem::replace(&mut self.wait, wait)
     }
 
-    pub fn connection(&self) -> Option<&Connection> {
-        if let LaneState::Connected(connection) = &self.state { Some(connection) } else { None }
+    /// The connections, whether they are open or being opened.
+    pub fn connections(&self) -> &[Connection] {
+        &self.connections
     }
 
-    pub fn connection_mut(&mut self) -> Option<&mut Connection> {
-        if let LaneState::Connected(connection) = &mut self.state { Some(connection) } else { None }
+    pub fn connections_mut(&mut self) -> &mut [Connection] {
+        &mut self.connections
     }
 
-    /// The lane's connection, if it is not open yet.
-    pub fn attempt_mut(&mut self) -> Option<&mut Connection> {
-        self.connection_mut().filter(|it| !matches!(it.state, ConnectionState::Open(_)))
+    pub fn connection(&mut self, id: ConnId) -> Option<&mut Connection> {
+        self.connections.iter_mut().find(|connection| connection.id == id)
     }
 
-    pub fn open_ring(&self) -> Option<&OpenRing> {
-        if let ConnectionState::Open(open) = &self.connection()?.state { Some(open) } else { None }
+    pub fn add(&mut self, connection: Connection) {
+        self.connections.reserve_exact(1);
+        self.connections.push(connection);
     }
 
-    pub fn open_ring_mut(&mut self) -> Option<&mut OpenRing> {
-        match &mut self.connection_mut()?.state {
-            ConnectionState::Open(open) => Some(open),
-            _ => None,
-        }
+    pub fn remove(&mut self, id: ConnId) -> Option<Connection> {
+        let removed = self.connections.extract_if(.., |connection| connection.id == id).last();
+        self.connections.shrink_to_fit();
+        removed
     }
 
-    pub fn ring(&self) -> Option<RingView> {
-        Some(self.open_ring()?.view)
+    /// The connections that are not open yet.
+    pub fn attempts(&self) -> impl Iterator<Item = &Connection> {
+        self.connections.iter().filter(|connection| connection.open_ring().is_none())
     }
 
-    /// The path of the lane's connection.
-    pub fn path(&self) -> Option<Path> {
-        Some(self.connection()?.path)
+    /// The open rings, each with its path.
+    pub fn rings(&self) -> impl Iterator<Item = (Path, &OpenRing)> {
+        self.connections.iter().filter_map(|it| Some((it.path, it.open_ring()?)))
     }
 
-    pub fn has_ring(&self, ring: RingId) -> bool {
-        self.ring().is_some_and(|view| view.ring == ring)
+    pub fn has_ring(&self) -> bool {
+        self.rings().next().is_some()
     }
 
     /// The worker has packets, and waits to hear of a ring or to be told to drop them.
@@ -115,6 +111,10 @@ impl LaneControl {
 
     pub fn is_wanted(&self) -> bool {
         self.wanted_since.is_some()
+    }
+
+    pub fn wanted_since(&self) -> Option<Instant> {
+        self.wanted_since
     }
 
     /// When the packets that wait will have waited for `peer_timeout`.
@@ -175,11 +175,11 @@ impl LaneControl {
         self.last_attempt = LastAttempt::Opened;
     }
 
-    /// Notes a failure of the ring or the attempt, which has yet to be closed.
+    /// Notes a failure of the lane's last connection, which has yet to be closed.
     pub fn record_failure(&mut self, error: &PeerError, random: &mut fastrand::Rng, now: Instant) {
         self.backoff.record_failure(error, random, now);
         let is_silence = matches!(error, PeerError::Stalled | PeerError::Fabric(Fault::Timeout));
-        self.last_attempt = match self.connection().map(|connection| &connection.state) {
+        self.last_attempt = match self.connections.first().map(|connection| &connection.state) {
             Some(ConnectionState::Handshaking(..) | ConnectionState::Open(_)) if is_silence => {
                 LastAttempt::Stalled
             }

@@ -2,6 +2,7 @@
 //! way, so outbound and inbound connections are managed separately.
 
 mod connection;
+mod idle;
 mod inbound;
 mod lane;
 mod lingering;
@@ -10,16 +11,16 @@ mod pacing;
 mod ping;
 mod quota;
 mod reconnect;
-mod watchdog;
+mod spare;
 
-pub use connection::{Connection, Established, RingView};
+pub use connection::{Connection, Established, OpenRing, RingView};
+pub use idle::IdleCheck;
 pub use inbound::{ConnectionOrigin, InboundTable, InboundView, ReceiveQueue};
 pub use lane::LaneControl;
 pub use lingering::Lingering;
 pub use outbound::OutboundTable;
 pub use ping::{ClientPing, Ping, PingOutcome, PingRequester, Pings};
 pub use quota::{ConnectionRequest, Source};
-pub use watchdog::WatchdogTimer;
 #[cfg(test)]
 pub use {
     inbound::{MAX_PER_PEER, MAX_UNIDENTIFIED},

@@ -3,16 +3,16 @@
 
 use std::time::{Duration, Instant};
 
-use super::connection::ConnectionState;
-use super::lane::{LaneState, Queued};
+use super::connection::{Connection, ConnectionState};
+use super::lane::{Queued, Wait};
 use super::outbound::OutboundTable;
 use crate::control::context::Context;
 use crate::control::output::Notice;
 use crate::control::paths::{Path, Standing};
 use crate::control::peer::{Peer, PeerError, PeerTable};
-use crate::rail::{Fault, LaneId, RailId};
+use crate::rail::{ConnId, Fault, LaneId, RailId};
 use crate::util::timers::earliest;
-use crate::worker::{Loss, Order};
+use crate::worker::{Loss, Order, Shortage};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(10);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
@@ -76,60 +76,98 @@ impl Backoff {
 impl OutboundTable {
     /// A worker has packets for a peer, and no live ring to send them on.
     pub fn wanted(&mut self, peer: &mut Peer, id: LaneId, cx: &mut Context) {
-        let Some(lane) = peer.lane(id) else { return };
+        // If the lane has a ring, the order that gives it to the worker has crossed this report.
+        let Some(lane) = peer.lane(id).filter(|lane| !lane.has_ring()) else { return };
         lane.want(cx.now);
         self.schedule(peer, id, cx);
     }
 
-    /// Schedules the next attempt of a lane that is closed and has packets waiting. The attempt
+    /// Schedules the next attempt of a lane that has no ring and has packets waiting. The attempt
     /// starts as soon as the back-off and the pacer allow. Every connect and reconnect is scheduled
     /// here.
     pub(super) fn schedule(&mut self, peer: &mut Peer, id: LaneId, cx: &mut Context) {
         let peer_is_alive = peer.is_alive(cx.now);
         let Some(lane) = peer.lane(id) else { return };
-        let LaneState::Closed = lane.state() else { return };
+        let Wait::Nothing = lane.wait() else { return };
         let Some(gives_up_at) = lane.gives_up_at(cx.config.peer_timeout) else { return };
         let priority = lane.priority(peer_is_alive);
         if !cx.up {
             self.give_up(peer, id, Loss::LinkDown, cx);
+        } else if !lane.connections().is_empty() {
+            self.add_connection(peer, id, Shortage::Late, cx);
+            cx.review_by(id.peer, cx.now);
         } else if let Some(end) = lane.backoff().ends(cx.now) {
-            lane.enter(LaneState::BackingOff);
-            self.timers.set(id, end);
+            lane.set_wait(Wait::BackingOff);
+            self.waits.set(id, end);
         } else if self.pacer.admits(priority, cx.now) {
             self.begin_attempt(peer, id, cx);
         } else {
             let ticket = lane.ticket(&mut self.pacer);
             let place = self.pacer.enqueue(id, priority, ticket, cx.now);
-            lane.enter(LaneState::Queued(Box::new(Queued { place, since: cx.now })));
-            self.timers.set(id, gives_up_at);
+            lane.set_wait(Wait::Queued(Box::new(Queued { place, since: cx.now })));
+            self.waits.set(id, gives_up_at);
         }
     }
 
     /// Schedules a lane again if it is waiting for its back-off or for the pacer.
     fn reschedule(&mut self, peer: &mut Peer, id: LaneId, cx: &mut Context) {
         let Some(lane) = peer.lane(id) else { return };
-        if let LaneState::BackingOff | LaneState::Queued(_) = lane.state() {
+        if let Wait::BackingOff | Wait::Queued(_) = lane.wait() {
             self.close(peer, id, cx);
             self.schedule(peer, id, cx);
         }
     }
 
-    /// Handles the failure of a lane's attempt or ring. The lane reconnects at once if another path
-    /// may work, and otherwise after its back-off. Packets that have waited for `peer-timeout` are
-    /// dropped.
-    pub fn failed(&mut self, peer: &mut Peer, id: LaneId, error: PeerError, cx: &mut Context) {
+    /// Handles the failure of an attempt or a ring. If it was its lane's last connection, the lane
+    /// reconnects at once if another path may work, and otherwise after its back-off.
+    pub fn failed(
+        &mut self,
+        peer: &mut Peer,
+        connection: ConnId,
+        error: PeerError,
+        cx: &mut Context,
+    ) {
+        let Some(id) = self.lane_of(connection) else { return };
+        let Some(lane) = peer.lane(id) else { return };
+        let gives_up = lane.gives_up_at(cx.config.peer_timeout).is_some_and(|at| at <= cx.now);
+        let has_others = lane.connections().len() > 1;
+        let Some(failed) = lane.connection(connection) else { return };
+        let (path, is_of_path) = (failed.path, error.is_of_path(failed.open_ring().is_none()));
+        if is_of_path {
+            peer.fail_path(path, error.code(), cx);
+        }
+        let is_left = is_of_path && peer.paths().standing(path) == Standing::Failed;
+        let has_hope = has_others || is_left && peer.has_usable_path(&cx.rails);
+        if gives_up || !has_hope {
+            return self.lane_failed(peer, id, error, cx);
+        }
+        if is_left {
+            if let Some(lane) = peer.lane(id).filter(|_| !has_others) {
+                lane.record_failure(&error, &mut cx.random, cx.now);
+            }
+            return self.reconnect_now(peer, connection, cx);
+        }
+        // The lane keeps its other connections, and tries this path again after its back-off.
+        if let Some(lane) = peer.lane(id) {
+            lane.backoff_mut().record_failure(&error, &mut cx.random, cx.now);
+        }
+        cx.record_error(peer.subject(), error);
+        self.close_connection(peer, connection, cx);
+        self.schedule(peer, id, cx);
+    }
+
+    /// Closes a lane that has no working path. Packets that have waited for `peer-timeout` are dropped.
+    pub(super) fn lane_failed(
+        &mut self,
+        peer: &mut Peer,
+        id: LaneId,
+        error: PeerError,
+        cx: &mut Context,
+    ) {
         let Some(lane) = peer.lane(id) else { return };
         lane.record_failure(&error, &mut cx.random, cx.now);
         let is_attempt = lane.is_wanted();
         let gives_up = lane.gives_up_at(cx.config.peer_timeout).is_some_and(|at| at <= cx.now);
-        if let Some(path) = lane.path().filter(|_| error.is_of_path(is_attempt)) {
-            peer.fail_path(path, error.code(), cx);
-            let is_left = peer.paths().standing(path) == Standing::Failed;
-            if is_left && !gives_up && peer.has_usable_path(id, &cx.rails) {
-                return self.reconnect_now(peer, id, cx);
-            }
-        }
-        let Some(lane) = peer.lane(id) else { return };
         // Routes do not avoid a peer that has only closed a ring, since it may accept the next one.
         if (is_attempt || error.is_silence()) && lane.set_avoided(true) {
             cx.output.order(id.queue, Order::Failed(id.peer, true));
@@ -143,49 +181,47 @@ impl OutboundTable {
         }
     }
 
-    /// Closes a lane, and lets it reconnect without back-off, on whichever path is best.
-    pub fn reconnect_now(&mut self, peer: &mut Peer, id: LaneId, cx: &mut Context) {
-        self.close(peer, id, cx);
+    /// Closes a connection, and lets its lane reconnect without back-off, on whichever path is best.
+    pub fn reconnect_now(&mut self, peer: &mut Peer, connection: ConnId, cx: &mut Context) {
+        let Some(id) = self.close_connection(peer, connection, cx) else { return };
         if let Some(lane) = peer.lane(id) {
             lane.backoff_mut().reset();
         }
         self.schedule(peer, id, cx);
     }
 
-    /// Moves the lanes off a path that is known to be dead, unless all other paths are dead too.
+    /// Closes the connections on a path that is known to be dead, unless all other paths are dead too.
     pub fn leave_path(&mut self, peer: &mut Peer, path: Path, cx: &mut Context) {
-        for id in peer.lane_ids() {
-            if peer.lane(id).is_some_and(|lane| lane.path() == Some(path))
-                && peer.has_usable_path(id, &cx.rails)
+        if peer.has_usable_path(&cx.rails) {
+            for id in peer.connection_ids(|connection| connection.path == path) {
+                self.reconnect_now(peer, id, cx);
+            }
+        }
+    }
+
+    /// A ping has been answered on a path, so its slow attempts and silent rings are stuck: their
+    /// packets were lost, and the fabric may take seconds to repeat them. Starts those connections again.
+    pub fn repeat_stuck_connections(&mut self, peer: &mut Peer, path: Path, cx: &mut Context) {
+        let is_stuck = |it: &Connection| {
+            it.is_requested() && it.is_slow(cx.now)
+                || it.open_ring().is_some_and(|ring| ring.is_silent)
+        };
+        for id in peer.connection_ids(|it| it.path == path && is_stuck(it)) {
+            let lane = self.lane_of(id).and_then(|lane| peer.lane(lane));
+            if lane
+                .and_then(|it| it.gives_up_at(cx.config.peer_timeout))
+                .is_none_or(|at| at > cx.now)
             {
                 self.reconnect_now(peer, id, cx);
             }
         }
     }
 
-    /// A ping has been answered on a path, so the requests of the slow attempts on that path must
-    /// have been lost. Starts those attempts again.
-    pub fn repeat_slow_attempts(&mut self, peer: &mut Peer, path: Path, cx: &mut Context) {
-        for id in peer.lane_ids() {
-            let Some(lane) = peer.lane(id) else { continue };
-            let has_time = lane.gives_up_at(cx.config.peer_timeout).is_some_and(|at| at > cx.now);
-            if has_time
-                && lane
-                    .attempt_mut()
-                    .is_some_and(|it| it.path == path && it.is_requested() && it.slow_at.is_none())
-            {
-                self.reconnect_now(peer, id, cx);
-            }
-        }
-    }
-
-    /// Moves the lanes off a rail, even if they have no other path.
+    /// Closes the connections on a rail, even if their lanes have no other path.
     pub fn leave_rail(&mut self, peer: &mut Peer, rail: RailId, cx: &mut Context) {
         cx.close_timed_out(peer.id());
-        for id in peer.lane_ids() {
-            if peer.lane(id).and_then(|lane| lane.path()).is_some_and(|path| path.rail == rail) {
-                self.reconnect_now(peer, id, cx);
-            }
+        for id in peer.connection_ids(|connection| connection.path.rail == rail) {
+            self.reconnect_now(peer, id, cx);
         }
     }
 
@@ -236,8 +272,8 @@ impl OutboundTable {
         let Some(peer) = peers.get_mut(id.peer) else { return };
         let Some(lane) = peer.lane(id) else { return };
         lane.backoff_mut().record_late_answer();
-        if lane.connection().is_some_and(super::connection::Connection::is_requested) {
-            self.timers.set(id, cx.now + cx.config.peer_timeout);
+        for attempt in lane.attempts().filter(|attempt| attempt.is_requested()) {
+            self.timeouts.set(attempt.id, cx.now + cx.config.peer_timeout);
         }
         self.heard_from(peer, cx);
     }
@@ -254,38 +290,46 @@ impl OutboundTable {
         }
         let slice = cx.output.slice();
         while cx.output.may_visit(slice)
-            && let Some(id) = self.timers.pop_due(cx.now)
+            && let Some(id) = self.waits.pop_due(cx.now)
         {
-            if let Some(peer) = peers.get_mut(id.peer) {
-                self.timer_expired(peer, id, cx);
+            let Some(peer) = peers.get_mut(id.peer) else { continue };
+            if let Some(Wait::Queued(_)) = peer.lane(id).map(|lane| lane.wait()) {
+                self.give_up(peer, id, Loss::Unreachable, cx);
+            } else {
+                self.reschedule(peer, id, cx);
+            }
+        }
+        while cx.output.may_visit(slice)
+            && let Some(id) = self.timeouts.pop_due(cx.now)
+        {
+            if let Some(peer) = self.lane_of(id).and_then(|lane| peers.get_mut(lane.peer)) {
+                self.time_out(peer, id, cx);
             }
         }
     }
 
-    fn timer_expired(&mut self, peer: &mut Peer, id: LaneId, cx: &mut Context) {
-        let Some(lane) = peer.lane(id) else { return };
-        match lane.state() {
-            LaneState::BackingOff => self.reschedule(peer, id, cx),
-            LaneState::Queued(_) => self.give_up(peer, id, Loss::Unreachable, cx),
-            LaneState::Connected(connection) if connection.is_requested() => {
-                // With several paths, an inquiry finds out whether the peer is merely slow.
-                if lane.backoff().attempts_are_short()
-                    && peer.candidates(&cx.rails).len() == 1
-                    && let Some(lane) = peer.lane(id)
-                    && let LaneState::Connected(mut connection) = lane.enter(LaneState::Closed)
-                {
-                    self.connections.remove(&connection.id);
-                    connection.state = ConnectionState::TimedOut(id);
-                    cx.lingering.insert(*connection, cx.now + cx.config.peer_timeout);
-                }
-                self.failed(peer, id, Fault::Timeout.into(), cx);
-            }
-            LaneState::Connected(_) => self.failed(peer, id, PeerError::Stalled, cx),
-            LaneState::Closed => {}
+    fn time_out(&mut self, peer: &mut Peer, id: ConnId, cx: &mut Context) {
+        if self.connection(peer, id).is_some_and(|connection| !connection.is_requested()) {
+            return self.failed(peer, id, PeerError::Stalled, cx);
+        }
+        // A short attempt lingers, since a late answer shows that the peer is merely slow. With several
+        // paths, the pings of the failed ones find that out.
+        let lane = self.lane_of(id).and_then(|lane| peer.lane(lane));
+        let is_short =
+            lane.is_some_and(|it| it.backoff().attempts_are_short() && it.connections().len() == 1);
+        if is_short
+            && peer.candidates(&cx.rails).len() == 1
+            && let Some((lane, mut connection)) = self.detach(peer, id)
+        {
+            connection.state = ConnectionState::TimedOut(lane);
+            cx.lingering.insert(connection, cx.now + cx.config.peer_timeout);
+            self.lane_failed(peer, lane, Fault::Timeout.into(), cx);
+        } else {
+            self.failed(peer, id, Fault::Timeout.into(), cx);
         }
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        earliest([self.timers.next(), self.pacer.deadline()])
+        earliest([self.waits.next(), self.timeouts.next(), self.pacer.deadline()])
     }
 }

@@ -56,7 +56,7 @@ impl Link {
         } else if let Some(lane) = self.answered_lane(id)
             && let Some(peer) = self.peers.get_mut(lane.peer)
         {
-            self.outbound.accepted(peer, lane, reply, circuit, &mut self.cx);
+            self.outbound.accepted(peer, id, reply, circuit, &mut self.cx);
         }
     }
 
@@ -67,7 +67,7 @@ impl Link {
         } else if let Some(lane) = self.answered_lane(id)
             && let Some(peer) = self.peers.get_mut(lane.peer)
         {
-            self.outbound.failed(peer, lane, error, &mut self.cx);
+            self.outbound.failed(peer, id, error, &mut self.cx);
         }
     }
 
@@ -87,13 +87,9 @@ impl Link {
         self.pings.ring_opened(id, ring, &mut self.cx);
         if let Some(lane) = self.outbound.lane_of(id)
             && let Some(peer) = self.peers.get_mut(lane.peer)
-            && let Some(connection) = peer.lane(lane).and_then(|lane| lane.connection_mut())
+            && let Some(connection) = self.outbound.connection(peer, id)
         {
             connection.ring_opened(ring, &mut self.cx);
-            let slow_at = connection.slow_at;
-            if let Some(at) = slow_at.filter(|_| peer.candidates(&self.cx.rails).len() > 1) {
-                self.cx.review_by(lane.peer, at);
-            }
         }
     }
 

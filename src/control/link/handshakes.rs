@@ -121,7 +121,7 @@ impl Link {
         } else {
             self.meet(&Meeting { at: endpoint, greeted, session: &session, mtu: hello.mtu }, true)?
         };
-        if !self.inbound.has_room_for(id, peer) {
+        if !self.inbound.has_room_for(id, peer, greeted) {
             self.cx.record_no_room(self.peers.subject(endpoint));
             self.remove_peer_if_unused(peer);
             return Err(Refusal::Busy);
@@ -134,7 +134,7 @@ impl Link {
         self.outbound.end_backoff(peer, &mut self.cx);
         let peer = peer.id();
         self.schedule_expiry(peer);
-        self.watchdog_timer.schedule_soon(self.cx.now);
+        self.idle_check.schedule(self.cx.now);
         if hello.asks_back {
             self.pings.start_back(Path { rail: id.rail(), to: endpoint }, &mut self.cx);
         }
@@ -143,13 +143,13 @@ impl Link {
 
     fn outbound_flight(&mut self, id: ConnId, lane: LaneId, flight: &[u8]) {
         let Some(peer) = self.peers.get_mut(lane.peer) else { return };
-        let Some(connection) = peer.lane(lane).and_then(|it| it.connection_mut()) else { return };
+        let Some(connection) = self.outbound.connection(peer, id) else { return };
         let at = connection.path.to;
         let Established { greeted, welcome, session } =
             match connection.receive(flight, &mut self.cx) {
                 Ok(None) => return,
                 Ok(Some(established)) => established,
-                Err(error) => return self.outbound.failed(peer, lane, error, &mut self.cx),
+                Err(error) => return self.outbound.failed(peer, id, error, &mut self.cx),
             };
         let met = self
             .meet(&Meeting { at, greeted: &greeted, session: &session, mtu: welcome.mtu }, false);
@@ -157,15 +157,10 @@ impl Link {
         let peer = self.outbound.lane_of(id).and_then(|lane| self.peers.get_mut(lane.peer));
         let Some(peer) = peer else { return };
         if met == Ok(lane.peer) {
-            self.outbound.established(peer, lane, session, &mut self.cx);
-            self.watchdog_timer.schedule_soon(self.cx.now);
+            self.outbound.established(peer, id, session, &mut self.cx);
+            self.idle_check.schedule(self.cx.now);
         } else {
-            self.outbound.failed(
-                peer,
-                lane,
-                Fault::Goodbye(Goodbye::Identity).into(),
-                &mut self.cx,
-            );
+            self.outbound.failed(peer, id, Fault::Goodbye(Goodbye::Identity).into(), &mut self.cx);
         }
     }
 }

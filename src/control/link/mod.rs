@@ -16,7 +16,7 @@ mod worker_reports;
 use std::time::{Instant, SystemTime};
 
 use crate::control::admission::{Admission, Nonces};
-use crate::control::connect::{InboundTable, Lingering, OutboundTable, Pings, WatchdogTimer};
+use crate::control::connect::{IdleCheck, InboundTable, Lingering, OutboundTable, Pings};
 use crate::control::context::{Config, Context, WallClock};
 use crate::control::discovery::Discovery;
 use crate::control::neighbour::NeighbourTable;
@@ -43,7 +43,7 @@ pub struct Link {
     inbound: InboundTable,
     pings: Pings,
     failover: Failover,
-    watchdog_timer: WatchdogTimer,
+    idle_check: IdleCheck,
     restored: Restored,
     /// When each peer that is kept only for the time being is removed, if it is still unused by then.
     to_check: Deadlines<PeerId>,
@@ -66,7 +66,7 @@ impl Link {
             inbound: InboundTable::new(random.u32(..)),
             pings: Pings::default(),
             failover: Failover::default(),
-            watchdog_timer: WatchdogTimer::default(),
+            idle_check: IdleCheck::default(),
             restored: Restored::default(),
             to_check: Deadlines::default(),
             expiries: Deadlines::default(),

@@ -3,10 +3,8 @@
 use std::time::Instant;
 
 use super::Link;
-use crate::control::paths::Review;
-use crate::ring::{Progress, RingId};
+use crate::control::paths::{Failover, Review};
 use crate::util::timers::earliest;
-use crate::worker::Order;
 
 impl Link {
     /// When [`Self::advance`] is next due. While a job has slices left, this time is in the past.
@@ -23,7 +21,7 @@ impl Link {
             self.pings.deadline(),
             review,
             self.discovery.deadline(),
-            self.watchdog_timer.deadline(),
+            self.idle_check.deadline(),
             self.restored_deadline(),
             self.cx.lingering.deadline(),
             self.to_check.next(),
@@ -33,8 +31,7 @@ impl Link {
     }
 
     /// Does one slice of each job that is due, so that no job waits for another to finish.
-    /// `progress` reads the cursors of a worker's ring.
-    pub fn advance(&mut self, now: Instant, progress: impl Fn(usize, RingId) -> Option<Progress>) {
+    pub fn advance(&mut self, now: Instant) {
         self.cx.now = now;
         self.advance_changes();
         self.advance_restored();
@@ -54,7 +51,7 @@ impl Link {
         if !self.peers.has_pending_changes() {
             self.advance_discovery_round();
         }
-        self.check_connections(progress);
+        self.check_connections();
     }
 
     /// Does one slice of the periodic discovery round, which also removes the peers that are
@@ -72,31 +69,25 @@ impl Link {
         }
     }
 
-    /// Does one slice of the round in which the watchdog and the idle timeouts check every
-    /// connection.
-    fn check_connections(&mut self, progress: impl Fn(usize, RingId) -> Option<Progress>) {
-        if self.watchdog_timer.begin_round(self.cx.now) {
-            self.outbound.begin_watchdog_round(self.cx.now);
+    /// Does one slice of the round that looks for idle connections and unused peers.
+    fn check_connections(&mut self) {
+        if self.idle_check.begin_round(self.cx.now) {
             self.inbound.begin_idle_round(self.cx.now);
         }
-        let round_is_over = self.watchdog_timer.is_in_round()
-            && self.outbound.check_rings(&mut self.peers, progress, &mut self.cx)
+        let round_is_over = self.idle_check.is_in_round()
             && self.inbound.check_idle(&mut self.cx)
             && self.check_peers_that_lost_a_ring();
         if !round_is_over {
             return;
         }
-        self.watchdog_timer.end_round();
-        if self.outbound.saw_work() {
-            self.watchdog_timer.schedule_soon(self.cx.now);
-        } else if self.connections().total() > 0 {
-            self.watchdog_timer.schedule_later(self.cx.now);
-            self.cx.output.order_all(|| Order::ReportWhenSending);
+        self.idle_check.end_round();
+        if self.connections().total() > 0 {
+            self.idle_check.schedule(self.cx.now);
         }
     }
 
     /// Removes the peers whose last ring was their only reason to exist. This waits for the
-    /// watchdog's round so that a peer survives while its ring is being replaced. Returns true once
+    /// round so that a peer survives while its ring is being replaced. Returns true once
     /// all such peers have been checked.
     fn check_peers_that_lost_a_ring(&mut self) -> bool {
         let slice = self.cx.output.slice();
@@ -126,9 +117,9 @@ impl Link {
         self.finish_introductions();
         while let Some(outcome) = self.pings.next_outcome() {
             self.apply_pending_changes(outcome.peer);
-            let Self { peers, outbound, pings, failover, cx, .. } = self;
+            let Self { peers, outbound, pings, cx, .. } = self;
             if let Some(peer) = peers.get_mut(outcome.peer) {
-                failover.pinged(&outcome, Review { peer, outbound, pings, cx });
+                Failover::pinged(&outcome, Review { peer, outbound, pings, cx });
             }
         }
     }

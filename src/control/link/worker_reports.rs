@@ -5,11 +5,10 @@ use std::time::Instant;
 
 use super::Link;
 use crate::control::connect::ReceiveQueue;
-use crate::control::paths::Path;
 use crate::rail::{ConnId, Fault, LaneId, PeerId, RailId};
 use crate::ring::RingId;
 use crate::wire::Goodbye;
-use crate::worker::Order;
+use crate::worker::{Order, Shortage};
 
 impl Link {
     /// A worker has packets for a peer, and no live ring to send them on.
@@ -42,11 +41,21 @@ impl Link {
         }
     }
 
-    /// A worker suspects that the path of one of its rings has gone silent.
-    pub fn path_suspected(&mut self, id: LaneId, ring: RingId, now: Instant) {
+    /// A lane that has rings could use another.
+    pub fn more_rings_wanted(&mut self, id: LaneId, shortage: Shortage, now: Instant) {
         self.cx.now = now;
-        if let Some(path) = self.path_of_ring(id, ring) {
-            self.failover.suspect(id.peer, path, &mut self.cx);
+        self.apply_pending_changes(id.peer);
+        if let Some(peer) = self.peers.get_mut(id.peer) {
+            self.outbound.add_connection(peer, id, shortage, &mut self.cx);
+        }
+    }
+
+    /// A ring has gone silent while another ring of its lane works, or has answered again.
+    pub fn ring_silence(&mut self, id: LaneId, ring: RingId, is_silent: bool, now: Instant) {
+        self.cx.now = now;
+        self.apply_pending_changes(id.peer);
+        if let Some(peer) = self.peers.get_mut(id.peer) {
+            peer.set_silent(id, ring, is_silent, &mut self.cx);
         }
     }
 
@@ -60,20 +69,8 @@ impl Link {
         } else if let Some(lane) = self.answered_lane(id)
             && let Some(peer) = self.peers.get_mut(lane.peer)
         {
-            self.outbound.ring_died(peer, lane, fault, &mut self.cx);
+            self.outbound.ring_died(peer, id, fault, &mut self.cx);
         }
-    }
-
-    /// Returns `None` if the lane does not have this ring, as happens when a report arrives late.
-    fn path_of_ring(&mut self, id: LaneId, ring: RingId) -> Option<Path> {
-        self.apply_pending_changes(id.peer);
-        self.peers.get_mut(id.peer)?.lane(id).filter(|lane| lane.has_ring(ring))?.path()
-    }
-
-    /// A ring has sends outstanding, so the watchdog must start checking.
-    pub fn start_watchdog(&mut self, now: Instant) {
-        self.cx.now = now;
-        self.watchdog_timer.schedule_soon(now);
     }
 
     /// A worker reports that an inbound connection has failed, or has ended with this goodbye.

@@ -1,14 +1,11 @@
-//! Which paths there are to a peer, and how its lanes are spread over them. It keeps no state.
+//! Which paths there are to a peer, and what their ranks are. It keeps no state.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use super::local_rails::LocalRails;
 use crate::rail::{FabricKind, RailId, RailInfo, RailState};
 use crate::wire::RailEnd;
-
-/// A port that has less than this share of the fastest one's speed gets no lane. It would add next to
-/// nothing, and hold back every flow of that lane.
-const LEAST_SHARE: u64 = 16;
 
 /// One of our rails, and an endpoint of a peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,8 +27,20 @@ pub enum Rank {
     Vouched { is_standby: bool, is_tcp: bool, is_routed: bool },
     /// To an endpoint of which the fabric is not known. Tcp comes first, as it alone says at once if
     /// nothing listens there. The peer may take each of our addresses for another link, so all lanes
-    /// keep to one such path.
+    /// begin on the same such path.
     Guessed { is_routed: bool, is_verbs: bool, order: usize },
+}
+
+impl Rank {
+    /// The rank of a path as a worker knows it. Lower is better here too.
+    pub fn number_of(path: Path, candidates: &[Candidate]) -> u8 {
+        match candidates.iter().find(|it| it.path == path).map(|it| it.rank) {
+            Some(Self::Vouched { is_standby, is_tcp, is_routed }) => {
+                u8::from(is_standby) << 2 | u8::from(is_tcp) << 1 | u8::from(is_routed)
+            }
+            Some(Self::Guessed { .. }) | None => u8::MAX,
+        }
+    }
 }
 
 /// A path, and what the choice among paths goes by.
@@ -42,6 +51,13 @@ pub struct Candidate {
     pub rail: RailInfo,
     /// `None` if it is guessed.
     pub end: Option<RailEnd>,
+}
+
+impl Candidate {
+    /// The speed of its slower end, in Mbit/s.
+    pub fn speed(&self) -> u32 {
+        self.end.map_or(self.rail.speed, |end| end.speed.min(self.rail.speed))
+    }
 }
 
 fn fabric_of(end: &RailEnd) -> FabricKind {
@@ -93,97 +109,11 @@ pub fn guesses(
     candidates
 }
 
-/// A lane's place among those to its peer.
-#[derive(Clone, Copy)]
-pub struct Seat {
-    pub queue: usize,
-    pub queues: usize,
-    /// With fewer queues than rails, different peers use different rails.
-    pub peer: u64,
-}
-
-/// The path for one lane, among those of the best rank.
-pub fn choose<'a>(
-    candidates: impl Iterator<Item = &'a Candidate> + Clone,
-    seat: Seat,
-) -> Option<&'a Candidate> {
-    let rank = candidates.clone().map(|it| it.rank).min()?;
-    let best: Vec<_> = candidates.filter(|it| it.rank == rank).collect();
-    let far_speed = |it: &Candidate| it.end.map_or(1, |end| u64::from(end.speed));
-    let rails: Vec<_> = best.chunk_by(|one, other| one.path.rail == other.path.rail).collect();
-
-    let seats = rails.iter().map(|paths| paths.len()).chain([rails.len(), seat.queues]).max()?;
-    let first = usize::try_from(seat.peer % seats as u64).ok()? * seat.queues;
-    let seat = (first + seat.queue) % seats;
-    let paths = apportion(&rails, seat, |paths| {
-        let own = paths.first().map_or(0, |it| it.rail.speed.into());
-        paths.iter().copied().map(far_speed).sum::<u64>().min(own)
-    })?;
-    apportion(paths, seat, |it| far_speed(it)).copied()
-}
-
-/// Who gets a seat, if each gets one first, and every further one goes to whoever has the most speed
-/// for each that it has.
-fn apportion<T>(parties: &[T], seat: usize, speed: impl Fn(&T) -> u64) -> Option<&T> {
-    let fastest = parties.iter().map(&speed).max()?;
-    let worthwhile = parties.iter().filter(|it| speed(it) * LEAST_SHARE >= fastest);
-    let mut tally: Vec<_> = worthwhile.map(|party| (party, speed(party), 0)).collect();
-    let mut winner = None;
-    for _ in 0..=seat {
-        let (party, _, seats) = tally.iter_mut().min_by(|a, b| (a.2 * b.1).cmp(&(b.2 * a.1)))?;
-        *seats += 1;
-        winner = Some(*party);
-    }
-    winner
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// How many queues each rail gets, between hosts whose ports have these speeds.
-    fn queues_on(near: &[u32], far: &[u32], queues: usize) -> Vec<usize> {
-        let (mut rails, mut ends) = (LocalRails::default(), Vec::new());
-        for (id, (&speed, &far_speed)) in RailId::all().zip(near.iter().zip(far)) {
-            let [endpoint, to] =
-                [1, 2].map(|host| SocketAddr::from(([198, 18, id.number(), host], 1)));
-            let (subnet, fabric) =
-                (ipnet::IpNet::new(endpoint.ip(), 24).unwrap(), FabricKind::Verbs);
-            rails.set(
-                id,
-                Some(RailInfo {
-                    endpoint,
-                    subnet,
-                    fabric,
-                    is_standby: false,
-                    speed,
-                    state: RailState::Up,
-                }),
-            );
-            ends.push(RailEnd {
-                place: id.number(),
-                endpoint: to,
-                is_tcp: false,
-                is_standby: false,
-                is_up: true,
-                speed: far_speed,
-            });
-        }
-        let (candidates, mut counts) = (vouched(&rails, &ends), vec![0; near.len()]);
-        assert_eq!(candidates.len(), near.len(), "a router is asked to join two subnets");
-        for queue in 0..queues {
-            let chosen = choose(candidates.iter(), Seat { queue, queues, peer: 7 }).unwrap();
-            counts[chosen.path.rail.index()] += 1;
-        }
-        counts
-    }
-
-    #[test]
-    fn queues_go_by_the_slower_end_of_each_path_and_only_a_very_slow_one_gets_none() {
-        assert_eq!(queues_on(&[100; 4], &[100; 4], 4), [1; 4]);
-        assert_eq!(queues_on(&[100, 25], &[100, 100], 2), [1, 1]);
-        assert_eq!(queues_on(&[100, 25], &[100, 100], 5), [4, 1]);
-        assert_eq!(queues_on(&[100, 100], &[25, 100], 10), [2, 8]);
-        assert_eq!(queues_on(&[100, 1], &[100, 100], 4), [4, 0]);
-    }
+/// How many connections it takes to use every port of these paths, at both ends. Guessed paths count
+/// only if there are no others.
+pub fn width<'a>(candidates: impl Iterator<Item = &'a Candidate> + Clone) -> usize {
+    let has_vouched = candidates.clone().any(|it| it.end.is_some());
+    let paths = candidates.filter(|it| it.end.is_some() == has_vouched).map(|it| it.path);
+    let (rails, ends): (BTreeSet<_>, BTreeSet<_>) = paths.map(|path| (path.rail, path.to)).unzip();
+    rails.len().max(ends.len())
 }

@@ -1,17 +1,13 @@
-//! Keeps each lane to a peer on the path that it should have: off one that has failed, and back on
-//! one that has returned.
+//! Keeps the state of a peer's paths up to date, and brings its lanes back to a path that has returned.
 //!
 //! Whatever concerns a peer's paths has the peer *reviewed*. A review goes by how things stand and
 //! not by what has happened, so one is enough for any number of events.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use super::choice::{Candidate, Path};
+use super::choice::{Candidate, Path, Rank};
 use super::health::{RAIL_DOWN, Standing};
-use super::inquiry::Inquiry;
-use crate::control::connect::{
-    LaneControl, OutboundTable, Ping, PingOutcome, PingRequester, Pings,
-};
+use crate::control::connect::{OutboundTable, Ping, PingOutcome, PingRequester, Pings};
 use crate::control::context::Context;
 use crate::control::peer::{Peer, PeerError};
 use crate::rail::{FabricKind, Fault, LaneId, PeerId, RailId};
@@ -20,8 +16,6 @@ use crate::worker::Order;
 /// The failover work that is under way. Most peers have none.
 #[derive(Default)]
 pub struct Failover {
-    suspects: BTreeMap<PeerId, Vec<Path>>,
-    inquiries: BTreeMap<PeerId, Inquiry>,
     /// The peers that are owed a ping, for the sake of what its greeting says about this link.
     announcements: BTreeSet<PeerId>,
 }
@@ -35,13 +29,6 @@ pub struct Review<'a> {
 }
 
 impl Failover {
-    /// A worker has found this path silent.
-    pub fn suspect(&mut self, peer: PeerId, path: Path, cx: &mut Context) {
-        let suspects = self.suspects.entry(peer).or_default();
-        suspects.extend(Some(path).filter(|path| !suspects.contains(path)));
-        cx.review_by(peer, cx.now);
-    }
-
     /// A rail is lost on which a peer may be sending to us.
     pub fn announce(&mut self, peer: PeerId, cx: &mut Context) {
         self.announcements.insert(peer);
@@ -49,13 +36,11 @@ impl Failover {
     }
 
     pub fn forget(&mut self, peer: PeerId) {
-        self.suspects.remove(&peer);
-        self.inquiries.remove(&peer);
         self.announcements.remove(&peer);
     }
 
     /// One of its pings has ended.
-    pub fn pinged(&mut self, outcome: &PingOutcome, review: Review<'_>) {
+    pub fn pinged(outcome: &PingOutcome, review: Review<'_>) {
         let Review { peer, outbound, cx, .. } = review;
         let now = cx.now;
         let &PingOutcome { path, began, ref error, .. } = outcome;
@@ -64,19 +49,14 @@ impl Failover {
         let is_in_doubt = peer.paths().standing(path) != Standing::Good;
         match error {
             _ if is_stale => {}
-            // Silence alone may be the peer's, and a path that works is left to the inquiry.
+            // Silence alone may be the peer's.
             Some(PeerError::Fabric(Fault::Timeout)) if !is_in_doubt => {}
             Some(error) if error.is_of_path(true) => peer.fail_path(path, error.code(), cx),
             Some(_) => {}
             None => {
                 peer.record_path_success(path, cx);
-                outbound.repeat_slow_attempts(peer, path, cx);
+                outbound.repeat_stuck_connections(peer, path, cx);
             }
-        }
-        if matches!(error, None | Some(PeerError::Refused(_)))
-            && let Some(inquiry) = self.inquiries.get_mut(&peer.id())
-        {
-            inquiry.answered(path, began, now);
         }
         cx.review_by(peer.id(), now);
     }
@@ -85,14 +65,13 @@ impl Failover {
         let id = review.peer.id();
         let candidates = review.peer.prune_paths(&review.cx.rails);
         review.cx.output.count_paths(candidates.len());
-        let is_watched = candidates.iter().filter(|it| it.end.is_some()).count() > 1;
-        if review.peer.set_watched(is_watched) {
-            review.cx.output.order_all(|| Order::Watch(id, is_watched));
+        let has_several = candidates.len() > 1;
+        if review.peer.set_several_paths(has_several) {
+            review.cx.output.order_all(|| Order::SeveralPaths(id, has_several));
         }
         if !review.cx.up {
             return self.forget(id);
         }
-        self.test_suspect_paths(&mut review, &candidates);
         if self.announcements.remove(&id) {
             review.announce(&candidates);
         }
@@ -104,61 +83,6 @@ impl Failover {
             review.move_lanes(&candidates);
             review.test_failed_paths(&candidates);
         }
-    }
-
-    /// Ends the peer's inquiry if its time is up, and begins one if a path is suspect.
-    fn test_suspect_paths(&mut self, review: &mut Review<'_>, candidates: &[Candidate]) {
-        let (id, now) = (review.peer.id(), review.cx.now);
-        if let Some(inquiry) = self.inquiries.get_mut(&id).filter(|it| it.ends() > now) {
-            // Without a ring the peer is most likely down, and its attempts take turns anyway.
-            if review.peer.has_ring() && inquiry.next_round().is_some_and(|at| at <= now) {
-                review.ask(inquiry, candidates);
-            }
-            return review.follow(inquiry);
-        }
-        let mut suspects = self.suspects.remove(&id).unwrap_or_default();
-        let verdict = self.inquiries.remove(&id).map(Inquiry::verdict).unwrap_or_default();
-        let standing = |path| review.peer.paths().standing(path);
-        // If a port has gone silent, so have its other paths, and a lane may be about to take one.
-        let is_beside = |path| {
-            verdict.iter().any(|&it| standing(it) == Standing::Good && it.shares_an_end(path))
-        };
-        let beside = candidates.iter().map(|it| it.path);
-        let beside = beside.filter(|&it| standing(it) != Standing::Failed && is_beside(it));
-        suspects.extend(beside.filter(|it| !suspects.contains(it)).collect::<Vec<_>>());
-        suspects.retain(|path| !verdict.contains(path));
-        for &path in &verdict {
-            review.peer.fail_path(path, "silent", review.cx);
-        }
-        for &path in &verdict {
-            review.outbound.leave_path(review.peer, path, review.cx);
-        }
-        for attempt in review.peer.attempts() {
-            if attempt.slow_at.take_if(|at| *at <= now).is_some()
-                && !suspects.contains(&attempt.path)
-            {
-                suspects.push(attempt.path);
-            }
-            if let Some(at) = attempt.slow_at {
-                review.cx.review_by(id, at);
-            }
-        }
-        let mut others: Vec<_> = candidates.iter().filter(|it| it.rail.is_up()).collect();
-        suspects.retain(|&path| others.iter().any(|it| it.path == path));
-        if suspects.is_empty() || others.len() < 2 {
-            return;
-        }
-        others.retain(|it| !suspects.contains(&it.path));
-        // One that shares neither end with a suspect is the likeliest to answer.
-        let overlap = |path| suspects.iter().any(|suspect| suspect.shares_an_end(path));
-        others.sort_by_key(|it| {
-            (it.end.is_none(), review.peer.paths().standing(it.path), overlap(it.path))
-        });
-        let others = others.iter().map(|it| it.path).collect();
-        let mut inquiry = Inquiry::new(suspects, others, now + review.cx.config.peer_timeout, now);
-        review.ask(&mut inquiry, candidates);
-        review.follow(&inquiry);
-        self.inquiries.insert(id, inquiry);
     }
 }
 
@@ -197,20 +121,6 @@ impl Review<'_> {
         self.peer.note_test(path, deadline);
     }
 
-    /// Makes the next round of an inquiry.
-    fn ask(&mut self, inquiry: &mut Inquiry, candidates: &[Candidate]) {
-        let is_up = |path: &Path| candidates.iter().any(|it| it.path == *path && it.rail.is_up());
-        for &path in inquiry.round(is_up, self.cx.now) {
-            self.ping(path);
-        }
-    }
-
-    /// Has the peer reviewed when an inquiry next needs that.
-    fn follow(&mut self, inquiry: &Inquiry) {
-        let next_round = inquiry.next_round().filter(|_| self.peer.has_ring());
-        self.cx.review_by(self.peer.id(), next_round.unwrap_or(inquiry.ends()));
-    }
-
     fn announce(&mut self, candidates: &[Candidate]) {
         let working = candidates.iter().filter(|it| it.end.is_some() && it.rail.is_up());
         if let Some(best) = working.min_by_key(|it| (self.peer.paths().standing(it.path), it.rank))
@@ -223,8 +133,10 @@ impl Review<'_> {
     /// rail would refuse it, perhaps when it is the only one left.
     fn greet_again(&mut self) {
         let lane = LaneId { peer: self.peer.id(), queue: 0 };
-        if self.peer.lane(lane).is_some_and(|lane| lane.ring().is_some()) {
-            OutboundTable::replace_ring(self.peer, lane, self.cx);
+        if let Some(lane) = self.peer.lane(lane).filter(|lane| lane.has_ring()) {
+            for connection in lane.connections_mut() {
+                connection.replace_ring(self.cx);
+            }
         } else {
             self.peer.set_owed_greeting(false);
             self.outbound.wanted(self.peer, lane, self.cx);
@@ -239,41 +151,42 @@ impl Review<'_> {
         }
     }
 
-    /// Moves the attempts whose path is gone, and those that have had to make do with a failed one
-    /// if there is now another.
+    /// Closes the attempts whose path is gone, and tries further paths beside those that are slow.
     fn move_attempts(&mut self, candidates: &[Candidate]) {
+        let is_gone = |path| candidates.iter().all(|it| it.path != path);
+        for id in self.peer.connection_ids(|it| it.open_ring().is_none() && is_gone(it.path)) {
+            self.outbound.reconnect_now(self.peer, id, self.cx);
+        }
+        let paths = candidates.iter().filter(|it| it.rail.is_up()).count();
         for id in self.peer.lane_ids() {
-            let attempt = self.peer.lane(id).and_then(LaneControl::attempt_mut);
-            let Some(path) = attempt.map(|attempt| attempt.path) else { continue };
-            let has_failed = self.peer.paths().standing(path) == Standing::Failed;
-            if candidates.iter().all(|it| it.path != path)
-                || (has_failed && self.peer.has_usable_path(id, &self.cx.rails))
-            {
-                self.outbound.reconnect_now(self.peer, id, self.cx);
+            if let Some(at) = self.outbound.overtake_slow_attempts(self.peer, id, paths, self.cx) {
+                self.cx.review_by(id.peer, at);
             }
         }
     }
 
-    /// Has each ring that is not on its lane's path replaced, once that path is known to work.
+    /// Replaces the rings whose path is gone or has changed its rank, and opens rings on better paths.
     fn move_lanes(&mut self, candidates: &[Candidate]) {
+        for connection in self.peer.connections_mut() {
+            let rank = Rank::number_of(connection.path, candidates);
+            if connection.open_ring().is_some_and(|ring| ring.rank != rank) {
+                connection.replace_ring(self.cx);
+            }
+        }
         let mut stays_on_tcp = false;
         for id in self.peer.lane_ids() {
-            let Some(current) = self.peer.working_path(id) else { continue };
-            let Some(target) = self.peer.choose_path(id, candidates) else { continue };
-            if target.path == current || target.end.is_none() {
-                stays_on_tcp |=
-                    self.cx.rails.get(current.rail).is_some_and(|it| it.fabric == FabricKind::Tcp);
+            self.outbound.add_better_connection(self.peer, id, candidates, self.cx);
+            let Some(lane) = self.peer.lane_ref(id).filter(|lane| lane.has_ring()) else {
                 continue;
-            }
-            let [from, to] = [current, target.path].map(|path| self.peer.paths().standing(path));
-            match (from, to) {
-                (_, Standing::Good)
-                | (Standing::Failed, Standing::Untested | Standing::Recovering) => {
-                    OutboundTable::replace_ring(self.peer, id, self.cx);
-                }
-                (_, Standing::Untested) => self.test(target.path),
-                _ => {}
-            }
+            };
+            let is_tcp = |path: Path| {
+                self.cx.rails.get(path.rail).is_some_and(|it| it.fabric == FabricKind::Tcp)
+            };
+            let mut hopeful = lane
+                .connections()
+                .iter()
+                .filter(|it| it.open_ring().is_none_or(|it| !it.is_silent));
+            stays_on_tcp |= hopeful.all(|connection| is_tcp(connection.path));
         }
         let has_verbs = self.cx.rails.iter().any(|(_, rail)| rail.fabric == FabricKind::Verbs);
         if self.peer.set_on_tcp(has_verbs && stays_on_tcp) {

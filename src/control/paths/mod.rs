@@ -1,15 +1,14 @@
-//! The paths to a peer: which there are, how each has fared, which one a lane takes, and failover
-//! between them.
+//! The paths to a peer: which there are, how each has fared, which one a lane connects on next, and
+//! the tests of those that have failed.
 
 mod choice;
 mod failover;
 mod health;
-mod inquiry;
 mod local_rails;
 mod table;
 
-pub use choice::{Candidate, Path, Seat, guesses};
+pub use choice::{Candidate, Path, Rank, guesses, width};
 pub use failover::{Failover, Review};
 pub use health::{Health, Standing};
 pub use local_rails::LocalRails;
-pub use table::{PathState, PathView, Paths};
+pub use table::{PathState, PathTraffic, PathView, Paths};

@@ -1,20 +1,23 @@
 //! All that is known of the paths to one peer.
 
+use std::cmp::Reverse;
 use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
-use super::choice::{self, Candidate, Path, Seat};
+use super::choice::{self, Candidate, Path};
 use super::health::{Health, RAIL_DOWN, Standing};
 use super::local_rails::LocalRails;
+use crate::control::connect::OpenRing;
 use crate::rail::FabricKind;
 use crate::wire::{MAX_ENDS, RailEnd};
+use crate::worker::RingCounters;
 
 /// How a path stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "UPPERCASE")]
 pub enum PathState {
-    /// A ring is open on it.
+    /// A ring is open on it, and answers.
     Active,
     /// It is used only when better ones have failed.
     Standby,
@@ -39,15 +42,48 @@ pub struct PathView {
     pub cause: Option<String>,
     /// Whether it has failed, answers again, and has yet to prove steady.
     pub held_back: bool,
+    /// What has been sent on it.
+    #[serde(flatten)]
+    pub traffic: PathTraffic,
+}
+
+/// What has been sent on a path, and what its open rings measure. The names are JSON keys.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PathTraffic {
     /// The bytes of the packets that were sent on it.
     pub tx_bytes: u64,
+    /// How many messages were retransmitted on it, because another ring had died or was late.
+    pub retransmissions: u64,
+    /// The bytes of those messages.
+    pub retransmitted_bytes: u64,
+    /// Its rate in bits a second, once a ring has carried enough to measure that.
+    pub rate: Option<u64>,
+    /// Its round-trip time in microseconds, including the time in the peer's daemon.
+    pub rtt_us: Option<u64>,
+}
+
+impl PathTraffic {
+    fn add_counts(&mut self, ring: &RingCounters) {
+        self.tx_bytes += ring.tx_bytes.get();
+        self.retransmissions += ring.retransmissions.get();
+        self.retransmitted_bytes += ring.retransmitted_bytes.get();
+    }
+
+    /// The rings of several queues share a path, so their rates add up.
+    fn add_open_ring(&mut self, ring: &RingCounters) {
+        self.add_counts(ring);
+        let rate = self.rate.unwrap_or(0).saturating_add(ring.rate.get().saturating_mul(8));
+        self.rate = Some(rate).filter(|&rate| rate > 0);
+        let rtt_us = Some(ring.round_trip_ns.get().div_ceil(1000)).filter(|&time| time > 0);
+        self.rtt_us = self.rtt_us.into_iter().chain(rtt_us).min();
+    }
 }
 
 struct PathRecord {
     path: Path,
     health: Health,
     /// On the rings that have closed.
-    tx_bytes: u64,
+    traffic: PathTraffic,
 }
 
 #[derive(Default)]
@@ -150,7 +186,11 @@ impl Paths {
     fn with_record(&mut self, path: Path, change: impl FnOnce(&mut PathRecord)) {
         if self.record(path).is_none() {
             self.records.reserve_exact(1);
-            self.records.push(PathRecord { path, health: Health::default(), tx_bytes: 0 });
+            self.records.push(PathRecord {
+                path,
+                health: Health::default(),
+                traffic: PathTraffic::default(),
+            });
         }
         if let Some(record) = self.records.iter_mut().find(|record| record.path == path) {
             change(record);
@@ -161,8 +201,13 @@ impl Paths {
         self.with_record(path, |record| change(&mut record.health));
     }
 
-    pub fn count_sent(&mut self, path: Path, bytes: u64) {
-        self.with_record(path, |record| record.tx_bytes += bytes);
+    pub fn count_closed_ring(&mut self, path: Path, ring: &RingCounters) {
+        self.with_record(path, |record| record.traffic.add_counts(ring));
+    }
+
+    /// Whether a path's rail is up, and nothing is known against the path.
+    pub fn is_usable(&self, candidate: &Candidate) -> bool {
+        candidate.rail.is_up() && self.standing(candidate.path) <= Standing::Untested
     }
 
     /// Forgets the paths that are not candidates any more. It also forgets the failures of routed
@@ -181,36 +226,53 @@ impl Paths {
         });
     }
 
-    /// The path that a lane is to take.
-    ///
-    /// Its first choice takes no account of faults, so that one path's fault moves only the lanes
-    /// that were on it. If every path has failed, they take turns.
-    pub fn choose(&self, candidates: &[Candidate], seat: Seat) -> Option<Candidate> {
-        let is = |it: &Candidate, least| it.rail.is_up() && self.standing(it.path) <= least;
-        let among = |least| choice::choose(candidates.iter().filter(move |it| is(it, least)), seat);
-        let in_turn = || {
-            let up = candidates.iter().filter(|it| it.rail.is_up());
-            up.min_by_key(|it| self.health(it.path).and_then(Health::last_failure))
+    /// The best of these paths for a lane that has connections on those in `taken`. `turn` decides among
+    /// equal paths, so that lightly used lanes are spread over the ports. Paths that have failed take turns.
+    pub fn choose<'a>(
+        &self,
+        candidates: impl Iterator<Item = &'a Candidate>,
+        taken: &[Path],
+        turn: usize,
+    ) -> Option<Candidate> {
+        let failed = self.records.iter().filter(|it| it.health.standing() == Standing::Failed);
+        let cost = |it: &Candidate| {
+            let standing = self.standing(it.path).max(Standing::Untested);
+            let last_failure = self.health(it.path).and_then(Health::last_failure);
+            // A port that is full or has failed on one path is so on all of its paths.
+            let beside_taken = taken.iter().filter(|other| other.shares_an_end(it.path)).count();
+            let beside_failed =
+                failed.clone().filter(|other| other.path.shares_an_end(it.path)).count();
+            let last_failure = last_failure.filter(|_| standing == Standing::Failed);
+            (standing, last_failure, it.rank, beside_taken, beside_failed, Reverse(it.speed()))
         };
-        let first = choice::choose(candidates.iter(), seat).filter(|it| is(it, Standing::Untested));
-        first
-            .or_else(|| among(Standing::Untested))
-            .or_else(|| among(Standing::Recovering))
-            .or_else(in_turn)
-            .copied()
+        let mut free: Vec<_> =
+            candidates.filter(|it| it.rail.is_up() && !taken.contains(&it.path)).collect();
+        let least = free.iter().map(|it| cost(it)).min()?;
+        free.retain(|it| cost(it) == least);
+        free.get(turn % free.len()).copied().copied()
     }
 
-    /// How a path stands. `sent` is what the rings that are open on it have sent, if there are any.
-    pub fn view(&self, candidate: &Candidate, all: &[Candidate], sent: Option<u64>) -> PathView {
+    /// How a path stands, given the rings that are open on it.
+    pub fn view<'a>(
+        &self,
+        candidate: &Candidate,
+        all: &[Candidate],
+        rings: impl Iterator<Item = &'a OpenRing>,
+    ) -> PathView {
         let Candidate { path, rank, rail, .. } = *candidate;
         let record = self.record(path);
         let cause =
             if rail.is_up() { record.and_then(|it| it.health.cause()) } else { Some(RAIL_DOWN) };
-        let state = match (sent, cause) {
-            (Some(_), _) => PathState::Active,
-            (None, Some(_)) => PathState::Failed,
-            (None, None) if all.iter().any(|other| other.rank < rank) => PathState::Standby,
-            (None, None) => PathState::Idle,
+        let (mut traffic, mut is_active) = (record.map(|it| it.traffic).unwrap_or_default(), false);
+        for ring in rings {
+            traffic.add_open_ring(&ring.counters);
+            is_active |= !ring.is_silent;
+        }
+        let state = match cause {
+            _ if is_active => PathState::Active,
+            Some(_) => PathState::Failed,
+            None if all.iter().any(|other| other.rank < rank) => PathState::Standby,
+            None => PathState::Idle,
         };
         PathView {
             local: rail.endpoint.ip(),
@@ -221,7 +283,7 @@ impl Paths {
             held_back: state == PathState::Failed
                 && rail.is_up()
                 && self.standing(path) == Standing::Recovering,
-            tx_bytes: record.map_or(0, |record| record.tx_bytes) + sent.unwrap_or(0),
+            traffic,
         }
     }
 }

@@ -80,6 +80,7 @@ impl From<Fault> for PeerError {
     fn from(fault: Fault) -> Self {
         match fault {
             Fault::Goodbye(Goodbye::Refused(refusal)) => Self::Refused(refusal),
+            Fault::Stalled => Self::Stalled,
             other => Self::Fabric(other),
         }
     }
@@ -171,7 +172,7 @@ impl PeerError {
             Self::Refused(Refusal::Down) => "down",
             Self::Refused(Refusal::Busy) => "busy",
             Self::Duplicate(..) => "duplicate",
-            Self::Stalled => "stalled",
+            Self::Stalled | Self::Fabric(Fault::Stalled) => "stalled",
             Self::Abandoned => "abandoned",
         }
     }

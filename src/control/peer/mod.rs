@@ -10,13 +10,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::control::admission::Session;
-use crate::control::connect::{Connection, LaneControl, RingView};
+use crate::control::connect::{Connection, LaneControl, OpenRing, RingView};
 use crate::control::context::Context;
 use crate::control::output::Notice;
 use crate::control::paths::{
-    Candidate, Health, LocalRails, Path, PathState, PathView, Paths, Seat, Standing,
+    Candidate, Health, LocalRails, Path, PathState, PathView, Paths, Standing,
 };
-use crate::rail::{LaneId, PeerId};
+use crate::rail::{ConnId, LaneId, PeerId, RailId};
+use crate::ring::RingId;
 use crate::worker::Traffic;
 use error_log::ErrorSubject;
 
@@ -85,8 +86,8 @@ pub struct Peer {
     pub(crate) same_as: Option<PeerId>,
     /// Until when the peer is kept after a handshake, so that discovery has time to make it a member.
     pub(crate) kept_until: Option<Instant>,
-    /// Whether the workers report a ring to this peer that goes silent.
-    is_watched: bool,
+    /// Whether the workers have been told that the peer has several paths.
+    has_several_paths: bool,
     /// Whether sending has fallen back from verbs to tcp.
     is_on_tcp: bool,
     /// Whether the local rails have changed since the last greeting to this peer.
@@ -111,7 +112,7 @@ impl Peer {
             allowed_addresses: None,
             same_as: None,
             kept_until: None,
-            is_watched: false,
+            has_several_paths: false,
             is_on_tcp: false,
             is_owed_greeting: false,
         }
@@ -119,12 +120,19 @@ impl Peer {
 
     /// The open rings to the peer.
     pub fn rings(&self) -> impl Iterator<Item = RingView> {
-        self.lanes.iter().filter_map(LaneControl::ring)
+        self.lanes.iter().flat_map(LaneControl::rings).map(|(_, ring)| ring.view)
+    }
+
+    /// The queue, the rail and the peer's endpoint of each connection that is open or being opened.
+    pub fn connection_paths(&self) -> impl Iterator<Item = (usize, RailId, SocketAddr)> {
+        self.lanes.iter().enumerate().flat_map(|(queue, lane)| {
+            lane.connections().iter().map(move |it| (queue, it.path.rail, it.path.to))
+        })
     }
 
     /// The sessions of the open rings.
     pub(crate) fn sessions(&self) -> impl Iterator<Item = &Session> {
-        self.lanes.iter().filter_map(|lane| Some(&lane.open_ring()?.session))
+        self.lanes.iter().flat_map(LaneControl::rings).map(|(_, ring)| &ring.session)
     }
 
     /// The state of sending to the peer.
@@ -166,6 +174,24 @@ impl Peer {
         self.lanes.get_mut(id.queue)
     }
 
+    pub(crate) fn lane_ref(&self, id: LaneId) -> Option<&LaneControl> {
+        self.lanes.get(id.queue)
+    }
+
+    /// The connections of all lanes.
+    pub(crate) fn connections_mut(&mut self) -> impl Iterator<Item = &mut Connection> {
+        self.lanes.iter_mut().flat_map(LaneControl::connections_mut)
+    }
+
+    /// The connections of all lanes for which `is_meant` holds.
+    pub(crate) fn connection_ids(
+        &self,
+        mut is_meant: impl FnMut(&Connection) -> bool,
+    ) -> Vec<ConnId> {
+        let connections = self.lanes.iter().flat_map(LaneControl::connections);
+        connections.filter(|it| is_meant(it)).map(|connection| connection.id).collect()
+    }
+
     pub(crate) fn record_heard(&mut self, now: Instant) {
         self.last_heard = Some(now);
     }
@@ -199,35 +225,27 @@ impl Peer {
         candidates
     }
 
-    pub(crate) fn choose_path(&self, id: LaneId, candidates: &[Candidate]) -> Option<Candidate> {
-        let seat = Seat { queue: id.queue, queues: self.lanes.len(), peer: id.peer.0 };
-        self.paths.choose(candidates, seat)
+    /// The best of these paths for a lane's next connection. The lane has none on it yet.
+    pub(crate) fn choose_path<'a>(
+        &self,
+        id: LaneId,
+        candidates: impl Iterator<Item = &'a Candidate>,
+    ) -> Option<Candidate> {
+        let taken: Vec<_> = self.lane_ref(id)?.connections().iter().map(|it| it.path).collect();
+        let turn = usize::try_from(id.peer.0).unwrap_or(0).wrapping_add(id.queue);
+        self.paths.choose(candidates, &taken, turn)
     }
 
-    /// Whether the path that a lane would choose next has not failed.
-    pub(crate) fn has_usable_path(&self, id: LaneId, rails: &LocalRails) -> bool {
-        let next = self.choose_path(id, &self.candidates(rails));
-        next.is_some_and(|next| self.paths.standing(next.path) != Standing::Failed)
-    }
-
-    /// The connection attempts that are under way.
-    pub(crate) fn attempts(&mut self) -> impl Iterator<Item = &mut Connection> {
-        self.lanes.iter_mut().filter_map(LaneControl::attempt_mut)
-    }
-
-    /// The path of a lane's open ring.
-    pub(crate) fn working_path(&self, id: LaneId) -> Option<Path> {
-        self.lanes.get(id.queue).filter(|lane| lane.ring().is_some())?.path()
-    }
-
-    /// The number of bytes that a worker has sent to the peer.
-    pub(crate) fn sent_by(&self, queue: usize) -> u64 {
-        self.traffic.get(queue).map_or(0, |traffic| traffic.tx_bytes.get())
+    /// Whether any path is left that has not failed.
+    pub(crate) fn has_usable_path(&self, rails: &LocalRails) -> bool {
+        let is_left =
+            |it: &Candidate| it.rail.is_up() && self.paths.standing(it.path) != Standing::Failed;
+        self.candidates(rails).iter().any(is_left)
     }
 
     /// Returns true if the value has changed.
-    pub(crate) fn set_watched(&mut self, is_watched: bool) -> bool {
-        std::mem::replace(&mut self.is_watched, is_watched) != is_watched
+    pub(crate) fn set_several_paths(&mut self, has_several: bool) -> bool {
+        std::mem::replace(&mut self.has_several_paths, has_several) != has_several
     }
 
     /// Returns true if the peer has just fallen back to tcp.
@@ -264,7 +282,7 @@ impl Peer {
             }
         }
         if was_in_use && candidate.end.is_some() {
-            let view = self.paths.view(candidate, &candidates, None);
+            let view = self.paths.view(candidate, &candidates, std::iter::empty());
             let PathView { local, endpoint, fabric, .. } = view;
             let words =
                 format_args!("the path from {local} to {endpoint} on {fabric} has failed: {cause}");
@@ -283,15 +301,34 @@ impl Peer {
         }
     }
 
-    /// A lane's ring has begun to carry packets.
-    pub(crate) fn use_path(&mut self, id: LaneId, cx: &mut Context) {
-        let Some(path) = self.working_path(id) else { return };
+    /// A ring has gone silent while another ring of its lane works, or has answered again.
+    pub(crate) fn set_silent(
+        &mut self,
+        id: LaneId,
+        ring: RingId,
+        is_silent: bool,
+        cx: &mut Context,
+    ) {
+        let mut connections = self.lane(id).into_iter().flat_map(LaneControl::connections_mut);
+        let path = connections.find_map(|connection| {
+            connection.open_ring_mut().filter(|open| open.view.ring == ring)?.is_silent = is_silent;
+            Some(connection.path)
+        });
+        match path {
+            Some(path) if is_silent => self.fail_path(path, "silent", cx),
+            Some(path) => self.use_path(path, cx),
+            None => {}
+        }
+    }
+
+    /// A ring on this path has begun to carry packets.
+    pub(crate) fn use_path(&mut self, path: Path, cx: &mut Context) {
         // A link with one rail and a peer with one end have nothing to choose or to tell.
         if cx.rails.len() == 1 && self.candidates(&cx.rails).len() == 1 {
             return;
         }
         self.record_path_success(path, cx);
-        if self.lane_ids().all(|other| other == id || self.working_path(other) != Some(path)) {
+        if self.rings_on(path).filter(|ring| !ring.is_silent).count() == 1 {
             self.notify_path(path, cx);
         }
         cx.review_by(self.id, cx.now);
@@ -300,18 +337,14 @@ impl Peer {
     fn notify_path(&self, path: Path, cx: &mut Context) {
         let candidates = self.candidates(&cx.rails);
         if let Some(candidate) = candidates.iter().find(|it| it.path == path) {
-            let view = self.paths.view(candidate, &candidates, self.sent_on(path));
+            let view = self.paths.view(candidate, &candidates, self.rings_on(path));
             cx.output.notify(Notice::Path(self.endpoint, view));
         }
     }
 
-    /// The bytes that the open rings on a path have sent, or `None` if it has no open ring.
-    fn sent_on(&self, path: Path) -> Option<u64> {
-        let on_path = self.lanes.iter().filter(|lane| lane.path() == Some(path));
-        let sent = on_path
-            .filter_map(LaneControl::open_ring)
-            .map(|open| self.sent_by(open.view.queue).saturating_sub(open.sent_before));
-        sent.reduce(|one, other| one + other)
+    fn rings_on(&self, path: Path) -> impl Iterator<Item = &OpenRing> {
+        let rings = self.lanes.iter().flat_map(LaneControl::rings);
+        rings.filter_map(move |(its_path, ring)| (its_path == path).then_some(ring))
     }
 
     /// The paths to show. Guessed paths that have no ring are left out if the peer has named its
@@ -319,9 +352,9 @@ impl Peer {
     pub(crate) fn path_views(&self, rails: &LocalRails) -> Vec<PathView> {
         let mut candidates = self.candidates(rails);
         if candidates.iter().any(|it| it.end.is_some()) {
-            candidates.retain(|it| it.end.is_some() || self.sent_on(it.path).is_some());
+            candidates.retain(|it| it.end.is_some() || self.rings_on(it.path).next().is_some());
         }
-        let view = |it: &Candidate| self.paths.view(it, &candidates, self.sent_on(it.path));
+        let view = |it: &Candidate| self.paths.view(it, &candidates, self.rings_on(it.path));
         let mut views: Vec<_> = candidates.iter().map(view).collect();
         if let ([only], PeerState::Failed) = (&mut views[..], self.state()) {
             only.state = PathState::Failed;

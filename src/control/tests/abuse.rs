@@ -75,7 +75,7 @@ fn unsigned_replies_from_many_ports_cause_few_handshakes() {
         let from = SocketAddr::new(endpoint(5).ip(), port);
         link.handle_datagram(from, endpoint(0), &reply.emit(from, None), lan.now);
     }
-    link.advance(lan.now, |_, _| None);
+    link.advance(lan.now);
     let actions = std::iter::from_fn(|| link.next_action());
     assert_eq!(actions.filter(|it| matches!(it, Action::Connect(..))).count(), 8);
 }

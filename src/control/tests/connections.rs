@@ -13,7 +13,6 @@ use crate::control::{Action, Config, Link, MAX_PEERS, NeighbourError, Notice, Pe
 use crate::rail::LaneId;
 use crate::rail::PeerId;
 use crate::rail::{ConnId, FabricEvent, Fault, RailId};
-use crate::ring::Progress;
 use crate::wire::{Goodbye, Hello, Refusal, Reply, Tag, Welcome};
 use crate::worker::{Loss, Order};
 
@@ -28,24 +27,17 @@ fn peer() -> SocketAddr {
 struct Rig {
     link: Link,
     now: Instant,
-    progress: Progress,
-    wakes: u32,
     /// The value of each order that has told the worker whether routes should avoid the peer.
     avoided: Vec<bool>,
 }
 
 impl Rig {
     fn new() -> Self {
-        let mut rig = Self {
-            link: new_link(config(), 1),
-            now: Instant::now(),
-            progress: Progress::default(),
-            wakes: 0,
-            avoided: Vec::new(),
-        };
+        let mut rig =
+            Self { link: new_link(config(), 1), now: Instant::now(), avoided: Vec::new() };
         rig.link.set_neighbour([10, 9, 0, 2].into(), Some(peer().into()), rig.now).unwrap();
         rig.link.set_up(true, rig.now);
-        rig.link.advance(rig.now, |_, _| None);
+        rig.link.advance(rig.now);
         rig.actions();
         rig
     }
@@ -79,11 +71,9 @@ impl Rig {
         while actions.is_empty() {
             self.now = self.link.deadline().expect("something to wait for");
             while self.link.deadline().is_some_and(|at| at <= self.now) {
-                self.link.advance(self.now, |_, _| Some(self.progress));
+                self.link.advance(self.now);
             }
             actions = self.actions();
-            actions.retain(|it| !matches!(it, Action::Order(_, Order::ReportWhenSending)));
-            self.wakes += 1;
         }
         (self.now - start, actions)
     }
@@ -304,12 +294,10 @@ fn routes_avoid_a_peer_from_its_first_failed_attempt_until_it_greets_but_not_for
 }
 
 #[test]
-fn a_missing_completion_trips_the_watchdog() {
+fn a_ring_that_has_stalled_is_an_error_of_its_peer() {
     let mut rig = Rig::new();
-    rig.open();
-    rig.progress = Progress { head: 6, tail: 5 };
-    let (waited, actions) = rig.wait();
-    assert!(waited == STEP * 3500 && matches!(actions[..], [Action::Kill(..)]), "{waited:?}");
+    let id = rig.open();
+    rig.link.ring_died(id, Some(Fault::Stalled), rig.now);
     assert_eq!(
         rig.link.peers().next().unwrap().last_error.as_ref().unwrap().error.code(),
         "stalled"
@@ -317,15 +305,12 @@ fn a_missing_completion_trips_the_watchdog() {
 }
 
 #[test]
-fn an_idle_ring_closes_without_an_error_before_its_receiver_would_and_the_link_then_sleeps() {
+fn a_retired_ring_closes_without_an_error_and_the_link_then_sleeps() {
     let mut rig = Rig::new();
     let id = rig.open();
-    let (waited, actions) = rig.wait();
-    assert!((waited.as_secs(), rig.wakes) == (120, 5));
-    assert!(matches!(actions[..], [Action::Order(0, Order::Retire(..))]), "{actions:?}");
     rig.link.ring_died(id, None, rig.now);
     rig.now = rig.link.deadline().unwrap();
-    rig.link.advance(rig.now, |_, _| None);
+    rig.link.advance(rig.now);
     rig.actions();
     assert!(rig.link.peers().next().unwrap().last_error.is_none());
     assert_eq!(rig.link.deadline(), None);
@@ -422,16 +407,18 @@ fn only_the_attempt_after_a_ring_has_failed_by_silence_gets_the_longer_timeout()
     let (usual, longer) = (STEP * 3000, STEP * 15000);
     let mut rig = Rig::new();
     rig.link.configure(Config { timeout_after_stall: longer, ..config() }, rig.now);
-    rig.progress = Progress { head: 6, tail: 5 };
-    rig.open();
-    assert_eq!(rig.wait().0, usual + STEP * 500);
+    let id = rig.open();
+    rig.link.ring_died(id, Some(Fault::Stalled), rig.now);
+    rig.actions();
 
-    // The watchdog uses the longer timeout too.
+    // The worker uses the longer timeout too.
     let (id, timeout) = rig.reconnect();
-    rig.accept(id);
-    let (waited, actions) = rig.wait();
-    assert!(matches!(actions[..], [Action::Kill(..)]));
-    assert_eq!((timeout, waited.as_secs()), (longer, 15));
+    let [Action::Order(0, Order::Connected(_, opened))] = &rig.handshake(id)[..] else {
+        panic!("no ring")
+    };
+    assert_eq!((timeout, opened.timeout), (longer, longer));
+    rig.link.ring_died(id, Some(Fault::Stalled), rig.now);
+    rig.actions();
 
     // The connect deadline does not use the longer timeout, and neither does the next attempt.
     let (unanswered, timeout) = rig.reconnect();

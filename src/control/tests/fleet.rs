@@ -10,7 +10,6 @@ use crate::control::{Action, Config, Link, Membership};
 use crate::rail::PeerId;
 use crate::rail::{ConnId, FabricEvent, FabricKind, RailId};
 use crate::rail::{LaneId, RailInfo, RailState};
-use crate::ring::Progress;
 use crate::wire::{Datagram, DatagramBody, Goodbye, Refusal, Reply};
 
 /// No call may do more work than a few slices.
@@ -74,7 +73,6 @@ pub struct Fleet {
     pub actions: Vec<Action>,
     pub datagrams: Vec<Outgoing>,
     /// The cursors of every ring.
-    pub progress: Progress,
     /// The destination and the request of each attempt that the link has made.
     attempts: BTreeMap<ConnId, (SocketAddr, Vec<u8>)>,
     arrivals: u64,
@@ -88,7 +86,6 @@ impl Fleet {
             now: Instant::now(),
             actions: Vec::new(),
             datagrams: Vec::new(),
-            progress: Progress::default(),
             attempts: BTreeMap::new(),
             arrivals: 0,
         };
@@ -134,15 +131,7 @@ impl Fleet {
     }
 
     pub fn advance(&mut self) {
-        let progress = self.progress;
-        let rings_read = std::cell::Cell::new(0);
-        self.call(|link, now| {
-            link.advance(now, |_, _| {
-                rings_read.set(rings_read.get() + 1);
-                Some(progress)
-            });
-        });
-        assert!(rings_read.get() <= SLICE);
+        self.call(Link::advance);
     }
 
     /// Lets time pass, and lets the link do everything that is due.

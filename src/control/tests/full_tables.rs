@@ -7,7 +7,6 @@ use std::time::Duration;
 use super::fleet::{Fleet, address, config, endpoint, lane, open_to_all};
 use crate::control::{Action, MAX_NEIGHBOURS, MAX_PEERS, Membership};
 use crate::rail::{ConnId, RailId};
-use crate::ring::Progress;
 use crate::wire::{Datagram, DatagramBody, Nonce, Refusal, RequestKind};
 use crate::worker::Order;
 
@@ -117,7 +116,7 @@ fn a_new_first_key_replaces_every_ring_and_kills_none() {
     fleet.call(|link, now| link.set_membership(open_to_all(false, &["new", "old"]), now));
     fleet.settle();
     let retired = fleet.actions.iter().filter_map(|action| match action {
-        Action::Order(_, Order::Replace(peer, _)) => Some(*peer),
+        Action::Order(_, Order::Retire(peer, _)) => Some(*peer),
         _ => None,
     });
     assert_eq!(retired.collect::<BTreeSet<_>>().len(), MAX_PEERS);
@@ -138,12 +137,9 @@ fn an_outsider_is_refused_from_the_moment_of_the_change() {
 }
 
 #[test]
-fn the_watchdog_and_the_idle_timeout_reach_every_connection() {
+fn the_idle_timeout_reaches_every_connection() {
     let mut fleet = with_rings();
     let inbound = connect_all(&mut fleet, None);
-    fleet.progress = Progress { head: 6, tail: 5 };
-    fleet.pass(Duration::from_secs(4));
-    assert_eq!(fleet.count(is_kill), MAX_PEERS);
     fleet.pass(Duration::from_mins(6));
     assert_eq!(fleet.halted(), inbound);
 }

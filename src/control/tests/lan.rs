@@ -138,7 +138,7 @@ impl Lan {
         } else if let Some(datagram) = link.next_datagram() {
             self.deliver(n, datagram);
         } else if link.deadline().is_some_and(|at| at <= self.now) {
-            link.advance(self.now, |_, _| None);
+            link.advance(self.now);
         } else {
             return false;
         }
@@ -242,7 +242,7 @@ impl Lan {
                 self.links[sender].ring_died(outbound, Some(Fault::Goodbye(goodbye)), now);
                 self.links[n].inbound_ended(id, Some(goodbye), now);
             }
-            Order::Retire(_, ring) | Order::Replace(_, ring) => {
+            Order::Retire(_, ring) => {
                 let (End(_, id), receiver) = self.with_ring(ring);
                 self.links[n].ring_died(id, None, now);
                 self.close(Some(receiver));

@@ -12,7 +12,7 @@ use crate::rail::{ConnId, FabricEvent, FabricKind, Fault, RailId};
 use crate::rail::{LaneId, RailInfo, RailState};
 use crate::ring::RingId;
 use crate::wire::{Goodbye, Hello, RailEnd, Refusal, Reply};
-use crate::worker::{Copies, Order};
+use crate::worker::{Copies, Order, Shortage};
 
 const LANE: LaneId = LaneId { peer: PeerId(1), queue: 0 };
 const RAILS: u8 = 6;
@@ -54,10 +54,6 @@ fn peer_on(rail: u8) -> OtherEnd {
     OtherEnd { endpoint: endpoint(rail, 2), ..link_with(&endpoints) }
 }
 
-fn asked(action: &Action) -> Option<ConnId> {
-    if let Action::Connect(id, ..) = *action { Some(id) } else { None }
-}
-
 /// The lane's connection and its ring.
 struct Opened {
     id: ConnId,
@@ -87,7 +83,7 @@ impl Rig {
     /// What the link does without time passing.
     fn actions(&mut self) -> Vec<Action> {
         while self.link.deadline().is_some_and(|at| at <= self.now) {
-            self.link.advance(self.now, |_, _| None);
+            self.link.advance(self.now);
         }
         std::iter::from_fn(|| self.link.next_action()).collect()
     }
@@ -131,7 +127,7 @@ impl Rig {
         self.link.connection_wanted(LANE, self.now);
         let (id, _) = self.attempt().unwrap();
         let ring = self.accept(id).into_iter().find_map(|action| match action {
-            Action::Order(_, Order::Connected(_, ring, _)) => Some(ring),
+            Action::Order(_, Order::Connected(_, opened)) => Some(opened.ring),
             _ => None,
         });
         self.actions();
@@ -156,43 +152,56 @@ fn a_lane_that_one_rail_has_no_room_for_takes_another_at_once() {
 }
 
 #[test]
-fn a_silent_path_is_left_before_the_timeout_though_the_first_to_be_asked_are_silent_too() {
-    let mut rig = Rig::new();
-    let suspect = rig.open().ring;
-    let start = rig.now;
-    rig.link.path_suspected(LANE, suspect, start);
-    let silent: Vec<_> = rig.actions().iter().filter_map(asked).map(ConnId::rail).collect();
-    assert_eq!(silent.len(), 4);
-    loop {
-        rig.now = rig.link.deadline().unwrap();
-        assert!(rig.now - start < config().peer_timeout);
-        let mut actions = rig.actions();
-        let pings: Vec<_> = actions.iter().filter_map(asked).collect();
-        for id in pings.into_iter().filter(|id| !silent.contains(&id.rail())) {
-            actions.extend(rig.accept(id));
+fn a_lane_gets_one_connection_on_each_path_at_most_and_lateness_closes_none() {
+    for shortage in [Shortage::Busy, Shortage::Late, Shortage::Silent] {
+        let mut rig = Rig::new();
+        let mut rails = BTreeSet::from([rig.open().id.rail()]);
+        for _ in 0..3 * RAILS {
+            rig.link.more_rings_wanted(LANE, shortage, rig.now);
+            rig.link.more_rings_wanted(LANE, shortage, rig.now);
+            for action in rig.actions() {
+                let Action::Connect(id, ..) = action else { panic!("{action:?}") };
+                assert!(rails.insert(id.rail()), "a second connection on one path");
+                assert!(!rig.accept(id).iter().any(|it| matches!(it, Action::Kill(..))));
+            }
         }
-        // Each ping has a ring of its own, which is killed when the ping ends.
-        if actions.iter().any(|it| matches!(it, Action::Kill(_, killed) if *killed == suspect)) {
-            break;
-        }
+        assert_eq!(rails.len(), usize::from(RAILS));
     }
-    assert_eq!(rig.now - start, Duration::from_secs(1));
 }
 
 #[test]
-fn no_path_is_blamed_for_a_moment_in_which_all_were_silent() {
+fn a_slow_attempt_stays_while_the_next_path_is_tried_beside_it() {
     let mut rig = Rig::new();
-    let suspect = rig.open().ring;
-    let start = rig.now;
-    rig.link.path_suspected(LANE, suspect, start);
-    assert_eq!(rig.actions().iter().filter_map(asked).count(), 4);
-    while let Some(at) = rig.link.deadline().filter(|&at| at < start + config().peer_timeout) {
-        rig.now = at;
-        for id in rig.actions().iter().filter_map(asked) {
-            rig.accept(id);
-        }
+    rig.fail_ring(Fault::Closed);
+    rig.now += Duration::from_millis(10);
+    let (slow, _) = rig.attempt().unwrap();
+    rig.now += Duration::from_millis(199);
+    assert!(rig.attempt().is_none());
+    rig.now += Duration::from_millis(1);
+    let [Action::Connect(next, ..)] = rig.actions()[..] else { panic!("not one more attempt") };
+    assert!(next.rail() != slow.rail() && rig.link.has_connections_on(slow.rail()));
+}
+
+#[test]
+fn a_spare_connection_that_is_refused_is_not_tried_again_at_once() {
+    let mut rig = Rig::new();
+    rig.open();
+    rig.link.more_rings_wanted(LANE, Shortage::Late, rig.now);
+    let (spare, _) = rig.attempt().unwrap();
+    rig.link.handle_event(FabricEvent::Failed(spare, Fault::Limit), rig.now);
+    rig.link.more_rings_wanted(LANE, Shortage::Late, rig.now);
+    assert!(rig.attempt().is_none());
+}
+
+#[test]
+fn a_path_is_failed_while_its_ring_is_silent_and_that_ring_stays_open() {
+    let mut rig = Rig::new();
+    let Opened { id, ring } = rig.open();
+    for (is_silent, state) in [(true, PathState::Failed), (false, PathState::Active)] {
+        rig.link.ring_silence(LANE, ring, is_silent, rig.now);
+        assert!(!rig.actions().iter().any(|it| matches!(it, Action::Kill(..))));
         let paths = rig.link.paths_of(rig.link.peers().next().unwrap());
-        assert!(paths.iter().all(|it| it.state != PathState::Failed), "{paths:?}");
+        assert_eq!(paths[id.rail().index()].state, state);
     }
 }
 

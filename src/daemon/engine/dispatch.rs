@@ -6,10 +6,9 @@ use std::time::Instant;
 
 use super::workers::{RingOwner, Workers};
 use crate::control::{Action, Link};
-use crate::pool::Buffer;
 use crate::rail::{
-    ConnId, FabricEvent, FabricOpener, Fault, HaltedRing, LaneId, NextStep, Queue, Rail,
-    RailCommand, RailId, RailReport, RailThread, Reaped, Reaper,
+    ConnId, FabricEvent, FabricOpener, Fault, LaneId, NextStep, Queue, Rail, RailCommand, RailId,
+    RailReport, RailThread, Reaped, Reaper, SharedBuffer,
 };
 use crate::ring::Killed;
 use crate::util::mailbox::mailbox;
@@ -126,7 +125,7 @@ impl<Q: Queue> Engine<Q> {
         for id in self.rail_ids() {
             self.messages_are_left |= self.read_rail_reports(link, id, now)?;
         }
-        link.advance(now, |queue, ring| self.workers.progress(queue, ring));
+        link.advance(now);
         self.run_actions(link, now);
         for id in self.rail_ids() {
             self.advance_rail(link, id, now)?;
@@ -217,7 +216,12 @@ impl<Q: Queue> Engine<Q> {
                 }
                 link.flight_received(id, &flight, now);
             }
-            Report::Suspect(peer, ring) => link.path_suspected(LaneId { peer, queue }, ring, now),
+            Report::MoreRingsWanted(peer, shortage) => {
+                link.more_rings_wanted(LaneId { peer, queue }, shortage, now);
+            }
+            Report::Silence(peer, ring, is_silent) => {
+                link.ring_silence(LaneId { peer, queue }, ring, is_silent, now);
+            }
             Report::Unresolved(address) => link.resolve_address(address, now),
             Report::LinkLocalSource(peer, address) => {
                 link.link_local_source_seen(peer, address, now);
@@ -231,7 +235,6 @@ impl<Q: Queue> Engine<Q> {
             Report::Drained(id) => link.inbound_drained(id),
             Report::Leaking(rail) => link.receive_queue_leaking(rail, queue, now),
             Report::Rebuilt(rail) => link.receive_queue_rebuilt(rail, queue),
-            Report::Sending => link.start_watchdog(now),
             Report::DeviceGone => return Err(EngineError::DeviceGone),
             Report::Broken(id, error) => {
                 tracing::warn!("a worker's queue has failed, so its rail is restarting: {error}");
@@ -279,9 +282,6 @@ impl<Q: Queue> Engine<Q> {
             RailReport::Halted(count) => {
                 rail.halted(count);
                 self.workers.order_all(|| Order::Poll);
-            }
-            RailReport::Unconfirmed(HaltedRing { lane, ring, messages }) => {
-                self.workers.order(lane.queue, Order::Unconfirmed(lane.peer, ring, messages));
             }
             RailReport::Destroyed(Reaped::Ring(lane, buffers)) => {
                 rail.destroyed(now);
@@ -375,8 +375,13 @@ impl<Q: Queue> Engine<Q> {
     }
 
     /// Hands a killed ring to its rail for teardown, and returns the ring's connection.
-    fn destroy_ring(&mut self, queue: usize, killed: Killed<Q::Connection, Buffer>) -> ConnId {
+    fn destroy_ring(
+        &mut self,
+        queue: usize,
+        killed: Killed<Q::Connection, SharedBuffer>,
+    ) -> ConnId {
         let RingOwner { peer, connection } = self.workers.forget(queue, killed.id());
+        self.workers.order(queue, Order::Killed(peer, killed.id()));
         self.change_rail(connection.rail(), |rail| {
             rail.destroy_ring(LaneId { peer, queue }, killed);
         });

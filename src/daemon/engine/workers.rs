@@ -5,8 +5,7 @@ use std::task::Waker;
 
 use rustc_hash::FxHashMap;
 
-use crate::pool::Buffer;
-use crate::rail::{Attachment, ConnId, LaneId, PeerId, Queue, RailId};
+use crate::rail::{Attachment, ConnId, LaneId, PeerId, Queue, RailId, SharedBuffer};
 use crate::ring::{self, Keeper, Killed, Ledger, Progress, RingId};
 use crate::util::mailbox::{MailboxSender, mailbox};
 use crate::worker::{
@@ -20,7 +19,7 @@ pub(super) struct RingOwner {
 }
 
 struct WorkerHandle<Q: Queue> {
-    keeper: Keeper<Q::Connection, Buffer>,
+    keeper: Keeper<Q::Connection, SharedBuffer>,
     /// The owner of each live ring.
     owners: FxHashMap<RingId, RingOwner>,
     mail: MailboxSender<WorkerCommand<Q>>,
@@ -129,7 +128,11 @@ impl<Q: Queue> Workers<Q> {
     }
 
     /// Kills a ring. Returns `None` if its worker has killed it already.
-    pub(super) fn kill(&self, queue: usize, ring: RingId) -> Option<Killed<Q::Connection, Buffer>> {
+    pub(super) fn kill(
+        &self,
+        queue: usize,
+        ring: RingId,
+    ) -> Option<Killed<Q::Connection, SharedBuffer>> {
         self.handles.get(queue)?.keeper.kill(ring)
     }
 

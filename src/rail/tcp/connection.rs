@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use arrayvec::ArrayVec;
 
 use crate::pool::Buffer;
-use crate::rail::{ConnId, Fault};
+use crate::rail::{ConnId, Fault, SharedBuffer};
 use crate::ring::{MAX_CHAIN, QueuePair, Request};
 
 /// The size of the length that precedes each message.
@@ -98,8 +98,9 @@ impl TcpConnection {
 
     /// Writes as much as the socket has room for, and returns how many messages were completely
     /// written.
-    pub(super) fn write(&mut self, chain: &[Request<'_, Buffer>]) -> io::Result<usize> {
-        let prefix = |send: &Request<'_, Buffer>| u32::try_from(send.buffer.len()).unwrap_or(0);
+    pub(super) fn write(&mut self, chain: &[Request<'_, SharedBuffer>]) -> io::Result<usize> {
+        let prefix =
+            |send: &Request<'_, SharedBuffer>| u32::try_from(send.buffer.len()).unwrap_or(0);
         let prefixes: ArrayVec<_, MAX_CHAIN> =
             chain.iter().take(MAX_CHAIN).map(|send| prefix(send).to_be_bytes()).collect();
         let parts = prefixes.iter().zip(chain).flat_map(|(len, send)| [&len[..], send.buffer]);
@@ -182,12 +183,6 @@ impl MessageReader {
         Self { socket, prefix: [0; PREFIX], prefix_read: 0, partial: None, spilled: Vec::new() }
     }
 
-    /// A reader for a single message, which is read into `buffer`.
-    pub(super) fn for_one_message(socket: Arc<Socket>, mut buffer: Buffer) -> Self {
-        buffer.set_len(0);
-        Self { partial: Some(buffer), ..Self::new(socket) }
-    }
-
     /// Continues reading, into a buffer from `free`. Returns a message once it is complete.
     pub(super) fn read(&mut self, free: &mut Vec<Buffer>) -> io::Result<Option<Buffer>> {
         if let Some(missing @ [_, ..]) = self.prefix.get_mut(self.prefix_read..) {
@@ -226,6 +221,11 @@ impl MessageReader {
     pub(super) fn close(self) -> Option<Buffer> {
         self.socket.shut_down();
         self.partial
+    }
+
+    /// Whether it holds the buffer of a partly read message.
+    pub(super) fn has_buffer(&self) -> bool {
+        self.partial.is_some()
     }
 
     /// Whether the last read showed that another message has begun.

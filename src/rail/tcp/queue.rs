@@ -15,6 +15,7 @@ use super::replies::AwaitedReplies;
 use crate::pool::Buffer;
 use crate::rail::{
     BATCH, BufferCounts, BufferRole, Completion, Completions, ConnId, Fault, Notify, Origin, Queue,
+    SharedBuffer,
 };
 use crate::ring::{Chain, Kind, RingId, WrId};
 use crate::wire::Tag;
@@ -90,7 +91,7 @@ impl Queue for TcpQueue {
     fn post_send(
         &mut self,
         connection: &mut TcpConnection,
-        chain: &Chain<'_, Buffer>,
+        chain: &Chain<'_, SharedBuffer>,
     ) -> io::Result<usize> {
         let taken = connection.write(chain)?;
         let last = chain.iter().take(taken).next_back();

@@ -8,6 +8,5 @@ mod steps;
 
 pub(crate) use reaper::ReaperThreads;
 pub use reaper::{Reaper, ReaperJob};
-pub use steps::Unconfirmed;
+pub(crate) use steps::Reaped;
 pub(super) use steps::{Finished, Teardown};
-pub(crate) use steps::{HaltedRing, Reaped};

@@ -7,12 +7,10 @@ use std::sync::mpsc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use crate::pool::Buffer;
-use crate::rail::{ConnId, LaneId, Reaper};
-use crate::ring::{Halted, Killed, QueuePair, RingId};
+use crate::rail::{ConnId, LaneId, Reaper, SharedBuffer};
+use crate::ring::{Halted, Killed, QueuePair};
 use crate::util::mailbox::{MailboxSender, mailbox};
 use crate::util::timers::earliest;
-use crate::wire::{self, MESSAGE_HEADER};
 
 /// How often a grace period is polled.
 const GRACE_POLL: Duration = Duration::from_micros(500);
@@ -24,33 +22,10 @@ const DRAIN_POLL: Duration = Duration::from_millis(20);
 const RETRY: Duration = Duration::from_secs(1);
 const WARN_EVERY: Duration = Duration::from_mins(1);
 
-/// A copy of a message that was still in a ring when the ring was halted.
-#[derive(Debug)]
-pub struct Unconfirmed {
-    /// The whole message, starting with its tag.
-    pub bytes: Vec<u8>,
-    /// Whether the message had been posted. If so, it has its trailer and may have arrived.
-    pub was_posted: bool,
-}
-
-impl Unconfirmed {
-    pub(crate) fn packets(&self) -> u64 {
-        let body = self.bytes.get(MESSAGE_HEADER..).unwrap_or_default();
-        if self.was_posted { wire::count_packets(body) } else { wire::count_frames(body) }
-    }
-}
-
-/// A ring that has just been halted, with copies of the messages that were still in it.
-pub(crate) struct HaltedRing {
-    pub lane: LaneId,
-    pub ring: RingId,
-    pub messages: Vec<Unconfirmed>,
-}
-
 /// A ring or connection that a reaper has destroyed.
 pub(crate) enum Reaped {
     /// A ring, with the buffers that were still mapped.
-    Ring(LaneId, Vec<Buffer>),
+    Ring(LaneId, Vec<SharedBuffer>),
     Connection(ConnId),
 }
 
@@ -63,7 +38,7 @@ pub(crate) struct Finished {
 
 /// A halted ring or connection that waits to be drained, or waits for a reaper.
 enum ToDestroy<C> {
-    Ring(LaneId, Halted<C, Buffer>),
+    Ring(LaneId, Halted<C, SharedBuffer>),
     Connection(ConnId, C),
 }
 
@@ -96,9 +71,7 @@ impl<C: QueuePair> ToDestroy<C> {
 /// All teardowns that are in progress on one rail.
 pub(crate) struct Teardown<C> {
     /// Killed rings whose grace period has not ended.
-    in_grace: Vec<(LaneId, Killed<C, Buffer>)>,
-    /// The unconfirmed messages of the rings that have just been halted.
-    halted_rings: Vec<HaltedRing>,
+    in_grace: Vec<(LaneId, Killed<C, SharedBuffer>)>,
     /// Halted QPs that are not drained yet, oldest first, each with the time of its halt.
     draining: Vec<(Instant, ToDestroy<C>)>,
     next_drain_poll: Option<Instant>,
@@ -115,7 +88,6 @@ impl<C: QueuePair + Send + 'static> Teardown<C> {
         let (outcome_sender, outcomes) = mailbox(waker);
         Self {
             in_grace: Vec::new(),
-            halted_rings: Vec::new(),
             draining: Vec::new(),
             next_drain_poll: None,
             retries: VecDeque::new(),
@@ -127,18 +99,9 @@ impl<C: QueuePair + Send + 'static> Teardown<C> {
     }
 
     /// Takes over a killed ring, and halts it if its grace period has ended (steps 2 and 3).
-    pub(crate) fn ring(&mut self, lane: LaneId, killed: Killed<C, Buffer>, now: Instant) {
-        let id = killed.id();
+    pub(crate) fn ring(&mut self, lane: LaneId, killed: Killed<C, SharedBuffer>, now: Instant) {
         match killed.halt() {
-            Ok(ring) => {
-                let copy = |(buffer, was_posted): (&Buffer, bool)| Unconfirmed {
-                    bytes: buffer.to_vec(),
-                    was_posted,
-                };
-                let messages = ring.unconfirmed().map(copy).collect();
-                self.halted_rings.push(HaltedRing { lane, ring: id, messages });
-                self.drain(ToDestroy::Ring(lane, ring), now);
-            }
+            Ok(ring) => self.drain(ToDestroy::Ring(lane, ring), now),
             Err(killed) => self.in_grace.push((lane, killed)),
         }
     }
@@ -191,11 +154,6 @@ impl<C: QueuePair + Send + 'static> Teardown<C> {
         self.draining.shrink_to(4 * self.draining.len());
         let waited = self.draining.last().map(|(youngest, _)| now - *youngest);
         self.next_drain_poll = waited.map(|waited| now + waited.clamp(GRACE_POLL, DRAIN_POLL));
-    }
-
-    /// The unconfirmed messages of each ring that has been halted since the last call.
-    pub(crate) fn take_halted_rings(&mut self) -> Vec<HaltedRing> {
-        std::mem::take(&mut self.halted_rings)
     }
 
     /// The next teardown that a reaper has finished. Failed teardowns are scheduled for a retry.

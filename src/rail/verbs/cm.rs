@@ -25,7 +25,7 @@ const RESOLVE_MS: c_int = 5000;
 const BACKLOG: c_int = 1024;
 /// How often a lost packet is retransmitted. Soft-RoCE takes 7 to mean without limit.
 pub(super) const RETRIES: u8 = 6;
-/// Retry without limit while the receiver has no buffer. The watchdog ends such a connection.
+/// Retry without limit while the receiver has no buffer. Such a ring stalls after `peer-timeout`.
 pub(super) const RNR_RETRIES: u8 = 7;
 
 pub(super) struct CmChannel(NonNull<rdma_event_channel>);

@@ -74,6 +74,13 @@ impl MemoryRegion {
     pub(super) fn sge(&self, buffer: &Buffer, len: usize) -> ibv_sge {
         ibv_sge { addr: buffer.address(), length: u32::try_from(len).unwrap_or(0), lkey: self.lkey }
     }
+
+    /// The scatter/gather entry for sending a message.
+    #[inline]
+    pub(super) fn send_sge(&self, message: &[u8]) -> ibv_sge {
+        let length = u32::try_from(message.len()).unwrap_or(0);
+        ibv_sge { addr: message.as_ptr() as u64, length, lkey: self.lkey }
+    }
 }
 
 impl Drop for MemoryRegion {

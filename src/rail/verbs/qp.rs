@@ -16,9 +16,9 @@ use super::device::Device;
 use super::ffi::{check_pointer, check_status};
 use super::mr::MemoryRegion;
 use super::srq::Srq;
-use crate::pool::Buffer;
-use crate::rail::{ConnId, OutstandingWrs};
+use crate::rail::{ConnId, OutstandingWrs, SharedBuffer};
 use crate::ring::{MAX_CHAIN, Request, WrId};
+use crate::wire::MAX_REQUESTS;
 
 /// Which end of a connection a QP is. A connection carries data in one direction, and one reply at
 /// a time in the other.
@@ -58,9 +58,9 @@ impl QpHandle {
     pub(super) fn post_chain(
         &self,
         memory: &MemoryRegion,
-        chain: &[Request<'_, Buffer>],
+        chain: &[Request<'_, SharedBuffer>],
     ) -> io::Result<usize> {
-        let sge = |send: &Request<'_, Buffer>| memory.sge(send.buffer, send.buffer.len());
+        let sge = |send: &Request<'_, SharedBuffer>| memory.send_sge(send.buffer);
         let mut entries: ArrayVec<_, MAX_CHAIN> = chain.iter().take(MAX_CHAIN).map(sge).collect();
         let requests = chain.iter().zip(&mut entries);
         let mut requests: ArrayVec<_, MAX_CHAIN> =
@@ -152,7 +152,7 @@ impl Qp {
         role: QpRole,
     ) -> io::Result<Self> {
         let (sends, receives, srq) = match &role {
-            QpRole::Sender { depth } => (*depth, 1, ptr::null_mut()),
+            QpRole::Sender { depth } => (*depth, MAX_REQUESTS, ptr::null_mut()),
             QpRole::SharedReceiver(srq) => (1, 1, srq.as_ptr()),
             QpRole::OwnReceiver { depth } => (1, *depth, ptr::null_mut()),
         };

@@ -15,7 +15,7 @@ use super::{VerbsConnection, VerbsInbound};
 use crate::pool::{Buffer, Region};
 use crate::rail::{
     Attachment, BATCH, BufferCounts, BufferRole, Completions, Notify, OpenError, Origin, Queue,
-    RailBuffers, WorkRequestTable,
+    RailBuffers, SharedBuffer, WorkRequestTable,
 };
 use crate::ring::{Chain, RingId};
 use crate::wire::Tag;
@@ -139,7 +139,7 @@ impl Queue for VerbsQueue {
     fn post_send(
         &mut self,
         connection: &mut VerbsConnection,
-        chain: &Chain<'_, Buffer>,
+        chain: &Chain<'_, SharedBuffer>,
     ) -> io::Result<usize> {
         connection.qp()?.handle().post_chain(&self.transmit, chain)
     }

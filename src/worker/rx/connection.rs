@@ -6,16 +6,20 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::delivery::{Delivery, Destination};
-use super::sequence_numbers::{Arrival, SequenceTracker};
 use super::shared_queue::ClosedConnection;
+use super::streams::{Arrival, StreamKey, Streams};
 use super::windows::{Demand, Window, Windows};
 use crate::pool::Buffer;
-use crate::rail::{ConnId, Origin, PeerId, Queue};
-use crate::wire::{self, Goodbye, MAX_REPLY, RECORDS_FOLLOW, ReceiverProtocol, TRAILER, Tag};
+use crate::rail::{ConnId, Origin, Queue};
+use crate::ring::counter::Counter;
+use crate::wire::{
+    self, Acknowledgement, Goodbye, MAX_REPLY, RECORDS_FOLLOW, ReceiverProtocol, TRAILER, Tag,
+    Trailer,
+};
 use crate::worker::context::{Reporter, Round};
 use crate::worker::counters::Loss;
 use crate::worker::device::Device;
-use crate::worker::orders::{Admitted, Answer, Authenticated, Report, StreamId};
+use crate::worker::orders::{Admitted, Answer, Authenticated, Report};
 use crate::worker::rail_queues::RailQueue;
 
 /// How long a connection that is ending may wait to say goodbye.
@@ -48,10 +52,15 @@ impl ReplyBuffers {
     }
 
     /// Writes the reply that is due into a buffer. Returns `None` if no buffer is free.
-    fn write(&mut self, session: &mut ReceiverProtocol, credit: Option<u16>) -> Option<Buffer> {
+    fn write(
+        &mut self,
+        session: &mut ReceiverProtocol,
+        credit: Option<u16>,
+        stream: Acknowledgement,
+    ) -> Option<Buffer> {
         let mut buffer = self.free.pop()?;
         self.records.clear();
-        session.reply(credit, &mut self.records);
+        session.reply(credit, stream, &mut self.records);
         buffer.set_len(0);
         buffer.extend(&self.records);
         Some(buffer)
@@ -75,7 +84,7 @@ enum Purpose {
     /// A ping or a probe. It gets replies, but delivers no frames.
     Test,
     /// It carries the packets from one queue of a peer.
-    Stream { tracker: Arc<SequenceTracker>, delivery: Delivery },
+    Stream { key: StreamKey, delivery: Delivery, messages: Arc<Counter> },
 }
 
 pub struct InboundConnection<Q: Queue> {
@@ -125,15 +134,6 @@ impl<Q: Queue> InboundConnection<Q> {
         if let Purpose::Stream { delivery, .. } = &mut self.purpose { Some(delivery) } else { None }
     }
 
-    /// Takes the tags of the older connections that must stop delivering, because this one has
-    /// received a message. The handshake does not count, as their last messages may still be
-    /// waiting in a queue.
-    #[inline]
-    pub fn take_replaced(&mut self) -> Vec<Tag> {
-        let is_open = self.session.is_open();
-        self.delivery().filter(|_| is_open).map(Delivery::take_replaced).unwrap_or_default()
-    }
-
     pub fn kind_at_close(&self) -> ClosedConnection {
         match self.purpose {
             Purpose::Stream { .. } => ClosedConnection::Stream,
@@ -168,27 +168,23 @@ impl<Q: Queue> InboundConnection<Q> {
         }
     }
 
-    pub fn tracker(&self) -> Option<&Arc<SequenceTracker>> {
-        if let Purpose::Stream { tracker, .. } = &self.purpose { Some(tracker) } else { None }
+    pub fn stream(&self) -> Option<StreamKey> {
+        if let Purpose::Stream { key, .. } = self.purpose { Some(key) } else { None }
     }
 
-    /// Takes the control thread's answer to a flight. `tracker_for` finds the tracker of a peer's
-    /// stream, or creates one that begins with the given sequence number.
-    pub fn answer(
-        &mut self,
-        answer: Answer,
-        tracker_for: impl FnOnce(PeerId, StreamId, u64) -> Arc<SequenceTracker>,
-    ) {
+    /// Takes the control thread's answer to a flight.
+    pub fn answer(&mut self, answer: Answer, streams: &mut Streams) {
         match (answer, &self.purpose) {
             (Answer::Refuse(goodbye), _) => self.session.refuse(goodbye),
             (Answer::Flight(flight), _) => self.session.answer(flight),
             (Answer::Open(authenticated), &Purpose::Handshake { sequence }) => {
-                let Authenticated { flight, ciphers, peer, traffic, stream, replaces, certified } =
+                let Authenticated { flight, ciphers, peer, traffic, messages, stream, certified } =
                     *authenticated;
                 self.session.open(flight, ciphers);
                 self.purpose = stream.map_or(Purpose::Test, |stream| Purpose::Stream {
-                    tracker: tracker_for(peer, stream, sequence),
-                    delivery: Delivery::new(peer, traffic, certified.as_deref(), replaces),
+                    key: streams.join(peer, stream, sequence),
+                    delivery: Delivery::new(peer, traffic, certified.as_deref()),
+                    messages,
                 });
             }
             (Answer::Open(_), Purpose::Test | Purpose::Stream { .. }) => {}
@@ -212,43 +208,30 @@ impl<Q: Queue> InboundConnection<Q> {
         windows: Option<&mut Windows>,
         round: &Round<'_, Q>,
     ) -> bool {
-        let mut demand = Demand::Steady;
-        let mut may_owe_reply = false;
-        let mut number = 0;
         let end = body.last_chunk::<TRAILER>().copied();
         let Ok(mut body) = self.session.decrypt(body) else {
             self.end_if_overdue(round);
             return self.drop_unauthenticated(end, windows, round);
         };
-        if let Ok(trailer) = self.session.take_trailer(&mut body) {
-            may_owe_reply = trailer.is_listening;
-            if body.is_empty() {
-                demand = Demand::Less;
-            } else if trailer.has_waited {
-                demand = Demand::More;
+        let trailer = self.session.take_trailer(&mut body).ok();
+        let number = trailer.map_or(0, |trailer| trailer.sequence);
+        let mut may_owe_reply = trailer.is_some_and(|trailer| trailer.wants_reply);
+        let mut demand = match trailer {
+            Some(_) if body.is_empty() => Demand::Less,
+            Some(trailer) if trailer.has_waited => Demand::More,
+            _ => Demand::Steady,
+        };
+        let takes_frames = self.session.is_open() && self.stream().is_some();
+        let rest = match trailer {
+            Some(trailer) if takes_frames => self.deliver(body, trailer, destination, round),
+            Some(_) => body,
+            None => {
+                self.count_drops(Loss::BadFrame, wire::count_frames(body).max(1), round);
+                &mut []
             }
-            number = trailer.sequence;
-            if let Purpose::Stream { tracker, delivery } = &self.purpose
-                && self.session.is_open()
-                && wire::has_frames(body)
-            {
-                match tracker.arrive(number) {
-                    Arrival::New { missed: 0 } => {}
-                    other => body = delivery.handle_out_of_sequence(other, body, round),
-                }
-            }
-        } else {
-            self.count_drops(Loss::BadFrame, wire::count_frames(body).max(1), round);
-            body = &mut [];
-        }
-        let (rest, takes_frames) = match &mut self.purpose {
-            Purpose::Stream { delivery, .. } if self.session.is_open() => {
-                (delivery.deliver(body, destination, round), true)
-            }
-            _ => (body, false),
         };
         // Only a message that could deliver frames may make the window grow.
-        if !rest.is_empty() || !takes_frames {
+        if !rest.is_empty() || !takes_frames || self.session.is_ending() {
             self.take_records(rest, number, round);
             self.end_if_overdue(round);
             demand = Demand::Same;
@@ -259,6 +242,46 @@ impl<Q: Queue> InboundConnection<Q> {
         };
         windows.note_message(window, demand);
         true
+    }
+
+    /// Delivers a message if its turn has come, with the early messages that were waiting for it.
+    /// Returns what follows the frames that it has delivered.
+    #[inline]
+    fn deliver<'a>(
+        &mut self,
+        body: &'a mut [u8],
+        trailer: Trailer,
+        destination: &mut Destination<'_, impl Device>,
+        round: &Round<'_, Q>,
+    ) -> &'a mut [u8] {
+        let Purpose::Stream { key, delivery, messages } = &mut self.purpose else { return body };
+        messages.add(1);
+        let counters = round.reporter.counters();
+        if trailer.is_oldest {
+            destination.streams.skip_to(*key, trailer.sequence);
+            deliver_early(*key, delivery, destination, round);
+        }
+        if !wire::has_frames(body) {
+            return body;
+        }
+        match destination.streams.arrive(*key, trailer, body) {
+            Arrival::Next { has_followers } => {
+                let rest = delivery.deliver(body, destination, round);
+                if has_followers {
+                    deliver_early(*key, delivery, destination, round);
+                }
+                return rest;
+            }
+            Arrival::Early => {}
+            Arrival::Repeated => counters.repeated.add(1),
+            Arrival::Dropped(reason) => {
+                delivery.count_drops(reason, wire::count_frames(body), round);
+                deliver_early(*key, delivery, destination, round);
+            }
+            // The sender retransmits what a closed connection has carried, so nothing is lost.
+            Arrival::NoRoom => self.session.refuse(Goodbye::Protocol),
+        }
+        &mut []
     }
 
     /// Counts a message that failed authentication. It may be genuine, and have failed only because
@@ -305,7 +328,9 @@ impl<Q: Queue> InboundConnection<Q> {
         if !self.session.is_open() {
             self.session.handle_records(&[]);
         }
-        if !rest.is_empty() {
+        // The sender retransmits what arrives on a stream's connection while that is ending.
+        let is_retransmitted = self.stream().is_some() && self.session.is_ending();
+        if !rest.is_empty() && !is_retransmitted {
             self.count_drops(Loss::BadFrame, wire::count_frames(rest).max(1), round);
         }
     }
@@ -337,11 +362,12 @@ impl<Q: Queue> InboundConnection<Q> {
         &mut self,
         windows: Option<&mut Windows>,
         replies: &mut ReplyBuffers,
+        streams: &Streams,
         queue: &mut RailQueue<Q>,
         reporter: &Reporter<Q>,
     ) -> bool {
         let outcome = self.fill_window(windows, queue).and_then(|is_filled| {
-            let has_replied = self.reply(replies, queue)?;
+            let has_replied = self.reply(replies, streams, queue)?;
             Ok(is_filled && has_replied)
         });
         // Our goodbye must have been sent before the connection is halted.
@@ -381,21 +407,44 @@ impl<Q: Queue> InboundConnection<Q> {
 
     /// Sends a reply if one is due. Returns false if no reply buffer was free.
     #[inline]
-    fn reply(&mut self, replies: &mut ReplyBuffers, queue: &mut RailQueue<Q>) -> io::Result<bool> {
+    fn reply(
+        &mut self,
+        replies: &mut ReplyBuffers,
+        streams: &Streams,
+        queue: &mut RailQueue<Q>,
+    ) -> io::Result<bool> {
         let AcceptState::Open(handle) = &self.state else { return Ok(true) };
         let credit = self.window.as_ref().map(Window::credit);
-        let are_enough = self.window.as_ref().is_some_and(Window::has_enough_credit);
-        if self.is_replying || !self.session.has_reply(credit, are_enough) {
+        let has_buffers = self.window.as_ref().is_none_or(|window| !window.is_empty());
+        if self.is_replying || !self.session.has_reply(has_buffers) {
             return Ok(true);
         }
         if matches!(self.purpose, Purpose::Handshake { .. }) && replies.free() <= replies.reserve {
             return Ok(false);
         }
-        let Some(reply) = replies.write(&mut self.session, credit) else { return Ok(false) };
+        let stream = self.stream().map(|key| streams.acknowledgement(key)).unwrap_or_default();
+        let Some(reply) = replies.write(&mut self.session, credit, stream) else {
+            return Ok(false);
+        };
         if let Some(window) = &mut self.window {
             window.note_announced();
         }
         self.is_replying = true;
         queue.post_reply(handle, self.tag, reply).map(|()| true)
+    }
+}
+
+/// Delivers the early messages of a stream whose turn has come.
+fn deliver_early<Q: Queue>(
+    key: StreamKey,
+    delivery: &mut Delivery,
+    destination: &mut Destination<'_, impl Device>,
+    round: &Round<'_, Q>,
+) {
+    while let Some(mut frames) = destination.streams.pop_due(key, round.reporter.counters()) {
+        let rest = delivery.deliver(&mut frames, destination, round);
+        if !rest.is_empty() {
+            delivery.count_drops(Loss::BadFrame, wire::count_frames(rest).max(1), round);
+        }
     }
 }

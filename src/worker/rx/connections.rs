@@ -2,15 +2,14 @@
 
 use std::io;
 use std::net::IpAddr;
-use std::sync::Arc;
 use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 
 use super::connection::{InboundConnection, ReplyBuffers};
 use super::delivery::Destination;
-use super::sequence_numbers::SequenceTracker;
 use super::shared_queue::{ClosedConnection, SharedBuffers};
+use super::streams::Streams;
 use super::windows::{Window, Windows};
 use crate::packet::is_link_local;
 use crate::pool::Buffer;
@@ -19,7 +18,7 @@ use crate::wire::{self, Tag};
 use crate::worker::context::{Reporter, Round};
 use crate::worker::counters::{Counters, Loss};
 use crate::worker::device::Device;
-use crate::worker::orders::{Admitted, Answer, StreamId};
+use crate::worker::orders::{Admitted, Answer};
 use crate::worker::rail_queues::RailQueue;
 
 /// The receive buffers: either one shared queue, or a window for each connection.
@@ -44,12 +43,6 @@ pub enum ReceivedOn {
     Shared(Origin),
 }
 
-/// A connection that has begun to deliver in place of older ones, which may be on any rail.
-pub struct Successor {
-    replaced: Vec<Tag>,
-    tracker: Option<Arc<SequenceTracker>>,
-}
-
 pub struct InboundConnections<Q: Queue> {
     rail: RailId,
     connections: FxHashMap<Tag, Box<InboundConnection<Q>>>,
@@ -61,7 +54,6 @@ pub struct InboundConnections<Q: Queue> {
     due: Vec<Tag>,
     buffers: ReceiveBuffers,
     replies: ReplyBuffers,
-    successors: Vec<Successor>,
 }
 
 impl<Q: Queue> InboundConnections<Q> {
@@ -80,7 +72,6 @@ impl<Q: Queue> InboundConnections<Q> {
         }
         Self {
             rail,
-            successors: Vec::new(),
             connections: FxHashMap::default(),
             unprepared: FxHashMap::default(),
             origins: FxHashMap::default(),
@@ -104,17 +95,10 @@ impl<Q: Queue> InboundConnections<Q> {
         self.connections.insert(admitted.tag, Box::new(InboundConnection::new(admitted, window)));
     }
 
-    /// Takes the control thread's answer to a flight. `tracker_for` is as in
-    /// [`InboundConnection::answer`].
-    pub fn answer(
-        &mut self,
-        id: ConnId,
-        tag: Tag,
-        answer: Answer,
-        tracker_for: impl FnOnce(PeerId, StreamId, u64) -> Arc<SequenceTracker>,
-    ) {
+    /// Takes the control thread's answer to a flight.
+    pub fn answer(&mut self, id: ConnId, tag: Tag, answer: Answer, streams: &mut Streams) {
         if let Some(connection) = self.connections.get_mut(&tag).filter(|it| it.id() == id) {
-            connection.answer(answer, tracker_for);
+            connection.answer(answer, streams);
             connection.schedule(&mut self.due);
         }
     }
@@ -140,12 +124,16 @@ impl<Q: Queue> InboundConnections<Q> {
         &mut self,
         id: ConnId,
         tag: Tag,
+        streams: &mut Streams,
         queue: &RailQueue<Q>,
         reporter: &Reporter<Q>,
         now: Instant,
     ) {
         self.unprepared.remove(&id);
         let connection = self.connections.remove(&tag);
+        if let Some(key) = connection.as_ref().and_then(|it| it.stream()) {
+            streams.leave(key);
+        }
         // A newer connection may have the same origin by now.
         if let Some(origin) = connection.as_ref().and_then(|it| it.origin())
             && self.origins.get(&origin) == Some(&tag)
@@ -211,12 +199,6 @@ impl<Q: Queue> InboundConnections<Q> {
         if connection.receive(body, destination, self.buffers.windows(), round) {
             connection.schedule(&mut self.due);
         }
-        let replaced = connection.take_replaced();
-        if !replaced.is_empty() {
-            let successor = Successor { replaced, tracker: connection.tracker().cloned() };
-            self.supersede(&successor);
-            self.successors.push(successor);
-        }
     }
 
     /// Ends the connection on which a message without that connection's tag has arrived.
@@ -230,32 +212,6 @@ impl<Q: Queue> InboundConnections<Q> {
             connection.refuse_wrong_tag(self.buffers.windows(), round);
             connection.schedule(&mut self.due);
         }
-    }
-
-    /// Stops delivery on the connections that `successor` replaces. A connection of the same stream
-    /// may continue, because the sequence numbers keep the two in order.
-    #[cold]
-    pub fn supersede(&mut self, successor: &Successor) {
-        for tag in &successor.replaced {
-            let Some(older) = self.connections.get_mut(tag) else { continue };
-            let is_same_stream = match (older.tracker(), &successor.tracker) {
-                (Some(old), Some(new)) => Arc::ptr_eq(old, new),
-                _ => false,
-            };
-            if !is_same_stream && let Some(delivery) = older.delivery() {
-                delivery.supersede();
-            }
-        }
-    }
-
-    /// Whether there are successors of which the other rails have not been told yet.
-    #[inline]
-    pub fn has_successors(&self) -> bool {
-        !self.successors.is_empty()
-    }
-
-    pub fn take_successors(&mut self) -> Vec<Successor> {
-        std::mem::take(&mut self.successors)
     }
 
     /// Takes back a receive buffer that holds no message.
@@ -282,29 +238,41 @@ impl<Q: Queue> InboundConnections<Q> {
         }
     }
 
-    /// Posts the free receive buffers, and sends the replies that are due. Returns false if some of
+    /// Posts the free buffers of the shared receive queue. Returns false if that must be tried again later.
+    #[inline]
+    pub fn repost(&mut self, queue: &mut RailQueue<Q>, counters: &Counters) -> bool {
+        match &mut self.buffers {
+            ReceiveBuffers::Shared(shared) => shared.repost(queue, counters),
+            ReceiveBuffers::Own(_) => true,
+        }
+    }
+
+    /// Fills the connections' own receive queues, and sends the replies that are due. Returns false if some of
     /// them must be tried again later.
     #[inline]
     pub fn post_buffers_and_replies(
         &mut self,
+        streams: &Streams,
         queue: &mut RailQueue<Q>,
         reporter: &Reporter<Q>,
     ) -> bool {
         let Self { connections, buffers, replies, .. } = self;
-        let is_posted = match buffers {
-            ReceiveBuffers::Shared(shared) => shared.repost(queue, reporter.counters()),
-            ReceiveBuffers::Own(_) => true,
-        };
         if !self.due.is_empty() {
             self.due.retain(|tag| {
                 let Some(connection) = connections.get_mut(tag) else { return false };
-                !connection.post_buffers_and_replies(buffers.windows(), replies, queue, reporter)
+                !connection.post_buffers_and_replies(
+                    buffers.windows(),
+                    replies,
+                    streams,
+                    queue,
+                    reporter,
+                )
             });
         }
         if let ReceiveBuffers::Own(windows) = buffers {
             windows.publish(reporter.counters().rail(self.rail));
         }
-        is_posted && self.due.is_empty()
+        self.due.is_empty()
     }
 
     /// Replaces the shared receive queue, which recovers all of its buffers.

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use arrayvec::ArrayVec;
 
 use super::offload::{PacketWriter, SegmentBudget, WrittenRun};
-use super::sequence_numbers::Arrival;
+use super::streams::Streams;
 use crate::packet::Offload;
 use crate::rail::{PeerId, Queue};
-use crate::wire::{self, FRAME_HEADER, Tag};
+use crate::wire::{self, FRAME_HEADER};
 use crate::worker::context::Round;
 use crate::worker::counters::{Loss, Traffic};
 use crate::worker::device::Device;
@@ -29,6 +29,7 @@ pub struct Destination<'a, D> {
     pub checks_sources: bool,
     pub writer: &'a mut PacketWriter,
     pub icmp: &'a mut IcmpErrors,
+    pub streams: &'a mut Streams,
     /// It has the forwarding tables that learn from a packet, and the lanes that carry ICMP errors
     /// back.
     pub transmitter: &'a mut Transmitter,
@@ -70,28 +71,16 @@ pub struct Delivery {
     /// The link-local sources that have been reported.
     link_local: ArrayVec<IpAddr, MAX_LINK_LOCAL>,
     icmp_limit: ConnectionLimit,
-    /// The older connections that this connection's first message supersedes.
-    replaces: Vec<Tag>,
-    /// Whether a newer connection has delivered. This connection's packets would then be out of
-    /// order.
-    is_superseded: bool,
 }
 
 impl Delivery {
-    pub fn new(
-        peer: PeerId,
-        traffic: Arc<Traffic>,
-        certified: Option<&[IpAddr]>,
-        replaces: Vec<Tag>,
-    ) -> Self {
+    pub fn new(peer: PeerId, traffic: Arc<Traffic>, certified: Option<&[IpAddr]>) -> Self {
         Self {
             peer,
             traffic,
             certified: certified.map(CertifiedAddresses::new),
             link_local: ArrayVec::new(),
             icmp_limit: ConnectionLimit::default(),
-            replaces,
-            is_superseded: false,
         }
     }
 
@@ -106,10 +95,6 @@ impl Delivery {
         let reporter = round.reporter;
         let Self { peer, link_local, icmp_limit, .. } = self;
         let traffic = &*self.traffic;
-        if self.is_superseded {
-            reporter.count_drops(Loss::Superseded, wire::count_frames(frames), Some(traffic));
-            return &mut [];
-        }
         let certified = self.certified.as_ref().filter(|_| destination.checks_sources);
         let mut budget = SegmentBudget::default();
         while wire::first_frame(frames).is_some() {
@@ -175,39 +160,8 @@ impl Delivery {
         frames
     }
 
-    /// Counts a message whose sequence number is not the expected one. Returns its body if it is to
-    /// be delivered, and otherwise an empty slice.
-    #[cold]
-    pub fn handle_out_of_sequence<'a, Q: Queue>(
-        &self,
-        arrival: Arrival,
-        body: &'a mut [u8],
-        round: &Round<'_, Q>,
-    ) -> &'a mut [u8] {
-        match arrival {
-            Arrival::New { missed } => {
-                round.reporter.counters().missed.add(missed);
-                return body;
-            }
-            Arrival::Repeated => round.reporter.counters().repeated.add(1),
-            Arrival::Doubtful => {
-                self.count_drops(Loss::Doubtful, wire::count_frames(body), round);
-            }
-        }
-        &mut []
-    }
-
     pub fn count_drops<Q: Queue>(&self, reason: Loss, packets: u64, round: &Round<'_, Q>) {
         round.reporter.count_drops(reason, packets, Some(&self.traffic));
-    }
-
-    #[inline]
-    pub fn take_replaced(&mut self) -> Vec<Tag> {
-        std::mem::take(&mut self.replaces)
-    }
-
-    pub fn supersede(&mut self) {
-        self.is_superseded = true;
     }
 
     /// Forgets that a link-local source has been reported, unless this connection's peer is its

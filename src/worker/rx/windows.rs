@@ -49,12 +49,6 @@ impl Window {
         self.unannounced.try_into().unwrap_or(0)
     }
 
-    /// Whether there are enough credits to justify a reply. This always holds when the sender has
-    /// none left.
-    pub fn has_enough_credit(&self) -> bool {
-        self.credit() >= self.posted.div_ceil(4)
-    }
-
     pub fn note_announced(&mut self) {
         self.unannounced -= i32::from(self.credit());
     }

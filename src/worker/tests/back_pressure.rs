@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use super::rig::{Qp, Rig};
 use crate::rail::PeerId;
+use crate::worker::Loss;
 use crate::worker::tx::back_pressure::{BURST, MAX_PAUSE, PauseBudget, SHARE};
-use crate::worker::{Loss, Order};
 
 #[test]
 fn back_pressure_loses_nothing_of_a_burst_that_overfills_a_ring() {
@@ -25,17 +25,20 @@ fn back_pressure_loses_nothing_of_a_burst_that_overfills_a_ring() {
 fn back_pressure_ends_after_100_ms_and_begins_again_once_the_ring_has_moved() {
     let mut rig = Rig::new(2);
     rig.offer(&[1; 10]);
-    let until = rig.now + Duration::from_millis(100);
-    assert_eq!((rig.run(), rig.unread(), rig.dropped(Loss::RingFull)), (Some(until), 7, 0));
-    rig.now = until;
-    assert_eq!((rig.run(), rig.unread(), rig.dropped(Loss::RingFull)), (None, 0, 8));
+    let state = |rig: &mut Rig| {
+        rig.run();
+        (rig.unread(), rig.dropped(Loss::RingFull))
+    };
+    rig.wait(Duration::from_millis(99));
+    assert_eq!(state(&mut rig), (7, 0));
+    rig.wait(Duration::from_millis(1));
+    assert_eq!(state(&mut rig), (0, 8));
     rig.offer(&[1]);
-    assert_eq!((rig.run(), rig.dropped(Loss::RingFull)), (None, 9));
+    assert_eq!(state(&mut rig), (0, 9));
 
-    rig.complete();
+    rig.complete_all();
     rig.offer(&[1; 10]);
-    assert!(rig.run().is_some());
-    assert_eq!((rig.unread(), rig.dropped(Loss::RingFull)), (7, 9));
+    assert_eq!(state(&mut rig), (7, 9));
 }
 
 #[test]
@@ -43,18 +46,17 @@ fn back_pressure_bridges_a_change_of_ring_and_ends_if_no_new_ring_comes() {
     for does_come in [true, false] {
         let mut rig = Rig::new(128);
         rig.run();
-        let halted = rig.keeper.kill(rig.rings[1]).unwrap().halt().ok().unwrap();
-        rig.order(Order::Reclaimed(halted.destroy().ok().unwrap().unmap()));
-        rig.order(Order::Unconfirmed(PeerId(1), rig.rings[1], Vec::new()));
+        rig.destroy(1, rig.rings[1]);
         rig.offer(&[1; 100]);
-        let until = rig.run().unwrap();
+        rig.run();
         assert_eq!((rig.unread(), rig.dropped(Loss::WaitFull)), (67, 0));
         if does_come {
             rig.connect(1, rig.keeper.open(Qp, 128).unwrap());
         } else {
-            rig.now = until;
+            rig.now += MAX_PAUSE;
         }
-        assert_eq!((rig.run(), rig.unread()), (None, 0));
+        rig.run();
+        assert_eq!(rig.unread(), 0);
         // The 32 packets that waited in the backlog fill four messages.
         let expected = if does_come { (4 + 68, 0) } else { (0, 68) };
         assert_eq!((rig.complete_all(), rig.dropped(Loss::WaitFull)), expected);

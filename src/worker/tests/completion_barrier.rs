@@ -1,9 +1,9 @@
 //! Work that waits until the completion queues have been drained.
 
 use super::rig::Rig;
-use crate::rail::BATCH;
+use crate::rail::{BATCH, Completion, PeerId};
 use crate::worker::completion_barrier::CompletionBarrier;
-use crate::worker::{Order, SendBuffers};
+use crate::worker::{Loss, Order, SendBuffers};
 
 #[test]
 fn a_destroyed_rings_buffers_are_not_free_until_its_completions_have_been_polled() {
@@ -16,10 +16,17 @@ fn a_destroyed_rings_buffers_are_not_free_until_its_completions_have_been_polled
     // There are more completions than one poll takes, and each occupies its buffer's entry in the
     // queue.
     assert_eq!(rig.complete(), 2 * BATCH);
-    let halted = rig.keeper.kill(rig.rings[1]).unwrap().halt().ok().unwrap();
-    rig.order(Order::Reclaimed(halted.destroy().ok().unwrap().unmap()));
+    rig.destroy(1, rig.rings[1]);
+    rig.order(Order::GiveUp(PeerId(1), Loss::Unreachable));
     rig.worker.step(rig.now);
-    let queued = rig.mock.0.borrow().completions.len() as u64;
+    let queued = rig
+        .mock
+        .0
+        .borrow()
+        .completions
+        .iter()
+        .filter(|it| matches!(it, Completion::Sent(..)))
+        .count() as u64;
     assert!(counters.tx_free.get() + queued <= total, "the completion queue could overrun");
     rig.run();
     assert_eq!(counters.tx_free.get(), total);

@@ -28,7 +28,7 @@ fn rig(slots: u16) -> Rig {
         underlay,
     }));
     for n in [1, 2] {
-        rig.admit_from(PeerId(n.into()), Tag(n), Vec::new());
+        rig.admit_from(PeerId(n.into()), Tag(n));
     }
     rig.run();
     rig

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::rig::{PEERS, Qp, Rig};
+use super::rig::{PEERS, Qp, REPLY_BUFFERS, Rig, connected};
 use crate::rail::{Completion, Fault, PeerId};
 use crate::ring::RingId;
 use crate::wire::{Goodbye, Record};
@@ -40,7 +40,7 @@ fn a_flight_in_parts_is_reported_whole_and_frames_wait_for_the_end_of_the_handsh
     rig.run();
     assert!(matches!(&rig.reports()[..], [Report::Flight(_, flight)] if flight == b"abc"));
     assert_eq!(rig.complete_all(), 0);
-    rig.order(Order::Connected(NEW, opened, None));
+    rig.order(connected(NEW, opened, 0));
     assert_eq!(rig.complete_all(), 1);
 }
 
@@ -53,7 +53,7 @@ fn a_flight_carries_the_next_sequence_number_of_its_lane() {
         start(&rig, peer);
         rig.run();
         let trailer = rig.mock.0.borrow().last_flight_trailer.unwrap();
-        assert_eq!((trailer.sequence, trailer.is_listening), (sequence, true));
+        assert_eq!((trailer.sequence, trailer.wants_reply), (sequence, true));
     }
 }
 
@@ -68,7 +68,7 @@ fn a_goodbye_kills_the_ring_and_a_lane_that_is_given_that_ring_asks_again() {
     rig.run();
     let reports = rig.reports();
     assert!(matches!(reports[..], [Report::Killed(_, Some(Fault::Goodbye(Goodbye::Identity)))]));
-    rig.order(Order::Connected(NEW, opened, None));
+    rig.order(connected(NEW, opened, 0));
     rig.run();
     assert!(matches!(rig.reports()[..], [Report::RingWanted(NEW)]));
 }
@@ -93,28 +93,26 @@ fn a_flight_that_the_socket_declines_is_posted_when_there_is_room() {
 fn a_storm_of_handshakes_waits_for_send_buffers_and_reply_buffers() {
     let mut rig = Rig::new(2);
     let rings: Vec<_> = (0..1000).map(|_| start(&rig, None)).collect();
-    for group in rings.chunks(PEERS.into()) {
+    // Each open ring has a buffer, and an eighth of them are left for more.
+    for group in rings.chunks(REPLY_BUFFERS - REPLY_BUFFERS / 8 - usize::from(PEERS)) {
         rig.run();
         let reports = rig.reports();
         assert!(reports.iter().all(|report| matches!(report, Report::Flight(..))));
         assert_eq!(reports.len(), group.len());
         for &ring in group {
-            rig.order(Order::Unconfirmed(PeerId(0), ring, Vec::new()));
+            rig.order(Order::Killed(PeerId(0), ring));
         }
     }
 }
 
 #[test]
-fn a_handshake_gets_the_first_buffer_that_busy_lanes_give_back() {
+fn busy_lanes_leave_a_buffer_for_a_handshake() {
     let mut rig = rig_with_new_peer(2);
-    // The pool has 16 buffers, and the lane of the last peer finds none.
+    // The pool has 16 buffers, which is fewer than there are peers.
     rig.offer(&(0..PEERS).collect::<Vec<_>>());
     rig.run();
-    assert_eq!(rig.worker.transmitter.lanes().free_buffers(), 0);
+    assert!(rig.unread() > 0);
     start(&rig, Some(NEW));
-    rig.run();
-    assert_eq!(count_flights(&rig), 0);
-    assert!(rig.complete_oldest_after(0));
     rig.run();
     assert_eq!(count_flights(&rig), 1);
 }

@@ -5,7 +5,9 @@ use std::time::Duration;
 use super::rig::{RECEIVE_BUFFERS, Rig, authenticated, connection, origin};
 use crate::packet::Offload;
 use crate::rail::PeerId;
-use crate::wire::{Goodbye, RECORDS_FOLLOW, Record, SenderProtocol, Tag, Trailer, frame_header};
+use crate::wire::{
+    Acknowledgement, Goodbye, RECORDS_FOLLOW, Record, SenderProtocol, Tag, Trailer, frame_header,
+};
 use crate::worker::{Answer, Authenticated, Loss, Order, Report};
 
 fn frame() -> Vec<u8> {
@@ -15,8 +17,8 @@ fn frame() -> Vec<u8> {
     frame
 }
 
-fn listening(sequence: u64) -> Trailer {
-    Trailer { sequence, is_listening: true, has_waited: false }
+fn request(sequence: u64) -> Trailer {
+    Trailer { sequence, wants_reply: true, ..Trailer::default() }
 }
 
 #[test]
@@ -28,17 +30,26 @@ fn a_connection_delivers_nothing_before_it_is_authenticated() {
 }
 
 #[test]
-fn each_flight_is_reported_and_the_last_one_sets_the_first_sequence_number() {
+fn each_flight_is_reported_and_retransmissions_from_before_the_last_one_are_doubtful() {
     let (mut rig, tag) = (Rig::new(2), Tag(1));
     rig.accept(tag);
     let open = Answer::Open(Box::new(authenticated(PeerId(1), tag)));
     for (sequence, answer) in [(0, Answer::Flight(b"second".into())), (5, open)] {
-        rig.land(origin(tag), tag, &SenderProtocol::flight_message(b"ours"), listening(sequence));
+        rig.land(origin(tag), tag, &SenderProtocol::flight_message(b"ours"), request(sequence));
         assert!(matches!(&rig.reports()[..], [Report::Flight(_, flight)] if flight == b"ours"));
         rig.order(Order::Answer(connection(tag), tag, answer));
         rig.run();
     }
-    assert_eq!([(); 6].map(|()| rig.receive(tag, &frame())), [0, 0, 0, 0, 0, 1]);
+    let again = |sequence| Trailer {
+        sequence,
+        is_oldest: true,
+        is_retransmission: true,
+        ..Trailer::default()
+    };
+    assert_eq!(
+        [0, 1, 2, 3, 4, 5].map(|it| rig.writes_of(tag, &frame(), again(it)).len()),
+        [0, 0, 0, 0, 0, 1]
+    );
     assert_eq!(rig.dropped(Loss::Doubtful), 5);
 }
 
@@ -48,17 +59,18 @@ fn a_connection_without_a_stream_answers_probes_and_delivers_no_frames() {
     rig.admit_as(tag, Authenticated { stream: None, ..authenticated(PeerId(1), tag) });
     assert_eq!((rig.receive(tag, &frame()), rig.dropped(Loss::BadFrame)), (0, 1));
     let mut probe = RECORDS_FOLLOW.to_vec();
-    Record::Probe(9, 0).emit(&mut probe);
-    rig.land(origin(tag), tag, &probe, listening(0));
-    assert_eq!(Record::take(&mut &rig.mock.0.borrow().last_reply[..]), Ok(Record::Echo(9)));
+    Record::Padding(9).emit(&mut probe);
+    rig.land(origin(tag), tag, &probe, request(0));
+    let both = Record::Acknowledgement(Acknowledgement { count: 2, ..Acknowledgement::default() });
+    assert_eq!(Record::take(&mut &rig.mock.0.borrow().last_reply[..]), Ok(both));
 }
 
 #[test]
 fn another_connections_tag_ends_only_the_connection_on_which_it_arrived() {
     let (mut rig, victim, forger) = (Rig::new(2), Tag(1), Tag(2));
-    rig.admit(victim, Vec::new());
-    rig.admit_from(PeerId(2), forger, Vec::new());
-    rig.land(origin(forger), victim, &frame(), listening(0));
+    rig.admit(victim);
+    rig.admit_from(PeerId(2), forger);
+    rig.land(origin(forger), victim, &frame(), request(0));
     assert_eq!(rig.dropped(Loss::UnknownConnection), 1, "a forged tag was accepted");
     let reports = rig.reports();
     assert!(
@@ -77,7 +89,7 @@ fn close(rig: &mut Rig, tag: Tag) -> bool {
 #[test]
 fn strangers_that_connect_and_close_cause_a_rebuild_only_if_no_message_arrives() {
     let mut rig = Rig::new(2);
-    rig.admit(Tag(1), Vec::new());
+    rig.admit(Tag(1));
     let stranger = |rig: &mut Rig| {
         rig.accept(Tag(2));
         close(rig, Tag(2))

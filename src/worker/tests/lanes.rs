@@ -1,4 +1,4 @@
-//! Silent rings, buffer quotas, and which lanes a round visits.
+//! Silent lanes, buffer quotas, and which lanes a round visits.
 
 use std::sync::Arc;
 use std::task::Waker;
@@ -15,37 +15,25 @@ use crate::worker::tx::lanes::Lanes;
 use crate::worker::{Copies, Loss};
 
 #[test]
-fn a_ring_without_a_completion_for_100_ms_posts_nothing() {
-    let mut rig = Rig::new(128);
-    let sends = [rig.send(0, &[1]), rig.send(90, &[1]), rig.send(20, &[1]), rig.send(0, &[2])];
-    assert_eq!(sends, [1, 1, 0, 1]);
-}
-
-#[test]
-fn a_workers_long_rounds_are_not_taken_for_a_slow_path() {
-    let mut rig = Rig::new(128);
-    rig.offer(&[1]);
-    rig.run();
-    rig.complete();
-    rig.run();
-    let mut round = || {
-        rig.offer(&[1; 8]);
-        rig.worker.step(rig.now);
-        rig.now += Duration::from_millis(20);
-        rig.complete()
-    };
-    assert_eq!([(); 6].map(|()| round()), [8; 6]);
-}
-
-#[test]
-fn sixteen_silent_rings_count_as_one_in_the_buffer_quota() {
+fn sixteen_silent_lanes_count_as_one_in_the_buffer_quota() {
     let mut rig = Rig::new(128);
     rig.warm_up(0);
-    let flood = (1..PEERS).collect::<Vec<_>>().repeat(20);
-    assert_eq!(rig.send(0, &flood), 128);
-    assert_eq!(rig.send(200, &flood), 0);
-    // The pool has 240 buffers. The ring gets half of those that are free beyond the reserve of 60.
-    assert_eq!(rig.send(0, &[0; 128]), 26, "a healthy ring's share");
+    rig.send(&(1..PEERS).collect::<Vec<_>>().repeat(8));
+    rig.wait(Duration::from_millis(200));
+    let free = rig.worker.counters().tx_free.get();
+    // The pool has a reserve of 60 buffers. The lane gets half of those that are free beyond that.
+    assert_eq!(rig.send(&[0; 128]) as u64, (free - 60) / 2, "a healthy lane's share");
+}
+
+#[test]
+fn a_small_packet_for_each_of_many_peers_does_not_use_up_the_pool_until_they_answer() {
+    let mut rig = Rig::new(8);
+    rig.mock.0.borrow_mut().completes_at_once = true;
+    for peer in 0..PEERS {
+        rig.offer_small_packet(peer);
+        rig.run();
+    }
+    assert_eq!(rig.messages().len(), usize::from(PEERS), "the pool has only 16 buffers");
 }
 
 #[test]

@@ -7,18 +7,20 @@ use std::io;
 use std::rc::Rc;
 use std::sync::{Arc, mpsc};
 use std::task::Waker;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use super::rig::authenticated;
+use super::rig::{authenticated, connected};
 use crate::packet::{Offload, VIRTIO_HEADER};
 use crate::pool::Buffer;
+use crate::rail::PeerId;
 use crate::rail::{
     Attachment, BATCH, BufferCounts, BufferRole, Completion, Completions, ConnId, Fault, Origin,
-    Queue, RailBuffers, RailId, ReceiveMode,
+    Queue, RailBuffers, RailId, ReceiveMode, SharedBuffer,
 };
-use crate::rail::{PeerId, Unconfirmed};
 use crate::ring::{self, Chain, Keeper, RingId};
-use crate::wire::{Goodbye, RECORDS_FOLLOW, Record, Tag, Trailer, frame_header};
+use crate::wire::{
+    Acknowledgement, Goodbye, MAX_REQUESTS, RECORDS_FOLLOW, Record, Tag, Trailer, frame_header,
+};
 use crate::worker::{
     Admitted, Answer, Device, DeviceError, Forwarding, Loss, NewRing, Order, Report, SendBuffers,
     Step, Worker, WorkerCommand,
@@ -31,7 +33,7 @@ struct Wire {
     unread: usize,
     written: usize,
     own: VecDeque<(Tag, Buffer)>,
-    awaited: Option<(RingId, Buffer)>,
+    awaited: Vec<(RingId, Buffer)>,
     replies: Vec<Vec<u8>>,
     completions: VecDeque<Completion>,
     /// While this is set, messages arrive in their buffers but their completions are held here.
@@ -86,7 +88,7 @@ impl Queue for Loopback {
     type Connection = ();
     type InboundHandle = ();
 
-    fn post_send(&mut self, (): &mut (), chain: &Chain<'_, Buffer>) -> io::Result<usize> {
+    fn post_send(&mut self, (): &mut (), chain: &Chain<'_, SharedBuffer>) -> io::Result<usize> {
         let wire = &mut *self.0.borrow_mut();
         for request in chain.iter().take(if wire.is_cut { 0 } else { chain.len() }) {
             wire.land(request.buffer);
@@ -96,7 +98,9 @@ impl Queue for Loopback {
     }
 
     fn await_reply(&mut self, (): &mut (), ring: RingId, buffer: Buffer) -> io::Result<()> {
-        assert!(self.0.borrow_mut().awaited.replace((ring, buffer)).is_none());
+        let awaited = &mut self.0.borrow_mut().awaited;
+        awaited.push((ring, buffer));
+        assert!(awaited.len() <= MAX_REQUESTS.into(), "a QP has no room for so many receives");
         Ok(())
     }
 
@@ -109,7 +113,7 @@ impl Queue for Loopback {
         if wire.swallows_replies {
             return Ok(());
         }
-        let (ring, mut copy) = wire.awaited.take().expect("a reply was sent unasked");
+        let (ring, mut copy) = wire.awaited.pop().expect("a reply was sent unasked");
         copy.set_len(0);
         copy.extend(&reply);
         wire.replies.push(reply.to_vec());
@@ -146,7 +150,7 @@ struct LoopbackRig {
     wire: Rc<RefCell<Wire>>,
     commands: mpsc::Sender<WorkerCommand<Loopback>>,
     reports: mpsc::Receiver<(usize, Report<Loopback>)>,
-    keeper: Keeper<(), Buffer>,
+    _keeper: Keeper<(), SharedBuffer>,
     ring: RingId,
     now: Instant,
 }
@@ -171,8 +175,15 @@ impl LoopbackRig {
             report_sender,
         );
         let (opened, wire) = (keeper.open((), 128).unwrap(), Rc::clone(&both.0));
-        let mut rig =
-            Self { worker, wire, commands, reports, keeper, ring: opened, now: Instant::now() };
+        let mut rig = Self {
+            worker,
+            wire,
+            commands,
+            reports,
+            _keeper: keeper,
+            ring: opened,
+            now: Instant::now(),
+        };
         let rail_buffers = RailBuffers::map(BufferCounts::new(ReceiveMode::Own, 256)).unwrap().0;
         let attachment = Box::new(Attachment { queue: both, rail_buffers });
         rig.commands.send(WorkerCommand::Attach(RailId::default(), attachment)).unwrap();
@@ -204,7 +215,7 @@ impl LoopbackRig {
         assert!(matches!(&self.tick(0)[..], [Report::Flight(_, it)] if *it == [3; 5000]));
         self.order(Order::Answer(id, tag, Answer::Open(Box::new(authenticated(PeerId(1), TAG)))));
         assert!(matches!(self.tick(0)[..], [Report::Flight(..)]));
-        self.order(Order::Connected(PeerId(1), self.ring, None));
+        self.order(connected(PeerId(1), self.ring, 0));
     }
 
     /// Runs rounds until the worker is idle, without advancing the clock. Returns the worker's next
@@ -225,8 +236,8 @@ impl LoopbackRig {
     }
 
     /// Injects a message that the worker's own ring did not send.
-    fn inject(&mut self, body: &[u8], sequence: u64, is_listening: bool) -> usize {
-        let trailer = Trailer { sequence, is_listening, has_waited: false };
+    fn inject(&mut self, body: &[u8], sequence: u64, wants_reply: bool) -> usize {
+        let trailer = Trailer { sequence, wants_reply, is_oldest: true, ..Trailer::default() };
         self.wire.borrow_mut().land(&[&TAG.emit()[..], body, &trailer.emit()].concat());
         self.send(0)
     }
@@ -284,12 +295,12 @@ fn records(record: Record<'_>) -> Vec<u8> {
 fn a_burst_widens_the_window_and_an_idle_sender_gives_the_buffers_back() {
     let mut rig = LoopbackRig::new();
     assert_eq!((0..100).map(|_| rig.send(1)).sum::<usize>(), 100);
-    assert_eq!((rig.window(), rig.run()), (2, None), "single packets need no more");
+    assert_eq!(rig.window(), 2, "single packets need no more");
     assert_eq!((rig.send(1000), rig.window()), (1000, 64));
     for _ in 0..10 {
         rig.now = rig.run().unwrap_or(rig.now);
     }
-    assert_eq!((rig.window(), rig.run()), (2, None), "an idle sender kept its credits");
+    assert_eq!(rig.window(), 2, "an idle sender kept its credits");
     assert_eq!(rig.send(1000), 1000);
 }
 
@@ -299,7 +310,7 @@ fn a_sender_waits_for_a_receiver_that_has_stopped_and_loses_nothing() {
     rig.stop_receiver();
     assert_eq!((rig.send(100), rig.window()), (0, 0));
     // This is long enough for the ring to count as silent.
-    rig.now += std::time::Duration::from_millis(500);
+    rig.now += Duration::from_millis(500);
     assert_eq!(rig.send(1), 0);
     rig.resume_receiver();
     assert_eq!(rig.send(0), 101);
@@ -313,7 +324,7 @@ fn a_silent_ring_does_not_fill_with_messages_that_give_the_same_credits_back() {
     rig.wire.borrow_mut().is_cut = true;
     for _ in 0..20 {
         rig.send(1);
-        rig.now += std::time::Duration::from_millis(101);
+        rig.now += Duration::from_millis(101);
     }
     let taken = free - rig.worker.counters().tx_free.get();
     assert!(taken <= 64 + 20, "{taken} buffers for a window of 64 and 20 packets");
@@ -334,7 +345,7 @@ fn a_window_does_not_grow_during_the_handshake() {
     let Admitted { id, tag } = rig.start_handshake();
     rig.wire.borrow_mut().swallows_replies = true;
     rig.order(Order::Answer(id, tag, Answer::Flight(vec![2; 5000])));
-    let trailer = Trailer { sequence: 0, is_listening: false, has_waited: true }.emit();
+    let trailer = Trailer { has_waited: true, ..Trailer::default() }.emit();
     rig.wire
         .borrow_mut()
         .land(&[&tag.emit()[..], &records(Record::Flight(&[])), &trailer].concat());
@@ -363,23 +374,6 @@ fn a_refused_connection_carries_nothing_and_both_ends_say_why() {
 }
 
 #[test]
-fn unconfirmed_messages_of_an_abandoned_lane_are_counted_and_request_no_ring() {
-    let mut rig = LoopbackRig::new();
-    let header = frame_header(packet().len(), Offload::default());
-    let bytes = [&TAG.emit()[..], &header, &packet()].concat();
-    let messages = vec![Unconfirmed { bytes, was_posted: false }];
-    for order in [
-        Order::GiveUp(PeerId(1), Loss::Unreachable),
-        Order::Unconfirmed(PeerId(1), rig.ring, messages),
-    ] {
-        rig.commands.send(WorkerCommand::Order(order)).unwrap();
-        rig.run();
-    }
-    assert_eq!(rig.worker.counters().dropped(Loss::Teardown), 1);
-    assert!(!rig.reports.try_iter().any(|(_, report)| matches!(report, Report::RingWanted(..))));
-}
-
-#[test]
 fn a_message_whose_number_does_not_grow_is_dropped() {
     let mut rig = LoopbackRig::new();
     let frame = [&frame_header(packet().len(), Offload::default())[..], &packet()].concat();
@@ -390,14 +384,17 @@ fn a_message_whose_number_does_not_grow_is_dropped() {
 
 #[test]
 fn a_probe_of_any_size_is_answered_and_a_goodbye_ends_the_connection() {
-    let mut rig = LoopbackRig::new();
-    for (number, padding) in [(1, 0), (2, 65_500)] {
-        rig.inject(&records(Record::Probe(number, padding)), number, true);
+    for padding in [0, 65_500] {
+        let mut rig = LoopbackRig::new();
+        rig.inject(&records(Record::Padding(padding)), 0, true);
         let reply = rig.wire.borrow_mut().replies.pop().unwrap();
         let mut rest = &reply[..];
-        let heard = [(); 2].map(|()| Record::take(&mut rest));
-        assert_eq!(heard, [Ok(Record::Credit(1)), Ok(Record::Echo(number))]);
+        assert_eq!(Record::take(&mut rest), Ok(Record::Credit(1)));
+        assert!(
+            matches!(Record::take(&mut rest), Ok(Record::Acknowledgement(it)) if it.count == 2)
+        );
     }
+    let mut rig = LoopbackRig::new();
     rig.inject(&records(Record::Unknown(200)), 3, false);
     assert_eq!(rig.goodbyes(), (None, None));
     rig.inject(&records(Record::Goodbye(Goodbye::Done)), 4, false);
@@ -411,53 +408,35 @@ fn a_connection_whose_goodbye_never_completes_ends_all_the_same() {
     let cut_record = [&RECORDS_FOLLOW[..], &[0xff]].concat();
     rig.inject(&cut_record, 0, true);
     assert_eq!(rig.goodbyes(), (None, None));
-    rig.now += std::time::Duration::from_secs(1);
+    rig.now += Duration::from_secs(1);
     rig.inject(&[], 0, false);
     assert_eq!(rig.goodbyes(), (Some(Goodbye::Protocol), None));
 }
 
 #[test]
-fn a_watched_ring_probes_for_a_second_after_its_last_packet_and_reports_a_missing_echo() {
+fn a_ring_that_is_left_without_a_credit_stalls() {
     let mut rig = LoopbackRig::new();
-    rig.tick(0);
-    rig.order(Order::Watch(PeerId(1), true));
-    assert_eq!(rig.send(1), 1);
-    assert!(rig.tick(11).is_empty());
-    assert_eq!(rig.run(), None, "an idle worker still wakes");
+    rig.stop_receiver();
+    rig.send(2);
+    let mut reply = Vec::new();
+    Record::Acknowledgement(Acknowledgement { next: 2, count: 3, window: 0 }).emit(&mut reply);
+    let (id, mut buffer) = rig.wire.borrow_mut().awaited.pop().unwrap();
+    buffer.set_len(0);
+    buffer.extend(&reply);
+    let reply = Completion::Returned { purpose: BufferRole::AwaitedReply(id), buffer, is_ok: true };
+    rig.wire.borrow_mut().completions.push_back(reply);
+    assert!(rig.tick(3000).iter().any(|it| matches!(it, Report::Killed(_, Some(Fault::Stalled)))));
+}
 
+#[test]
+fn a_ring_that_is_retired_ends_once_its_messages_have_arrived() {
+    let mut rig = LoopbackRig::new();
     rig.stop_receiver();
     rig.send(1);
-    assert!(rig.tick(2).is_empty());
-    assert!(matches!(rig.tick(1)[..], [Report::Suspect(PeerId(1), _)]));
-}
-
-#[test]
-fn a_ring_that_is_replaced_ends_once_its_messages_have_arrived_or_after_two_seconds() {
-    for is_resumed in [true, false] {
-        let mut rig = LoopbackRig::new();
-        rig.tick(0);
-        rig.stop_receiver();
-        rig.send(1);
-        rig.order(Order::Replace(PeerId(1), rig.ring));
-        assert!(rig.tick(20).is_empty(), "it ended with a message on the way");
-        if is_resumed {
-            rig.resume_receiver();
-            assert_eq!(rig.send(0), 1);
-        }
-        assert!(matches!(rig.tick((!is_resumed).into())[..], [Report::Killed(_, None)]));
-    }
-}
-
-#[test]
-fn a_new_ring_waits_five_seconds_for_the_messages_of_a_ring_on_a_hung_adapter() {
-    let mut rig = LoopbackRig::new();
-    rig.tick(0);
-    *rig.wire.borrow_mut() = Wire::default();
-    rig.ring = rig.keeper.open((), 128).unwrap();
-    rig.connect();
-    assert_eq!(rig.send(1), 0);
-    rig.tick(49);
-    assert_eq!(rig.send(0), 0);
-    rig.tick(1);
-    assert_eq!((rig.send(0), rig.run()), (1, None));
+    rig.order(Order::Retire(PeerId(1), rig.ring));
+    let is_killed = |report: &Report<_>| matches!(report, Report::Killed(_, None));
+    assert!(!rig.tick(5).iter().any(is_killed), "it ended with a message on the way");
+    rig.resume_receiver();
+    assert_eq!(rig.send(0), 1);
+    assert!(rig.tick(0).iter().any(is_killed));
 }

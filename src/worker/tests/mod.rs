@@ -15,6 +15,7 @@ mod offload;
 mod queueing;
 mod receive;
 mod rig;
-mod sequence_numbers;
 mod source_check;
+mod streams;
+mod striping;
 mod windows;

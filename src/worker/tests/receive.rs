@@ -9,8 +9,8 @@ use crate::worker::{BusyPoll, Loss, Order, Tuning};
 fn an_old_connection_delivers_only_until_its_successor_has() {
     let mut rig = Rig::new(2);
     let (old, new, frame) = (Tag(1), Tag(2), super_packet(20, 100, 100));
-    rig.admit(old, Vec::new());
-    rig.admit(new, vec![old]);
+    rig.admit(old);
+    rig.admit(new);
     let writes = [old, new, old, new].map(|tag| rig.receive(tag, &frame));
     assert_eq!(writes, [1, 1, 0, 1], "a packet arrived after a later one");
     assert_eq!(rig.dropped(Loss::Superseded), 1);
@@ -34,7 +34,7 @@ fn super_packet(header: u16, payload: usize, segment: u16) -> Vec<u8> {
 /// message, and how many of its frames were dropped as `bad_offload`.
 fn receive_twice(offloads: Offloads, frames: &[u8]) -> (usize, u64) {
     let mut rig = Rig::new(2);
-    rig.admit(Tag(7), Vec::new());
+    rig.admit(Tag(7));
     let tuning = Tuning {
         offloads,
         merges: offloads,

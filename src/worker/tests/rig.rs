@@ -1,9 +1,9 @@
 //! A worker in virtual time, between a mock device and a mock queue that do only what a test tells
-//! them. Flights are the exception: the mock completes and answers them by itself. No peer needs
-//! credits.
+//! them. The mock also acts as the peers. It answers flights by itself, and acknowledges a message once
+//! a test has let it arrive. No peer needs credits.
 
 use std::cell::RefCell;
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::io;
 use std::rc::Rc;
 use std::sync::{Arc, mpsc};
@@ -14,21 +14,34 @@ use crate::packet::VIRTIO_HEADER;
 use crate::pool::{Buffer, Region};
 use crate::rail::{
     Attachment, BATCH, BufferRole, Completion, Completions, ConnId, Origin, PeerId, Queue,
-    RailBuffers, RailId,
+    RailBuffers, RailId, SharedBuffer,
 };
 use crate::ring::{self, Chain, Keeper, QueuePair, RingId, WrId};
 use crate::wire::{
-    BUFFER_SIZE, MAX_REPLY, MESSAGE_HEADER, Record, SenderProtocol, TRAILER, Tag, Trailer,
-    has_frames,
+    Acknowledgement, BUFFER_SIZE, MAX_REPLY, RECORDS_FOLLOW, Record, SenderProtocol, TRAILER, Tag,
+    Trailer, has_frames,
 };
 use crate::worker::{
-    Admitted, Answer, Authenticated, Copies, Device, DeviceError, Forwarding, Loss, NewRing, Order,
-    Report, SendBuffers, Step, StreamId, Worker, WorkerCommand,
+    Admitted, Answer, Authenticated, Copies, Device, DeviceError, Forwarding, Loss, NewRing,
+    OpenedRing, Order, Report, SendBuffers, Step, StreamId, Worker, WorkerCommand,
 };
 
 pub const PEERS: u8 = 17;
 /// The size of the shared receive queue.
 pub const RECEIVE_BUFFERS: u32 = 8;
+
+/// How many buffers there are for receiving replies.
+pub const REPLY_BUFFERS: usize = 128;
+pub const PEER_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// A message that has been posted after its ring's handshake.
+#[derive(Clone, Copy)]
+pub struct Posted {
+    pub wr_id: WrId,
+    pub trailer: Trailer,
+    tag: Tag,
+    has_frames: bool,
+}
 
 #[derive(Default)]
 pub struct Traces {
@@ -39,10 +52,23 @@ pub struct Traces {
     written: Vec<Vec<u8>>,
     /// The messages with frames that have been posted, without their trailers.
     messages: Vec<Vec<u8>>,
-    posted: Vec<WrId>,
+    /// The messages that have not arrived yet, oldest first.
+    pub posted: Vec<Posted>,
+    /// The indices of the rings on which nothing arrives.
+    pub cut: BTreeSet<u16>,
+    /// How many messages have arrived on each ring, by its index.
+    counts: HashMap<u16, u64>,
+    /// For each peer's tag, the number that it expects next, and the numbers of its early messages.
+    streams: HashMap<Tag, (u64, BTreeSet<u64>)>,
+    /// While this is set, a send completes before its message arrives, as on tcp.
+    pub completes_at_once: bool,
+    /// The window that the peers advertise, if it is not ample.
+    pub window: Option<u32>,
+    /// While this is set, the peers acknowledge no message of their streams.
+    pub withholds: bool,
     pub completions: VecDeque<Completion>,
     /// The buffers for replies, by the index of the ring that waits.
-    awaited: HashMap<u16, (RingId, Buffer)>,
+    awaited: HashMap<u16, Vec<(RingId, Buffer)>>,
     /// The answers to the next flights. Any further flight gets a whole flight as its answer.
     pub answers: VecDeque<Record<'static>>,
     pub last_flight_trailer: Option<Trailer>,
@@ -56,15 +82,65 @@ impl Traces {
     /// Acts as the receiver of a ring's flight, and answers it.
     fn answer_flight(&mut self, wr_id: WrId, message: &[u8]) {
         self.last_flight_trailer = Trailer::take(&mut &mut message.to_vec()[..]).ok();
+        self.counts.remove(&wr_id.index());
+        self.completions.push_back(Completion::Sent(wr_id, Ok(())));
+        let answer = self.answers.pop_front().unwrap_or(Record::Flight(b"answer"));
+        self.reply(wr_id.index(), answer);
+    }
+
+    fn reply(&mut self, ring_index: u16, record: Record<'_>) {
         let mut reply = Vec::new();
-        self.answers.pop_front().unwrap_or(Record::Flight(b"answer")).emit(&mut reply);
-        let (ring, mut buffer) = self.awaited.remove(&wr_id.index()).unwrap();
+        record.emit(&mut reply);
+        let awaited = self.awaited.get_mut(&ring_index).and_then(Vec::pop);
+        let (ring, mut buffer) =
+            awaited.expect("a request was sent without a buffer for its reply");
         buffer.set_len(0);
         buffer.extend(&reply);
-        let reply =
-            Completion::Returned { purpose: BufferRole::AwaitedReply(ring), buffer, is_ok: true };
-        self.completions.extend([Completion::Sent(wr_id, Ok(())), reply]);
+        let purpose = BufferRole::AwaitedReply(ring);
+        self.completions.push_back(Completion::Returned { purpose, buffer, is_ok: true });
     }
+
+    /// Completes a send, and answers the message if it asks for that.
+    fn arrive(&mut self, Posted { wr_id, trailer, tag, has_frames }: Posted) {
+        self.completions
+            .extend((!self.completes_at_once).then_some(Completion::Sent(wr_id, Ok(()))));
+        let count = self.counts.entry(wr_id.index()).or_default();
+        *count += 1;
+        let (next, early) = self.streams.entry(tag).or_default();
+        early.extend(has_frames.then_some(trailer.sequence));
+        if trailer.is_oldest {
+            *next = trailer.sequence.max(*next);
+        }
+        while early.remove(next) {
+            *next += 1;
+        }
+        let (next, window) =
+            (if self.withholds { 0 } else { *next }, self.window.unwrap_or(u32::MAX));
+        let acknowledgement = Acknowledgement { next, count: *count, window };
+        if trailer.wants_reply {
+            self.reply(wr_id.index(), Record::Acknowledgement(acknowledgement));
+        }
+    }
+
+    /// Lets each message without frames arrive, unless it is behind one with frames.
+    fn carry_empty_messages(&mut self) {
+        let mut blocked = self.cut.clone();
+        for message in std::mem::take(&mut self.posted) {
+            if message.has_frames || blocked.contains(&message.wr_id.index()) {
+                blocked.insert(message.wr_id.index());
+                self.posted.push(message);
+            } else {
+                self.arrive(message);
+            }
+        }
+    }
+}
+
+/// The order that gives a lane a ring without encryption.
+pub fn connected(peer: PeerId, ring: RingId, rank: u8) -> Order {
+    let opened =
+        OpenedRing { ring, ciphers: None, rank, timeout: PEER_TIMEOUT, counters: Arc::default() };
+    Order::Connected(peer, Box::new(opened))
 }
 
 /// The id of the inbound connection that has this tag.
@@ -84,7 +160,7 @@ pub fn authenticated(peer: PeerId, tag: Tag) -> Authenticated {
         peer,
         traffic: Arc::default(),
         stream: Some(StreamId { node: tag.0.into(), stream: 1, queue: 0 }),
-        replaces: Vec::new(),
+        messages: Arc::default(),
         certified: None,
     }
 }
@@ -128,7 +204,7 @@ impl Queue for Mock {
     type Connection = Qp;
     type InboundHandle = Origin;
 
-    fn post_send(&mut self, _: &mut Qp, chain: &Chain<'_, Buffer>) -> io::Result<usize> {
+    fn post_send(&mut self, _: &mut Qp, chain: &Chain<'_, SharedBuffer>) -> io::Result<usize> {
         let traces = &mut *self.0.borrow_mut();
         if traces.is_full {
             traces.declined = chain.first().map(|request| request.wr_id);
@@ -136,19 +212,26 @@ impl Queue for Mock {
         }
         for request in chain.iter() {
             let message = &request.buffer[..request.buffer.len() - TRAILER];
-            let body = &message[MESSAGE_HEADER..];
-            if has_frames(body) {
-                traces.posted.push(request.wr_id);
-                traces.messages.push(message.to_vec());
-            } else {
+            let (tag, body) =
+                Tag::parse(&mut message.to_vec()).map(|(tag, body)| (tag, body.to_vec())).unwrap();
+            if body.starts_with(&RECORDS_FOLLOW) {
                 traces.answer_flight(request.wr_id, request.buffer);
+                continue;
             }
+            let trailer = Trailer::take(&mut &mut request.buffer.to_vec()[..]).unwrap();
+            let has_frames = has_frames(&body);
+            traces.posted.push(Posted { wr_id: request.wr_id, trailer, tag, has_frames });
+            traces.completions.extend(
+                traces.completes_at_once.then_some(Completion::Sent(request.wr_id, Ok(()))),
+            );
+            traces.messages.extend(has_frames.then(|| message.to_vec()));
         }
+        traces.carry_empty_messages();
         Ok(chain.len())
     }
 
     fn await_reply(&mut self, _: &mut Qp, ring: RingId, buffer: Buffer) -> io::Result<()> {
-        self.0.borrow_mut().awaited.insert(ring.index(), (ring, buffer));
+        self.0.borrow_mut().awaited.entry(ring.index()).or_default().push((ring, buffer));
         Ok(())
     }
 
@@ -188,7 +271,7 @@ impl Queue for Mock {
 pub struct Rig {
     pub worker: Worker<Mock, Mock>,
     pub mock: Mock,
-    pub keeper: Keeper<Qp, Buffer>,
+    pub keeper: Keeper<Qp, SharedBuffer>,
     pub rings: Vec<RingId>,
     commands: mpsc::Sender<WorkerCommand<Mock>>,
     reports: mpsc::Receiver<(usize, Report<Mock>)>,
@@ -209,11 +292,10 @@ impl Rig {
         let mock = Mock::default();
         let buffers = SendBuffers::new(slots).unwrap();
         let worker = Worker::new(0, (mock.clone(), forwarding), buffers, driver, inbox, outbox);
-        let replies = || Region::carve(PEERS.into(), MAX_REPLY).unwrap().1;
         let rail_buffers = RailBuffers {
             messages: Region::carve(RECEIVE_BUFFERS as usize, 1).unwrap().1,
-            awaited_replies: replies(),
-            sent_replies: replies(),
+            awaited_replies: Region::carve(REPLY_BUFFERS, MAX_REPLY).unwrap().1,
+            sent_replies: Region::carve(PEERS.into(), MAX_REPLY).unwrap().1,
             ..RailBuffers::default()
         };
         let attachment = Attachment { queue: mock.clone(), rail_buffers };
@@ -225,6 +307,7 @@ impl Rig {
             let peer = PeerId(n.into());
             rig.order(Order::AddPeer(peer, [192, 0, 2, n].into(), Arc::default()));
             rig.order(Order::Copies(peer, Copies::Sent));
+            rig.order(Order::SeveralPaths(peer, true));
             rig.order(Order::Neighbour([10, 0, 0, n].into(), Some(peer)));
             rig.connect(n, rig.rings[usize::from(n)]);
         }
@@ -240,10 +323,14 @@ impl Rig {
 
     /// Makes a handshake on a ring, and gives the ring to the lane of peer `n`.
     pub fn connect(&mut self, n: u8, ring: RingId) {
+        self.connect_with_rank(n, ring, 0);
+    }
+
+    pub fn connect_with_rank(&mut self, n: u8, ring: RingId, rank: u8) {
         self.start_handshake(Some(PeerId(n.into())), ring, n);
         self.run();
         assert!(matches!(self.reports().last(), Some(Report::Flight(..))));
-        self.order(Order::Connected(PeerId(n.into()), ring, None));
+        self.order(connected(PeerId(n.into()), ring, rank));
         self.run();
     }
 
@@ -279,11 +366,41 @@ impl Rig {
         }
     }
 
-    /// Completes every posted send, and returns their number.
+    /// Lets every posted message arrive, except on rings that are cut. Returns how many had frames.
     pub fn complete(&self) -> usize {
-        let Traces { posted, completions, .. } = &mut *self.mock.0.borrow_mut();
-        completions.extend(posted.iter().map(|&wr_id| Completion::Sent(wr_id, Ok(()))));
-        std::mem::take(posted).len()
+        let traces = &mut *self.mock.0.borrow_mut();
+        let Traces { posted, cut, .. } = traces;
+        let carried: Vec<_> =
+            posted.extract_if(.., |it| !cut.contains(&it.wr_id.index())).collect();
+        for &message in &carried {
+            traces.arrive(message);
+        }
+        carried.iter().filter(|message| message.has_frames).count()
+    }
+
+    /// Lets time pass, and runs the worker at each of its deadlines.
+    pub fn wait(&mut self, time: Duration) {
+        let end = self.now + time;
+        while let Some(deadline) = self.run().filter(|_| self.now < end) {
+            self.now = deadline.min(end);
+        }
+        self.now = end;
+    }
+
+    /// The messages with frames that are on their way on a ring.
+    pub fn in_transit(&self, ring: RingId) -> Vec<Trailer> {
+        let traces = self.mock.0.borrow();
+        let posted =
+            traces.posted.iter().filter(|it| it.has_frames && it.wr_id.index() == ring.index());
+        posted.map(|message| message.trailer).collect()
+    }
+
+    /// Kills a ring as the control thread would, and returns its buffers.
+    pub fn destroy(&self, peer: u8, ring: RingId) {
+        let halted = self.keeper.kill(ring).unwrap().halt().ok().unwrap();
+        self.mock.0.borrow_mut().posted.retain(|it| it.wr_id.index() != ring.index());
+        self.order(Order::Killed(PeerId(peer.into()), ring));
+        self.order(Order::Reclaimed(halted.destroy().ok().unwrap().unmap()));
     }
 
     /// Completes sends until no more are posted, and returns their number.
@@ -299,31 +416,41 @@ impl Rig {
     }
 
     /// Shows the worker that the path to a peer is fast, so that the ring posts every message at
-    /// once. A new ring posts 8 messages at a time.
+    /// once.
     pub fn warm_up(&mut self, peer: u8) {
-        self.offer(&[peer; 256]);
-        assert_eq!(self.complete_all(), 256);
+        self.offer(&[peer; 1024]);
+        assert_eq!(self.complete_all(), 1024);
+        self.wait(Duration::from_millis(5));
     }
 
     /// Advances the clock, and completes the oldest send to peer 1 if there is one.
     pub fn complete_oldest_after(&mut self, milliseconds: u64) -> bool {
         self.now += Duration::from_millis(milliseconds);
-        let Traces { posted, completions, .. } = &mut *self.mock.0.borrow_mut();
-        let oldest = posted.iter().position(|it| it.index() == self.rings[1].index());
-        completions.extend(oldest.map(|at| Completion::Sent(posted.remove(at), Ok(()))));
-        !completions.is_empty()
+        let traces = &mut *self.mock.0.borrow_mut();
+        let oldest = traces.posted.iter().position(|it| it.wr_id.index() == self.rings[1].index());
+        let Some(oldest) = oldest.map(|at| traces.posted.remove(at)) else { return false };
+        traces.arrive(oldest);
+        traces.carry_empty_messages();
+        true
     }
 
-    /// Advances the clock, and makes the worker read a packet for each of these peers. Returns the
-    /// number of sends that it posted, none of which will complete.
-    pub fn send(&mut self, milliseconds: u64, peers: &[u8]) -> usize {
-        self.now += Duration::from_millis(milliseconds);
+    /// Makes the worker read a packet for each of these peers, however long it pauses. Returns the number
+    /// of messages that it posted.
+    pub fn send(&mut self, peers: &[u8]) -> usize {
+        self.messages();
         self.offer(peers);
         while self.unread() > 0 {
             self.now += Duration::from_millis(1);
             self.worker.step(self.now);
         }
-        std::mem::take(&mut self.mock.0.borrow_mut().posted).len()
+        self.messages().len()
+    }
+
+    pub fn offer_small_packet(&self, peer: u8) {
+        let mut packet = Vec::new();
+        let headers = etherparse::PacketBuilder::ipv4([10, 1, 0, 1], [10, 0, 0, peer], 64);
+        headers.udp(1, 2).write(&mut packet, &[0]).unwrap();
+        self.offer_frame(packet);
     }
 
     pub fn offer_frame(&self, frame: Vec<u8>) {
@@ -335,12 +462,12 @@ impl Rig {
         std::mem::take(&mut self.mock.0.borrow_mut().messages)
     }
 
-    pub fn admit(&mut self, tag: Tag, replaces: Vec<Tag>) {
-        self.admit_from(PeerId(1), tag, replaces);
+    pub fn admit(&mut self, tag: Tag) {
+        self.admit_from(PeerId(1), tag);
     }
 
-    pub fn admit_from(&mut self, peer: PeerId, tag: Tag, replaces: Vec<Tag>) {
-        self.admit_as(tag, Authenticated { replaces, ..authenticated(peer, tag) });
+    pub fn admit_from(&mut self, peer: PeerId, tag: Tag) {
+        self.admit_as(tag, authenticated(peer, tag));
     }
 
     /// Accepts an inbound connection, whose handshake has yet to begin.
@@ -355,7 +482,7 @@ impl Rig {
     /// Opens an inbound connection, with a handshake that has this result.
     pub fn admit_as(&mut self, tag: Tag, result: Authenticated) {
         self.accept(tag);
-        let trailer = SenderProtocol::new().trailer(0, true).unwrap();
+        let trailer = SenderProtocol::new().request(0).unwrap();
         self.land(origin(tag), tag, &SenderProtocol::flight_message(b"first"), trailer);
         assert!(matches!(self.reports()[..], [Report::Flight(..)]));
         self.order(Order::Answer(connection(tag), tag, Answer::Open(Box::new(result))));
@@ -378,8 +505,12 @@ impl Rig {
 
     pub fn writes_for(&mut self, tag: Tag, frames: &[u8]) -> Vec<Vec<u8>> {
         let next = self.sequences.entry(tag).or_default();
-        let trailer = Trailer { sequence: *next, is_listening: false, has_waited: false };
+        let trailer = Trailer { sequence: *next, is_oldest: true, ..Trailer::default() };
         *next += 1;
+        self.writes_of(tag, frames, trailer)
+    }
+
+    pub fn writes_of(&mut self, tag: Tag, frames: &[u8], trailer: Trailer) -> Vec<Vec<u8>> {
         self.land(origin(tag), tag, frames, trailer);
         std::mem::take(&mut self.mock.0.borrow_mut().written)
     }

@@ -149,6 +149,6 @@ fn nothing_is_checked_without_a_certificate_or_with_the_setting_off() {
     rig.order(tuning(u16::MAX, false));
     assert!(accepts_from(&mut rig, "10.0.0.2"));
     let mut rig = Rig::new(2);
-    rig.admit(TAG, Vec::new());
+    rig.admit(TAG);
     assert!(accepts_from(&mut rig, "10.0.0.2"));
 }

@@ -9,10 +9,11 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use super::lane::ReplyCompletion;
-use crate::pool::{Buffer, Pool};
+use super::rings::{ReplyCompletion, cause_of_end, kill_ring, post_ring};
+use super::send_pool::SendPool;
+use crate::pool::Buffer;
 use crate::rail::{ConnId, Fault, PeerId, Queue, RailId};
-use crate::ring::{Live, RingId};
+use crate::ring::RingId;
 use crate::wire::{Goodbye, SenderProtocol, Tag};
 use crate::worker::context::Round;
 use crate::worker::orders::{NewRing, Report};
@@ -25,21 +26,21 @@ const BUFFERS_OF_A_LOW_POOL: usize = 4;
 /// The buffer in which a handshake receives its replies.
 ///
 /// A handshake keeps it from its first message to its end. So a handshake that has begun never
-/// waits for a newer one, and its lane is sure to get a buffer for the first credits.
+/// waits for a newer one.
 enum ReplyBuffer {
     Missing,
     Held(Buffer),
-    Posted,
+    /// The message that asks for the reply was posted at this time.
+    Posted(Instant),
 }
 
 /// A ring whose handshake has succeeded, with what its lane needs in order to send on it.
 pub struct EstablishedRing {
-    pub ring: RingId,
     pub rail: RailId,
     pub tag: Tag,
     pub session: Box<SenderProtocol>,
-    /// The least time that a send of the handshake took to complete.
-    pub path_delay: Option<Duration>,
+    /// The least time that a reply of the handshake took.
+    pub round_trip: Duration,
 }
 
 struct OutboundHandshake {
@@ -51,13 +52,7 @@ struct OutboundHandshake {
     reply: ReplyBuffer,
     /// The body of the next message, until it has entered the ring.
     unsent: Option<Vec<u8>>,
-    path_delay: Option<Duration>,
-}
-
-/// A message that is in its ring, and holds a send buffer.
-struct PendingSend {
-    ring: RingId,
-    since: Instant,
+    round_trip: Option<Duration>,
 }
 
 #[derive(Default)]
@@ -65,7 +60,8 @@ pub struct Handshakes {
     by_ring_index: FxHashMap<u16, OutboundHandshake>,
     /// The rings that have an unsent message, oldest first.
     waiting: Vec<RingId>,
-    sending: Vec<PendingSend>,
+    /// The rings whose message holds a send buffer.
+    sending: Vec<RingId>,
 }
 
 impl Handshakes {
@@ -83,7 +79,7 @@ impl Handshakes {
             session: Box::new(SenderProtocol::new()),
             reply: ReplyBuffer::Missing,
             unsent: None,
-            path_delay: None,
+            round_trip: None,
         };
         self.by_ring_index.insert(ring.index(), handshake);
         self.send_flight(ring, &flight);
@@ -118,11 +114,11 @@ impl Handshakes {
     #[cold]
     pub fn post<Q: Queue>(
         &mut self,
-        pool: &mut Pool,
+        pool: &mut SendPool,
         sequence_of: impl Fn(PeerId) -> Option<u64>,
         round: &mut Round<'_, Q>,
     ) {
-        self.note_completed_sends(round);
+        self.sending.retain(|&ring| round.guard.ring(ring).is_some_and(|ring| ring.fill() > 0));
         let mut waiting = std::mem::take(&mut self.waiting);
         waiting.retain(|&ring| {
             if pool.is_low() && self.sending.len() >= BUFFERS_OF_A_LOW_POOL {
@@ -131,7 +127,7 @@ impl Handshakes {
             let Some(handshake) = self.get(ring) else { return false };
             let sequence = handshake.peer.and_then(&sequence_of).unwrap_or(0);
             match handshake.post(sequence, pool, round) {
-                Ok(true) => self.sending.push(PendingSend { ring, since: round.now }),
+                Ok(true) => self.sending.push(ring),
                 Ok(false) => return true,
                 Err(fault) => self.fail(ring, fault, round),
             }
@@ -140,26 +136,11 @@ impl Handshakes {
         self.waiting = waiting;
     }
 
-    /// Times the sends that have completed, and forgets them.
-    fn note_completed_sends<Q: Queue>(&mut self, round: &mut Round<'_, Q>) {
-        self.sending.retain(|send| {
-            let handshake = self.by_ring_index.get_mut(&send.ring.index());
-            let Some((handshake, ring)) = handshake.zip(round.guard.ring(send.ring)) else {
-                return false;
-            };
-            if ring.fill() == 0 {
-                let time = round.now - send.since;
-                handshake.path_delay = Some(handshake.path_delay.map_or(time, |it| it.min(time)));
-            }
-            ring.fill() > 0
-        });
-    }
-
     /// Posts the ring at `index` again, because its connection has room. Returns false if no
     /// handshake has that ring.
     pub fn resume<Q: Queue>(&mut self, index: u16, round: &mut Round<'_, Q>) -> bool {
         let Some(handshake) = self.by_ring_index.get(&index) else { return false };
-        if let Err(fault) = handshake.post_ring(round) {
+        if let Err(fault) = post_ring(handshake.ring, handshake.connection.rail(), round) {
             self.fail(handshake.ring, fault, round);
         }
         true
@@ -176,10 +157,14 @@ impl Handshakes {
         let outcome = if is_ok {
             handshake.session.handle_handshake_reply(&buffer).map_err(Fault::Goodbye)
         } else {
-            let ring = round.guard.ring(ring);
-            Err(ring.map_or(Fault::Closed, |mut ring| Q::cause_of_end(ring.queue())))
+            Err(cause_of_end(ring, round))
         };
-        handshake.reply = ReplyBuffer::Held(buffer);
+        if let ReplyBuffer::Posted(since) =
+            std::mem::replace(&mut handshake.reply, ReplyBuffer::Held(buffer))
+        {
+            let time = round.now - since;
+            handshake.round_trip = Some(handshake.round_trip.map_or(time, |least| least.min(time)));
+        }
         match outcome {
             Err(fault) => self.fail(ring, fault, round),
             // The unsent message is a goodbye, so the receiver's flight no longer matters.
@@ -191,9 +176,7 @@ impl Handshakes {
     }
 
     fn fail<Q: Queue>(&mut self, ring: RingId, fault: Fault, round: &mut Round<'_, Q>) {
-        if let Some(killed) = round.guard.ring(ring).and_then(Live::kill) {
-            round.reporter.send(Report::Killed(killed, Some(fault)));
-        }
+        kill_ring(ring, Some(fault), round);
         self.remove(ring, round.queues);
     }
 
@@ -204,14 +187,14 @@ impl Handshakes {
         queues: &mut [RailQueue<Q>],
     ) -> Option<EstablishedRing> {
         self.get(ring)?;
-        let OutboundHandshake { connection, tag, session, reply, path_delay, .. } =
+        let OutboundHandshake { connection, tag, session, reply, round_trip, .. } =
             self.by_ring_index.remove(&ring.index())?;
         self.by_ring_index.shrink_to(4 * self.by_ring_index.len() + 4);
         let rail = connection.rail();
         if let ReplyBuffer::Held(buffer) = reply {
             free_reply_buffer(buffer, rail, queues);
         }
-        Some(EstablishedRing { ring, rail, tag, session, path_delay })
+        Some(EstablishedRing { rail, tag, session, round_trip: round_trip.unwrap_or_default() })
     }
 
     /// Forgets the handshakes of a rail that has stopped. Their reply buffers are dropped, because
@@ -226,18 +209,17 @@ impl OutboundHandshake {
     fn post<Q: Queue>(
         &mut self,
         sequence: u64,
-        pool: &mut Pool,
+        pool: &mut SendPool,
         round: &mut Round<'_, Q>,
     ) -> Result<bool, Fault> {
         let mut ring = round.guard.ring(self.ring).ok_or(Fault::Closed)?;
         let queue = round.queues.get_mut(self.connection.rail().index()).ok_or(Fault::Closed)?;
-        if ring.is_full() || pool.free() == 0 {
+        if ring.is_full() || pool.free() == 0 || matches!(self.reply, ReplyBuffer::Posted(_)) {
             return Ok(false);
         }
-        let reply = match std::mem::replace(&mut self.reply, ReplyBuffer::Posted) {
-            ReplyBuffer::Posted => return Ok(false),
+        let reply = match std::mem::replace(&mut self.reply, ReplyBuffer::Posted(round.now)) {
             ReplyBuffer::Held(buffer) => Some(buffer),
-            ReplyBuffer::Missing => queue.reply_buffers().pop(),
+            _ => queue.take_reply_buffer_for_handshake(),
         };
         let Some(reply) = reply else {
             self.reply = ReplyBuffer::Missing;
@@ -247,32 +229,17 @@ impl OutboundHandshake {
             .await_reply(ring.queue(), self.ring, reply)
             .map_err(Fault::during("post a receive"))?;
         // The last reply must have brought a credit, if the receiver uses credits.
-        let trailer =
-            self.session.trailer(sequence, true).ok_or(Fault::Goodbye(Goodbye::Protocol))?;
+        let trailer = self.session.request(sequence).ok_or(Fault::Goodbye(Goodbye::Protocol))?;
         let mut message = pool.take().ok_or(Fault::Limit)?;
         message.set_len(0);
         message.extend(&self.tag.emit());
         message.extend(&self.unsent.take().unwrap_or_default());
         self.session.seal(&mut message, trailer);
-        if let Err(message) = ring.map(message) {
-            pool.put(message);
+        if let Err(message) = ring.map(pool.share(message)) {
+            pool.release(message);
             return Err(Fault::Limit);
         }
-        self.post_ring(round).map(|()| true)
-    }
-
-    /// Offers the ring's message to the connection. On tcp a socket may take it in parts.
-    fn post_ring<Q: Queue>(&self, round: &mut Round<'_, Q>) -> Result<(), Fault> {
-        let ring = round.guard.ring(self.ring).ok_or(Fault::Closed)?;
-        let queue = round.queues.get_mut(self.connection.rail().index()).ok_or(Fault::Closed)?;
-        let posted = ring.post_chains(|connection, chain| queue.post_send(connection, &chain));
-        posted.map_err(|(error, killed)| {
-            if let Some(killed) = killed {
-                let fault = Fault::during("post a send")(error);
-                round.reporter.send(Report::Killed(killed, Some(fault)));
-            }
-            Fault::Closed
-        })
+        post_ring(self.ring, self.connection.rail(), round).map(|()| true)
     }
 }
 

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::back_pressure::PauseBudget;
-use super::batching::start_message;
 use super::lane::SendOutcome;
 use super::lanes::Lanes;
+use super::send_pool::start_message;
 use super::unresolved::Unresolved;
 use crate::packet::routing::Routes;
 use crate::packet::{Offload, VIRTIO_HEADER};
@@ -96,7 +96,7 @@ impl Transmitter {
 
     /// Reads one round's packets, and posts them. Returns whether it did any work.
     pub fn run<Q: Queue>(&mut self, device: &mut impl Device, round: &mut Round<'_, Q>) -> bool {
-        self.lanes.tick_if_due(round);
+        self.lanes.expire_timers(round.now);
         // Frames that have been waiting go first. That may make room for the packet that caused a
         // pause.
         let mut has_worked = self.lanes.post(round);
@@ -193,7 +193,7 @@ impl Transmitter {
         }
     }
 
-    /// How many send buffers are in no ring. The read buffer is one of them.
+    /// How many send buffers are free. The read buffer is one of them.
     #[inline]
     pub fn free_buffers(&self) -> usize {
         self.lanes.free_buffers() + 1
@@ -210,13 +210,13 @@ impl Transmitter {
         matches!(self.state, ReadState::Reading)
     }
 
-    /// When the current pause ends or the lanes need their next tick, whichever is first.
+    /// When the current pause ends or a lane's timer expires, whichever is first.
     #[inline]
     pub fn deadline(&self) -> Option<Instant> {
-        let tick = self.lanes.next_tick();
+        let timer = self.lanes.next_timer();
         match self.state {
-            ReadState::Paused { until, .. } => Some(tick.map_or(until, |at| at.min(until))),
-            ReadState::Reading | ReadState::DeviceGone => tick,
+            ReadState::Paused { until, .. } => Some(timer.map_or(until, |at| at.min(until))),
+            ReadState::Reading | ReadState::DeviceGone => timer,
         }
     }
 

@@ -64,6 +64,20 @@ impl<'a> Switch<'a> {
         let master = if is_silent { "nomaster".into() } else { format!("master 198.18.{port}.0") };
         self.run(&format!("ip link set h{}p{port} {master}", host.n));
     }
+
+    /// Makes the switch drop the packets from a host's port that match this nftables expression. `None`
+    /// ends that.
+    pub fn drop_from(&self, host: &Node<'_>, port: u8, which: Option<&str>) {
+        let name = format!("h{}p{port}", host.n);
+        self.run(&match which {
+            None => format!("nft delete table netdev {name}"),
+            Some(which) => format!(
+                "nft 'add table netdev {name}; add chain netdev {name} in \
+                 {{ type filter hook ingress device {name} priority 0; }}; \
+                 add rule netdev {name} in {which} drop'"
+            ),
+        });
+    }
 }
 
 impl Node<'_> {

@@ -1,8 +1,7 @@
 //! The teardown race on a real device, and the removal of that device under load.
 
-use ibtun::pool::Buffer;
 use ibtun::rail::verbs::{Verbs, VerbsConnection};
-use ibtun::rail::{Completion, Completions, Fabric, FabricEvent, Notify, Queue};
+use ibtun::rail::{Completion, Completions, Fabric, FabricEvent, Notify, Queue, SharedBuffer};
 use ibtun::ring::{self, Driver, Handled, RingId, Stale, WrId};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -22,13 +21,13 @@ impl End<Verbs> {
     }
 
     /// Sends, and waits until the completion is in the queue. It is left there.
-    fn send(&mut self, driver: &mut Driver<VerbsConnection, Buffer>, ring: RingId) -> WrId {
+    fn send(&mut self, driver: &mut Driver<VerbsConnection, SharedBuffer>, ring: RingId) -> WrId {
         self.queue.arm().unwrap();
         let mut buffer = self.buffers.pop().unwrap();
         buffer.set_len(8);
         let mut guard = driver.enter();
         let mut ring = guard.ring(ring).unwrap();
-        let wr_id = ring.map(buffer).unwrap();
+        let wr_id = ring.map(SharedBuffer::new(buffer)).unwrap();
         assert!(ring.post_chains(|qp, chain| self.queue.post_send(qp, &chain)).is_ok());
         let patience = Timespec { tv_sec: 60, tv_nsec: 0 };
         assert_eq!(poll(&mut [PollFd::new(&self.queue, PollFlags::IN)], Some(&patience)), Ok(1));

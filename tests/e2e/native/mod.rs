@@ -14,6 +14,7 @@ mod doctor_network;
 pub mod encryption;
 mod ensure;
 pub mod ethernet;
+mod failover;
 mod fleet;
 mod groups;
 mod harmless_cures;

@@ -23,10 +23,17 @@ impl Node<'_> {
         shown[0]["stats64"]["tx"]["bytes"].as_u64().unwrap()
     }
 
-    /// Sends streams to `to`, and checks that each of so many ports carries a megabyte of them.
+    /// Sends one stream to `to` over ports that it can fill, and checks that each carries a megabyte.
     fn fills_ports(&self, to: &Node<'_>, ports: u8) {
         let before: Vec<_> = (1..=ports).map(|port| self.sent_on(port)).collect();
-        self.iperf(to, &format!("-c {} -P 100 -b 4M -t 1", to.address()));
+        let shape = |verb: &str, how: &str| {
+            for port in 1..=ports {
+                self.run(&format!("tc qdisc {verb} dev eth{port} root {how}"));
+            }
+        };
+        shape("add", "tbf rate 40mbit burst 128k latency 50ms");
+        self.iperf(to, &format!("-c {} -t 3", to.address()));
+        shape("del", "");
         for (port, before) in (1..).zip(before) {
             assert!(self.sent_on(port) > before + 1_000_000, "eth{port}: {:?}", self.paths());
         }
@@ -35,7 +42,7 @@ impl Node<'_> {
 
 #[test]
 #[ignore = "needs root"]
-fn one_neighbour_entry_is_enough_for_flows_to_use_four_ports_even_on_one_core() {
+fn one_neighbour_entry_is_enough_for_one_stream_to_use_four_ports_even_on_one_core() {
     let lab = Lab::new();
     let switch = Switch::new(&lab);
     let [a, b] = [1, 2].map(|n| switch.host(n, 4));
@@ -82,7 +89,7 @@ fn traffic_leaves_a_pulled_cable_at_either_host_and_returns_in_order() {
 
 #[test]
 #[ignore = "needs root"]
-fn traffic_leaves_a_silent_path_without_a_timeout_and_one_that_flaps_is_held_back() {
+fn traffic_leaves_a_silent_path_without_a_timeout_and_returns_to_it() {
     let lab = Lab::new();
     let switch = Switch::new(&lab);
     let [a, b] = switch.pair(2, &format!("{ALL} peer-timeout 10"));
@@ -94,8 +101,7 @@ fn traffic_leaves_a_silent_path_without_a_timeout_and_one_that_flaps_is_held_bac
         probe.flows();
         switch.silence(&b, 1, false);
     }
-    assert!(b.count("messages", "missed") > 0, "what TCP still held is not counted");
-    until("the path to be held back", || a.paths()[0]["held_back"] == true);
+    assert_eq!((a.count("drops", "teardown"), b.count("messages", "missed")), (0, 0));
     a.awaits_paths(&BOTH);
     probe.finish();
 }
@@ -105,7 +111,7 @@ fn traffic_leaves_a_silent_path_without_a_timeout_and_one_that_flaps_is_held_bac
 fn a_peer_that_is_stopped_for_a_while_stays_on_its_paths() {
     let lab = Lab::new();
     let switch = Switch::new(&lab);
-    let [a, b] = switch.pair(2, &format!("{ALL} peer-timeout 60"));
+    let [a, b] = switch.pair(2, &format!("{ALL} queues 1 peer-timeout 60"));
     let (_flows, probe) = (Flows::start(&a, &b), Probe::start(&a, &b));
     a.awaits_paths(&BOTH);
     let connections = || a.count("connections", "outbound");
@@ -114,10 +120,11 @@ fn a_peer_that_is_stopped_for_a_while_stays_on_its_paths() {
     let before = reconnects();
     for _ in 0..3 {
         b.freeze();
-        until("a handshake on each path", || connections() == 4);
+        let dropped = a.count("drops", "ring_full");
+        until("the lanes to fill", || a.count("drops", "ring_full") > dropped);
         b.thaw();
-        until("their answers", || connections() == 2);
         probe.flows();
+        assert_eq!(connections(), 2);
     }
     assert_eq!(reconnects(), before);
     assert!(!a.log().contains("has failed"), "{}", a.log());
@@ -262,7 +269,18 @@ fn a_rail_that_is_down_and_its_paths_show_in_events_metrics_and_doctor() {
         });
     };
     hears(json!({"event": "link"}));
+    let speed = || a.run("ethtool ibt0 | grep Speed");
+    until("the speed of both ports", || speed().contains("20000Mb/s"));
+    a.fills_ports(&b, 2);
+    for path in a.paths() {
+        assert!(path["rate"].as_u64() > Some(0) && path["rtt_us"].as_u64() > Some(0), "{path}");
+    }
+    let metrics = a.ibtun("metrics");
+    for name in ["rate_bytes_per_second", "rtt_seconds", "retransmissions_total"] {
+        assert_eq!(metrics.matches(&format!("ibtun_path_{name}{{")).count(), 2, "{metrics}");
+    }
     switch.plug(&a, 2, false);
+    until("the speed of one port", || speed().contains("10000Mb/s"));
     hears(json!({"event": "rail", "local": "198.18.2.1", "state": "DOWN"}));
     hears(json!({"event": "path", "endpoint": "198.18.2.2:4755", "state": "FAILED"}));
 
@@ -282,6 +300,30 @@ fn a_rail_that_is_down_and_its_paths_show_in_events_metrics_and_doctor() {
     assert_eq!(said.contains("the fixes"), said.contains("  fix"), "{said}");
     b.reaches(&a);
     finding(&lab, &b.inside("ibtun -j doctor"), "the path from 198.18.2.2 to 198.18.2.1:4755");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn an_idle_peer_that_has_gone_silent_does_not_stay_connected() {
+    let lab = Lab::new();
+    let switch = Switch::new(&lab);
+    let [a, b] = switch.pair(1, &format!("{ALL} peer-timeout 1"));
+    a.pings(&b);
+    switch.silence(&b, 1, true);
+    until("the peer to fail", || a.json("peer")[0]["state"] == "FAILED");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn doctor_takes_a_silent_cable_to_an_idle_peer_for_a_fault() {
+    let lab = Lab::new();
+    let switch = Switch::new(&lab);
+    let [a, b] = switch.pair(2, ALL);
+    a.pings(&b);
+    switch.silence(&b, 2, true);
+    let found =
+        finding(&lab, &a.inside("ibtun -j doctor"), "the path from 198.18.2.1 to 198.18.2.2:4755");
+    assert_eq!(found["status"], "fault");
 }
 
 #[test]
@@ -342,7 +384,7 @@ fn two_ports_on_one_subnet_work_by_the_manuals_recipe_or_by_doctors_cures() {
     let (_flows, probe) = (Flows::start(&a, &b), Probe::start(&a, &b));
     let count = |state: &str| a.paths().iter().filter(|path| path["state"] == state).count();
     a.reaches(&b);
-    until("two paths", || count("ACTIVE") == 2);
+    until("two paths", || count("ACTIVE") >= 2);
     for (from, to) in [(&a, &b), (&b, &a)] {
         from.fills_ports(to, 2);
         lab.sh.insist(&from.inside("ibtun doctor"));

@@ -17,8 +17,8 @@ const PEERS: u16 = 1000;
 /// The first peer's port. Each has the address `10.9.0.0` plus its port.
 const FIRST: u16 = 10_000;
 /// The most connections from the link that the peers have accepted, and on which no packet has come
-/// yet. Each holds one of the link's reply buffers until the link has read the peer's greeting, and the
-/// link closes a connection for which it has no buffer. Only a packet proves that it has read the greeting.
+/// yet. Each holds one of the link's reply buffers until the link has read the peer's greeting.
+/// Only a packet proves that it has read the greeting.
 const MOST_OPENING: usize = 128;
 
 fn address(port: u16) -> Ipv4Addr {
@@ -69,7 +69,7 @@ pub fn play<F: HostFabric>() {
     let welcome =
         Reply(Ok(Welcome { version: VERSION, tag: Tag(1), mtu: 1500, encrypts: false })).emit();
     let (mut connections, mut answered) = (Vec::new(), BTreeSet::new());
-    let (mut ungreeted, mut inlets) = (BTreeMap::new(), Vec::new());
+    let (mut ungreeted, mut inlets) = (BTreeMap::new(), BTreeMap::new());
     let (mut requests, mut opening) = (BTreeMap::new(), BTreeSet::new());
     let start = std::time::Instant::now();
     while answered.len() < count.into() {
@@ -107,28 +107,32 @@ pub fn play<F: HostFabric>() {
             let mut polled = Completions::new();
             end.queue.poll(&mut polled).unwrap();
             for completion in polled {
-                let (Completion::Received(_, mut message)
-                | Completion::Returned {
-                    buffer: mut message,
-                    purpose: BufferRole::Message(_),
-                    ..
-                }) = completion
-                else {
-                    continue;
+                let mut message = match completion {
+                    Completion::Received(_, buffer)
+                    | Completion::Returned { buffer, purpose: BufferRole::Message(_), .. } => {
+                        buffer
+                    }
+                    Completion::Returned { buffer, purpose: BufferRole::SentReply(_), .. } => {
+                        end.sent_replies.push(buffer);
+                        continue;
+                    }
+                    _ => continue,
                 };
                 if let Some((inlet, request)) = ungreeted.remove(&port) {
                     let (request, reply, receiver) = (&request, &welcome, end.address);
                     let terms = Opening { request, reply, sender: link, receiver };
                     end.answer_greeting(&inlet, &terms, &mut message);
-                    inlets.push(inlet);
+                    inlets.insert(port, (inlet, 0));
                     continue;
                 }
-                assert_eq!(
-                    ibtun::packet::addresses(&message[FIRST_PACKET..]).unwrap().1,
-                    address(port)
-                );
-                answered.insert(port);
-                opening.remove(&port);
+                if let Some(packet) = message.get(FIRST_PACKET..) {
+                    assert_eq!(ibtun::packet::addresses(packet).unwrap().1, address(port));
+                    answered.insert(port);
+                    opening.remove(&port);
+                }
+                let (inlet, count) = inlets.get_mut(&port).unwrap();
+                *count += 1;
+                end.acknowledge(inlet, message, *count);
             }
         }
     }

@@ -10,13 +10,13 @@ use ibtun::pool::{Buffer, Region};
 use ibtun::rail::tcp::Tcp;
 use ibtun::rail::{
     Attachment, Completion, Completions, ConnId, ConnectionParams, FabricEvent, FabricParams,
-    HostFabric, Queue, RailBuffers,
+    HostFabric, Queue, RailBuffers, SharedBuffer,
 };
 use ibtun::ring::{self, Handled, WrId};
 use ibtun::wire::{
-    BUFFER_SIZE, Credentials, Goodbye, Greeting, Handshake, Hello, MESSAGE_HEADER, Opening,
-    RECORDS_FOLLOW, ReceiverProtocol, Refusal, Reply, SenderProtocol, Side, Tag, Trailer,
-    frame_header,
+    Acknowledgement, BUFFER_SIZE, Credentials, Goodbye, Greeting, Handshake, Hello, MESSAGE_HEADER,
+    Opening, RECORDS_FOLLOW, ReceiverProtocol, Record, Refusal, Reply, SenderProtocol, Side, Tag,
+    Trailer, frame_header,
 };
 
 use crate::lab::{Lab, eventually, fabric, is_helper, until};
@@ -34,7 +34,7 @@ pub fn hello_from(port: u16) -> Hello {
 
 /// The end of the message with this number.
 pub fn trailer(sequence: u64) -> Vec<u8> {
-    Trailer { sequence, is_listening: false, has_waited: false }.emit().into()
+    Trailer { sequence, is_oldest: true, ..Trailer::default() }.emit().into()
 }
 
 /// The tag that this reply to a request assigns.
@@ -74,7 +74,8 @@ impl<F: HostFabric> Line<F> {
 
     /// The next message, with one packet. It is encrypted if the connection is.
     pub fn seal(&mut self, packet: &[u8]) -> Vec<u8> {
-        let trailer = self.protocol.trailer(self.sequence, false).expect("a credit");
+        assert!(self.protocol.spend_credit(false));
+        let trailer = Trailer { sequence: self.sequence, is_oldest: true, ..Trailer::default() };
         self.sequence += 1;
         let mut message = Region::carve(1, 2048).unwrap().1.remove(0);
         message.set_len(0);
@@ -95,7 +96,8 @@ pub struct End<F: HostFabric> {
     /// For the replies that it waits for.
     replies: Vec<Buffer>,
     /// For the replies that it sends.
-    sent_replies: Vec<Buffer>,
+    pub sent_replies: Vec<Buffer>,
+    has_own_queues: bool,
     heard: Option<Buffer>,
 }
 
@@ -119,6 +121,7 @@ impl<F: HostFabric> End<F> {
             receives: messages,
             replies: awaited_replies,
             sent_replies,
+            has_own_queues: own.is_some(),
             heard: None,
         }
     }
@@ -178,7 +181,7 @@ impl<F: HostFabric> End<F> {
         loop {
             // An empty flight asks for the next part of the answer.
             let body = SenderProtocol::flight_message(std::mem::take(&mut flight));
-            let trailer = line.protocol.trailer(0, true).expect("a credit");
+            let trailer = line.protocol.request(0).expect("a credit");
             let message = [&line.tag.emit()[..], &body, &trailer.emit()].concat();
             let reply = self.ask(&mut line.connection, &message);
             if let Some(answer) = line.protocol.handle_handshake_reply(&reply)? {
@@ -212,10 +215,32 @@ impl<F: HostFabric> End<F> {
         let flight = protocol.handle_records(body.strip_prefix(&RECORDS_FOLLOW).unwrap());
         handshake.receive(&flight.expect("a flight")).unwrap().expect("a greeting");
         protocol.open(handshake.next_flight(&self.greeting()), None);
-        protocol.reply(None, &mut records);
+        protocol.reply(None, Acknowledgement::default(), &mut records);
+        self.send_reply(inlet, &records);
+    }
+
+    /// Acknowledges a message that is the `count`th on its connection, if it asks for that, and posts its
+    /// buffer again.
+    pub fn acknowledge(&mut self, inlet: &F::InboundHandle, mut message: Buffer, count: u64) {
+        let mut body = &mut message[MESSAGE_HEADER..];
+        let trailer = Trailer::take(&mut body).unwrap();
+        let next = trailer.sequence + u64::from(!body.is_empty());
+        if self.has_own_queues {
+            self.queue.post_own(inlet, Tag(0), message).unwrap();
+        } else {
+            self.queue.post_receive(&mut vec![message]).unwrap();
+        }
+        if trailer.wants_reply {
+            let mut records = Vec::new();
+            Record::Acknowledgement(Acknowledgement { next, count, window: 0 }).emit(&mut records);
+            self.send_reply(inlet, &records);
+        }
+    }
+
+    fn send_reply(&mut self, inlet: &F::InboundHandle, records: &[u8]) {
         let mut reply = self.sent_replies.pop().unwrap();
         reply.set_len(0);
-        reply.extend(&records);
+        reply.extend(records);
         self.queue.post_reply(inlet, Tag(0), reply).unwrap();
     }
 
@@ -291,7 +316,7 @@ impl<F: HostFabric> End<F> {
         let (keeper, mut driver) = ring::table(1);
         let id = keeper.open(connection, 1).ok().unwrap();
         let mut guard = driver.enter();
-        guard.ring(id).unwrap().map(buffer).unwrap();
+        guard.ring(id).unwrap().map(SharedBuffer::new(buffer)).unwrap();
         let mut posted = false;
         until("a completion", || {
             let offered = guard.ring(id).unwrap().post_chains(|connection, chain| {
@@ -304,7 +329,8 @@ impl<F: HostFabric> End<F> {
             let Some(wr_id) = self.poll() else {
                 return posted && message.len() > BUFFER_SIZE;
             };
-            let handled = guard.handle_tx_wc(wr_id, true, |buffer| self.buffers.push(buffer));
+            let handled =
+                guard.handle_tx_wc(wr_id, true, |mut sent| self.buffers.extend(sent.take()));
             matches!(handled, Handled::Completed(_))
         });
     }

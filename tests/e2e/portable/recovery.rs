@@ -15,7 +15,7 @@ fn a_stopped_peer_is_noticed_holds_up_no_other_and_is_reached_again() {
     // Each of these is sent only once the one before has come back, so none is lost by its own
     // doing, and a single one that the stopped peer costs is missed.
     let mut rounds = 0;
-    until("the watchdog", || {
+    until("the ring to stall", || {
         a.run("for _ in {1..20}; do ping -c 1 -W 30 10.9.0.3; done");
         rounds += 1;
         ["stalled", "timeout"].iter().any(|code| a.peer(2)["last_error"]["code"] == *code)
@@ -27,7 +27,7 @@ fn a_stopped_peer_is_noticed_holds_up_no_other_and_is_reached_again() {
     probe.finish();
     stopped.thaw();
     flood.finish();
-    assert!(a.comes_to_rest()["tx_slots"]["reclaimed"].as_u64() > Some(0));
+    assert!(a.comes_to_rest()["drops"]["teardown"].as_u64() > Some(0));
     stopped.comes_to_rest();
 }
 

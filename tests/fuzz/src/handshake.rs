@@ -7,8 +7,9 @@ use std::sync::LazyLock;
 use std::time::{Duration, SystemTime};
 
 use ibtun::wire::{
-    self, Authority, Credentials, Greeted, Greeting, Handshake, Hello, Opening, ReceiverProtocol,
-    Record, Reply, SenderProtocol, SharedKey, Side, Tag, TlsFiles, Trailer, Welcome,
+    self, Acknowledgement, Authority, Credentials, Greeted, Greeting, Handshake, Hello, Opening,
+    ReceiverProtocol, Record, Reply, SenderProtocol, SharedKey, Side, Tag, TlsFiles, Trailer,
+    Welcome,
 };
 
 fn now() -> SystemTime {
@@ -145,7 +146,7 @@ pub fn credentials(bytes: &[u8]) {
 }
 
 fn let_reply(receiver: &mut ReceiverProtocol) {
-    let trailer = Trailer { sequence: 0, is_listening: true, has_waited: false };
+    let trailer = Trailer { wants_reply: true, ..Trailer::default() };
     receiver.take_trailer(&mut &mut trailer.emit()[..]).unwrap();
 }
 
@@ -155,7 +156,7 @@ fn open_receiver(ciphers: Option<Box<wire::Ciphers>>) -> ReceiverProtocol {
     let_reply(&mut receiver);
     receiver.handle_records(&SenderProtocol::flight_message(b"a")[wire::RECORDS_FOLLOW.len()..]);
     receiver.open(b"b".into(), ciphers);
-    receiver.reply(None, &mut Vec::new());
+    receiver.reply(None, Acknowledgement::default(), &mut Vec::new());
     assert!(receiver.is_open());
     receiver
 }
@@ -178,8 +179,8 @@ pub fn records(bytes: &[u8]) {
                 receiver.answer(flight);
             }
             let mut reply = Vec::new();
-            if receiver.has_reply(Some(1), false) {
-                receiver.reply(Some(1), &mut reply);
+            if receiver.has_reply(true) {
+                receiver.reply(Some(1), Acknowledgement::default(), &mut reply);
                 assert!((1..=wire::MAX_REPLY).contains(&reply.len()));
             }
             assert!(was_open || !receiver.is_open());
@@ -197,7 +198,7 @@ pub fn replies(bytes: &[u8]) {
     let mut sender = SenderProtocol::new();
     let reply = &bytes[..bytes.len().min(wire::MAX_REPLY)];
     for _ in 0..64 {
-        sender.trailer(0, true);
+        sender.request(0);
         match sender.handle_handshake_reply(reply) {
             Ok(Some(flight)) => assert!(flight.len() <= wire::MAX_FLIGHT),
             Ok(None) => {}
@@ -212,14 +213,14 @@ pub fn replies(bytes: &[u8]) {
     let (mut sender, mut receiver) = (SenderProtocol::new(), ReceiverProtocol::new());
     let mut message = SenderProtocol::flight_message(b"a");
     loop {
-        message.extend(sender.trailer(0, true).expect("a credit").emit());
+        message.extend(sender.request(0).expect("a credit").emit());
         let mut body = &mut message[wire::RECORDS_FOLLOW.len()..];
         receiver.take_trailer(&mut body).unwrap();
         if receiver.handle_records(body).is_some() {
             receiver.answer(flight.clone());
         }
         let mut reply = Vec::new();
-        receiver.reply(Some(1), &mut reply);
+        receiver.reply(Some(1), Acknowledgement::default(), &mut reply);
         assert!((1..=wire::MAX_REPLY).contains(&reply.len()));
         if let Some(whole) = sender.handle_handshake_reply(&reply).unwrap() {
             return assert_eq!(whole, flight);
@@ -237,6 +238,6 @@ pub fn sealed(bytes: &[u8]) {
 
     assert!(receiver.decrypt(&mut bytes.to_vec()).is_err() && !receiver.is_open());
     assert!(sender.handle_reply(&mut bytes.to_vec()).is_err());
-    assert!(sender.into_ciphers().unwrap().sealer.decrypt_own(&mut bytes.to_vec()).is_none());
+    assert!(sender.unseal(&mut bytes.to_vec()).is_none());
     assert!(wire::count_packets(bytes) <= u64::from(u16::MAX).max(bytes.len() as u64));
 }

@@ -3,7 +3,7 @@
 //!
 //! `tx/back_pressure.rs` limits how long a pause may last.
 
-use super::{Lane, RingState};
+use super::Lane;
 use crate::rail::Queue;
 use crate::worker::context::Round;
 use crate::worker::counters::Loss;
@@ -13,7 +13,7 @@ use crate::worker::counters::Loss;
 pub enum SendOutcome {
     /// The worker is to stop reading the device, and offer the same frame again later.
     Pause,
-    /// The frame is in the ring or the backlog, or it has been counted as dropped.
+    /// The frame is in the lane's queue or its backlog, or it has been counted as dropped.
     Consumed,
 }
 
@@ -23,12 +23,12 @@ pub(super) enum WhenFull {
     /// Back-pressure: the worker stops reading until there is room.
     Pause,
     /// The last pause did not help, or the lane has not had a ring yet. Packets are dropped until
-    /// one finds room in a ring.
+    /// one finds room in the lane's queue.
     Drop,
 }
 
 impl Lane {
-    /// Handles a packet that does not fit into the ring. `may_pause` is false once the worker has
+    /// Handles a packet that does not fit into the lane's queue. `may_pause` is false once the worker has
     /// paused for as long as it may.
     #[inline]
     pub fn handle_ring_full<Q: Queue>(
@@ -48,7 +48,7 @@ impl Lane {
         self.pause_or_drop(Loss::WaitFull, may_pause, round)
     }
 
-    /// Counts a frame that found room in the ring. The ring is moving, so a pause is worth trying
+    /// Counts a frame that found room in the lane's queue. The queue is moving, so a pause is worth trying
     /// again when it is next full.
     #[inline]
     pub fn note_sent(&mut self, frame_len: usize) {
@@ -73,11 +73,10 @@ impl Lane {
 
     /// A lane with a standing queue does not pause. The queue would outlast the pause, and the
     /// pause would hold up the packets that could overtake the queue. That reason does not apply
-    /// while the ring is silent or retiring, because no packet can overtake then.
+    /// while the lane is silent, because no packet can overtake then.
     #[inline]
     fn pauses_when_full(&self) -> bool {
-        let is_moving = matches!(self.state, RingState::Open(_)) && !self.is_silent();
-        let is_standing = is_moving && self.queueing.as_ref().is_some_and(|it| it.is_standing());
+        let is_standing = self.sender.as_ref().is_some_and(|sender| sender.has_standing_queue());
         self.when_full == WhenFull::Pause && !is_standing
     }
 }

@@ -1,16 +1,17 @@
-//! The frames that wait to enter a lane's ring: those in its backlog, and the broadcasts that it
+//! The frames that wait for a lane's sender: those in its backlog, and the broadcasts that it
 //! has not read.
+
+use std::time::Instant;
 
 use super::Lane;
 use super::ring_full::WhenFull;
-use crate::pool::Pool;
 use crate::rail::Queue;
-use crate::worker::context::Reporter;
+use crate::worker::context::{Reporter, Round};
 use crate::worker::counters::Loss;
 use crate::worker::orders::Copies;
 use crate::worker::tx::backlog::{Backlog, ByteBudget};
-use crate::worker::tx::batching::RingWriter;
 use crate::worker::tx::broadcast::BroadcastLog;
+use crate::worker::tx::send_pool::SendPool;
 
 impl Lane {
     pub fn set_copies(&mut self, copies: Copies, broadcasts: &mut BroadcastLog) {
@@ -28,18 +29,10 @@ impl Lane {
 
     #[inline]
     pub fn has_waiting_frames(&self, broadcasts: &BroadcastLog) -> bool {
-        self.has_backlog() || self.replay.is_some() || broadcasts.has_unread(self.cursor)
+        self.has_backlog() || broadcasts.has_unread(self.cursor)
     }
 
-    /// Whether the lane has packets to send. Messages that a dead ring has yet to give back do not
-    /// count.
-    pub(super) fn has_packets(&self, broadcasts: &BroadcastLog) -> bool {
-        self.has_backlog()
-            || broadcasts.has_unread(self.cursor)
-            || self.replay.as_ref().is_some_and(|replay| replay.has_messages())
-    }
-
-    /// Keeps a frame until the ring can take it. Returns false if the backlog has no room.
+    /// Keeps a frame until the sender can take it. Returns false if the backlog has no room.
     pub fn enqueue(&mut self, frame: &[u8], budget: &mut ByteBudget) -> bool {
         self.backlog.push(frame, budget)
     }
@@ -49,16 +42,16 @@ impl Lane {
         std::mem::take(&mut self.backlog)
     }
 
-    /// Copies as much of the backlog into the ring as fits. Returns whether it copied any frame.
-    pub fn send_backlog<C>(
+    /// Gives the sender as much of the backlog as fits. Returns whether it took any frame.
+    pub fn send_backlog(
         &mut self,
-        ring: &mut RingWriter<'_, C>,
-        pool: &mut Pool,
+        pool: &mut SendPool,
         budget: &mut ByteBudget,
+        now: Instant,
     ) -> bool {
         let before = budget.used();
         while let Some(frame) = self.backlog.front()
-            && self.queueing.as_mut().is_some_and(|it| it.copy(ring, frame, pool))
+            && self.sender.as_mut().is_some_and(|it| it.copy(frame, pool, now))
         {
             self.traffic.count_sent(frame.len());
             self.backlog.pop(budget);
@@ -66,14 +59,12 @@ impl Lane {
         budget.used() != before
     }
 
-    /// Copies as many unread broadcasts into the ring as fit. Returns whether the lane advanced in
-    /// the log.
+    /// Gives the sender as many unread broadcasts as fit. Returns whether the lane advanced in the log.
     pub fn send_broadcasts<Q: Queue>(
         &mut self,
-        ring: &mut RingWriter<'_, Q::Connection>,
-        pool: &mut Pool,
+        pool: &mut SendPool,
         broadcasts: &mut BroadcastLog,
-        reporter: &Reporter<Q>,
+        round: &Round<'_, Q>,
     ) -> bool {
         // A flooded frame must not overtake the backlog, which may hold an older frame of the same
         // flow.
@@ -84,13 +75,13 @@ impl Lane {
         let missed = broadcasts.read(&mut self.cursor, |frame| {
             // One frame for a thousand peers must not take all buffers from the packets behind it.
             let is_copied = !pool.is_low()
-                && self.queueing.as_mut().is_some_and(|it| it.copy(ring, frame, pool));
+                && self.sender.as_mut().is_some_and(|it| it.copy(frame, pool, round.now));
             if is_copied {
                 self.traffic.count_sent(frame.len());
             }
             is_copied
         });
-        reporter.count_drops(Loss::Multicast, missed, Some(&self.traffic));
+        round.reporter.count_drops(Loss::Multicast, missed, Some(&self.traffic));
         self.cursor != before
     }
 
@@ -111,17 +102,22 @@ impl Lane {
         reporter.count_drops(Loss::Multicast, missed, Some(&self.traffic));
     }
 
-    /// Drops all waiting frames, because no ring will come. It calls `dropped` with each frame of
-    /// the backlog.
+    /// Drops all waiting frames, because no ring will come. It calls `dropped` with each frame that
+    /// has never been sent.
     pub fn give_up<Q: Queue>(
         &mut self,
         reason: Loss,
+        pool: &mut SendPool,
         budget: &mut ByteBudget,
         broadcasts: &mut BroadcastLog,
         reporter: &Reporter<Q>,
         mut dropped: impl FnMut(&[u8]),
     ) {
-        self.disconnect();
+        if let Some(sender) = self.sender.take() {
+            self.sequence = sender.sequence();
+            sender.give_up(reason, pool, reporter, &mut dropped);
+        }
+        self.stop_connecting();
         self.when_full = WhenFull::Drop;
         while let Some(frame) = self.backlog.front() {
             reporter.count_drops(reason, 1, Some(&self.traffic));

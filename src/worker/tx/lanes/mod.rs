@@ -11,40 +11,35 @@ use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 
-use self::schedule::{Schedule, Ticks, ask_for_ring};
+use self::schedule::{Schedule, ask_for_ring};
 use super::backlog::ByteBudget;
 use super::broadcast::BroadcastLog;
 use super::handshakes::Handshakes;
-use super::lane::{Lane, Retirement, SendOutcome};
+use super::lane::{Lane, SendOutcome};
+use super::send_pool::SendPool;
 use crate::packet::Mode;
 use crate::pool::{Buffer, Pool};
-use crate::rail::{PeerId, Queue};
+use crate::rail::{PeerId, Queue, SharedBuffer};
 use crate::ring::RingId;
-use crate::wire::{self, Ciphers, MESSAGE_HEADER};
+use crate::wire::{self, MESSAGE_HEADER};
 use crate::worker::context::{Reporter, Round};
 use crate::worker::counters::{Loss, Traffic};
-use crate::worker::orders::Copies;
+use crate::worker::orders::{Copies, OpenedRing};
 
 /// The most bytes that may wait for connections in all lanes of one worker.
 const MAX_BACKLOG: usize = 8 << 20;
 
 pub struct Lanes {
     mode: Mode,
-    pool: Pool,
-    ticks: Ticks,
+    pool: SendPool,
     by_id: FxHashMap<PeerId, Box<Lane>>,
     /// For each index of the ring table, the peer whose lane last had a ring there.
     by_ring_index: FxHashMap<u16, PeerId>,
     /// The rings that no lane has yet. They take their send buffers from the same pool.
     handshakes: Handshakes,
     schedule: Schedule,
-    /// How many rings were silent at the last post.
-    silent_rings: usize,
     /// The limit for the backlogs of all lanes.
     budget: ByteBudget,
-    /// The limit for messages that wait for retransmission. It is as much as all rings can hold at
-    /// once.
-    replay_budget: ByteBudget,
     broadcasts: BroadcastLog,
     /// Whether there has been a broadcast since the last post.
     has_new_broadcasts: bool,
@@ -54,14 +49,11 @@ impl Lanes {
     pub fn new(mode: Mode, pool: Pool) -> Self {
         Self {
             mode,
-            replay_budget: ByteBudget::new(pool.free() * wire::BUFFER_SIZE),
-            pool,
-            ticks: Ticks::default(),
+            pool: SendPool::new(pool),
             by_id: FxHashMap::default(),
             by_ring_index: FxHashMap::default(),
             handshakes: Handshakes::default(),
             schedule: Schedule::default(),
-            silent_rings: 0,
             budget: ByteBudget::new(MAX_BACKLOG),
             broadcasts: BroadcastLog::default(),
             has_new_broadcasts: false,
@@ -85,18 +77,16 @@ impl Lanes {
         };
         let frame = message.get(MESSAGE_HEADER..).unwrap_or_default();
         let frame_len = frame.len();
-        let Some(mut ring) = lane.writer(self.silent_rings, round) else {
+        if !lane.has_ring() {
             return self.enqueue(id, frame, may_pause, round);
-        };
-        if lane.send(&mut ring, message, &mut self.pool) {
-            lane.note_sent(frame_len);
-        } else if lane.handle_ring_full(may_pause, round) == SendOutcome::Pause {
-            return SendOutcome::Pause;
         }
-        // The lane is scheduled after a drop too, so that the next post notices if its ring has
-        // gone silent.
+        // The lane is scheduled even if it has no room, so that it asks for an acknowledgement.
         self.schedule.add(id, lane);
-        SendOutcome::Consumed
+        if lane.send(message, &mut self.pool, round.now) {
+            lane.note_sent(frame_len);
+            return SendOutcome::Consumed;
+        }
+        lane.handle_ring_full(may_pause, round)
     }
 
     /// Puts a frame into a lane's backlog, and asks for a ring if the lane has none.
@@ -116,7 +106,7 @@ impl Lanes {
         } else {
             lane.handle_backlog_full(may_pause, round)
         };
-        if lane.ring().is_some() {
+        if lane.has_ring() {
             self.schedule.add(id, lane);
         } else {
             // The lane asks even if the frame was dropped. Otherwise a full budget would keep new
@@ -170,17 +160,16 @@ impl Lanes {
         let Self { pool, budget, broadcasts, .. } = self;
         let lane = self.by_id.get_mut(&id).filter(|lane| lane.has_unread_flood(broadcasts));
         let Some(lane) = lane else { return };
-        let reporter = round.reporter;
-        if let Some(mut ring) = lane.writer(self.silent_rings, round) {
-            lane.send_broadcasts(&mut ring, pool, broadcasts, reporter);
+        if lane.has_ring() {
+            lane.send_broadcasts(pool, broadcasts, round);
         }
-        lane.enqueue_broadcasts(broadcasts, budget, reporter);
+        lane.enqueue_broadcasts(broadcasts, budget, round.reporter);
     }
 
     /// Puts the buffers of a destroyed ring back into the pool.
-    pub fn refill_pool(&mut self, buffers: Vec<Buffer>) {
+    pub fn refill_pool(&mut self, buffers: Vec<SharedBuffer>) {
         for buffer in buffers {
-            self.pool.put(buffer);
+            self.pool.release(buffer);
         }
     }
 
@@ -212,22 +201,17 @@ impl Lanes {
     pub fn open_ring<Q: Queue>(
         &mut self,
         id: PeerId,
-        ring: RingId,
-        ciphers: Option<Box<Ciphers>>,
+        opened: OpenedRing,
         round: &mut Round<'_, Q>,
     ) {
         let Some(lane) = self.by_id.get_mut(&id) else { return };
-        if let Some(established) = self.handshakes.remove(ring, round.queues) {
-            lane.open(established, ciphers, self.mode, round);
-            self.by_ring_index.insert(ring.index(), id);
-        } else {
-            lane.stop_connecting();
+        lane.stop_connecting();
+        if let Some(established) = self.handshakes.remove(opened.ring, round.queues) {
+            self.by_ring_index.insert(opened.ring.index(), id);
+            lane.add_ring(id, self.mode, established, opened, round);
         }
         self.schedule.on_broadcast.insert(id);
         self.schedule.add(id, lane);
-        if lane.has_spare_credits() || lane.awaits_dead_ring() {
-            self.ticks.add(id, round.now);
-        }
     }
 
     /// Moves one lane's backlog to the end of another's. The first lane stops waiting for a ring.
@@ -251,20 +235,27 @@ impl Lanes {
         }
     }
 
-    pub fn retire(&mut self, id: PeerId, ring: RingId, ending: Retirement, now: Instant) {
-        let Some(lane) = self.by_id.get_mut(&id) else { return };
-        lane.retire(ring, ending);
-        self.schedule.add(id, lane);
-        self.ticks.add(id, now);
+    pub fn retire(&mut self, id: PeerId, ring: RingId, now: Instant) {
+        if let Some(sender) = self.by_id.get_mut(&id).and_then(|lane| lane.sender()) {
+            sender.retire(ring, now);
+        }
+        self.visit(id);
     }
 
-    pub fn set_watched(&mut self, id: PeerId, is_watched: bool) {
-        let Some(lane) = self.by_id.get_mut(&id) else { return };
-        lane.set_watched(is_watched);
-        self.schedule.add(id, lane);
+    pub fn set_several_paths(&mut self, id: PeerId, has_several: bool) {
+        if let Some(lane) = self.by_id.get_mut(&id) {
+            lane.set_several_paths(has_several);
+        }
     }
 
-    /// Drops all that waits in a lane, and calls `dropped` with each frame of its backlog.
+    /// Makes the next post visit a lane.
+    pub fn visit(&mut self, id: PeerId) {
+        if let Some(lane) = self.by_id.get_mut(&id) {
+            self.schedule.add(id, lane);
+        }
+    }
+
+    /// Drops all that waits in a lane, and calls `dropped` with each frame that has never been sent.
     pub fn give_up<Q: Queue>(
         &mut self,
         id: PeerId,
@@ -273,8 +264,14 @@ impl Lanes {
         dropped: impl FnMut(&[u8]),
     ) {
         let Some(lane) = self.by_id.get_mut(&id) else { return };
-        lane.give_up(reason, &mut self.budget, &mut self.broadcasts, reporter, dropped);
-        lane.discard_replay(&mut self.replay_budget, reporter);
+        lane.give_up(
+            reason,
+            &mut self.pool,
+            &mut self.budget,
+            &mut self.broadcasts,
+            reporter,
+            dropped,
+        );
         self.schedule.on_broadcast.insert(id);
     }
 
@@ -285,6 +282,6 @@ impl Lanes {
 
     #[inline]
     pub fn waiting_bytes(&self) -> usize {
-        self.budget.used() + self.replay_budget.used() + self.broadcasts.bytes()
+        self.budget.used() + self.pool.copies.used() + self.broadcasts.bytes()
     }
 }

@@ -2,7 +2,7 @@
 //! next packet may go without being reordered.
 //!
 //! A flow with no packet among the held messages is *sparse*. Its packet goes into an *express*
-//! message, which is inserted ahead of the ordinary messages. A ring holds at most one express
+//! message, which is inserted ahead of the ordinary messages. A queue holds at most one express
 //! message, and that is never its newest message.
 
 use crate::packet::FlowHash;
@@ -11,7 +11,7 @@ use crate::packet::FlowHash;
 const BUCKETS: usize = 1024;
 const HOST_BUCKETS: usize = 64;
 
-/// The generations of the messages that a ring has not posted yet.
+/// The positions of the messages in a queue, counted from the first message that it ever had.
 pub type Held = std::ops::Range<u64>;
 
 /// The number of an ordinary message. Express messages are not counted, so the number does not
@@ -19,16 +19,16 @@ pub type Held = std::ops::Range<u64>;
 /// newest message, where any packet may safely go.
 type Number = u16;
 
-/// The earliest position in the ring at which a packet keeps its flow in order.
+/// The earliest position in the queue at which a packet keeps its flow in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Position {
-    /// A new express message at this generation.
+    /// A new express message at this position.
     NewExpress(u64),
     /// The end of the express message.
     Express(u64),
     /// The end of the message that has its flow's last packet.
     Behind(u64),
-    /// The end of the ring.
+    /// The end of the queue.
     Last,
 }
 
@@ -40,18 +40,16 @@ pub struct FlowPositions {
     unknown: [Number; HOST_BUCKETS],
     /// How many express messages there have been.
     expresses: u64,
-    /// The generation of the last express message.
+    /// The position of the last express message.
     express: Option<u64>,
 }
 
 #[expect(clippy::cast_possible_truncation, reason = "only the low bits are wanted")]
 impl FlowPositions {
-    /// Makes the table for a ring whose first message gets the generation `first`.
-    pub fn new(first: u64) -> Self {
-        let before = first.wrapping_sub(1) as Number;
+    pub fn new() -> Self {
         Self {
-            newest: [before; BUCKETS],
-            unknown: [before; HOST_BUCKETS],
+            newest: [Number::MAX; BUCKETS],
+            unknown: [Number::MAX; HOST_BUCKETS],
             expresses: 0,
             express: None,
         }
@@ -70,9 +68,9 @@ impl FlowPositions {
         }
     }
 
-    pub fn note_express(&mut self, generation: u64) {
+    pub fn note_express(&mut self, position: u64) {
         self.expresses += 1;
-        self.express = Some(generation);
+        self.express = Some(position);
     }
 
     pub fn position_for(&self, hash: FlowHash, held: &Held) -> Position {
@@ -80,8 +78,8 @@ impl FlowPositions {
         let is_barred = unknown.is_some_and(|&number| self.find(number, held).is_some());
         let bucket = hash.flow.and_then(|flow| self.newest.get(flow as usize % BUCKETS));
         let Some(&number) = bucket.filter(|_| !is_barred) else { return Position::Last };
-        if let Some(generation) = self.find(number, held) {
-            return Position::Behind(generation);
+        if let Some(position) = self.find(number, held) {
+            return Position::Behind(position);
         }
         let next = match self.express {
             Some(express) if held.contains(&express) => return Position::Express(express),
@@ -93,16 +91,16 @@ impl FlowPositions {
         if next < held.end { Position::NewExpress(next) } else { Position::Last }
     }
 
-    /// The generation of the ordinary message with this number, if the ring still holds that
+    /// The position of the ordinary message with this number, if the queue still holds that
     /// message.
     fn find(&self, number: Number, held: &Held) -> Option<u64> {
         let express = self.express.filter(|it| held.contains(it));
         let posted_expresses = self.expresses - u64::from(express.is_some());
         let first = held.start.wrapping_sub(posted_expresses) as Number;
-        let mut generation = held.start + u64::from(number.wrapping_sub(first));
-        if express.is_some_and(|express| express <= generation) {
-            generation += 1;
+        let mut position = held.start + u64::from(number.wrapping_sub(first));
+        if express.is_some_and(|express| express <= position) {
+            position += 1;
         }
-        held.contains(&generation).then_some(generation)
+        held.contains(&position).then_some(position)
     }
 }
