@@ -44,7 +44,7 @@ fn main() {
         ["ethernet"] => ethernet::run(),
         ["encryption"] => encryption::run(),
         ["handshakes"] => handshakes::run(),
-        ["rails"] => rails::run(),
+        ["rails", ..] => rails::run(),
         ["restart"] => restart::run(),
         ["down"] => faults::down(),
         ["isolation"] => faults::isolation(),

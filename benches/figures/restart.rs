@@ -1,8 +1,10 @@
 //! How long `link restart` stops the traffic of a link in Ethernet mode, in a bridge with STP.
 
+use std::thread::sleep;
+use std::time::Duration;
+
 use crate::lab::{Lab, Node};
 use crate::load::rounds;
-use crate::rails::longest_gap;
 use crate::report::Spread;
 
 pub fn run() {
@@ -29,4 +31,19 @@ pub fn run() {
     report("no restart", &a, &b, false);
     report("the host that pings restarts", &a, &b, true);
     report("the host that answers restarts", &b, &a, true);
+}
+
+/// The longest time in milliseconds between two answers to a ping every 5 ms, around a fault.
+fn longest_gap(from: &Node<'_>, to: &Node<'_>, fault: impl FnOnce()) -> f64 {
+    let said = from.lab.file("pings");
+    from.spawn(&format!("ping -n -D -i 0.005 -w 2 {} >{said}", to.address()));
+    sleep(Duration::from_millis(500));
+    fault();
+    from.lab.sh.insist(&format!("grep -q transmitted {said}"));
+    let said = std::fs::read_to_string(said).unwrap();
+    let answers = said.lines().filter(|line| line.contains(" time="));
+    let time = |line: &str| line[1..].split(']').next().unwrap().parse().unwrap();
+    let times: Vec<f64> = answers.map(time).collect();
+    assert!(times[times.len() - 1] - times[0] > 1.8, "the pings have not come back: {said}");
+    times.windows(2).map(|pair| (pair[1] - pair[0]) * 1e3).fold(0.0, f64::max)
 }
