@@ -4,7 +4,7 @@ use std::net::UdpSocket;
 
 use serde_json::Value;
 
-use crate::lab::{Lab, Node, Probe, Switch, quote};
+use crate::lab::{Lab, Node, Probe, Switch, introduce, quote};
 use crate::native::discovery::all_ping_each_other;
 use crate::native::encryption::{PING, capture, keyed, wear_out_a_key};
 use crate::native::recipes::{hosts, recipe, with_own};
@@ -109,4 +109,33 @@ fn fifty_containers_on_each_of_two_hosts_reach_each_other_and_lock_no_more_memor
     assert_eq!([&a, &b].map(|host| host.count("frames", "flooded")), [0, 0]);
     assert_eq!([&a, &b].map(pinned), before);
     println!("With {} containers, as with none, a link has pinned {}", all.len(), before[0]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn one_byte_for_each_of_200_ethernet_peers_at_once_is_not_dropped() {
+    let lab = Lab::new();
+    let hub = lab.link(1, "mode ethernet queues 1");
+    let bind = |node: &Node<'_>| {
+        let socket = node.within(|| UdpSocket::bind("0.0.0.0:7"));
+        socket.set_read_timeout(Some(std::time::Duration::from_mins(1))).unwrap();
+        socket
+    };
+    let join = |n| {
+        let peer = lab.link(n, "mode ethernet queues 1");
+        introduce(&[&hub, &peer]);
+        peer.reaches(&hub);
+        (bind(&peer), peer)
+    };
+    let peers: Vec<_> = (2..=201).map(join).collect();
+    let sender = bind(&hub);
+    hub.freeze();
+    for (_, peer) in &peers {
+        sender.send_to(&[1], (peer.address(), 7)).unwrap();
+    }
+    hub.thaw();
+    for (receiver, _) in &peers {
+        assert_eq!(receiver.recv(&mut [0; 2]).unwrap(), 1);
+    }
+    assert_eq!(hub.count("drops", "ring_full"), 0);
 }
