@@ -136,7 +136,9 @@ impl OutboundTable {
         if is_of_path {
             peer.fail_path(path, error.code(), cx);
         }
-        let is_left = is_of_path && peer.paths().standing(path) == Standing::Failed;
+        // A guessed path disappears when the peer's greeting arrives, and may fail before it is closed.
+        let is_gone = || peer.candidates(&cx.rails).iter().all(|it| it.path != path);
+        let is_left = is_of_path && (peer.paths().standing(path) == Standing::Failed || is_gone());
         let has_hope = has_others || is_left && peer.has_usable_path(&cx.rails);
         if gives_up || !has_hope {
             return self.lane_failed(peer, id, error, cx);

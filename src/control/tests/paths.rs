@@ -152,6 +152,22 @@ fn a_lane_that_one_rail_has_no_room_for_takes_another_at_once() {
 }
 
 #[test]
+fn the_failure_of_a_path_that_a_greeting_has_just_withdrawn_is_no_error_of_the_peer() {
+    let mut rig = Rig::new();
+    rig.fail_ring(Fault::Timeout);
+    let (attempt, _) = rig.attempt().unwrap();
+    let mut peer = peer_on(0);
+    peer.greeting.ends.retain(|end| end.place != attempt.rail().number());
+    let id = ConnId::inbound(0);
+    rig.link.handle_event(FabricEvent::Request(id, peer.endpoint.ip(), peer.request()), rig.now);
+    let Some(Action::Accept(_, reply, _)) = rig.actions().pop() else { panic!("not accepted") };
+    peer.greet(rig.line(id), &reply);
+    rig.link.handle_event(FabricEvent::Failed(attempt, Fault::NoListener), rig.now);
+    assert!(rig.link.peers().all(|peer| peer.last_error.is_none()));
+    assert!(rig.attempt().is_some());
+}
+
+#[test]
 fn a_lane_gets_one_connection_on_each_path_at_most_and_lateness_closes_none() {
     for shortage in [Shortage::Busy, Shortage::Late, Shortage::Silent] {
         let mut rig = Rig::new();
