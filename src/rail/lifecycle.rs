@@ -19,6 +19,9 @@ const RETRY: Duration = Duration::from_millis(500);
 /// If a closing rail destroys none of its connections for this long, it counts as impossible to
 /// stop.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(15);
+/// The same while another rail works, whose traffic a new process would interrupt. The kernel's
+/// connection manager can hold up a destroy for over a minute, while it retries a message.
+const CLOSE_TIMEOUT_BESIDE_WORKING_RAIL: Duration = Duration::from_mins(3);
 
 enum RailPhase<Q> {
     Stopped,
@@ -43,6 +46,21 @@ enum RailPhase<Q> {
     },
     /// The rail's thread is closing the fabric.
     Stopping,
+}
+
+/// What a rail's next step depends on in the rest of the link.
+#[derive(Clone, Copy)]
+pub(crate) struct Surroundings {
+    /// Whether the link still has connections on this rail.
+    pub is_in_use: bool,
+    /// Whether any of the link's rails has carrier.
+    pub has_carrier: bool,
+    /// The number of workers.
+    pub workers: usize,
+}
+
+fn close_timeout(link_has_carrier: bool) -> Duration {
+    if link_has_carrier { CLOSE_TIMEOUT_BESIDE_WORKING_RAIL } else { CLOSE_TIMEOUT }
 }
 
 /// What the engine must do next for a rail.
@@ -292,9 +310,9 @@ impl<Q: Queue> Rail<Q> {
         self.state = RailPhase::Stopped;
     }
 
-    /// Moves on to the next phase if that is possible. `is_in_use` says whether the link still has
-    /// connections on this rail, and `workers` is the number of workers.
-    pub(crate) fn advance(&mut self, is_in_use: bool, workers: usize, now: Instant) -> NextStep {
+    /// Moves on to the next phase if that is possible.
+    pub(crate) fn advance(&mut self, link: Surroundings, now: Instant) -> NextStep {
+        let Surroundings { is_in_use, has_carrier, workers } = link;
         let wanted = self.site.filter(|_| self.is_wanted());
         match &mut self.state {
             RailPhase::Stopped if self.not_before.is_none_or(|at| at <= now) => {
@@ -308,7 +326,9 @@ impl<Q: Queue> Rail<Q> {
                 return NextStep::DetachQueues;
             }
             RailPhase::Closing { since: since @ None } => *since = Some(now),
-            RailPhase::Closing { since: Some(since) } if now >= *since + CLOSE_TIMEOUT => {
+            RailPhase::Closing { since: Some(since) }
+                if now >= *since + close_timeout(has_carrier) =>
+            {
                 return NextStep::NewProcess;
             }
             _ => {}
@@ -317,11 +337,40 @@ impl<Q: Queue> Rail<Q> {
     }
 
     /// When [`Self::advance`] is due.
-    pub(crate) fn deadline(&self, now: Instant) -> Option<Instant> {
+    pub(crate) fn deadline(&self, link_has_carrier: bool, now: Instant) -> Option<Instant> {
         match self.state {
             RailPhase::Stopped if self.is_wanted() => Some(self.not_before.unwrap_or(now)),
-            RailPhase::Closing { since } => Some(since.map_or(now, |since| since + CLOSE_TIMEOUT)),
+            RailPhase::Closing { since } => {
+                Some(since.map_or(now, |since| since + close_timeout(link_has_carrier)))
+            }
             _ => None,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::task::Waker;
+
+    use super::*;
+    use crate::rail::tcp::TcpQueue;
+    use crate::util::mailbox::mailbox;
+
+    #[test]
+    fn a_rail_that_cannot_be_stopped_waits_longer_for_a_new_process_while_another_works() {
+        let seconds_until_new_process = |has_carrier| {
+            let (commands, _received) = mailbox(Waker::noop().clone());
+            let mut rail = Rail::<TcpQueue>::new(commands, mpsc::channel().1);
+            rail.started(None, true);
+            rail.restart();
+            let (link, start) =
+                (Surroundings { is_in_use: true, has_carrier, workers: 1 }, Instant::now());
+            let mut now = start;
+            while !matches!(rail.advance(link, now), NextStep::NewProcess) {
+                now = rail.deadline(has_carrier, now).unwrap();
+            }
+            (now - start).as_secs()
+        };
+        assert_eq!([false, true].map(seconds_until_new_process), [15, 180]);
     }
 }

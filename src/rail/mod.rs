@@ -37,8 +37,8 @@ pub use fabric::{
     Adapter, ConnectionParams, Fabric, FabricEvent, FabricOpener, HostFabric, OpenedFabric, QpInfo,
 };
 pub use ids::{ConnId, LaneId, MAX_RAILS, PeerId, RailId};
-pub(crate) use lifecycle::NextStep;
 pub use lifecycle::Rail;
+pub(crate) use lifecycle::{NextStep, Surroundings};
 pub use queue::{
     BATCH, BufferRole, Completion, Completions, Notify, Origin, OutstandingWrs, Queue, Transfer,
     WorkRequestTable,

@@ -8,7 +8,7 @@ use super::workers::{RingOwner, Workers};
 use crate::control::{Action, Link};
 use crate::rail::{
     ConnId, FabricEvent, FabricOpener, Fault, LaneId, NextStep, Queue, Rail, RailCommand, RailId,
-    RailReport, RailThread, Reaped, Reaper, SharedBuffer,
+    RailReport, RailThread, Reaped, Reaper, SharedBuffer, Surroundings,
 };
 use crate::ring::Killed;
 use crate::util::mailbox::mailbox;
@@ -135,8 +135,13 @@ impl<Q: Queue> Engine<Q> {
 
     /// When the next turn is due, if nothing wakes the engine earlier.
     pub fn deadline(&self, link: &Link, now: Instant) -> Option<Instant> {
-        let rails = self.rails.iter().filter_map(|rail| rail.deadline(now)).min();
+        let rails =
+            self.rails.iter().filter_map(|rail| rail.deadline(self.has_carrier(), now)).min();
         earliest([self.messages_are_left.then_some(now), rails, link.deadline()])
+    }
+
+    fn has_carrier(&self) -> bool {
+        self.rails.iter().any(Rail::has_carrier)
     }
 
     fn rail_ids(&self) -> impl Iterator<Item = RailId> + use<Q> {
@@ -178,7 +183,7 @@ impl<Q: Queue> Engine<Q> {
         for (id, rail) in self.rails() {
             link.set_rail(id, rail.info(), now);
         }
-        link.set_up(self.is_up && self.rails.iter().any(Rail::has_carrier), now);
+        link.set_up(self.is_up && self.has_carrier(), now);
         self.run_actions(link, now);
     }
 
@@ -192,8 +197,13 @@ impl<Q: Queue> Engine<Q> {
             link.abandon_handshakes(id, now);
             self.run_actions(link, now);
         }
+        let surroundings = Surroundings {
+            is_in_use: link.has_connections_on(id),
+            has_carrier: self.has_carrier(),
+            workers: self.workers.count(),
+        };
         let Some(rail) = self.rails.get_mut(id.index()) else { return Ok(()) };
-        match rail.advance(link.has_connections_on(id), self.workers.count(), now) {
+        match rail.advance(surroundings, now) {
             NextStep::Nothing => {}
             NextStep::DetachQueues => self.workers.detach(id),
             NextStep::NewProcess => return Err(EngineError::Undestroyable),

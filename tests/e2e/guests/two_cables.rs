@@ -34,7 +34,7 @@ impl Ports for Cables {
                 lab.sh.run(&format!("ip link set {} protodown {state}", lab.wire));
             }
             PortFault::Removal if is_broken => {
-                lab.sh.run(&format!("timeout 60 rdma link delete {}", lab.wire));
+                lab.sh.run(&format!("timeout 150 rdma link delete {}", lab.wire));
             }
             PortFault::Removal => lab.add_rdma_device(),
         }
