@@ -173,7 +173,7 @@ impl Lab {
         let is_jammed = queue_pairs.contains("type GSI state ERR");
         if is_jammed {
             self.sh.run(&format!(
-                "timeout 60 rdma link delete {port}; rdma link add {port} type rxe netdev {port}"
+                "timeout 150 rdma link delete {port}; rdma link add {port} type rxe netdev {port}"
             ));
         }
         is_jammed
