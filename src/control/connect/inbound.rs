@@ -360,15 +360,45 @@ impl InboundTable {
         })
     }
 
-    /// Whether a connection's receive queue has room to keep it. The last place in a queue stays free
-    /// for handshakes, so that a peer which has rebooted can replace its own dead connection.
-    pub fn has_room_for(&self, id: ConnId, peer: PeerId, greeted: &Greeted) -> bool {
+    /// Makes room to keep a connection in its receive queue. Returns false if there is none.
+    ///
+    /// The last place in a queue stays free for handshakes, so that a peer which has rebooted can replace
+    /// its own dead connection. Once three quarters are taken, a new connection displaces a spare one.
+    /// Otherwise spare connections, and those whose path has died unnoticed, could keep other streams out.
+    pub fn make_room_for(
+        &mut self,
+        id: ConnId,
+        peer: PeerId,
+        greeted: &Greeted,
+        cx: &mut Context,
+    ) -> bool {
         let Some(queue) = self.admitted.get(&id).map(|entry| entry.queue) else { return false };
         let open = self.open_counts.get(&queue).copied().unwrap_or(0);
-        self.limits.get(&queue.rail).is_none_or(|&limit| open + 1 < limit)
-            || self
-                .replaced_by(id, peer, self.stream_of(id, greeted))
-                .any(|(_, old)| old.queue == queue && old.open().is_some())
+        let limit = self.limits.get(&queue.rail).copied().unwrap_or(usize::MAX);
+        let stream = self.stream_of(id, greeted);
+        let frees_a_place = |old: &InboundEntry| old.queue == queue && old.open().is_some();
+        if open < limit / 4 * 3 || self.replaced_by(id, peer, stream).any(|it| frees_a_place(it.1))
+        {
+            return true;
+        }
+        let Some(spare) = self.oldest_spare(queue, stream.map(|stream| (peer, stream))) else {
+            return open + 1 < limit;
+        };
+        self.close(spare, cx);
+        true
+    }
+
+    /// The oldest connection in a queue whose stream has another, or is the stream of a `new` one.
+    fn oldest_spare(&self, queue: ReceiveQueue, new: Option<(PeerId, StreamId)>) -> Option<ConnId> {
+        let has_several = |(peer, stream)| {
+            let open = self.of_peer(peer).filter_map(|(_, entry)| entry.open());
+            new == Some((peer, stream)) || open.filter(|it| it.stream == Some(stream)).count() > 1
+        };
+        let is_spare = |id: &&ConnId| {
+            let stream = self.admitted.get(id).and_then(|it| it.peer.zip(it.open()?.stream));
+            stream.is_some_and(has_several)
+        };
+        self.by_queue.get(&queue)?.iter().find(is_spare).copied()
     }
 
     /// Makes an authenticated connection a peer's, and closes the older connections that it replaces.

@@ -121,7 +121,7 @@ impl Link {
         } else {
             self.meet(&Meeting { at: endpoint, greeted, session: &session, mtu: hello.mtu }, true)?
         };
-        if !self.inbound.has_room_for(id, peer, greeted) {
+        if !self.inbound.make_room_for(id, peer, greeted, &mut self.cx) {
             self.cx.record_no_room(self.peers.subject(endpoint));
             self.remove_peer_if_unused(peer);
             return Err(Refusal::Busy);

@@ -168,6 +168,35 @@ fn the_failure_of_a_path_that_a_greeting_has_just_withdrawn_is_no_error_of_the_p
 }
 
 #[test]
+fn a_spare_connection_makes_way_in_a_full_receive_queue_and_a_streams_last_does_not() {
+    let mut rig = Rig::new();
+    let ends = [endpoint(0, 2), endpoint(0, 102)];
+    let [first, spare] = ends.map(|endpoint| OtherEnd { endpoint, ..link_with(&ends) });
+    let [second, third] = [3, 4].map(|host| {
+        let address = [10, 9, 0, host].into();
+        rig.link.set_neighbour(address, Some(endpoint(0, host).into()), rig.now).unwrap();
+        link_with(&[endpoint(0, host)])
+    });
+    rig.actions();
+    for (other, number) in [(&first, 0), (&spare, 1)] {
+        assert!(rig.connect_from(other, ConnId::inbound(number)).greeted.is_ok());
+    }
+    // The last place is kept for handshakes, so two open connections fill this queue.
+    rig.link.limit_inbound(RailId::default(), Some(3));
+    let Outcome { greeted, actions, .. } = rig.connect_from(&second, ConnId::inbound(2));
+    assert!(greeted.is_ok(), "a spare connection kept a peer out");
+    let oldest = ConnId::inbound(0);
+    assert!(actions.iter().any(|action| matches!(action, Action::Halt(id) if *id == oldest)));
+
+    rig.link.limit_inbound(RailId::default(), Some(4));
+    let id = ConnId::inbound(3);
+    rig.link.handle_event(FabricEvent::Request(id, third.endpoint.ip(), third.request()), rig.now);
+    let Some(Action::Accept(_, reply, _)) = rig.actions().pop() else { panic!("not accepted") };
+    rig.link.limit_inbound(RailId::default(), Some(3));
+    assert_eq!(third.greet(rig.line(id), &reply).greeted, Err(Goodbye::Refused(Refusal::Busy)));
+}
+
+#[test]
 fn a_lane_gets_one_connection_on_each_path_at_most_and_lateness_closes_none() {
     for shortage in [Shortage::Busy, Shortage::Late, Shortage::Silent] {
         let mut rig = Rig::new();
