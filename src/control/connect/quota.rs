@@ -128,12 +128,22 @@ impl HandshakeQuota {
                     }
                 })
         };
-        let Some(id) = self.waiting.values().find(may_start).map(|request| request.id) else {
+        let mut ready = self.waiting.iter().filter(|(_, request)| may_start(request));
+        let Some((&first, &ConnectionRequest { source, .. })) = ready.next() else {
             let is_held_back = is_throttled && !self.waiting.is_empty();
             self.retry_at = self.rate.next_allowed().filter(|_| is_held_back);
             return None;
         };
-        let request = self.dequeue(id)?;
+        // A source's turn goes to its newest request. The sender may have given up the older ones, and
+        // each of those would hold a place until its deadline, while the next grew stale too.
+        let of_source = ready.filter(|(_, request)| request.source == source).map(|(&at, _)| at);
+        let newest = of_source.chain([first]).max_by_key(|position| position.serial)?;
+        let request = self.dequeue(self.waiting.get(&newest)?.id)?;
+        if let Some(passed) = self.waiting.remove(&first) {
+            let position = Position { rank: newest.rank, ..first };
+            self.positions.insert(passed.id, position);
+            self.waiting.insert(position, passed);
+        }
         if request.source.is_unknown() {
             self.running_unknown += 1;
             if request.hello.uses_tls {
@@ -141,7 +151,7 @@ impl HandshakeQuota {
             }
         }
         self.loads.entry(request.source).or_default().running += 1;
-        self.running.insert(id, request.source);
+        self.running.insert(request.id, request.source);
         Some(request)
     }
 

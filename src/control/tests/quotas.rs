@@ -105,6 +105,16 @@ fn a_completed_handshake_makes_room_for_a_waiting_request() {
 }
 
 #[test]
+fn a_sources_newest_request_starts_first() {
+    let mut fleet = link_with_key(1);
+    let ids: Vec<_> = (0..FOR_EACH_SOURCE + 3).map(|_| fleet.request(&caller(0))).collect();
+    for (&running, &newest) in accepted(&mut fleet).iter().zip(ids.iter().rev()).take(3) {
+        hang_up(&mut fleet, running);
+        assert_eq!(accepted(&mut fleet), [newest], "a stale request took the place");
+    }
+}
+
+#[test]
 fn a_silent_handshake_ends_at_the_peer_timeout() {
     let (mut fleet, step) = (link_with_key(0), Duration::from_millis(1));
     let id = fleet.request(&caller(STRANGER));
