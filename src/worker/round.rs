@@ -161,7 +161,7 @@ impl<Q: Queue, D: Device> Worker<Q, D> {
         for (RailReceiver { inbound, .. }, queue) in
             rails.receivers.iter_mut().zip(&mut *round.queues)
         {
-            is_reposted &= inbound.post_buffers_and_replies(streams, queue, reporter);
+            is_reposted &= inbound.post_buffers_and_replies(streams, queue, reporter, now);
         }
         reporter.counters().early_bytes.set(streams.early_bytes() as u64);
         // This leaves the guard.

@@ -77,6 +77,15 @@ enum AcceptState<I> {
     Ended,
 }
 
+/// The send of a connection's last reply.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum ReplySend {
+    Complete,
+    Pending,
+    /// It was pending at the last [check](InboundConnection::end_if_reply_is_stuck) too.
+    Overdue,
+}
+
 /// What a connection is used for.
 enum Purpose {
     /// The sender is not authenticated yet. `sequence` is the number in its last flight's trailer.
@@ -97,8 +106,7 @@ pub struct InboundConnection<Q: Queue> {
     purpose: Purpose,
     /// The connection's own receive queue, or `None` if it uses the shared queue.
     window: Option<Window>,
-    /// Whether the send of the last reply has yet to complete.
-    is_replying: bool,
+    last_reply: ReplySend,
     is_scheduled: bool,
     /// When a message first arrived while the session was ending.
     ending_since: Option<Instant>,
@@ -114,7 +122,7 @@ impl<Q: Queue> InboundConnection<Q> {
             session: ReceiverProtocol::new(),
             purpose: Purpose::Handshake { sequence: 0 },
             window,
-            is_replying: false,
+            last_reply: ReplySend::Complete,
             is_scheduled: false,
             ending_since: None,
         }
@@ -345,7 +353,17 @@ impl<Q: Queue> InboundConnection<Q> {
     }
 
     pub fn complete_reply(&mut self) {
-        self.is_replying = false;
+        self.last_reply = ReplySend::Complete;
+    }
+
+    /// Ends the connection if the same reply was pending at the last call. The reply's buffer then comes
+    /// back when the QP is destroyed.
+    pub fn end_if_reply_is_stuck(&mut self, reporter: &Reporter<Q>) {
+        match self.last_reply {
+            ReplySend::Complete => {}
+            ReplySend::Pending => self.last_reply = ReplySend::Overdue,
+            ReplySend::Overdue => self.end(reporter),
+        }
     }
 
     /// Stops posting to the connection, and asks the control thread to close it.
@@ -371,7 +389,7 @@ impl<Q: Queue> InboundConnection<Q> {
             Ok(is_filled && has_replied)
         });
         // Our goodbye must have been sent before the connection is halted.
-        let is_over = !self.is_replying && self.session.goodbye().is_some();
+        let is_over = self.last_reply == ReplySend::Complete && self.session.goodbye().is_some();
         if outcome.is_err() || is_over {
             self.end(reporter);
         }
@@ -416,7 +434,7 @@ impl<Q: Queue> InboundConnection<Q> {
         let AcceptState::Open(handle) = &self.state else { return Ok(true) };
         let credit = self.window.as_ref().map(Window::credit);
         let has_buffers = self.window.as_ref().is_none_or(|window| !window.is_empty());
-        if self.is_replying || !self.session.has_reply(has_buffers) {
+        if self.last_reply != ReplySend::Complete || !self.session.has_reply(has_buffers) {
             return Ok(true);
         }
         if matches!(self.purpose, Purpose::Handshake { .. }) && replies.free() <= replies.reserve {
@@ -429,7 +447,7 @@ impl<Q: Queue> InboundConnection<Q> {
         if let Some(window) = &mut self.window {
             window.note_announced();
         }
-        self.is_replying = true;
+        self.last_reply = ReplySend::Pending;
         queue.post_reply(handle, self.tag, reply).map(|()| true)
     }
 }

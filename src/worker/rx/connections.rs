@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::IpAddr;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
@@ -20,6 +20,10 @@ use crate::worker::counters::{Counters, Loss};
 use crate::worker::device::Device;
 use crate::worker::orders::{Admitted, Answer};
 use crate::worker::rail_queues::RailQueue;
+
+/// While connections wait for buffers, the pending replies are checked at this interval. A reply whose
+/// completion is lost would otherwise keep its buffer for as long as its connection lasts.
+const REPLY_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The receive buffers: either one shared queue, or a window for each connection.
 enum ReceiveBuffers {
@@ -54,6 +58,7 @@ pub struct InboundConnections<Q: Queue> {
     due: Vec<Tag>,
     buffers: ReceiveBuffers,
     replies: ReplyBuffers,
+    next_reply_check: Option<Instant>,
 }
 
 impl<Q: Queue> InboundConnections<Q> {
@@ -81,6 +86,7 @@ impl<Q: Queue> InboundConnections<Q> {
                 None => ReceiveBuffers::Shared(SharedBuffers::new(rail, messages)),
             },
             replies: ReplyBuffers::new(replies),
+            next_reply_check: None,
         }
     }
 
@@ -255,6 +261,7 @@ impl<Q: Queue> InboundConnections<Q> {
         streams: &Streams,
         queue: &mut RailQueue<Q>,
         reporter: &Reporter<Q>,
+        now: Instant,
     ) -> bool {
         let Self { connections, buffers, replies, .. } = self;
         if !self.due.is_empty() {
@@ -272,7 +279,20 @@ impl<Q: Queue> InboundConnections<Q> {
         if let ReceiveBuffers::Own(windows) = buffers {
             windows.publish(reporter.counters().rail(self.rail));
         }
+        if !self.due.is_empty() {
+            self.end_stuck_connections(reporter, now);
+        }
         self.due.is_empty()
+    }
+
+    #[cold]
+    fn end_stuck_connections(&mut self, reporter: &Reporter<Q>, now: Instant) {
+        if self.next_reply_check.is_none_or(|at| at <= now) {
+            self.next_reply_check = Some(now + REPLY_CHECK_INTERVAL);
+            for connection in self.connections.values_mut() {
+                connection.end_if_reply_is_stuck(reporter);
+            }
+        }
     }
 
     /// Replaces the shared receive queue, which recovers all of its buffers.

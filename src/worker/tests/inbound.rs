@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::rig::{RECEIVE_BUFFERS, Rig, authenticated, connection, origin};
+use super::rig::{PEERS, RECEIVE_BUFFERS, Rig, authenticated, connection, origin};
 use crate::packet::Offload;
 use crate::rail::PeerId;
 use crate::wire::{
@@ -77,6 +77,26 @@ fn another_connections_tag_ends_only_the_connection_on_which_it_arrived() {
         matches!(reports[..], [Report::Ended(id, Some(Goodbye::Forged))] if id == connection(forger))
     );
     assert_eq!([victim, forger].map(|tag| rig.receive(tag, &frame())), [1, 0]);
+}
+
+#[test]
+fn connections_whose_replies_never_complete_are_ended_once_another_needs_a_buffer() {
+    let mut rig = Rig::new(2);
+    let ended_within_two_seconds = |rig: &mut Rig| {
+        rig.wait(Duration::from_secs(2));
+        rig.reports().iter().filter(|report| matches!(report, Report::Ended(..))).count()
+    };
+    rig.mock.0.borrow_mut().replies_to_lose = PEERS;
+    for tag in 0..PEERS {
+        rig.admit(Tag(tag.into()));
+    }
+    assert_eq!(ended_within_two_seconds(&mut rig), 0);
+    rig.admit(Tag(PEERS.into()));
+    assert_eq!(
+        ended_within_two_seconds(&mut rig),
+        usize::from(PEERS),
+        "the reply buffers stay lost"
+    );
 }
 
 /// Closes a connection, and returns whether the worker then asks for a rebuild.

@@ -66,6 +66,8 @@ pub struct Traces {
     pub window: Option<u32>,
     /// While this is set, the peers acknowledge no message of their streams.
     pub withholds: bool,
+    /// How many of the worker's next replies never complete.
+    pub replies_to_lose: u8,
     pub completions: VecDeque<Completion>,
     /// The buffers for replies, by the index of the ring that waits.
     awaited: HashMap<u16, Vec<(RingId, Buffer)>>,
@@ -240,10 +242,15 @@ impl Queue for Mock {
     }
 
     fn post_reply(&mut self, _: &Origin, tag: Tag, buffer: Buffer) -> io::Result<()> {
-        self.0.borrow_mut().last_reply = buffer.to_vec();
+        let mock = &mut *self.0.borrow_mut();
+        mock.last_reply = buffer.to_vec();
+        if let Some(fewer) = mock.replies_to_lose.checked_sub(1) {
+            mock.replies_to_lose = fewer;
+            return Ok(());
+        }
         let sent =
             Completion::Returned { purpose: BufferRole::SentReply(tag), buffer, is_ok: true };
-        self.0.borrow_mut().completions.push_back(sent);
+        mock.completions.push_back(sent);
         Ok(())
     }
 
