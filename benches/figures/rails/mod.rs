@@ -53,7 +53,7 @@ impl Carrier {
         }
         let hosts = [1, 2].map(|n| switch.host(n, ports));
         for host in &hosts {
-            host.run("ip mptcp limits set subflows 8 add_addr_accepted 8");
+            host.run("sysctl -qw net.mptcp.enabled=1; ip mptcp limits set subflows 8 add_addr_accepted 8");
         }
         for port in 2..=ports {
             hosts[1].run(&format!("ip mptcp endpoint add 198.18.{port}.2 signal"));
