@@ -388,15 +388,16 @@ impl InboundTable {
         true
     }
 
-    /// The oldest connection in a queue whose stream has another, or is the stream of a `new` one.
+    /// The oldest connection in a queue that no stream depends on. It is a ping or a probe, or its stream
+    /// has another connection, which may be a `new` one.
     fn oldest_spare(&self, queue: ReceiveQueue, new: Option<(PeerId, StreamId)>) -> Option<ConnId> {
         let has_several = |(peer, stream)| {
             let open = self.of_peer(peer).filter_map(|(_, entry)| entry.open());
             new == Some((peer, stream)) || open.filter(|it| it.stream == Some(stream)).count() > 1
         };
         let is_spare = |id: &&ConnId| {
-            let stream = self.admitted.get(id).and_then(|it| it.peer.zip(it.open()?.stream));
-            stream.is_some_and(has_several)
+            let open = self.admitted.get(id).and_then(|entry| entry.peer.zip(entry.open()));
+            open.is_some_and(|(peer, open)| open.stream.is_none_or(|it| has_several((peer, it))))
         };
         self.by_queue.get(&queue)?.iter().find(is_spare).copied()
     }
