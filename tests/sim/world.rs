@@ -99,8 +99,14 @@ pub fn run(seed: u64) -> Outcome {
     net(|net| net.flows.mode = mode);
     net(|net| net.is_tracing = std::env::var_os("IBTUN_SIM_TRACE").is_some());
     let epoch = Instant::now();
-    // A host that is stopped makes each lane to it open a ring on every path, which takes buffers too.
-    let least_txring = is_gentle.then_some(if scenario == Scenario::Slow { 32 } else { 8 });
+    // These runs may lose nothing, so the rings must hold all that is sent during a fault. A host that is
+    // stopped also makes each lane to it open a ring on every path, which takes buffers too.
+    let least_txring = match scenario {
+        Scenario::Hostile => None,
+        Scenario::Isolated => Some(8),
+        Scenario::Failover => Some(16),
+        Scenario::Slow => Some(32),
+    };
     let boot =
         |index| Host::boot(index, random_setup(index, &mut random, admission, least_txring), epoch);
     let hosts: Vec<_> = (0..HOSTS).map(boot).collect();
