@@ -121,12 +121,22 @@ impl Estimate {
             let step = (self.limit - target) / if has_queued { 2 } else { 4 };
             self.limit = (self.limit - step).max(SMALL_FLIGHT);
         }
-        let rate = carried_in(Duration::from_secs(1));
-        if was_full && self.rate > 0 {
-            self.rate = self.rate - self.rate / 4 + rate / 4;
+        // The interval of a flight that found the path empty includes the path's delay.
+        if was_full {
+            self.learn_rate(bytes, interval);
         } else if bytes >= SMALL_FLIGHT {
-            self.rate = self.rate.max(rate);
+            self.learn_rate(bytes, interval.saturating_sub(self.delay));
         }
+    }
+
+    /// Averages the time for a byte, and not the rate. A shaper lets a burst through at once, and a
+    /// few such samples would make an average of rates many times too high. One sample counts as at
+    /// most four times slower than the estimate, because a lost packet may have held it up.
+    fn learn_rate(&mut self, bytes: u64, time: Duration) {
+        let new = u128::from(bytes) * 1_000_000_000 / time.as_nanos().max(1000);
+        let (old, new) = (u128::from(self.rate), new.max((self.rate / 4).max(1).into()));
+        let rate = if old == 0 { new } else { 4 * old * new / (3 * new + old) };
+        self.rate = u64::try_from(rate).unwrap_or(u64::MAX);
     }
 
     fn learn_times(&mut self, Sample { round_trip, bytes, .. }: Sample) {
@@ -191,6 +201,17 @@ mod tests {
             let rate = MESSAGE * 1_000_000 / each;
             assert!(estimate.rate().abs_diff(rate) < rate / 20, "{each}: {}", estimate.rate());
         }
+    }
+
+    #[test]
+    fn the_bursts_that_a_shaper_lets_through_do_not_hide_its_rate() {
+        let mut estimate = Estimate::new(Duration::from_micros(100));
+        // At 25 MB/s, with a burst of one message.
+        for (messages, micros) in [(1, 150), (3, 5400), (4, 8000)].repeat(10) {
+            let round_trip = Duration::from_micros(micros);
+            estimate.learn(Sample { round_trip, bytes: messages * MESSAGE, interval: round_trip });
+        }
+        assert!((25_000_000..60_000_000).contains(&estimate.rate()), "{}", estimate.rate());
     }
 
     #[test]
