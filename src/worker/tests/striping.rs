@@ -180,6 +180,21 @@ fn lanes_that_are_stuck_on_a_failed_path_leave_buffers_for_their_recovery() {
 }
 
 #[test]
+fn retransmissions_leave_buffers_for_other_lanes_and_still_finish() {
+    let mut rig = Rig::new(8);
+    cut(&rig, rig.ring(1));
+    rig.send(&[1; 8]);
+    rig.wait(millis(20));
+    let second = add_ring(&mut rig, 0);
+    rig.wait(millis(5));
+    assert!(!numbers_on(&rig, second).is_empty());
+    rig.send(&[2]);
+    assert_eq!(numbers_on(&rig, rig.ring(2)), [0], "retransmissions took the whole pool");
+    rig.complete_all();
+    assert_eq!(retransmissions(&rig), 8);
+}
+
+#[test]
 fn a_slow_answer_does_not_postpone_the_next_timeout() {
     let mut rig = Rig::new(128);
     for _ in 0..3 {

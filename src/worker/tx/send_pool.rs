@@ -65,6 +65,10 @@ impl SendPool {
         2 * self.free() <= self.total
     }
 
+    pub fn is_three_quarters_used(&self) -> bool {
+        4 * self.free() <= self.total
+    }
+
     /// Takes a free buffer, whatever the quotas say.
     #[inline]
     pub fn take(&mut self) -> Option<Buffer> {

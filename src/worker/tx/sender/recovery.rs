@@ -263,6 +263,12 @@ impl Sender {
             if self.rings.get(index).is_some_and(|ring| message.carriers & ring.bit != 0) {
                 continue;
             }
+            // A copy takes a buffer beyond the lane's quota, and the late ring still has the original.
+            // So when buffers are scarce the copies go one at a time, and leave some for other lanes.
+            let is_in_use = self.rings.get(index).is_some_and(|ring| ring.in_flight() > 0);
+            if is_in_use && pool.is_three_quarters_used() {
+                return has_sent;
+            }
             let Some(copy) = copy_of(message, &self.rings, pool) else { return has_sent };
             let Some(ring) = self.rings.get_mut(index) else { break };
             let numbering = Numbering {
