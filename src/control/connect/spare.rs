@@ -34,19 +34,22 @@ impl OutboundTable {
         let is_eligible = |it: &&Candidate| match shortage {
             Shortage::Busy => paths.is_usable(it) && it.end.is_some() && Some(it.rank) <= working,
             Shortage::Late if working.is_some_and(|rank| it.rank > rank) => false,
-            Shortage::Late | Shortage::StillLate | Shortage::Silent => {
+            // A lane reports this only once in an outage, and its next report comes too late to avoid a loss.
+            Shortage::StillLate => it.rail.is_up(),
+            Shortage::Late | Shortage::Silent => {
                 let last_failure = paths.health(it.path).and_then(Health::last_failure);
-                paths.is_usable(it) || last_failure.is_none_or(|at| cx.now - at >= RETRY_GAP)
+                it.rail.is_up() && paths.standing(it.path) != Standing::Failed
+                    || last_failure.is_none_or(|at| cx.now - at >= RETRY_GAP)
             }
         };
         let eligible = candidates.iter().filter(is_eligible);
-        // Once each port has a connection, a further one would only share a port with those.
-        let taken = eligible
-            .clone()
-            .filter(|it| lane.connections().iter().any(|other| other.path == it.path));
-        if shortage == Shortage::Silent || taken.count() < width(eligible.clone()) {
-            let chosen = peer.choose_path(id, eligible);
-            self.add_on(peer, id, chosen, cx);
+        let Some(chosen) = peer.choose_path(id, eligible.clone()) else { return };
+        // Once each port has a connection that is as good, a further one would only share a port with those.
+        let taken = eligible.clone().filter(|it| {
+            it.rank <= chosen.rank && lane.connections().iter().any(|other| other.path == it.path)
+        });
+        if shortage == Shortage::Silent || taken.count() < width(eligible) {
+            self.add_on(peer, id, Some(chosen), cx);
         }
     }
 
@@ -85,8 +88,8 @@ impl OutboundTable {
         Some(Some(newest + SLOW_ANSWER).filter(|&at| at > cx.now).unwrap_or(cx.now + RETRY_GAP))
     }
 
-    /// Starts the connection, unless an attempt that may yet succeed is under way, or the back-off or the pacer forbids it.
-    /// Returns whether it did.
+    /// Starts the connection, unless the back-off or the pacer forbids it, or an attempt that may yet succeed
+    /// is under way on a path of at least the same rank. Returns whether it did.
     fn add_on(
         &mut self,
         peer: &mut Peer,
@@ -95,11 +98,15 @@ impl OutboundTable {
         cx: &mut Context,
     ) -> bool {
         let (Some(chosen), Some(lane)) = (chosen, peer.lane_ref(id)) else { return false };
-        let has_failed = |path: Path| peer.paths().standing(path) == Standing::Failed;
+        let candidates = peer.candidates(&cx.rails);
+        let rank = |path| Rank::number_of(path, &candidates);
+        let is_worse = |path: Path| {
+            peer.paths().standing(path) == Standing::Failed || rank(path) > rank(chosen.path)
+        };
         let is_allowed = cx.up
             && lane.backoff().ends(cx.now).is_none()
             && (1..MAX_RINGS).contains(&lane.connections().len())
-            && lane.attempts().all(|attempt| attempt.is_slow(cx.now) || has_failed(attempt.path))
+            && lane.attempts().all(|attempt| attempt.is_slow(cx.now) || is_worse(attempt.path))
             && self.pacer.admits(lane.priority(peer.is_alive(cx.now)), cx.now);
         if is_allowed {
             self.request(peer, id, &chosen, cx);

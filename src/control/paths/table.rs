@@ -235,8 +235,18 @@ impl Paths {
         turn: usize,
     ) -> Option<Candidate> {
         let failed = self.records.iter().filter(|it| it.health.standing() == Standing::Failed);
+        let mut free: Vec<_> =
+            candidates.filter(|it| it.rail.is_up() && !taken.contains(&it.path)).collect();
+        let held_back = free.iter().filter(|it| self.standing(it.path) == Standing::Recovering);
+        let held_back = held_back.map(|it| it.rank).min();
         let cost = |it: &Candidate| {
-            let standing = self.standing(it.path).max(Standing::Untested);
+            // A path that is held back has just answered. That is a better hope than an endpoint which the
+            // peer does not name, or a router which may not exist.
+            let own = self.standing(it.path);
+            let is_routed = !it.rail.is_on_subnet_of(it.path.to);
+            let is_unlikely = it.end.is_none() || is_routed && own == Standing::Untested;
+            let yields = is_unlikely && held_back.is_some_and(|rank| rank < it.rank);
+            let standing = own.max(if yields { Standing::Recovering } else { Standing::Untested });
             let last_failure = self.health(it.path).and_then(Health::last_failure);
             // A port that is full or has failed on one path is so on all of its paths.
             let beside_taken = taken.iter().filter(|other| other.shares_an_end(it.path)).count();
@@ -245,8 +255,6 @@ impl Paths {
             let last_failure = last_failure.filter(|_| standing == Standing::Failed);
             (standing, last_failure, it.rank, beside_taken, beside_failed, Reverse(it.speed()))
         };
-        let mut free: Vec<_> =
-            candidates.filter(|it| it.rail.is_up() && !taken.contains(&it.path)).collect();
         let least = free.iter().map(|it| cost(it)).min()?;
         free.retain(|it| cost(it) == least);
         free.get(turn % free.len()).copied().copied()
@@ -285,5 +293,52 @@ impl Paths {
                 && self.standing(path) == Standing::Recovering,
             traffic,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Instant;
+
+    use super::*;
+    use crate::rail::{RailId, RailInfo, RailState};
+
+    #[test]
+    fn a_path_that_is_held_back_is_chosen_before_an_untested_router_or_a_withdrawn_endpoint() {
+        let endpoint = |subnet, host| SocketAddr::from(([198, 18, subnet, host], 4755));
+        let mut rails = LocalRails::default();
+        for id in RailId::all().take(2) {
+            let endpoint = endpoint(id.number(), 1);
+            let rail = RailInfo {
+                endpoint,
+                subnet: ipnet::IpNet::new(endpoint.ip(), 24).unwrap(),
+                fabric: FabricKind::Tcp,
+                is_standby: false,
+                speed: 1,
+                state: RailState::Up,
+            };
+            rails.set(id, Some(rail));
+        }
+        // The peer has lost its first port.
+        let left = endpoint(1, 2);
+        let end = RailEnd {
+            place: 1,
+            endpoint: left,
+            is_tcp: true,
+            is_standby: false,
+            is_up: true,
+            speed: 1,
+        };
+        let mut paths = Paths::default();
+        paths.set_greeting(1, vec![end]);
+        let direct = Path { rail: RailId::all().nth(1).unwrap(), to: left };
+        paths.change_health(direct, |health| {
+            health.fail("timeout", Instant::now());
+            health.succeed(Instant::now());
+        });
+        let candidates = paths.candidates(&rails, endpoint(0, 2));
+        assert_eq!(candidates.len(), 3);
+        let chosen = paths.choose(candidates.iter(), &[], 0).map(|it| it.path);
+        assert_eq!(chosen, Some(direct), "an unlikely path was chosen");
     }
 }

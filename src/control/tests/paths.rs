@@ -125,6 +125,10 @@ impl Rig {
 
     fn open(&mut self) -> Opened {
         self.link.connection_wanted(LANE, self.now);
+        self.accept_attempt()
+    }
+
+    fn accept_attempt(&mut self) -> Opened {
         let (id, _) = self.attempt().unwrap();
         let ring = self.accept(id).into_iter().find_map(|action| match action {
             Action::Order(_, Order::Connected(_, opened)) => Some(opened.ring),
@@ -228,6 +232,56 @@ fn a_slow_attempt_stays_while_the_next_path_is_tried_beside_it() {
 }
 
 #[test]
+fn a_late_lane_does_not_wait_for_an_attempt_on_a_path_of_a_worse_rank() {
+    let (mut rig, second) = (Rig::new(), RailId::all().nth(1).unwrap());
+    rig.open();
+    for id in RailId::all().take(RAILS.into()).skip(2) {
+        rig.link.set_rail(id, None, rig.now);
+    }
+    rig.actions();
+    let mut peer = peer_on(1);
+    peer.greeting.ends.truncate(2);
+    rig.connect_from(&peer, ConnId::inbound(0).on(second));
+
+    // The path on the second rail fails, answers a ping, and is then held back.
+    rig.link.more_rings_wanted(LANE, Shortage::Late, rig.now);
+    let (spare, _) = rig.attempt().unwrap();
+    rig.link.handle_event(FabricEvent::Failed(spare, Fault::Unreachable), rig.now);
+    rig.actions();
+    rig.now += Duration::from_secs(1);
+    let [Action::Connect(ping, ..)] = rig.actions()[..] else { panic!("not one ping") };
+    peer.accept(rig.line(ping), &peer.request());
+
+    // The peer loses its first port, so the first rail tries to reach the second through a router.
+    peer.greeting.ends.remove(0);
+    let actions = rig.connect_from(&peer, ConnId::inbound(1).on(second)).actions;
+    assert!(actions.iter().any(|it| matches!(it, Action::Connect(id, ..) if id.rail() != second)));
+    rig.link.more_rings_wanted(LANE, Shortage::Late, rig.now);
+    let rail = rig.attempt().map(|(id, _)| id.rail());
+    assert_eq!(rail, Some(second), "the lane waited for the worse path");
+}
+
+#[test]
+fn a_late_lane_tries_a_path_that_has_just_failed_if_it_has_answered_since() {
+    let mut rig = Rig::new();
+    rig.open();
+    for id in RailId::all().take(RAILS.into()).skip(2) {
+        rig.link.set_rail(id, None, rig.now);
+    }
+    rig.actions();
+    rig.link.more_rings_wanted(LANE, Shortage::Late, rig.now);
+    let Opened { id: spare, ring } = rig.accept_attempt();
+    for is_silent in [true, false] {
+        rig.link.ring_silence(LANE, ring, is_silent, rig.now);
+    }
+    rig.link.ring_died(spare, None, rig.now);
+    rig.actions();
+    rig.link.more_rings_wanted(LANE, Shortage::Late, rig.now);
+    let rail = rig.attempt().map(|(id, _)| id.rail());
+    assert_eq!(rail, Some(spare.rail()), "a path that answers was not tried");
+}
+
+#[test]
 fn a_spare_connection_that_is_refused_is_not_tried_again_at_once() {
     let mut rig = Rig::new();
     rig.open();
@@ -236,6 +290,27 @@ fn a_spare_connection_that_is_refused_is_not_tried_again_at_once() {
     rig.link.handle_event(FabricEvent::Failed(spare, Fault::Limit), rig.now);
     rig.link.more_rings_wanted(LANE, Shortage::Late, rig.now);
     assert!(rig.attempt().is_none());
+}
+
+#[test]
+fn a_lane_that_stays_late_tries_even_a_path_that_has_just_failed() {
+    let mut rig = Rig::new();
+    rig.open();
+    for id in RailId::all().take(RAILS.into()).skip(2) {
+        rig.link.set_rail(id, None, rig.now);
+    }
+    let mut peer = peer_on(1);
+    peer.greeting.ends.truncate(2);
+    rig.actions();
+    rig.connect_from(&peer, ConnId::inbound(0).on(RailId::all().nth(1).unwrap()));
+    rig.link.more_rings_wanted(LANE, Shortage::Late, rig.now);
+    let (spare, _) = rig.attempt().unwrap();
+    rig.link.handle_event(FabricEvent::Failed(spare, Fault::Unreachable), rig.now);
+    rig.now += Duration::from_millis(100);
+    rig.link.more_rings_wanted(LANE, Shortage::Late, rig.now);
+    assert!(rig.attempt().is_none());
+    rig.link.more_rings_wanted(LANE, Shortage::StillLate, rig.now);
+    assert!(rig.attempt().is_some(), "the only other path was not tried");
 }
 
 #[test]
