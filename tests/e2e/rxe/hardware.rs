@@ -4,6 +4,7 @@
 use std::io::Read;
 use std::os::unix::net::UnixListener;
 
+use super::rails::{assert_rings_are_kept, rings_on};
 use super::standins::pair;
 use crate::lab::{Flows, Lab, Node, PATIENT, Probe, introduce, until};
 use crate::native::doctor::finding;
@@ -17,13 +18,6 @@ fn imitating<'a>(lab: &'a Lab, n: u8, variables: &str, settings: &str) -> Node<'
     let site = lab.site(n);
     lab.sh.run(&format!("{} {variables} {} up", preload(lab, "standin"), site.add(settings)));
     site
-}
-
-/// The numbers of the QPs on which link 1 sends through one RDMA device.
-fn rings_on(node: &Node<'_>, device: &str) -> Vec<u64> {
-    let peer = node.peer(2);
-    let rings = peer["rings"].as_array().unwrap().iter();
-    rings.filter(|it| it["rdma_device"] == device).filter_map(|it| it["qp"].as_u64()).collect()
 }
 
 #[test]
@@ -49,7 +43,7 @@ fn an_adapter_that_is_unplugged_stops_its_rail_and_disturbs_no_other() {
     probe.flows();
     probe.finish();
     assert_eq!(a.workers(), workers);
-    assert!(healthy.len() == 1 && rings_on(&a, &lab.wire).contains(&healthy[0]), "{healthy:?}");
+    assert_rings_are_kept(&a, &lab.wire, &healthy);
     assert!(count(&lab, "destroy failed with EIO") > 0);
     assert!(!a.log().contains("cannot destroy"), "{}", a.log());
     // Each of the two workers finds out once, and does not spin.

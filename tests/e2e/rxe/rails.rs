@@ -14,10 +14,18 @@ fn pair_with_second_rail<'a>(lab: &'a Lab, wire: &str) -> [Node<'a>; 2] {
 }
 
 /// The QPs of a link's rings on one RDMA device.
-fn rings_on(node: &Node<'_>, device: &str) -> Vec<Value> {
+pub(super) fn rings_on(node: &Node<'_>, device: &str) -> Vec<Value> {
     let peer = node.peer(3 - node.n);
     let rings = peer["rings"].as_array().unwrap().iter();
     rings.filter(|ring| ring["rdma_device"] == device).map(|ring| ring["qp"].clone()).collect()
+}
+
+/// Checks that a link still has the rings that it had `before` on an RDMA device, and that it had some.
+#[track_caller]
+pub(super) fn assert_rings_are_kept(node: &Node<'_>, device: &str, before: &[Value]) {
+    let after = rings_on(node, device);
+    let are_kept = before.iter().all(|ring| after.contains(ring));
+    assert!(!before.is_empty() && are_kept, "{before:?} became {after:?}");
 }
 
 #[test]
@@ -36,7 +44,7 @@ fn deleting_one_of_two_rdma_devices_returns_and_disturbs_neither_the_daemon_nor_
         println!("the device was gone after {:.2?}", start.elapsed());
         a.awaits_paths(&states);
         probe.flows();
-        assert!(before.len() == 1 && rings_on(&a, &kept.wire).contains(&before[0]), "{before:?}");
+        assert_rings_are_kept(&a, &kept.wire, &before);
         gone.add_rdma_device();
     }
     a.awaits_paths(&["ACTIVE"; 2]);
@@ -56,7 +64,8 @@ fn two_rails_on_one_rdma_device_each_hear_of_their_own_connections() {
         a.ibtun("peer reset 198.51.100.2 dev ibt0");
     }
     a.awaits_paths(&["ACTIVE"; 2]);
-    until("the old connections to go", || b.count("connections", "inbound") == 2);
+    // Each of the two queues is busy, and so has a connection on each rail.
+    until("only the new connections", || b.count("connections", "inbound") == 4);
     drop(flows);
     // The send buffers are counted for each rail, and take memory only once.
     let pinned = lab.sh.run(&format!("awk '/^VmPin/ {{ print $2 }}' /proc/{}/status", a.pid()));
