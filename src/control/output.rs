@@ -136,6 +136,7 @@ impl Output {
         self.connections += 1;
         self.work += MESSAGE_WORK;
         let id = ConnId::outbound(self.connections).on(path.rail);
+        tracing::debug!(to = %path.to, rail = path.rail.index(), queue = hello.queue, "connecting");
         self.actions.push_back(Action::Connect(id, path.to, hello.emit(), terms));
         id
     }
