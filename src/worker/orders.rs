@@ -120,7 +120,7 @@ pub enum Shortage {
     Busy,
     /// All of its rings are late.
     Late,
-    /// They have stayed late, so a path of a worse rank is worth trying too.
+    /// They have stayed late, so it is worth trying a path of a worse rank, or one that has just failed.
     StillLate,
     /// They have been late for a long time, so even a path that shares a port with them is worth trying.
     Silent,

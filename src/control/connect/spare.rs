@@ -13,8 +13,10 @@ use crate::control::peer::Peer;
 use crate::rail::LaneId;
 use crate::worker::{MAX_RINGS, Shortage};
 
-/// A path that has failed is tried for a lane that has no better one, but no sooner than this.
+/// How long a lane leaves a path alone after that path has failed.
 const RETRY_GAP: Duration = Duration::from_millis(500);
+/// The same, for a lane that has stayed late. Its buffers would be full before [`RETRY_GAP`] had passed.
+const URGENT_RETRY_GAP: Duration = Duration::from_millis(50);
 /// A lane whose attempts have been slow for this long tries every path.
 const LONG_WAIT: Duration = Duration::from_secs(1);
 
@@ -31,16 +33,16 @@ impl OutboundTable {
         let Some(lane) = peer.lane_ref(id) else { return };
         let paths = peer.paths();
         let working = best_working_rank(peer, id, &candidates);
+        let is_worth_trying = |it: &Candidate, gap: Duration| {
+            let last_failure = paths.health(it.path).and_then(Health::last_failure);
+            it.rail.is_up() && paths.standing(it.path) != Standing::Failed
+                || last_failure.is_none_or(|at| cx.now - at >= gap)
+        };
         let is_eligible = |it: &&Candidate| match shortage {
             Shortage::Busy => paths.is_usable(it) && it.end.is_some() && Some(it.rank) <= working,
             Shortage::Late if working.is_some_and(|rank| it.rank > rank) => false,
-            // A lane reports this only once in an outage, and its next report comes too late to avoid a loss.
-            Shortage::StillLate => it.rail.is_up(),
-            Shortage::Late | Shortage::Silent => {
-                let last_failure = paths.health(it.path).and_then(Health::last_failure);
-                it.rail.is_up() && paths.standing(it.path) != Standing::Failed
-                    || last_failure.is_none_or(|at| cx.now - at >= RETRY_GAP)
-            }
+            Shortage::StillLate => is_worth_trying(it, URGENT_RETRY_GAP),
+            Shortage::Late | Shortage::Silent => is_worth_trying(it, RETRY_GAP),
         };
         let eligible = candidates.iter().filter(is_eligible);
         let Some(chosen) = peer.choose_path(id, eligible.clone()) else { return };
@@ -49,7 +51,7 @@ impl OutboundTable {
             it.rank <= chosen.rank && lane.connections().iter().any(|other| other.path == it.path)
         });
         if shortage == Shortage::Silent || taken.count() < width(eligible) {
-            self.add_on(peer, id, Some(chosen), cx);
+            self.add_on(peer, id, &chosen, &candidates, cx);
         }
     }
 
@@ -67,7 +69,7 @@ impl OutboundTable {
             peer.paths().is_usable(it) && it.end.is_some() && Some(it.rank) < working
         };
         let chosen = peer.choose_path(id, candidates.iter().filter(is_better));
-        if chosen.is_some() && !self.add_on(peer, id, chosen, cx) {
+        if chosen.is_some_and(|chosen| !self.add_on(peer, id, &chosen, candidates, cx)) {
             cx.review_by(id.peer, cx.now + RETRY_GAP);
         }
     }
@@ -83,7 +85,8 @@ impl OutboundTable {
         let lane =
             peer.lane_ref(id).filter(|lane| (1..paths).contains(&lane.connections().len()))?;
         let is_long = cx.now - lane.wanted_since()? >= LONG_WAIT;
-        self.add_connection(peer, id, if is_long { Shortage::Silent } else { Shortage::Late }, cx);
+        let shortage = if is_long { Shortage::Silent } else { Shortage::StillLate };
+        self.add_connection(peer, id, shortage, cx);
         let newest = peer.lane_ref(id)?.attempts().map(|attempt| attempt.waiting_since).max()?;
         Some(Some(newest + SLOW_ANSWER).filter(|&at| at > cx.now).unwrap_or(cx.now + RETRY_GAP))
     }
@@ -94,12 +97,12 @@ impl OutboundTable {
         &mut self,
         peer: &mut Peer,
         id: LaneId,
-        chosen: Option<Candidate>,
+        chosen: &Candidate,
+        candidates: &[Candidate],
         cx: &mut Context,
     ) -> bool {
-        let (Some(chosen), Some(lane)) = (chosen, peer.lane_ref(id)) else { return false };
-        let candidates = peer.candidates(&cx.rails);
-        let rank = |path| Rank::number_of(path, &candidates);
+        let Some(lane) = peer.lane_ref(id) else { return false };
+        let rank = |path| Rank::number_of(path, candidates);
         let is_worse = |path: Path| {
             peer.paths().standing(path) == Standing::Failed || rank(path) > rank(chosen.path)
         };
@@ -109,7 +112,7 @@ impl OutboundTable {
             && lane.attempts().all(|attempt| attempt.is_slow(cx.now) || is_worse(attempt.path))
             && self.pacer.admits(lane.priority(peer.is_alive(cx.now)), cx.now);
         if is_allowed {
-            self.request(peer, id, &chosen, cx);
+            self.request(peer, id, chosen, cx);
         }
         is_allowed
     }

@@ -222,7 +222,10 @@ impl LoopbackRig {
     /// deadline.
     fn run(&mut self) -> Option<Instant> {
         loop {
-            if let Step::Idle(until) = self.worker.step(self.now) {
+            // A completion would wake a real worker.
+            if let Step::Idle(until) = self.worker.step(self.now)
+                && self.wire.borrow().completions.is_empty()
+            {
                 return until;
             }
         }

@@ -17,8 +17,11 @@ use crate::worker::tx::send_pool::SendPool;
 
 /// A lane is silent once none of its rings has been timely for this long.
 const LANE_SILENCE: Duration = Duration::from_millis(100);
-/// How often a silent lane asks for another ring.
-const ASKING_INTERVAL: Duration = Duration::from_millis(500);
+/// After this long, any further path is worth trying.
+const LONG_SILENCE: Duration = Duration::from_millis(600);
+/// The shortest and the longest time between two of a late lane's requests for another ring.
+const SHORTEST_ASKING_INTERVAL: Duration = Duration::from_millis(20);
+const LONGEST_ASKING_INTERVAL: Duration = Duration::from_millis(500);
 /// The least time that a late ring has left after another ring has answered. A receiver that wakes up
 /// does not answer on all of its connections in the same instant.
 const GRACE: Duration = Duration::from_millis(2);
@@ -33,13 +36,27 @@ const RETRANSMISSION_LIFE: Duration = Duration::from_secs(1);
 /// do not acknowledge them.
 const MOST_IDLE_REPLIES: u8 = 8;
 
+/// A time in which a lane has messages, and no timely ring.
+#[derive(Clone, Copy)]
+struct Outage {
+    since: Instant,
+    /// When the lane next asks for another ring.
+    asks_at: Instant,
+}
+
+impl Outage {
+    fn new(now: Instant) -> Self {
+        Self { since: now, asks_at: now }
+    }
+}
+
 #[derive(Default)]
 pub struct Recovery {
     /// Whether some message may have no ring that can be trusted to deliver it.
     has_work: bool,
     is_silent: bool,
-    /// When it is next checked for silence. It is `None` while any ring is timely.
-    check_at: Option<Instant>,
+    /// This is `None` while any ring is timely.
+    outage: Option<Outage>,
     /// The oldest message that a ring has died with, and when that first happened.
     orphan: Option<(u64, Instant)>,
     idle_replies: u8,
@@ -58,7 +75,7 @@ impl Recovery {
 
     #[inline]
     pub fn deadline(&self) -> Option<Instant> {
-        self.check_at
+        self.outage.map(|outage| outage.asks_at)
     }
 
     pub fn note_new_ring(&mut self) {
@@ -67,7 +84,7 @@ impl Recovery {
     }
 
     fn note_progress(&mut self) {
-        (self.is_silent, self.check_at, self.idle_replies) = (false, None, 0);
+        (self.is_silent, self.outage, self.idle_replies) = (false, None, 0);
     }
 }
 
@@ -145,17 +162,18 @@ impl Sender {
     #[inline]
     pub(super) fn watch_late_rings(&mut self, now: Instant) {
         if !self.unacknowledged.is_empty() && !self.rings.iter().any(|it| it.lateness.is_timely()) {
-            self.recovery.check_at.get_or_insert(now);
+            self.recovery.outage.get_or_insert(Outage::new(now));
         }
     }
 
     /// Acts on the rings that have become late, abandoned, silent or stalled.
     pub(super) fn check_rings<Q: Queue>(&mut self, pool: &mut SendPool, round: &mut Round<'_, Q>) {
-        let (mut index, mut has_become_late) = (0, false);
+        let mut index = 0;
         while let Some(ring) = self.rings.get_mut(index) {
             match ring.lateness.check(round.now) {
                 None => index += 1,
-                Some(Change::Late) => has_become_late = true,
+                // Its next state may be due already, so it is checked again.
+                Some(Change::Late) => {}
                 Some(Change::Abandoned) => self.recovery.has_work = true,
                 Some(Change::Silent) => {
                     round.reporter.send(Report::Silence(self.peer, ring.id, true));
@@ -164,26 +182,29 @@ impl Sender {
             }
         }
         if self.unacknowledged.is_empty() || self.rings.iter().any(|it| it.lateness.is_timely()) {
-            self.recovery.check_at = None;
+            self.recovery.outage = None;
         } else {
-            self.check_silence(has_become_late, round);
+            self.ask_for_timely_ring(round);
         }
     }
 
-    /// Asks for another ring, because none is timely: once at first, and then at intervals.
-    fn check_silence<Q: Queue>(&mut self, has_become_late: bool, round: &Round<'_, Q>) {
-        let recovery = &mut self.recovery;
-        let shortage = match recovery.check_at {
-            Some(at) if at <= round.now && recovery.is_silent => Shortage::Silent,
-            Some(at) if at <= round.now => {
-                recovery.is_silent = true;
-                Shortage::StillLate
-            }
-            Some(_) if !has_become_late => return,
-            _ => Shortage::Late,
+    /// Asks for another ring, because none is timely. The control thread forgets a request that it cannot
+    /// grant, and the obstacle may soon be gone. So the lane asks again whenever the outage has grown by a
+    /// quarter.
+    fn ask_for_timely_ring<Q: Queue>(&mut self, round: &Round<'_, Q>) {
+        let outage = self.recovery.outage.get_or_insert(Outage::new(round.now));
+        if round.now < outage.asks_at {
+            return;
+        }
+        let age = round.now - outage.since;
+        outage.asks_at =
+            round.now + (age / 4).clamp(SHORTEST_ASKING_INTERVAL, LONGEST_ASKING_INTERVAL);
+        self.recovery.is_silent |= age >= LANE_SILENCE;
+        let shortage = match age {
+            _ if age < LANE_SILENCE => Shortage::Late,
+            _ if age < LONG_SILENCE => Shortage::StillLate,
+            _ => Shortage::Silent,
         };
-        let gap = if recovery.is_silent { ASKING_INTERVAL } else { LANE_SILENCE };
-        recovery.check_at = Some(round.now + gap);
         if self.has_several_paths && self.has_rings() {
             round.reporter.send(Report::MoreRingsWanted(self.peer, shortage));
         }
