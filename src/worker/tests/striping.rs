@@ -157,6 +157,24 @@ fn a_late_ring_asks_for_another_and_only_its_missing_messages_are_retransmitted_
 }
 
 #[test]
+fn a_late_lane_repeats_its_request_often_at_first_and_seldom_later() {
+    let mut rig = Rig::new(128);
+    cut(&rig, rig.ring(1));
+    rig.send(&[1]);
+    let mut requests_in = |time| {
+        rig.wait(time);
+        let is_request = |it: &&Report<Mock>| matches!(it, Report::MoreRingsWanted(PEER, _));
+        rig.reports().iter().filter(is_request).count()
+    };
+    requests_in(millis(200));
+    for _ in 0..3 {
+        assert!(requests_in(millis(100)) > 0, "a request that was refused is not repeated");
+    }
+    requests_in(millis(1500));
+    assert_eq!(requests_in(millis(1000)), 2);
+}
+
+#[test]
 fn a_packet_for_a_ring_that_became_late_while_idle_asks_for_another_ring_at_once() {
     let mut rig = Rig::new(128);
     cut(&rig, rig.ring(1));
@@ -286,6 +304,19 @@ fn a_dead_rings_messages_wait_for_the_next_ring_without_their_buffers() {
     let next = add_ring(&mut rig, 0);
     assert_eq!(numbers_on(&rig, next), [0, 1, 2]);
     assert_eq!(rig.messages()[0].len(), 4 + 12 + 8028);
+}
+
+#[test]
+fn a_lane_whose_ring_has_died_buffers_as_much_as_one_whose_ring_is_late() {
+    let mut rig = Rig::new(128);
+    rig.send(&[1]);
+    rig.destroy(1, rig.ring(1));
+    rig.send(&[1; 100]);
+    rig.wait(millis(300));
+    assert_eq!(rig.dropped(Loss::WaitFull), 0, "only the backlog took packets");
+    add_ring(&mut rig, 0);
+    rig.run();
+    assert_eq!(rig.complete_all(), 101);
 }
 
 #[test]

@@ -75,14 +75,16 @@ impl Lanes {
             round.reporter.count_drops(Loss::NoNeighbour, 1, None);
             return SendOutcome::Consumed;
         };
-        let frame = message.get(MESSAGE_HEADER..).unwrap_or_default();
-        let frame_len = frame.len();
-        if !lane.has_ring() {
+        let frame_len = message.len().saturating_sub(MESSAGE_HEADER);
+        // A sender that has lost its last ring still takes frames, since it holds more than the backlog.
+        let is_sent = lane.send(message, &mut self.pool, round.now);
+        if !is_sent && !lane.has_ring() {
+            let frame = message.get(MESSAGE_HEADER..).unwrap_or_default();
             return self.enqueue(id, frame, may_pause, round);
         }
         // The lane is scheduled even if it has no room, so that it asks for an acknowledgement.
         self.schedule.add(id, lane);
-        if lane.send(message, &mut self.pool, round.now) {
+        if is_sent {
             lane.note_sent(frame_len);
             return SendOutcome::Consumed;
         }
