@@ -50,7 +50,7 @@ enum RailPhase<Q> {
 
 /// What a rail's next step depends on in the rest of the link.
 #[derive(Clone, Copy)]
-pub(crate) struct Surroundings {
+pub(crate) struct LinkConditions {
     /// Whether the link still has connections on this rail.
     pub is_in_use: bool,
     /// Whether any of the link's rails has carrier.
@@ -311,8 +311,8 @@ impl<Q: Queue> Rail<Q> {
     }
 
     /// Moves on to the next phase if that is possible.
-    pub(crate) fn advance(&mut self, link: Surroundings, now: Instant) -> NextStep {
-        let Surroundings { is_in_use, has_carrier, workers } = link;
+    pub(crate) fn advance(&mut self, link: LinkConditions, now: Instant) -> NextStep {
+        let LinkConditions { is_in_use, has_carrier, workers } = link;
         let wanted = self.site.filter(|_| self.is_wanted());
         match &mut self.state {
             RailPhase::Stopped if self.not_before.is_none_or(|at| at <= now) => {
@@ -364,7 +364,7 @@ mod tests {
             rail.started(None, true);
             rail.restart();
             let (link, start) =
-                (Surroundings { is_in_use: true, has_carrier, workers: 1 }, Instant::now());
+                (LinkConditions { is_in_use: true, has_carrier, workers: 1 }, Instant::now());
             let mut now = start;
             while !matches!(rail.advance(link, now), NextStep::NewProcess) {
                 now = rail.deadline(has_carrier, now).unwrap();

@@ -38,7 +38,7 @@ pub use fabric::{
 };
 pub use ids::{ConnId, LaneId, MAX_RAILS, PeerId, RailId};
 pub use lifecycle::Rail;
-pub(crate) use lifecycle::{NextStep, Surroundings};
+pub(crate) use lifecycle::{LinkConditions, NextStep};
 pub use queue::{
     BATCH, BufferRole, Completion, Completions, Notify, Origin, OutstandingWrs, Queue, Transfer,
     WorkRequestTable,

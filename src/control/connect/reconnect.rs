@@ -137,7 +137,7 @@ impl OutboundTable {
             peer.fail_path(path, error.code(), cx);
         }
         // A guessed path disappears when the peer's greeting arrives, and may fail before it is closed.
-        let is_gone = || peer.candidates(&cx.rails).iter().all(|it| it.path != path);
+        let is_gone = || path.is_gone(&peer.candidates(&cx.rails));
         let is_left = is_of_path && (peer.paths().standing(path) == Standing::Failed || is_gone());
         let has_hope = has_others || is_left && peer.has_usable_path(&cx.rails);
         if gives_up || !has_hope {

@@ -18,6 +18,11 @@ impl Path {
     pub fn shares_an_end(self, other: Self) -> bool {
         self.rail == other.rail || self.to == other.to
     }
+
+    /// Whether it has ceased to be a path to its peer.
+    pub fn is_gone(self, candidates: &[Candidate]) -> bool {
+        candidates.iter().all(|candidate| candidate.path != self)
+    }
 }
 
 /// A path is used only while none of a lower rank works.

@@ -153,8 +153,9 @@ impl Review<'_> {
 
     /// Closes the attempts whose path is gone, and tries further paths beside those that are slow.
     fn move_attempts(&mut self, candidates: &[Candidate]) {
-        let is_gone = |path| candidates.iter().all(|it| it.path != path);
-        for id in self.peer.connection_ids(|it| it.open_ring().is_none() && is_gone(it.path)) {
+        for id in
+            self.peer.connection_ids(|it| it.open_ring().is_none() && it.path.is_gone(candidates))
+        {
             self.outbound.reconnect_now(self.peer, id, self.cx);
         }
         let paths = candidates.iter().filter(|it| it.rail.is_up()).count();

@@ -231,14 +231,20 @@ fn a_slow_attempt_stays_while_the_next_path_is_tried_beside_it() {
     assert!(next.rail() != slow.rail() && rig.link.has_connections_on(slow.rail()));
 }
 
-#[test]
-fn a_late_lane_does_not_wait_for_an_attempt_on_a_path_of_a_worse_rank() {
-    let (mut rig, second) = (Rig::new(), RailId::all().nth(1).unwrap());
+/// A link that has a ring on its first rail, and only one other rail.
+fn open_with_two_rails() -> Rig {
+    let mut rig = Rig::new();
     rig.open();
     for id in RailId::all().take(RAILS.into()).skip(2) {
         rig.link.set_rail(id, None, rig.now);
     }
     rig.actions();
+    rig
+}
+
+#[test]
+fn a_late_lane_does_not_wait_for_an_attempt_on_a_path_of_a_worse_rank() {
+    let (mut rig, second) = (open_with_two_rails(), RailId::all().nth(1).unwrap());
     let mut peer = peer_on(1);
     peer.greeting.ends.truncate(2);
     rig.connect_from(&peer, ConnId::inbound(0).on(second));
@@ -263,12 +269,7 @@ fn a_late_lane_does_not_wait_for_an_attempt_on_a_path_of_a_worse_rank() {
 
 #[test]
 fn a_late_lane_tries_a_path_that_has_just_failed_if_it_has_answered_since() {
-    let mut rig = Rig::new();
-    rig.open();
-    for id in RailId::all().take(RAILS.into()).skip(2) {
-        rig.link.set_rail(id, None, rig.now);
-    }
-    rig.actions();
+    let mut rig = open_with_two_rails();
     rig.link.more_rings_wanted(LANE, Shortage::Late, rig.now);
     let Opened { id: spare, ring } = rig.accept_attempt();
     for is_silent in [true, false] {
@@ -294,14 +295,9 @@ fn a_spare_connection_that_is_refused_is_not_tried_again_at_once() {
 
 #[test]
 fn a_lane_that_stays_late_tries_even_a_path_that_has_just_failed() {
-    let mut rig = Rig::new();
-    rig.open();
-    for id in RailId::all().take(RAILS.into()).skip(2) {
-        rig.link.set_rail(id, None, rig.now);
-    }
+    let mut rig = open_with_two_rails();
     let mut peer = peer_on(1);
     peer.greeting.ends.truncate(2);
-    rig.actions();
     rig.connect_from(&peer, ConnId::inbound(0).on(RailId::all().nth(1).unwrap()));
     rig.link.more_rings_wanted(LANE, Shortage::Late, rig.now);
     let (spare, _) = rig.attempt().unwrap();

@@ -7,8 +7,8 @@ use std::time::Instant;
 use super::workers::{RingOwner, Workers};
 use crate::control::{Action, Link};
 use crate::rail::{
-    ConnId, FabricEvent, FabricOpener, Fault, LaneId, NextStep, Queue, Rail, RailCommand, RailId,
-    RailReport, RailThread, Reaped, Reaper, SharedBuffer, Surroundings,
+    ConnId, FabricEvent, FabricOpener, Fault, LaneId, LinkConditions, NextStep, Queue, Rail,
+    RailCommand, RailId, RailReport, RailThread, Reaped, Reaper, SharedBuffer,
 };
 use crate::ring::Killed;
 use crate::util::mailbox::mailbox;
@@ -197,7 +197,7 @@ impl<Q: Queue> Engine<Q> {
             link.abandon_handshakes(id, now);
             self.run_actions(link, now);
         }
-        let surroundings = Surroundings {
+        let surroundings = LinkConditions {
             is_in_use: link.has_connections_on(id),
             has_carrier: self.has_carrier(),
             workers: self.workers.count(),

@@ -100,6 +100,7 @@ impl Estimate {
         self.limit = self.limit.min(FIRST_LIMIT);
     }
 
+    /// Updates the times, the rate and the limit on bytes in flight from one reply.
     pub fn learn(&mut self, sample: Sample) {
         self.learn_times(sample);
         let Sample { round_trip, bytes, interval } = sample;
@@ -113,7 +114,7 @@ impl Estimate {
         let target = carried_in(allowed);
         let target = target.saturating_add(MESSAGE.min(target.saturating_mul(3)));
         let has_queued = bytes >= 2 * SMALL_FLIGHT && round_trip > 2 * allowed;
-        // Otherwise the lane had too little to send, and the path may be faster than it seems.
+        // If the path was not full, the lane had too little to send, and the path may be faster than it seems.
         let was_full = has_queued || 2 * bytes >= self.limit;
         if target > self.limit {
             self.limit = self.limit.max(target.min(2 * bytes));
