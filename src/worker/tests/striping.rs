@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::rig::{Mock, PEER_TIMEOUT, PEERS, Qp, Rig};
 use crate::rail::{Fault, PeerId};
 use crate::ring::RingId;
-use crate::wire::Goodbye;
+use crate::wire::{Goodbye, count_frames};
 use crate::worker::{Loss, Order, Report, SendBuffers, Shortage};
 
 const PEER: PeerId = PeerId(1);
@@ -316,7 +316,39 @@ fn a_lane_whose_ring_has_died_buffers_as_much_as_one_whose_ring_is_late() {
     assert_eq!(rig.dropped(Loss::WaitFull), 0, "only the backlog took packets");
     add_ring(&mut rig, 0);
     rig.run();
-    assert_eq!(rig.complete_all(), 101);
+    rig.complete_all();
+    let sent: u64 = rig.messages().iter().map(|message| count_frames(&message[4..])).sum();
+    assert_eq!(sent, 101);
+}
+
+#[test]
+fn a_pause_outlasts_the_end_of_an_outage() {
+    let mut rig = Rig::new(128);
+    rig.send(&[1]);
+    rig.destroy(1, rig.ring(1));
+    for _ in 0..2 {
+        rig.send(&[1]);
+        rig.wait(millis(150));
+    }
+    rig.offer(&[1; 2000]);
+    rig.run();
+    add_ring(&mut rig, 0);
+    rig.run();
+    assert!(rig.unread() > 0, "the outage made the queue standing");
+    rig.complete_all();
+    assert_eq!((rig.unread(), rig.dropped(Loss::RingFull), rig.dropped(Loss::WaitFull)), (0, 0, 0));
+}
+
+#[test]
+fn frames_that_were_queued_during_an_outage_move_with_the_backlog() {
+    let mut rig = Rig::new(128);
+    rig.send(&[1]);
+    rig.destroy(1, rig.ring(1));
+    rig.send(&[1; 3]);
+    rig.order(Order::MoveBacklog { from: PEER, to: PeerId(2) });
+    rig.run();
+    assert_eq!(rig.in_transit(rig.ring(2)).len(), 1, "three frames make one batch");
+    assert_eq!(rig.messages().last().unwrap().len(), 4 + 3 * (12 + 8028));
 }
 
 #[test]

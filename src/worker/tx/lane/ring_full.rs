@@ -72,8 +72,7 @@ impl Lane {
     }
 
     /// A lane with a standing queue does not pause. The queue would outlast the pause, and the
-    /// pause would hold up the packets that could overtake the queue. That reason does not apply
-    /// while the lane is silent, because no packet can overtake then.
+    /// pause would hold up the packets that could overtake the queue.
     #[inline]
     fn pauses_when_full(&self) -> bool {
         let is_standing = self.sender.as_ref().is_some_and(|sender| sender.has_standing_queue());

@@ -9,7 +9,7 @@ use crate::rail::Queue;
 use crate::worker::context::{Reporter, Round};
 use crate::worker::counters::Loss;
 use crate::worker::orders::Copies;
-use crate::worker::tx::backlog::{Backlog, ByteBudget};
+use crate::worker::tx::backlog::ByteBudget;
 use crate::worker::tx::broadcast::BroadcastLog;
 use crate::worker::tx::send_pool::SendPool;
 
@@ -37,9 +37,24 @@ impl Lane {
         self.backlog.push(frame, budget)
     }
 
-    /// Removes the backlog. Its bytes stay charged to the budget until its frames are popped.
-    pub fn take_backlog(&mut self) -> Backlog {
-        std::mem::take(&mut self.backlog)
+    /// Ends the sender and empties the backlog. It calls `unsent` with each frame that has never been sent,
+    /// oldest first.
+    pub fn take_unsent<Q: Queue>(
+        &mut self,
+        pool: &mut SendPool,
+        budget: &mut ByteBudget,
+        reporter: &Reporter<Q>,
+        mut unsent: impl FnMut(&[u8]),
+    ) {
+        if let Some(sender) = self.sender.take() {
+            self.sequence = sender.sequence();
+            sender.give_up(pool, reporter, &mut unsent);
+        }
+        self.stop_connecting();
+        while let Some(frame) = self.backlog.front() {
+            unsent(frame);
+            self.backlog.pop(budget);
+        }
     }
 
     /// Gives the sender as much of the backlog as fits. Returns whether it took any frame.
@@ -113,17 +128,13 @@ impl Lane {
         reporter: &Reporter<Q>,
         mut dropped: impl FnMut(&[u8]),
     ) {
-        if let Some(sender) = self.sender.take() {
-            self.sequence = sender.sequence();
-            sender.give_up(reason, pool, reporter, &mut dropped);
-        }
-        self.stop_connecting();
-        self.when_full = WhenFull::Drop;
-        while let Some(frame) = self.backlog.front() {
-            reporter.count_drops(reason, 1, Some(&self.traffic));
+        let mut count = 0;
+        self.take_unsent(pool, budget, reporter, |frame| {
+            count += 1;
             dropped(frame);
-            self.backlog.pop(budget);
-        }
+        });
+        self.when_full = WhenFull::Drop;
+        reporter.count_drops(reason, count, Some(&self.traffic));
         let missed = broadcasts.skip_to_end(&mut self.cursor);
         reporter.count_drops(Loss::Multicast, missed, Some(&self.traffic));
     }

@@ -75,16 +75,14 @@ impl Lanes {
             round.reporter.count_drops(Loss::NoNeighbour, 1, None);
             return SendOutcome::Consumed;
         };
-        let frame_len = message.len().saturating_sub(MESSAGE_HEADER);
-        // A sender that has lost its last ring still takes frames, since it holds more than the backlog.
-        let is_sent = lane.send(message, &mut self.pool, round.now);
-        if !is_sent && !lane.has_ring() {
-            let frame = message.get(MESSAGE_HEADER..).unwrap_or_default();
+        let frame = message.get(MESSAGE_HEADER..).unwrap_or_default();
+        let frame_len = frame.len();
+        if !lane.has_ring() {
             return self.enqueue(id, frame, may_pause, round);
         }
         // The lane is scheduled even if it has no room, so that it asks for an acknowledgement.
         self.schedule.add(id, lane);
-        if is_sent {
+        if lane.send(message, &mut self.pool, round.now) {
             lane.note_sent(frame_len);
             return SendOutcome::Consumed;
         }
@@ -108,7 +106,7 @@ impl Lanes {
         } else {
             lane.handle_backlog_full(may_pause, round)
         };
-        if lane.has_ring() {
+        if lane.sender().is_some() {
             self.schedule.add(id, lane);
         } else {
             // The lane asks even if the frame was dropped. Otherwise a full budget would keep new
@@ -216,16 +214,15 @@ impl Lanes {
         self.schedule.add(id, lane);
     }
 
-    /// Moves one lane's backlog to the end of another's. The first lane stops waiting for a ring.
+    /// Moves one lane's unsent frames to the end of another's backlog. The first lane stops waiting for a ring.
     pub fn move_backlog<Q: Queue>(&mut self, from: PeerId, to: PeerId, reporter: &Reporter<Q>) {
         let Some(lane) = self.by_id.get_mut(&from) else { return };
-        let mut backlog = lane.take_backlog();
-        lane.stop_connecting();
+        // The frames leave the budget before they are added again, so that they are not charged twice.
+        let mut frames = Vec::new();
+        lane.take_unsent(&mut self.pool, &mut self.budget, reporter, |it| frames.push(it.to_vec()));
         self.schedule.on_broadcast.insert(from);
         let mut lane = self.by_id.get_mut(&to);
-        // Each frame leaves the budget before it is added again, so that it is not charged twice.
-        while let Some(frame) = backlog.front().map(<[u8]>::to_vec) {
-            backlog.pop(&mut self.budget);
+        for frame in frames {
             let Some(lane) = &mut lane else {
                 reporter.count_drops(Loss::NoNeighbour, 1, None);
                 continue;

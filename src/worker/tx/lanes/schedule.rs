@@ -56,9 +56,10 @@ impl Lanes {
         std::mem::swap(&mut schedule.due, &mut schedule.visiting);
         for &id in &schedule.visiting {
             let Some(lane) = by_id.get_mut(&id) else { continue };
-            if lane.has_waiting_frames(broadcasts) && lane.has_ring() {
+            if lane.has_waiting_frames(broadcasts) {
+                // A sender takes these even after it has lost its last ring, as it has far more room.
                 has_moved |= lane.send_backlog(pool, budget, round.now);
-                has_moved |= lane.send_broadcasts(pool, broadcasts, round);
+                has_moved |= lane.has_ring() && lane.send_broadcasts(pool, broadcasts, round);
             }
             has_moved |= lane.post(pool, round);
             if let Some(at) = lane.new_timer() {

@@ -122,10 +122,10 @@ impl Estimate {
             let step = (self.limit - target) / if has_queued { 2 } else { 4 };
             self.limit = (self.limit - step).max(SMALL_FLIGHT);
         }
-        // The interval of a flight that found the path empty includes the path's delay.
         if was_full {
             self.learn_rate(bytes, interval);
         } else if bytes >= SMALL_FLIGHT {
+            // A flight on an empty path has also waited for the path's delay.
             self.learn_rate(bytes, interval.saturating_sub(self.delay));
         }
     }

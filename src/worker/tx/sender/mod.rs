@@ -34,7 +34,7 @@ use crate::ring::RingId;
 use crate::util::timers::earliest;
 use crate::wire::{self, MESSAGE_HEADER};
 use crate::worker::context::{Reporter, Round};
-use crate::worker::counters::{Loss, Traffic};
+use crate::worker::counters::Traffic;
 use crate::worker::orders::OpenedRing;
 
 /// The most rings that a lane can have.
@@ -108,7 +108,7 @@ impl Sender {
     /// Whether the queue has not been empty for a long time, although its messages do leave.
     #[inline]
     pub fn has_standing_queue(&self) -> bool {
-        self.queue.is_standing() && !self.recovery.is_silent()
+        self.queue.is_standing()
     }
 
     #[inline]
@@ -240,22 +240,20 @@ impl Sender {
         }
     }
 
-    /// Drops all messages, and calls `dropped` with each frame that has never been sent. The control
+    /// Drops the numbered messages, and calls `unsent` with each frame that has never been sent. The control
     /// thread has killed the rings.
     pub fn give_up<Q: Queue>(
         mut self,
-        reason: Loss,
         pool: &mut SendPool,
         reporter: &Reporter<Q>,
-        mut dropped: impl FnMut(&[u8]),
+        mut unsent: impl FnMut(&[u8]),
     ) {
         self.discard_unacknowledged(pool, reporter);
         pool.set_load(&mut self.load, Load::Idle);
         for message in self.queue.into_messages() {
             let mut frames = message.get(MESSAGE_HEADER..).unwrap_or_default();
             while let Some(frame) = wire::first_frame(frames) {
-                reporter.count_drops(reason, 1, Some(&self.traffic));
-                dropped(frame);
+                unsent(frame);
                 frames = frames.get(frame.len()..).unwrap_or_default();
             }
             pool.put(message);

@@ -228,11 +228,13 @@ impl MessageQueue {
         self.messages.into_iter().map(|(message, _)| message)
     }
 
-    /// Records that the rings have taken all that they have room for.
+    /// Records that the rings have taken all that they have room for. The time of an outage does not make
+    /// a queue standing, because the queue may drain as soon as the outage is over.
     #[inline]
-    pub fn note_post(&mut self, now: Instant) {
+    pub fn note_post(&mut self, is_outage: bool, now: Instant) {
         self.age = match self.age {
             _ if self.is_empty() => Age::Empty,
+            _ if is_outage => Age::Since(now),
             Age::Empty => Age::Since(now),
             Age::Since(since) if now - since >= STANDING => Age::Standing,
             lasting => lasting,

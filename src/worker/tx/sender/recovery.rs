@@ -284,8 +284,7 @@ impl Sender {
             if self.rings.get(index).is_some_and(|ring| message.carriers & ring.bit != 0) {
                 continue;
             }
-            // A copy takes a buffer beyond the lane's quota, and the late ring still has the original.
-            // So when buffers are scarce the copies go one at a time, and leave some for other lanes.
+            // Copies ignore the lane's quota. So when buffers are scarce, each ring carries one at a time.
             let is_in_use = self.rings.get(index).is_some_and(|ring| ring.in_flight() > 0);
             if is_in_use && pool.is_three_quarters_used() {
                 return has_sent;

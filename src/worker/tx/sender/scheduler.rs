@@ -78,7 +78,7 @@ impl Sender {
                 self.send_new(index, message, pool, round);
             }
         }
-        self.queue.note_post(round.now);
+        self.queue.note_post(self.recovery.is_silent(), round.now);
         self.want_more_rings_if_busy(round);
         self.queue.len() != before
     }
