@@ -131,6 +131,8 @@ impl OutboundTable {
         let Some(lane) = peer.lane(id) else { return };
         let gives_up = lane.gives_up_at(cx.config.peer_timeout).is_some_and(|at| at <= cx.now);
         let has_others = lane.connections().len() > 1;
+        let has_other_ring =
+            lane.connections().iter().any(|it| it.id != connection && it.open_ring().is_some());
         let Some(failed) = lane.connection(connection) else { return };
         let (path, is_of_path) = (failed.path, error.is_of_path(failed.open_ring().is_none()));
         if is_of_path {
@@ -139,11 +141,11 @@ impl OutboundTable {
         // A guessed path disappears when the peer's greeting arrives, and may fail before it is closed.
         let is_gone = || path.is_gone(&peer.candidates(&cx.rails));
         let is_left = is_of_path && (peer.paths().standing(path) == Standing::Failed || is_gone());
-        let has_hope = has_others || is_left && peer.has_usable_path(&cx.rails);
-        if gives_up || !has_hope {
+        let can_move = is_left && (has_other_ring || peer.has_usable_path(&cx.rails));
+        if gives_up || !(has_others || can_move) {
             return self.lane_failed(peer, id, error, cx);
         }
-        if is_left {
+        if can_move {
             if let Some(lane) = peer.lane(id).filter(|_| !has_others) {
                 lane.record_failure(&error, &mut cx.random, cx.now);
             }

@@ -46,7 +46,7 @@ impl OutboundTable {
         };
         let eligible = candidates.iter().filter(is_eligible);
         let Some(chosen) = peer.choose_path(id, eligible.clone()) else { return };
-        // Once each port has a connection that is as good, a further one would only share a port with those.
+        // Stop once every port has a connection of at least the chosen rank. Another would only share a port.
         let taken = eligible.clone().filter(|it| {
             it.rank <= chosen.rank && lane.connections().iter().any(|other| other.path == it.path)
         });
@@ -85,10 +85,14 @@ impl OutboundTable {
         let lane =
             peer.lane_ref(id).filter(|lane| (1..paths).contains(&lane.connections().len()))?;
         let is_long = cx.now - lane.wanted_since()? >= LONG_WAIT;
-        let shortage = if is_long { Shortage::Silent } else { Shortage::StillLate };
+        let (shortage, gap) = if is_long {
+            (Shortage::Silent, RETRY_GAP)
+        } else {
+            (Shortage::StillLate, URGENT_RETRY_GAP)
+        };
         self.add_connection(peer, id, shortage, cx);
         let newest = peer.lane_ref(id)?.attempts().map(|attempt| attempt.waiting_since).max()?;
-        Some(Some(newest + SLOW_ANSWER).filter(|&at| at > cx.now).unwrap_or(cx.now + RETRY_GAP))
+        Some(Some(newest + SLOW_ANSWER).filter(|&at| at > cx.now).unwrap_or(cx.now + gap))
     }
 
     /// Starts the connection, unless the back-off or the pacer forbids it, or an attempt that may yet succeed
