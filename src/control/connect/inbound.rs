@@ -79,6 +79,7 @@ struct OpenConnection {
     endpoint: SocketAddr,
     stream: Option<StreamId>,
     session: Session,
+    since: Instant,
     idle: IdleTimer,
 }
 
@@ -381,23 +382,34 @@ impl InboundTable {
         {
             return true;
         }
-        let Some(spare) = self.oldest_spare(queue, stream.map(|stream| (peer, stream))) else {
-            return open + 1 < limit;
-        };
+        let (new, is_full) = (stream.map(|stream| (peer, stream)), open + 1 >= limit);
+        let Some(spare) = self.oldest_spare(queue, new, is_full) else { return !is_full };
         self.close(spare, cx);
         true
     }
 
     /// The oldest connection in a queue that no stream depends on. It is a ping or a probe, or its stream
-    /// has another connection, which may be a `new` one.
-    fn oldest_spare(&self, queue: ReceiveQueue, new: Option<(PeerId, StreamId)>) -> Option<ConnId> {
-        let has_several = |(peer, stream)| {
+    /// has another connection. `new` is the stream of the connection that is being admitted.
+    ///
+    /// An older connection of the stream may have died unnoticed, so it counts only if the queue is full.
+    /// Otherwise the streams that have left a dead path would displace each other in turn.
+    fn oldest_spare(
+        &self,
+        queue: ReceiveQueue,
+        new: Option<(PeerId, StreamId)>,
+        is_full: bool,
+    ) -> Option<ConnId> {
+        let has_substitute = |peer, stream, since| {
             let open = self.of_peer(peer).filter_map(|(_, entry)| entry.open());
-            new == Some((peer, stream)) || open.filter(|it| it.stream == Some(stream)).count() > 1
+            let counted =
+                open.filter(|it| it.stream == Some(stream) && (is_full || it.since >= since));
+            new == Some((peer, stream)) || counted.count() > 1
         };
         let is_spare = |id: &&ConnId| {
             let open = self.admitted.get(id).and_then(|entry| entry.peer.zip(entry.open()));
-            open.is_some_and(|(peer, open)| open.stream.is_none_or(|it| has_several((peer, it))))
+            open.is_some_and(|(peer, open)| {
+                open.stream.is_none_or(|stream| has_substitute(peer, stream, open.since))
+            })
         };
         self.by_queue.get(&queue)?.iter().find(is_spare).copied()
     }
@@ -438,7 +450,7 @@ impl InboundTable {
         let answer = Answer::Open(Box::new(authenticated));
         cx.output.order(entry.queue.worker, Order::Answer(id, entry.tag, answer));
         let idle = IdleTimer::new(messages, cx.now);
-        let open = OpenConnection { endpoint: peer.endpoint, stream, session, idle };
+        let open = OpenConnection { endpoint: peer.endpoint, stream, session, since: cx.now, idle };
         entry.state = InboundState::Open(Box::new(open));
         entry.peer = Some(peer.id());
         cx.output.notify(entry.notice(peer.endpoint, true));

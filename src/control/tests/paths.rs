@@ -201,6 +201,29 @@ fn a_spare_connection_makes_way_in_a_full_receive_queue_and_a_streams_last_does_
 }
 
 #[test]
+fn a_streams_newest_connection_is_no_spare_while_the_receive_queue_has_room() {
+    let (mut rig, second_rail) = (Rig::new(), RailId::all().nth(1).unwrap());
+    let ends = [endpoint(1, 2), endpoint(0, 2)];
+    let [old, new] = ends.map(|endpoint| OtherEnd { endpoint, ..link_with(&ends) });
+    let others = [3, 4, 5, 6, 7, 8].map(|host| {
+        let address = [10, 9, 0, host].into();
+        rig.link.set_neighbour(address, Some(endpoint(0, host).into()), rig.now).unwrap();
+        link_with(&[endpoint(0, host)])
+    });
+    rig.link.limit_inbound(RailId::default(), Some(8));
+    rig.actions();
+    assert!(rig.connect_from(&new, ConnId::inbound(0)).greeted.is_ok());
+    assert!(rig.connect_from(&old, ConnId::inbound(1).on(second_rail)).greeted.is_ok());
+    rig.now += Duration::from_secs(1);
+    assert!(rig.connect_from(&new, ConnId::inbound(2)).greeted.is_ok());
+    for (other, number) in others.iter().zip(3..) {
+        let Outcome { greeted, actions, .. } = rig.connect_from(other, ConnId::inbound(number));
+        let halts = actions.iter().any(|action| matches!(action, Action::Halt(_)));
+        assert!(greeted.is_ok() && !halts, "a stream lost the connection that it had moved to");
+    }
+}
+
+#[test]
 fn a_lane_gets_one_connection_on_each_path_at_most_and_lateness_closes_none() {
     for shortage in [Shortage::Busy, Shortage::Late, Shortage::Silent] {
         let mut rig = Rig::new();
@@ -235,6 +258,23 @@ fn a_slow_attempt_stays_while_the_next_path_is_tried_beside_it() {
 fn open_with_two_rails() -> Rig {
     let mut rig = Rig::new();
     rig.open();
+    keep_two_rails(rig)
+}
+
+/// A link with two paths to its peer, whose ring has died a moment ago with packets waiting.
+fn without_a_ring_on_two_rails() -> Rig {
+    let mut rig = Rig::new();
+    let id = rig.open().id;
+    let (mut rig, mut peer) = (keep_two_rails(rig), peer_on(1));
+    peer.greeting.ends.truncate(2);
+    rig.connect_from(&peer, ConnId::inbound(0).on(RailId::all().nth(1).unwrap()));
+    rig.link.ring_died(id, Some(Fault::Closed), rig.now);
+    rig.link.connection_wanted(LANE, rig.now);
+    rig.now += Duration::from_millis(10);
+    rig
+}
+
+fn keep_two_rails(mut rig: Rig) -> Rig {
     for id in RailId::all().take(RAILS.into()).skip(2) {
         rig.link.set_rail(id, None, rig.now);
     }
@@ -307,6 +347,32 @@ fn a_lane_that_stays_late_tries_even_a_path_that_has_just_failed() {
     assert!(rig.attempt().is_none());
     rig.link.more_rings_wanted(LANE, Shortage::StillLate, rig.now);
     assert!(rig.attempt().is_some(), "the only other path was not tried");
+}
+
+#[test]
+fn a_lane_without_a_ring_soon_repeats_an_attempt_that_failed_beside_a_slow_one() {
+    let mut rig = without_a_ring_on_two_rails();
+    rig.attempt().unwrap();
+    rig.now += Duration::from_millis(200);
+    let (beside, _) = rig.attempt().unwrap();
+    rig.link.handle_event(FabricEvent::Failed(beside, Fault::Unreachable), rig.now);
+    rig.actions();
+    rig.now += Duration::from_millis(50);
+    assert!(rig.attempt().is_some(), "the lane waited for the slow attempt");
+}
+
+#[test]
+fn a_lane_backs_off_from_a_peer_that_refuses_on_every_path() {
+    let (mut rig, mut attempts) = (without_a_ring_on_two_rails(), 0);
+    for _ in 0..1000 {
+        for action in rig.actions() {
+            let Action::Connect(id, ..) = action else { continue };
+            rig.link.handle_event(FabricEvent::Failed(id, Fault::NoListener), rig.now);
+            attempts += 1;
+        }
+        rig.now += Duration::from_millis(1);
+    }
+    assert!((4..=16).contains(&attempts), "{attempts} attempts in a second");
 }
 
 #[test]
