@@ -157,6 +157,21 @@ fn a_late_ring_asks_for_another_and_only_its_missing_messages_are_retransmitted_
 }
 
 #[test]
+fn a_receiver_that_resumes_has_time_to_answer_on_each_ring_before_any_is_silent() {
+    let (mut rig, [first, second]) = with_two_rings();
+    cut(&rig, first);
+    cut(&rig, second);
+    rig.send(&[1]);
+    rig.wait(Duration::from_secs(1));
+    rig.mock.0.borrow_mut().cut.remove(&second.index());
+    rig.complete_all();
+    rig.wait(millis(50));
+    assert!(retransmissions(&rig) > 0);
+    let is_silence = |report: &Report<Mock>| matches!(report, Report::Silence(..));
+    assert!(!rig.reports().iter().any(is_silence), "a slow path was declared failed");
+}
+
+#[test]
 fn a_late_lane_repeats_its_request_often_at_first_and_seldom_later() {
     let mut rig = Rig::new(128);
     cut(&rig, rig.ring(1));

@@ -13,7 +13,8 @@ const FORGIVEN_AFTER: Duration = Duration::from_secs(4);
 /// An abandoned ring that has been late for this long is silent rather than slow.
 const SILENCE: Duration = Duration::from_millis(500);
 /// A ring stalls no sooner than this after it was seen to be late. If the worker itself has been
-/// stopped, that gives it time to find the answer.
+/// stopped, that gives it time to find the answer. Likewise a ring is silent no sooner than this after
+/// it was abandoned, because a receiver that has been stopped answers its rings one after another.
 const SECOND_LOOK: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy)]
@@ -28,9 +29,10 @@ enum State {
         seen: Instant,
         abandon_at: Option<Instant>,
     },
+    /// `silent_at` is `None` once the ring is silent.
     Abandoned {
         seen: Instant,
-        is_silent: bool,
+        silent_at: Option<Instant>,
     },
 }
 
@@ -82,7 +84,7 @@ impl Lateness {
     }
 
     pub fn is_silent(&self) -> bool {
-        matches!(self.state, State::Abandoned { is_silent: true, .. })
+        matches!(self.state, State::Abandoned { silent_at: None, .. })
     }
 
     #[inline]
@@ -135,10 +137,11 @@ impl Lateness {
                 return Some(Change::Stalled);
             }
             State::Late { seen, abandon_at: Some(at) } if now >= at => {
-                (State::Abandoned { seen, is_silent: false }, Change::Abandoned)
+                let silent_at = Some((seen + SILENCE).max(now + SECOND_LOOK));
+                (State::Abandoned { seen, silent_at }, Change::Abandoned)
             }
-            State::Abandoned { seen, is_silent: false } if now >= seen + SILENCE => {
-                (State::Abandoned { seen, is_silent: true }, Change::Silent)
+            State::Abandoned { seen, silent_at: Some(at) } if now >= at => {
+                (State::Abandoned { seen, silent_at: None }, Change::Silent)
             }
             _ => return None,
         };
@@ -156,10 +159,8 @@ impl Lateness {
         let next = match self.state {
             State::Idle => return self.is_resting.then_some(self.rests_until),
             State::Awaiting { late_at } => late_at,
-            State::Late { seen, abandon_at: Some(at) } => at.min(self.stalls_at(seen)),
-            State::Abandoned { seen, is_silent: false } => {
-                (seen + SILENCE).min(self.stalls_at(seen))
-            }
+            State::Late { seen, abandon_at: Some(at) }
+            | State::Abandoned { seen, silent_at: Some(at) } => at.min(self.stalls_at(seen)),
             State::Late { seen, .. } | State::Abandoned { seen, .. } => self.stalls_at(seen),
         };
         Some(if self.is_resting { next.min(self.rests_until) } else { next })
