@@ -406,13 +406,14 @@ impl Host {
                         rails_run,
                         "receive buffers go with the rail"
                     );
-                    // Only a later message reveals a lost buffer, and with several rails a rail may
-                    // get no message.
-                    let is_used = net.topology.rails == [1; HOSTS];
-                    let least = if is_used { receives } else { receives.min(1) };
-                    let is_full = counters.rx_posted.get() == receives
-                        && (least..=receives).contains(&(state.queues[queue].srq.len() as u64));
-                    assert!(is_full, "the receive queue is not full at rest");
+                    // Only a later message reveals a lost buffer, and a queue may get none.
+                    let least =
+                        receives.saturating_sub(state.queues[queue].unrevealed.len() as u64);
+                    let (posted, left) = (counters.rx_posted.get(), state.queues[queue].srq.len());
+                    assert!(
+                        posted == receives && (least..=receives).contains(&(left as u64)),
+                        "the receive queue is not full at rest: queue {queue} of port {port} has {left} of {receives}"
+                    );
                     let free = [counters.rx_spare.get(), counters.replies_free.get()];
                     let all = [spare, of_rail(self.setup.sizes.replies())];
                     assert_eq!(free, all, "a buffer that was lent has not come back");

@@ -66,6 +66,9 @@ pub struct QueueState {
     pub credits: usize,
     /// Posted receives, with their addresses.
     pub srq: VecDeque<(WrId, u64)>,
+    /// The receives that were taken after the last one that completed with a message. If any of them is lost,
+    /// the worker cannot know that yet.
+    pub unrevealed: Vec<WrId>,
     /// Sends that a partial post did not take. The next poll reports them as writable.
     pub untaken: Vec<WrId>,
     pub spurious_polled: u64,
@@ -537,6 +540,9 @@ impl Net {
         }
         let state = &mut self.ports[port].queues[queue];
         state.push(cqe);
+        if let Some(at) = state.unrevealed.iter().position(|&it| it == wr_id) {
+            state.unrevealed.drain(if outcome.is_ok() { 0 } else { at }..=at);
+        }
         // Invariant 4.
         let fits = state.is_broken || state.genuine().count() <= state.credits;
         assert!(fits, "a completion queue has overrun");
@@ -696,7 +702,8 @@ impl Net {
     fn next_buffer(&mut self, id: QpId) -> Option<(WrId, u64)> {
         let qp = self.qps.get_mut(&id)?;
         let Some(receives) = &mut qp.receives else {
-            return self.ports[qp.port].queues[qp.queue].srq.pop_front();
+            let queue = &mut self.ports[qp.port].queues[qp.queue];
+            return queue.srq.pop_front().inspect(|&(wr_id, _)| queue.unrevealed.push(wr_id));
         };
         // On iWARP this would end the connection.
         let is_excused = qp.has_lost_a_completion && !qp.id.is_inbound();

@@ -183,6 +183,7 @@ impl Queue for SimQueue {
             assert!(!net.qps.values().any(uses_it), "a receive queue was destroyed while in use");
             self.maybe_break(net, "rebuild fails", 0.1)?;
             self.state(net).srq.clear();
+            self.state(net).unrevealed.clear();
             io::Result::Ok(())
         })?;
         self.requests.shared_mut().reclaim(|buffer| buffers.push(buffer));
@@ -237,6 +238,7 @@ impl Drop for SimQueue {
             assert!(state.is_broken || unseen == 0, "a working queue was destroyed undrained");
             state.cq.clear();
             state.srq.clear();
+            state.unrevealed.clear();
             state.untaken.clear();
             state.is_abandoned = true;
             net.swallowed += unseen;
