@@ -250,7 +250,7 @@ impl<'a> Segment<'a> {
             (Some(_), None) => Protocol::Tcp6,
         };
         let size = u16::try_from(self.payload.len()).ok()?.try_into().ok()?;
-        let segments = Segments { protocol, ecn: false, size };
+        let segments = Segments { protocol, ecn: false, size, tunnel: None };
         Some(Offload { checksum: Some(self.checksum()?), segments: Some(segments) })
     }
 

@@ -107,7 +107,7 @@ proptest! {
             finish_checksum(ip, Checksum { start: 0, offset: 10 }).unwrap();
         }
 
-        let written = writes(kind.mode, Offloads::TcpAndUdp, &packets).into_iter().map(|it| it.0);
+        let written = writes(kind.mode, Offloads::ALL, &packets).into_iter().map(|it| it.0);
         prop_assert_eq!(on_the_wire(kind.mode, written), on_the_wire(kind.mode, packets));
     }
 }
@@ -117,7 +117,7 @@ proptest! {
 
     #[test]
     fn a_run_ends_only_at_a_change_of_size_or_a_limit(kind in kinds()) {
-        let runs = |sizes: &[usize]| runs(kind, Offloads::TcpAndUdp, sizes);
+        let runs = |sizes: &[usize]| runs(kind, Offloads::ALL, sizes);
         prop_assert_eq!(runs(&[100, 100, 60, 60, 60, 100, 0, 0]), [3, 2, 1, 1, 1]);
         prop_assert_eq!(runs(&[8; 130]), [64, 64, 2]);
         prop_assert_eq!(runs(&[7, 7]).len(), if kind.udp { 1 } else { 2 });
@@ -126,8 +126,8 @@ proptest! {
 
     #[test]
     fn a_device_is_given_only_the_runs_that_it_takes(kind in kinds()) {
-        prop_assert_eq!(runs(kind, Offloads::None, &[9, 9]), [1, 1]);
-        prop_assert_eq!(runs(kind, Offloads::Tcp, &[9, 9]).len(), if kind.udp { 2 } else { 1 });
+        prop_assert_eq!(runs(kind, Offloads::NONE, &[9, 9]), [1, 1]);
+        prop_assert_eq!(runs(kind, Offloads::TCP, &[9, 9]).len(), if kind.udp { 2 } else { 1 });
     }
 }
 
@@ -143,7 +143,7 @@ fn datagrams_that_have_no_checksum_are_not_given_one() {
         finish_checksum(packet, Checksum { start: 20, offset: 6 }).unwrap();
         packet[26..].rotate_left(2);
     }
-    assert_eq!(writes(Mode::Ip, Offloads::TcpAndUdp, &packets).len(), 2);
+    assert_eq!(writes(Mode::Ip, Offloads::ALL, &packets).len(), 2);
 }
 
 #[test]
@@ -155,6 +155,6 @@ fn multicast_is_not_merged() {
             packet[24] = first_byte;
             offload.checksum = Some(unfinish(packet, true, true));
         }
-        assert_eq!(writes(Mode::Ip, Offloads::TcpAndUdp, &packets).len(), expected);
+        assert_eq!(writes(Mode::Ip, Offloads::ALL, &packets).len(), expected);
     }
 }

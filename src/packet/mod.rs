@@ -13,6 +13,7 @@ pub mod routing;
 #[cfg(test)]
 mod samples;
 mod segment;
+mod tunnel;
 
 use std::fmt;
 
@@ -24,9 +25,13 @@ pub use ip::{
     AddressPair, FlowHash, addresses, is_link_local, is_tcp, is_unicast, link_local_source,
 };
 pub use merge::{Merged, merge};
-pub use offload::{Checksum, Offload, OffloadFields, Offloads, Protocol, Segments, VIRTIO_HEADER};
+pub use offload::{
+    Checksum, Offload, OffloadFields, Offloads, Protocol, Segments, Tunnel, VIRTIO_HEADER,
+    set_tunnel_offsets,
+};
 pub use routing::prefixes::PrefixSet;
 pub use segment::{finish_checksum, segment};
+pub use tunnel::TunnelLayout;
 
 /// The error for a packet, or an offload description, that cannot be parsed or contradicts itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

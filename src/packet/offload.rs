@@ -5,32 +5,36 @@ use std::num::NonZeroU16;
 
 use super::Malformed;
 
-/// The size of `struct virtio_net_hdr`.
-pub const VIRTIO_HEADER: usize = 10;
+/// The size of `struct virtio_net_hdr_v1_hash_tunnel`. A kernel that does not know its later fields
+/// skips them.
+pub const VIRTIO_HEADER: usize = 24;
 
+/// The bits of `flags`.
 const NEEDS_CHECKSUM: u8 = 1;
+const TUNNEL_CHECKSUM: u8 = 8;
+/// The bits of `gso_type` beside the [`Protocol`].
+const TUNNEL_IPV4: u8 = 0x20;
+const TUNNEL_IPV6: u8 = 0x40;
 const ECN: u8 = 0x80;
 
 /// The offloads that a device supports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Offloads {
-    /// Plain packets only.
-    None,
+pub struct Offloads {
     /// Checksums and TCP super-packets.
-    Tcp,
-    /// UDP super-packets too, which needs Linux 6.2.
-    TcpAndUdp,
+    pub tcp: bool,
+    /// UDP super-packets, which need Linux 6.2.
+    pub udp: bool,
+    /// Those super-packets inside a UDP tunnel, which needs Linux 6.17.
+    pub tunnels: bool,
 }
 
 impl Offloads {
-    /// The same offloads, except for UDP super-packets.
-    #[must_use]
-    pub fn without_udp(self) -> Self {
-        match self {
-            Self::None => Self::None,
-            Self::Tcp | Self::TcpAndUdp => Self::Tcp,
-        }
-    }
+    /// Plain packets only.
+    pub const NONE: Self = Self { tcp: false, udp: false, tunnels: false };
+    /// What every kernel supports.
+    pub const TCP: Self = Self { tcp: true, ..Self::NONE };
+    /// What the newest kernels support.
+    pub const ALL: Self = Self { tcp: true, udp: true, tunnels: true };
 }
 
 /// The position of a partial checksum, which so far covers only the pseudo-header.
@@ -53,6 +57,18 @@ pub enum Protocol {
     Udp = 5,
 }
 
+/// The UDP tunnel around a super-packet, such as VXLAN or Geneve.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tunnel {
+    /// Whether the outer packet is IPv6.
+    pub is_ipv6: bool,
+    /// Whether each segment gets an outer UDP checksum.
+    pub has_checksum: bool,
+    /// The distance from the outer UDP header to the inner IP header. The kernel's own offsets leave out
+    /// a VLAN tag, so only their difference can be trusted.
+    pub header_len: u16,
+}
+
 /// How a super-packet is divided into segments.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Segments {
@@ -62,6 +78,8 @@ pub struct Segments {
     pub ecn: bool,
     /// The payload bytes in each segment but the last.
     pub size: NonZeroU16,
+    /// The tunnel that the segments are in. The protocol and the checksum are then the inner ones.
+    pub tunnel: Option<Tunnel>,
 }
 
 /// The checksumming and segmentation that a packet still needs.
@@ -77,9 +95,9 @@ pub struct Offload {
 /// The names are virtio's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct OffloadFields {
-    /// Whether the checksum is unfinished.
+    /// Whether the checksum is unfinished, and whether a tunnel has a checksum.
     pub flags: u8,
-    /// The [`Protocol`] of a super-packet with the ECN bit, or zero for a plain packet.
+    /// The [`Protocol`] of a super-packet with the bits for ECN and tunnels, or zero for a plain packet.
     pub gso_type: u8,
     /// See [`Segments::size`].
     pub gso_size: u16,
@@ -87,6 +105,8 @@ pub struct OffloadFields {
     pub csum_start: u16,
     /// See [`Checksum::offset`].
     pub csum_offset: u16,
+    /// See [`Tunnel::header_len`].
+    pub tunnel_header_len: u16,
 }
 
 impl OffloadFields {
@@ -95,7 +115,7 @@ impl OffloadFields {
     pub fn check(self) -> Result<Offload, Malformed> {
         let checksum = Checksum { start: self.csum_start, offset: self.csum_offset };
         let checksum = (self.flags & NEEDS_CHECKSUM != 0).then_some(checksum);
-        let protocol = match self.gso_type & !ECN {
+        let protocol = match self.gso_type & !(ECN | TUNNEL_IPV4 | TUNNEL_IPV6) {
             0 => return Ok(Offload { checksum, segments: None }),
             1 => Protocol::Tcp4,
             4 => Protocol::Tcp6,
@@ -104,7 +124,12 @@ impl OffloadFields {
         };
         let ecn = self.gso_type & ECN != 0;
         let size = NonZeroU16::new(self.gso_size).ok_or(Malformed)?;
-        Ok(Offload { checksum, segments: Some(Segments { protocol, ecn, size }) })
+        let tunnel = (self.gso_type & (TUNNEL_IPV4 | TUNNEL_IPV6) != 0).then_some(Tunnel {
+            is_ipv6: self.gso_type & TUNNEL_IPV6 != 0,
+            has_checksum: self.flags & TUNNEL_CHECKSUM != 0,
+            header_len: self.tunnel_header_len,
+        });
+        Ok(Offload { checksum, segments: Some(Segments { protocol, ecn, size, tunnel }) })
     }
 }
 
@@ -112,7 +137,8 @@ impl Offload {
     /// [`OffloadFields::check`], for fields that are given in the order of the header.
     pub fn from_fields(flags: u8, gso_type: u8, words: [u16; 3]) -> Result<Self, Malformed> {
         let [gso_size, csum_start, csum_offset] = words;
-        OffloadFields { flags, gso_type, gso_size, csum_start, csum_offset }.check()
+        OffloadFields { flags, gso_type, gso_size, csum_start, csum_offset, tunnel_header_len: 0 }
+            .check()
     }
 
     /// Converts to the raw fields.
@@ -124,9 +150,14 @@ impl Offload {
             fields.csum_start = start;
             fields.csum_offset = offset;
         }
-        if let Some(Segments { protocol, ecn, size }) = self.segments {
+        if let Some(Segments { protocol, ecn, size, tunnel }) = self.segments {
             fields.gso_type = protocol as u8 | if ecn { ECN } else { 0 };
             fields.gso_size = size.get();
+            if let Some(Tunnel { is_ipv6, has_checksum, header_len }) = tunnel {
+                fields.flags |= if has_checksum { TUNNEL_CHECKSUM } else { 0 };
+                fields.gso_type |= if is_ipv6 { TUNNEL_IPV6 } else { TUNNEL_IPV4 };
+                fields.tunnel_header_len = header_len;
+            }
         }
         fields
     }
@@ -134,7 +165,10 @@ impl Offload {
     /// Reads the header that a TUN device put before a packet.
     #[inline]
     pub fn parse(header: [u8; VIRTIO_HEADER]) -> Result<Self, Malformed> {
+        let outer_udp = u16::from_le_bytes([header[20], header[21]]);
+        let inner_ip = u16::from_le_bytes([header[22], header[23]]);
         let fields = OffloadFields {
+            tunnel_header_len: inner_ip.wrapping_sub(outer_udp),
             flags: header[0],
             gso_type: header[1],
             gso_size: u16::from_ne_bytes([header[4], header[5]]),
@@ -145,7 +179,8 @@ impl Offload {
     }
 
     /// The header to write before a packet. Bytes 2 and 3 are `hdr_len`, which is only a hint, and
-    /// is left to the kernel.
+    /// is left to the kernel. A tunnel's offsets are counted from its UDP header, until
+    /// [`set_tunnel_offsets`] corrects them.
     #[inline]
     pub fn emit(self) -> [u8; VIRTIO_HEADER] {
         let fields = self.to_fields();
@@ -155,6 +190,7 @@ impl Offload {
         header[4..6].copy_from_slice(&fields.gso_size.to_ne_bytes());
         header[6..8].copy_from_slice(&fields.csum_start.to_ne_bytes());
         header[8..10].copy_from_slice(&fields.csum_offset.to_ne_bytes());
+        set_tunnel_offsets(&mut header, 0, fields.tunnel_header_len);
         header
     }
 
@@ -170,10 +206,17 @@ impl Offload {
     /// Whether a device with these offloads accepts the packet without any work in software.
     #[inline]
     pub fn suits(self, device: Offloads) -> bool {
-        match device {
-            Offloads::None => self == Self::default(),
-            Offloads::Tcp => self.segments.is_none_or(|each| each.protocol != Protocol::Udp),
-            Offloads::TcpAndUdp => true,
-        }
+        let Some(Segments { protocol, tunnel, .. }) = self.segments else {
+            return device.tcp || self.checksum.is_none();
+        };
+        let has_protocol = if protocol == Protocol::Udp { device.udp } else { device.tcp };
+        has_protocol && (device.tunnels || tunnel.is_none())
     }
+}
+
+/// Writes the offsets of a tunnel's outer UDP header and inner IP header into a virtio-net header.
+#[inline]
+pub fn set_tunnel_offsets(header: &mut [u8; VIRTIO_HEADER], outer_udp: u16, inner_ip: u16) {
+    header[20..22].copy_from_slice(&outer_udp.to_le_bytes());
+    header[22..24].copy_from_slice(&inner_ip.to_le_bytes());
 }

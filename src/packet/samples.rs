@@ -3,7 +3,7 @@
 use etherparse::checksum::Sum16BitWords;
 use etherparse::{IpHeaders, IpNumber, Ipv4Header, PacketBuilder, TcpHeader};
 
-use super::Checksum;
+use super::{Checksum, Tunnel};
 
 const SEQUENCE: u32 = u32::MAX - 1000;
 
@@ -32,6 +32,16 @@ pub(super) fn build(
         let mut tcp = TcpHeader::new(1, 2, sequence, 512);
         (tcp.cwr, tcp.fin, tcp.psh) = (number == 0, last, last);
         builder.tcp_header(tcp).write(&mut packet, payload).unwrap();
+    }
+    packet
+}
+
+/// Puts a packet into datagram `number` of a tunnel.
+pub(super) fn encapsulate(inner: &[u8], tunnel: Tunnel, number: u16) -> Vec<u8> {
+    let header = vec![0x5a; usize::from(tunnel.header_len) - 8];
+    let mut packet = build(tunnel.is_ipv6, true, number, 0, true, &[&header, inner].concat());
+    if !tunnel.has_checksum {
+        packet[if tunnel.is_ipv6 { 46 } else { 26 }..][..2].fill(0);
     }
     packet
 }

@@ -3,7 +3,10 @@
 use etherparse::checksum::Sum16BitWords;
 use etherparse::{Ipv4Header, Ipv6Header, TcpHeader, UdpHeader};
 
-use super::{Checksum, Malformed, Protocol, Segments};
+use super::{Checksum, Malformed, Protocol, Segments, TunnelLayout};
+
+/// The offset of the checksum in a UDP header.
+const UDP_CHECKSUM: usize = 6;
 
 /// Completes a checksum that so far covers only the pseudo-header.
 pub fn finish_checksum(packet: &mut [u8], checksum: Checksum) -> Result<(), Malformed> {
@@ -31,6 +34,11 @@ pub fn segment(
         return Err(Malformed);
     }
 
+    let tunnel = segments
+        .tunnel
+        .map(|it| TunnelLayout::of(packet, checksum, segments).map(|at| (it, at)))
+        .transpose()?;
+
     let prefix = scratch.len();
     let size = usize::from(segments.size.get());
     for (number, chunk) in (0..=u16::MAX).zip(payload.chunks(size)) {
@@ -42,10 +50,46 @@ pub fn segment(
         let before = usize::from(number) * size;
         let last = before + chunk.len() == payload.len();
         transport.rewrite(out.get_mut(start..).ok_or(Malformed)?, rest.len(), before, last)?;
+        if let Some((tunnel, layout)) = tunnel {
+            rewrite_ip(out.get_mut(layout.inner_ip..).ok_or(Malformed)?, number)?;
+            let whole = packet.len() - layout.outer_udp;
+            rewrite_outer_udp(
+                out,
+                layout.outer_udp,
+                whole,
+                tunnel.has_checksum.then_some(checksum),
+            )?;
+        }
         finish_checksum(out, checksum)?;
         emit(scratch);
     }
     Ok(())
+}
+
+/// Updates the UDP header at `at`, which belongs to the tunnel around a segment. `whole` is the
+/// super-packet's length from that header on. `inner` is the segment's own partial checksum, or `None` if the
+/// tunnel has no checksums.
+fn rewrite_outer_udp(
+    segment: &mut [u8],
+    at: usize,
+    whole: usize,
+    inner: Option<Checksum>,
+) -> Result<(), Malformed> {
+    let datagram = segment.get_mut(at..).ok_or(Malformed)?;
+    let (header, _) = TransportHeader::parse(datagram, Protocol::Udp)?;
+    header.rewrite(datagram, whole, 0, false)?;
+    let Some(inner) = inner else { return put(datagram, UDP_CHECKSUM, &[0; 2]) };
+    // Once the inner checksum is complete, all that it covers will add up to the complement of the partial
+    // checksum. So the payload need not be read a second time.
+    let (headers, covered) = segment.split_at_checked(inner.start.into()).ok_or(Malformed)?;
+    let partial =
+        covered.get(inner.offset.into()..).and_then(<[u8]>::first_chunk).ok_or(Malformed)?;
+    let headers = headers.get(at..).ok_or(Malformed)?;
+    let rest = (!u16::from_ne_bytes(*partial)).to_ne_bytes();
+    // A sum that begins at an odd offset counts with its bytes swapped.
+    let rest = if headers.len() % 2 == 0 { rest } else { [rest[1], rest[0]] };
+    let sum = Sum16BitWords::new().add_slice(headers).add_2bytes(rest);
+    put(segment, at + UDP_CHECKSUM, &sum.to_ones_complement_with_no_zero().to_ne_bytes())
 }
 
 enum TransportHeader {
@@ -127,12 +171,13 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::packet::samples::{build, unfinish};
+    use crate::packet::Tunnel;
+    use crate::packet::samples::{build, encapsulate, unfinish};
 
     fn segments(v6: bool, udp: bool, size: u16) -> Segments {
         let tcp = if v6 { Protocol::Tcp6 } else { Protocol::Tcp4 };
         let protocol = if udp { Protocol::Udp } else { tcp };
-        Segments { protocol, ecn: !udp, size: size.try_into().unwrap() }
+        Segments { protocol, ecn: !udp, size: size.try_into().unwrap(), tunnel: None }
     }
 
     proptest! {
@@ -154,6 +199,31 @@ mod tests {
             let expected = (0..).zip(payload.chunks(size.into())).map(|(number, chunk)| {
                 let before = usize::from(number) * usize::from(size);
                 build(v6, udp, number, before, before + chunk.len() == payload.len(), chunk)
+            });
+            prop_assert_eq!(got, expected.collect::<Vec<_>>());
+        }
+
+        #[test]
+        fn segments_in_a_tunnel_equal_the_packets_that_a_sender_would_have_built(
+            v6: bool, udp: bool, is_ipv6: bool, has_checksum: bool,
+            header_len in 8..50u16,
+            size in 100..3000u16,
+            payload in prop::collection::vec(any::<u8>(), 1..6000),
+        ) {
+            let tunnel = Tunnel { is_ipv6, has_checksum, header_len };
+            let mut inner = build(v6, udp, 0, 0, true, &payload);
+            let checksum = unfinish(&mut inner, v6, udp);
+            let mut packet = encapsulate(&inner, tunnel, 0);
+            let start = checksum.start + unfinish(&mut packet, is_ipv6, true).start + header_len;
+            let segments = Segments { tunnel: Some(tunnel), ..segments(v6, udp, size) };
+            let mut got = Vec::new();
+            let emit = |out: &[u8]| got.push(out.to_vec());
+            segment(&packet, Checksum { start, ..checksum }, segments, &mut Vec::new(), emit).unwrap();
+
+            let expected = (0..).zip(payload.chunks(size.into())).map(|(number, chunk)| {
+                let before = usize::from(number) * usize::from(size);
+                let inner = build(v6, udp, number, before, before + chunk.len() == payload.len(), chunk);
+                encapsulate(&inner, tunnel, number)
             });
             prop_assert_eq!(got, expected.collect::<Vec<_>>());
         }

@@ -3,9 +3,11 @@
 //! ```text
 //! message  │ tag (4) │ frame │ frame │ … [│ zeros (4) │ record │ …] │ trailer (8) │
 //!
-//! frame    0        4       5          6          8            10            12
-//!          │ length │ flags │ gso_type │ gso_size │ csum_start │ csum_offset │ packet
+//! frame    0        4       5          6          8            10            12       14      24
+//!          │ length │ flags │ gso_type │ gso_size │ csum_start │ csum_offset │ tunnel │ zeros │ packet
 //! ```
+//!
+//! A frame's header is as long as a virtio-net header, so that either can replace the other in place.
 //!
 //! The trailer comes last so that it can be added just before the message is posted, when no more
 //! frames can be appended.
@@ -15,7 +17,7 @@ use crate::packet::{Malformed, Offload, OffloadFields, VIRTIO_HEADER};
 /// The size of a message's header, which comes before the first frame.
 pub const MESSAGE_HEADER: usize = 4;
 /// The size of a frame's header, which comes before each packet.
-pub const FRAME_HEADER: usize = 12;
+pub const FRAME_HEADER: usize = VIRTIO_HEADER;
 /// Where the first packet of a message starts.
 pub const FIRST_PACKET: usize = MESSAGE_HEADER + FRAME_HEADER;
 /// The size of the trailer at the end of a message.
@@ -38,7 +40,7 @@ pub const MAX_PACKET: usize = 40 + 65535;
 pub const BUFFER_SIZE: usize = 65536 + 128;
 
 const _: () = assert!(BUFFER_SIZE > FIRST_PACKET + MAX_PACKET + TRAILER + SEAL);
-const _: () = assert!(FRAME_HEADER >= VIRTIO_HEADER && FRAME_HEADER > TRAILER);
+const _: () = assert!(FRAME_HEADER > TRAILER);
 
 /// Identifies a connection in each message. The receiver chooses it, and it is opaque to the
 /// sender.
@@ -119,6 +121,7 @@ pub fn frame_header(len: usize, offload: Offload) -> [u8; FRAME_HEADER] {
     header[6..8].copy_from_slice(&fields.gso_size.to_be_bytes());
     header[8..10].copy_from_slice(&fields.csum_start.to_be_bytes());
     header[10..12].copy_from_slice(&fields.csum_offset.to_be_bytes());
+    header[12..14].copy_from_slice(&fields.tunnel_header_len.to_be_bytes());
     header
 }
 
@@ -174,7 +177,7 @@ pub fn count_packets(body: &[u8]) -> u64 {
 pub struct Frame<'a> {
     /// The checksum and segmentation work that is still to be done for the packet.
     pub offload: Offload,
-    /// The last bytes of the header, then the packet.
+    /// The header, then the packet.
     bytes: &'a mut [u8],
 }
 
@@ -185,7 +188,7 @@ pub fn take_frame<'a>(frames: &mut &'a mut [u8]) -> Result<Frame<'a>, Malformed>
     let len = first_frame(frames).ok_or(Malformed)?.len();
     let frame = frames.split_off_mut(..len).ok_or(Malformed)?;
     let offload = offload_of(frame)?;
-    Ok(Frame { offload, bytes: frame.get_mut(FRAME_HEADER - VIRTIO_HEADER..).ok_or(Malformed)? })
+    Ok(Frame { offload, bytes: frame })
 }
 
 /// The packet and the offload information of each frame. The iterator stops at the first malformed
@@ -207,6 +210,7 @@ fn offload_of(frame: &[u8]) -> Result<Offload, Malformed> {
         gso_size: u16::from_be_bytes([header[6], header[7]]),
         csum_start: u16::from_be_bytes([header[8], header[9]]),
         csum_offset: u16::from_be_bytes([header[10], header[11]]),
+        tunnel_header_len: u16::from_be_bytes([header[12], header[13]]),
     };
     fields.check()
 }
@@ -215,18 +219,18 @@ impl<'a> Frame<'a> {
     /// The packet.
     #[inline]
     pub fn packet(&mut self) -> &mut [u8] {
-        self.bytes.get_mut(VIRTIO_HEADER..).unwrap_or_default()
+        self.bytes.get_mut(FRAME_HEADER..).unwrap_or_default()
     }
 
     /// Whether the sender marked the frame with [`mark_flooded`].
     pub fn is_flooded(&self) -> bool {
-        self.bytes.get(4 - (FRAME_HEADER - VIRTIO_HEADER)).is_some_and(|flags| flags & FLOODED != 0)
+        self.bytes.get(4).is_some_and(|flags| flags & FLOODED != 0)
     }
 
     /// Rewrites the frame in place into the format of a TUN device: a virtio-net header and the
     /// packet.
     #[inline]
-    pub fn into_virtio(self) -> &'a [u8] {
+    pub fn into_virtio(self) -> &'a mut [u8] {
         if let Some(header) = self.bytes.first_chunk_mut() {
             *header = self.offload.emit();
         }
@@ -242,12 +246,20 @@ mod tests {
 
     #[test]
     fn tags_and_frames_keep_their_bytes() {
-        let offload = Offload::from_fields(1, 0x81, [1448, 20, 16]).unwrap();
+        let fields = OffloadFields {
+            flags: 9,
+            gso_type: 0xa1,
+            gso_size: 1448,
+            csum_start: 70,
+            csum_offset: 16,
+            tunnel_header_len: 30,
+        };
+        let offload = fields.check().unwrap();
         let plain = frame_header(1, Offload::default());
         let built = [&Tag(0xa1b2_c3d4).emit()[..], &frame_header(2, offload), b"ab", &plain, b"c"];
         let mut recorded = *b"\xa1\xb2\xc3\xd4\
-            \0\0\0\x02\x01\x81\x05\xa8\0\x14\0\x10ab\
-            \0\0\0\x01\0\0\0\0\0\0\0\0c";
+            \0\0\0\x02\x09\xa1\x05\xa8\0\x46\0\x10\0\x1e\0\0\0\0\0\0\0\0\0\0ab\
+            \0\0\0\x01\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0c";
         assert_eq!(built.concat(), recorded);
 
         let (tag, mut frames) = Tag::parse(&mut recorded).unwrap();

@@ -407,8 +407,8 @@ impl World {
     fn configure(&mut self, host: usize) {
         let is_ip = net(|net| net.flows.mode) == Mode::Ip;
         let tuning = Tuning {
-            offloads: self.random.choice([Offloads::None, Offloads::TcpAndUdp]).unwrap(),
-            merges: Offloads::None,
+            offloads: self.random.choice([Offloads::NONE, Offloads::ALL]).unwrap(),
+            merges: Offloads::NONE,
             mtu: self.random.choice([1280, 2100, 65520]).filter(|_| is_ip).unwrap_or(65520),
             busy_poll: self.random.choice([Auto, Fixed(0), Fixed(30), Fixed(200)]).unwrap(),
             underlay: self.random.bool().then(|| endpoint(host).ip()).into_iter().collect(),
@@ -545,8 +545,8 @@ impl World {
             self.repair(host);
             // The simulated senders never reduce their packet size, so the largest MTU is restored.
             let tuning = Tuning {
-                offloads: Offloads::None,
-                merges: Offloads::None,
+                offloads: Offloads::NONE,
+                merges: Offloads::NONE,
                 mtu: 65520,
                 busy_poll: Auto,
                 underlay: Vec::new(),

@@ -13,6 +13,7 @@ use crate::daemon::discovery_sockets::DiscoverySockets;
 use crate::daemon::engine::{EngineError, EngineThreads};
 use crate::daemon::thread_messages::{AddressHolder, AppliedSettings, LinkUpdate, Refused};
 use crate::netdev::{LinkInfo, Port, Underlay};
+use crate::packet::Offloads;
 use crate::rail::{FabricKind, OpenError, RailId};
 use crate::worker::{Fdb, Order, Tuning};
 
@@ -176,7 +177,7 @@ impl RunningLink {
         }
         let ports = self.rails.ports();
         self.discovery.retain(&ports);
-        let offloads = if settings.merge_udp { *offloads } else { offloads.without_udp() };
+        let offloads = Offloads { udp: offloads.udp && settings.merge_udp, ..*offloads };
         let tuning = Tuning {
             offloads,
             merges: crate::netdev::safe_to_merge(offloads),

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use rustix::io::{FdFlags, fcntl_setfd};
 
-use super::{Tun, TunKind, TunQueue, attach, check, flags, request};
+use super::{Tun, TunKind, attach, check, flags, request};
 use crate::netdev::sockopt::ifreq_for;
 use crate::packet::{self, VIRTIO_HEADER};
 
@@ -57,9 +57,7 @@ impl CarrierHolder {
     /// Opens the device's queues, and leaves its carrier as it is.
     pub fn into_tun(self, name: &str, kind: TunKind, queues: u16) -> io::Result<Tun> {
         if !kind.is_multi_queue {
-            let (reader, writer) = (Arc::clone(&self.0), Arc::clone(&self.0));
-            let only = TunQueue { reader, writer, has_header: kind.has_header };
-            return Ok(Tun { first: self.0, queues: vec![only] });
+            return Tun::with_one_queue(self.0, kind.has_header);
         }
         let tun = Tun::take_over(name, kind.mode, queues)?;
         // The kernel redistributes the flows whenever a queue is attached. A packet that was queued

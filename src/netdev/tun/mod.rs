@@ -17,6 +17,11 @@ use crate::packet::{self, Offloads, VIRTIO_HEADER};
 
 pub use carrier_holder::CarrierHolder;
 
+/// `TUN_F_UDP_TUNNEL_GSO` and `TUN_F_UDP_TUNNEL_GSO_CSUM`.
+const TUNNEL_OFFLOADS: u32 = 0x180;
+/// The size of the virtio-net header on a new device.
+const DEFAULT_HEADER: usize = 10;
+
 fn flags(mode: packet::Mode) -> c_int {
     let kind = match mode {
         packet::Mode::Ip => libc::IFF_TUN,
@@ -120,25 +125,24 @@ impl Tun {
     /// Attaches to a device that someone else has created. The device's owner needs no capability
     /// for this.
     pub fn adopt(name: &str, kind: TunKind, queues: u16) -> io::Result<Self> {
-        let tun = Self::attach_to(name, kind, queues)?;
-        // The device keeps the header size that its last user set, and QEMU uses a different size.
-        let size = c_int::try_from(VIRTIO_HEADER).map_err(io::Error::other)?;
-        set_int(&tun.first, libc::TUNSETVNETHDRSZ, size).map(|()| tun)
-    }
-
-    fn attach_to(name: &str, kind: TunKind, queues: u16) -> io::Result<Self> {
         let TunKind { mode, is_multi_queue, has_header, .. } = kind;
         let first = match (is_multi_queue, has_header) {
             (true, _) => return Self::take_over(name, mode, queues),
             (false, true) => attach(name, flags(mode) & !libc::IFF_MULTI_QUEUE)?,
             (false, false) => attach_plain(name, mode)?,
         };
+        Self::with_one_queue(first, has_header)
+    }
+
+    fn with_one_queue(first: Arc<OwnedFd>, has_header: bool) -> io::Result<Self> {
+        set_header_size(&first, VIRTIO_HEADER)?;
         let only = TunQueue { reader: Arc::clone(&first), writer: Arc::clone(&first), has_header };
         Ok(Self { first, queues: vec![only] })
     }
 
     fn open(name: &str, count: u16, first_flags: c_int, flags: c_int) -> io::Result<Self> {
         let first = attach(name, first_flags)?;
+        set_header_size(&first, VIRTIO_HEADER)?;
         let mut queues = Vec::new();
         for index in 0..count {
             // The kernel records each packet as received on the queue number that its writer had
@@ -170,11 +174,19 @@ impl Tun {
         let udp = libc::TUN_F_USO4 | libc::TUN_F_USO6;
         let offer = |flags: u32| set(&self.first, libc::TUNSETOFFLOAD, flags.into());
         if !on || self.queues.iter().any(|queue| !queue.has_header) {
-            return offer(0).map(|()| Offloads::None);
+            return offer(0).map(|()| Offloads::NONE);
         }
-        offer(tcp | udp)
-            .map(|()| Offloads::TcpAndUdp)
-            .or_else(|_| offer(tcp).map(|()| Offloads::Tcp))
+        offer(tcp | udp | TUNNEL_OFFLOADS)
+            .map(|()| Offloads::ALL)
+            .or_else(|_| offer(tcp | udp).map(|()| Offloads { tunnels: false, ..Offloads::ALL }))
+            .or_else(|_| offer(tcp).map(|()| Offloads::TCP))
+    }
+
+    /// Restores the offloads and the header size of a new device, which the next program may expect. The
+    /// queues must not be used afterwards.
+    pub fn restore_defaults(&self) -> io::Result<()> {
+        self.set_offloads(false)?;
+        set_header_size(&self.first, DEFAULT_HEADER)
     }
 
     /// Turns the device's carrier on or off.
@@ -188,6 +200,11 @@ fn attach(name: &str, flags: c_int) -> io::Result<Arc<OwnedFd>> {
     let fd = rustix::fs::open("/dev/net/tun", mode, Mode::empty())?;
     request(&fd, libc::TUNSETIFF, name, flags)?;
     Ok(Arc::new(fd))
+}
+
+/// A device keeps the header size that its last user has set.
+fn set_header_size(fd: &OwnedFd, size: usize) -> io::Result<()> {
+    set_int(fd, libc::TUNSETVNETHDRSZ, c_int::try_from(size).map_err(io::Error::other)?)
 }
 
 fn attach_plain(name: &str, mode: packet::Mode) -> io::Result<Arc<OwnedFd>> {
@@ -237,10 +254,7 @@ pub fn safe_to_merge(offloads: Offloads) -> Offloads {
 
 fn safe_to_merge_on(release: &str, offloads: Offloads) -> Offloads {
     let numbers = release.split(['.', '-']).map_while(|word| word.parse::<u32>().ok());
-    match offloads {
-        Offloads::TcpAndUdp if numbers.lt([6, 9]) => Offloads::Tcp,
-        all => all,
-    }
+    Offloads { udp: offloads.udp && numbers.ge([6, 9]), ..offloads }
 }
 
 #[cfg(test)]
@@ -249,8 +263,7 @@ mod tests {
 
     #[test]
     fn datagrams_are_merged_from_linux_6_9_on() {
-        let merges =
-            |release| safe_to_merge_on(release, Offloads::TcpAndUdp) == Offloads::TcpAndUdp;
+        let merges = |release| safe_to_merge_on(release, Offloads::ALL).udp;
         assert_eq!(["5.14.0-503.el9", "6.8.0-51-generic", "odd"].map(merges), [false; 3]);
         assert_eq!(["6.9-rc7", "6.12.22+deb12-amd64", "7.0.0"].map(merges), [true; 3]);
     }

@@ -11,4 +11,5 @@ pub mod delivery;
 pub mod offload;
 mod shared_queue;
 pub mod streams;
+mod tunnel_writer;
 pub mod windows;

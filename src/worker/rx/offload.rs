@@ -6,7 +6,10 @@
 
 use etherparse::UdpHeader;
 
-use crate::packet::{self, Merged, Mode, Offload, Offloads, Protocol, Segments, VIRTIO_HEADER};
+use super::tunnel_writer::TunnelWriter;
+use crate::packet::{
+    self, Checksum, Merged, Mode, Offload, Offloads, Protocol, Segments, VIRTIO_HEADER,
+};
 use crate::wire::{self, BUFFER_SIZE, Frame};
 use crate::worker::counters::Loss;
 use crate::worker::device::{Device, DeviceError};
@@ -19,6 +22,10 @@ const MAX_SEGMENTS: usize = BUFFER_SIZE / 8;
 const MAX_HEADER_BYTES: usize = MAX_SEGMENTS * 256;
 /// The most datagrams that Linux puts in one UDP super-packet.
 const MAX_DATAGRAMS: usize = 128;
+/// The offset of the checksum in a TCP header. No other protocol has it there.
+const TCP_CHECKSUM: u16 = 16;
+/// The checksum of a packet up to this size costs little beside its write.
+const SMALL_FRAME: usize = 2048;
 
 /// The segmentation work that one message has caused so far. It must be limited, because the sender
 /// chooses the segment size and all of the work is done inside one guard.
@@ -62,6 +69,7 @@ pub struct PacketWriter {
     offloads: Offloads,
     /// The kinds of super-packet into which runs may be merged.
     merges: Offloads,
+    tunnels: TunnelWriter,
     /// Where a segment or a run is built.
     scratch: Vec<u8>,
 }
@@ -69,7 +77,13 @@ pub struct PacketWriter {
 impl PacketWriter {
     pub fn new(mode: Mode) -> Self {
         let scratch = Vec::with_capacity(BUFFER_SIZE);
-        Self { mode, offloads: Offloads::None, merges: Offloads::None, scratch }
+        Self {
+            mode,
+            offloads: Offloads::NONE,
+            merges: Offloads::NONE,
+            tunnels: TunnelWriter::new(mode),
+            scratch,
+        }
     }
 
     pub fn set_offloads(&mut self, offloads: Offloads, merges: Offloads) {
@@ -86,7 +100,7 @@ impl PacketWriter {
         following: &[u8],
         device: &mut impl Device,
     ) -> Option<WrittenRun> {
-        if self.merges == Offloads::None {
+        if self.merges == Offloads::NONE {
             return None;
         }
         let offload = frame.offload;
@@ -101,12 +115,18 @@ impl PacketWriter {
     ///
     /// The kernel never completes a checksum for a local reader, so raw sockets, containers and VMs
     /// would see an invalid checksum. Only TCP's is left incomplete, because a plain TCP packet can
-    /// have 64 KiB, and summing it both here and in the kernel would slow every stream.
+    /// have 64 KiB, and summing it both here and in the kernel would slow every stream. The same holds for
+    /// large TCP packets in a tunnel, if the device has the offloads for tunnels.
     #[inline]
     fn can_leave_to_device(&self, offload: Offload, packet: &[u8]) -> bool {
-        let is_tcp = || self.mode.split(packet).is_ok_and(|(_, ip)| packet::is_tcp(ip));
+        let is_tcp = |checksum: Checksum| {
+            self.mode.split(packet).is_ok_and(|(_, ip)| packet::is_tcp(ip))
+                || self.offloads.tunnels
+                    && checksum.offset == TCP_CHECKSUM
+                    && packet.len() > SMALL_FRAME
+        };
         offload.suits(self.offloads)
-            && (offload.checksum.is_none() || offload.segments.is_some() || is_tcp())
+            && (offload.segments.is_some() || offload.checksum.is_none_or(is_tcp))
     }
 
     /// Writes one frame of a message.
@@ -123,16 +143,37 @@ impl PacketWriter {
         if let Some(segments) = offload.segments {
             budget.spend(frame.packet().len(), offload, segments)?;
         }
-        if self.can_leave_to_device(offload, frame.packet()) {
-            return write_to(device, frame.into_virtio());
-        }
-        let Offload { checksum, segments } = std::mem::take(&mut frame.offload);
-        let Some(segments) = segments else {
-            let checksum = checksum.ok_or(Loss::BadOffload)?;
-            packet::finish_checksum(frame.packet(), checksum).map_err(|_| Loss::BadOffload)?;
+        let is_left_to_device = self.can_leave_to_device(offload, frame.packet());
+        let Some(segments) = offload.segments else {
+            if let Some(checksum) = frame.offload.checksum.take_if(|_| !is_left_to_device) {
+                packet::finish_checksum(frame.packet(), checksum).map_err(|_| Loss::BadOffload)?;
+            }
             return write_to(device, frame.into_virtio());
         };
-        let (header, whole) = self.mode.split(frame.packet()).map_err(|_| Loss::BadOffload)?;
+        let bytes = frame.into_virtio();
+        if is_left_to_device && segments.tunnel.is_none() {
+            return write_to(device, bytes);
+        }
+        if is_left_to_device && self.tunnels.write(bytes, offload, device)? {
+            return Ok(());
+        }
+        self.write_segments(
+            bytes.get(VIRTIO_HEADER..).unwrap_or_default(),
+            offload,
+            segments,
+            device,
+        )
+    }
+
+    /// Divides a super-packet, and writes each segment.
+    fn write_segments(
+        &mut self,
+        packet: &[u8],
+        offload: Offload,
+        segments: Segments,
+        device: &mut impl Device,
+    ) -> Result<(), Loss> {
+        let (header, whole) = self.mode.split(packet).map_err(|_| Loss::BadOffload)?;
         let checksum = offload.after(header.len()).checksum.ok_or(Loss::BadOffload)?;
         self.scratch.clear();
         self.scratch.resize(VIRTIO_HEADER, 0);
@@ -150,7 +191,7 @@ impl PacketWriter {
 }
 
 #[inline]
-fn write_to(device: &mut impl Device, packet: &[u8]) -> Result<(), Loss> {
+pub(super) fn write_to(device: &mut impl Device, packet: &[u8]) -> Result<(), Loss> {
     device.write(packet).map_err(|error| match error {
         DeviceError::Down => Loss::LinkDown,
         DeviceError::Empty | DeviceError::Gone | DeviceError::Failed => Loss::TunWrite,

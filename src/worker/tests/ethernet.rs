@@ -18,7 +18,7 @@ const THEIRS: [u8; 6] = [2, 0, 0, 0, 0, 2];
 /// connections, with their numbers as tags.
 fn rig(slots: u16) -> Rig {
     let mut rig = Rig::with(slots, Forwarding::new(Some(Arc::new(Fdb::new(7, Instant::now())))));
-    let (offloads, busy_poll, underlay) = (Offloads::None, BusyPoll::Auto, Vec::new());
+    let (offloads, busy_poll, underlay) = (Offloads::NONE, BusyPoll::Auto, Vec::new());
     rig.order(Order::Configure(Tuning {
         source_check: true,
         offloads,

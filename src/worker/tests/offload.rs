@@ -2,7 +2,7 @@
 
 use etherparse::PacketBuilder;
 
-use crate::packet::{Mode, Offload, Offloads};
+use crate::packet::{Mode, Offload, OffloadFields, Offloads};
 use crate::wire;
 use crate::worker::rx::offload::{PacketWriter, SegmentBudget};
 use crate::worker::{Device, DeviceError};
@@ -10,6 +10,30 @@ use crate::worker::{Device, DeviceError};
 /// The packets that were written, each with the work that was left to the device.
 #[derive(Default)]
 struct Written(Vec<(Offload, Vec<u8>)>);
+
+/// A kernel that accepts a tunnel's super-packet only with one offset of its UDP header, or with none.
+struct StrictKernel {
+    outer_udp: Option<u8>,
+    refused: usize,
+    lengths: Vec<usize>,
+}
+
+impl Device for StrictKernel {
+    fn read(&mut self, _: &mut [u8]) -> Result<usize, DeviceError> {
+        Err(DeviceError::Empty)
+    }
+
+    fn write(&mut self, bytes: &[u8]) -> Result<(), DeviceError> {
+        let (header, packet) = bytes.split_first_chunk().unwrap();
+        let is_plain = Offload::parse(*header).unwrap() == Offload::default();
+        if is_plain || (Some(header[20]), header[22]) == (self.outer_udp, 50) {
+            self.lengths.push(packet.len());
+            return Ok(());
+        }
+        self.refused += 1;
+        Err(DeviceError::Failed)
+    }
+}
 
 impl Device for Written {
     fn read(&mut self, _: &mut [u8]) -> Result<usize, DeviceError> {
@@ -26,7 +50,7 @@ impl Device for Written {
 /// Writes one message with `copies` of a packet, as a link with the default settings does.
 fn write(mode: Mode, packet: &[u8], offload: Offload, copies: usize) -> Written {
     let (mut writer, mut device) = (PacketWriter::new(mode), Written::default());
-    writer.set_offloads(Offloads::Tcp, Offloads::Tcp);
+    writer.set_offloads(Offloads::TCP, Offloads::TCP);
     let frame = [&wire::frame_header(packet.len(), offload), packet].concat();
     let (mut message, mut budget) = (frame.repeat(copies), SegmentBudget::default());
     let mut frames = &mut message[..];
@@ -60,4 +84,53 @@ fn the_smallest_datagrams_that_linux_sends_all_arrive_and_more_are_refused() {
     };
     assert_eq!(writes(128, 390), 128 * 390);
     assert_eq!(writes(65_000, 1), 0);
+}
+
+/// Writes 20 VXLAN super-packets of three TCP segments, whose frames claim this length of the tunnel's header.
+fn write_tunnel(offloads: Offloads, outer_udp: Option<u8>, tunnel_header_len: u16) -> StrictKernel {
+    let (mut inner, mut packet) = (vec![0; 8 + 14], Vec::new());
+    PacketBuilder::ipv4([3; 4], [4; 4], 64).tcp(1, 2, 0, 0).write(&mut inner, &[0; 3000]).unwrap();
+    PacketBuilder::ipv4([1; 4], [2; 4], 64).udp(1, 4789).write(&mut packet, &inner).unwrap();
+    let fields = OffloadFields {
+        flags: 1,
+        gso_type: 0x21,
+        gso_size: 1000,
+        csum_start: 70,
+        csum_offset: 16,
+        tunnel_header_len,
+    };
+    let frame = [&wire::frame_header(packet.len(), fields.check().unwrap()), &packet[..]].concat();
+    let mut writer = PacketWriter::new(Mode::Ip);
+    let mut device = StrictKernel { outer_udp, refused: 0, lengths: Vec::new() };
+    writer.set_offloads(offloads, Offloads::NONE);
+    for _ in 0..20 {
+        let mut message = frame.clone();
+        let frame = wire::take_frame(&mut &mut message[..]).unwrap();
+        let _ = writer.write(frame, &mut SegmentBudget::default(), &mut device);
+    }
+    device
+}
+
+#[test]
+fn a_tunnels_super_packet_is_written_in_the_form_that_the_kernel_accepts_or_else_segmented() {
+    let (whole, segments) = (vec![3090; 20], vec![1090; 60]);
+    for (offloads, outer_udp, refused, lengths) in [
+        (Offloads::ALL, Some(20), 0, &whole),
+        (Offloads::ALL, Some(34), 1, &whole),
+        (Offloads::ALL, None, 16, &segments),
+        (Offloads::TCP, None, 0, &segments),
+    ] {
+        let device = write_tunnel(offloads, outer_udp, 30);
+        assert_eq!((device.refused, &device.lengths), (refused, lengths), "{outer_udp:?}");
+    }
+}
+
+#[test]
+fn a_tunnels_super_packet_that_contradicts_its_offsets_never_reaches_the_kernel() {
+    for offloads in [Offloads::ALL, Offloads::NONE] {
+        for tunnel_header_len in [0, 7, 29, 31, 3000, u16::MAX] {
+            let device = write_tunnel(offloads, Some(20), tunnel_header_len);
+            assert_eq!((device.refused, device.lengths.len()), (0, 0), "{tunnel_header_len}");
+        }
+    }
 }

@@ -25,7 +25,7 @@ fn super_packet(header: u16, payload: usize, segment: u16) -> Vec<u8> {
     let size = segment.try_into().unwrap();
     let offload = Offload {
         checksum: Some(Checksum { start: header, offset: 16 }),
-        segments: Some(Segments { protocol: Protocol::Tcp4, ecn: false, size }),
+        segments: Some(Segments { protocol: Protocol::Tcp4, ecn: false, size, tunnel: None }),
     };
     [&frame_header(packet.len(), offload)[..], &packet].concat()
 }
@@ -60,26 +60,26 @@ fn a_run_takes_one_write_and_the_frames_around_it_are_still_delivered() {
         frame
     };
     let frames = [9, 1, 2, 3, 9, 4, 5].map(datagram).concat();
-    assert_eq!(receive_twice(Offloads::TcpAndUdp, &frames), (4, 0));
-    assert_eq!(receive_twice(Offloads::None, &frames), (7, 0));
+    assert_eq!(receive_twice(Offloads::ALL, &frames), (4, 0));
+    assert_eq!(receive_twice(Offloads::NONE, &frames), (7, 0));
 }
 
 #[test]
 fn the_smallest_segments_that_linux_sends_all_arrive() {
-    assert_eq!(receive_twice(Offloads::None, &super_packet(20, 65_488, 8)), (8186, 0));
-    assert_eq!(receive_twice(Offloads::None, &super_packet(20, 64, 8).repeat(564)), (4512, 0));
+    assert_eq!(receive_twice(Offloads::NONE, &super_packet(20, 65_488, 8)), (8186, 0));
+    assert_eq!(receive_twice(Offloads::NONE, &super_packet(20, 64, 8).repeat(512)), (4096, 0));
 }
 
 #[test]
 fn a_message_cannot_ask_for_unbounded_segmentation() {
-    for offloads in [Offloads::None, Offloads::Tcp] {
+    for offloads in [Offloads::NONE, Offloads::TCP] {
         let outcome = receive_twice(offloads, &super_packet(20, 65_000, 1));
         assert_eq!(outcome, (0, 1), "segments of one byte, with {offloads:?}");
     }
     // The limit applies to the whole message, and a small frame after the dropped ones still
     // arrives.
     let frames = [super_packet(20, 2000, 1).repeat(30), super_packet(20, 100, 50)].concat();
-    assert_eq!(receive_twice(Offloads::None, &frames), (8002, 26));
+    assert_eq!(receive_twice(Offloads::NONE, &frames), (8002, 26));
     // These segments are few enough, but each would have a copy of an enormous header.
-    assert_eq!(receive_twice(Offloads::None, &super_packet(60_000, 5000, 1)), (0, 1));
+    assert_eq!(receive_twice(Offloads::NONE, &super_packet(60_000, 5000, 1)), (0, 1));
 }

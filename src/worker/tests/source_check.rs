@@ -70,7 +70,7 @@ fn accepts_from(rig: &mut Rig, source: &str) -> bool {
 }
 
 fn tuning(mtu: u16, source_check: bool) -> Order {
-    let (offloads, busy_poll) = (Offloads::None, BusyPoll::Auto);
+    let (offloads, busy_poll) = (Offloads::NONE, BusyPoll::Auto);
     let underlay = Vec::new();
     Order::Configure(Tuning { offloads, merges: offloads, mtu, busy_poll, underlay, source_check })
 }

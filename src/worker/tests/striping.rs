@@ -318,7 +318,7 @@ fn a_dead_rings_messages_wait_for_the_next_ring_without_their_buffers() {
     assert!(matches!(rig.reports()[..], [Report::RingWanted(PEER)]));
     let next = add_ring(&mut rig, 0);
     assert_eq!(numbers_on(&rig, next), [0, 1, 2]);
-    assert_eq!(rig.messages()[0].len(), 4 + 12 + 8028);
+    assert_eq!(rig.messages()[0].len(), 4 + 24 + 8028);
 }
 
 #[test]
@@ -363,7 +363,7 @@ fn frames_that_were_queued_during_an_outage_move_with_the_backlog() {
     rig.order(Order::MoveBacklog { from: PEER, to: PeerId(2) });
     rig.run();
     assert_eq!(rig.in_transit(rig.ring(2)).len(), 1, "three frames make one batch");
-    assert_eq!(rig.messages().last().unwrap().len(), 4 + 3 * (12 + 8028));
+    assert_eq!(rig.messages().last().unwrap().len(), 4 + 3 * (24 + 8028));
 }
 
 #[test]

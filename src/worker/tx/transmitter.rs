@@ -140,7 +140,7 @@ impl Transmitter {
         if !self.unresolved.take_released(|frame| start_message(&mut self.read_buffer, frame)) {
             // The packet is read straight to its position in a message, so that it need not be
             // moved.
-            let room = self.read_buffer.whole().get_mut(FIRST_PACKET - VIRTIO_HEADER..);
+            let room = self.read_buffer.whole().get_mut(MESSAGE_HEADER..);
             match device.read(room.ok_or(Loss::Oversize)?) {
                 Ok(len) => make_frame(&mut self.read_buffer, len.saturating_sub(VIRTIO_HEADER))?,
                 Err(DeviceError::Empty) => {
@@ -265,10 +265,10 @@ fn make_frame(message: &mut Buffer, len: usize) -> Result<(), Loss> {
     if len > MAX_PACKET {
         return Err(Loss::Oversize);
     }
-    let header = message.whole().get_mut(MESSAGE_HEADER..FIRST_PACKET).ok_or(Loss::Oversize)?;
-    let virtio = *header.last_chunk().ok_or(Loss::Oversize)?;
-    let offload = Offload::parse(virtio).map_err(|_| Loss::Malformed)?;
-    header.copy_from_slice(&wire::frame_header(len, offload));
+    let frame = message.whole().get_mut(MESSAGE_HEADER..);
+    let header = frame.and_then(<[u8]>::first_chunk_mut).ok_or(Loss::Oversize)?;
+    let offload = Offload::parse(*header).map_err(|_| Loss::Malformed)?;
+    *header = wire::frame_header(len, offload);
     message.set_len(FIRST_PACKET + len);
     Ok(())
 }

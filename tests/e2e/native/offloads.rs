@@ -10,6 +10,7 @@ use etherparse::{NetSlice, SlicedPacket, TransportSlice};
 use socket2::{Domain, SockFilter, SockRef, Socket, Type};
 
 use crate::lab::{Lab, Node, until};
+use crate::mission::traffic::transfer;
 
 const TIMEOUT: Option<Duration> = Some(Duration::from_secs(30));
 
@@ -222,5 +223,69 @@ fn packets_are_received_only_on_queues_that_the_device_has() {
         // Only a write through a detached queue leaves the flow's outgoing packets on their queue.
         let device = b.run("ip -d link show ibt0");
         assert!(device.contains(&format!("numqueues {queues} numdisabled {queues}")), "{device}");
+    }
+}
+
+/// Sends a file through VXLAN inside the link, and returns the mean size of the packets that each link's
+/// device has carried.
+fn mean_sizes_in_a_tunnel(
+    [a, b]: &[Node<'_>; 2],
+    outer: &str,
+    options: &str,
+    inner: &str,
+) -> [u64; 2] {
+    for (node, other) in [(a, b), (b, a)] {
+        node.run(&format!(
+            "ip link add vx up mtu 1400 type vxlan id 1 remote {outer}{} dstport 4789 {options}
+             ip address add 10.40.0.{1}/24 dev vx; ip address add fd40::{1}/64 dev vx nodad",
+            other.n, node.n
+        ));
+    }
+    let totals = || {
+        [(a, "tx"), (b, "rx")].map(|(node, way)| {
+            let counts = node.status()["stats64"][way].take();
+            ["bytes", "packets"].map(|name| counts[name].as_u64().unwrap())
+        })
+    };
+    let before = totals();
+    transfer(a, b, inner, 4);
+    let after = totals();
+    for node in [a, b] {
+        node.run("ip link del vx");
+        assert_eq!([node.count("drops", "bad_offload"), node.count("drops", "tun_write")], [0, 0]);
+    }
+    let errors =
+        b.run("nstat -asz '*InCsumErrors' | awk '/^[^#]/ { sum += $2 } END { print sum }'");
+    assert_eq!(errors.trim(), "0");
+    [0, 1].map(|end| (after[end][0] - before[end][0]) / (after[end][1] - before[end][1]))
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_tunnels_super_packets_cross_the_link_whole_and_are_segmented_if_the_receiver_needs_that() {
+    for mode in ["mode ip", "mode ethernet"] {
+        let lab = Lab::new();
+        let links @ [a, b] = &lab.mesh([mode; 2]);
+        a.reaches_address("fd09::2");
+        // TCP then gives the device many segments at once, however slow the path.
+        a.run("sysctl -qw net.ipv4.tcp_min_tso_segs=16");
+        // Before Linux 6.17, the sender's kernel divides every super-packet in a tunnel.
+        let has_offload = a.run("ethtool -k ibt0").contains("tx-udp_tnl-segmentation: on");
+        let release = a.run("uname -r");
+        let version = release.split(['.', '-']).map_while(|word| word.parse::<u32>().ok());
+        assert!(has_offload || version.lt([6, 17]), "the offload is not turned on");
+        for offload in ["on", "off"] {
+            b.ibtun(&format!("link set ibt0 offload {offload}"));
+            for (outer, options, inner) in [
+                ("10.9.0.", "noudpcsum", "[fd40::2]"),
+                ("10.9.0.", "udpcsum", "10.40.0.2"),
+                ("fd09::", "", "10.40.0.2"),
+            ] {
+                let are_whole =
+                    mean_sizes_in_a_tunnel(links, outer, options, inner).map(|it| it > 3000);
+                let expected = [has_offload, has_offload && offload == "on"];
+                assert_eq!(are_whole, expected, "{mode}, offload {offload}, {outer} {options}");
+            }
+        }
     }
 }

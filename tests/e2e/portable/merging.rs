@@ -44,7 +44,7 @@ fn a_socket_gets_each_datagram_of_a_run_as_it_was_sent() {
             assert_eq!(datagram[..len], vec![number; size]);
         }
         let writes = writes(&b) - before;
-        if ibtun::netdev::safe_to_merge(Offloads::TcpAndUdp) == Offloads::TcpAndUdp {
+        if ibtun::netdev::safe_to_merge(Offloads::ALL).udp {
             assert!(writes < 16, "{writes} writes for {} datagrams", sizes.len());
         } else {
             assert!(writes >= sizes.len() as u64);

@@ -66,7 +66,8 @@ pub const TARGETS: [Target; 13] = [
     Target {
         name: "framing",
         check: framing,
-        examples: &[b"tag!\0\0\0\x03\0\0\0\0\0\0\0\0one\0\0\0\x03\x01\x01\0\x02\0\x01\0\0two"],
+        examples: &[b"tag!\0\0\0\x03\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0one\
+              \0\0\0\x03\x01\x01\0\x02\0\x01\0\0\0\0\0\0\0\0\0\0\0\0\0\0two"],
     },
     Target {
         name: "records",
@@ -79,16 +80,22 @@ pub const TARGETS: [Target; 13] = [
     Target {
         name: "virtio",
         check: virtio,
-        examples: &[b"\x01\x81\x28\0\xa8\x05\x14\0\x10\0\x45\0\0\x14\0\0\0\0\x40\x06\0\0\x0a\0\0\x01\x0a\0\0\x02"],
+        examples: &[b"\x01\x81\x28\0\xa8\x05\x14\0\x10\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\
+              \x45\0\0\x14\0\0\0\0\x40\x06\0\0\x0a\0\0\x01\x0a\0\0\x02"],
     },
     Target {
         name: "segmentation",
         check: segmentation,
         examples: &[
-            b"\x01\x01\0\0\x04\0\x14\0\x10\0\x45\0\0\x32\0\0\0\0\x40\x06\0\0\x0a\0\0\x01\x0a\0\0\x02\
+            b"\x01\x01\0\0\x04\0\x14\0\x10\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\
+              \x45\0\0\x32\0\0\0\0\x40\x06\0\0\x0a\0\0\x01\x0a\0\0\x02\
               \0\x01\0\x02seq!ack!\x50\x19\x01\0\0\0\0\0ten bytes!",
-            b"\x01\x05\0\0\x04\0\x28\0\x06\0\x60\0\0\0\0\x12\x11\x40source..address.destination.addr\
+            b"\x01\x05\0\0\x04\0\x28\0\x06\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\
+              \x60\0\0\0\0\x12\x11\x40source..address.destination.addr\
               \0\x01\0\x02\0\x12\0\0ten bytes!",
+            b"\x09\x25\0\0\x04\0\x30\0\x06\0\0\0\0\0\0\0\0\0\0\0\x14\0\x1c\0\
+              \x45\0\0\x42\0\0\0\0\x40\x11\0\0\x0a\0\0\x01\x0a\0\0\x02\0\x01\0\x02\0\x2e\0\0\
+              \x45\0\0\x26\0\0\0\0\x40\x11\0\0\x0b\0\0\x01\x0b\0\0\x02\0\x01\0\x02\0\x12\0\0ten bytes!",
         ],
     },
     Target {
@@ -112,9 +119,11 @@ pub const TARGETS: [Target; 13] = [
         name: "icmp",
         check: icmp,
         examples: &[
-            b"\x01\x01\0\0\x04\0\x14\0\x10\0\x45\0\0\x32\0\0\x40\0\x40\x06\0\0\x0a\0\0\x01\x0a\0\0\x02\
+            b"\x01\x01\0\0\x04\0\x14\0\x10\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\
+              \x45\0\0\x32\0\0\x40\0\x40\x06\0\0\x0a\0\0\x01\x0a\0\0\x02\
               \0\x01\0\x02seq!ack!\x50\x19\x01\0\0\0\0\0ten bytes!",
-            b"\0\0\0\0\0\0\0\0\0\0\x60\0\0\0\0\x08\x3a\x40source..address.destination.addr\x80\0\0\0ping",
+            b"\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\
+              \x60\0\0\0\0\x08\x3a\x40source..address.destination.addr\x80\0\0\0ping",
         ],
     },
     Target {

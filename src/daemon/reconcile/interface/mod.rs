@@ -106,7 +106,7 @@ impl Interface {
         let mut interface = Self {
             tun: Arc::new(tun),
             info: LinkInfo::default(),
-            offloads: Offloads::None,
+            offloads: Offloads::NONE,
             files,
             monitor,
             namespace,
@@ -239,8 +239,7 @@ impl Drop for Interface {
     fn drop(&mut self) {
         let is_kept = self.is_kept.load(Relaxed);
         if self.is_adopted && self.refresh() {
-            // The next program to open the device may not expect offloads.
-            let _ = self.tun.set_offloads(false);
+            let _ = self.tun.restore_defaults();
             if !is_kept {
                 self.prune(&[]);
             }
