@@ -6,13 +6,13 @@ use serde_json::json;
 
 use crate::lab::{Lab, Reach, Shell, fabric};
 use crate::links::{Apart, Links};
-use crate::load::{Job, Path, Place, Sample, rounds, sample, seconds};
+use crate::load::{Job, Path, Place, Sample, rounds, sample, seconds, streams_on};
 
 const BOTH_ENDS: &[usize] = &[0, 1];
 /// How many datagrams may be under way.
 const WINDOW: u64 = 256;
 
-type Work<'a> = (&'static str, Box<dyn Fn() -> Sample + 'a>);
+pub type Work<'a> = (&'static str, Box<dyn Fn() -> Sample + 'a>);
 
 pub fn run(only: &[&str]) {
     if let Ok(hosts) = std::env::var("IBTUN_BENCH_HOSTS") {
@@ -24,7 +24,7 @@ pub fn run(only: &[&str]) {
         let under = Path { ends, address: hosts[1].1.into() };
         return measure(
             &under,
-            &Links::start("ibtun", 0, &under, hosts[0].1, None),
+            &Links::start("ibtun", 0, "", &under, hosts[0].1, None),
             Vec::new(),
             only,
         );
@@ -61,7 +61,33 @@ pub fn run(only: &[&str]) {
     let openvpn = Path { ends: inside.clone(), address: "198.18.3.2".into() };
     let _daemons = best_openvpn(&openvpn);
     let (links, release) = start_links(&under, "198.18.0.1", None);
+    let key = format!("key-file {}", lab.write("key", "a secret that is long enough"));
+    let [encrypted, one_queue] = [(2, &*key), (3, "queues 1")]
+        .map(|(pair, settings)| Links::start("ibtun", pair, settings, &under, "198.18.0.1", None));
+    let ipv6 = links.add_ipv6(["198.18.0.1", "198.18.0.2"]);
+    for (n, end) in (1..).zip(&inside) {
+        end.run(&format!(
+            "ip address add fd02::{n}/64 dev vx nodad
+             ip link add inner type vxlan id 3 remote 198.18.47.{0} dstport 4789
+             ip link add large type vxlan id 4 remote 198.18.47.{0} dstport 4789",
+            3 - n
+        ));
+    }
+    let vxlan_ipv6 = Path { address: "fd02::2".into(), ..vxlan.clone() };
+    let (tunnel, large_tunnel) = (raise("inner", 5, 1450), raise("large", 6, 65470));
+    let [many, vxlan_many] = crate::applications::many_senders(&lab, &inside[1], namespaces[1]);
     let mut works: Vec<Work<'_>> = vec![
+        ("tunnel", Box::new(|| tunnel.stream(""))),
+        ("large-tunnel", Box::new(|| large_tunnel.stream(""))),
+        ("encrypted", Box::new(|| encrypted.path.stream(""))),
+        ("one-queue", Box::new(|| one_queue.path.stream(""))),
+        ("one-queue-round-trips", Box::new(|| one_queue.path.datagrams(64, 1))),
+        ("ipv6", Box::new(|| ipv6.stream(""))),
+        ("vxlan-ipv6", Box::new(|| vxlan_ipv6.stream(""))),
+        ("64-streams", Box::new(|| links.path.stream("-P 64"))),
+        ("vxlan-64-streams", Box::new(|| vxlan.stream("-P 64"))),
+        ("8-senders", Box::new(|| streams_on(&many))),
+        ("vxlan-8-senders", Box::new(|| streams_on(&vxlan_many))),
         ("openvpn", Box::new(|| openvpn.stream(""))),
         ("vxlan", Box::new(|| vxlan.stream(""))),
         ("relay", Box::new(|| relay.stream(""))),
@@ -73,6 +99,7 @@ pub fn run(only: &[&str]) {
         ("full-1G", Box::new(|| shaped(&under, 1000, &links.path))),
         ("underlay-full-1G", Box::new(|| shaped(&under, 1000, &under))),
     ];
+    works.extend(crate::applications::works(&lab, [&links.path, &vxlan]));
     add_datagrams(&mut works, ["vxlan-udp-64", "vxlan-udp-1400", "vxlan-round-trips"], &vxlan);
     add_own_datagrams(&mut works, &links);
     add_release(&mut works, &links, release.as_ref());
@@ -85,7 +112,7 @@ fn start_links<'a>(
     client: &str,
     apart: Apart<'a, '_>,
 ) -> (Links<'a>, Option<Links<'a>>) {
-    let start = |program: &str, pair| Links::start(program, pair, under, client, apart);
+    let start = |program: &str, pair| Links::start(program, pair, "", under, client, apart);
     (start("ibtun", 0), std::env::var("IBTUN_BENCH_RELEASE").ok().map(|program| start(&program, 1)))
 }
 

@@ -22,6 +22,7 @@ impl<'a> Links<'a> {
     pub fn start(
         program: &str,
         pair: u8,
+        settings: &str,
         under: &Path<'a>,
         client: &str,
         apart: Apart<'a, '_>,
@@ -32,7 +33,8 @@ impl<'a> Links<'a> {
         let path = Path { ends, address: format!("{subnet}.2") };
         let (links, locals) =
             (Self { path, program: program.into(), name: name.clone() }, [client, &under.address]);
-        let mut settings = std::env::var("IBTUN_BENCH_SETTINGS").unwrap_or_default();
+        let chosen = std::env::var("IBTUN_BENCH_SETTINGS").unwrap_or_default();
+        let mut settings = format!("{chosen} {settings}");
         if let Some(form) = receive() {
             settings = format!("receive {form} {settings}");
         }
@@ -52,6 +54,19 @@ impl<'a> Links<'a> {
         }
         links.path.await_ping();
         links
+    }
+
+    /// Gives the links IPv6 addresses too, and returns the path between those.
+    pub fn add_ipv6(&self, under: [&str; 2]) -> Path<'a> {
+        let Self { path, program, name } = self;
+        for (own, other) in [(1, 2), (2, 1)] {
+            path.ends[own - 1].run(&format!(
+                "ip address add fd47::{own}/64 dev {name} nodad
+                 {program} neigh add fd47::{other} lladdr {} dev {name}",
+                under[other - 1]
+            ));
+        }
+        Path { address: "fd47::2".into(), ..path.clone() }
     }
 
     /// Measures with one setting changed at these ends, of which 0 is the client's.

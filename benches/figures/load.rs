@@ -79,7 +79,7 @@ pub struct Path<'a> {
 }
 
 /// Not iperf3's usual one, which a real host may be using.
-const PORT: u16 = 4757;
+pub const PORT: u16 = 4757;
 
 impl Path<'_> {
     pub fn await_ping(&self) {
@@ -100,7 +100,7 @@ impl Path<'_> {
     }
 
     /// Runs a client against its server. Also gives the CPU time.
-    fn run(&self, server: &str, listing: &str, client: &str) -> (String, f64) {
+    pub fn run(&self, server: &str, listing: &str, client: &str) -> (String, f64) {
         let _server = self.serve(server, listing, PORT);
         let before = self.busy();
         (self.ends[0].run(client), self.busy() - before)
@@ -226,6 +226,22 @@ impl Path<'_> {
     }
 }
 
+/// A stream on each of these paths at once. All of them are on one machine.
+pub fn streams_on(paths: &[Path<'_>]) -> Sample {
+    let on_ports = || paths.iter().zip(PORT + 100..);
+    let _servers: Vec<_> = on_ports()
+        .map(|(path, port)| path.serve(&path.iperf_server(port), "ss -Hltn", port))
+        .collect();
+    let mut clients = String::new();
+    for (path, port) in on_ports() {
+        clients += &path.ends[0].line(&path.iperf_client(port, ""));
+        clients += " | jq -c 'del(.intervals, .start, .end.streams)' & ";
+    }
+    let (first, before) = (&paths[0], paths[0].busy());
+    let reports = first.ends[0].sh.run(&format!("({clients} wait)"));
+    throughput(&reports.lines().map(totals).collect::<Vec<_>>(), first.busy() - before)
+}
+
 fn totals(report: &str) -> Value {
     let mut report: Value = serde_json::from_str(report).expect(report);
     assert!(report["error"].is_null(), "iperf3: {}", report["error"]);
@@ -243,7 +259,7 @@ fn throughput(totals: &[Value], busy: f64) -> Sample {
 }
 
 /// The number in the `n`th word after `marker`.
-fn field<T: std::str::FromStr>(said: &str, marker: &str, n: usize) -> T {
+pub fn field<T: std::str::FromStr>(said: &str, marker: &str, n: usize) -> T {
     let word = said.split_once(marker).and_then(|(_, rest)| rest.split_whitespace().nth(n));
     word.and_then(|word| word.trim_end_matches('s').parse().ok()).expect(said)
 }

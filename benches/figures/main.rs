@@ -5,6 +5,7 @@
 #![allow(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
 #![allow(clippy::cast_precision_loss)]
 
+mod applications;
 mod compare;
 mod datagrams;
 mod encryption;
