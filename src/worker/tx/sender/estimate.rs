@@ -104,15 +104,15 @@ impl Estimate {
     pub fn learn(&mut self, sample: Sample) {
         self.learn_times(sample);
         let Sample { round_trip, bytes, interval } = sample;
-        let allowed = 2 * self.delay + TARGET + MOST_HEADROOM.min(4 * self.jitter + 8 * self.delay);
+        let needed = 2 * self.delay + TARGET;
+        let allowed = needed + MOST_HEADROOM.min(4 * self.jitter + 8 * self.delay);
         let carried_in = |time: Duration| {
             let bytes = u128::from(bytes) * time.as_nanos() / interval.as_nanos().max(1000);
             u64::try_from(bytes).unwrap_or(u64::MAX)
         };
         // With one more message, the path has one to carry while the other is acknowledged. That is
         // not worth its delay on a path that is very slow.
-        let target = carried_in(allowed);
-        let target = target.saturating_add(MESSAGE.min(target.saturating_mul(3)));
+        let target = carried_in(allowed).saturating_add(MESSAGE.min(carried_in(3 * needed)));
         let has_queued = bytes >= 2 * SMALL_FLIGHT && round_trip > 2 * allowed;
         // If the path was not full, the lane had too little to send, and the path may be faster than it seems.
         let was_full = has_queued || 2 * bytes >= self.limit;
