@@ -3,10 +3,10 @@
 use arrayvec::ArrayVec;
 use etherparse::{
     Icmpv4Type, Icmpv6Type, IpHeaders, IpNumber, Ipv4Extensions, Ipv4Header, Ipv4HeaderSlice,
-    LaxIpPayloadSlice, LaxIpSlice, PacketBuilder, TcpHeaderSlice, UdpHeader, icmpv4, icmpv6,
+    LaxIpPayloadSlice, LaxIpSlice, PacketBuilder, icmpv4, icmpv6,
 };
 
-use super::{Offload, Protocol, addresses, is_unicast};
+use super::{Offload, addresses, headers_len, is_unicast};
 
 /// The smallest MTU that IPv6 allows. No ICMP error is longer than this.
 pub const IPV6_MIN_MTU: usize = 1280;
@@ -56,15 +56,7 @@ pub fn too_big(packet: &[u8], offload: Offload, mtu: u16) -> Option<IcmpReason> 
 #[inline]
 fn longest_segment(packet: &[u8], offload: Offload) -> usize {
     let Some(segments) = offload.segments else { return packet.len() };
-    let network_header = offload.checksum.map_or(0, |checksum| checksum.start.into());
-    let transport_header = match segments.protocol {
-        Protocol::Udp => UdpHeader::LEN,
-        Protocol::Tcp4 | Protocol::Tcp6 => {
-            let transport = packet.get(network_header..).unwrap_or_default();
-            TcpHeaderSlice::from_slice(transport).map_or(0, |header| header.slice().len())
-        }
-    };
-    packet.len().min(network_header + transport_header + usize::from(segments.size.get()))
+    packet.len().min(headers_len(packet, offload) + usize::from(segments.size.get()))
 }
 
 /// Whether the payload of an IP packet is a whole ICMP error.

@@ -27,7 +27,7 @@ pub use ip::{
 pub use merge::{Merged, merge};
 pub use offload::{
     Checksum, Offload, OffloadFields, Offloads, Protocol, Segments, Tunnel, VIRTIO_HEADER,
-    set_tunnel_offsets,
+    headers_len, set_header_len, set_tunnel_offsets,
 };
 pub use routing::prefixes::PrefixSet;
 pub use segment::{finish_checksum, segment};

@@ -3,6 +3,8 @@
 
 use std::num::NonZeroU16;
 
+use etherparse::{TcpHeaderSlice, UdpHeader};
+
 use super::Malformed;
 
 /// The size of `struct virtio_net_hdr_v1_hash_tunnel`. A kernel that does not know its later fields
@@ -212,6 +214,26 @@ impl Offload {
         let has_protocol = if protocol == Protocol::Udp { device.udp } else { device.tcp };
         has_protocol && (device.tunnels || tunnel.is_none())
     }
+}
+
+/// Writes the length of all of a packet's headers into its virtio-net header.
+#[inline]
+pub fn set_header_len(header: &mut [u8; VIRTIO_HEADER], len: u16) {
+    header[2..4].copy_from_slice(&len.to_ne_bytes());
+}
+
+/// The length of the headers that each segment of a super-packet repeats.
+#[inline]
+pub fn headers_len(packet: &[u8], offload: Offload) -> usize {
+    let network_header = offload.checksum.map_or(0, |checksum| checksum.start.into());
+    let transport_header = match offload.segments.map(|segments| segments.protocol) {
+        None | Some(Protocol::Udp) => UdpHeader::LEN,
+        Some(Protocol::Tcp4 | Protocol::Tcp6) => {
+            let transport = packet.get(network_header..).unwrap_or_default();
+            TcpHeaderSlice::from_slice(transport).map_or(0, |header| header.slice().len())
+        }
+    };
+    network_header + transport_header
 }
 
 /// Writes the offsets of a tunnel's outer UDP header and inner IP header into a virtio-net header.

@@ -76,6 +76,8 @@ impl TunnelWriter {
             outer_udp,
             (link.len() + layout.inner_ip).try_into().ok()?,
         );
+        // The kernel puts this much into the packet's head, and would otherwise have to move the rest there.
+        packet::set_header_len(header, packet::headers_len(frame, offload).try_into().ok()?);
         Some(())
     }
 }

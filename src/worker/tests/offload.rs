@@ -26,7 +26,7 @@ impl Device for StrictKernel {
     fn write(&mut self, bytes: &[u8]) -> Result<(), DeviceError> {
         let (header, packet) = bytes.split_first_chunk().unwrap();
         let is_plain = Offload::parse(*header).unwrap() == Offload::default();
-        if is_plain || (Some(header[20]), header[22]) == (self.outer_udp, 50) {
+        if is_plain || (header[2], Some(header[20]), header[22]) == (90, self.outer_udp, 50) {
             self.lengths.push(packet.len());
             return Ok(());
         }
