@@ -205,6 +205,17 @@ mod tests {
     }
 
     #[test]
+    fn irregular_answers_do_not_put_a_second_message_on_a_slow_path() {
+        let mut estimate = Estimate::new(Duration::from_micros(100));
+        // Two queues share 20 Mbit/s, so that a message waits for none, one or two of the other's.
+        for millis in [26, 78, 52].repeat(20) {
+            let round_trip = Duration::from_millis(millis);
+            estimate.learn(Sample { round_trip, bytes: MESSAGE, interval: round_trip });
+        }
+        assert!(estimate.limit() < MESSAGE, "{}", estimate.limit());
+    }
+
+    #[test]
     fn the_bursts_that_a_shaper_lets_through_do_not_hide_its_rate() {
         let mut estimate = Estimate::new(Duration::from_micros(100));
         // At 25 MB/s, with a burst of one message.
