@@ -118,7 +118,8 @@ fn at_its_best<T>(name: &str, path: &Path<'_>, start: impl Fn(u32) -> T) -> T {
     start(mtu)
 }
 
-pub fn run() {
+/// On tcp, `only` names the `WireGuard` programs to compare with. Without any name, all of them are used.
+pub fn run(only: &[&str]) {
     let lab = Lab::new();
     let sites = [lab.site(1), lab.site(2)];
     let ends = sites.each_ref().map(|site| Place { sh: &lab.sh, enter: site.inside("") });
@@ -147,7 +148,9 @@ pub fn run() {
     }
     let mut daemons = vec![at_its_best("openvpn", &hosts.path(3), |mtu| hosts.openvpn(3, mtu))];
     tunnels.push(("openvpn", hosts.path(3)));
-    for (n, (name, program)) in (4..).zip(WIREGUARDS) {
+    assert!(only.iter().all(|name| WIREGUARDS.iter().any(|it| it.0 == *name)), "unknown: {only:?}");
+    let chosen = WIREGUARDS.into_iter().filter(|(name, _)| only.is_empty() || only.contains(name));
+    for (n, (name, program)) in (4..).zip(chosen) {
         daemons.push(at_its_best(name, &hosts.path(n), |mtu| hosts.wireguard(program, n, mtu)));
         tunnels.push((name, hosts.path(n)));
     }

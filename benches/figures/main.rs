@@ -43,7 +43,7 @@ fn main() {
         ["tables"] => tables::run(),
         ["receive"] => receive::run(),
         ["ethernet"] => ethernet::run(),
-        ["encryption"] => encryption::run(),
+        ["encryption", only @ ..] => encryption::run(only),
         ["handshakes"] => handshakes::run(),
         ["rails", ..] => rails::run(),
         ["restart"] => restart::run(),

@@ -15,6 +15,32 @@ enum Target {
     None,
 }
 
+/// The least ratios that depend on the fabric or the provider.
+const LEAST_ON: [(&str, &str, f64); 4] = [
+    ("stream / released-stream", "tcp", 1.05),
+    ("stream / released-stream", "rxe", 1.1),
+    ("stream / ib_send_bw", "rxe", 1.2),
+    ("stream / ib_send_bw", "siw", 0.85),
+];
+
+/// The ratios that the chart shows, with their labels. More is better in each.
+const CHARTED: [(&str, &str); 14] = [
+    ("stream / ib_send_bw", "One stream / ib_send_bw"),
+    ("stream / rstream", "One stream / rsockets"),
+    ("stream / openvpn", "One stream / OpenVPN without a cipher"),
+    ("stream / vxlan", "One stream / VXLAN"),
+    ("64-streams / vxlan-64-streams", "64 streams / VXLAN"),
+    ("8-senders / vxlan-8-senders", "8 senders to one host / VXLAN"),
+    ("unmerged-udp-1400 / vxlan-udp-1400", "UDP datagrams / VXLAN"),
+    ("udp-1400 / vxlan-udp-1400", "The same with merge-udp on / VXLAN"),
+    ("round-trips / vxlan-round-trips", "Round trips / VXLAN"),
+    ("redis / vxlan-redis", "Redis requests / VXLAN"),
+    ("rsync / vxlan-rsync", "rsync / VXLAN"),
+    ("tunnel / stream", "A stream in a tunnel / a plain stream"),
+    ("encrypted / stream", "An encrypted stream / a plain stream"),
+    ("mtu-1500 / stream", "MTU 1500 / the default MTU"),
+];
+
 /// What of a sample is compared, with the words that the ratio's name gets for it.
 type Measure = (&'static str, fn(&Sample) -> Option<f64>);
 
@@ -141,7 +167,7 @@ pub fn run(stem: &str) {
     }
 
     println!(
-        "\n{:<20} {:<32} {:>11} {:>16}",
+        "\n{:<24} {:<32} {:>11} {:>16}",
         "work", "median [range]", "CPU ns/byte", "retransmissions"
     );
     for (name, samples) in &works {
@@ -150,30 +176,33 @@ pub fn run(stem: &str) {
             |of, digits| spread(of).map_or("-".into(), |it| format!("{:.digits$}", it.median));
         let value = format!("{} {}", spread(|it| Some(it.value)).unwrap(), samples[0].unit);
         println!(
-            "{name:<20} {value:<32} {:>11} {:>16}",
+            "{name:<24} {value:<32} {:>11} {:>16}",
             median(|it| it.cpu_ns_per_byte, 2),
             median(|it| it.retransmissions, 0)
         );
     }
     let samples = |name| works.iter().find(|(known, _)| known == name).map(|(_, it)| it);
+    let under = facts["adapter"]["provider"].as_str().or(facts["fabric"].as_str()).unwrap();
     let ratios = RATIOS.iter().filter_map(|&(ours, theirs, (words, measure), target)| {
         let rounds = samples(ours)?.iter().zip(samples(theirs)?);
         let spread = Spread::of(rounds.filter_map(|(a, b)| Some(measure(a)? / measure(b)?)))?;
+        let name = format!("{ours} / {theirs}{words}");
+        let least = LEAST_ON.iter().find(|it| (it.0, it.1) == (&name, under));
+        let target = least.map_or(target, |it| Target::AtLeast(it.2));
         let met = match target {
             Target::AtLeast(limit) => Some(spread.median >= limit),
             Target::AtMost(limit) => Some(spread.median <= limit),
             Target::None => None,
         };
-        Some(Ratio { name: format!("{ours} / {theirs}{words}"), spread, target, met })
+        Some(Ratio { name, spread, target, met })
     });
     let ratios: Vec<_> = ratios.collect();
-    println!("\n{:<40} {:<24} target", "ratio", "median [range]");
+    println!("\n{:<44} {:<24} target", "ratio", "median [range]");
     for it in &ratios {
-        println!("{:<40} {:<24} {}", it.name, it.spread, it.verdict());
+        println!("{:<44} {:<24} {}", it.name, it.spread, it.verdict());
     }
 
-    let under = facts["adapter"]["provider"].as_str().or(facts["fabric"].as_str()).unwrap();
-    let title = format!("ibtun on {under}: ratios within one run");
+    let title = format!("ibtun on {under}: rates as ratios within one run");
     std::fs::write(format!("{stem}.svg"), chart(&title, &ratios).unwrap()).unwrap();
     let works: Map<_, _> =
         works.into_iter().map(|(name, samples)| (name, json!(samples))).collect();
@@ -182,52 +211,33 @@ pub fn run(stem: &str) {
     println!("\nWrote {stem}.json and {stem}.svg");
 }
 
-/// A bar for each median, a line for its range and a tick for its target.
+/// A bar for each median, and a line for its range.
 fn chart(title: &str, ratios: &[Ratio]) -> Result<String, std::fmt::Error> {
-    const LEFT: f64 = 280.0;
-    const WIDEST: f64 = 4.0;
-    let (x, height) = (|value: f64| LEFT + 100.0 * value.min(WIDEST), 70 + 26 * ratios.len());
+    const LEFT: f64 = 290.0;
+    const WIDEST: f64 = 3.0;
+    let spread_of = |name| Some(ratios.iter().find(|ratio| ratio.name == name)?.spread);
+    let rows: Vec<_> =
+        CHARTED.iter().filter_map(|&(name, label)| Some((label, spread_of(name)?))).collect();
+    let (x, height) = (|value: f64| LEFT + 140.0 * value.min(WIDEST), 70 + 26 * rows.len());
     let mut svg = format!(
-        "<svg xmlns='http://www.w3.org/2000/svg' width='910' height='{height}' font-family='sans-serif' font-size='13'>\n\
+        "<svg xmlns='http://www.w3.org/2000/svg' width='770' height='{height}' font-family='sans-serif' font-size='13'>\n\
          <rect width='100%' height='100%' fill='white'/>\n<text x='10' y='22' font-weight='bold'>{title}</text>\n"
     );
-    for tick in 0..=4 {
-        let (at, foot) = (x(tick.into()), height - 28);
-        writeln!(
-            svg,
-            "<path d='M{at} 36V{foot}' stroke='#ddd'/><text x='{at}' y='{}' text-anchor='middle'>{tick}</text>",
-            foot + 16
-        )?;
+    for tick in 0..=3 {
+        let (at, foot, colour) =
+            (x(tick.into()), height - 28, if tick == 1 { "#555" } else { "#ddd" });
+        writeln!(svg, "<path d='M{at} 36V{foot}' stroke='{colour}'/>")?;
+        writeln!(svg, "<text x='{at}' y='{}' text-anchor='middle'>{tick}</text>", foot + 16)?;
     }
-    for (top, ratio) in (40..).step_by(26).zip(ratios) {
-        let (Spread { median, least, most }, baseline) = (ratio.spread, top + 14);
-        let colour = ratio.met.map_or("#aaa", |met| if met { "#4a90c2" } else { "#e08a3c" });
+    for (top, (label, Spread { median, least, most })) in (40..).step_by(26).zip(rows) {
+        let (baseline, width) = (top + 14, x(median) - LEFT);
+        writeln!(svg, "<text x='{}' y='{baseline}' text-anchor='end'>{label}</text>", LEFT - 8.0)?;
         writeln!(
             svg,
-            "<text x='{}' y='{baseline}' text-anchor='end'>{}</text>",
-            LEFT - 8.0,
-            ratio.name
-        )?;
-        writeln!(
-            svg,
-            "<rect x='{LEFT}' y='{top}' width='{:.1}' height='18' fill='{colour}'/>",
-            x(median) - LEFT
+            "<rect x='{LEFT}' y='{top}' width='{width:.1}' height='18' fill='#4a90c2'/>"
         )?;
         writeln!(svg, "<path d='M{:.1} {}H{:.1}' stroke='black'/>", x(least), top + 9, x(most))?;
-        if let Target::AtLeast(limit) | Target::AtMost(limit) = ratio.target {
-            writeln!(
-                svg,
-                "<path d='M{:.1} {}v24' stroke='black' stroke-width='2'/>",
-                x(limit),
-                top - 3
-            )?;
-        }
-        writeln!(
-            svg,
-            "<text x='{}' y='{baseline}'>{median:.2} {}</text>",
-            x(WIDEST) + 12.0,
-            ratio.verdict()
-        )?;
+        writeln!(svg, "<text x='{}' y='{baseline}'>{median:.2}</text>", x(WIDEST) + 12.0)?;
     }
     Ok(svg + "</svg>\n")
 }
