@@ -66,9 +66,10 @@ pub struct Tunnel {
     pub is_ipv6: bool,
     /// Whether each segment gets an outer UDP checksum.
     pub has_checksum: bool,
-    /// The distance from the outer UDP header to the inner IP header. The kernel's own offsets leave out
-    /// a VLAN tag, so only their difference can be trusted.
-    pub header_len: u16,
+    /// The distance from the inner IP header to the start of the checksum. It is 4 too large if the kernel has
+    /// inserted a VLAN tag. The kernel's offset of the outer UDP header is not kept, because it is wrong for
+    /// such a packet too, and may be wrong for one that GRO has made.
+    pub inner_ip_len: u16,
 }
 
 /// How a super-packet is divided into segments.
@@ -107,8 +108,8 @@ pub struct OffloadFields {
     pub csum_start: u16,
     /// See [`Checksum::offset`].
     pub csum_offset: u16,
-    /// See [`Tunnel::header_len`].
-    pub tunnel_header_len: u16,
+    /// See [`Tunnel::inner_ip_len`].
+    pub inner_ip_len: u16,
 }
 
 impl OffloadFields {
@@ -129,7 +130,7 @@ impl OffloadFields {
         let tunnel = (self.gso_type & (TUNNEL_IPV4 | TUNNEL_IPV6) != 0).then_some(Tunnel {
             is_ipv6: self.gso_type & TUNNEL_IPV6 != 0,
             has_checksum: self.flags & TUNNEL_CHECKSUM != 0,
-            header_len: self.tunnel_header_len,
+            inner_ip_len: self.inner_ip_len,
         });
         Ok(Offload { checksum, segments: Some(Segments { protocol, ecn, size, tunnel }) })
     }
@@ -139,7 +140,7 @@ impl Offload {
     /// [`OffloadFields::check`], for fields that are given in the order of the header.
     pub fn from_fields(flags: u8, gso_type: u8, words: [u16; 3]) -> Result<Self, Malformed> {
         let [gso_size, csum_start, csum_offset] = words;
-        OffloadFields { flags, gso_type, gso_size, csum_start, csum_offset, tunnel_header_len: 0 }
+        OffloadFields { flags, gso_type, gso_size, csum_start, csum_offset, inner_ip_len: 0 }
             .check()
     }
 
@@ -155,10 +156,10 @@ impl Offload {
         if let Some(Segments { protocol, ecn, size, tunnel }) = self.segments {
             fields.gso_type = protocol as u8 | if ecn { ECN } else { 0 };
             fields.gso_size = size.get();
-            if let Some(Tunnel { is_ipv6, has_checksum, header_len }) = tunnel {
+            if let Some(Tunnel { is_ipv6, has_checksum, inner_ip_len }) = tunnel {
                 fields.flags |= if has_checksum { TUNNEL_CHECKSUM } else { 0 };
                 fields.gso_type |= if is_ipv6 { TUNNEL_IPV6 } else { TUNNEL_IPV4 };
-                fields.tunnel_header_len = header_len;
+                fields.inner_ip_len = inner_ip_len;
             }
         }
         fields
@@ -167,22 +168,21 @@ impl Offload {
     /// Reads the header that a TUN device put before a packet.
     #[inline]
     pub fn parse(header: [u8; VIRTIO_HEADER]) -> Result<Self, Malformed> {
-        let outer_udp = u16::from_le_bytes([header[20], header[21]]);
+        let csum_start = u16::from_ne_bytes([header[6], header[7]]);
         let inner_ip = u16::from_le_bytes([header[22], header[23]]);
         let fields = OffloadFields {
-            tunnel_header_len: inner_ip.wrapping_sub(outer_udp),
+            inner_ip_len: csum_start.wrapping_sub(inner_ip),
             flags: header[0],
             gso_type: header[1],
             gso_size: u16::from_ne_bytes([header[4], header[5]]),
-            csum_start: u16::from_ne_bytes([header[6], header[7]]),
+            csum_start,
             csum_offset: u16::from_ne_bytes([header[8], header[9]]),
         };
         fields.check()
     }
 
-    /// The header to write before a packet. Bytes 2 and 3 are `hdr_len`, which is only a hint, and
-    /// is left to the kernel. A tunnel's offsets are counted from its UDP header, until
-    /// [`set_tunnel_offsets`] corrects them.
+    /// The header to write before a packet. Bytes 2 and 3 are `hdr_len`, which is only a hint. The kernel
+    /// accepts a tunnel's super-packet only after [`set_tunnel_offsets`] has completed its header.
     #[inline]
     pub fn emit(self) -> [u8; VIRTIO_HEADER] {
         let fields = self.to_fields();
@@ -192,7 +192,9 @@ impl Offload {
         header[4..6].copy_from_slice(&fields.gso_size.to_ne_bytes());
         header[6..8].copy_from_slice(&fields.csum_start.to_ne_bytes());
         header[8..10].copy_from_slice(&fields.csum_offset.to_ne_bytes());
-        set_tunnel_offsets(&mut header, 0, fields.tunnel_header_len);
+        if self.segments.is_some_and(|segments| segments.tunnel.is_some()) {
+            set_tunnel_offsets(&mut header, 0, fields.csum_start.wrapping_sub(fields.inner_ip_len));
+        }
         header
     }
 

@@ -37,8 +37,8 @@ pub(super) fn build(
 }
 
 /// Puts a packet into datagram `number` of a tunnel.
-pub(super) fn encapsulate(inner: &[u8], tunnel: Tunnel, number: u16) -> Vec<u8> {
-    let header = vec![0x5a; usize::from(tunnel.header_len) - 8];
+pub(super) fn encapsulate(inner: &[u8], tunnel: Tunnel, header_len: u16, number: u16) -> Vec<u8> {
+    let header = vec![0x5a; usize::from(header_len) - 8];
     let mut packet = build(tunnel.is_ipv6, true, number, 0, true, &[&header, inner].concat());
     if !tunnel.has_checksum {
         packet[if tunnel.is_ipv6 { 46 } else { 26 }..][..2].fill(0);

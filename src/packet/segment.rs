@@ -79,8 +79,8 @@ fn rewrite_outer_udp(
     let (header, _) = TransportHeader::parse(datagram, Protocol::Udp)?;
     header.rewrite(datagram, whole, 0, false)?;
     let Some(inner) = inner else { return put(datagram, UDP_CHECKSUM, &[0; 2]) };
-    // Once the inner checksum is complete, all that it covers will add up to the complement of the partial
-    // checksum. So the payload need not be read a second time.
+    // The outer checksum covers the inner segment too. Once the inner checksum is complete, that segment
+    // adds up to the complement of its partial checksum, so the payload need not be read for the outer one.
     let (headers, covered) = segment.split_at_checked(inner.start.into()).ok_or(Malformed)?;
     let partial =
         covered.get(inner.offset.into()..).and_then(<[u8]>::first_chunk).ok_or(Malformed)?;
@@ -205,15 +205,16 @@ mod tests {
 
         #[test]
         fn segments_in_a_tunnel_equal_the_packets_that_a_sender_would_have_built(
-            v6: bool, udp: bool, is_ipv6: bool, has_checksum: bool,
+            v6: bool, udp: bool, is_ipv6: bool, has_checksum: bool, has_vlan_tag: bool,
             header_len in 8..50u16,
             size in 100..3000u16,
             payload in prop::collection::vec(any::<u8>(), 1..6000),
         ) {
-            let tunnel = Tunnel { is_ipv6, has_checksum, header_len };
             let mut inner = build(v6, udp, 0, 0, true, &payload);
             let checksum = unfinish(&mut inner, v6, udp);
-            let mut packet = encapsulate(&inner, tunnel, 0);
+            let inner_ip_len = checksum.start + if has_vlan_tag { 4 } else { 0 };
+            let tunnel = Tunnel { is_ipv6, has_checksum, inner_ip_len };
+            let mut packet = encapsulate(&inner, tunnel, header_len, 0);
             let start = checksum.start + unfinish(&mut packet, is_ipv6, true).start + header_len;
             let segments = Segments { tunnel: Some(tunnel), ..segments(v6, udp, size) };
             let mut got = Vec::new();
@@ -223,7 +224,7 @@ mod tests {
             let expected = (0..).zip(payload.chunks(size.into())).map(|(number, chunk)| {
                 let before = usize::from(number) * usize::from(size);
                 let inner = build(v6, udp, number, before, before + chunk.len() == payload.len(), chunk);
-                encapsulate(&inner, tunnel, number)
+                encapsulate(&inner, tunnel, header_len, number)
             });
             prop_assert_eq!(got, expected.collect::<Vec<_>>());
         }

@@ -1,8 +1,10 @@
 //! Finds the headers of a super-packet that is inside a UDP tunnel.
 
-use etherparse::{IpNumber, Ipv4HeaderSlice, Ipv6HeaderSlice, LaxIpSlice, UdpHeader};
+use etherparse::{IpNumber, Ipv4HeaderSlice, Ipv6Header, Ipv6HeaderSlice, LaxIpSlice, UdpHeader};
 
 use super::{Checksum, Malformed, Protocol, Segments};
+
+const VLAN_TAG: usize = 4;
 
 /// Where the headers of a tunnel's packet begin, counted from the outer IP header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,19 +23,27 @@ impl TunnelLayout {
         let (outer, _) = LaxIpSlice::from_slice(packet).map_err(|_| Malformed)?;
         let udp = outer.payload();
         let outer_udp = udp.payload.as_ptr().addr().wrapping_sub(packet.as_ptr().addr());
-        let inner_ip = outer_udp.saturating_add(tunnel.header_len.into());
-        let inner = packet.get(inner_ip..checksum.start.into()).ok_or(Malformed)?;
-        let is_inner_ipv4 = || Ipv4HeaderSlice::from_slice(inner).is_ok();
-        let is_inner_ipv6 = || Ipv6HeaderSlice::from_slice(inner).is_ok();
+        let start = usize::from(checksum.start);
+        let is_inner_ip = |&at: &usize| {
+            let header = packet.get(at..start).unwrap_or_default();
+            let v4 = Ipv4HeaderSlice::from_slice(header)
+                .ok()
+                .filter(|_| segments.protocol != Protocol::Tcp6);
+            let v6 = Ipv6HeaderSlice::from_slice(header)
+                .ok()
+                .filter(|_| segments.protocol != Protocol::Tcp4);
+            let len = v4
+                .map(|ip| usize::from(ip.total_len()))
+                .or(v6.map(|ip| Ipv6Header::LEN + usize::from(ip.payload_length())));
+            len.is_some_and(|len| at + len == packet.len())
+        };
+        let claimed = start.checked_sub(tunnel.inner_ip_len.into()).ok_or(Malformed)?;
+        let inner_ip =
+            [claimed, claimed + VLAN_TAG].into_iter().find(is_inner_ip).ok_or(Malformed)?;
         let is_consistent = udp.ip_number == IpNumber::UDP
             && !udp.fragmented
             && outer.ipv6().is_some() == tunnel.is_ipv6
-            && usize::from(tunnel.header_len) >= UdpHeader::LEN
-            && match segments.protocol {
-                Protocol::Tcp4 => is_inner_ipv4(),
-                Protocol::Tcp6 => is_inner_ipv6(),
-                Protocol::Udp => is_inner_ipv4() || is_inner_ipv6(),
-            };
+            && inner_ip >= outer_udp.saturating_add(UdpHeader::LEN);
         is_consistent.then_some(Self { outer_udp, inner_ip }).ok_or(Malformed)
     }
 }

@@ -121,7 +121,7 @@ pub fn frame_header(len: usize, offload: Offload) -> [u8; FRAME_HEADER] {
     header[6..8].copy_from_slice(&fields.gso_size.to_be_bytes());
     header[8..10].copy_from_slice(&fields.csum_start.to_be_bytes());
     header[10..12].copy_from_slice(&fields.csum_offset.to_be_bytes());
-    header[12..14].copy_from_slice(&fields.tunnel_header_len.to_be_bytes());
+    header[12..14].copy_from_slice(&fields.inner_ip_len.to_be_bytes());
     header
 }
 
@@ -210,7 +210,7 @@ fn offload_of(frame: &[u8]) -> Result<Offload, Malformed> {
         gso_size: u16::from_be_bytes([header[6], header[7]]),
         csum_start: u16::from_be_bytes([header[8], header[9]]),
         csum_offset: u16::from_be_bytes([header[10], header[11]]),
-        tunnel_header_len: u16::from_be_bytes([header[12], header[13]]),
+        inner_ip_len: u16::from_be_bytes([header[12], header[13]]),
     };
     fields.check()
 }
@@ -252,13 +252,13 @@ mod tests {
             gso_size: 1448,
             csum_start: 70,
             csum_offset: 16,
-            tunnel_header_len: 30,
+            inner_ip_len: 20,
         };
         let offload = fields.check().unwrap();
         let plain = frame_header(1, Offload::default());
         let built = [&Tag(0xa1b2_c3d4).emit()[..], &frame_header(2, offload), b"ab", &plain, b"c"];
         let mut recorded = *b"\xa1\xb2\xc3\xd4\
-            \0\0\0\x02\x09\xa1\x05\xa8\0\x46\0\x10\0\x1e\0\0\0\0\0\0\0\0\0\0ab\
+            \0\0\0\x02\x09\xa1\x05\xa8\0\x46\0\x10\0\x14\0\0\0\0\0\0\0\0\0\0ab\
             \0\0\0\x01\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0c";
         assert_eq!(built.concat(), recorded);
 

@@ -86,8 +86,8 @@ fn the_smallest_datagrams_that_linux_sends_all_arrive_and_more_are_refused() {
     assert_eq!(writes(65_000, 1), 0);
 }
 
-/// Writes 20 VXLAN super-packets of three TCP segments, whose frames claim this length of the tunnel's header.
-fn write_tunnel(offloads: Offloads, outer_udp: Option<u8>, tunnel_header_len: u16) -> StrictKernel {
+/// Writes 20 VXLAN super-packets of three TCP segments, whose frames claim this length of the inner IP header.
+fn write_tunnel(offloads: Offloads, outer_udp: Option<u8>, inner_ip_len: u16) -> StrictKernel {
     let (mut inner, mut packet) = (vec![0; 8 + 14], Vec::new());
     PacketBuilder::ipv4([3; 4], [4; 4], 64).tcp(1, 2, 0, 0).write(&mut inner, &[0; 3000]).unwrap();
     PacketBuilder::ipv4([1; 4], [2; 4], 64).udp(1, 4789).write(&mut packet, &inner).unwrap();
@@ -97,7 +97,7 @@ fn write_tunnel(offloads: Offloads, outer_udp: Option<u8>, tunnel_header_len: u1
         gso_size: 1000,
         csum_start: 70,
         csum_offset: 16,
-        tunnel_header_len,
+        inner_ip_len,
     };
     let frame = [&wire::frame_header(packet.len(), fields.check().unwrap()), &packet[..]].concat();
     let mut writer = PacketWriter::new(Mode::Ip);
@@ -120,7 +120,7 @@ fn a_tunnels_super_packet_is_written_in_the_form_that_the_kernel_accepts_or_else
         (Offloads::ALL, None, 16, &segments),
         (Offloads::TCP, None, 0, &segments),
     ] {
-        let device = write_tunnel(offloads, outer_udp, 30);
+        let device = write_tunnel(offloads, outer_udp, 20);
         assert_eq!((device.refused, &device.lengths), (refused, lengths), "{outer_udp:?}");
     }
 }
@@ -128,9 +128,13 @@ fn a_tunnels_super_packet_is_written_in_the_form_that_the_kernel_accepts_or_else
 #[test]
 fn a_tunnels_super_packet_that_contradicts_its_offsets_never_reaches_the_kernel() {
     for offloads in [Offloads::ALL, Offloads::NONE] {
-        for tunnel_header_len in [0, 7, 29, 31, 3000, u16::MAX] {
-            let device = write_tunnel(offloads, Some(20), tunnel_header_len);
-            assert_eq!((device.refused, device.lengths.len()), (0, 0), "{tunnel_header_len}");
+        for inner_ip_len in [0, 19, 21, 70, 3000, u16::MAX] {
+            let device = write_tunnel(offloads, Some(20), inner_ip_len);
+            assert_eq!(
+                (device.refused, device.lengths.len()),
+                (0, 0),
+                "it was written with a header of {inner_ip_len}"
+            );
         }
     }
 }
