@@ -24,8 +24,8 @@ const MAX_HEADER_BYTES: usize = MAX_SEGMENTS * 256;
 const MAX_DATAGRAMS: usize = 128;
 /// The offset of the checksum in a TCP header. No other protocol has it there.
 const TCP_CHECKSUM: u16 = 16;
-/// The checksum of a packet up to this size costs little beside its write.
-const SMALL_FRAME: usize = 2048;
+/// The checksum of a packet up to this size costs little compared with its write.
+const SMALL_PACKET: usize = 2048;
 
 /// The segmentation work that one message has caused so far. It must be limited, because the sender
 /// chooses the segment size and all of the work is done inside one guard.
@@ -89,6 +89,7 @@ impl PacketWriter {
     pub fn set_offloads(&mut self, offloads: Offloads, merges: Offloads) {
         self.offloads = offloads;
         self.merges = merges;
+        self.tunnels.forget_refusals();
     }
 
     /// Merges a frame with the frames at the start of `following` that continue its run, and writes
@@ -115,15 +116,15 @@ impl PacketWriter {
     ///
     /// The kernel never completes a checksum for a local reader, so raw sockets, containers and VMs
     /// would see an invalid checksum. Only TCP's is left incomplete, because a plain TCP packet can
-    /// have 64 KiB, and summing it both here and in the kernel would slow every stream. The same holds for
-    /// large TCP packets in a tunnel, if the device has the offloads for tunnels.
+    /// have 64 KiB, and summing it both here and in the kernel would slow every stream. A large TCP packet in a
+    /// tunnel is left incomplete too, but only where the tunnel's reader gets super-packets anyway.
     #[inline]
     fn can_leave_to_device(&self, offload: Offload, packet: &[u8]) -> bool {
         let is_tcp = |checksum: Checksum| {
             self.mode.split(packet).is_ok_and(|(_, ip)| packet::is_tcp(ip))
                 || self.offloads.tunnels
                     && checksum.offset == TCP_CHECKSUM
-                    && packet.len() > SMALL_FRAME
+                    && packet.len() > SMALL_PACKET
         };
         offload.suits(self.offloads)
             && (offload.segments.is_some() || offload.checksum.is_none_or(is_tcp))

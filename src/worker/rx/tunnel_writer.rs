@@ -3,16 +3,16 @@
 //! The virtio-net header must give the offset of the outer UDP header. Linux 6.17 refuses an offset that
 //! leaves no room for an Ethernet header, even on a TUN device, whose packets have none. It does accept an
 //! offset that is too large, which the IP layer then corrects. Later kernels insist on the true offset. The
-//! kernel cannot be asked, so the writer tries both, and keeps the one that works.
+//! kernel cannot be asked, so the writer tries both, beginning with the one that worked last.
 
-use etherparse::{Ipv4Header, Ipv6Header};
+use etherparse::{Ipv4Header, Ipv6Header, UdpHeader};
 
 use super::offload::write_to;
 use crate::packet::{self, ETHERNET_HEADER, Mode, Offload, TunnelLayout};
 use crate::worker::counters::Loss;
 use crate::worker::device::Device;
 
-/// After this many packets have been refused in both forms, the kernel is taken to accept neither.
+/// If this many packets are refused in both forms before any is accepted, the kernel accepts neither.
 const MOST_REFUSALS: u8 = 8;
 
 #[derive(Clone, Copy)]
@@ -23,14 +23,18 @@ enum OuterOffset {
 
 pub struct TunnelWriter {
     mode: Mode,
-    /// The forms that the kernel may accept.
-    forms: &'static [OuterOffset],
-    refusals: u8,
+    forms: [OuterOffset; 2],
+    /// This is `None` once the kernel has accepted a packet.
+    refusals: Option<u8>,
 }
 
 impl TunnelWriter {
     pub fn new(mode: Mode) -> Self {
-        Self { mode, forms: &[OuterOffset::Exact, OuterOffset::Padded], refusals: 0 }
+        Self { mode, forms: [OuterOffset::Exact, OuterOffset::Padded], refusals: Some(0) }
+    }
+
+    pub fn forget_refusals(&mut self) {
+        self.refusals = self.refusals.and(Some(0));
     }
 
     /// Writes a super-packet that follows its virtio-net header. Returns false if the kernel refuses it, in
@@ -41,26 +45,27 @@ impl TunnelWriter {
         offload: Offload,
         device: &mut impl Device,
     ) -> Result<bool, Loss> {
-        for form in self.forms {
-            self.set_offsets(bytes, offload, *form).ok_or(Loss::BadOffload)?;
+        if self.refusals == Some(MOST_REFUSALS) {
+            return Ok(false);
+        }
+        for (index, form) in self.forms.into_iter().enumerate() {
+            if !self.set_offsets(bytes, offload, form).ok_or(Loss::BadOffload)? {
+                return Ok(false);
+            }
             match write_to(device, bytes) {
                 Err(Loss::TunWrite) => continue,
                 outcome => outcome?,
             }
-            self.forms = std::slice::from_ref(form);
+            self.forms.swap(0, index);
+            self.refusals = None;
             return Ok(true);
         }
-        if self.forms.len() > 1 {
-            self.refusals += 1;
-            if self.refusals == MOST_REFUSALS {
-                self.forms = &[];
-            }
-        }
+        self.refusals = self.refusals.map(|count| count + 1);
         Ok(false)
     }
 
-    /// Returns `None` if the packet does not agree with its offloads.
-    fn set_offsets(&self, bytes: &mut [u8], offload: Offload, form: OuterOffset) -> Option<()> {
+    /// Returns whether the tunnel's header is long enough for this form, or `None` if the packet does not agree with its offloads.
+    fn set_offsets(&self, bytes: &mut [u8], offload: Offload, form: OuterOffset) -> Option<bool> {
         let (header, frame) = bytes.split_first_chunk_mut()?;
         let (link, ip) = self.mode.split(frame).ok()?;
         let (checksum, segments) = (offload.after(link.len()).checksum?, offload.segments?);
@@ -78,6 +83,6 @@ impl TunnelWriter {
         );
         // The kernel puts this much into the packet's head, and would otherwise have to move the rest there.
         packet::set_header_len(header, packet::headers_len(frame, offload).try_into().ok()?);
-        Some(())
+        Some(least + UdpHeader::LEN <= link.len() + layout.inner_ip)
     }
 }
