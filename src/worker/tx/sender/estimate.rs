@@ -110,8 +110,9 @@ impl Estimate {
             let bytes = u128::from(bytes) * time.as_nanos() / interval.as_nanos().max(1000);
             u64::try_from(bytes).unwrap_or(u64::MAX)
         };
-        // With one more message, the path has one to carry while the other is acknowledged. That is
-        // not worth its delay on a path that is very slow.
+        // With one more message, the path has one to carry while the other is acknowledged. That is not
+        // worth its delay on a path that takes several times `needed` for a message. The headroom does not
+        // count here, because on such a path the other queues' messages alone make the answers irregular.
         let target = carried_in(allowed).saturating_add(MESSAGE.min(carried_in(3 * needed)));
         let has_queued = bytes >= 2 * SMALL_FLIGHT && round_trip > 2 * allowed;
         // If the path was not full, the lane had too little to send, and the path may be faster than it seems.
@@ -212,7 +213,7 @@ mod tests {
             let round_trip = Duration::from_millis(millis);
             estimate.learn(Sample { round_trip, bytes: MESSAGE, interval: round_trip });
         }
-        assert!(estimate.limit() < MESSAGE, "{}", estimate.limit());
+        assert!(estimate.limit() < MESSAGE, "a ping would wait behind {} bytes", estimate.limit());
     }
 
     #[test]
