@@ -160,7 +160,10 @@ fn serve(
         .ok_or_else(|| Failure::refused("the configurator thread has panicked"))?;
     log.flush();
     if let Some(mode) = successor.filter(|_| !signals.take_stop()) {
-        return Err(execute_successor(&interface, credentials.as_ref(), mode, &installed, &log));
+        let failure = execute_successor(&interface, credentials.as_ref(), mode, &installed, &log);
+        // The workers must stop before the interface restores an adopted device's header size.
+        drop(link);
+        return Err(failure);
     }
     files.mark_restart(false);
     if let ExitReason::Deleted(_) = reason {

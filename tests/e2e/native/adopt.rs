@@ -66,6 +66,16 @@ fn each_kind_of_device_is_adopted_without_a_capability_and_stays_when_the_link_i
         for node in [&a, &b] {
             assert_eq!(run(node, "ibtun link del ibt0; ibtun link; ls $IBTUN_RUNTIME_DIR"), "");
             node.run("ethtool -k ibt0 | grep 'tcp-segmentation-offload: off'");
+            if mode == "ethernet" {
+                // TUNSETIFF, and then TUNGETVNETHDRSZ.
+                let size = node.run(
+                    r#"perl -e 'open T, "+<", "/dev/net/tun"; $size = pack "i", 0;
+                    $name = pack "a16 s x22", "ibt0", 0x5002;
+                    ioctl(T, 0x400454ca, $name) and ioctl(T, 0x800454d7, $size) or die $!;
+                    print unpack "i", $size'"#,
+                );
+                assert_eq!(size, "10", "the next program would misread the device's packets");
+            }
             node.run("ip -4 address show ibt0 | grep 10.9.0; ip link del ibt0");
         }
     }
