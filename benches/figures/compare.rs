@@ -54,6 +54,8 @@ pub fn run(only: &[&str]) {
     };
     let (under, relay) = (raise("wire", 0, 9000), raise("relay", 1, 65520));
     let ideal = raise("ideal", 4, 65520);
+    // A worker closes an idle ring, and the ideal fabric has no control thread to open another.
+    let _keeps_open = inside[0].spawn(&format!("ping -i 20 {}", ideal.address), 7200);
     for (other, end) in [2, 1].into_iter().zip(&inside) {
         end.run(&format!("ip link add vx type vxlan id 1 remote 198.18.0.{other} dstport 4789"));
     }
