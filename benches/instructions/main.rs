@@ -145,7 +145,7 @@ fn rounds_of(traffic: rig::Traffic, steps: u32, peers: u32, packets: usize) {
     for _ in 0..steps {
         round(packets);
     }
-    assert_eq!(round(0), steps as usize * packets);
+    assert_eq!((0..8).map(|_| round(0)).last().unwrap(), steps as usize * packets);
 }
 
 fn broadcasts_to_dead_peers(steps: u32, peers: u32) {

@@ -228,7 +228,8 @@ pub fn worker(peers: u32, len: usize, traffic: Traffic) -> impl FnMut(usize) -> 
         }
     }
     move |packets| {
-        tally.unread.set(packets);
+        // A lane that has reached its quota leaves packets unread until its reply comes.
+        tally.unread.set(tally.unread.get() + packets);
         worker.step(now);
         tally.written.get()
     }
