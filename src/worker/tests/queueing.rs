@@ -108,7 +108,10 @@ fn a_flow_whose_packet_is_caught_in_the_queue_gets_out_of_it_again() {
         path.offer(7, 50, 1);
         path.carry();
     }
-    assert!(path.flows().iter().filter(|&&flow| flow == 7).count() >= 8, "{:?}", path.flows());
+    path.drain();
+    // Its nine packets have all left before half of the bulk flow's 19.
+    let flows = path.flows();
+    assert_eq!(flows[..18].iter().filter(|&&flow| flow == 7).count(), 9, "{flows:?}");
 }
 
 #[test]
@@ -119,7 +122,8 @@ fn sparse_flows_cannot_starve_a_bulk_one() {
         path.offer(7, 50, 1);
         path.carry();
     }
-    assert_eq!(path.flows(), [1, 1, 1, 7, 1, 7, 1, 7, 1, 7, 7, 1]);
+    path.drain();
+    assert_eq!(path.flows()[..12], [1, 1, 1, 7, 1, 7, 1, 7, 1, 7, 7, 1]);
 }
 
 #[test]
