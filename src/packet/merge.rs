@@ -11,6 +11,7 @@ use etherparse::{
     UdpHeader, UdpHeaderSlice,
 };
 
+use super::offload::{TCP_CHECKSUM, UDP_CHECKSUM};
 use super::{
     Checksum, LONGEST_ETHERNET_HEADER, Mode, Offload, Offloads, Protocol, Segments, addresses,
     is_unicast,
@@ -30,9 +31,7 @@ const IPV4_CHECKSUM: usize = 10;
 const IPV6_LENGTH: usize = 4;
 const TCP_SEQUENCE: usize = 4;
 const TCP_FLAGS: usize = 13;
-const TCP_CHECKSUM: usize = 16;
 const UDP_LENGTH: usize = 4;
-const UDP_CHECKSUM: usize = 6;
 /// PSH and FIN, which only the last segment can have.
 const LAST_FLAGS: u8 = 0x09;
 

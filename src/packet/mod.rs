@@ -26,8 +26,8 @@ pub use ip::{
 };
 pub use merge::{Merged, merge};
 pub use offload::{
-    Checksum, Offload, OffloadFields, Offloads, Protocol, Segments, Tunnel, VIRTIO_HEADER,
-    headers_len, set_header_len, set_tunnel_offsets,
+    Checksum, Offload, OffloadFields, Offloads, Protocol, Segments, TCP_CHECKSUM, Tunnel,
+    VIRTIO_HEADER, headers_len, set_header_len, set_tunnel_offsets,
 };
 pub use routing::prefixes::PrefixSet;
 pub use segment::{finish_checksum, segment};

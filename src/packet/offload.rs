@@ -11,6 +11,11 @@ use super::Malformed;
 /// skips them.
 pub const VIRTIO_HEADER: usize = 24;
 
+/// The offset of the checksum in a TCP header.
+pub const TCP_CHECKSUM: usize = 16;
+/// The offset of the checksum in a UDP header.
+pub(super) const UDP_CHECKSUM: usize = 6;
+
 /// The bits of `flags`.
 const NEEDS_CHECKSUM: u8 = 1;
 const TUNNEL_CHECKSUM: u8 = 8;

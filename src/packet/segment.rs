@@ -3,10 +3,8 @@
 use etherparse::checksum::Sum16BitWords;
 use etherparse::{Ipv4Header, Ipv6Header, TcpHeader, UdpHeader};
 
+use super::offload::UDP_CHECKSUM;
 use super::{Checksum, Malformed, Protocol, Segments, TunnelLayout};
-
-/// The offset of the checksum in a UDP header.
-const UDP_CHECKSUM: usize = 6;
 
 /// Completes a checksum that so far covers only the pseudo-header.
 pub fn finish_checksum(packet: &mut [u8], checksum: Checksum) -> Result<(), Malformed> {

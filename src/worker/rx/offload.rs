@@ -22,8 +22,6 @@ const MAX_SEGMENTS: usize = BUFFER_SIZE / 8;
 const MAX_HEADER_BYTES: usize = MAX_SEGMENTS * 256;
 /// The most datagrams that Linux puts in one UDP super-packet.
 const MAX_DATAGRAMS: usize = 128;
-/// The offset of the checksum in a TCP header. No other protocol has it there.
-const TCP_CHECKSUM: u16 = 16;
 /// The checksum of a packet up to this size costs little compared with its write.
 const SMALL_PACKET: usize = 2048;
 
@@ -123,7 +121,7 @@ impl PacketWriter {
         let is_tcp = |checksum: Checksum| {
             self.mode.split(packet).is_ok_and(|(_, ip)| packet::is_tcp(ip))
                 || self.offloads.tunnels
-                    && checksum.offset == TCP_CHECKSUM
+                    && usize::from(checksum.offset) == packet::TCP_CHECKSUM
                     && packet.len() > SMALL_PACKET
         };
         offload.suits(self.offloads)
