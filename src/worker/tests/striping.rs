@@ -31,6 +31,14 @@ fn with_two_rings() -> (Rig, [RingId; 2]) {
     (rig, rings)
 }
 
+/// A rig whose peer 1 has lost its only ring, with one message unacknowledged.
+fn with_a_dead_ring() -> Rig {
+    let mut rig = Rig::new(128);
+    rig.send(&[1]);
+    rig.destroy(1, rig.ring(1));
+    rig
+}
+
 fn cut(rig: &Rig, id: RingId) {
     rig.mock.0.borrow_mut().cut.insert(id.index());
 }
@@ -323,9 +331,7 @@ fn a_dead_rings_messages_wait_for_the_next_ring_without_their_buffers() {
 
 #[test]
 fn a_lane_whose_ring_has_died_buffers_as_much_as_one_whose_ring_is_late() {
-    let mut rig = Rig::new(128);
-    rig.send(&[1]);
-    rig.destroy(1, rig.ring(1));
+    let mut rig = with_a_dead_ring();
     rig.send(&[1; 100]);
     rig.wait(millis(300));
     assert_eq!(rig.dropped(Loss::WaitFull), 0, "only the backlog took packets");
@@ -338,9 +344,7 @@ fn a_lane_whose_ring_has_died_buffers_as_much_as_one_whose_ring_is_late() {
 
 #[test]
 fn a_pause_outlasts_the_end_of_an_outage() {
-    let mut rig = Rig::new(128);
-    rig.send(&[1]);
-    rig.destroy(1, rig.ring(1));
+    let mut rig = with_a_dead_ring();
     for _ in 0..2 {
         rig.send(&[1]);
         rig.wait(millis(150));
@@ -356,9 +360,7 @@ fn a_pause_outlasts_the_end_of_an_outage() {
 
 #[test]
 fn frames_that_were_queued_during_an_outage_move_with_the_backlog() {
-    let mut rig = Rig::new(128);
-    rig.send(&[1]);
-    rig.destroy(1, rig.ring(1));
+    let mut rig = with_a_dead_ring();
     rig.send(&[1; 3]);
     rig.order(Order::MoveBacklog { from: PEER, to: PeerId(2) });
     rig.run();
