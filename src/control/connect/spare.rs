@@ -13,9 +13,9 @@ use crate::control::peer::Peer;
 use crate::rail::LaneId;
 use crate::worker::{MAX_RINGS, Shortage};
 
-/// How long a lane leaves a path alone after that path has failed.
+/// How long a lane waits before it retries a path that has failed.
 const RETRY_GAP: Duration = Duration::from_millis(500);
-/// The same, for a lane that has stayed late. Its buffers would be full before [`RETRY_GAP`] had passed.
+/// A lane that has stayed late waits only this long, because its buffers would fill up within [`RETRY_GAP`].
 const URGENT_RETRY_GAP: Duration = Duration::from_millis(50);
 /// A lane whose attempts have been slow for this long tries every path.
 const LONG_WAIT: Duration = Duration::from_secs(1);

@@ -240,8 +240,8 @@ impl Paths {
         let held_back = free.iter().filter(|it| self.standing(it.path) == Standing::Recovering);
         let held_back = held_back.map(|it| it.rank).min();
         let cost = |it: &Candidate| {
-            // A path that is held back has just answered. That is a better hope than an endpoint which the
-            // peer does not name, or a router which may not exist.
+            // A path that is held back has just answered a ping. So it is more likely to work than an endpoint
+            // which the peer does not advertise, or a route through a router which may not exist.
             let own = self.standing(it.path);
             let is_routed = !it.rail.is_on_subnet_of(it.path.to);
             let is_unlikely = it.end.is_none() || is_routed && own == Standing::Untested;

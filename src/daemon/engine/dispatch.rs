@@ -197,13 +197,13 @@ impl<Q: Queue> Engine<Q> {
             link.abandon_handshakes(id, now);
             self.run_actions(link, now);
         }
-        let surroundings = LinkConditions {
+        let conditions = LinkConditions {
             is_in_use: link.has_connections_on(id),
             has_carrier: self.has_carrier(),
             workers: self.workers.count(),
         };
         let Some(rail) = self.rails.get_mut(id.index()) else { return Ok(()) };
-        match rail.advance(surroundings, now) {
+        match rail.advance(conditions, now) {
             NextStep::Nothing => {}
             NextStep::DetachQueues => self.workers.detach(id),
             NextStep::NewProcess => return Err(EngineError::Undestroyable),

@@ -64,7 +64,8 @@ impl TunnelWriter {
         Ok(false)
     }
 
-    /// Returns whether the tunnel's header is long enough for this form, or `None` if the packet does not agree with its offloads.
+    /// Returns whether the tunnel's header is long enough for this form. Returns `None` if the packet
+    /// does not agree with its offloads.
     fn set_offsets(&self, bytes: &mut [u8], offload: Offload, form: OuterOffset) -> Option<bool> {
         let (header, frame) = bytes.split_first_chunk_mut()?;
         let (link, ip) = self.mode.split(frame).ok()?;
@@ -81,7 +82,7 @@ impl TunnelWriter {
             outer_udp,
             (link.len() + layout.inner_ip).try_into().ok()?,
         );
-        // The kernel puts this much into the packet's head, and would otherwise have to move the rest there.
+        // The kernel copies this many bytes into the skb's linear area, where it needs all of the headers.
         packet::set_header_len(header, packet::headers_len(frame, offload).try_into().ok()?);
         Some(least + UdpHeader::LEN <= link.len() + layout.inner_ip)
     }

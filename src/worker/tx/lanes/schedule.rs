@@ -57,7 +57,7 @@ impl Lanes {
         for &id in &schedule.visiting {
             let Some(lane) = by_id.get_mut(&id) else { continue };
             if lane.has_waiting_frames(broadcasts) {
-                // A sender takes these even after it has lost its last ring, as it has far more room.
+                // The backlog moves to the sender even if that has no ring, because its queue is far larger.
                 has_moved |= lane.send_backlog(pool, budget, round.now);
                 has_moved |= lane.has_ring() && lane.send_broadcasts(pool, broadcasts, round);
             }
