@@ -16,7 +16,9 @@ use netlink_packet_core::{
     NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NetlinkMessage, Parseable,
 };
 use netlink_packet_route::address::{AddressAttribute, AddressMessage};
-use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkMessage, Prop, State};
+use netlink_packet_route::link::{
+    AfSpecInet, AfSpecUnspec, InetDevConf, LinkAttribute, LinkFlags, LinkMessage, Prop, State,
+};
 use netlink_packet_route::neighbour::{
     NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage,
 };
@@ -108,6 +110,16 @@ impl Netlink {
     /// kernel updates the operstate whenever the carrier changes.
     pub fn set_operstate_up(&self, index: u32) -> io::Result<()> {
         self.set_attribute(index, LinkAttribute::OperState(State::Up))
+    }
+
+    /// Makes the kernel keep a device's other IPv4 addresses in a subnet when the first is deleted.
+    /// Unlike the sysctl of this name, it works in a container, where `/proc/sys` is read-only.
+    pub fn promote_secondaries(&self, index: u32) -> io::Result<()> {
+        // Only the values that are not zero are sent.
+        let mut values = InetDevConf::default();
+        values.promote_secondaries = 1;
+        let ipv4 = AfSpecUnspec::Inet(vec![AfSpecInet::DevConfRequest(values)]);
+        self.set_attribute(index, LinkAttribute::AfSpecUnspec(vec![ipv4]))
     }
 
     /// Gives a device an alternative name.

@@ -66,10 +66,9 @@ impl Interface {
     pub(crate) fn prune(&mut self, wanted: &[IpConfigItem]) {
         let deletes_address = self.addresses_to_delete(wanted).next().is_some();
         if deletes_address {
-            // Without this, deleting the first address of a subnet also deletes the others. A
-            // container may forbid the write, and ibtun's own addresses are then added again below.
-            let promote = format!("/proc/sys/net/ipv4/conf/{}/promote_secondaries", self.info.name);
-            let _ = self.namespace.within(|| std::fs::write(promote, "1"));
+            // If this fails, the kernel deletes the subnet's other addresses too. Those of ibtun are
+            // then added again below.
+            let _ = self.netlink.promote_secondaries(self.info.index);
         }
         let before = std::mem::replace(&mut self.assigned, wanted.iter().copied().collect());
         let steps: Vec<_> =
