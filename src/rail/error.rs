@@ -1,5 +1,6 @@
 //! Why a fabric cannot be opened, and why a connection fails.
 
+use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
 
@@ -7,6 +8,9 @@ use ipnet::IpNet;
 
 use crate::netdev::{Local, Unusable};
 use crate::wire::Goodbye;
+
+/// The device file of the RDMA connection manager.
+const CM_DEVICE: &str = "/dev/infiniband/rdma_cm";
 
 /// Why a rail's fabric cannot be opened.
 #[derive(Debug, thiserror::Error)]
@@ -36,6 +40,11 @@ pub enum OpenError {
          `rdma link add rxe0 type rxe netdev DEV`, or use `fabric tcp`"
     )]
     NoDevice(IpAddr),
+    #[error(
+        "cannot open {CM_DEVICE}: {0}; a container must be given the RDMA devices, with the \
+         permission to open them"
+    )]
+    DeviceFile(io::Error),
     #[error("{0} is in use by another link or program; choose another `port`")]
     PortTaken(SocketAddr),
     #[error("no permission to listen at {0}; run as root, or choose a `port` above 1023")]
@@ -76,6 +85,18 @@ impl OpenError {
         }
     }
 
+    /// The error for an address at which rdma-core finds no device. That library also finds none if
+    /// the kernel has devices, and this process cannot open their files.
+    pub fn no_device(local: IpAddr) -> Self {
+        let kernel_has =
+            |path| fs::read_dir(path).is_ok_and(|mut entries| entries.next().is_some());
+        let has_rdma = kernel_has("/sys/class/infiniband") && kernel_has("/sys/class/misc/rdma_cm");
+        match File::options().read(true).write(true).open(CM_DEVICE) {
+            Err(error) if has_rdma => Self::DeviceFile(error),
+            _ => Self::NoDevice(local),
+        }
+    }
+
     /// The error for a value of `local` or `standby` that matches no usable address.
     pub fn no_usable_address(local: &Local, unusable: Option<Unusable>) -> Self {
         match (unusable, local) {
@@ -97,6 +118,11 @@ impl OpenError {
         matches!(self, Self::Memory { .. } | Self::NotShared { .. } | Self::DeviceLimit { .. })
     }
 
+    /// Whether the port number is in use, or is one that this process may not use.
+    pub fn is_caused_by_port(&self) -> bool {
+        matches!(self, Self::PortTaken(_) | Self::PortForbidden(_))
+    }
+
     /// Whether the cause is a missing address or device, which may still appear.
     pub fn is_missing_resource(&self) -> bool {
         matches!(
@@ -107,6 +133,7 @@ impl OpenError {
                 | Self::Tentative(_)
                 | Self::DuplicateAddress(_)
                 | Self::NoDevice(_)
+                | Self::DeviceFile(_)
         )
     }
 }

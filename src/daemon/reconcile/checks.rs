@@ -2,8 +2,9 @@
 
 use super::wanted::Trigger;
 use super::{Reconciler, host_limits};
-use crate::config::{Saved, Settings, credentials};
-use crate::rail::OpenError;
+use crate::config::{FabricChoice, Saved, Settings, credentials};
+use crate::daemon::discovery_sockets::DiscoverySockets;
+use crate::rail::{AnyFabric, OpenError};
 use crate::util::error::Failure;
 use crate::util::shell_quote;
 use crate::wire::Credentials;
@@ -21,7 +22,7 @@ impl Reconciler {
             Trigger::Set { .. } | Trigger::Reload => {
                 self.check_needs_no_restart(wanted, trigger)?;
             }
-            Trigger::Restart => host_limits::check_adapters(&wanted.settings)?,
+            Trigger::Restart => self.check_rails_can_start(&wanted.settings)?,
         }
         self.check_new_locals(&wanted.settings)?;
         match new_credentials.or(self.resolved.credentials.as_ref().ok()) {
@@ -43,6 +44,47 @@ impl Reconciler {
             format!("run `{restart} {setting} {}`", shell_quote::quoted(&value))
         };
         Err(Failure::refused(format!("`{setting}` cannot change while the link runs; {fix}")))
+    }
+
+    /// Tries what the next daemon will open, so that a restart fails while this daemon still runs. An
+    /// error that the link may have already, such as a missing adapter, does not prevent a restart.
+    fn check_rails_can_start(&self, wanted: &Settings) -> Result<(), Failure> {
+        let underlay = host_limits::read_underlay(wanted, self.interface.index_in_underlay())?;
+        let ports: Vec<_> = underlay.all_ports().cloned().collect();
+        // This daemon occupies its own port number. With 0, the kernel chooses a free one.
+        let is_new_port = wanted.port != self.settings().port;
+        let number = if is_new_port { wanted.port } else { 0 };
+        let plan = wanted.trial_plan(host_limits::max_buffer_bytes());
+
+        let mut missing_devices = Vec::new();
+        for port in &ports {
+            for &kind in wanted.fabric.kinds() {
+                match AnyFabric::open(kind, (port.address.addr(), number).into(), &plan) {
+                    Err(error) if error.is_caused_by_settings() => {
+                        return Err(Failure::mistake(error));
+                    }
+                    Err(error) if error.is_caused_by_port() => return Err(Failure::refused(error)),
+                    Err(error) if error.is_missing_resource() => missing_devices.push(error),
+                    _ => {}
+                }
+            }
+        }
+        let gives_up_tcp =
+            wanted.fabric == FabricChoice::Verbs && self.settings().fabric != FabricChoice::Verbs;
+        if gives_up_tcp
+            && missing_devices.len() == ports.len()
+            && let Some(error) = missing_devices.first()
+        {
+            return Err(Failure::refused(error));
+        }
+        if is_new_port
+            && wanted.discover
+            && let Err(error) = DiscoverySockets::default().open(&ports, number)
+            && error.is_caused_by_port()
+        {
+            return Err(Failure::refused(error));
+        }
+        Ok(())
     }
 
     /// Refuses a new value of `local` or `standby` that matches no address of this host. A typing

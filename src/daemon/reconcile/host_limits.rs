@@ -1,11 +1,10 @@
-//! Refuses settings that this host's CPUs, memory or RDMA adapters cannot support.
+//! Refuses settings that this host's CPUs or memory cannot support.
 
 use std::fs;
 use std::path::Path;
 
-use crate::config::{FabricChoice, Settings};
+use crate::config::Settings;
 use crate::netdev::{Netlink, Underlay};
-use crate::rail::try_adapter;
 use crate::util::error::Failure;
 
 /// Reads the ports that `local` and `standby` match at this moment.
@@ -35,22 +34,6 @@ pub(super) fn check_cpus_and_memory(settings: &Settings) -> Result<(), Failure> 
     }
     let limit = memory_limit();
     check_memory(settings, limit.bytes, limit.description)
-}
-
-/// Tries the settings on each adapter, so that a restart fails while the old daemon still runs.
-pub(super) fn check_adapters(settings: &Settings) -> Result<(), Failure> {
-    if settings.fabric == FabricChoice::Tcp {
-        return Ok(());
-    }
-    let plan = settings.trial_plan(max_buffer_bytes());
-    for port in read_underlay(settings, None)?.all_ports() {
-        if let Err(error) = try_adapter(port.address.addr(), &plan)
-            && error.is_caused_by_settings()
-        {
-            return Err(Failure::mistake(error));
-        }
-    }
-    Ok(())
 }
 
 /// The most memory that all buffers together may use. Each rail enforces this too, because only the

@@ -79,7 +79,7 @@ impl HostFabric for Verbs {
         plan: &FabricParams,
     ) -> Result<(Self, Vec<Attachment<VerbsQueue>>), OpenError> {
         let unbound = |error: io::Error| match error.raw_os_error() {
-            Some(libc::ENODEV | libc::ENOENT | libc::ENOSYS) => OpenError::NoDevice(local.ip()),
+            Some(libc::ENODEV | libc::ENOENT | libc::ENOSYS) => OpenError::no_device(local.ip()),
             _ => OpenError::from_bind(local, error),
         };
         let channel = CmChannel::open().map_err(unbound)?;
