@@ -35,6 +35,7 @@ _ibtun() {
         neigh) verbs='add replace del get show flush' ;;
         peer) verbs='show add del reset ping' ;;
         fdb) verbs='show flush' ;;
+        metrics) verbs='listen' ;;
         config) verbs='check' ;;
         cert) verbs='init issue revoke show' ;;
     esac
@@ -70,6 +71,7 @@ _ibtun() {
         selftest:) later='local fabric queues txring rxring receive'; first="$later" ;;
         monitor:) later='dev'; first="$later" ;;
         metrics:) later='dev'; first="$later" ;;
+        metrics:listen) later=''; first="$later" ;;
         config:check) later=''; first="@files" ;;
         cert:init) later=''; first="@files" ;;
         cert:issue) later='address ca days'; first="$later" ;;

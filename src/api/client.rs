@@ -27,12 +27,20 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(10);
 pub struct Client<'a> {
     files: &'a RuntimeFiles,
     name: &'a str,
+    request_timeout: Duration,
+    restart_timeout: Duration,
 }
 
 impl<'a> Client<'a> {
     /// A client for the link with these run-time files. The name is used only in error messages.
     pub fn new(files: &'a RuntimeFiles, name: &'a str) -> Self {
-        Self { files, name }
+        Self { files, name, request_timeout: REQUEST_TIMEOUT, restart_timeout: RESTART_TIMEOUT }
+    }
+
+    /// Sets how long this client waits for an answer, and for a restart.
+    #[must_use]
+    pub fn with_timeout(self, timeout: Duration) -> Self {
+        Self { request_timeout: timeout, restart_timeout: timeout, ..self }
     }
 
     /// The daemon's process id. The kernel supplies it, so this works even if the daemon is stopped.
@@ -112,7 +120,7 @@ impl<'a> Client<'a> {
         &self,
         talk: impl Fn(UnixStream) -> io::Result<T>,
     ) -> Result<Option<T>, Failure> {
-        let deadline = Instant::now() + RESTART_TIMEOUT;
+        let deadline = Instant::now() + self.restart_timeout;
         let mut is_last_try = false;
         loop {
             match self.connect().and_then(&talk) {
@@ -136,8 +144,8 @@ impl<'a> Client<'a> {
         let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
         // The write timeout also limits `connect`, which blocks if the daemon is stopped and its
         // listen backlog is full.
-        socket.set_write_timeout(Some(REQUEST_TIMEOUT))?;
-        socket.set_read_timeout(Some(REQUEST_TIMEOUT))?;
+        socket.set_write_timeout(Some(self.request_timeout))?;
+        socket.set_read_timeout(Some(self.request_timeout))?;
         socket.connect(&SockAddr::unix(self.files.socket())?)?;
         Ok(socket.into())
     }

@@ -58,7 +58,7 @@ fn dispatch(
     options: &Options,
     caller: impl FnOnce() -> Result<Namespace, Failure>,
 ) -> Result<(), Failure> {
-    let select = |name: Option<String>| Target::select_with_options(name.as_deref(), options);
+    let select = |name: Option<String>| Target::select_in(name.as_deref(), options.all);
     match command {
         Command::Help(object) => print(&help::text(object)),
         Command::Version => print(&format!("ibtun {}\n", env!("CARGO_PKG_VERSION"))),
@@ -106,6 +106,10 @@ fn dispatch(
         Command::Change(name, request) => link::change(&Target::named(&name)?, &request),
         Command::Monitor(name) => monitor::run(name.as_deref(), options),
         Command::Metrics(name) => print(&metrics::show(&select(name)?)?),
+        Command::ServeMetrics(address) => {
+            let all = options.all;
+            metrics::server::run(address, move || Target::select_in(None, all))
+        }
         Command::Doctor(subject) => {
             let (text, failure) = doctor::run(&subject, &caller()?, options)?;
             print(&text)?;

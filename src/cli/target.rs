@@ -2,7 +2,6 @@
 
 use serde::de::DeserializeOwned;
 
-use super::grammar::Options;
 use super::namespaces;
 use super::output::print_error;
 use crate::api::{Client, Request};
@@ -67,12 +66,12 @@ impl Target {
         Ok(targets)
     }
 
-    /// Like [`Self::select`], but with the option `-all` this searches every namespace.
-    pub(super) fn select_with_options(
+    /// Like [`Self::select`], but with `all_namespaces` this searches every namespace.
+    pub(super) fn select_in(
         name: Option<&str>,
-        options: &Options,
+        all_namespaces: bool,
     ) -> Result<Vec<Self>, Failure> {
-        if !options.all {
+        if !all_namespaces {
             return Self::select(name);
         }
         let mut targets = Vec::new();

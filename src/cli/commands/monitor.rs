@@ -64,7 +64,7 @@ pub(in crate::cli) fn run(name: Option<&str>, options: &Options) -> Result<(), F
     let mut only = None;
     if name.is_some() {
         // Even with `-all`, the name must exist at the start.
-        only = Target::select_with_options(name, options)?.pop().filter(|_| !options.all);
+        only = Target::select_in(name, options.all)?.pop().filter(|_| !options.all);
     }
     let mut monitor = EventStream { name, options, only, subscribed: BTreeMap::new() };
 
@@ -109,7 +109,7 @@ impl EventStream<'_> {
         &mut self,
         sender: &SyncSender<ReaderMessage>,
     ) -> Result<(), Failure> {
-        for target in Target::select_with_options(None, self.options)? {
+        for target in Target::select_in(None, self.options.all)? {
             if !self.is_wanted(&target) || self.subscribed.contains_key(target.files()) {
                 continue;
             }

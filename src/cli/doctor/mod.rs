@@ -45,7 +45,7 @@ pub(super) fn run(
     let mut planned = None;
     match subject {
         DoctorSubject::Links(name) => {
-            targets = Target::select_with_options(name.as_deref(), options)?;
+            targets = Target::select_in(name.as_deref(), options.all)?;
         }
         DoctorSubject::Settings(changes) => planned = Some(Settings::default().with(changes)?),
         DoctorSubject::Config(path) => planned = Some(file::read(path)?.settings),

@@ -1,6 +1,6 @@
 //! Parsers for the arguments of the commands that need more than a line in the table.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -114,6 +114,21 @@ fn settings_among(
         Some((name, _)) => Err(refuse(name)),
         None => Ok(changes),
     }
+}
+
+pub(super) fn serve_metrics(words: &mut Words<'_>) -> Result<Command, Failure> {
+    let word = words.require("the address")?;
+    // Brackets are allowed around an IPv4 address too, so that one template suits both IP versions.
+    let bracketed = || {
+        let (address, port) = word.strip_prefix('[')?.split_once("]:")?;
+        Some(SocketAddr::new(address.parse().ok()?, port.parse().ok()?))
+    };
+    word.parse().ok().or_else(bracketed).map(Command::ServeMetrics).ok_or_else(|| {
+        Failure::mistake(format!(
+            "{word:?} is not an IP address with a port; give one such as 127.0.0.1:9755 or \
+             [::1]:9755, or 0.0.0.0:9755 for all IPv4 addresses"
+        ))
+    })
 }
 
 pub(super) fn issue_certificate(words: &mut Words<'_>) -> Result<Command, Failure> {

@@ -156,15 +156,25 @@ pub(in crate::cli) const OBJECTS: &[Object] = &[
     },
     Object {
         names: &["metrics"],
-        summary: "Print counters for Prometheus.",
+        summary: "Print counters for Prometheus, or serve them over HTTP.",
         notes: "",
-        verbs: &[Verb {
-            names: &[],
-            arguments: "[dev NAME]",
-            summary: "Print the counters of every link, or of the named link, for Prometheus.",
-            settings: NO_SETTINGS,
-            parse: |words| Ok(Command::Metrics(words.optional_device()?)),
-        }],
+        verbs: &[
+            Verb {
+                names: &[],
+                arguments: "[dev NAME]",
+                summary: "Print the counters of every link, or of the named link, for Prometheus.",
+                settings: NO_SETTINGS,
+                parse: |words| Ok(Command::Metrics(words.optional_device()?)),
+            },
+            Verb {
+                names: &["listen"],
+                arguments: "ADDR:PORT",
+                summary: "Serve the counters of every link over HTTP at /metrics, in the foreground. \
+                    The page /healthz says whether every link's daemon answers.",
+                settings: NO_SETTINGS,
+                parse: arguments::serve_metrics,
+            },
+        ],
     },
     Object {
         names: &["config"],

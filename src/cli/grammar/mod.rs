@@ -8,7 +8,7 @@ mod commands;
 mod options;
 mod words;
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -61,6 +61,7 @@ pub(super) enum Command {
     Change(String, Request),
     Monitor(Option<String>),
     Metrics(Option<String>),
+    ServeMetrics(SocketAddr),
     Doctor(DoctorSubject),
     SelfTest(Changes),
     CheckConfig(PathBuf),
@@ -82,7 +83,14 @@ pub(super) enum DoctorSubject {
 impl Command {
     /// Whether the option `-all` applies to it.
     fn takes_all(&self) -> bool {
-        matches!(self, Self::ShowLinks(..) | Self::Metrics(_) | Self::Monitor(_) | Self::Doctor(..))
+        matches!(
+            self,
+            Self::ShowLinks(..)
+                | Self::Metrics(_)
+                | Self::ServeMetrics(_)
+                | Self::Monitor(_)
+                | Self::Doctor(..)
+        )
     }
 }
 
@@ -175,6 +183,8 @@ mod tests {
             ("l dele a", "link del a"),
             ("d a", "daemon a"),
             ("m", "monitor"),
+            ("me listen [::1]:9", "metrics listen [0::1]:9"),
+            ("me listen [127.0.0.1]:9", "metrics listen 127.0.0.1:9"),
             ("c c a", "config check a"),
             ("ce i d", "cert init d"),
             ("ce is a ca d days 9 address ::1", "cert issue a address ::1 ca d days 9"),
@@ -259,6 +269,11 @@ mod tests {
             ("cert issue a ca d days 0", "days \"0\" is not valid"),
             ("cert revoke a ca d days 1", "\"days\" is not expected"),
             ("doctor local ::1 mtu 1500", "\"mtu\" is not a setting of `doctor`"),
+            ("metrics listen", "the address is missing"),
+            ("metrics listen 9755", "such as 127.0.0.1:9755"),
+            ("metrics listen :9755", "0.0.0.0:9755"),
+            ("metrics listen ::1:9755", "[::1]:9755"),
+            ("link add a config a.toml watch", "only `ibtun daemon`"),
             ("peer reset dev a", "the endpoint is missing"),
         ] {
             let failure = line(words).unwrap_err();

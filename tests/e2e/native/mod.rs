@@ -20,6 +20,7 @@ mod groups;
 mod harmless_cures;
 mod locked_memory;
 mod membership;
+mod metrics_server;
 mod monitoring;
 mod observing;
 mod odd_words;
