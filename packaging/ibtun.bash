@@ -66,7 +66,7 @@ _ibtun() {
         peer:ping) later='dev size'; first="$later" ;;
         fdb:show) later='dev'; first="$later" ;;
         fdb:flush) later='dev'; first="$later" ;;
-        daemon:) later='config local standby port fabric mode adopt mac address subnet mtu queues txring rxring receive offload merge-udp busy-poll cpus tos peer-timeout network-id discover seed peer allow key-file tls-ca tls-cert tls-key tls-crl source-check encrypt log netns'; first="" ;;
+        daemon:) later='config watch local standby port fabric mode adopt mac address subnet mtu queues txring rxring receive offload merge-udp busy-poll cpus tos peer-timeout network-id discover seed peer allow key-file tls-ca tls-cert tls-key tls-crl source-check encrypt log netns'; first="" ;;
         doctor:) later='dev config local address key-file tls-ca tls-cert tls-key tls-crl'; first="$later" ;;
         selftest:) later='local fabric queues txring rxring receive'; first="$later" ;;
         monitor:) later='dev'; first="$later" ;;

@@ -42,7 +42,12 @@ pub fn read(path: &Path) -> Result<Saved, Failure> {
             "the path {absolute:?} is not UTF-8 text; move the file, or rename its directory"
         )));
     }
-    parse(&decode(path, RawFile::read(path, MAX_MEBIBYTES)?.bytes)?, &absolute)
+    parse(&decode(path, read_bytes(path)?)?, &absolute)
+}
+
+/// Reads a config file without parsing it.
+pub fn read_bytes(path: &Path) -> Result<Vec<u8>, Failure> {
+    Ok(RawFile::read(path, MAX_MEBIBYTES)?.bytes)
 }
 
 /// Parses and checks the text of a config file. `path` is used in errors, and to resolve relative

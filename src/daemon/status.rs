@@ -44,6 +44,7 @@ pub(super) fn link(running: &RunningLink, steps: &StepStatistics, now: Instant) 
         program: Some(env!("CARGO_PKG_VERSION").into()),
         certificate: certificate.map(|certificate| certificate.as_ref().into()),
         credential_warning: applied.credential_warning.clone(),
+        config_warning: applied.config_warning.clone(),
         counters: LinkStatus::read_counters(&counter_sources(running, steps, now)),
     }
 }

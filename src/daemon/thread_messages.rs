@@ -28,6 +28,8 @@ pub(super) enum Origin {
     Signal,
     /// The configurator itself, which retries credential files that could not be read.
     Retry,
+    /// The configurator itself, which has seen a watched config file or key file change.
+    Watch,
 }
 
 /// A requested change to a link.
@@ -68,8 +70,8 @@ pub(super) struct LoadedFiles {
     pub credentials: Option<LoadedCredentials>,
 }
 
-/// The result of one periodic read of a `tls-` file.
-pub(super) struct TlsFileRead {
+/// The result of one periodic read of a watched file.
+pub(super) struct WatchedFileRead {
     pub number: u64,
     pub contents: Result<Vec<u8>, String>,
 }
@@ -86,7 +88,7 @@ pub(super) enum Task {
     Change(Origin, LinkChange),
     /// The file read with this number has finished.
     FilesRead(u64, Box<Result<LoadedFiles, Failure>>),
-    TlsFileRead(TlsFileRead),
+    WatchedFileRead(WatchedFileRead),
     /// An underlay address of the link has appeared, disappeared or moved to another port.
     UnderlayChanged {
         ports: Vec<Port>,
@@ -115,6 +117,8 @@ pub(super) struct AppliedSettings {
     pub credentials: Result<Credentials, String>,
     /// Why a `tls-` file that has changed on disk is not in use.
     pub credential_warning: Option<String>,
+    /// Why a watched config file or key file is not in use.
+    pub config_warning: Option<String>,
     pub seeds: Vec<SocketAddr>,
     /// Every address that one of the link's host names resolves to.
     pub named_hosts: BTreeSet<IpAddr>,

@@ -7,6 +7,7 @@ use std::time::SystemTime;
 
 use super::certificates;
 use super::report::Report;
+use crate::api::LinkStatus;
 use crate::config::{Encryption, Saved, Settings, credentials, file, protection};
 use crate::packet::Mode;
 
@@ -53,6 +54,13 @@ pub(super) fn check(report: &mut Report, dev: &str, saved: &Saved, user: Option<
              large for its other ports"
         );
         report.note("files", message);
+    }
+}
+
+/// Checks that a daemon with `watch` has applied its files.
+pub(super) fn check_daemon(report: &mut Report, dev: &str, status: &LinkStatus) {
+    if let Some(why) = &status.config_warning {
+        report.fault("files", format!("{dev} keeps its previous settings: {why}"));
     }
 }
 

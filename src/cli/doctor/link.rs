@@ -106,6 +106,7 @@ pub(super) fn check(
         presents_no_key: OnceLock::new(),
     };
     let Some(status) = daemon::check(report, &link, pid)? else { return Ok(()) };
+    files::check_daemon(report, dev, &status);
     memlock::check_daemon(report, &status);
     certificates::check_daemon(report, &link, &status)?;
     if let Some(why) = &status.waiting_for {

@@ -23,7 +23,19 @@ pub(super) struct NewLink {
     pub up: Option<bool>,
 }
 
+pub(super) fn daemon(words: &mut Words<'_>) -> Result<Command, Failure> {
+    Ok(Command::Daemon(link_or_daemon(words)?.launch))
+}
+
 pub(super) fn new_link(words: &mut Words<'_>) -> Result<NewLink, Failure> {
+    let link = link_or_daemon(words)?;
+    if link.launch.watch {
+        return Err(Failure::usage("only `ibtun daemon` takes `watch`"));
+    }
+    Ok(link)
+}
+
+fn link_or_daemon(words: &mut Words<'_>) -> Result<NewLink, Failure> {
     // A link may be named `local` or `config`, so only the second word shows that the name was forgotten.
     if let [first, second, ..] = words.rest()
         && (first == "local" && second.parse::<IpAddr>().is_ok()
@@ -33,11 +45,12 @@ pub(super) fn new_link(words: &mut Words<'_>) -> Result<NewLink, Failure> {
     }
     words.skip("dev");
     let name = words.device_after("name")?;
-    let (mut netns, mut config, mut up) = (None, None, None);
+    let (mut netns, mut config, mut up, mut watch) = (None, None, None, false);
     let changes = settings(words, |word, words| {
         match word {
             "netns" => netns = Some(words.single_value(word)?.into()),
             "config" => config = Some(words.single_value(word)?.into()),
+            "watch" => watch = true,
             _ => up = Some(up_or_down(word, words)?),
         }
         Ok(())
@@ -49,7 +62,7 @@ pub(super) fn new_link(words: &mut Words<'_>) -> Result<NewLink, Failure> {
             "`{setting}` cannot be given together with `config`; put it in the file"
         )));
     }
-    Ok(NewLink { launch: Launch { name, netns, config, changes }, up })
+    Ok(NewLink { launch: Launch { name, netns, config, changes, watch }, up })
 }
 
 pub(super) fn set_link(words: &mut Words<'_>) -> Result<Command, Failure> {

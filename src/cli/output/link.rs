@@ -65,6 +65,7 @@ pub(in crate::cli) fn row(
         "out_of_descriptors": status.and_then(|status| status.out_of_descriptors),
         "certificate": status.and_then(|status| status.certificate.as_ref()),
         "credential_warning": status.and_then(|status| status.credential_warning.as_ref()),
+        "config_warning": status.and_then(|status| status.config_warning.as_ref()),
     }));
     if options.brief {
         return row;
@@ -205,6 +206,9 @@ fn add_problems(row: &mut Row, status: &LinkStatus) {
     }
     if let Some(warning) = &status.credential_warning {
         row.line(format!("warning: {warning}"));
+    }
+    if let Some(warning) = &status.config_warning {
+        row.line(format!("warning: the link keeps its previous settings: {warning}"));
     }
     for (name, reason) in &status.unresolved {
         row.line(format!("unresolved: {name}: {reason}"));

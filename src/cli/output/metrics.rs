@@ -57,6 +57,11 @@ pub(super) const LINK_METRICS: &[StatusMetric<LinkStatus>] = &[
     gauge("out_of_descriptors", "1 while the daemon is at its limit on open files.", |link| {
         link.out_of_descriptors.is_some().into()
     }),
+    gauge(
+        "file_refused",
+        "1 while the daemon cannot use a changed `tls-` file, or a changed file that it watches.",
+        |link| (link.credential_warning.is_some() || link.config_warning.is_some()).into(),
+    ),
 ];
 
 pub(super) const BUILD_METRICS: &[StatusMetric<()>] =

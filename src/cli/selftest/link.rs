@@ -61,7 +61,7 @@ impl TestLink {
         let mut changes = settings.clone();
         changes.extend(own.map(|(name, value)| (name.into(), value)));
         let netns = namespace.path().map(|path| path.to_string_lossy().into_owned());
-        let launch = Launch { name: name.clone(), netns, config: None, changes };
+        let launch = Launch { name: name.clone(), netns, config: None, changes, watch: false };
         let daemon = DaemonProcess::spawn(&launch, directory)?;
         let (directory, events) = (directory.into(), RefCell::default());
         Ok(Self { name, address, endpoint, directory, daemon, events, namespace, netlink })

@@ -5,9 +5,10 @@
 //! Changes are made in the order in which they were requested. A change is overtaken only if its
 //! file is slow to read.
 
+mod config_follower;
 mod file_reader;
+mod file_watcher;
 mod name_lookups;
-mod tls_watcher;
 
 use std::collections::VecDeque;
 use std::io;
@@ -16,9 +17,10 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use config_follower::ConfigFollower;
 use file_reader::{FileRead, FileReader, Job};
+use file_watcher::FileWatcher;
 use name_lookups::NameLookups;
-use tls_watcher::TlsWatcher;
 
 use super::reconcile::{Reconciler, StoppedLink};
 use super::thread_messages::{LinkChange, LoadedFiles, LookupResult, Origin, Task, Update};
@@ -39,17 +41,19 @@ pub(super) struct Configurator {
 }
 
 impl Configurator {
-    pub(super) fn start(mut link: Reconciler) -> io::Result<Self> {
+    /// With `watch`, the link follows changes of its config file and its key file.
+    pub(super) fn start(mut link: Reconciler, watch: bool) -> io::Result<Self> {
         link.control().wait_for_replies();
         let bell = EventFd::new()?;
         let (tasks, inbox) = mailbox(Arc::clone(&bell).into());
         let mut lookups = NameLookups::new(tasks.clone());
         let names = link.saved().names();
         lookups.set_names(&names, Instant::now());
-        let mut watcher = TlsWatcher::new(tasks.clone(), Instant::now());
-        watcher.watch(link.settings().credential_paths(), Instant::now());
+        let mut watcher = FileWatcher::new(tasks.clone(), Instant::now());
+        watcher.watch(file_watcher::files_of(link.saved(), watch), Instant::now());
         let work = ConfiguratorLoop {
             watcher,
+            follower: watch.then(ConfigFollower::default),
             link,
             lookups,
             lookup_results: Vec::new(),
@@ -87,7 +91,9 @@ impl Configurator {
 struct ConfiguratorLoop {
     link: Reconciler,
     reader: FileReader,
-    watcher: TlsWatcher,
+    watcher: FileWatcher,
+    /// Only a daemon that was started with `watch` has a follower.
+    follower: Option<ConfigFollower>,
     lookups: NameLookups,
     /// The results of name lookups. They are collected here and applied in one batch.
     lookup_results: Vec<LookupResult>,
@@ -127,7 +133,7 @@ impl ConfiguratorLoop {
             } else if self.lookups.deadline().is_some_and(|at| at <= now) {
                 self.lookups.advance(self.link.settings(), now);
             } else if self.watcher.deadline().is_some_and(|at| at <= now) {
-                self.link.renew_credentials(self.watcher.poll(now));
+                self.follow_files(now);
             } else if let Some(timed_out) = self.reader.set_slow_aside(now) {
                 self.answer(timed_out.origin, Err(timed_out.failure));
             } else if !self.reader.is_busy()
@@ -186,6 +192,18 @@ impl ConfiguratorLoop {
         }
     }
 
+    /// Reads the watched files again, and acts on what the earlier reads have found.
+    fn follow_files(&mut self, now: Instant) {
+        self.watcher.poll(now);
+        self.link.renew_credentials(&self.watcher.tls_files());
+        if let Some((follower, on_disk)) = self.follower.as_mut().zip(self.watcher.config_files())
+            && follower.begin(on_disk, now)
+        {
+            let change = LinkChange::Reload(None);
+            self.jobs.push_back(Job { origin: Origin::Watch, change, requested: now });
+        }
+    }
+
     fn handle_task(&mut self, task: Task, now: Instant) {
         match task {
             Task::Change(origin, change) => {
@@ -196,7 +214,7 @@ impl ConfiguratorLoop {
                     self.finish_read(read, *loaded, now);
                 }
             }
-            Task::TlsFileRead(read) => self.watcher.finish(read, now),
+            Task::WatchedFileRead(read) => self.watcher.finish(read, now),
             Task::UnderlayChanged { ports, lacks_ports } => {
                 self.link.follow_underlay(ports, lacks_ports);
             }
@@ -263,7 +281,12 @@ impl ConfiguratorLoop {
     }
 
     /// Makes a change and reports its result. Returns false if the change failed.
-    fn make_change(&mut self, Job { origin, change, .. }: Job, loaded: LoadedFiles) -> bool {
+    fn make_change(&mut self, Job { origin, mut change, .. }: Job, loaded: LoadedFiles) -> bool {
+        if origin == Origin::Watch
+            && loaded.config.as_ref().is_some_and(|config| self.link.needs_restart_for(config))
+        {
+            change = LinkChange::Restart { changes: Vec::new(), file: None };
+        }
         let is_restart = matches!(change, LinkChange::Restart { .. });
         let is_reload = matches!(change, LinkChange::Reload(_));
         let is_delete = matches!(change, LinkChange::Delete);
@@ -280,12 +303,11 @@ impl ConfiguratorLoop {
             LinkChange::Restart { .. } => false,
             _ => true,
         };
-        let (has_read, old_paths) =
-            (loaded.credentials.is_some(), self.link.settings().credential_paths());
+        let (has_read, old_paths) = (loaded.credentials.is_some(), self.files_to_watch());
         let outcome = self.link.apply(change, loaded);
         let is_made = outcome.is_ok();
         // A `link set` can fail to set the device up after it has changed the settings.
-        let paths = self.link.settings().credential_paths();
+        let paths = self.files_to_watch();
         if (is_made && has_read) || paths != old_paths {
             self.watcher.watch(paths, Instant::now());
         }
@@ -309,11 +331,21 @@ impl ConfiguratorLoop {
         is_made
     }
 
+    fn files_to_watch(&self) -> file_watcher::Paths {
+        file_watcher::files_of(self.link.saved(), self.follower.is_some())
+    }
+
     fn answer(&mut self, origin: Origin, outcome: Result<(), Failure>) {
-        if origin == Origin::Retry {
-            self.next_retry = Some(Instant::now() + RETRY);
-        } else {
-            self.link.control().send(Update::Done(origin, outcome));
+        match (origin, &mut self.follower) {
+            (Origin::Retry, _) => self.next_retry = Some(Instant::now() + RETRY),
+            (Origin::Watch, Some(follower)) => {
+                follower.finish(outcome.is_err(), Instant::now());
+                if outcome.is_ok() {
+                    tracing::info!("the link matches its watched files");
+                }
+                self.link.set_config_warning(outcome.err().map(|failure| failure.message));
+            }
+            _ => _ = self.link.control().send(Update::Done(origin, outcome)),
         }
     }
 

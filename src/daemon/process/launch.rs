@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use crate::config::{Changes, RuntimeFiles};
+use crate::config::{Changes, RuntimeFiles, Saved};
 use crate::rail::OpenError;
 use crate::util::error::Failure;
 
@@ -25,6 +25,10 @@ const WARNING: &str = "link warning: ";
 pub(crate) enum LaunchMode {
     /// By `ibtun daemon`. The daemon sets the device up, and waits for a missing device or address.
     Foreground,
+    /// By `ibtun daemon` with `watch`, for a link that an earlier daemon ran from the same config file.
+    /// The daemon starts with the saved state, and then applies the file like any later change. It
+    /// waits for any error to pass, because the file may hold the correction.
+    Continued,
     /// By `ibtun link add`. The daemon fails if anything is missing.
     Background {
         /// Whether the daemon sets the device up.
@@ -55,7 +59,7 @@ impl LaunchMode {
     /// A daemon may execute another release of ibtun, so these names must never change.
     fn name_in_environment(self) -> &'static str {
         match self {
-            Self::Foreground => "foreground",
+            Self::Foreground | Self::Continued => "foreground",
             Self::Background { up: false } => "background",
             Self::Background { up: true } => "up",
             Self::Resumed => "resumed",
@@ -65,13 +69,13 @@ impl LaunchMode {
 
     /// Whether the daemon sets the device up as it starts.
     pub(crate) fn sets_device_up(self) -> bool {
-        matches!(self, Self::Foreground | Self::Background { up: true })
+        matches!(self, Self::Foreground | Self::Continued | Self::Background { up: true })
     }
 
     /// Fails, unless a daemon in this mode waits for the error to pass.
     pub(crate) fn tolerate(self, error: &OpenError) -> Result<(), Failure> {
         let waits =
-            self.is_successor() || (self == Self::Foreground && error.is_missing_resource());
+            self.survives_errors() || (self == Self::Foreground && error.is_missing_resource());
         if waits {
             Ok(())
         } else if error.is_caused_by_settings() {
@@ -91,16 +95,21 @@ impl LaunchMode {
                 log = Some(opened.map_err(Failure::cannot_use("write", &path))?);
             }
             // An earlier daemon's log file would be mistaken for this daemon's.
-            Self::Foreground => _ = std::fs::remove_file(&path),
+            Self::Foreground | Self::Continued => _ = std::fs::remove_file(&path),
             Self::Resumed | Self::Restarted => {}
         }
         Ok(Launcher { log })
     }
 
-    /// Whether this daemon replaced another in the same process. If it failed, nobody would see
-    /// that and start it again.
+    /// Whether this daemon replaced another in the same process.
     pub(crate) fn is_successor(self) -> bool {
         matches!(self, Self::Resumed | Self::Restarted)
+    }
+
+    /// Whether the daemon starts even if its saved settings do not work at the moment. If a successor
+    /// failed, nobody would see that and start it again.
+    pub(crate) fn survives_errors(self) -> bool {
+        self.is_successor() || self == Self::Continued
     }
 }
 
@@ -138,6 +147,8 @@ pub struct Launch {
     /// The settings to use if there is no config file. Other settings come from saved state, or
     /// else have their defaults.
     pub changes: Changes,
+    /// Whether the daemon applies its config file and its key file whenever they change.
+    pub watch: bool,
 }
 
 impl Launch {
@@ -166,6 +177,12 @@ impl Launch {
         })
     }
 
+    /// Whether the daemon is to watch the config file from which this state was made.
+    pub(super) fn watches_file_of(&self, state: &Saved) -> bool {
+        let path = self.config.as_deref().and_then(|path| std::path::absolute(path).ok());
+        self.watch && path.is_some() && path == state.config
+    }
+
     /// The command that runs the daemon in the foreground, as a child of this process.
     pub fn foreground(&self) -> Command {
         self.child(LaunchMode::Foreground)
@@ -189,6 +206,7 @@ impl Launch {
             .args(["daemon", "name", &self.name]);
         command.args(self.netns.iter().flat_map(|netns| ["netns", netns]));
         command.args(self.config.iter().flat_map(|path| [Path::new("config"), path]));
+        command.args(self.watch.then_some("watch"));
         command.args(self.changes.iter().flat_map(|(name, value)| [name, value]));
         command
     }

@@ -41,14 +41,12 @@ pub fn run(launch: &Launch) -> Result<(), Failure> {
     prepare_process(mode);
     let anchor = match mode {
         LaunchMode::Background { .. } => None,
-        LaunchMode::Foreground | LaunchMode::Resumed | LaunchMode::Restarted => {
-            CarrierHolder::inherit(&descriptors, &launch.name)
-        }
+        _ => CarrierHolder::inherit(&descriptors, &launch.name),
     };
     if mode == LaunchMode::Foreground && anchor.is_some() {
         systemd::release_device();
     }
-    let claim = claim(launch, mode, anchor)?;
+    let (claim, mode) = claim(launch, mode, anchor)?;
     if let LaunchMode::Background { .. } = mode {
         inherited::close_unused(&descriptors, &claim.state);
     }
@@ -57,17 +55,17 @@ pub fn run(launch: &Launch) -> Result<(), Failure> {
     let credentials = match handed_over {
         _ if !claim.state.settings.has_credentials() => Ok(Credentials::default()),
         Some(credentials) => Ok(credentials),
-        None if mode.is_successor() => load_credentials_with_timeout(&claim.state.settings),
+        None if mode.survives_errors() => load_credentials_with_timeout(&claim.state.settings),
         None => Ok(credentials::load_for(&claim.state.settings, None)?),
     };
     if claim.state.settings.fabric == FabricChoice::Verbs && !cfg!(feature = "verbs") {
         return Err(Failure::refused("this ibtun was built without verbs; use `fabric tcp`"));
     }
-    serve(claim, credentials, mode)
+    serve(claim, credentials, mode, launch.watch)
 }
 
-/// Reads the credential files for a successor that was not handed their contents. If that fails or is
-/// slow, the daemon starts without carrier, answers commands, and keeps trying.
+/// Reads the credential files for a daemon that must start in any case. If that fails or is slow, the
+/// daemon starts without carrier, answers commands, and keeps trying.
 fn load_credentials_with_timeout(settings: &Settings) -> Result<Credentials, String> {
     let paths = settings.credential_paths();
     let names: Vec<_> = paths.values().map(|path| format!("{path:?}")).collect();
@@ -97,33 +95,44 @@ fn prepare_process(mode: LaunchMode) {
     rustix::process::umask(0o022.into());
 }
 
+/// Claims the device, and works out the link's first state. The returned mode says how to go on.
 fn claim(
     launch: &Launch,
-    mode: LaunchMode,
+    mut mode: LaunchMode,
     anchor: Option<CarrierHolder>,
-) -> Result<Claim, Failure> {
-    let file = launch.config.as_deref().map(file::read).transpose()?;
-    let netns = launch.netns.clone().or(file.as_ref().and_then(|file| file.netns.clone()));
+) -> Result<(Claim, LaunchMode), Failure> {
+    let file = match launch.config.as_deref().map(file::read).transpose() {
+        Err(failure) if !launch.watch => return Err(failure),
+        file => file,
+    };
+    let netns_in_file = file.as_ref().ok().and_then(|file| file.as_ref()?.netns.clone());
+    let netns = launch.netns.clone().or(netns_in_file);
     let namespace = netns.as_deref().map_or_else(Namespace::current, Namespace::open);
     let namespace = match namespace.map_err(Failure::namespace(netns.as_deref().unwrap_or("."))) {
         // The namespace may be created later, so a service manager should try again.
         Err(failure) if mode == LaunchMode::Foreground => return Err(Failure::refused(failure)),
         other => other?,
     };
-    Interface::claim(&launch.name, namespace, anchor, |previous, device| {
+    let claim = Interface::claim(&launch.name, namespace, anchor, |previous, device| {
         if mode.is_successor() {
             // The previous daemon has already checked and saved the state for this one.
             let gone = || Failure::mistake(format!("the device {} is gone", launch.name));
             return previous.cloned().ok_or_else(gone);
         }
-        Ok(Saved { netns, ..wanted::at_start(launch, file, previous, device)? })
-    })
+        if let Some(previous) = previous.filter(|previous| launch.watches_file_of(previous)) {
+            mode = LaunchMode::Continued;
+            return Ok(Saved { netns, ..previous.clone() });
+        }
+        Ok(Saved { netns, ..wanted::at_start(launch, file?, previous, device)? })
+    })?;
+    Ok((claim, mode))
 }
 
 fn serve(
     claim: Claim,
     credentials: Result<Credentials, String>,
     mode: LaunchMode,
+    watch: bool,
 ) -> Result<(), Failure> {
     // This is the path at which an upgrade puts the new program.
     let installed = std::env::var_os(PROGRAM_VARIABLE).map(PathBuf::from);
@@ -135,7 +144,7 @@ fn serve(
     // The log is silent during the start, so that a failed start prints only one line.
     log.silence();
 
-    let Daemon { mut control, configurator } = start(claim, credentials, mode, &log)?;
+    let Daemon { mut control, configurator } = start(claim, credentials, mode, watch, &log)?;
     let reason = control.run(&signals);
     let successor = match reason {
         ExitReason::Restart => Some(LaunchMode::Restarted),
@@ -160,7 +169,8 @@ fn serve(
         .ok_or_else(|| Failure::refused("the configurator thread has panicked"))?;
     log.flush();
     if let Some(mode) = successor.filter(|_| !signals.take_stop()) {
-        let failure = execute_successor(&interface, credentials.as_ref(), mode, &installed, &log);
+        let failure =
+            execute_successor(&interface, credentials.as_ref(), mode, watch, &installed, &log);
         // The workers must stop before the interface restores an adopted device's header size.
         drop(link);
         return Err(failure);
@@ -191,6 +201,7 @@ fn execute_successor(
     interface: &Interface,
     credentials: Option<&Credentials>,
     mode: LaunchMode,
+    watch: bool,
     installed: &Path,
     log: &Log,
 ) -> Failure {
@@ -199,6 +210,7 @@ fn execute_successor(
         netns: interface.namespace().path().map(|path| path.to_string_lossy().into_owned()),
         config: None,
         changes: Changes::new(),
+        watch,
     };
     // This keeps the device open, and so keeps its carrier, until the successor has started.
     let _anchor = CarrierHolder::leave(interface.tun());

@@ -52,6 +52,7 @@ pub(super) fn start(
     claim: Claim,
     credentials: Result<Credentials, String>,
     mode: LaunchMode,
+    watch: bool,
     log: &Log,
 ) -> Result<Daemon, Failure> {
     let Claim { interface, mut state, previous } = claim;
@@ -74,7 +75,13 @@ pub(super) fn start(
     let mut directory = initial_directory(&interface, &underlay, &state, previous.as_ref());
     let selector =
         AddressSelector::start(&interface, &mut directory, &mut state, previous.as_ref());
-    let resolved = Resolved { credentials, credential_warning: None, directory, selector };
+    let resolved = Resolved {
+        credentials,
+        credential_warning: None,
+        config_warning: None,
+        directory,
+        selector,
+    };
 
     // Start the rails and the control socket first. If they fail, the device is still unchanged.
     let (threads, engine) =
@@ -123,7 +130,7 @@ pub(super) fn start(
     let make_persistent = interface.make_persistent_later();
     let (mut warnings, discovery) = (reconciler.saved().warnings(), reconciler.discovery().clone());
     warnings.extend(reconciler.take_new_certificate_fault());
-    let configurator = Configurator::start(reconciler).map_err(&failed)?;
+    let configurator = Configurator::start(reconciler, watch).map_err(&failed)?;
 
     // The start has succeeded.
     launcher.report_ready(&[warnings.clone(), rail_warnings(&link)].concat(), make_persistent);

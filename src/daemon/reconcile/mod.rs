@@ -42,6 +42,8 @@ pub(super) struct Resolved {
     pub credentials: Result<Credentials, String>,
     /// Why a `tls-` file that has changed on disk is not in use.
     pub credential_warning: Option<String>,
+    /// Why a watched config file or key file is not in use.
+    pub config_warning: Option<String>,
     /// The host's own underlay addresses, and the addresses of the host names in the settings.
     pub directory: HostTable,
     pub selector: AddressSelector,
@@ -55,6 +57,7 @@ impl Resolved {
             config: saved.config.clone(),
             credentials: self.credentials.clone(),
             credential_warning: self.credential_warning.clone(),
+            config_warning: self.config_warning.clone(),
             seeds: self.directory.seeds(&saved.settings),
             named_hosts: self.directory.named_hosts(),
             unresolved: self.directory.unresolved(saved),
@@ -216,15 +219,15 @@ impl Reconciler {
             {
                 let outcome = self.interface.set_up(true);
                 // The owner of an adopted device may be about to set it up.
-                if !(wanted.adopt && mode == LaunchMode::Foreground) {
+                if !wanted.adopt || matches!(mode, LaunchMode::Background { .. }) {
                     outcome?;
                 }
             }
             self.interface.add(items, trigger.required_items())
         };
         match change() {
-            // The link worked before the restart, and nobody would start a daemon that fails here.
-            Err(failure) if trigger.is_successor_start() => {
+            // The link worked with these settings under the previous daemon.
+            Err(failure) if trigger.survives_errors() => {
                 tracing::warn!("{failure}");
                 Ok(())
             }
@@ -321,6 +324,18 @@ impl Reconciler {
             LinkChange::Delete => Ok(()),
             LinkChange::LoadCredentials => self.take_late_credentials(files.credentials),
         }
+    }
+
+    /// Records why the watched files are not in use, or with `None` that they are.
+    pub(super) fn set_config_warning(&mut self, warning: Option<String>) {
+        if warning == self.resolved.config_warning {
+            return;
+        }
+        if let Some(warning) = &warning {
+            tracing::error!("the link keeps its previous settings: {warning}");
+        }
+        self.resolved.config_warning = warning;
+        self.send_settings();
     }
 
     fn set_up(&mut self, up: bool) -> Result<(), Failure> {

@@ -40,14 +40,14 @@ pub(crate) enum Trigger {
 }
 
 impl Trigger {
-    pub(super) fn is_successor_start(self) -> bool {
-        matches!(self, Self::Start(mode) if mode.is_successor())
+    pub(super) fn survives_errors(self) -> bool {
+        matches!(self, Self::Start(mode) if mode.survives_errors())
     }
 
     /// The addresses and routes without which the change fails.
     pub(super) fn required_items(self) -> Required {
         match self {
-            _ if self.is_successor_start() => Required::Nothing,
+            _ if self.survives_errors() => Required::Nothing,
             Self::Set { names_addresses: true } => Required::NewAndAddresses,
             _ => Required::New,
         }
@@ -147,6 +147,14 @@ impl Reconciler {
             LinkChange::LoadCredentials => Ok(to_read(saved.settings.credential_paths())),
             _ => Ok(None),
         }
+    }
+
+    /// Whether only a restart can apply this config file.
+    pub(crate) fn needs_restart_for(&self, config: &Saved) -> bool {
+        let mut wanted = config.settings.clone();
+        let fits = wanted.fit_to(self.interface.info()).is_ok();
+        wanted.queues = wanted.queues.or(self.settings().queues);
+        fits && self.settings().needs_restart(&wanted).is_some()
     }
 
     pub(super) fn wanted_by_set(

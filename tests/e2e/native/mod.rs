@@ -37,3 +37,4 @@ pub mod scale;
 pub mod selftest;
 mod tenants;
 mod underlay;
+mod watch;

@@ -1,0 +1,181 @@
+//! `ibtun daemon … watch`: the link follows its files, and outlasts a mistake in them.
+
+use std::net::{TcpListener, UdpSocket};
+
+use serde_json::Value;
+
+use crate::lab::{Lab, Node, Switch, eventually, until};
+use crate::mission::teardown::Stream;
+
+const SECRET: &str = "a secret that is long enough";
+const USUAL: &str = "fabric = 'tcp'\nlocal = 'eth1'\naddress = '10.9.0.1/24'\ndiscover = true\n\
+    key-file = 'key'\nqueues = 1\n";
+
+/// Host A with a daemon that watches its files, and its peer.
+fn hosts(lab: &Lab) -> [Node<'_>; 2] {
+    let switch = Switch::new(lab);
+    let [a, b] = [1, 2].map(|n| switch.host(n, 1));
+    let key = lab.write("key", SECRET);
+    b.run(&format!(
+        "ibtun link add ibt0 fabric tcp local eth1 address 10.9.0.2/24 discover on key-file {key} up"
+    ));
+    replace(lab, "ibt0.toml", USUAL);
+    start(&a);
+    a.reaches(&b);
+    [a, b]
+}
+
+fn start(a: &Node<'_>) {
+    let (config, log) = (a.lab.file("ibt0.toml"), a.lab.file("watch.log"));
+    a.spawn(&format!("ibtun daemon ibt0 config {config} watch 2>>{log}"));
+    a.lab.sh.insist(&a.inside("ibtun -j link show ibt0 | jq -e '.[0].pid'"));
+}
+
+/// Replaces a file by swapping a symbolic link, as Kubernetes does.
+fn replace(lab: &Lab, name: &str, text: &str) {
+    let version = lab.write(&blake3::hash(text.as_bytes()).to_string(), text);
+    lab.sh.run(&format!("ln -s {version} {0}.new; mv {0}.new {0}", lab.file(name)));
+}
+
+#[track_caller]
+fn awaits(a: &Node<'_>, holds: impl Fn(&Value) -> bool) {
+    eventually(|| {
+        let status = a.status();
+        if holds(&status) { Ok(()) } else { Err(format!("{status:#}")) }
+    });
+}
+
+#[track_caller]
+fn awaits_refusal(a: &Node<'_>, words: &str) {
+    awaits(a, |status| status["config_warning"].as_str().is_some_and(|why| why.contains(words)));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_changed_file_is_applied_and_the_daemon_restarts_only_if_it_must() {
+    let lab = Lab::new();
+    let [a, b] = hosts(&lab);
+    let (stream, workers) = (Stream::start(&a, &b), a.workers());
+    let losses = a.run("ip -j -s -s link show ibt0 | jq '.[0].stats64.tx.carrier_changes'");
+
+    replace(&lab, "ibt0.toml", &format!("{USUAL}mtu = 9000"));
+    awaits(&a, |status| status["mtu"] == 9000);
+    assert_eq!(a.workers(), workers);
+    replace(&lab, "ibt0.toml", &format!("{USUAL}txring = 64"));
+    awaits(&a, |status| status["settings"]["txring"] == 64);
+    // The daemon that has taken over watches too.
+    replace(&lab, "ibt0.toml", &format!("{USUAL}txring = 64\nmtu = 8000"));
+    awaits(&a, |status| status["mtu"] == 8000);
+    stream.end();
+    assert_eq!(a.run("ip -j -s -s link show ibt0 | jq '.[0].stats64.tx.carrier_changes'"), losses);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_changed_key_file_is_applied_only_by_a_daemon_that_watches() {
+    let lab = Lab::new();
+    let [a, b] = hosts(&lab);
+    replace(&lab, "key", "short");
+    awaits_refusal(&a, "key");
+    a.pings(&b);
+    // Both links have this file, so they disagree only if just one of them has read it.
+    replace(&lab, "key", "another secret that is long enough");
+    until("the refusal", || {
+        a.tries("ping -c 1 -W 1 10.9.0.2");
+        a.ibtun("-j peer show").contains(r#""code":"key""#) || a.count("tables", "peers") == 0
+    });
+    b.ibtun("link reload ibt0");
+    a.reaches(&b);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_mistake_changes_nothing_also_for_the_next_daemon() {
+    let lab = Lab::new();
+    let [a, b] = hosts(&lab);
+    let settings = a.status()["settings"].take();
+    let _taken =
+        a.within(|| Ok((TcpListener::bind("0.0.0.0:81")?, UdpSocket::bind("0.0.0.0:82")?)));
+    for (file, words) in [
+        (format!("{USUAL}mut = 9000"), "did you mean `mtu`?"),
+        (USUAL.replace("eth1", "eht1"), "no device \"eht1\""),
+        (USUAL.replace("'key'", "'kye'"), "kye"),
+        (USUAL.replace("tcp", "verbs"), "no RDMA device"),
+        (format!("{USUAL}port = 81"), ":81 is in use"),
+        (format!("{USUAL}port = 82"), ":82 is in use"),
+        (format!("{USUAL}mode = 'ethernet'"), "`mode` cannot change"),
+        (String::new(), "local"),
+    ] {
+        replace(&lab, "ibt0.toml", &file);
+        awaits_refusal(&a, words);
+        a.kill("TERM");
+        start(&a);
+        awaits_refusal(&a, words);
+        assert_eq!(a.status()["settings"], settings, "{file}");
+        a.reaches(&b);
+    }
+    assert!(a.ibtun("metrics").contains("ibtun_file_refused{dev=\"ibt0\"} 1"));
+    assert!(a.tries("ibtun doctor").contains("ibt0 keeps its previous settings"));
+    replace(&lab, "ibt0.toml", USUAL);
+    awaits(&a, |status| status["config_warning"].is_null());
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_file_is_applied_once_what_it_needs_has_appeared() {
+    let lab = Lab::new();
+    let [a, _b] = hosts(&lab);
+    replace(&lab, "ibt0.toml", &format!("{USUAL}standby = '198.18.9.1'\nmtu = 9000"));
+    awaits_refusal(&a, "198.18.9.1");
+    a.run("ip address add 198.18.9.1/24 dev eth1");
+    awaits(&a, |status| status["mtu"] == 9000 && status["config_warning"].is_null());
+}
+
+#[test]
+#[ignore = "needs root"]
+fn saved_settings_that_no_longer_work_do_not_keep_the_corrected_file_from_being_applied() {
+    let lab = Lab::new();
+    let [a, b] = hosts(&lab);
+    a.kill("KILL");
+    lab.sh.run(&format!("mv {0} {0}2", lab.file("key")));
+    replace(&lab, "ibt0.toml", &USUAL.replace("'key'", "'key2'"));
+    start(&a);
+    a.reaches(&b);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_first_start_with_a_mistake_fails() {
+    let lab = Lab::new();
+    let (a, config) = (lab.site(1), lab.write("ibt0.toml", "mut = 9000"));
+    lab.sh.fails(&a.inside(&format!("ibtun daemon ibt0 config {config} watch")), 1, &["`mtu`"]);
+}
+
+/// cert-manager's CSI driver gives each pod a new name, no address, and a key file of mode 0440.
+#[test]
+#[ignore = "needs root"]
+fn in_ethernet_mode_the_next_daemon_may_have_a_certificate_with_another_name() {
+    let lab = Lab::new();
+    let switch = Switch::new(&lab);
+    let ([a, b], directory) = ([1, 2].map(|n| switch.host(n, 1)), lab.file(""));
+    let issue = |name: &str, file: &str| {
+        lab.sh.run(&format!(
+            "cd {directory}; ibtun cert issue {name} address 192.0.2.99 ca ca
+             install -m 440 ca/{name}.crt {file}.crt; install -m 440 ca/{name}.key {file}.key"
+        ));
+        format!(
+            "fabric = 'tcp'\nlocal = 'eth1'\nmode = 'ethernet'\nsubnet = '10.9.0.0/24'\ndiscover = true\n\
+             tls-ca = 'ca/ca.crt'\ntls-cert = '{file}.crt'\ntls-key = '{file}.key'"
+        )
+    };
+    lab.sh.run(&format!("ibtun cert init {directory}/ca"));
+    b.run(&format!("ibtun link add ibt0 config {} up", lab.write("b.toml", &issue("other", "b"))));
+    replace(&lab, "ibt0.toml", &issue("first", "a"));
+    start(&a);
+    a.reaches(&b);
+    let stream = Stream::start(&a, &b);
+    a.kill("TERM");
+    issue("second", "a");
+    start(&a);
+    stream.end();
+}
