@@ -2,6 +2,7 @@
 # Sourced by the other tools: installs the Debian or Ubuntu packages that they lack, and builds.
 
 export PATH=$PATH:/usr/sbin:/sbin
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/ibtun
 
 # Runs a command as root.
 as_root() {
@@ -12,8 +13,10 @@ installed() {
     [[ $(dpkg-query -W -f '${db:Status-Status}' "$1" 2>/dev/null) == installed ]]
 }
 
+# Installs Debian's packages. On another distribution, the user must have installed their equivalents.
 need() {
     local package missing=()
+    command -v apt-get >/dev/null || return 0
     for package; do installed "$package" || missing+=("$package"); done
     ((${#missing[@]})) || return 0
     echo "Installing missing packages: ${missing[*]}" >&2
@@ -24,7 +27,7 @@ need() {
 
 # Puts a program from a package on the path. Installing these would start a server.
 borrow() {
-    local package=$1 program=$2 shelf=${XDG_CACHE_HOME:-$HOME/.cache}/ibtun/bin work libraries
+    local package=$1 program=$2 shelf=$cache/bin work libraries
     export PATH=$shelf:$PATH
     ! command -v "$program" >/dev/null || return 0
     work=$(mktemp -d)
@@ -35,6 +38,20 @@ borrow() {
     need "${libraries[@]}"
     install -D -t "$shelf" "$(find "$work/files" -type f -path "*bin/$program")"
     rm -r "$work"
+}
+
+# Installs packages from conda-forge into the cache, under the name $1, and puts their programs on the
+# path. This is for programs that Debian lacks.
+from_conda() {
+    local prefix=$cache/$1
+    export PATH=$prefix/bin:$PATH
+    [[ ! -e $prefix/complete ]] || return 0
+    command -v micromamba >/dev/null ||
+        { echo "Install micromamba, which fetches these from conda-forge: ${*:2}" >&2 && return 1; }
+    echo "Installing from conda-forge: ${*:2}" >&2
+    rm -rf "$prefix"
+    micromamba create --quiet --yes --prefix "$prefix" --channel conda-forge "${@:2}" >&2 &&
+        touch "$prefix/complete"
 }
 
 # What the end-to-end tests and the benchmarks run.

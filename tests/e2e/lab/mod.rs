@@ -22,7 +22,7 @@ pub use node::Node;
 pub use paced::Paced;
 pub use port_faults::{PortFault, Ports, outlast_faults};
 pub use probe::Probe;
-pub use shell::{Reach, Shell, eventually, quote, setting, until};
+pub use shell::{Reach, Shell, eventually, eventually_within, quote, setting, until};
 pub use switch::Switch;
 
 /// The other guest's root shell, on a cable of its own.
@@ -64,6 +64,11 @@ pub fn is_helper() -> bool {
     std::env::var_os("IBTUN_TEST_HELPER").is_some()
 }
 
+fn require_guest() {
+    let is_guest = std::env::var_os("IBTUN_TEST_GUEST").is_some();
+    assert!(is_guest, "this test would change the machine; run it with tools/guest");
+}
+
 /// One machine's part of the network. Link `n` has the underlay addresses `198.51.100.n` and
 /// `2001:db8::n`, and inside the addresses `10.9.0.n` and `fd09::n`.
 pub struct Lab {
@@ -85,6 +90,12 @@ impl Lab {
         Self::on(Reach::Here, if fabric() == "tcp" { veth } else { "type dummy" })
     }
 
+    /// The same, for a test that changes the machine beyond its own namespaces.
+    pub fn disposable() -> Self {
+        require_guest();
+        Self::new()
+    }
+
     /// This guest and the other, with an underlay on the first cable between them.
     pub fn two_guests() -> [Self; 2] {
         Self::two_guests_on("eth0")
@@ -92,6 +103,7 @@ impl Lab {
 
     /// The same on the cable at this device.
     pub fn two_guests_on(cable: &str) -> [Self; 2] {
+        require_guest();
         let machines = [Reach::Here, Reach::Guest(OTHER_GUEST.parse().unwrap())];
         // Or that device, which has no RDMA device, would answer ARP for the underlay.
         let kind = format!(

@@ -19,12 +19,18 @@ const COMMAND_DEADLINE: Duration = Duration::from_mins(5);
 
 /// Polls until `check` is `Ok`. Its last error is the test's message if that never happens.
 #[track_caller]
-pub fn eventually<T>(mut check: impl FnMut() -> Result<T, String>) -> T {
+pub fn eventually<T>(check: impl FnMut() -> Result<T, String>) -> T {
+    eventually_within(DEADLINE, check)
+}
+
+/// The same, for a condition that takes long by design.
+#[track_caller]
+pub fn eventually_within<T>(deadline: Duration, mut check: impl FnMut() -> Result<T, String>) -> T {
     let start = Instant::now();
     loop {
         match check() {
             Ok(found) => return found,
-            Err(why) => assert!(start.elapsed() < DEADLINE, "waited in vain: {why}"),
+            Err(why) => assert!(start.elapsed() < deadline, "waited in vain: {why}"),
         }
         std::thread::sleep(Duration::from_millis(5).max(start.elapsed() / 20));
     }

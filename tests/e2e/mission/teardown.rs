@@ -12,9 +12,18 @@ pub struct Stream<'a> {
 
 impl<'a> Stream<'a> {
     pub fn start(from: &Node<'_>, to: &'a Node<'a>) -> Self {
+        Self::at_rate(from, to, "0")
+    }
+
+    /// A stream that leaves most of an emulated CPU to other programs.
+    pub fn slow(from: &Node<'_>, to: &'a Node<'a>) -> Self {
+        Self::at_rate(from, to, "4M")
+    }
+
+    fn at_rate(from: &Node<'_>, to: &'a Node<'a>, rate: &str) -> Self {
         to.spawn("iperf3 --server --one-off --rcv-timeout 600000");
         to.awaits_listener(5201);
-        from.spawn(&format!("iperf3 -c {} -t 0", to.address()));
+        from.spawn(&format!("iperf3 -c {} -t 0 --bitrate {rate}", to.address()));
         let stream = Self { to };
         stream.flows();
         stream

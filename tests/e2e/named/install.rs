@@ -1,12 +1,12 @@
 //! The command that `doctor` prints for a missing provider, with the real package.
 
+use crate::lab::Lab;
 use crate::native::doctor::finding;
-use crate::service::disposable_lab;
 
 #[test]
 #[ignore = "needs a guest"]
 fn doctor_has_a_missing_provider_installed() {
-    let lab = disposable_lab();
+    let lab = Lab::disposable();
     let (_site, doctor) = (lab.site(1), "ibtun -j doctor local 198.51.100.1");
     // The guest has no network, so the package was fetched outside it.
     lab.sh.run(&format!(
