@@ -11,6 +11,7 @@ mod manual;
 mod mission;
 mod named;
 mod native;
+mod packages;
 mod portable;
 #[cfg(feature = "verbs")]
 mod preload;
@@ -19,5 +20,4 @@ mod promises;
 mod providers;
 #[cfg(feature = "verbs")]
 mod rxe;
-mod service;
 mod slow;

@@ -1,91 +1,31 @@
-//! The package and its unit under a real systemd, by the README's commands.
+//! The Debian package and its units under a real systemd, by the README's commands.
 
+use super::systemd::Systemd;
+use super::{CHECKOUT, two_hosts};
 use crate::lab::{Lab, Node, quote, until};
 use crate::mission::teardown::Stream;
 
 /// The commands of the README's block that has these words.
 fn block(words: &str) -> &'static str {
-    crate::manual::block(include_str!("../../README.md"), words)
-}
-
-/// A systemd that is the first process of a PID namespace, with few units besides ours.
-struct Systemd<'a> {
-    lab: &'a Lab,
-    pid: String,
-}
-
-impl<'a> Systemd<'a> {
-    fn boot(lab: &'a Lab) -> Self {
-        let outer = lab.sh.run(
-            "mkdir /run/units; cd /lib/systemd/system
-             cp -P {sysinit,basic,multi-user,network,remote-fs-pre,shutdown}.target modprobe@.service \
-                 systemd-journald.{service,socket} /run/units
-             ln -s $PWD/ibtun@.service /run/units
-             mountpoint -q /sys/fs/cgroup || mount -t cgroup2 none /sys/fs/cgroup
-             rm -f /etc/machine-id; systemd-machine-id-setup &>/dev/null
-             mkdir /run/none
-             env -i container=test SYSTEMD_UNIT_PATH=/run/units SYSTEMD_GENERATOR_PATH=/run/none \
-                 setsid unshare --pid --fork --kill-child --mount-proc \
-                 /lib/systemd/systemd --unit systemd-journald.service &>/run/systemd.log &
-             echo $!",
-        );
-        let children = format!("cat /proc/{0}/task/{0}/children", outer.trim());
-        until("systemd", || !lab.sh.run(&children).is_empty());
-        let systemd = Self { lab, pid: lab.sh.run(&children).trim().into() };
-        until("the journal", || systemd.attempt("systemctl is-active systemd-journald").0 == 0);
-        systemd
-    }
-
-    /// Runs commands as its administrator would, with the installed program.
-    fn attempt(&self, commands: &str) -> (i32, String) {
-        let enter = format!("nsenter --target {} --pid --mount --root --wd", self.pid);
-        self.lab.sh.attempt(&format!(
-            "{enter} env -i PATH=/usr/sbin:/usr/bin bash -ec {}",
-            quote(commands)
-        ))
-    }
-
-    #[track_caller]
-    fn run(&self, commands: &str) -> String {
-        let (status, said) = self.attempt(commands);
-        assert_eq!(status, 0, "`{commands}`: {said}{}", self.attempt("journalctl -n 40").1);
-        said
-    }
-
-    fn show(&self, property: &str) -> String {
-        self.run(&format!("systemctl show --value -p {property} ibtun@ibt0")).trim().into()
-    }
-}
-
-impl Drop for Systemd<'_> {
-    fn drop(&mut self) {
-        self.lab.sh.attempt(&format!("kill -KILL {}; ip link del ibt0", self.pid));
-    }
-}
-
-pub fn disposable_lab() -> Lab {
-    assert!(std::path::Path::new("/run/job/init").exists(), "this would change the machine");
-    Lab::new()
+    crate::manual::block(include_str!("../../../README.md"), words)
 }
 
 #[test]
 #[ignore = "needs a guest"]
 fn the_readme_leads_from_a_package_to_a_unit_that_keeps_a_connection_through_everything() {
-    let lab = disposable_lab();
-    let (b, wire) = (lab.site(2), &lab.wire);
-    lab.sh.run(&format!("for n in 1 2; do ip address add 192.0.2.$n/24 dev {wire}; done; touch /run/netns/host; mount --bind /proc/self/ns/net /run/netns/host"));
+    let lab = Lab::disposable();
+    let ([a, b], wire) = (two_hosts(&lab), &lab.wire);
     // The package is built outside the guest.
     let install = block("tools/deb").strip_prefix("tools/deb\n").unwrap();
-    let install = format!("sudo() {{ \"$@\"; }}; cd {}; {install}", env!("CARGO_MANIFEST_DIR"));
+    let install = format!("sudo() {{ \"$@\"; }}; cd {}; {install}", quote(CHECKOUT));
     lab.sh.run(&install);
     let systemd = Systemd::boot(&lab);
 
     b.start("local 192.0.2.2 discover on allow 192.0.2.0/24 up");
     systemd.run(block("ibtun doctor"));
     systemd.run(block("systemctl enable"));
-    let a = Node::new(&lab, 1, "host".into());
     a.iperf(&b, "-c 10.9.0.2 -t 1");
-    let (stream, index) = (Stream::start(&a, &b), lab.sh.run("cat /sys/class/net/ibt0/ifindex"));
+    let (stream, index) = (Stream::slow(&a, &b), lab.sh.run("cat /sys/class/net/ibt0/ifindex"));
 
     let pid = systemd.show("MainPID");
     let facts = systemd.run(&format!("grep -h -e CapEff -e NoNewPrivs -e Seccomp: /proc/{pid}/status; cat /proc/{pid}/oom_score_adj; cut -d' ' -f9 /proc/{pid}/stat"));
@@ -99,7 +39,7 @@ fn the_readme_leads_from_a_package_to_a_unit_that_keeps_a_connection_through_eve
         0
     );
     systemd.run("sed -i '$d' /etc/ibtun/ibt0.toml");
-    systemd.run(&format!("dpkg -i {}/target/deb/ibtun_*.deb", env!("CARGO_MANIFEST_DIR")));
+    systemd.run(&format!("dpkg -i {}/target/deb/ibtun_*.deb", quote(CHECKOUT)));
     assert_eq!((systemd.show("MainPID"), systemd.show("ActiveState")), (pid, "active".into()));
     stream.flows();
 
@@ -144,12 +84,29 @@ fn the_readme_leads_from_a_package_to_a_unit_that_keeps_a_connection_through_eve
             && !warnings.contains("listening"),
         "{warnings}"
     );
+    serves_metrics_without_privileges(&systemd);
     runs_as_an_ordinary_user(&systemd, &a, &b);
+}
+
+fn serves_metrics_without_privileges(systemd: &Systemd<'_>) {
+    let recipe = |words| crate::manual::block(include_str!("../../../docs/monitoring.md"), words);
+    let answers = |at: &str| {
+        let said = systemd.attempt(&format!("curl -s http://{at}:9755/metrics")).1;
+        said.contains("ibtun_daemon_up{dev=\"ibt0\"} 1")
+    };
+    systemd.run("systemctl start ibtun-metrics");
+    until("the metrics on loopback", || answers("127.0.0.1"));
+    assert!(!answers("192.0.2.1"));
+    systemd.run("! grep 'Uid:.0' /proc/$(systemctl show --value -p MainPID ibtun-metrics)/status");
+    systemd.run("systemctl stop ibtun-metrics");
+    systemd.run(recipe("metrics.env"));
+    until("the metrics on the underlay", || answers("192.0.2.1"));
 }
 
 /// By the recipe for systemd-networkd, whose own part has another test.
 fn runs_as_an_ordinary_user(systemd: &Systemd<'_>, a: &Node<'_>, b: &Node<'_>) {
-    let recipe = |words| quote(crate::manual::block(include_str!("../../docs/systemd.md"), words));
+    let recipe =
+        |words| quote(crate::manual::block(include_str!("../../../docs/systemd.md"), words));
     systemd.run(&format!(
         "ibtun link del ibt0; useradd --system ibtun; chmod 666 /dev/net/tun /dev/infiniband/*
          echo {} >/etc/ibtun/ibt0.toml; mkdir /run/units/ibtun@.service.d; echo {} >$_/user.conf
@@ -160,7 +117,7 @@ fn runs_as_an_ordinary_user(systemd: &Systemd<'_>, a: &Node<'_>, b: &Node<'_>) {
     until("the wait", || {
         systemd.run("journalctl -u ibtun@ibt0").contains("no device ibt0 to adopt")
     });
-    systemd.run(crate::manual::block(include_str!("../../docs/systemd.md"), "ip tuntap add"));
+    systemd.run(crate::manual::block(include_str!("../../../docs/systemd.md"), "ip tuntap add"));
     a.reaches(b);
     until("the unit to be ready", || systemd.show("ActiveState") == "active");
     systemd.run(&format!("grep 'CapPrm:.0*$' /proc/{}/status", systemd.show("MainPID")));
