@@ -2,6 +2,7 @@
 //! first, and gives each of these modules a guest of its own.
 
 mod deb;
+mod kubernetes;
 mod rpm;
 mod systemd;
 
