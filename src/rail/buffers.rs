@@ -220,6 +220,17 @@ impl LockedMemory {
     /// The estimate for a link whose registered buffers total `buffer_bytes`.
     pub fn new(buffer_bytes: u64, queues: u64, txring: u16, is_software: bool) -> Self {
         let page = rustix::param::page_size() as u64;
+        Self::with_page_size(page, buffer_bytes, queues, txring, is_software)
+    }
+
+    /// Memory is locked in whole pages, which have 64 KiB on some arm64 kernels.
+    fn with_page_size(
+        page: u64,
+        buffer_bytes: u64,
+        queues: u64,
+        txring: u16,
+        is_software: bool,
+    ) -> Self {
         let fixed_bytes = buffer_bytes + SPARE_PAGES * page;
         if is_software {
             return Self { fixed_bytes, bytes_per_peer: 0 };
@@ -247,6 +258,15 @@ impl LockedMemory {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn each_peer_locks_whole_pages() {
+        let kibibytes_per_peer = |page| {
+            let memory = LockedMemory::with_page_size(page, 32 << 20, 1, 128, false);
+            memory.needed_kibibytes(1) - memory.needed_kibibytes(0)
+        };
+        assert_eq!([4096, 65536].map(kibibytes_per_peer), [32 + 2 * 4, 3 * 64]);
+    }
 
     #[test]
     fn own_queues_serve_256_peers_in_twice_the_memory_of_a_shared_one() {
