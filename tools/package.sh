@@ -33,6 +33,7 @@ publish() {
 
 build_ibtun
 version=$("$ibtun" -V | cut -d' ' -f2)
+export version
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 umask 022

@@ -219,10 +219,13 @@ impl<'a> Node<'a> {
         Namespace::open(&self.ns).unwrap().within(open).unwrap()
     }
 
+    pub fn control_socket(&self) -> PathBuf {
+        PathBuf::from(self.status()["log_file"].as_str().unwrap()).with_extension("sock")
+    }
+
     /// A way to ask its daemon that is quicker than a command.
     pub fn hotline(&self) -> impl Fn(&Request) -> Value + use<> {
-        let path =
-            PathBuf::from(self.status()["log_file"].as_str().unwrap()).with_extension("sock");
+        let path = self.control_socket();
         move |request| {
             let mut socket = UnixStream::connect(&path).unwrap();
             socket.write_all(format!("{}\n", serde_json::json!(request)).as_bytes()).unwrap();

@@ -1,7 +1,11 @@
 //! `metrics listen`, with slow clients and with daemons that hang or are gone.
 
-use std::io::{Read, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
+use std::os::unix::net::UnixListener;
+
+use ibtun::api::Request;
+use serde_json::json;
 
 use crate::lab::{Lab, Node, until};
 
@@ -99,8 +103,7 @@ fn clients_that_never_finish_keep_nobody_else_waiting_and_the_oldest_are_closed(
 fn daemons_that_hang_hide_no_other_link_and_waiting_clients_share_one_question() {
     let lab = Lab::new();
     let [a, b, c] = lab.mesh(["", "", ""]);
-    let sockets =
-        [&b, &c].map(|node| node.status()["log_file"].as_str().unwrap().replace(".log", ".sock"));
+    let sockets = [&b, &c].map(Node::control_socket);
     serve(&a, "-all");
     b.freeze();
     c.freeze();
@@ -113,8 +116,31 @@ fn daemons_that_hang_hide_no_other_link_and_waiting_clients_share_one_question()
         assert!(page.contains("ibtun_peer_connected{dev=\"ibt0\",peer="));
     }
     for socket in sockets {
-        let backlog = format!("{} ss -Hxl src {socket} | awk '{{ print $3 }}'", lab.under);
+        let backlog =
+            format!("{} ss -Hxl src {} | awk '{{ print $3 }}'", lab.under, socket.display());
         let questions: u32 = lab.sh.run(&backlog).trim().parse().unwrap();
         assert!((1..10).contains(&questions), "{questions}");
     }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn no_daemon_waits_for_another_to_be_asked() {
+    let lab = Lab::new();
+    let [a, b] = lab.mesh(["", ""]);
+    let answer = json!({ "Ok": a.hotline()(&Request::ShowLink) }).to_string();
+    // The test takes the place of both daemons, and answers only when both have been asked.
+    let listeners = [&a, &b].map(|node| {
+        let socket = node.control_socket();
+        node.kill("KILL");
+        std::fs::remove_file(&socket).unwrap();
+        UnixListener::bind(socket).unwrap()
+    });
+    serve(&a, "-all");
+    let client = request(&a, "GET /healthz");
+    for mut asker in listeners.map(|listener| listener.accept().unwrap().0) {
+        BufReader::new(&asker).read_line(&mut String::new()).unwrap();
+        asker.write_all(answer.as_bytes()).expect("the first question was given up");
+    }
+    assert_eq!(response(client), (200, "ok\n".into()));
 }

@@ -3,17 +3,12 @@
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::PathBuf;
 
 use ibtun::api::Request;
 use serde_json::json;
 
 use crate::lab::{Lab, Node, Switch, until};
 use crate::native::doctor::finding;
-
-fn control_socket(node: &Node<'_>) -> PathBuf {
-    PathBuf::from(node.status()["log_file"].as_str().unwrap()).with_extension("sock")
-}
 
 /// Checks that commands work on a daemon that is out of descriptors, and runs `doctor`'s cure.
 fn works_and_names_the_shortage(node: &Node<'_>, limit: u64) {
@@ -50,7 +45,7 @@ fn commands_work_when_connections_have_taken_the_descriptors() {
 fn commands_work_when_the_limit_is_lowered_below_what_is_open_and_other_clients_are_silent() {
     let lab = Lab::new();
     let [a, b] = Switch::new(&lab).pair(1, "local eth1");
-    let socket = control_socket(&a);
+    let socket = a.control_socket();
     lab.sh.run(&format!("prlimit --pid {} --nofile=20:", a.pid()));
     let _silent: Vec<_> = (0..20).map(|_| UnixStream::connect(&socket).unwrap()).collect();
     works_and_names_the_shortage(&a, 20);
@@ -62,7 +57,7 @@ fn commands_work_when_the_limit_is_lowered_below_what_is_open_and_other_clients_
 fn one_monitor_too_many_is_refused_and_no_client_displaces_the_others() {
     let lab = Lab::new();
     let a = lab.link(1, "");
-    let socket = control_socket(&a);
+    let socket = a.control_socket();
     let next_event = |monitor: &mut BufReader<UnixStream>| monitor.lines().next().unwrap().unwrap();
     let subscribe = |_| {
         let mut monitor = BufReader::new(UnixStream::connect(&socket).unwrap());
@@ -105,7 +100,7 @@ fn each_line_of_monitor_begins_with_the_time() {
 fn metrics_prints_the_rest_when_the_list_of_peers_fails() {
     let lab = Lab::new();
     let a = lab.link(1, "");
-    let (socket, status) = (control_socket(&a), a.hotline()(&Request::ShowLink));
+    let (socket, status) = (a.control_socket(), a.hotline()(&Request::ShowLink));
     a.kill("KILL");
     std::fs::remove_file(&socket).unwrap();
     // The test answers in the daemon's place, and breaks off its second answer.
@@ -128,7 +123,7 @@ fn a_link_with_damaged_state_hides_no_other_link() {
     let lab = Lab::new();
     let a = lab.link(1, "");
     a.ibtun("link add other fabric tcp local 127.0.0.1");
-    let state = control_socket(&a).with_extension("json");
+    let state = a.control_socket().with_extension("json");
     a.kill("KILL");
     std::fs::write(state, "{").unwrap();
     assert!(a.ibtun("-br link").contains("\nother "));

@@ -248,7 +248,7 @@ fn restarts_nothing_in_an_outage(cluster: &Cluster<'_>) {
     cluster.awaits_daemon(|daemon| daemon["ready"] == false);
     // Three failed liveness probes would restart the container.
     let passed = format!(
-        r#"curl -s http://{NODE}:10255/metrics/probes | awk '/^prober_probe_total.*Liveness.*successful/ {{ n += $2 }} END {{ print n + 0 }}'"#
+        r"curl -s http://{NODE}:10255/metrics/probes | awk '/^prober_probe_total.*Liveness.*successful/ {{ n += $2 }} END {{ print n + 0 }}'"
     );
     let before: u32 = cluster.run(&passed).trim().parse().unwrap();
     cluster.insist(&format!("(($({passed}) >= {before} + 4))"));

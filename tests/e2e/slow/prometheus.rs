@@ -17,7 +17,7 @@ fn query(at: &Node<'_>, expression: &str, label: &str) -> Value {
     serde_json::from_str(&said).unwrap_or_default()
 }
 
-fn equal(got: Value, wanted: Value) -> Result<(), String> {
+fn equal(got: &Value, wanted: &Value) -> Result<(), String> {
     (got == wanted).then_some(()).ok_or(format!("{got} to be {wanted}"))
 }
 
@@ -44,16 +44,14 @@ fn prometheus_scrapes_two_links_and_an_alert_fires_when_a_daemon_is_killed() {
     ));
 
     let both = json!([["198.18.1.1:9755", "1"], ["198.18.1.2:9755", "1"]]);
-    eventually(|| {
-        equal(query(&a, "ibtun_peer_tx_packets_total > bool 0", "instance"), both.clone())
-    });
-    eventually(|| equal(query(&a, "ALERTS", "alertname"), json!([])));
+    eventually(|| equal(&query(&a, "ibtun_peer_tx_packets_total > bool 0", "instance"), &both));
+    eventually(|| equal(&query(&a, "ALERTS", "alertname"), &json!([])));
 
     b.kill("KILL");
     let firing = r#"ALERTS{alertstate="firing"}"#;
     // The rule waits for a minute.
     eventually_within(Duration::from_mins(3), || {
-        equal(query(&a, firing, "alertname"), json!([["IbtunDaemonDown", "1"]]))
+        equal(&query(&a, firing, "alertname"), &json!([["IbtunDaemonDown", "1"]]))
     });
     assert_eq!(query(&a, firing, "instance"), json!([["198.18.1.2:9755", "1"]]));
 }

@@ -18,7 +18,7 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// What one link's daemon has answered.
 #[derive(Default)]
-struct Answers {
+struct DaemonReport {
     daemon_answers: bool,
     /// This is `None` also if the daemon's version is one that this program cannot understand.
     status: Option<LinkStatus>,
@@ -29,8 +29,8 @@ struct Answers {
 /// failure is exactly what monitoring has to report.
 pub(in crate::cli) fn show(targets: &[Target]) -> Result<String, Failure> {
     let mut page = MetricsPage::default();
-    for (target, answers) in targets.iter().zip(ask_all(targets, ask_for_status_and_peers)?) {
-        let Answers { daemon_answers, status, peers } = answers;
+    for (target, report) in targets.iter().zip(ask_all(targets, ask_for_status_and_peers)?) {
+        let DaemonReport { daemon_answers, status, peers } = report;
         let labels = Labels::of_link(&target.info().name, target.netns());
         let has_carrier = target.info().has_carrier();
         page.add_availability(&labels, &Availability { daemon_answers, has_carrier });
@@ -51,8 +51,8 @@ fn health(targets: &[Target]) -> Result<String, Failure> {
         return Err(Failure::refused("there is no link"));
     }
     let mut silent = Vec::new();
-    for (target, answers) in targets.iter().zip(ask_all(targets, ask_for_status)?) {
-        if !answers.daemon_answers {
+    for (target, report) in targets.iter().zip(ask_all(targets, ask_for_status)?) {
+        if !report.daemon_answers {
             let netns = target.netns().map(|netns| format!(" in netns {netns}"));
             silent.push(format!("{}{}", target.info().name, netns.unwrap_or_default()));
         }
@@ -65,7 +65,10 @@ fn health(targets: &[Target]) -> Result<String, Failure> {
 }
 
 /// Asks all daemons at the same time, so that the timeouts of those that hang do not add up.
-fn ask_all(targets: &[Target], ask: fn(&Target) -> Answers) -> Result<Vec<Answers>, Failure> {
+fn ask_all(
+    targets: &[Target],
+    ask: fn(&Target) -> DaemonReport,
+) -> Result<Vec<DaemonReport>, Failure> {
     thread::scope(|scope| {
         let mut threads = Vec::new();
         for target in targets {
@@ -76,25 +79,25 @@ fn ask_all(targets: &[Target], ask: fn(&Target) -> Answers) -> Result<Vec<Answer
     })
 }
 
-fn ask_for_status(target: &Target) -> Answers {
+fn ask_for_status(target: &Target) -> DaemonReport {
     let client = target.client().with_timeout(ANSWER_TIMEOUT);
     match client.ask::<LinkStatus>(&Request::ShowLink) {
-        Ok(status) => Answers { daemon_answers: status.is_some(), status, peers: Vec::new() },
+        Ok(status) => DaemonReport { daemon_answers: status.is_some(), status, peers: Vec::new() },
         Err(failure) if failure == client.version_mismatch() => {
             print_warnings(&[failure.to_string()]);
-            Answers { daemon_answers: true, ..Answers::default() }
+            DaemonReport { daemon_answers: true, ..DaemonReport::default() }
         }
-        Err(_) => Answers::default(),
+        Err(_) => DaemonReport::default(),
     }
 }
 
-fn ask_for_status_and_peers(target: &Target) -> Answers {
-    let mut answers = ask_for_status(target);
-    if answers.status.is_some() {
+fn ask_for_status_and_peers(target: &Target) -> DaemonReport {
+    let mut report = ask_for_status(target);
+    if report.status.is_some() {
         match target.client().with_timeout(ANSWER_TIMEOUT).ask(&Request::ShowPeers) {
-            Ok(peers) => answers.peers = peers.unwrap_or_default(),
+            Ok(peers) => report.peers = peers.unwrap_or_default(),
             Err(why) => print_warnings(&[format!("the metrics of peers are left out: {why}")]),
         }
     }
-    answers
+    report
 }

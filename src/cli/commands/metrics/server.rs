@@ -166,7 +166,7 @@ impl Page {
         }
         // The thread owns the lock, so its result is shared even if this client is disconnected.
         let (find_links, make) = (Arc::clone(&self.find_links), self.make);
-        let made = tokio::task::spawn_blocking(move || {
+        let thread = tokio::task::spawn_blocking(move || {
             let contents = match find_links().and_then(|links| make(&links)) {
                 Ok(text) => (StatusCode::OK, text.into()),
                 Err(failure) => unavailable(&failure.message),
@@ -174,7 +174,7 @@ impl Page {
             *latest = Some((Instant::now(), contents.clone()));
             contents
         });
-        made.await.unwrap_or_else(|error| unavailable(&error.to_string()))
+        thread.await.unwrap_or_else(|error| unavailable(&error.to_string()))
     }
 }
 
