@@ -1,8 +1,9 @@
 //! `metrics listen`, with slow clients and with daemons that hang or are gone.
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::os::unix::net::UnixListener;
+use std::time::Duration;
 
 use ibtun::api::Request;
 use serde_json::json;
@@ -91,7 +92,9 @@ fn clients_that_never_finish_keep_nobody_else_waiting_and_the_oldest_are_closed(
     serve(&a, "");
     let mut slow: Vec<_> = (0..200).map(|_| send(&a, "GET /metr")).collect();
     assert_eq!(get(&a, "/healthz").0, 200);
-    assert_eq!(slow[0].read(&mut [0]).unwrap_or(0), 0);
+    // The server's own timeout would close it after a minute.
+    slow[0].set_read_timeout(Some(Duration::from_secs(30))).unwrap();
+    assert_ne!(slow[0].read(&mut [0]).map_err(|it| it.kind()), Err(ErrorKind::WouldBlock));
     // The newest is still open, so the answer above did not wait for it.
     let mut newest = slow.pop().unwrap();
     newest.write_all(b"ics HTTP/1.0\r\n\r\n").unwrap();
@@ -125,7 +128,7 @@ fn daemons_that_hang_hide_no_other_link_and_waiting_clients_share_one_question()
 
 #[test]
 #[ignore = "needs root"]
-fn no_daemon_waits_for_another_to_be_asked() {
+fn all_daemons_are_asked_at_once_and_idle_clients_do_not_displace_the_one_that_waits() {
     let lab = Lab::new();
     let [a, b] = lab.mesh(["", ""]);
     let answer = json!({ "Ok": a.hotline()(&Request::ShowLink) }).to_string();
@@ -138,7 +141,10 @@ fn no_daemon_waits_for_another_to_be_asked() {
     });
     serve(&a, "-all");
     let client = request(&a, "GET /healthz");
-    for mut asker in listeners.map(|listener| listener.accept().unwrap().0) {
+    let askers = listeners.map(|listener| listener.accept().unwrap().0);
+    let mut idle: Vec<_> = (0..130).map(|_| send(&a, "")).collect();
+    assert_eq!(idle[0].read(&mut [0]).unwrap(), 0);
+    for mut asker in askers {
         BufReader::new(&asker).read_line(&mut String::new()).unwrap();
         asker.write_all(answer.as_bytes()).expect("the first question was given up");
     }

@@ -3,11 +3,10 @@
 //! One thread serves all clients asynchronously, so a slow client delays no other. The daemons are
 //! asked on other threads.
 
-use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use http_body_util::Full;
@@ -27,7 +26,8 @@ use crate::cli::target::Target;
 use crate::util::error::Failure;
 use crate::util::printable;
 
-/// The limit on open connections. One more closes the oldest, so idle clients cannot lock others out.
+/// The limit on open connections. One more closes the oldest that has not sent its request, or else the
+/// oldest of all. So idle clients can neither lock others out nor interrupt them.
 const MAX_CONNECTIONS: usize = 128;
 /// How long a client may take to send its request and to read the response.
 const CONNECTION_TIMEOUT: Duration = Duration::from_mins(1);
@@ -87,28 +87,40 @@ async fn listen(address: SocketAddr) -> Result<TcpListener, Failure> {
     Ok(listener)
 }
 
+struct Client {
+    task: JoinHandle<()>,
+    /// This is set once the client has sent its whole request.
+    request: Arc<OnceLock<()>>,
+}
+
 async fn accept_clients(listener: TcpListener, site: Arc<Site>) {
-    let mut clients: VecDeque<JoinHandle<()>> = VecDeque::new();
+    // The oldest client is first.
+    let mut clients: Vec<Client> = Vec::new();
     loop {
-        let accepted = listener.accept().await;
-        clients.retain(|client| !client.is_finished());
-        if clients.len() >= MAX_CONNECTIONS
-            && let Some(oldest) = clients.pop_front()
-        {
-            oldest.abort();
+        let Ok((socket, _)) = listener.accept().await else {
+            tokio::time::sleep(ACCEPT_PAUSE).await;
+            continue;
+        };
+        clients.retain(|client| !client.task.is_finished());
+        if clients.len() >= MAX_CONNECTIONS {
+            let idle = clients.iter().position(|client| client.request.get().is_none());
+            let task = clients.remove(idle.unwrap_or(0)).task;
+            task.abort();
             // The client's socket is closed only when its task has ended.
-            let _ = oldest.await;
+            let _ = task.await;
         }
-        match accepted {
-            Ok((socket, _)) => clients.push_back(tokio::spawn(serve(socket, Arc::clone(&site)))),
-            Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
-        }
+        let request = Arc::default();
+        let task = tokio::spawn(serve(socket, Arc::clone(&site), Arc::clone(&request)));
+        clients.push(Client { task, request });
     }
 }
 
 /// Answers one request, and closes the connection.
-async fn serve(socket: TcpStream, site: Arc<Site>) {
-    let respond = service_fn(|request| async { Ok::<_, Infallible>(site.respond(request).await) });
+async fn serve(socket: TcpStream, site: Arc<Site>, has_request: Arc<OnceLock<()>>) {
+    let respond = service_fn(|request| async {
+        let _ = has_request.set(());
+        Ok::<_, Infallible>(site.respond(request).await)
+    });
     let connection = http1::Builder::new()
         .keep_alive(false)
         .half_close(true)
