@@ -51,7 +51,7 @@ pub struct LinkStatus {
     pub certificate: Option<CertificateStatus>,
     /// Why the daemon has not taken a replacement for one of its `tls-` files.
     pub credential_warning: Option<String>,
-    /// Why a daemon with `watch` has not applied its config file or its key file.
+    /// Why the link does not match the files that its daemon watches.
     pub config_warning: Option<String>,
     /// The name of each group of counters, and the values in that group.
     pub counters: Vec<(String, CounterValues)>,

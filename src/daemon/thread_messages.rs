@@ -30,6 +30,9 @@ pub(super) enum Origin {
     Retry,
     /// The configurator itself, which has seen a watched config file or key file change.
     Watch,
+    /// The configurator itself, which applies a watched key file alone because the config file was
+    /// refused.
+    WatchedKey,
 }
 
 /// A requested change to a link.
@@ -117,7 +120,7 @@ pub(super) struct AppliedSettings {
     pub credentials: Result<Credentials, String>,
     /// Why a `tls-` file that has changed on disk is not in use.
     pub credential_warning: Option<String>,
-    /// Why a watched config file or key file is not in use.
+    /// Why the link does not match its watched files.
     pub config_warning: Option<String>,
     pub seeds: Vec<SocketAddr>,
     /// Every address that one of the link's host names resolves to.
@@ -155,7 +158,8 @@ pub(super) enum Update {
     Link(LinkUpdate),
     /// The result of a [`Task::Change`].
     Done(Origin, Result<(), Failure>),
-    /// The next daemon's state is saved. This is the answer to [`LinkChange::Restart`].
+    /// The daemon is to restart. After [`LinkChange::Restart`], the next daemon's state is saved. With
+    /// [`Origin::Watch`] it is not, and the next daemon tries the config file itself.
     Restart(Origin),
     /// Something has been deleted. The text is "link", "device" or "namespace".
     Deleted(&'static str),

@@ -60,7 +60,7 @@ pub(super) fn check(report: &mut Report, dev: &str, saved: &Saved, user: Option<
 /// Checks that a daemon with `watch` has applied its files.
 pub(super) fn check_daemon(report: &mut Report, dev: &str, status: &LinkStatus) {
     if let Some(why) = &status.config_warning {
-        report.fault("files", format!("{dev} keeps its previous settings: {why}"));
+        report.fault("files", format!("{dev}: {why}"));
     }
 }
 

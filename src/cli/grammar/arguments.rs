@@ -24,7 +24,11 @@ pub(super) struct NewLink {
 }
 
 pub(super) fn daemon(words: &mut Words<'_>) -> Result<Command, Failure> {
-    Ok(Command::Daemon(link_or_daemon(words)?.launch))
+    let launch = link_or_daemon(words)?.launch;
+    if launch.watch && launch.config.is_none() {
+        return Err(Failure::usage("`watch` needs `config FILE`"));
+    }
+    Ok(Command::Daemon(launch))
 }
 
 pub(super) fn new_link(words: &mut Words<'_>) -> Result<NewLink, Failure> {

@@ -111,7 +111,7 @@ pub(in crate::cli) const OBJECTS: &[Object] = &[
         notes: "",
         verbs: &[Verb {
             names: &[],
-            arguments: "[name] NAME {local ADDR [SETTING...] | config FILE} [watch]",
+            arguments: "[name] NAME {local ADDR [SETTING...] | config FILE [watch]}",
             summary: "Run the daemon in the foreground, and bring the link up. With `watch`, apply the \
                 config file and the key file whenever they change, unless they have a mistake.",
             settings: ALL_SETTINGS,

@@ -273,6 +273,7 @@ mod tests {
             ("metrics listen 9755", "such as 127.0.0.1:9755"),
             ("metrics listen :9755", "0.0.0.0:9755"),
             ("metrics listen ::1:9755", "[::1]:9755"),
+            ("daemon a local ::1 watch", "needs `config FILE`"),
             ("link add a config a.toml watch", "only `ibtun daemon`"),
             ("peer reset dev a", "the endpoint is missing"),
         ] {

@@ -204,11 +204,8 @@ fn add_problems(row: &mut Row, status: &LinkStatus) {
     if let Some(limit) = status.out_of_descriptors {
         row.line(open_files::shortage(limit));
     }
-    if let Some(warning) = &status.credential_warning {
+    for warning in status.credential_warning.iter().chain(&status.config_warning) {
         row.line(format!("warning: {warning}"));
-    }
-    if let Some(warning) = &status.config_warning {
-        row.line(format!("warning: the link keeps its previous settings: {warning}"));
     }
     for (name, reason) in &status.unresolved {
         row.line(format!("unresolved: {name}: {reason}"));

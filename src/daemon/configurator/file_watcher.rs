@@ -31,8 +31,20 @@ pub(super) enum WatchedFile {
 }
 
 pub(super) type Paths = BTreeMap<WatchedFile, PathBuf>;
-/// What stands for a file's contents, or why the file could not be read.
-pub(super) type Reading = Result<Vec<u8>, String>;
+/// A file's contents or their hash, or why the file could not be read.
+type Reading = Result<Vec<u8>, String>;
+
+/// The hashes of the config file and of any key file.
+#[derive(PartialEq, Eq)]
+pub(super) struct ConfigHashes {
+    pub config: Reading,
+    pub key: Option<Reading>,
+}
+
+/// Reads a config file, and returns its hash as [`ConfigHashes`] has it.
+pub(crate) fn config_hash(path: &Path) -> Reading {
+    WatchedFile::Config.read(path)
+}
 
 /// The files to watch for a link with this state. `watch` says whether its daemon has that keyword.
 pub(super) fn files_of(saved: &Saved, watch: bool) -> Paths {
@@ -151,12 +163,13 @@ impl FileWatcher {
             .collect()
     }
 
-    /// What they have found in the config file and the key file. Returns `None` if neither is watched,
-    /// or until each has been read.
-    pub(super) fn config_files(&self) -> Option<Vec<Reading>> {
-        let files = self.paths.keys().filter(|file| file.as_tls().is_none());
-        let found: Option<Vec<_>> = files.map(|file| self.settled.get(file).cloned()).collect();
-        found.filter(|found| !found.is_empty())
+    /// Returns `None` if the config file is not watched, or until it and any key file have been read.
+    pub(super) fn config_hashes(&self) -> Option<ConfigHashes> {
+        let key_file = WatchedFile::Credential(CredentialFile::Secrets);
+        let config = self.settled.get(&WatchedFile::Config)?.clone();
+        let key = self.settled.get(&key_file).cloned();
+        (key.is_some() == self.paths.contains_key(&key_file))
+            .then_some(ConfigHashes { config, key })
     }
 
     fn start(&mut self, file: WatchedFile, path: PathBuf, now: Instant) {
@@ -236,6 +249,15 @@ mod tests {
                 }
             }
         }
+    }
+
+    #[test]
+    fn the_config_file_and_the_key_file_are_watched_only_on_request() {
+        let text = "local = '192.0.2.1'\nkey-file = 'key'\ntls-ca = 'ca'";
+        let saved = file::parse(text, "/etc/ibtun/a.toml".as_ref()).unwrap();
+        let watched = |watch| files_of(&saved, watch).into_keys().collect::<Vec<_>>();
+        let key = WatchedFile::Credential(CredentialFile::Secrets);
+        assert_eq!((watched(false), watched(true)), (vec![CA], vec![WatchedFile::Config, key, CA]));
     }
 
     #[test]

@@ -9,6 +9,7 @@ mod config_follower;
 mod file_reader;
 mod file_watcher;
 mod name_lookups;
+mod watched_changes;
 
 use std::collections::VecDeque;
 use std::io;
@@ -17,9 +18,10 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use config_follower::ConfigFollower;
+pub(super) use config_follower::{ConfigFollower, FailedStart};
 use file_reader::{FileRead, FileReader, Job};
 use file_watcher::FileWatcher;
+pub(super) use file_watcher::config_hash;
 use name_lookups::NameLookups;
 
 use super::reconcile::{Reconciler, StoppedLink};
@@ -41,8 +43,11 @@ pub(super) struct Configurator {
 }
 
 impl Configurator {
-    /// With `watch`, the link follows changes of its config file and its key file.
-    pub(super) fn start(mut link: Reconciler, watch: bool) -> io::Result<Self> {
+    /// With a `follower`, the link follows changes of its config file and its key file.
+    pub(super) fn start(
+        mut link: Reconciler,
+        follower: Option<ConfigFollower>,
+    ) -> io::Result<Self> {
         link.control().wait_for_replies();
         let bell = EventFd::new()?;
         let (tasks, inbox) = mailbox(Arc::clone(&bell).into());
@@ -50,10 +55,10 @@ impl Configurator {
         let names = link.saved().names();
         lookups.set_names(&names, Instant::now());
         let mut watcher = FileWatcher::new(tasks.clone(), Instant::now());
-        watcher.watch(file_watcher::files_of(link.saved(), watch), Instant::now());
+        watcher.watch(file_watcher::files_of(link.saved(), follower.is_some()), Instant::now());
         let work = ConfiguratorLoop {
             watcher,
-            follower: watch.then(ConfigFollower::default),
+            follower,
             link,
             lookups,
             lookup_results: Vec::new(),
@@ -133,7 +138,9 @@ impl ConfiguratorLoop {
             } else if self.lookups.deadline().is_some_and(|at| at <= now) {
                 self.lookups.advance(self.link.settings(), now);
             } else if self.watcher.deadline().is_some_and(|at| at <= now) {
-                self.follow_files(now);
+                self.watcher.poll(now);
+                self.link.renew_credentials(&self.watcher.tls_files());
+                self.follow_config(now);
             } else if let Some(timed_out) = self.reader.set_slow_aside(now) {
                 self.answer(timed_out.origin, Err(timed_out.failure));
             } else if !self.reader.is_busy()
@@ -192,18 +199,6 @@ impl ConfiguratorLoop {
         }
     }
 
-    /// Reads the watched files again, and acts on what the earlier reads have found.
-    fn follow_files(&mut self, now: Instant) {
-        self.watcher.poll(now);
-        self.link.renew_credentials(&self.watcher.tls_files());
-        if let Some((follower, on_disk)) = self.follower.as_mut().zip(self.watcher.config_files())
-            && follower.begin(on_disk, now)
-        {
-            let change = LinkChange::Reload(None);
-            self.jobs.push_back(Job { origin: Origin::Watch, change, requested: now });
-        }
-    }
-
     fn handle_task(&mut self, task: Task, now: Instant) {
         match task {
             Task::Change(origin, change) => {
@@ -244,8 +239,11 @@ impl ConfiguratorLoop {
     /// Makes a change, or starts to read the files that it needs.
     fn begin_change(&mut self, job: Job) {
         let origin = job.origin;
-        match self.link.file_to_read(&job.change) {
-            Ok(None) => _ = self.make_change(job, LoadedFiles::default()),
+        match self
+            .check_stays_watched(&job.change)
+            .and_then(|()| self.link.file_to_read(&job.change))
+        {
+            Ok(None) => _ = self.run_job(job, LoadedFiles::default()),
             Ok(Some(file)) => {
                 if let Err(failure) = self.reader.start(file, job, Instant::now()) {
                     self.answer(origin, Err(failure));
@@ -269,7 +267,8 @@ impl ConfiguratorLoop {
             return self.jobs.push_front(Job { requested: now, ..job });
         }
         let is_made = match loaded {
-            Ok(loaded) => self.make_change(job, loaded),
+            Ok(loaded) if job.origin == Origin::Watch => self.apply_watched(loaded),
+            Ok(loaded) => self.run_job(job, loaded),
             Err(failure) => return self.answer(job.origin, Err(failure)),
         };
         if is_made {
@@ -281,15 +280,29 @@ impl ConfiguratorLoop {
     }
 
     /// Makes a change and reports its result. Returns false if the change failed.
-    fn make_change(&mut self, Job { origin, mut change, .. }: Job, loaded: LoadedFiles) -> bool {
-        if origin == Origin::Watch
-            && loaded.config.as_ref().is_some_and(|config| self.link.needs_restart_for(config))
-        {
-            change = LinkChange::Restart { changes: Vec::new(), file: None };
+    fn run_job(&mut self, Job { origin, change, .. }: Job, loaded: LoadedFiles) -> bool {
+        let is_restart = matches!(change, LinkChange::Restart { .. });
+        let is_delete = matches!(change, LinkChange::Delete);
+        if let Some(follower) = self.follower.as_mut().filter(|_| loaded.config.is_some()) {
+            follower.forget();
         }
+        let outcome = self.make_change(change, loaded);
+        let is_made = outcome.is_ok();
+        if is_made && is_restart {
+            self.end(Update::Restart(origin));
+        } else {
+            self.answer(origin, outcome);
+        }
+        if is_delete {
+            self.end(Update::Deleted("link"));
+        }
+        is_made
+    }
+
+    /// Makes a change, and adapts the file watcher and the name lookups to it.
+    fn make_change(&mut self, change: LinkChange, loaded: LoadedFiles) -> Result<(), Failure> {
         let is_restart = matches!(change, LinkChange::Restart { .. });
         let is_reload = matches!(change, LinkChange::Reload(_));
-        let is_delete = matches!(change, LinkChange::Delete);
         // Collecting the host names takes a pass over all neighbours. Doing that for every `neigh
         // add` would make the time to fill the table quadratic.
         let may_change_names = match &change {
@@ -320,15 +333,7 @@ impl ConfiguratorLoop {
         if is_made && is_reload {
             self.lookups.refresh(Instant::now());
         }
-        if is_made && is_restart {
-            self.end(Update::Restart(origin));
-        } else {
-            self.answer(origin, outcome);
-        }
-        if is_delete {
-            self.end(Update::Deleted("link"));
-        }
-        is_made
+        outcome
     }
 
     fn files_to_watch(&self) -> file_watcher::Paths {
@@ -336,16 +341,20 @@ impl ConfiguratorLoop {
     }
 
     fn answer(&mut self, origin: Origin, outcome: Result<(), Failure>) {
-        match (origin, &mut self.follower) {
+        match (origin, outcome) {
             (Origin::Retry, _) => self.next_retry = Some(Instant::now() + RETRY),
-            (Origin::Watch, Some(follower)) => {
-                follower.finish(outcome.is_err(), Instant::now());
-                if outcome.is_ok() {
-                    tracing::info!("the link matches its watched files");
+            (Origin::Watch, Err(failure)) => self.refuse_watched(&failure),
+            // A command's reload has overtaken this one.
+            (Origin::Watch, Ok(())) => {
+                if let Some(follower) = &mut self.follower {
+                    follower.finish(false, Instant::now());
                 }
-                self.link.set_config_warning(outcome.err().map(|failure| failure.message));
             }
-            _ => _ = self.link.control().send(Update::Done(origin, outcome)),
+            // The warning about the config file stays. A bad key file is named once that is corrected.
+            (Origin::WatchedKey, _) => {}
+            (Origin::Client(_) | Origin::Signal, outcome) => {
+                self.link.control().send(Update::Done(origin, outcome));
+            }
         }
     }
 

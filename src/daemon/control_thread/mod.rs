@@ -28,7 +28,7 @@ use super::engine::EngineError;
 use super::process::logging::Log;
 use super::process::signals::Signals;
 use super::reconcile::interface::Interface;
-use super::thread_messages::{LinkUpdate, Refused, Task, Update, UpdateCall};
+use super::thread_messages::{LinkUpdate, Origin, Refused, Task, Update, UpdateCall};
 use crate::api::Server;
 use crate::netdev::{Local, Netlink, Port, RouteMirror, Underlay, UnderlayWatcher};
 use crate::packet::Mode;
@@ -43,6 +43,8 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 pub(super) enum ExitReason {
     Signal,
     Restart,
+    /// A watched config file has a setting that only a new daemon can apply.
+    ConfigChanged,
     /// Something has been deleted. The text is "link", "device" or "namespace".
     Deleted(&'static str),
     /// The engine has a fault from which only a new process can recover.
@@ -267,6 +269,7 @@ impl ControlLoop {
             }
             Update::Link(update) => return Ok(self.link.apply(update, now)),
             Update::Done(origin, outcome) => self.requests.done(origin, outcome, &mut self.server),
+            Update::Restart(Origin::Watch) => return Err(ExitReason::ConfigChanged),
             Update::Restart(origin) => {
                 self.requests.done(origin, Ok(()), &mut self.server);
                 return Err(ExitReason::Restart);

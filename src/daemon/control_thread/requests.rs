@@ -189,9 +189,6 @@ impl RequestHandler {
         outcome: Result<(), Failure>,
         server: &mut Server,
     ) {
-        if origin == Origin::Watch {
-            return;
-        }
         let Origin::Client(ticket) = origin else {
             match outcome {
                 Ok(()) => tracing::info!("reloaded"),

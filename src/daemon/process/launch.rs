@@ -6,12 +6,14 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use crate::config::{Changes, RuntimeFiles, Saved};
+use crate::config::{Changes, RuntimeFiles};
 use crate::rail::OpenError;
 use crate::util::error::Failure;
 
 /// The environment variable that gives a daemon its [`LaunchMode`].
 const MODE_VARIABLE: &str = "IBTUN_MODE";
+/// The environment variable that tells a [`LaunchMode::Fallback`] why the trial before it failed.
+pub(super) const FAILURE_VARIABLE: &str = "IBTUN_FAILED_START";
 pub(super) const OWN_PROGRAM: &str = "/proc/self/exe";
 /// A daemon in the background writes this to standard error when it is ready, just before it
 /// redirects standard error to its log.
@@ -25,10 +27,11 @@ const WARNING: &str = "link warning: ";
 pub(crate) enum LaunchMode {
     /// By `ibtun daemon`. The daemon sets the device up, and waits for a missing device or address.
     Foreground,
-    /// By `ibtun daemon` with `watch`, for a link that an earlier daemon ran from the same config file.
-    /// The daemon starts with the saved state, and then applies the file like any later change. It
-    /// waits for any error to pass, because the file may hold the correction.
-    Continued,
+    /// With `watch`, for a link that last ran from the same config file. This is like `Foreground`, but
+    /// if the start fails, a `Fallback` follows.
+    Trial,
+    /// With `watch`, when the config file cannot be used. The daemon starts with the saved state.
+    Fallback,
     /// By `ibtun link add`. The daemon fails if anything is missing.
     Background {
         /// Whether the daemon sets the device up.
@@ -49,6 +52,8 @@ impl LaunchMode {
             Self::Background { up: true },
             Self::Resumed,
             Self::Restarted,
+            Self::Trial,
+            Self::Fallback,
         ];
         others
             .into_iter()
@@ -59,7 +64,9 @@ impl LaunchMode {
     /// A daemon may execute another release of ibtun, so these names must never change.
     fn name_in_environment(self) -> &'static str {
         match self {
-            Self::Foreground | Self::Continued => "foreground",
+            Self::Foreground => "foreground",
+            Self::Trial => "trial",
+            Self::Fallback => "fallback",
             Self::Background { up: false } => "background",
             Self::Background { up: true } => "up",
             Self::Resumed => "resumed",
@@ -69,13 +76,13 @@ impl LaunchMode {
 
     /// Whether the daemon sets the device up as it starts.
     pub(crate) fn sets_device_up(self) -> bool {
-        matches!(self, Self::Foreground | Self::Continued | Self::Background { up: true })
+        self.is_in_foreground() || self == Self::Background { up: true }
     }
 
     /// Fails, unless a daemon in this mode waits for the error to pass.
     pub(crate) fn tolerate(self, error: &OpenError) -> Result<(), Failure> {
         let waits =
-            self.survives_errors() || (self == Self::Foreground && error.is_missing_resource());
+            self.survives_errors() || (self.is_in_foreground() && error.is_missing_resource());
         if waits {
             Ok(())
         } else if error.is_caused_by_settings() {
@@ -95,21 +102,25 @@ impl LaunchMode {
                 log = Some(opened.map_err(Failure::cannot_use("write", &path))?);
             }
             // An earlier daemon's log file would be mistaken for this daemon's.
-            Self::Foreground | Self::Continued => _ = std::fs::remove_file(&path),
+            Self::Foreground | Self::Trial | Self::Fallback => _ = std::fs::remove_file(&path),
             Self::Resumed | Self::Restarted => {}
         }
         Ok(Launcher { log })
     }
 
-    /// Whether this daemon replaced another in the same process.
+    fn is_in_foreground(self) -> bool {
+        matches!(self, Self::Foreground | Self::Trial | Self::Fallback)
+    }
+
+    /// Whether this daemon takes its state and its credentials from the previous one in this process.
     pub(crate) fn is_successor(self) -> bool {
         matches!(self, Self::Resumed | Self::Restarted)
     }
 
     /// Whether the daemon starts even if its saved settings do not work at the moment. If a successor
-    /// failed, nobody would see that and start it again.
+    /// failed, nobody would start it again. A fallback must run in order to see the corrected file.
     pub(crate) fn survives_errors(self) -> bool {
-        self.is_successor() || self == Self::Continued
+        self.is_successor() || self == Self::Fallback
     }
 }
 
@@ -136,7 +147,7 @@ impl Launcher {
 }
 
 /// The arguments with which a daemon is launched.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Launch {
     /// The device's name.
     pub name: String,
@@ -177,12 +188,6 @@ impl Launch {
         })
     }
 
-    /// Whether the daemon is to watch the config file from which this state was made.
-    pub(super) fn watches_file_of(&self, state: &Saved) -> bool {
-        let path = self.config.as_deref().and_then(|path| std::path::absolute(path).ok());
-        self.watch && path.is_some() && path == state.config
-    }
-
     /// The command that runs the daemon in the foreground, as a child of this process.
     pub fn foreground(&self) -> Command {
         self.child(LaunchMode::Foreground)
@@ -203,6 +208,7 @@ impl Launch {
         command
             .arg0("ibtun")
             .env(MODE_VARIABLE, mode.name_in_environment())
+            .env_remove(FAILURE_VARIABLE)
             .args(["daemon", "name", &self.name]);
         command.args(self.netns.iter().flat_map(|netns| ["netns", netns]));
         command.args(self.config.iter().flat_map(|path| [Path::new("config"), path]));

@@ -7,6 +7,7 @@ pub(super) mod logging;
 pub(super) mod signals;
 mod start;
 pub(super) mod systemd;
+mod watched_start;
 
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -17,6 +18,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use signals::Signals;
 use start::{Daemon, start};
 
+use super::configurator::ConfigFollower;
 use super::control_thread::ExitReason;
 use super::reconcile::interface::{Claim, Interface};
 use super::reconcile::{StoppedLink, wanted};
@@ -35,18 +37,30 @@ const PROGRAM_VARIABLE: &str = "IBTUN_PROGRAM";
 
 /// Runs a daemon in this process, until it is stopped or its device is deleted.
 pub fn run(launch: &Launch) -> Result<(), Failure> {
-    let mode = LaunchMode::of_this_process();
+    let mut mode = LaunchMode::of_this_process();
+    let may_try_file = launch.watch && !mode.survives_errors();
+    let fall_back = may_try_file.then(|| watched_start::prepare_fallback(launch));
+    let outcome = claim_and_serve(launch, &mut mode);
+    match fall_back.filter(|_| mode == LaunchMode::Trial) {
+        Some(fall_back) => outcome.map_err(|failure| fall_back(&failure)),
+        None => outcome,
+    }
+}
+
+/// With `watch`, this may change `mode` to `Trial` or `Fallback`.
+fn claim_and_serve(launch: &Launch, mode: &mut LaunchMode) -> Result<(), Failure> {
     signals::defer_reload().map_err(Failure::cannot("block SIGHUP"))?;
     let descriptors = inherited::descriptors();
-    prepare_process(mode);
+    prepare_process(*mode);
     let anchor = match mode {
         LaunchMode::Background { .. } => None,
         _ => CarrierHolder::inherit(&descriptors, &launch.name),
     };
-    if mode == LaunchMode::Foreground && anchor.is_some() {
+    if *mode == LaunchMode::Foreground && anchor.is_some() {
         systemd::release_device();
     }
-    let (claim, mode) = claim(launch, mode, anchor)?;
+    let claim = claim(launch, mode, anchor)?;
+    let mode = *mode;
     if let LaunchMode::Background { .. } = mode {
         inherited::close_unused(&descriptors, &claim.state);
     }
@@ -61,7 +75,7 @@ pub fn run(launch: &Launch) -> Result<(), Failure> {
     if claim.state.settings.fabric == FabricChoice::Verbs && !cfg!(feature = "verbs") {
         return Err(Failure::refused("this ibtun was built without verbs; use `fabric tcp`"));
     }
-    serve(claim, credentials, mode, launch.watch)
+    serve(claim, credentials, mode, launch)
 }
 
 /// Reads the credential files for a daemon that must start in any case. If that fails or is slow, the
@@ -95,44 +109,39 @@ fn prepare_process(mode: LaunchMode) {
     rustix::process::umask(0o022.into());
 }
 
-/// Claims the device, and works out the link's first state. The returned mode says how to go on.
+/// Claims the device, and works out the link's first state.
 fn claim(
     launch: &Launch,
-    mut mode: LaunchMode,
+    mode: &mut LaunchMode,
     anchor: Option<CarrierHolder>,
-) -> Result<(Claim, LaunchMode), Failure> {
-    let file = match launch.config.as_deref().map(file::read).transpose() {
-        Err(failure) if !launch.watch => return Err(failure),
-        file => file,
-    };
-    let netns_in_file = file.as_ref().ok().and_then(|file| file.as_ref()?.netns.clone());
-    let netns = launch.netns.clone().or(netns_in_file);
+) -> Result<Claim, Failure> {
+    // A watched file is read later, when it is known whether the link has a state to fall back on.
+    let file = launch.config.as_deref().filter(|_| !launch.watch).map(file::read).transpose()?;
+    let netns = launch.netns.clone().or(file.as_ref().and_then(|file| file.netns.clone()));
     let namespace = netns.as_deref().map_or_else(Namespace::current, Namespace::open);
     let namespace = match namespace.map_err(Failure::namespace(netns.as_deref().unwrap_or("."))) {
         // The namespace may be created later, so a service manager should try again.
-        Err(failure) if mode == LaunchMode::Foreground => return Err(Failure::refused(failure)),
+        Err(failure) if *mode == LaunchMode::Foreground => return Err(Failure::refused(failure)),
         other => other?,
     };
-    let claim = Interface::claim(&launch.name, namespace, anchor, |previous, device| {
-        if mode.is_successor() {
-            // The previous daemon has already checked and saved the state for this one.
+    Interface::claim(&launch.name, namespace, anchor, |previous, device| {
+        if mode.survives_errors() {
+            // An earlier daemon has already checked and saved the state for this one.
             let gone = || Failure::mistake(format!("the device {} is gone", launch.name));
             return previous.cloned().ok_or_else(gone);
         }
-        if let Some(previous) = previous.filter(|previous| launch.watches_file_of(previous)) {
-            mode = LaunchMode::Continued;
-            return Ok(Saved { netns, ..previous.clone() });
+        match launch.config.as_deref().filter(|_| launch.watch) {
+            Some(path) => watched_start::first_state(launch, path, mode, previous, device),
+            None => Ok(Saved { netns, ..wanted::at_start(launch, file, previous, device)? }),
         }
-        Ok(Saved { netns, ..wanted::at_start(launch, file?, previous, device)? })
-    })?;
-    Ok((claim, mode))
+    })
 }
 
 fn serve(
     claim: Claim,
     credentials: Result<Credentials, String>,
     mode: LaunchMode,
-    watch: bool,
+    launch: &Launch,
 ) -> Result<(), Failure> {
     // This is the path at which an upgrade puts the new program.
     let installed = std::env::var_os(PROGRAM_VARIABLE).map(PathBuf::from);
@@ -144,10 +153,12 @@ fn serve(
     // The log is silent during the start, so that a failed start prints only one line.
     log.silence();
 
-    let Daemon { mut control, configurator } = start(claim, credentials, mode, watch, &log)?;
+    let follower = launch.watch.then(|| ConfigFollower::new(watched_start::failed_start()));
+    let Daemon { mut control, configurator } = start(claim, credentials, mode, follower, &log)?;
     let reason = control.run(&signals);
     let successor = match reason {
         ExitReason::Restart => Some(LaunchMode::Restarted),
+        ExitReason::ConfigChanged => Some(LaunchMode::Trial),
         ExitReason::Alarm(_) => Some(LaunchMode::Resumed),
         ExitReason::Signal | ExitReason::Deleted(_) => None,
     };
@@ -170,7 +181,7 @@ fn serve(
     log.flush();
     if let Some(mode) = successor.filter(|_| !signals.take_stop()) {
         let failure =
-            execute_successor(&interface, credentials.as_ref(), mode, watch, &installed, &log);
+            execute_successor(&interface, credentials.as_ref(), mode, launch, &installed, &log);
         // The workers must stop before the interface restores an adopted device's header size.
         drop(link);
         return Err(failure);
@@ -191,6 +202,7 @@ fn log_exit(reason: ExitReason) {
     match reason {
         ExitReason::Signal => tracing::info!("stopping; the device stays, without carrier"),
         ExitReason::Restart => tracing::info!("restarting"),
+        ExitReason::ConfigChanged => tracing::info!("restarting, to apply the config file"),
         ExitReason::Deleted(what) => tracing::info!("stopping, as the {what} was deleted"),
         ExitReason::Alarm(alarm) => tracing::warn!("restarting the daemon, because {alarm}"),
     }
@@ -201,21 +213,22 @@ fn execute_successor(
     interface: &Interface,
     credentials: Option<&Credentials>,
     mode: LaunchMode,
-    watch: bool,
+    own: &Launch,
     installed: &Path,
     log: &Log,
 ) -> Failure {
-    let launch = Launch {
-        name: interface.info().name.clone(),
-        netns: interface.namespace().path().map(|path| path.to_string_lossy().into_owned()),
-        config: None,
-        changes: Changes::new(),
-        watch,
+    let name = interface.info().name.clone();
+    let launch = if own.watch {
+        Launch { name, ..own.clone() }
+    } else {
+        let netns = interface.namespace().path().map(|path| path.to_string_lossy().into_owned());
+        Launch { name, netns, config: None, changes: Changes::new(), watch: false }
     };
     // This keeps the device open, and so keeps its carrier, until the successor has started.
     let _anchor = CarrierHolder::leave(interface.tun());
     let execute = |program: &Path| {
         // If the handover fails, the successor reads the credential files.
+        let credentials = credentials.filter(|_| mode.is_successor());
         let _handover = credentials.map(|it| inherited::hand_over_credentials(it, program));
         let mut command = launch.command(program, mode);
         command.env(DIRECTORY_VARIABLE, interface.files().directory());

@@ -16,7 +16,7 @@ use super::logging::Log;
 use crate::api::{RailStatus, Server};
 use crate::config::store::Store;
 use crate::config::{HostTable, Saved, Settings, keys, protection};
-use crate::daemon::configurator::Configurator;
+use crate::daemon::configurator::{ConfigFollower, Configurator};
 use crate::daemon::control_thread::background_tasks::BackgroundTasks;
 use crate::daemon::control_thread::learned_state::LearnedFile;
 use crate::daemon::control_thread::learned_state::LearnedStateWriter;
@@ -52,7 +52,7 @@ pub(super) fn start(
     claim: Claim,
     credentials: Result<Credentials, String>,
     mode: LaunchMode,
-    watch: bool,
+    follower: Option<ConfigFollower>,
     log: &Log,
 ) -> Result<Daemon, Failure> {
     let Claim { interface, mut state, previous } = claim;
@@ -130,7 +130,7 @@ pub(super) fn start(
     let make_persistent = interface.make_persistent_later();
     let (mut warnings, discovery) = (reconciler.saved().warnings(), reconciler.discovery().clone());
     warnings.extend(reconciler.take_new_certificate_fault());
-    let configurator = Configurator::start(reconciler, watch).map_err(&failed)?;
+    let configurator = Configurator::start(reconciler, follower).map_err(&failed)?;
 
     // The start has succeeded.
     launcher.report_ready(&[warnings.clone(), rail_warnings(&link)].concat(), make_persistent);

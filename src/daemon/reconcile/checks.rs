@@ -2,8 +2,9 @@
 
 use super::wanted::Trigger;
 use super::{Reconciler, host_limits};
-use crate::config::{FabricChoice, Saved, Settings, credentials};
+use crate::config::{Changes, FabricChoice, Saved, Settings, credentials};
 use crate::daemon::discovery_sockets::DiscoverySockets;
+use crate::daemon::thread_messages::LoadedFiles;
 use crate::rail::{AnyFabric, OpenError};
 use crate::util::error::Failure;
 use crate::util::shell_quote;
@@ -16,19 +17,38 @@ impl Reconciler {
         new_credentials: Option<&Credentials>,
         trigger: Trigger,
     ) -> Result<(), Failure> {
+        let (present, own_device) = (self.settings(), self.interface.index_in_underlay());
         match trigger {
             // A starting daemon has already tried these settings by starting its rails.
             Trigger::Start(_) => return Ok(()),
             Trigger::Set { .. } | Trigger::Reload => {
                 self.check_needs_no_restart(wanted, trigger)?;
+                new_locals_exist(present, &wanted.settings, own_device)?;
             }
-            Trigger::Restart => self.check_rails_can_start(&wanted.settings)?,
+            Trigger::Restart => can_restart(present, &wanted.settings, own_device)?,
         }
-        self.check_new_locals(&wanted.settings)?;
         match new_credentials.or(self.resolved.credentials.as_ref().ok()) {
             Some(in_force) => credentials::check(in_force, &wanted.settings),
             None => Ok(()),
         }
+    }
+
+    /// Refuses a watched config file that has a new probable mistake. Otherwise this returns whether
+    /// only a restart can apply the file.
+    pub(crate) fn check_watched(&self, config: Option<&Saved>) -> Result<bool, Failure> {
+        let Some(config) = config else { return Ok(false) };
+        let mut wanted = Saved { netns: self.saved().netns.clone(), ..config.clone() };
+        no_new_warnings(self.saved(), &wanted)?;
+        wanted.settings.fit_to(self.interface.info())?;
+        wanted.settings.queues = wanted.settings.queues.or(self.settings().queues);
+        Ok(self.settings().needs_restart(&wanted.settings).is_some())
+    }
+
+    /// Makes the checks of a restart with these files, and changes nothing.
+    pub(crate) fn check_restart(&self, files: LoadedFiles) -> Result<(), Failure> {
+        let wanted = self.wanted_by_restart(&Changes::new(), files)?;
+        let credentials = self.credentials_for(&wanted.state.settings, wanted.credentials)?;
+        self.check(&wanted.state, credentials.as_ref(), wanted.trigger)
     }
 
     /// Refuses a setting that only a new daemon can apply, and names the command that applies it.
@@ -45,64 +65,83 @@ impl Reconciler {
         };
         Err(Failure::refused(format!("`{setting}` cannot change while the link runs; {fix}")))
     }
+}
 
-    /// Tries what the next daemon will open, so that a restart fails while this daemon still runs. An
-    /// error that the link may have already, such as a missing adapter, does not prevent a restart.
-    fn check_rails_can_start(&self, wanted: &Settings) -> Result<(), Failure> {
-        let underlay = host_limits::read_underlay(wanted, self.interface.index_in_underlay())?;
-        let ports: Vec<_> = underlay.all_ports().cloned().collect();
-        // This daemon occupies its own port number. With 0, the kernel chooses a free one.
-        let is_new_port = wanted.port != self.settings().port;
-        let number = if is_new_port { wanted.port } else { 0 };
-        let plan = wanted.trial_plan(host_limits::max_buffer_bytes());
+/// Refuses settings with which the next daemon could not start, or would lose the link's rails.
+/// `own_device` is the index of the link's device, if that is in the underlay's namespace.
+pub(crate) fn can_restart(
+    present: &Settings,
+    wanted: &Settings,
+    own_device: Option<u32>,
+) -> Result<(), Failure> {
+    present.check_same_device(wanted)?;
+    new_locals_exist(present, wanted, own_device)?;
+    let underlay = host_limits::read_underlay(wanted, own_device)?;
+    let ports: Vec<_> = underlay.all_ports().cloned().collect();
+    // The running daemon occupies its own port number. With 0, the kernel chooses a free one.
+    let is_new_port = wanted.port != present.port;
+    let number = if is_new_port { wanted.port } else { 0 };
+    let plan = wanted.trial_plan(host_limits::max_buffer_bytes());
 
-        let mut missing_devices = Vec::new();
-        for port in &ports {
-            for &kind in wanted.fabric.kinds() {
-                match AnyFabric::open(kind, (port.address.addr(), number).into(), &plan) {
-                    Err(error) if error.is_caused_by_settings() => {
-                        return Err(Failure::mistake(error));
-                    }
-                    Err(error) if error.is_caused_by_port() => return Err(Failure::refused(error)),
-                    Err(error) if error.is_missing_resource() => missing_devices.push(error),
-                    _ => {}
-                }
+    let (mut has_rail, mut other_error) = (false, None);
+    for port in &ports {
+        for &kind in wanted.fabric.kinds() {
+            match AnyFabric::open(kind, (port.address.addr(), number).into(), &plan) {
+                Ok(_) => has_rail = true,
+                Err(error) if error.is_caused_by_settings() => return Err(Failure::mistake(error)),
+                Err(error) if error.is_caused_by_port() => return Err(Failure::refused(error)),
+                Err(error) => other_error = Some(error),
             }
         }
-        let gives_up_tcp =
-            wanted.fabric == FabricChoice::Verbs && self.settings().fabric != FabricChoice::Verbs;
-        if gives_up_tcp
-            && missing_devices.len() == ports.len()
-            && let Some(error) = missing_devices.first()
-        {
-            return Err(Failure::refused(error));
-        }
-        if is_new_port
-            && wanted.discover
-            && let Err(error) = DiscoverySockets::default().open(&ports, number)
-            && error.is_caused_by_port()
-        {
-            return Err(Failure::refused(error));
-        }
-        Ok(())
     }
+    // A link that is already on verbs may restart while it waits for its adapter.
+    if wanted.fabric == FabricChoice::Verbs && present.fabric != FabricChoice::Verbs && !has_rail {
+        return Err(other_error.map_or_else(
+            || {
+                Failure::refused(
+                    "`fabric verbs` cannot be tried until the link has a `local` address",
+                )
+            },
+            Failure::refused,
+        ));
+    }
+    if is_new_port
+        && wanted.discover
+        && let Err(error) = DiscoverySockets::default().open(&ports, number)
+        && error.is_caused_by_port()
+    {
+        return Err(Failure::refused(error));
+    }
+    Ok(())
+}
 
-    /// Refuses a new value of `local` or `standby` that matches no address of this host. A typing
-    /// error there would otherwise remove the link's rails.
-    fn check_new_locals(&self, wanted: &Settings) -> Result<(), Failure> {
-        let is_new = |local: &_| !self.settings().locals().any(|old| old == *local);
-        let added: Vec<_> = wanted.locals().filter(is_new).collect();
-        if added.is_empty() {
-            return Ok(());
-        }
-        let underlay = host_limits::read_underlay(wanted, self.interface.index_in_underlay())?;
-        for local in added {
-            if underlay.ports(local).is_empty() {
-                let error = OpenError::no_usable_address(local, underlay.unusable(local));
-                return Err(Failure::refused(error));
-            }
-        }
-        // More rails need more buffers.
-        host_limits::check_cpus_and_memory(wanted)
+/// Refuses a new value of `local` or `standby` that matches no address of this host. A typing
+/// error there would otherwise remove the link's rails.
+fn new_locals_exist(
+    present: &Settings,
+    wanted: &Settings,
+    own_device: Option<u32>,
+) -> Result<(), Failure> {
+    let is_new = |local: &_| !present.locals().any(|old| old == *local);
+    let added: Vec<_> = wanted.locals().filter(is_new).collect();
+    if added.is_empty() {
+        return Ok(());
     }
+    let underlay = host_limits::read_underlay(wanted, own_device)?;
+    for local in added {
+        if underlay.ports(local).is_empty() {
+            let error = OpenError::no_usable_address(local, underlay.unusable(local));
+            return Err(Failure::refused(error));
+        }
+    }
+    // More rails need more buffers.
+    host_limits::check_cpus_and_memory(wanted)
+}
+
+/// Refuses a watched file that has a new probable mistake. A command would only warn, but here
+/// nobody would see the warning in time.
+pub(crate) fn no_new_warnings(present: &Saved, wanted: &Saved) -> Result<(), Failure> {
+    let known = present.warnings();
+    let new = wanted.warnings().into_iter().find(|warning| !known.contains(warning));
+    new.map_or(Ok(()), |warning| Err(Failure::mistake(warning)))
 }

@@ -7,7 +7,7 @@
 //! The other files hold its steps. They also handle what changes without new settings: a single
 //! neighbour or peer, a derived address, a renewed certificate, and the host around the link.
 
-mod checks;
+pub(super) mod checks;
 mod credentials;
 mod derived;
 mod host_changes;
@@ -42,7 +42,7 @@ pub(super) struct Resolved {
     pub credentials: Result<Credentials, String>,
     /// Why a `tls-` file that has changed on disk is not in use.
     pub credential_warning: Option<String>,
-    /// Why a watched config file or key file is not in use.
+    /// Why the link does not match its watched files.
     pub config_warning: Option<String>,
     /// The host's own underlay addresses, and the addresses of the host names in the settings.
     pub directory: HostTable,
@@ -79,6 +79,8 @@ pub(super) struct Reconciler {
     sent_derived: DerivedStatus,
     /// Why peers refuse the link's own certificate, as it was last reported.
     certificate_fault: Option<String>,
+    /// Whether a change of the device has been rolled back since [`Self::take_rollback`].
+    has_rolled_back: bool,
     peers: ListedPeers,
     control: UpdateSender,
     // This field is dropped last, so that the lock on the link's files outlasts the others.
@@ -112,9 +114,7 @@ impl Reconciler {
             outcome = self.change_device(&state.settings, items, trigger);
         }
         if let Err(failure) = outcome.and_then(|()| self.save(state, trigger)) {
-            // A start has nothing to roll back to. A rollback would treat the addresses of an adopted
-            // device's owner as the link's own, and they would then be deleted with the link.
-            if items.is_some() && !matches!(trigger, Trigger::Start(_)) {
+            if items.is_some() && trigger.rolls_back() {
                 self.roll_back_device();
             }
             return Err(failure);
@@ -226,7 +226,7 @@ impl Reconciler {
             self.interface.add(items, trigger.required_items())
         };
         match change() {
-            // The link worked with these settings under the previous daemon.
+            // This daemon must start in any case.
             Err(failure) if trigger.survives_errors() => {
                 tracing::warn!("{failure}");
                 Ok(())
@@ -245,6 +245,7 @@ impl Reconciler {
 
     /// Makes the device match the saved state again, after a change has failed.
     fn roll_back_device(&mut self) {
+        self.has_rolled_back = true;
         let saved = self.store.saved();
         let items = saved.items();
         let outcome = self
@@ -326,13 +327,17 @@ impl Reconciler {
         }
     }
 
-    /// Records why the watched files are not in use, or with `None` that they are.
+    pub(super) fn take_rollback(&mut self) -> bool {
+        std::mem::take(&mut self.has_rolled_back)
+    }
+
+    /// Records why the link does not match its watched files, or with `None` that it does.
     pub(super) fn set_config_warning(&mut self, warning: Option<String>) {
         if warning == self.resolved.config_warning {
             return;
         }
         if let Some(warning) = &warning {
-            tracing::error!("the link keeps its previous settings: {warning}");
+            tracing::error!("{warning}");
         }
         self.resolved.config_warning = warning;
         self.send_settings();
@@ -363,6 +368,7 @@ impl Reconciler {
             ports,
             sent_derived: DerivedStatus::default(),
             certificate_fault: None,
+            has_rolled_back: false,
             peers: ListedPeers::default(),
             control,
             interface,

@@ -44,6 +44,13 @@ impl Trigger {
         matches!(self, Self::Start(mode) if mode.survives_errors())
     }
 
+    /// Whether a failure must restore the device. A new link has nothing to return to. A rollback would
+    /// treat the addresses of an adopted device's owner as the link's own, and they would then be
+    /// deleted with the link.
+    pub(super) fn rolls_back(self) -> bool {
+        !matches!(self, Self::Start(mode) if mode != LaunchMode::Trial)
+    }
+
     /// The addresses and routes without which the change fails.
     pub(super) fn required_items(self) -> Required {
         match self {
@@ -147,14 +154,6 @@ impl Reconciler {
             LinkChange::LoadCredentials => Ok(to_read(saved.settings.credential_paths())),
             _ => Ok(None),
         }
-    }
-
-    /// Whether only a restart can apply this config file.
-    pub(crate) fn needs_restart_for(&self, config: &Saved) -> bool {
-        let mut wanted = config.settings.clone();
-        let fits = wanted.fit_to(self.interface.info()).is_ok();
-        wanted.queues = wanted.queues.or(self.settings().queues);
-        fits && self.settings().needs_restart(&wanted).is_some()
     }
 
     pub(super) fn wanted_by_set(

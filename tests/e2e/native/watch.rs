@@ -56,7 +56,9 @@ fn a_changed_file_is_applied_and_the_daemon_restarts_only_if_it_must() {
     let lab = Lab::new();
     let [a, b] = hosts(&lab);
     let (stream, workers) = (Stream::start(&a, &b), a.workers());
-    let losses = a.run("ip -j -s -s link show ibt0 | jq '.[0].stats64.tx.carrier_changes'");
+    let carrier_changes =
+        || a.run("ip -j -s -s link show ibt0 | jq -e '.[0].stats64.tx.carrier_changes'");
+    let losses = carrier_changes();
 
     replace(&lab, "ibt0.toml", &format!("{USUAL}mtu = 9000"));
     awaits(&a, |status| status["mtu"] == 9000);
@@ -67,25 +69,84 @@ fn a_changed_file_is_applied_and_the_daemon_restarts_only_if_it_must() {
     replace(&lab, "ibt0.toml", &format!("{USUAL}txring = 64\nmtu = 8000"));
     awaits(&a, |status| status["mtu"] == 8000);
     stream.end();
-    assert_eq!(a.run("ip -j -s -s link show ibt0 | jq '.[0].stats64.tx.carrier_changes'"), losses);
+    assert_eq!(carrier_changes(), losses);
 }
 
 #[test]
 #[ignore = "needs root"]
-fn a_changed_key_file_is_applied_only_by_a_daemon_that_watches() {
+fn a_changed_key_file_is_applied_even_while_the_config_file_has_a_mistake() {
     let lab = Lab::new();
     let [a, b] = hosts(&lab);
     replace(&lab, "key", "short");
     awaits_refusal(&a, "key");
     a.pings(&b);
-    // Both links have this file, so they disagree only if just one of them has read it.
-    replace(&lab, "key", "another secret that is long enough");
-    until("the refusal", || {
-        a.tries("ping -c 1 -W 1 10.9.0.2");
-        a.ibtun("-j peer show").contains(r#""code":"key""#) || a.count("tables", "peers") == 0
-    });
-    b.ibtun("link reload ibt0");
+    for (round, config) in [USUAL, "mut = 9000"].into_iter().enumerate() {
+        let secret = format!("{SECRET} {round}");
+        b.ibtun(&format!("link set ibt0 key-file {}", lab.write("other.key", &secret)));
+        until("the hosts to differ", || a.tries("ping -c 1 -W 1 10.9.0.2").contains(" 0 received"));
+        replace(&lab, "ibt0.toml", config);
+        replace(&lab, "key", &secret);
+        a.reaches(&b);
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_file_that_lacks_the_links_key_is_reported_and_no_other_file_may_replace_it() {
+    let lab = Lab::new();
+    let [a, b] = hosts(&lab);
+    replace(&lab, "ibt0.toml", &USUAL.replace("key-file = 'key'", "allow = '198.18.0.0/16'"));
+    awaits_refusal(&a, "which its config file lacks");
+    a.pings(&b);
+    let reload = format!("ibtun link reload ibt0 config {}", lab.write("other.toml", USUAL));
+    lab.sh.fails(&a.inside(&reload), 2, &["the daemon watches"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_key_that_was_added_between_two_daemons_is_required_from_the_first_packet() {
+    let lab = Lab::new();
+    let [a, b] = hosts(&lab);
+    b.ibtun("link set ibt0 key-file none allow 198.18.0.0/16");
+    replace(&lab, "ibt0.toml", &USUAL.replace("'key'", "'none'\nallow = '198.18.0.0/16'"));
+    awaits(&a, |status| status["settings"]["key-file"].is_null());
+    b.reaches(&a);
+    b.spawn("ping -i 0.005 10.9.0.1");
+    a.kill("TERM");
+    let received = a.status()["stats64"]["rx"]["packets"].take();
+    replace(&lab, "ibt0.toml", USUAL);
+    start(&a);
+    until("the refusal", || a.count("refusals", "key") > 0);
+    assert_eq!(a.status()["stats64"]["rx"]["packets"].take(), received);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_file_with_which_the_daemon_cannot_start_is_tried_once_and_undone() {
+    let lab = Lab::new();
+    let [a, b] = hosts(&lab);
+    let log = lab.file("watch.log");
+    // No check foresees either failure. The limit stays in force when the daemon executes itself.
+    lab.sh.run(&format!("prlimit --pid {} --nofile=100:100", a.pid()));
+    replace(
+        &lab,
+        "ibt0.toml",
+        &USUAL.replace("queues = 1", "queues = 64\ntxring = 2\nrxring = 64"),
+    );
+    awaits_refusal(&a, "Too many open files");
+    assert_eq!(a.status()["settings"]["queues"], 1);
     a.reaches(&b);
+    assert_eq!(lab.sh.run(&format!("grep -c restarting {log}")), "1\n");
+
+    a.run("sysctl -w net.ipv6.conf.ibt0.disable_ipv6=1");
+    let addresses = "['10.9.0.1/24', '10.8.0.1/24', 'fd08::1/64']\ntxring = 64\nmtu = 1400";
+    replace(&lab, "ibt0.toml", &USUAL.replace("'10.9.0.1/24'", addresses));
+    awaits_refusal(&a, "fd08::1");
+    assert!(a.status()["mtu"] == 65520 && !a.run("ip address").contains("10.8.0.1"));
+    a.reaches(&b);
+
+    replace(&lab, "ibt0.toml", &format!("{USUAL}txring = 64"));
+    awaits(&a, |status| status["settings"]["txring"] == 64 && status["config_warning"].is_null());
 }
 
 #[test]
@@ -104,6 +165,8 @@ fn a_mistake_changes_nothing_also_for_the_next_daemon() {
         (format!("{USUAL}port = 81"), ":81 is in use"),
         (format!("{USUAL}port = 82"), ":82 is in use"),
         (format!("{USUAL}mode = 'ethernet'"), "`mode` cannot change"),
+        (format!("{USUAL}netns = 'other'"), "`netns` cannot change"),
+        (format!("{USUAL}seed = '10.9.0.2'"), "the seed 10.9.0.2"),
         (String::new(), "local"),
     ] {
         replace(&lab, "ibt0.toml", &file);
@@ -115,7 +178,7 @@ fn a_mistake_changes_nothing_also_for_the_next_daemon() {
         a.reaches(&b);
     }
     assert!(a.ibtun("metrics").contains("ibtun_file_refused{dev=\"ibt0\"} 1"));
-    assert!(a.tries("ibtun doctor").contains("ibt0 keeps its previous settings"));
+    assert!(a.tries("ibtun doctor").contains("ibt0: the link keeps its previous settings"));
     replace(&lab, "ibt0.toml", USUAL);
     awaits(&a, |status| status["config_warning"].is_null());
 }
@@ -133,13 +196,13 @@ fn a_file_is_applied_once_what_it_needs_has_appeared() {
 
 #[test]
 #[ignore = "needs root"]
-fn saved_settings_that_no_longer_work_do_not_keep_the_corrected_file_from_being_applied() {
+fn a_daemon_whose_saved_settings_do_not_work_either_waits_for_the_corrected_file() {
     let lab = Lab::new();
     let [a, b] = hosts(&lab);
     a.kill("KILL");
     lab.sh.run(&format!("mv {0} {0}2", lab.file("key")));
-    replace(&lab, "ibt0.toml", &USUAL.replace("'key'", "'key2'"));
     start(&a);
+    replace(&lab, "ibt0.toml", &USUAL.replace("'key'", "'key2'"));
     a.reaches(&b);
 }
 
