@@ -20,6 +20,12 @@ spec:
       tolerations: [{operator: Exists}]
       priorityClassName: system-node-critical
       nodeSelector: {kubernetes.io/os: linux}
+      # A node that has the label ibtun=off gets no pod.
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions: [{key: ibtun, operator: NotIn, values: ["off"]}]
       automountServiceAccountToken: false
       enableServiceLinks: false
       terminationGracePeriodSeconds: 10
@@ -79,8 +85,8 @@ spec:
             - {name: state, mountPath: /run/ibtun, readOnly: true}
 
       volumes:
-        # Both are optional, so that a new pod can go on with the saved settings without the ConfigMap,
-        # and so that a cluster with certificates needs no Secret.
+        # Without the ConfigMap, a new pod uses the saved settings. A cluster with certificates needs no
+        # Secret. So these two sources are optional.
         - name: config
           projected:
             defaultMode: 0400

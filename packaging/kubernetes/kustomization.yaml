@@ -10,7 +10,7 @@ resources:
 images:
   - name: ibtun
     newName: localhost/ibtun
-    newTag: 0.2.0
+    newTag: "0.2.0"
 
 components:
   # How the pod gets the RDMA devices. Keep one of these two, or neither with `fabric = "tcp"`.

@@ -31,6 +31,13 @@ groups:
         annotations:
           summary: "{{ $labels.dev }} on {{ $labels.instance }} cannot use {{ $labels.fabric }} at {{ $labels.local }}."
 
+      - alert: IbtunNoPeers
+        expr: ibtun_table_entries{table="peers"} == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.dev }} on {{ $labels.instance }} has found no other host."
+
       # There is one alert for each link, and not one for each pair of hosts.
       - alert: IbtunPeersFailed
         expr: sum without (peer) (ibtun_peer_failed) > 0

@@ -8,6 +8,8 @@ tests:
       - {series: 'ibtun_carrier{job="ibtun",instance="sound",dev="ibt0"}', values: 1x70}
       - {series: 'ibtun_rail_up{job="ibtun",instance="sound",dev="ibt0",local="192.0.2.1",fabric="verbs"}', values: 1x70}
       - {series: 'ibtun_peer_failed{job="ibtun",instance="sound",dev="ibt0",peer="a"}', values: 0x70}
+      - {series: 'ibtun_table_entries{job="ibtun",instance="sound",dev="ibt0",table="peers"}', values: 1x70}
+      - {series: 'ibtun_table_entries{job="ibtun",instance="sound",dev="ibt0",table="routes"}', values: 0x70}
       - {series: 'ibtun_file_refused{job="ibtun",instance="sound",dev="ibt0"}', values: 0x70}
       - {series: 'ibtun_certificate_expiry_timestamp_seconds{job="ibtun",instance="sound",dev="ibt0"}', values: 1300000x70}
 
@@ -27,6 +29,8 @@ tests:
 
       - {series: 'ibtun_peer_failed{job="ibtun",instance="lonely",dev="ibt0",peer="a"}', values: 0 1x69}
       - {series: 'ibtun_peer_failed{job="ibtun",instance="lonely",dev="ibt0",peer="b"}', values: 0 1x69}
+
+      - {series: 'ibtun_table_entries{job="ibtun",instance="alone",dev="ibt0",table="peers"}', values: 1 0x69}
 
       - {series: 'ibtun_file_refused{job="ibtun",instance="mistyped",dev="ibt0"}', values: 0 1x69}
 
@@ -59,6 +63,11 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: ibtun, instance: halved, dev: ibt0, local: 192.0.2.3, fabric: verbs}
             exp_annotations: {summary: "ibt0 on halved cannot use verbs at 192.0.2.3."}
+      - alertname: IbtunNoPeers
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: ibtun, instance: alone, dev: ibt0, table: peers}
+            exp_annotations: {summary: "ibt0 on alone has found no other host."}
       - alertname: IbtunPeersFailed
         eval_time: 6m
         exp_alerts:

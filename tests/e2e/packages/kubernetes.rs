@@ -123,9 +123,10 @@ fn the_guide_leads_to_a_pod_that_keeps_a_connection_through_everything() {
     starts_with_few_privileges(&cluster, &a, &b);
 
     let (stream, index) = (Stream::slow(&a, &b), cluster.device("ifindex"));
-    let stages: [(_, fn(&Cluster<'_>)); 5] = [
+    let stages: [(_, fn(&Cluster<'_>)); 6] = [
         ("a new pod", |cluster| cluster.replace_pod()),
         ("a changed ConfigMap", follows_the_config_map),
+        ("a changed Secret", follows_the_secret),
         ("a mistake", outlasts_a_mistake),
         ("a daemon that hangs", restarts_a_daemon_that_hangs),
         ("the other components", runs_privileged_with_a_certificate),
@@ -141,6 +142,11 @@ fn the_guide_leads_to_a_pod_that_keeps_a_connection_through_everything() {
 
     carries_the_pod_network(&cluster, &b);
     restarts_nothing_in_an_outage(&cluster);
+
+    cluster.run(&format!("promtool check config {}", lab.write("job.yml", guide("job_name"))));
+    cluster.run("kubectl label node node ibtun=off");
+    cluster.insist("kubectl -n ibtun get pods -o json | jq -e '.items == []'");
+    assert_eq!(cluster.device("ifindex"), index);
 }
 
 fn starts_with_few_privileges(cluster: &Cluster<'_>, a: &Node<'_>, b: &Node<'_>) {
@@ -180,6 +186,13 @@ fn follows_the_config_map(cluster: &Cluster<'_>) {
     cluster.insist("ibtun -d link show ibt0 | grep 'txring 64'");
     assert_eq!(cluster.awaits_daemon(|_| true)["containerID"], daemon["containerID"]);
     assert_eq!(cluster.device("carrier_down_count"), losses);
+}
+
+fn follows_the_secret(cluster: &Cluster<'_>) {
+    for (edit, is_refused) in [("echo short >>ibt0.key", 1), ("sed -i '$d' ibt0.key", 0)] {
+        cluster.run(&format!("{edit}; {}", guide("kubectl replace")));
+        cluster.awaits_metric("file_refused", is_refused);
+    }
 }
 
 fn outlasts_a_mistake(cluster: &Cluster<'_>) {
