@@ -28,8 +28,9 @@ impl Lease {
         locks.lines().find(|line| marks.iter().all(|mark| line.contains(mark))).map(String::from)
     }
 
+    /// Whether it still blocks readers. When its time is up, the kernel makes it a lease for reading.
     pub fn is_held(&self) -> bool {
-        self.state().is_some()
+        self.state().is_some_and(|state| state.contains("WRITE") || state.contains("BREAKING"))
     }
 
     /// Waits until someone hangs on the file.
