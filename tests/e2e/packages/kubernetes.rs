@@ -121,6 +121,7 @@ fn the_guide_leads_to_a_pod_that_keeps_a_connection_through_everything() {
     let [a, b] = two_hosts(&lab);
     let cluster = Cluster::start(&lab);
     starts_with_few_privileges(&cluster, &a, &b);
+    is_found_by_prometheus(&cluster);
 
     let (stream, index) = (Stream::slow(&a, &b), cluster.device("ifindex"));
     let stages: [(_, fn(&Cluster<'_>)); 6] = [
@@ -143,7 +144,6 @@ fn the_guide_leads_to_a_pod_that_keeps_a_connection_through_everything() {
     carries_the_pod_network(&cluster, &b);
     restarts_nothing_in_an_outage(&cluster);
 
-    cluster.run(&format!("promtool check config {}", lab.write("job.yml", guide("job_name"))));
     cluster.run("kubectl label node node ibtun=off");
     cluster.insist("kubectl -n ibtun get pods -o json | jq -e '.items == []'");
     assert_eq!(cluster.device("ifindex"), index);
@@ -175,6 +175,23 @@ fn starts_with_few_privileges(cluster: &Cluster<'_>, a: &Node<'_>, b: &Node<'_>)
     a.iperf(b, "-c 10.9.0.2 -t 1");
     let shown = cluster.run(guide("exec daemonset/ibtun"));
     assert!(shown.contains("fabric verbs") && shown.contains(" encrypted"), "{shown}");
+}
+
+fn is_found_by_prometheus(cluster: &Cluster<'_>) {
+    // This Prometheus is not in a pod, so it must be told how to reach the API server.
+    let job = guide("job_name")
+        .replace("role: pod", "role: pod, kubeconfig_file: /run/cluster/kubeconfig");
+    let config = cluster.lab.write("job.yml", &format!("global: {{scrape_interval: 5s}}\n{job}"));
+    let pid = cluster.run(&format!(
+        "prometheus --config.file {config} --storage.tsdb.path {} --web.listen-address 127.0.0.1:9090 \
+             &>/dev/null & echo $! | tee -a /run/cluster/pids",
+        cluster.lab.file("data")
+    ));
+    let found = cluster.insist(
+        "curl -s 127.0.0.1:9090/api/v1/query?query=ibtun_carrier | jq -er '.data.result[].metric.instance'",
+    );
+    assert_eq!(found, format!("{NODE}:9755\n"));
+    cluster.run(&format!("kill {pid}"));
 }
 
 fn follows_the_config_map(cluster: &Cluster<'_>) {
