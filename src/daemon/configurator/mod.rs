@@ -240,7 +240,7 @@ impl ConfiguratorLoop {
     fn begin_change(&mut self, job: Job) {
         let origin = job.origin;
         match self
-            .check_stays_watched(&job.change)
+            .check_against_watch(&job.change)
             .and_then(|()| self.link.file_to_read(&job.change))
         {
             Ok(None) => _ = self.run_job(job, LoadedFiles::default()),
@@ -266,6 +266,12 @@ impl ConfiguratorLoop {
             // A later change has overtaken this read, so the file must be read again.
             return self.jobs.push_front(Job { requested: now, ..job });
         }
+        // Nobody sees the warnings for a signal either, so it must not override the watcher's refusal.
+        let is_watched_signal = job.origin == Origin::Signal && self.follower.is_some();
+        let loaded = loaded.and_then(|loaded| {
+            let config = loaded.config.as_ref().filter(|_| is_watched_signal);
+            self.link.check_watched(config).map(|_| loaded)
+        });
         let is_made = match loaded {
             Ok(loaded) if job.origin == Origin::Watch => self.apply_watched(loaded),
             Ok(loaded) => self.run_job(job, loaded),

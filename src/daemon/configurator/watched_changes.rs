@@ -75,17 +75,25 @@ impl ConfiguratorLoop {
             .set_config_warning(Some(format!("the link keeps its previous settings: {failure}")));
     }
 
-    /// Refuses a command that would replace the watched config file with another file.
-    pub(super) fn check_stays_watched(&self, change: &LinkChange) -> Result<(), Failure> {
-        let (LinkChange::Reload(Some(other)) | LinkChange::Restart { file: Some(other), .. }) =
-            change
+    /// Refuses a command that would replace the watched config file with another file, or would restart
+    /// the daemon with a file that is known to make it fail.
+    pub(super) fn check_against_watch(&self, change: &LinkChange) -> Result<(), Failure> {
+        let Some((follower, watched)) =
+            self.follower.as_ref().zip(self.link.saved().config.as_ref())
         else {
             return Ok(());
         };
-        match self.link.saved().config.as_ref().filter(|_| self.follower.is_some()) {
-            Some(watched) if watched != other => Err(Failure::refused(format!(
-                "the daemon watches {watched:?}; change that file, or stop the daemon first"
-            ))),
+        match (change, follower.known_failure()) {
+            (LinkChange::Reload(Some(file)) | LinkChange::Restart { file: Some(file), .. }, _)
+                if file != watched =>
+            {
+                Err(Failure::refused(format!(
+                    "the daemon watches {watched:?}; change that file, or stop the daemon first"
+                )))
+            }
+            (LinkChange::Restart { changes, .. }, Some(reason)) if changes.is_empty() => {
+                Err(Failure::refused(format!("the daemon cannot start with {watched:?}: {reason}")))
+            }
             _ => Ok(()),
         }
     }

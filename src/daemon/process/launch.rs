@@ -29,9 +29,15 @@ pub(crate) enum LaunchMode {
     Foreground,
     /// With `watch`, for a link that last ran from the same config file. This is like `Foreground`, but
     /// if the start fails, a `Fallback` follows.
-    Trial,
+    Trial {
+        /// Whether the daemon sets the device up. It does not if it replaces a running daemon.
+        up: bool,
+    },
     /// With `watch`, when the config file cannot be used. The daemon starts with the saved state.
-    Fallback,
+    Fallback {
+        /// As for `Trial`.
+        up: bool,
+    },
     /// By `ibtun link add`. The daemon fails if anything is missing.
     Background {
         /// Whether the daemon sets the device up.
@@ -52,8 +58,9 @@ impl LaunchMode {
             Self::Background { up: true },
             Self::Resumed,
             Self::Restarted,
-            Self::Trial,
-            Self::Fallback,
+            Self::Trial { up: false },
+            Self::Fallback { up: false },
+            Self::Fallback { up: true },
         ];
         others
             .into_iter()
@@ -65,8 +72,9 @@ impl LaunchMode {
     fn name_in_environment(self) -> &'static str {
         match self {
             Self::Foreground => "foreground",
-            Self::Trial => "trial",
-            Self::Fallback => "fallback",
+            Self::Trial { .. } => "trial",
+            Self::Fallback { up: false } => "fallback",
+            Self::Fallback { up: true } => "fallback-up",
             Self::Background { up: false } => "background",
             Self::Background { up: true } => "up",
             Self::Resumed => "resumed",
@@ -76,13 +84,17 @@ impl LaunchMode {
 
     /// Whether the daemon sets the device up as it starts.
     pub(crate) fn sets_device_up(self) -> bool {
-        self.is_in_foreground() || self == Self::Background { up: true }
+        match self {
+            Self::Foreground => true,
+            Self::Background { up } | Self::Trial { up } | Self::Fallback { up } => up,
+            Self::Resumed | Self::Restarted => false,
+        }
     }
 
     /// Fails, unless a daemon in this mode waits for the error to pass.
     pub(crate) fn tolerate(self, error: &OpenError) -> Result<(), Failure> {
-        let waits =
-            self.survives_errors() || (self.is_in_foreground() && error.is_missing_resource());
+        let waits = self.survives_errors()
+            || ((self == Self::Foreground || self.is_trial()) && error.is_missing_resource());
         if waits {
             Ok(())
         } else if error.is_caused_by_settings() {
@@ -102,14 +114,16 @@ impl LaunchMode {
                 log = Some(opened.map_err(Failure::cannot_use("write", &path))?);
             }
             // An earlier daemon's log file would be mistaken for this daemon's.
-            Self::Foreground | Self::Trial | Self::Fallback => _ = std::fs::remove_file(&path),
+            Self::Foreground | Self::Trial { .. } | Self::Fallback { .. } => {
+                _ = std::fs::remove_file(&path);
+            }
             Self::Resumed | Self::Restarted => {}
         }
         Ok(Launcher { log })
     }
 
-    fn is_in_foreground(self) -> bool {
-        matches!(self, Self::Foreground | Self::Trial | Self::Fallback)
+    pub(crate) fn is_trial(self) -> bool {
+        matches!(self, Self::Trial { .. })
     }
 
     /// Whether this daemon takes its state and its credentials from the previous one in this process.
@@ -120,7 +134,7 @@ impl LaunchMode {
     /// Whether the daemon starts even if its saved settings do not work at the moment. If a successor
     /// failed, nobody would start it again. A fallback must run in order to see the corrected file.
     pub(crate) fn survives_errors(self) -> bool {
-        self.is_successor() || self == Self::Fallback
+        self.is_successor() || matches!(self, Self::Fallback { .. })
     }
 }
 

@@ -37,19 +37,19 @@ const PROGRAM_VARIABLE: &str = "IBTUN_PROGRAM";
 
 /// Runs a daemon in this process, until it is stopped or its device is deleted.
 pub fn run(launch: &Launch) -> Result<(), Failure> {
+    signals::defer_reload().map_err(Failure::cannot("set up signals"))?;
     let mut mode = LaunchMode::of_this_process();
     let may_try_file = launch.watch && !mode.survives_errors();
     let fall_back = may_try_file.then(|| watched_start::prepare_fallback(launch));
     let outcome = claim_and_serve(launch, &mut mode);
-    match fall_back.filter(|_| mode == LaunchMode::Trial) {
-        Some(fall_back) => outcome.map_err(|failure| fall_back(&failure)),
-        None => outcome,
+    match (outcome, fall_back, mode) {
+        (Err(failure), Some(fall_back), LaunchMode::Trial { up }) => Err(fall_back(&failure, up)),
+        (outcome, ..) => outcome,
     }
 }
 
 /// With `watch`, this may change `mode` to `Trial` or `Fallback`.
 fn claim_and_serve(launch: &Launch, mode: &mut LaunchMode) -> Result<(), Failure> {
-    signals::defer_reload().map_err(Failure::cannot("block SIGHUP"))?;
     let descriptors = inherited::descriptors();
     prepare_process(*mode);
     let anchor = match mode {
@@ -125,10 +125,13 @@ fn claim(
         other => other?,
     };
     Interface::claim(&launch.name, namespace, anchor, |previous, device| {
+        let gone = || Failure::mistake(format!("the device {} is gone", launch.name));
         if mode.survives_errors() {
             // An earlier daemon has already checked and saved the state for this one.
-            let gone = || Failure::mistake(format!("the device {} is gone", launch.name));
             return previous.cloned().ok_or_else(gone);
+        }
+        if mode.is_trial() && previous.is_none() {
+            return Err(gone());
         }
         match launch.config.as_deref().filter(|_| launch.watch) {
             Some(path) => watched_start::first_state(launch, path, mode, previous, device),
@@ -154,11 +157,13 @@ fn serve(
     log.silence();
 
     let follower = launch.watch.then(|| ConfigFollower::new(watched_start::failed_start()));
-    let Daemon { mut control, configurator } = start(claim, credentials, mode, follower, &log)?;
+    let before_trial = mode.is_trial().then(|| claim.previous.clone()).flatten();
+    let Daemon { mut control, configurator } = start(claim, credentials, mode, follower, &log)
+        .inspect_err(|_| watched_start::restore_state(&files, before_trial))?;
     let reason = control.run(&signals);
     let successor = match reason {
         ExitReason::Restart => Some(LaunchMode::Restarted),
-        ExitReason::ConfigChanged => Some(LaunchMode::Trial),
+        ExitReason::ConfigChanged => Some(LaunchMode::Trial { up: false }),
         ExitReason::Alarm(_) => Some(LaunchMode::Resumed),
         ExitReason::Signal | ExitReason::Deleted(_) => None,
     };
@@ -234,8 +239,7 @@ fn execute_successor(
         command.env(DIRECTORY_VARIABLE, interface.files().directory());
         command.env(PROGRAM_VARIABLE, installed).exec()
     };
-    // This call fails only for an invalid signal set.
-    let _ = signals::unblock_stop();
+    signals::prepare_exec();
     if mode == LaunchMode::Restarted {
         let error = execute(installed);
         tracing::warn!(

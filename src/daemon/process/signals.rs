@@ -6,10 +6,12 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::process;
+use signal_hook::flag::register_conditional_shutdown;
 
 fn stop_signals() -> SigSet {
     SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT])
@@ -19,13 +21,25 @@ fn stop_signals() -> SigSet {
 /// because the start may hang on a file.
 pub(super) fn defer_reload() -> io::Result<()> {
     SigSet::from(Signal::SIGHUP).thread_block()?;
-    unblock_stop()
+    // The kernel discards a signal to the first process of a container, unless it has a handler.
+    if process::getpid().is_init() {
+        for signal in &stop_signals() {
+            register_conditional_shutdown(signal as i32, 0, Arc::new(true.into()))?;
+        }
+    }
+    Ok(stop_signals().thread_unblock()?)
 }
 
-/// Lets SIGTERM and SIGINT end the process. Call this before `exec`, because the new program
-/// inherits the signal mask and might not clear it.
-pub(super) fn unblock_stop() -> io::Result<()> {
-    Ok(stop_signals().thread_unblock()?)
+/// Sets the mask that the next program inherits. SIGTERM and SIGINT are unblocked, because that
+/// program might not do so. The first process of a container would lose them until it has its handler,
+/// so there they stay pending.
+pub(super) fn prepare_exec() {
+    // These calls fail only for an invalid signal set.
+    let _ = if process::getpid().is_init() {
+        stop_signals().thread_block()
+    } else {
+        stop_signals().thread_unblock()
+    };
 }
 
 /// Blocks SIGTERM and SIGINT in a thread that starts before [`Signals::catch`] and may still run

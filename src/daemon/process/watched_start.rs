@@ -8,7 +8,9 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 
 use super::launch::{FAILURE_VARIABLE, Launch, LaunchMode, OWN_PROGRAM};
-use crate::config::{Saved, credentials, file};
+use super::signals;
+use crate::config::store::Store;
+use crate::config::{RuntimeFiles, Saved, credentials, file};
 use crate::daemon::configurator::{FailedStart, config_hash};
 use crate::daemon::reconcile::{checks, wanted};
 use crate::netdev::LinkInfo;
@@ -46,21 +48,35 @@ pub(super) fn first_state(
     });
     // The daemon that asked for a trial has made the same checks. If it were not told that they failed
     // here, it would ask again and again.
-    if checked.is_err() && *mode == LaunchMode::Foreground {
-        *mode = LaunchMode::Fallback;
-        return Ok(previous.clone());
+    if mode.is_trial() {
+        return checked;
     }
-    *mode = LaunchMode::Trial;
-    checked
+    *mode = if checked.is_ok() {
+        LaunchMode::Trial { up: true }
+    } else {
+        LaunchMode::Fallback { up: true }
+    };
+    checked.or_else(|_| Ok(previous.clone()))
+}
+
+/// Saves the state from before a trial again. The trial may have failed after it saved its own.
+pub(super) fn restore_state(files: &RuntimeFiles, before_trial: Option<Saved>) {
+    if let Some(state) = before_trial
+        && let Ok(Some(_lock)) = files.lock()
+    {
+        // If this fails, the fallback fails too, and reports why.
+        let _ = Store::new(files.clone(), state, None);
+    }
 }
 
 /// Returns a function that replaces this process with a daemon that uses the saved state. That
 /// function returns only if it fails. Call this before the config file is read.
-pub(super) fn prepare_fallback(launch: &Launch) -> impl FnOnce(&Failure) -> Failure {
+pub(super) fn prepare_fallback(launch: &Launch) -> impl FnOnce(&Failure, bool) -> Failure {
     let hash = launch.config.as_deref().and_then(|path| config_hash(path).ok()).unwrap_or_default();
-    move |failure| {
+    move |failure, up| {
+        signals::prepare_exec();
         let failed = FailedStart { hash, reason: failure.message.clone() };
-        let mut command = launch.command(Path::new(OWN_PROGRAM), LaunchMode::Fallback);
+        let mut command = launch.command(Path::new(OWN_PROGRAM), LaunchMode::Fallback { up });
         command.env(FAILURE_VARIABLE, serde_json::json!(failed).to_string());
         Failure::cannot(format!("return to the saved settings after \"{failure}\""))(command.exec())
     }

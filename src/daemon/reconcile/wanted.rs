@@ -48,7 +48,7 @@ impl Trigger {
     /// treat the addresses of an adopted device's owner as the link's own, and they would then be
     /// deleted with the link.
     pub(super) fn rolls_back(self) -> bool {
-        !matches!(self, Self::Start(mode) if mode != LaunchMode::Trial)
+        !matches!(self, Self::Start(mode) if !mode.is_trial())
     }
 
     /// The addresses and routes without which the change fails.

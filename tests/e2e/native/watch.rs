@@ -4,7 +4,7 @@ use std::net::{TcpListener, UdpSocket};
 
 use serde_json::Value;
 
-use crate::lab::{Lab, Node, Switch, eventually, until};
+use crate::lab::{Lab, Lease, Node, Switch, eventually, until};
 use crate::mission::teardown::Stream;
 
 const SECRET: &str = "a secret that is long enough";
@@ -136,6 +136,7 @@ fn a_file_with_which_the_daemon_cannot_start_is_tried_once_and_undone() {
     awaits_refusal(&a, "Too many open files");
     assert_eq!(a.status()["settings"]["queues"], 1);
     a.reaches(&b);
+    lab.sh.fails(&a.inside("ibtun link restart ibt0"), 2, &["cannot start with", "Too many"]);
     assert_eq!(lab.sh.run(&format!("grep -c restarting {log}")), "1\n");
 
     a.run("sysctl -w net.ipv6.conf.ibt0.disable_ipv6=1");
@@ -212,6 +213,78 @@ fn a_first_start_with_a_mistake_fails() {
     let lab = Lab::new();
     let (a, config) = (lab.site(1), lab.write("ibt0.toml", "mut = 9000"));
     lab.sh.fails(&a.inside(&format!("ibtun daemon ibt0 config {config} watch")), 1, &["`mtu`"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_link_outlasts_a_trial_that_fails_at_any_step_for_lack_of_descriptors() {
+    let lab = Lab::new();
+    let [a, b] = hosts(&lab);
+    let larger =
+        |n| USUAL.replace("queues = 1", &format!("queues = 8\ntxring = 2\nrxring = 64\n# {n}"));
+    replace(&lab, "ibt0.toml", &larger(0));
+    awaits(&a, |status| status["settings"]["queues"] == 8);
+    let needed = std::fs::read_dir(format!("/proc/{}/fd", a.pid())).unwrap().count();
+    replace(&lab, "ibt0.toml", USUAL);
+    awaits(&a, |status| status["settings"]["queues"] == 1);
+    a.kill("TERM");
+
+    // The last descriptors are opened after the trial has saved its state.
+    let config = lab.file("ibt0.toml");
+    let mut failures = 0;
+    for limit in (needed - 20..needed).step_by(2) {
+        replace(&lab, "ibt0.toml", &larger(limit));
+        a.spawn(&format!("prlimit --nofile={limit} ibtun daemon ibt0 config {config} watch"));
+        awaits(&a, |status| status["pid"].is_number());
+        let has_fallen_back = a.status()["settings"]["queues"] == 1;
+        a.kill("TERM");
+        if !has_fallen_back {
+            break;
+        }
+        failures += 1;
+    }
+    assert!(failures > 0);
+    start(&a);
+    a.reaches(&b);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_restart_leaves_the_link_down_and_a_signal_does_not_override_a_refusal() {
+    let lab = Lab::new();
+    let [a, _b] = hosts(&lab);
+    a.ibtun("link set ibt0 down");
+    replace(&lab, "ibt0.toml", &format!("{USUAL}txring = 64"));
+    awaits(&a, |status| status["settings"]["txring"] == 64);
+    assert_eq!(a.ibtun("link show up"), "");
+
+    replace(&lab, "ibt0.toml", &format!("{USUAL}txring = 64\nseed = '10.9.0.2'"));
+    lab.sh.run(&format!("kill -HUP {}", a.pid()));
+    lab.sh.insist(&format!("grep 'not reloaded: the seed' {}", lab.file("watch.log")));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_trial_does_not_bring_back_a_link_that_was_deleted() {
+    let lab = Lab::new();
+    let (a, config) = (lab.site(1), lab.write("ibt0.toml", "fabric = 'tcp'\nlocal = '127.0.0.1'"));
+    // This is how a daemon executes itself for a changed file.
+    let trial = format!("env IBTUN_MODE=trial timeout 30 ibtun daemon ibt0 config {config} watch");
+    lab.sh.fails(&a.inside(&trial), 1, &["is gone"]);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_first_process_of_a_container_ends_on_sigterm_while_it_is_still_starting() {
+    let lab = Lab::new();
+    let (a, config) = (lab.site(1), lab.write("ibt0.toml", USUAL));
+    let lease = Lease::take(&config);
+    let daemon = a.inside(&format!("unshare --pid --fork ibtun daemon ibt0 config {config} watch"));
+    let outer: u64 = lab.sh.run(&format!("{daemon} &>/dev/null & echo $!")).trim().parse().unwrap();
+    lease.awaits_reader();
+    lab.sh.run(&format!("kill $(pgrep --parent {outer})"));
+    until("the daemon to end", || !lab.sh.is_running(outer));
+    assert!(lease.is_held());
 }
 
 /// cert-manager's CSI driver gives each pod a new name, no address, and a key file of mode 0440.
