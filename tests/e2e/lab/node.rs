@@ -86,6 +86,18 @@ impl<'a> Node<'a> {
         self.lab.sh.run(&format!("setsid timeout 3600 {} >/dev/null 2>&1 &", self.inside(command)));
     }
 
+    /// Runs a command as the first process of a PID namespace, as in a container. Once `wait_until_ready` has
+    /// returned, the process gets SIGTERM, and must then end.
+    #[track_caller]
+    pub fn ends_on_sigterm_as_init(&self, command: &str, wait_until_ready: impl FnOnce()) {
+        let (sh, command) = (&self.lab.sh, self.inside(&format!("unshare --pid --fork {command}")));
+        let parent: u64 =
+            sh.run(&format!("{command} &>/dev/null & echo $!")).trim().parse().unwrap();
+        wait_until_ready();
+        sh.run(&format!("kill $(pgrep --parent {parent})"));
+        until("the process to end", || !sh.is_running(parent));
+    }
+
     #[track_caller]
     pub fn ibtun(&self, words: &str) -> String {
         self.lab.sh.run(&format!("ibtun -n {} {words}", self.ns))

@@ -8,7 +8,7 @@ use std::time::Duration;
 use ibtun::api::Request;
 use serde_json::json;
 
-use crate::lab::{Lab, Node, until};
+use crate::lab::{Lab, Node};
 
 const ADDRESS: &str = "127.0.0.1:9755";
 
@@ -77,11 +77,9 @@ fn the_pages_follow_links_as_they_come_and_go() {
 fn the_server_ends_on_sigterm_as_the_first_process_of_a_container() {
     let lab = Lab::new();
     let a = lab.site(1);
-    let server = a.inside(&format!("unshare --pid --fork ibtun metrics listen {ADDRESS}"));
-    let outer: u64 = lab.sh.run(&format!("{server} &>/dev/null & echo $!")).trim().parse().unwrap();
-    a.awaits_listener(9755);
-    lab.sh.run(&format!("kill $(pgrep --parent {outer})"));
-    until("the server to end", || !lab.sh.is_running(outer));
+    a.ends_on_sigterm_as_init(&format!("ibtun metrics listen {ADDRESS}"), || {
+        a.awaits_listener(9755);
+    });
 }
 
 #[test]

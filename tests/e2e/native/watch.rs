@@ -279,11 +279,8 @@ fn the_first_process_of_a_container_ends_on_sigterm_while_it_is_still_starting()
     let lab = Lab::new();
     let (a, config) = (lab.site(1), lab.write("ibt0.toml", USUAL));
     let lease = Lease::take(&config);
-    let daemon = a.inside(&format!("unshare --pid --fork ibtun daemon ibt0 config {config} watch"));
-    let outer: u64 = lab.sh.run(&format!("{daemon} &>/dev/null & echo $!")).trim().parse().unwrap();
-    lease.awaits_reader();
-    lab.sh.run(&format!("kill $(pgrep --parent {outer})"));
-    until("the daemon to end", || !lab.sh.is_running(outer));
+    let daemon = format!("ibtun daemon ibt0 config {config} watch");
+    a.ends_on_sigterm_as_init(&daemon, || lease.awaits_reader());
     assert!(lease.is_held());
 }
 
