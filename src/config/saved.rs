@@ -235,6 +235,12 @@ impl Saved {
             .or_else(|| (self.routes != wanted.routes).then(|| "[route]".into()))
     }
 
+    /// The [warnings](Self::warnings) about this state that do not apply to the `earlier` state.
+    pub fn warnings_since(&self, earlier: &Self) -> Vec<String> {
+        let known = earlier.warnings();
+        self.warnings().into_iter().filter(|warning| !known.contains(warning)).collect()
+    }
+
     /// Describes probable mistakes in the settings that do not prevent the link from starting.
     pub fn warnings(&self) -> Vec<String> {
         let Settings { address, subnet, seed, peer, allow, .. } = &self.settings;

@@ -141,7 +141,8 @@ fn new_locals_exist(
 /// Refuses a watched file that has a new probable mistake. A command would only warn, but here
 /// nobody would see the warning in time.
 pub(crate) fn no_new_warnings(present: &Saved, wanted: &Saved) -> Result<(), Failure> {
-    let known = present.warnings();
-    let new = wanted.warnings().into_iter().find(|warning| !known.contains(warning));
-    new.map_or(Ok(()), |warning| Err(Failure::mistake(warning)))
+    match wanted.warnings_since(present).first() {
+        Some(warning) => Err(Failure::mistake(warning)),
+        None => Ok(()),
+    }
 }

@@ -187,9 +187,7 @@ impl Reconciler {
         if !matches!(trigger, Trigger::Reload | Trigger::Restart) {
             return Vec::new();
         }
-        let known = self.saved().warnings();
-        let mut warnings = wanted.warnings();
-        warnings.retain(|warning| !known.contains(warning));
+        let mut warnings = wanted.warnings_since(self.saved());
         warnings.extend(protection::lost(self.settings(), &wanted.settings));
         warnings
     }
