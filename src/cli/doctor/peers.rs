@@ -118,7 +118,8 @@ fn report_no_peers(report: &mut Report, link: &CheckedLink<'_>, required: &Requi
     } else if !firewall::report_suspects(report, link, required, &symptom) {
         let message = format!(
             "{symptom}: nobody answers its multicast discovery requests. Start a second member with \
-             the same key and `network-id`, or name one as a seed. Every firewall on the way must let in {required}"
+             the same key and `network-id`, or name one as a seed. Every firewall on the way \
+             must let in {required}"
         );
         // Naming `seed` replaces the whole list, so the fix repeats the existing seeds.
         let kept: Vec<_> =

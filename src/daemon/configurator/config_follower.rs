@@ -51,7 +51,8 @@ impl ConfigFollower {
         self.retry_at = should_retry.then_some(now + RETRY);
     }
 
-    /// Makes the files count as new. A command has read them, and may have found other contents.
+    /// Makes the next poll apply the files again. Call this when a command has read them, because the
+    /// command may have applied different contents.
     pub(super) fn forget(&mut self) {
         self.tried = None;
     }
@@ -60,7 +61,7 @@ impl ConfigFollower {
         std::mem::take(&mut self.has_new_key)
     }
 
-    /// Why a restart with the config file that is being applied has already failed, if it has.
+    /// If a daemon has already failed to start with the current config file, this is the reason.
     pub(super) fn known_failure(&self) -> Option<&str> {
         self.failed_start.as_ref().map(|failed| failed.reason.as_str())
     }

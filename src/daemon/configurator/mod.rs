@@ -266,11 +266,12 @@ impl ConfiguratorLoop {
             // A later change has overtaken this read, so the file must be read again.
             return self.jobs.push_front(Job { requested: now, ..job });
         }
-        // Nobody sees the warnings for a signal either, so it must not override the watcher's refusal.
-        let is_watched_signal = job.origin == Origin::Signal && self.follower.is_some();
         let loaded = loaded.and_then(|loaded| {
-            let config = loaded.config.as_ref().filter(|_| is_watched_signal);
-            self.link.check_watched(config).map(|_| loaded)
+            // SIGHUP has no output in which to show a warning, so it refuses what the watcher refuses.
+            if job.origin == Origin::Signal && self.follower.is_some() {
+                self.link.check_watched(loaded.config.as_ref())?;
+            }
+            Ok(loaded)
         });
         let is_made = match loaded {
             Ok(loaded) if job.origin == Origin::Watch => self.apply_watched(loaded),
@@ -356,7 +357,8 @@ impl ConfiguratorLoop {
                     follower.finish(false, Instant::now());
                 }
             }
-            // The warning about the config file stays. A bad key file is named once that is corrected.
+            // The link already reports the error in its config file. An error in the key file is
+            // reported after the config file has been corrected.
             (Origin::WatchedKey, _) => {}
             (Origin::Client(_) | Origin::Signal, outcome) => {
                 self.link.control().send(Update::Done(origin, outcome));

@@ -22,6 +22,7 @@ impl ConfiguratorLoop {
     /// Reloads the link with the files that were read, or restarts the daemon if the config file needs
     /// that. Returns false if the files were refused.
     pub(super) fn apply_watched(&mut self, files: LoadedFiles) -> bool {
+        // Only a rollback of this change may suppress the retry, so an earlier rollback is forgotten.
         self.link.take_rollback();
         let in_file = files.config.as_ref().map(|config| config.settings.clone());
         let outcome = match self.link.check_watched(files.config.as_ref()) {
@@ -42,7 +43,7 @@ impl ConfiguratorLoop {
         if let Some(follower) = &mut self.follower {
             follower.finish(false, Instant::now());
         }
-        // Nobody reads the output of a command here, so this warning must last.
+        // No command prints this warning, so it is kept in the link's status.
         let lacks = in_file.and_then(|it| protection::missing_from_file(self.link.settings(), &it));
         if lacks.is_none() {
             tracing::info!("the link matches its watched files");

@@ -35,7 +35,7 @@ pub(crate) enum LaunchMode {
     },
     /// With `watch`, when the config file cannot be used. The daemon starts with the saved state.
     Fallback {
-        /// As for `Trial`.
+        /// Whether the daemon sets the device up.
         up: bool,
     },
     /// By `ibtun link add`. The daemon fails if anything is missing.

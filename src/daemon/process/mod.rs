@@ -37,7 +37,7 @@ const PROGRAM_VARIABLE: &str = "IBTUN_PROGRAM";
 
 /// Runs a daemon in this process, until it is stopped or its device is deleted.
 pub fn run(launch: &Launch) -> Result<(), Failure> {
-    signals::defer_reload().map_err(Failure::cannot("set up signals"))?;
+    signals::prepare_start().map_err(Failure::cannot("set up signals"))?;
     let mut mode = LaunchMode::of_this_process();
     let may_try_file = launch.watch && !mode.survives_errors();
     let fall_back = may_try_file.then(|| watched_start::prepare_fallback(launch));
@@ -78,7 +78,7 @@ fn claim_and_serve(launch: &Launch, mode: &mut LaunchMode) -> Result<(), Failure
     serve(claim, credentials, mode, launch)
 }
 
-/// Reads the credential files for a daemon that must start in any case. If that fails or is slow, the
+/// Reads the credential files for a successor or a fallback. If that fails or is slow, the
 /// daemon starts without carrier, answers commands, and keeps trying.
 fn load_credentials_with_timeout(settings: &Settings) -> Result<Credentials, String> {
     let paths = settings.credential_paths();

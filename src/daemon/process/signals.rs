@@ -19,7 +19,7 @@ fn stop_signals() -> SigSet {
 
 /// Blocks SIGHUP until the control loop can read it. SIGTERM and SIGINT still end the process,
 /// because the start may hang on a file.
-pub(super) fn defer_reload() -> io::Result<()> {
+pub(super) fn prepare_start() -> io::Result<()> {
     SigSet::from(Signal::SIGHUP).thread_block()?;
     // The kernel discards a signal to the first process of a container, unless it has a handler.
     if process::getpid().is_init() {
@@ -30,9 +30,9 @@ pub(super) fn defer_reload() -> io::Result<()> {
     Ok(stop_signals().thread_unblock()?)
 }
 
-/// Sets the mask that the next program inherits. SIGTERM and SIGINT are unblocked, because that
-/// program might not do so. The first process of a container would lose them until it has its handler,
-/// so there they stay pending.
+/// Sets the signal mask that the next program inherits. SIGTERM and SIGINT are normally unblocked,
+/// because the next program might not unblock them. In the first process of a container they are
+/// blocked, because the kernel would otherwise discard them until that program installs its handler.
 pub(super) fn prepare_exec() {
     // These calls fail only for an invalid signal set.
     let _ = if process::getpid().is_init() {

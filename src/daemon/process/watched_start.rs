@@ -1,8 +1,9 @@
 //! The start of a daemon with `watch`, whose config file may have a mistake.
 //!
-//! If the link last ran from the same file, the daemon tries the file, and falls back on the saved state.
-//! A mistake that the checks find costs nothing. If the start fails later, the process executes itself
-//! again, and tells the next daemon not to restart for those contents of the file.
+//! If the link last ran from the same file, the daemon checks the file first. If the checks fail, it
+//! starts from the saved state. If they pass but the start then fails, the process executes itself again
+//! to start from the saved state. It passes on the file's hash, so that the next daemon does not restart
+//! for the same file again.
 
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -46,8 +47,8 @@ pub(super) fn first_state(
         credentials::load_for(&state.settings, None)?;
         Ok(state)
     });
-    // The daemon that asked for a trial has made the same checks. If it were not told that they failed
-    // here, it would ask again and again.
+    // In a trial, the previous daemon has just passed the same checks. A failure here must therefore be
+    // recorded as a failed start, or the fallback would pass them too and restart in a loop.
     if mode.is_trial() {
         return checked;
     }
@@ -59,7 +60,7 @@ pub(super) fn first_state(
     checked.or_else(|_| Ok(previous.clone()))
 }
 
-/// Saves the state from before a trial again. The trial may have failed after it saved its own.
+/// Restores the saved state after a failed trial, which may already have overwritten it.
 pub(super) fn restore_state(files: &RuntimeFiles, before_trial: Option<Saved>) {
     if let Some(state) = before_trial
         && let Ok(Some(_lock)) = files.lock()

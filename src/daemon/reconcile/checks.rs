@@ -33,8 +33,8 @@ impl Reconciler {
         }
     }
 
-    /// Refuses a watched config file that has a new probable mistake. Otherwise this returns whether
-    /// only a restart can apply the file.
+    /// Refuses a watched config file that causes a new warning. Otherwise this returns whether the
+    /// daemon must restart to apply the file.
     pub(crate) fn check_watched(&self, config: Option<&Saved>) -> Result<bool, Failure> {
         let Some(config) = config else { return Ok(false) };
         let mut wanted = Saved { netns: self.saved().netns.clone(), ..config.clone() };
@@ -96,14 +96,12 @@ pub(crate) fn can_restart(
     }
     // A link that is already on verbs may restart while it waits for its adapter.
     if wanted.fabric == FabricChoice::Verbs && present.fabric != FabricChoice::Verbs && !has_rail {
-        return Err(other_error.map_or_else(
-            || {
-                Failure::refused(
-                    "`fabric verbs` cannot be tried until the link has a `local` address",
-                )
-            },
-            Failure::refused,
-        ));
+        return Err(match other_error {
+            Some(error) => Failure::refused(error),
+            None => Failure::refused(
+                "`fabric verbs` cannot be tried until the link has a `local` address",
+            ),
+        });
     }
     if is_new_port
         && wanted.discover
@@ -138,8 +136,8 @@ fn new_locals_exist(
     host_limits::check_cpus_and_memory(wanted)
 }
 
-/// Refuses a watched file that has a new probable mistake. A command would only warn, but here
-/// nobody would see the warning in time.
+/// Refuses a watched file that causes a new warning. A command would print the warning and continue,
+/// but a watched file is applied with nobody present to read it.
 pub(crate) fn no_new_warnings(present: &Saved, wanted: &Saved) -> Result<(), Failure> {
     match wanted.warnings_since(present).first() {
         Some(warning) => Err(Failure::mistake(warning)),

@@ -224,7 +224,7 @@ impl Reconciler {
             self.interface.add(items, trigger.required_items())
         };
         match change() {
-            // This daemon must start in any case.
+            // A successor or a fallback keeps running even if the device cannot be changed.
             Err(failure) if trigger.survives_errors() => {
                 tracing::warn!("{failure}");
                 Ok(())
@@ -325,6 +325,7 @@ impl Reconciler {
         }
     }
 
+    /// Returns whether a change of the device has been rolled back since the last call.
     pub(super) fn take_rollback(&mut self) -> bool {
         std::mem::take(&mut self.has_rolled_back)
     }

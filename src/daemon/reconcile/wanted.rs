@@ -48,7 +48,10 @@ impl Trigger {
     /// treat the addresses of an adopted device's owner as the link's own, and they would then be
     /// deleted with the link.
     pub(super) fn rolls_back(self) -> bool {
-        !matches!(self, Self::Start(mode) if !mode.is_trial())
+        match self {
+            Self::Start(mode) => mode.is_trial(),
+            _ => true,
+        }
     }
 
     /// The addresses and routes without which the change fails.

@@ -6,7 +6,8 @@
 use std::convert::Infallible;
 use std::io;
 use std::net::SocketAddr;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use http_body_util::Full;
@@ -26,8 +27,8 @@ use crate::cli::target::Target;
 use crate::util::error::Failure;
 use crate::util::printable;
 
-/// The limit on open connections. One more closes the oldest that has not sent its request, or else the
-/// oldest of all. So idle clients can neither lock others out nor interrupt them.
+/// The limit on open connections. At the limit, a new connection closes the oldest connection that has
+/// not sent its request. If all have sent one, it closes the oldest. So idle clients cannot block a scrape.
 const MAX_CONNECTIONS: usize = 128;
 /// How long a client may take to send its request and to read the response.
 const CONNECTION_TIMEOUT: Duration = Duration::from_mins(1);
@@ -89,8 +90,9 @@ async fn listen(address: SocketAddr) -> Result<TcpListener, Failure> {
 
 struct Client {
     task: JoinHandle<()>,
-    /// This is set once the client has sent its whole request.
-    request: Arc<OnceLock<()>>,
+    /// Whether the client has sent its whole request. Relaxed ordering is enough, because one thread
+    /// serves all clients.
+    has_request: Arc<AtomicBool>,
 }
 
 async fn accept_clients(listener: TcpListener, site: Arc<Site>) {
@@ -103,22 +105,22 @@ async fn accept_clients(listener: TcpListener, site: Arc<Site>) {
         };
         clients.retain(|client| !client.task.is_finished());
         if clients.len() >= MAX_CONNECTIONS {
-            let idle = clients.iter().position(|client| client.request.get().is_none());
+            let idle = clients.iter().position(|client| !client.has_request.load(Relaxed));
             let task = clients.remove(idle.unwrap_or(0)).task;
             task.abort();
             // The client's socket is closed only when its task has ended.
             let _ = task.await;
         }
-        let request = Arc::default();
-        let task = tokio::spawn(serve(socket, Arc::clone(&site), Arc::clone(&request)));
-        clients.push(Client { task, request });
+        let has_request = Arc::default();
+        let task = tokio::spawn(serve(socket, Arc::clone(&site), Arc::clone(&has_request)));
+        clients.push(Client { task, has_request });
     }
 }
 
 /// Answers one request, and closes the connection.
-async fn serve(socket: TcpStream, site: Arc<Site>, has_request: Arc<OnceLock<()>>) {
+async fn serve(socket: TcpStream, site: Arc<Site>, has_request: Arc<AtomicBool>) {
     let respond = service_fn(|request| async {
-        let _ = has_request.set(());
+        has_request.store(true, Relaxed);
         Ok::<_, Infallible>(site.respond(request).await)
     });
     let connection = http1::Builder::new()
@@ -157,7 +159,7 @@ impl Site {
 type Contents = (StatusCode, Bytes);
 
 /// A page that is made by asking the daemons. Requests that arrive meanwhile share the result, so a
-/// flood of clients costs each daemon only one question at a time.
+/// flood of clients costs each daemon only one request at a time.
 struct Page {
     find_links: FindLinks,
     make: fn(&[Target]) -> Result<String, Failure>,
